@@ -1,0 +1,109 @@
+// vllm_rocm._plan: the arch table and the planners, without torch or a GPU.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "plan/dense_ops.h"
+#include "plan/llmm1.h"
+#include "plan/read_limit.h"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+
+namespace vllm_rocm {
+namespace {
+
+// A plan as Python sees it.
+struct Plan : Geometry {
+  std::string kernel;
+  int64_t choice = -1;
+  std::string detail;
+  int64_t workspace_bytes = 0;
+};
+
+DType dtype_named(std::string_view name) {
+  for (const DType dtype : {DType::kF16, DType::kBf16, DType::kF32, DType::kE4m3fn, DType::kE4m3fnuz}) {
+    if (torch_name_of(dtype) == name) return dtype;
+  }
+  throw py::value_error(text("no kernel takes ", name));
+}
+
+DenseOpId dense_op_named(std::string_view name) {
+  for (size_t id = 0; id < std::size(kDenseOps); ++id) {
+    if (kDenseOps[id].name == name) return static_cast<DenseOpId>(id);
+  }
+  throw py::value_error(text(name, " is not a dense op"));
+}
+
+std::vector<Plan> described_candidates(const Arch& arch, const GemmProblem& problem) {
+  std::vector<Plan> plans;
+  for (const GemmPlan& plan : gemm_candidates(arch, problem)) {
+    const GemmChoice& c = plan.choice;
+    plans.push_back({plan.geometry, gemm_kernel_name(kGemmTiles[c.tile], problem.dtype), c.code(),
+                     text("k_waves=", 1 << c.k_waves_log2, " teams=", 1 << c.teams_log2, " slices=", 1 << c.slices_log2),
+                     plan.partial_floats * 4});
+  }
+  return plans;
+}
+
+std::vector<Plan> dense_plans(std::string_view op, const Arch& arch, std::string_view dtype_name, int n, int m, int k) {
+  const DenseOpId id = dense_op_named(op);
+  const DType dtype = dtype_named(dtype_name);
+  if (const auto reason = dense_refusal(id, arch, dtype, n, m, k)) throw py::value_error(*reason);
+  if (id != kLlmm1) return described_candidates(arch, {dtype, n, m, k, kDenseOps[id].dot_only});
+  return {{plan_llmm1(arch, m, k, 4).geometry, template_name("LLGemm1_kernel", dtype, 4), -1, "rows_per_block=4"}};
+}
+
+std::vector<KernelDemand> demands(const Arch& arch) {
+  std::vector<KernelDemand> all;
+  for (const auto& family : {gemm_demands(arch), llmm1_demands(arch), read_demands()}) all.insert(all.end(), family.begin(), family.end());
+  return all;
+}
+
+void bind_archs(py::module_& module) {
+  py::class_<Arch>(module, "Arch")
+      .def_readonly("id", &Arch::id)
+      .def_readonly("family", &Arch::name)
+      .def_readonly("wave", &Arch::wave)
+      .def_readonly("lds_bytes", &Arch::lds_bytes)
+      .def_readonly("compute_units", &Arch::compute_units)
+      .def_property_readonly("has_matrix", [](const Arch& arch) { return has_matrix(arch); })
+      .def_property_readonly("is_nvidia", [](const Arch& arch) { return is_nvidia(arch); })
+      .def("with_compute_units", [](Arch arch, int count) { return arch.compute_units = std::max(count, 1), arch; });
+  module.def("archs", [] { return std::vector<Arch>(std::begin(kArchs), std::end(kArchs)); });
+}
+
+void bind_plans(py::module_& module) {
+  py::class_<Plan>(module, "Plan")
+      .def_readonly("kernel", &Plan::kernel)
+      .def_readonly("choice", &Plan::choice)
+      .def_readonly("detail", &Plan::detail)
+      .def_readonly("blocks", &Plan::blocks)
+      .def_readonly("slices", &Plan::slices)
+      .def_readonly("threads", &Plan::threads)
+      .def_readonly("lds_bytes", &Plan::lds_bytes)
+      .def_readonly("workspace_bytes", &Plan::workspace_bytes)
+      .def_property_readonly("grid",
+                             [](const Plan& plan) {
+                               const Grid grid = grid_of(plan);
+                               return py::make_tuple(grid.x, grid.y, grid.z);
+                             })
+      .def("__repr__", [](const Plan& plan) { return plan.kernel + " " + plan.detail; });
+  py::class_<KernelDemand>(module, "KernelDemand")
+      .def_readonly("kernel", &KernelDemand::kernel)
+      .def_readonly("threads", &KernelDemand::threads)
+      .def_readonly("lds_bytes", &KernelDemand::lds_bytes);
+  module.def("demands", demands);
+
+  module.def("dense_op_number", [](std::string_view op) { return static_cast<int>(dense_op_named(op)); });
+  module.def("dense_refusal", [](std::string_view op, const Arch& arch, std::string_view dtype, int64_t n, int64_t m,
+                                 int64_t k) { return dense_refusal(dense_op_named(op), arch, dtype_named(dtype), n, m, k); });
+  module.def("dense_plans", dense_plans);
+}
+
+}  // namespace
+}  // namespace vllm_rocm
+
+PYBIND11_MODULE(_plan, module) {
+  vllm_rocm::bind_archs(module);
+  vllm_rocm::bind_plans(module);
+}

@@ -1,0 +1,86 @@
+// What every GEMM kernel has in common: which part of the product a wave takes, and how the parts become Y.
+#pragma once
+
+#include "platform/memory.h"
+#include "platform/numerics.h"
+#include "platform/wave.h"
+#include "skinny_gemms.h"
+
+namespace vllm_rocm {
+
+// The one place where a GEMM rounds.
+DEVICE void store_result(const GemmOutput& out, int token, int row, float sum) {
+  const Bias& bias = out.bias;
+  if (bias.data) {
+    const unsigned t = token, j = row;
+    const int64_t at = (bias.rows == 1 ? 0 : t % bias.rows) * bias.row_stride +
+                       (row < bias.cols ? j : j % bias.cols) * bias.col_stride;
+    sum += widen_half(bias.data[at], out.dtype);
+  }
+  out.y[token * out.y_stride + row] = narrow_half(sum, out.dtype);
+}
+
+template <class G, int Tokens, int TileRows, int MaxThreads>
+class GemmShare {
+ public:
+  DEVICE GemmShare(const GemmArgs& args, Block block) : args_(args), slice_(block.slice) {
+    const GemmChoice& choice = args.choice;
+    const int wave = wave_index<G>();
+    // Neighbouring teams take the same rows for other tokens, so that W is still in the cache.
+    const uint32_t team = (block.index << choice.teams_log2) + (wave >> choice.k_waves_log2);
+    token_ = (team & ((1 << args.token_tiles_log2) - 1)) * Tokens;
+    row_ = (team >> args.token_tiles_log2) * TileRows;
+    first_round_ = (block.slice << choice.k_waves_log2) + (wave & ((1 << choice.k_waves_log2) - 1));
+    stride_log2_ = choice.k_waves_log2 + choice.slices_log2;
+    partial_ = lds<float>() + wave * kWaveFloats;
+  }
+
+  // Past the edge of Y a tile repeats the last row or token. That costs less than a branch around each load.
+  DEVICE uint32_t row(int r) const { return smaller(row_ + r, args_.out.m - 1); }
+  DEVICE uint32_t token(int t) const { return smaller(token_ + t, args_.out.n - 1); }
+  DEVICE const char* w_row(int r) const { return args_.w.data + row(r) * args_.w.stride; }
+  DEVICE const char* x_row(int t) const { return args_.x.data + token(t) * args_.x.stride; }
+
+  // Waves take the rounds of k in turn, so that together they read adjacent bytes.
+  DEVICE uint32_t round(int mine) const { return first_round_ + (mine << stride_log2_); }
+  DEVICE int my_rounds(uint32_t row_bytes, uint32_t round_bytes) const {
+    if (row_ >= args_.out.m || token_ >= args_.out.n) return 0;
+    return ((row_bytes + round_bytes - 1) / round_bytes - first_round_ + (1 << stride_log2_) - 1) >> stride_log2_;
+  }
+
+  DEVICE void put(int t, int r, float sum) const { partial_[t * kPitch + r] = sum; }
+
+  // Adds up what the team's waves have put, in a fixed order.
+  DEVICE void finish() const {
+    block_barrier();
+    const GemmOutput& out = args_.out;
+    const int k_waves = 1 << args_.choice.k_waves_log2, team_threads = k_waves * G::kWave;
+    const float* team = lds<float>() + (wave_index<G>() & -k_waves) * kWaveFloats;
+    NO_UNROLL
+    for (unsigned i = thread_index() & (team_threads - 1); i < Tokens * TileRows; i += team_threads) {
+      const int t = i / TileRows, r = i % TileRows;
+      if (token_ + t >= out.n || row_ + r >= out.m) continue;
+      float sum = 0.0f;
+      const float* part = team + t * kPitch + r;
+      UNROLL
+      for (int wave = 0; wave < MaxThreads / G::kWave; ++wave) {
+        if (wave < k_waves) sum += part[wave * kWaveFloats];
+      }
+      if (out.partials) {
+        out.partials[(int64_t{slice_} * out.n + token_ + t) * out.m + row_ + r] = sum;
+      } else {
+        store_result(out, token_ + t, row_ + r, sum);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kPitch = partial_pitch(TileRows);
+  static constexpr int kWaveFloats = Tokens * kPitch;
+
+  const GemmArgs& args_;
+  int slice_, token_, row_, first_round_, stride_log2_;
+  float* partial_;
+};
+
+}  // namespace vllm_rocm

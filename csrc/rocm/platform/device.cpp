@@ -1,0 +1,60 @@
+#include "platform/device.h"
+
+#include <map>
+#include <mutex>
+
+namespace vllm_rocm {
+namespace {
+
+bool is_built(const std::string& name) {
+  return (" " + std::string(built_archs()) + " ").find(" " + name + " ") != std::string::npos;
+}
+
+Device describe(int index) {
+  const vendor::Facts facts = vendor::query(index);
+  Device device{index, facts.arch_name.substr(0, facts.arch_name.find(':')), std::nullopt};
+  const Arch* arch = find_arch(device.arch_name);
+  if (arch && is_built(device.arch_name)) {
+    device.arch = *arch;
+    const bool counts_pairs = arch->name.starts_with("rdna");  // HIP reports RDNA's workgroup processors.
+    device.arch->compute_units = facts.multiprocessors * (counts_pairs ? 2 : 1);
+  }
+  return device;
+}
+
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device) : before_(vendor::current_device()), switched_(before_ != device) {
+    if (switched_) vendor::set_device(device);
+  }
+  ~DeviceScope() {
+    try {
+      if (switched_) vendor::set_device(before_);
+    } catch (const std::exception&) {
+      // Only a broken context fails here, and the next call on it reports that.
+    }
+  }
+
+ private:
+  int before_;
+  bool switched_;
+};
+
+}  // namespace
+
+const char* built_archs() { return VLLM_ROCM_ARCHS; }
+
+const Device& device_at(int index) {
+  static std::mutex mutex;
+  static std::map<int, Device> devices;
+  const std::lock_guard lock(mutex);
+  const auto known = devices.find(index);
+  return known != devices.end() ? known->second : devices.emplace(index, describe(index)).first->second;
+}
+
+void launch_entry(const void* entry, const Geometry& geometry, const Queue& queue, void** arguments) {
+  const DeviceScope scope(queue.device);
+  vendor::launch(entry, grid_of(geometry), geometry, queue.stream, arguments);
+}
+
+}  // namespace vllm_rocm

@@ -1,0 +1,49 @@
+// Devices and streams, the same for every vendor.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "plan/geometry.h"
+#include "platform/arch.h"
+
+namespace vllm_rocm {
+
+struct Device {
+  int index = 0;
+  std::string arch_name;     // As the driver reports it, less its feature suffixes.
+  std::optional<Arch> arch;  // With this card's compute units. Empty unless the library holds code for it.
+};
+
+// Asks the driver once for each index.
+const Device& device_at(int index);
+
+// Where launches go.
+struct Queue {
+  int device;
+  Arch arch;
+  void* stream;
+};
+
+// The architectures that this library was compiled for, separated by spaces.
+const char* built_archs();
+
+// Launches `entry` on the queue's device, and leaves the thread's current device as it was.
+void launch_entry(const void* entry, const Geometry& geometry, const Queue& queue, void** arguments);
+
+// What each vendor's runtime provides. A failure throws.
+namespace vendor {
+
+struct Facts {
+  std::string arch_name;
+  int multiprocessors;
+};
+
+Facts query(int device);
+int current_device();
+void set_device(int device);
+void launch(const void* entry, const Grid& grid, const Geometry& geometry, void* stream, void** arguments);
+
+}  // namespace vendor
+
+}  // namespace vllm_rocm

@@ -1,0 +1,116 @@
+// Turns a kernel into a launch. A kernel is a struct with:
+//
+//   Args                    its plain argument struct
+//   kMaxThreads             its launch bound: the constant that its planner sizes blocks by
+//   kUsesMatrix             whether it depends on more of the GPU than the wave size
+//   kRunsOn<G>              optional: false where no planner picks it, so that no code is made for it
+//   run<G>(args, block)     its body
+#pragma once
+
+#include <cstddef>
+#include <stdexcept>
+#include <utility>
+
+#include "platform/compiler.h"
+#include "platform/device.h"
+#include "platform/dtype.h"
+#include "platform/launch_log.h"
+
+namespace vllm_rocm {
+
+template <class Kernel, class G>
+constexpr bool runs_on() {
+  if (Kernel::kUsesMatrix && G::kMatrix == Matrix::kNone) return false;
+  if constexpr (requires { Kernel::template kRunsOn<G>; }) {
+    return Kernel::template kRunsOn<G>;
+  } else {
+    return true;
+  }
+}
+
+template <class Kernel, class G>
+inline constexpr bool kHasBody = runs_on<Kernel, G>();
+
+#if VLLM_ROCM_SIM
+
+template <class Kernel, int Wave, Matrix M>
+sim::Body simulated_body() {
+  using G = Gpu<Wave, Kernel::kUsesMatrix ? M : Matrix::kNone>;
+  if constexpr (kHasBody<Kernel, G>) {
+    return [](const void* args, Block block) {
+      Kernel::template run<G>(*static_cast<const typename Kernel::Args*>(args), block);
+    };
+  } else {
+    return nullptr;
+  }
+}
+
+template <class Kernel, size_t... I>
+sim::Body simulated_body(const Arch& arch, std::index_sequence<I...>) {
+  sim::Body body = nullptr;
+  ((kArchs[I].id == arch.id ? body = simulated_body<Kernel, kArchs[I].wave, kArchs[I].matrix>() : body), ...);
+  return body;
+}
+
+#else
+
+using DeviceGpu = Gpu<kDevice.wave, kDevice.matrix>;
+
+template <class Kernel>
+__global__
+#if VLLM_ROCM_AMD
+    __attribute__((amdgpu_flat_work_group_size(1, Kernel::kMaxThreads)))
+#else
+    __launch_bounds__(Kernel::kMaxThreads)
+#endif
+    void entry(const typename Kernel::Args args, const uint32_t blocks) {
+#if VLLM_ROCM_AMD
+  const uint32_t x = __builtin_amdgcn_workgroup_id_x(), y = __builtin_amdgcn_workgroup_id_y(),
+                 z = __builtin_amdgcn_workgroup_id_z();
+#else
+  const uint32_t x = blockIdx.x, y = blockIdx.y, z = blockIdx.z;
+#endif
+  const Block block{z * uint32_t{kMaxGridX} + x, static_cast<int>(y)};
+  if constexpr (kHasBody<Kernel, DeviceGpu>) {
+    if (block.index < blocks) Kernel::template run<DeviceGpu>(args, block);
+  }
+}
+
+#endif
+
+template <class Kernel>
+void launch(const Geometry& geometry, const typename Kernel::Args& args, const Queue& queue) {
+  if (geometry.blocks > kMaxBlocks) throw std::runtime_error(text("a launch of ", geometry.blocks, " workgroups is too large"));
+  LaunchLog& log = launch_log();
+  int lds_written = -1;
+  if (log.mode != LogMode::kRecordWithoutRunning) {
+#if VLLM_ROCM_SIM
+    const sim::Body body = simulated_body<Kernel>(queue.arch, std::make_index_sequence<std::size(kArchs)>());
+    lds_written = sim::run({typeid(Kernel), body, &args, Kernel::kMaxThreads, geometry, queue.arch});
+#else
+    const auto blocks = static_cast<uint32_t>(geometry.blocks);
+    const void* arguments[] = {&args, &blocks};
+    launch_entry(reinterpret_cast<const void*>(&entry<Kernel>), geometry, queue, const_cast<void**>(arguments));
+#endif
+  }
+  if (log.mode != LogMode::kOff) log.add(typeid(Kernel), geometry, lds_written);
+}
+
+// Calls f with `index` as a compile-time constant, to pick the kernel for one row of a planner's table.
+template <size_t Count, class F>
+void with_index(size_t index, F f) {
+  if constexpr (Count == 0) {
+    throw std::logic_error("a plan names a tile that is not in its table");
+  } else if (index == Count - 1) {
+    f(std::integral_constant<size_t, Count - 1>());
+  } else {
+    with_index<Count - 1>(index, f);
+  }
+}
+
+template <class F>
+void with_half_type(DType dtype, F f) {
+  dtype == DType::kF16 ? f(f16{}) : f(bf16{});
+}
+
+}  // namespace vllm_rocm

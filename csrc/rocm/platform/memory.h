@@ -1,0 +1,85 @@
+// Loads, stores and LDS.
+#pragma once
+
+#include <cstring>
+
+#include "platform/compiler.h"
+
+namespace vllm_rocm {
+
+// What one load or store moves.
+template <int N>
+struct alignas(4 * N) Words {
+  uint32_t word[N];
+};
+using Bytes16 = Words<4>;
+
+template <class V>
+DEVICE V load(const void* from) {
+#if VLLM_ROCM_SIM
+  sim::require_aligned(from, alignof(V));
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+#else
+#if VLLM_ROCM_AMD
+  if constexpr (sizeof(V) >= 8) return bit_cast<V>(*static_cast<const Native<uint32_t, sizeof(V) / 4>*>(from));
+#endif
+  return *static_cast<const V*>(from);
+#endif
+}
+
+template <class V>
+DEVICE void store(void* to, const V& value) {
+#if VLLM_ROCM_SIM
+  sim::require_aligned(to, alignof(V));
+  std::memcpy(to, &value, sizeof value);
+#elif VLLM_ROCM_AMD
+  if constexpr (sizeof(V) >= 8) {
+    using Vector = Native<uint32_t, sizeof(V) / 4>;
+    *static_cast<Vector*>(to) = bit_cast<Vector>(value);
+  } else {
+    *static_cast<V*>(to) = value;
+  }
+#else
+  *static_cast<V*>(to) = value;
+#endif
+}
+
+// For weights: read once and not written by this kernel, so they need not push the activations out of the cache.
+// `WholeLines` says that the wave's one instruction covers whole cache lines; otherwise a later load wants the rest.
+template <bool WholeLines>
+DEVICE Bytes16 load_streaming(const void* from) {
+#if VLLM_ROCM_NVIDIA
+  Bytes16 v;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
+               : "l"(from));
+  return v;
+#else
+#if VLLM_ROCM_AMD && defined(__GFX9__)  // Users report a gain on CDNA and none on RDNA.
+  if (WholeLines) return bit_cast<Bytes16>(__builtin_nontemporal_load(static_cast<const Native<uint32_t, 4>*>(from)));
+#endif
+  return load<Bytes16>(from);
+#endif
+}
+
+// Keeps the compiler from moving loads across this point to save registers, which would leave fewer in flight.
+DEVICE void keep_order() {
+#if VLLM_ROCM_AMD
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
+// The workgroup's LDS: as many bytes as its plan asked for, 16-byte aligned.
+template <class T>
+DEVICE T* lds() {
+#if VLLM_ROCM_SIM
+  return static_cast<T*>(sim::lds());
+#else
+  extern __shared__ Bytes16 dynamic_lds[];
+  return reinterpret_cast<T*>(dynamic_lds);
+#endif
+}
+
+}  // namespace vllm_rocm

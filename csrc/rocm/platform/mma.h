@@ -1,0 +1,126 @@
+// The matrix tile: acc[i][j] += sum over 32 k of x[i][k] * y[j][k], for 16 i and 16 j.
+//
+// The order of k is free when both operands agree, so a lane holds 16-byte runs exactly as they lie in memory.
+// A lane holds the same rows i of x and of acc, so whatever is kept per row needs no exchange between lanes.
+#pragma once
+
+#include "platform/dtype.h"
+#include "platform/memory.h"
+#include "platform/wave.h"
+
+#if VLLM_ROCM_SIM
+#include "sim/matrix.h"
+#endif
+
+namespace vllm_rocm {
+
+template <class G>
+struct MatrixTile {
+  static constexpr bool kQuads = G::kMatrix == Matrix::kMmaSync;  // Four neighbouring lanes share a row.
+
+  static constexpr int kSize = 16;
+  static constexpr int kDepth = 32;
+  static constexpr int kGroups = k_groups(G::kMatrix);
+  static constexpr int kRows = kQuads ? 2 : 1;                    // Rows in one lane.
+  static constexpr int kRuns = kDepth / 8 / kGroups;              // Runs of each of those rows in one lane.
+  static constexpr int kCols = kSize * kSize / G::kWave / kRows;  // Columns of acc in one lane.
+
+  struct Operand {
+    Bytes16 run[kRows][kRuns];
+  };
+  struct Acc {
+    float at[kRows][kCols];
+  };
+
+  static DEVICE int row(int r) { return kQuads ? lane_index<G>() / 4 + 8 * r : lane_index<G>() % 16; }
+
+  // Which of the kGroups shares of k this lane holds.
+  static DEVICE int group() { return kQuads ? lane_index<G>() % 4 : lane_index<G>() / 16 % kGroups; }
+
+  static DEVICE int col(int c) {
+    if constexpr (kQuads) return 8 * (c / 2) + 2 * group() + c % 2;
+    if constexpr (G::kMatrix == Matrix::kWmmaMirrored) return 2 * c + lane_index<G>() / 16;
+    return kCols * group() + c;
+  }
+
+  // With only the first `Used` rows of y wanted, how many of a lane's rows of y and columns of acc matter.
+  template <int Used>
+  static constexpr int kLiveRows = kQuads && Used <= 8 ? 1 : kRows;
+  template <int Used>
+  static constexpr int kLiveCols = kCols * kLiveRows<Used> / kRows;
+
+  template <class T, int Used = kSize>
+  static DEVICE void multiply_add(Acc& acc, const Operand& x, const Operand& y) {
+    if constexpr (kQuads) {
+      UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t *top = x.run[0][0].word + 2 * half, *bottom = x.run[1][0].word + 2 * half;
+        UNROLL
+        for (int r = 0; r < kLiveRows<Used>; ++r) {
+          float d[4] = {acc.at[0][2 * r], acc.at[0][2 * r + 1], acc.at[1][2 * r], acc.at[1][2 * r + 1]};
+          const uint32_t* b = y.run[r][0].word + 2 * half;
+          instruction<T>(d, Words<4>{{top[0], bottom[0], top[1], bottom[1]}}, Words<2>{{b[0], b[1]}});
+          acc.at[0][2 * r] = d[0], acc.at[0][2 * r + 1] = d[1], acc.at[1][2 * r] = d[2], acc.at[1][2 * r + 1] = d[3];
+        }
+      }
+    } else {
+      // AMD's D has one column in a lane, so x is the instruction's B and y its A.
+      constexpr int kSteps = G::kMatrix == Matrix::kMfma32 || G::kMatrix == Matrix::kWmma32 ? 1 : 2;
+      struct Steps {
+        Words<4 * kRuns / kSteps> step[kSteps];
+      };
+      const Steps a = bit_cast<Steps>(y), b = bit_cast<Steps>(x);
+      UNROLL
+      for (int s = 0; s < kSteps; ++s) instruction<T>(acc.at[0], a.step[s], b.step[s]);
+    }
+  }
+
+ private:
+  // D += A B, on the registers as the hardware takes them.
+  template <class T, int N, int WordsA, int WordsB>
+  static DEVICE void instruction(float (&d)[N], const Words<WordsA>& a, const Words<WordsB>& b) {
+    [[maybe_unused]] constexpr bool kHalf = std::is_same_v<T, f16>;
+#if VLLM_ROCM_SIM
+    sim::matrix_instruction<G::kMatrix, G::kWave, kHalf, N, WordsA, WordsB>(d, a.word, b.word);
+#elif VLLM_ROCM_NVIDIA
+#define VLLM_ROCM_MMA(type)                                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                      \
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]), "r"(b.word[1]))
+    if constexpr (kHalf) {
+      VLLM_ROCM_MMA("f16");
+    } else {
+      VLLM_ROCM_MMA("bf16");
+    }
+#undef VLLM_ROCM_MMA
+#else
+    // The newer builtins take bf16 as a type, the older ones as bits.
+    constexpr bool kTyped = G::kMatrix == Matrix::kMfma32 || G::kMatrix == Matrix::kWmma32;
+    using Input = Native<std::conditional_t<kHalf, _Float16, std::conditional_t<kTyped, __bf16, short>>, 2 * WordsA>;
+    const Input p = bit_cast<Input>(a), q = bit_cast<Input>(b);
+    auto c = bit_cast<Native<float, N>>(d);
+    if constexpr (G::kMatrix == Matrix::kMfma16) {
+      if constexpr (kHalf) c = __builtin_amdgcn_mfma_f32_16x16x16f16(p, q, c, 0, 0, 0);
+      if constexpr (!kHalf) c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(p, q, c, 0, 0, 0);
+    } else if constexpr (G::kMatrix == Matrix::kMfma32) {
+      if constexpr (kHalf) c = __builtin_amdgcn_mfma_f32_16x16x32_f16(p, q, c, 0, 0, 0);
+      if constexpr (!kHalf) c = __builtin_amdgcn_mfma_f32_16x16x32_bf16(p, q, c, 0, 0, 0);
+    } else if constexpr (G::kMatrix == Matrix::kWmmaMirrored) {
+      if constexpr (kHalf) c = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(p, q, c);
+      if constexpr (!kHalf) c = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(p, q, c);
+    } else if constexpr (G::kMatrix == Matrix::kWmma16) {
+      if constexpr (kHalf) c = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(p, q, c);
+      if constexpr (!kHalf) c = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(p, q, c);
+    } else {
+      static_assert(G::kMatrix == Matrix::kWmma32);
+      if constexpr (kHalf) c = __builtin_amdgcn_wmma_f32_16x16x32_f16(false, p, false, q, 0, c, false, false);
+      if constexpr (!kHalf) c = __builtin_amdgcn_wmma_f32_16x16x32_bf16(false, p, false, q, 0, c, false, false);
+    }
+    UNROLL
+    for (int e = 0; e < N; ++e) d[e] = c[e];
+#endif
+  }
+};
+
+}  // namespace vllm_rocm

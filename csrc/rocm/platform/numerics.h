@@ -1,0 +1,93 @@
+// Conversions and dot products. Every narrowing rounds to nearest even.
+#pragma once
+
+#include "platform/compiler.h"
+#include "platform/dtype.h"
+
+namespace vllm_rocm {
+
+struct Float2 {
+  float low, high;
+};
+
+DEVICE float widen(float value) { return value; }
+DEVICE float widen(bf16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+
+DEVICE float widen(f16 value) {
+#if VLLM_ROCM_AMD
+  return bit_cast<_Float16>(value);
+#elif VLLM_ROCM_NVIDIA
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+  return wide;
+#else
+  return sim::widen_f16(value.bits);
+#endif
+}
+
+// The two 16-bit elements of a word.
+template <class T>
+DEVICE Float2 widen_pair(uint32_t pair) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    return {bit_cast<float>(pair << 16), bit_cast<float>(pair & 0xffff0000u)};
+  } else {
+    return {widen(f16{static_cast<uint16_t>(pair)}), widen(f16{static_cast<uint16_t>(pair >> 16)})};
+  }
+}
+
+template <class T>
+DEVICE uint32_t narrow_pair(float low, float high) {
+  constexpr bool kBf16 = std::is_same_v<T, bf16>;
+#if VLLM_ROCM_AMD
+  // Where there is no bf16 instruction, the compiler expands the conversion.
+  using Pair = Native<std::conditional_t<kBf16, __bf16, _Float16>, 2>;
+  return bit_cast<uint32_t>(__builtin_convertvector(Native<float, 2>{low, high}, Pair));
+#elif VLLM_ROCM_NVIDIA
+  uint32_t pair;
+  if constexpr (kBf16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+#else
+  constexpr auto convert = kBf16 ? sim::narrow_bf16 : sim::narrow_f16;
+  return convert(low) | uint32_t{convert(high)} << 16;
+#endif
+}
+
+template <class T>
+DEVICE T narrow(float value) {
+  if constexpr (std::is_same_v<T, float>) {
+    return value;
+  } else {
+    return T{static_cast<uint16_t>(narrow_pair<T>(value, 0.0f))};
+  }
+}
+
+// For code outside hot loops, where one kernel can serve fp16 and bf16.
+DEVICE float widen_half(uint16_t bits, DType dtype) {
+  return dtype == DType::kF16 ? widen(f16{bits}) : widen(bf16{bits});
+}
+
+DEVICE uint16_t narrow_half(float value, DType dtype) {
+  return dtype == DType::kF16 ? narrow<f16>(value).bits : narrow<bf16>(value).bits;
+}
+
+// sum + a.low * b.low + a.high * b.high, with fp32 products.
+template <class T>
+DEVICE float dot2(uint32_t a, uint32_t b, float sum) {
+#if VLLM_ROCM_AMD
+  if constexpr (std::is_same_v<T, f16> && kDevice.dot2_f16) {
+    using Pair = Native<_Float16, 2>;
+    return __builtin_amdgcn_fdot2(bit_cast<Pair>(a), bit_cast<Pair>(b), sum, false);
+  } else if constexpr (std::is_same_v<T, bf16> && kDevice.dot2_bf16) {
+    using Pair = Native<short, 2>;
+    return __builtin_amdgcn_fdot2_f32_bf16(bit_cast<Pair>(a), bit_cast<Pair>(b), sum, false);
+  }
+#endif
+  const Float2 x = widen_pair<T>(a), y = widen_pair<T>(b);
+  return x.high * y.high + (x.low * y.low + sum);
+}
+
+}  // namespace vllm_rocm

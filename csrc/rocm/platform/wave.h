@@ -1,0 +1,102 @@
+// Thread positions, the barrier and cross-lane operations. Every lane of a wave must reach each of the last two.
+#pragma once
+
+#include "platform/compiler.h"
+
+namespace vllm_rocm {
+
+DEVICE int thread_index() {
+#if VLLM_ROCM_AMD
+  return static_cast<int>(__builtin_amdgcn_workitem_id_x());
+#elif VLLM_ROCM_NVIDIA
+  return static_cast<int>(threadIdx.x);
+#else
+  return sim::thread_index();
+#endif
+}
+
+template <class G>
+DEVICE int lane_index() {
+  return thread_index() & (G::kWave - 1);
+}
+
+template <class G>
+DEVICE int wave_index() {
+  const int wave = static_cast<unsigned>(thread_index()) / G::kWave;
+#if VLLM_ROCM_AMD
+  return __builtin_amdgcn_readfirstlane(wave);  // Moves what is derived from it to the scalar unit.
+#else
+  return wave;
+#endif
+}
+
+// Orders LDS accesses across the workgroup. Global loads stay in flight across it.
+#if VLLM_ROCM_AMD
+DEVICE void block_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+}
+#elif VLLM_ROCM_NVIDIA
+DEVICE void block_barrier() { __syncthreads(); }
+#else
+DEVICE void block_barrier(int line = __builtin_LINE()) { sim::block_barrier(line); }
+#endif
+
+#if VLLM_ROCM_AMD
+namespace amd {
+
+constexpr int kSwapNeighbours = 0xb1;  // quad_perm:[1,0,3,2]
+constexpr int kSwapPairs = 0x4e;       // quad_perm:[2,3,0,1]
+constexpr int kRowMirror = 0x140;
+constexpr int kRowHalfMirror = 0x141;
+constexpr int kBroadcastToNextRow = 0x142;  // row_bcast:15, gfx9 only
+
+template <int Control>
+DEVICE float dpp(float value) {
+  return bit_cast<float>(__builtin_amdgcn_update_dpp(0, bit_cast<int>(value), Control, 0xf, 0xf, true));
+}
+
+DEVICE float read_lane(float value, int lane) {
+  return bit_cast<float>(__builtin_amdgcn_readlane(bit_cast<int>(value), lane));
+}
+
+// The value of lane ^ 16, on wave32.
+template <class V>
+DEVICE V other_row(V value) {
+  const unsigned bits = bit_cast<unsigned>(value);
+  return bit_cast<V>(__builtin_amdgcn_permlanex16(bits, bits, 0x76543210u, 0xfedcba98u, false, false));
+}
+
+}  // namespace amd
+#endif
+
+// The sum over each aligned run of `lanes` lanes, in all of them. `lanes` is a power of two, the same across the wave.
+template <class G>
+DEVICE float sum_over_lanes(float value, int lanes = G::kWave) {
+#if VLLM_ROCM_AMD
+  if (lanes >= 2) value += amd::dpp<amd::kSwapNeighbours>(value);
+  if (lanes >= 4) value += amd::dpp<amd::kSwapPairs>(value);
+  if (lanes >= 8) value += amd::dpp<amd::kRowHalfMirror>(value);
+  if (lanes >= 16) value += amd::dpp<amd::kRowMirror>(value);
+  if (lanes < 32) return value;
+  if constexpr (G::kWave == 32) {
+    return value + amd::other_row(value);
+  } else {
+    value += amd::dpp<amd::kBroadcastToNextRow>(value);
+    const float low = amd::read_lane(value, 31), high = amd::read_lane(value, 63);
+    if (lanes == 64) return low + high;
+    return lane_index<G>() < 32 ? low : high;
+  }
+#elif VLLM_ROCM_NVIDIA
+  UNROLL
+  for (int distance = 1; distance < G::kWave; distance *= 2) {
+    if (distance < lanes) value += __shfl_xor_sync(~0u, value, distance);
+  }
+  return value;
+#else
+  return sim::sum_over_lanes(value, lanes);
+#endif
+}
+
+}  // namespace vllm_rocm

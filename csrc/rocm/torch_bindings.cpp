@@ -1,0 +1,82 @@
+// Schemas and registration, and the few C functions by which Python steers this library.
+//
+// Loading it defines the ops in a private namespace only. vLLM has a _rocm_C of its own, and a second definition of a
+// name aborts the process, so Python publishes there just the names that are missing.
+#include <torch/csrc/stable/library.h>
+
+#include <utility>
+
+#include "ops/dense.h"
+#include "ops/read.h"
+#include "platform/device.h"
+#include "platform/launch_log.h"
+
+namespace vllm_rocm {
+namespace {
+
+using torch::stable::detail::StableLibrary;
+
+struct Op {
+  const char* name;
+  const char* signature;
+  void (*kernel)(StableIValue*, uint64_t, uint64_t);
+};
+
+const Op kOps[] = {
+    {"LLMM1", "(Tensor in_a, Tensor in_b, int rows_per_block) -> Tensor", TORCH_BOX(&ops::llmm1)},
+    {"wvSplitK", "(Tensor in_a, Tensor in_b, Tensor? in_bias, int CuCount) -> Tensor", TORCH_BOX(&ops::wv_split_k)},
+    {"wvSplitKrc", "(Tensor in_a, Tensor in_b, Tensor? in_bias, int CuCount) -> Tensor",
+     TORCH_BOX(&ops::wv_split_k_rc)},
+    {"gemv_f16_rdna2", "(Tensor x, Tensor w, Tensor? bias) -> Tensor", TORCH_BOX(&ops::gemv_f16_rdna2)},
+    {"rdna_gemm_smallm", "(Tensor x, Tensor w) -> Tensor", TORCH_BOX(&ops::rdna_gemm_smallm)},
+    {"skinny_gemm", "(Tensor x, Tensor w, Tensor? bias) -> Tensor", TORCH_BOX(&ops::skinny_gemm)},
+    {"dense", "(Tensor x, Tensor w, Tensor? bias, int op, int choice) -> Tensor", TORCH_BOX(&ops::dense)},
+    {"read_only", "(Tensor data, Tensor! witness, int rounds) -> ()", TORCH_BOX(&ops::read_only)},
+};
+
+// A registration lasts as long as its library object, so these are never freed.
+StableLibrary& open_library(StableLibrary::Kind kind, const char* space, const char* key) {
+  return *new StableLibrary(kind, space, key, __FILE__, __LINE__);
+}
+
+void register_op(const Op& op, const char* space, bool define) {
+  if (define) open_library(StableLibrary::Kind::FRAGMENT, space, nullptr).def(text(op.name, op.signature).c_str());
+  // Both keys in every build, so that a tensor on the wrong device gets our message.
+  for (const char* key : {"CPU", "CUDA"}) open_library(StableLibrary::Kind::IMPL, space, key).impl(op.name, op.kernel);
+}
+
+[[maybe_unused]] const bool kRegistered = [] {
+  for (const Op& op : kOps) register_op(op, "_vllm_rocm", true);
+  return true;
+}();
+
+}  // namespace
+}  // namespace vllm_rocm
+
+#pragma GCC visibility push(default)
+
+// Puts our kernel behind _rocm_C::name, defining that name first if asked. Returns whether it did.
+extern "C" bool vllm_rocm_publish(const char* name, bool define) {
+  try {
+    for (const vllm_rocm::Op& op : vllm_rocm::kOps) {
+      if (std::string_view(op.name) == name) return vllm_rocm::register_op(op, "_rocm_C", define), true;
+    }
+  } catch (const std::exception&) {
+    // torch has printed the cause.
+  }
+  return false;
+}
+
+extern "C" const char* vllm_rocm_target() { return VLLM_ROCM_TARGET; }
+extern "C" const char* vllm_rocm_built_archs() { return vllm_rocm::built_archs(); }
+
+// Sets this thread's LogMode, and returns what was logged since the last call.
+extern "C" const char* vllm_rocm_log_launches(int mode) {
+  thread_local std::string taken;
+  vllm_rocm::LaunchLog& log = vllm_rocm::launch_log();
+  log.mode = static_cast<vllm_rocm::LogMode>(mode);
+  taken = std::exchange(log.lines, {});
+  return taken.c_str();
+}
+
+#pragma GCC visibility pop

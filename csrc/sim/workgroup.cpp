@@ -1,0 +1,268 @@
+#include "sim/workgroup.h"
+
+#include <sched.h>
+#include <sys/mman.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "platform/launch_log.h"
+#include "sim/fiber.h"
+
+namespace vllm_rocm::sim {
+namespace {
+
+constexpr size_t kStackBytes = 64 * kKiB + 192;  // Not a power of two, or every stack's top would share a cache set.
+constexpr int kLdsWords = 512 * kKiB / 4;        // Past every cap, so that an overrun lands where it can be seen.
+constexpr uint32_t kLdsFill = 0xffffffffu;       // NaN in fp32, fp16 and bf16.
+constexpr int64_t kThreadsWorthACore = 8192;
+
+enum class Waiting { kAtRendezvous, kAtBarrier, kFinished };
+
+struct Lane {
+  Fiber fiber;
+  Waiting waiting;
+  uintptr_t place;  // The barrier's line or the rendezvous's function.
+};
+
+struct Unmap {
+  void operator()(char* stacks) const { munmap(stacks, kStackBytes * kMaxBlockThreads); }
+};
+
+// What one core needs to run one workgroup at a time.
+class Core {
+ public:
+  Core() : lds_(new (std::align_val_t{64}) uint32_t[kLdsWords]) {
+    void* stacks = mmap(nullptr, kStackBytes * kMaxBlockThreads, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (stacks == MAP_FAILED) throw std::bad_alloc();
+    stacks_.reset(static_cast<char*>(stacks));
+    std::fill_n(lds_, kLdsWords, kLdsFill);
+  }
+  ~Core() { operator delete[](lds_, std::align_val_t{64}); }
+
+  // Returns the end of the LDS that it wrote.
+  int run_block(const Launch& launch, Block block, bool reverse) {
+    launch_ = &launch, block_ = block, fault_ = nullptr;
+    const int waves = launch.geometry.threads / launch.arch.wave;
+    std::fill_n(lds_, ceil_div(launch.geometry.lds_bytes, 4), kLdsFill);
+    for (int t = 0; t < launch.geometry.threads; ++t) {
+      lanes_[t].fiber.start(stacks_.get() + t * kStackBytes, kStackBytes, lane_main);
+    }
+    do {
+      for (int w = 0; w < waves; ++w) run_wave(reverse ? waves - 1 - w : w);
+      if (!agree(0, launch.geometry.threads)) {
+        throw std::runtime_error("deadlock: its waves do not all reach the same barrier");
+      }
+    } while (lanes_[0].waiting != Waiting::kFinished);
+    return 4 * end_of_writes(0, static_cast<int>(ceil_div(launch.geometry.lds_bytes, 4)));
+  }
+
+  void check_lds_overrun(int lds_bytes) {
+    const int words = static_cast<int>(ceil_div(lds_bytes, 4));
+    uint32_t untouched = kLdsFill;
+    for (int i = words; i < kLdsWords; ++i) untouched &= lds_[i];
+    if (untouched != kLdsFill) {
+      const int end = 4 * end_of_writes(words, kLdsWords);
+      throw std::runtime_error(text("wrote LDS up to byte ", end, ", past the ", lds_bytes, " planned"));
+    }
+    std::fill_n(lds_, words, kLdsFill);
+  }
+
+  // Hands over to the wave's next lane, or to the scheduler after its last.
+  void wait(Waiting waiting, uintptr_t place, void* offer) {
+    Lane& lane = lanes_[thread_];
+    lane.waiting = waiting, lane.place = place, offers_[thread_] = offer;
+    lane.fiber.switch_to(++thread_ < wave_end_ ? lanes_[thread_].fiber : scheduler_);
+  }
+
+  [[noreturn]] void fail(const char* cause) {
+    fault_ = cause;
+    lanes_[thread_].fiber.switch_to(scheduler_);
+    std::abort();  // A faulted lane is never resumed.
+  }
+
+  int thread() const { return thread_; }
+  void* lds() const { return lds_; }
+
+  static inline thread_local Core* current = nullptr;
+
+ private:
+  static void lane_main() {
+    Fiber::entered();
+    Core& core = *current;
+    core.launch_->body(core.launch_->args, core.block_);
+    core.wait(Waiting::kFinished, 0, nullptr);
+  }
+
+  void run_wave(int wave) {
+    const int size = launch_->arch.wave, first = wave * size;
+    wave_end_ = first + size;
+    while (true) {
+      thread_ = first;
+      scheduler_.switch_to(lanes_[first].fiber);
+      if (fault_) throw std::runtime_error(text("thread ", thread_, " made ", fault_));
+      if (!agree(first, wave_end_)) {
+        throw std::runtime_error(text("divergence: the lanes of wave ", wave, " wait at different places"));
+      }
+      if (lanes_[first].waiting != Waiting::kAtRendezvous) return;
+      reinterpret_cast<Combine>(lanes_[first].place)(offers_ + first, size);
+    }
+  }
+
+  bool agree(int first, int end) const {
+    return std::all_of(lanes_ + first, lanes_ + end, [&](const Lane& lane) {
+      return lane.waiting == lanes_[first].waiting && lane.place == lanes_[first].place;
+    });
+  }
+
+  int end_of_writes(int first, int end) const {
+    while (end > first && lds_[end - 1] == kLdsFill) --end;
+    return end;
+  }
+
+  uint32_t* lds_;
+  std::unique_ptr<char, Unmap> stacks_;
+  Fiber scheduler_;
+  Lane lanes_[kMaxBlockThreads];
+  void* offers_[kMaxBlockThreads];
+  const Launch* launch_ = nullptr;
+  Block block_{};
+  int thread_ = 0;
+  int wave_end_ = 0;
+  const char* fault_ = nullptr;
+};
+
+// Mapping a thousand stacks costs more than most launches, so idle cores are kept.
+class CorePool {
+ public:
+  std::unique_ptr<Core> take() {
+    const std::lock_guard lock(mutex_);
+    if (idle_.empty()) return std::make_unique<Core>();
+    std::unique_ptr<Core> core = std::move(idle_.back());
+    idle_.pop_back();
+    return core;
+  }
+  void give_back(std::unique_ptr<Core> core) {
+    const std::lock_guard lock(mutex_);
+    idle_.push_back(std::move(core));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<std::unique_ptr<Core>> idle_;
+};
+
+void check_limits(const Launch& launch) {
+  const Geometry& g = launch.geometry;
+  if (!launch.body) throw std::runtime_error("has no code for this architecture");
+  if (g.threads > std::min(launch.launch_bound, kMaxBlockThreads)) {
+    throw std::runtime_error(text("a block of ", g.threads, " exceeds the launch bound of ", launch.launch_bound));
+  }
+  if (g.threads <= 0 || g.threads % launch.arch.wave) {
+    throw std::runtime_error(text("a block of ", g.threads, " is not whole waves of ", launch.arch.wave));
+  }
+  if (g.lds_bytes > launch.arch.lds_bytes) {
+    throw std::runtime_error(text(g.lds_bytes, " bytes of LDS exceed the cap of ", launch.arch.lds_bytes));
+  }
+  if (g.blocks <= 0 || g.blocks > kMaxBlocks || g.slices <= 0 || g.slices > kMaxGridYZ) {
+    throw std::runtime_error(text("a grid of ", g.blocks, " x ", g.slices, " is outside the limits"));
+  }
+}
+
+int usable_cpus() {
+  cpu_set_t cpus;
+  return sched_getaffinity(0, sizeof cpus, &cpus) == 0 ? CPU_COUNT(&cpus) : 1;
+}
+
+int run_grid(const Launch& launch) {
+  static CorePool pool;
+  const Geometry& g = launch.geometry;
+  const int64_t total = g.blocks * g.slices;
+  const bool reverse = reverse_waves();
+  std::atomic<int64_t> next = 0;
+  std::mutex mutex;
+  std::exception_ptr failure;
+  int lds_written = 0;
+
+  const auto work = [&] {
+    try {
+      std::unique_ptr<Core> core = pool.take();
+      Core::current = core.get();
+      int written = 0;
+      for (int64_t i; (i = next++) < total;) {
+        const Block block{static_cast<uint32_t>(i % g.blocks), static_cast<int>(i / g.blocks)};
+        written = std::max(written, core->run_block(launch, block, reverse != (i % 2 == 1)));
+      }
+      core->check_lds_overrun(g.lds_bytes);
+      pool.give_back(std::move(core));
+      const std::lock_guard lock(mutex);
+      lds_written = std::max(lds_written, written);
+    } catch (...) {
+      next = total;
+      const std::lock_guard lock(mutex);
+      failure = std::current_exception();
+    }
+  };
+  std::vector<std::thread> helpers;
+  const int64_t cores = std::min<int64_t>(usable_cpus(), total * g.threads / kThreadsWorthACore);
+  try {
+    for (int64_t i = 1; i < cores; ++i) helpers.emplace_back(work);
+  } catch (const std::system_error&) {
+    // At the process's thread limit, those that started do all the work.
+  }
+  work();
+  for (std::thread& helper : helpers) helper.join();
+  if (failure) std::rethrow_exception(failure);
+  return lds_written;
+}
+
+}  // namespace
+
+int run(const Launch& launch) {
+  try {
+    check_limits(launch);
+    return run_grid(launch);
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(text("kernel ", kernel_name(launch.kernel), " on ", launch.arch.id, ": ", error.what()));
+  }
+}
+
+bool& reverse_waves() {
+  thread_local bool reverse = false;
+  return reverse;
+}
+
+int thread_index() { return Core::current->thread(); }
+void* lds() { return Core::current->lds(); }
+void block_barrier(int line) { Core::current->wait(Waiting::kAtBarrier, line, nullptr); }
+void fault(const char* cause) { Core::current->fail(cause); }
+
+void rendezvous(Combine combine, void* mine) {
+  Core::current->wait(Waiting::kAtRendezvous, reinterpret_cast<uintptr_t>(combine), mine);
+}
+
+float sum_over_lanes(float value, int lanes) {
+  struct Offer {
+    float value;
+    int lanes;
+  } mine{value, lanes};
+  rendezvous(
+      [](void* const* offers, int wave) {
+        const auto at = [&](int lane) -> Offer& { return *static_cast<Offer*>(offers[lane]); };
+        const int run = at(0).lanes;
+        // Pairwise, in the hardware's order.
+        for (int distance = 1; distance < run; distance *= 2) {
+          for (int lane = 0; lane < wave; lane += 2 * distance) at(lane).value += at(lane + distance).value;
+        }
+        for (int lane = 0; lane < wave; ++lane) at(lane).value = at(lane & -run).value;
+      },
+      &mine);
+  return mine.value;
+}
+
+}  // namespace vllm_rocm::sim

@@ -1,0 +1,51 @@
+// Runs a kernel's workgroups on the CPU, each thread a fiber.
+//
+// A wave runs alone from one barrier to the next, and the order of waves reverses in every other workgroup, so a
+// missing barrier reads stale LDS whichever wave was the writer. LDS starts as NaN.
+#pragma once
+
+#include <cstdint>
+#include <typeinfo>
+
+#include "plan/geometry.h"
+#include "platform/arch.h"
+#include "sim/half.h"
+
+namespace vllm_rocm::sim {
+
+using Body = void (*)(const void* args, Block block);
+
+struct Launch {
+  const std::type_info& kernel;
+  Body body;
+  const void* args;
+  int launch_bound;
+  Geometry geometry;
+  const Arch& arch;
+};
+
+// Throws where the hardware would refuse, fault or hang. Returns the end of the LDS that was written.
+int run(const Launch& launch);
+
+// Whether this thread's launches start with their last wave.
+bool& reverse_waves();
+
+// The rest is for kernels, through platform/.
+
+int thread_index();
+void* lds();
+void block_barrier(int line);
+
+// Waits for the whole wave, which must bring the same `combine`. That runs once, on every lane's `mine`.
+using Combine = void (*)(void* const* lanes, int wave);
+void rendezvous(Combine combine, void* mine);
+
+[[noreturn]] void fault(const char* cause);
+
+inline void require_aligned(const void* address, size_t alignment) {
+  if (reinterpret_cast<uintptr_t>(address) % alignment) fault("a misaligned access");
+}
+
+float sum_over_lanes(float value, int lanes);
+
+}  // namespace vllm_rocm::sim

@@ -1,0 +1,1 @@
+"""Build, audit and test tooling. None of it is installed."""

@@ -1,0 +1,5 @@
+"""Decides what to build and drives CMake. It runs before anything is installed, so it needs only the standard library."""
+
+
+class BuildError(Exception):
+    """The build can't go on. The message says what to do."""

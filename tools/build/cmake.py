@@ -1,0 +1,55 @@
+"""Runs CMake and ninja for one configuration."""
+
+import hashlib
+import importlib
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tools.build import BuildError
+from tools.build.archs import ROOT
+from tools.build.config import Config
+from tools.build.toolchain import Torch
+
+
+def build(config: Config, torch: Torch | None, targets: Sequence[str] = (), *, sanitize: bool = False) -> Path:
+    """Builds incrementally, in a folder of this configuration's own, which it returns."""
+    options = {
+        "CMAKE_BUILD_TYPE": "Release",
+        "Python_EXECUTABLE": sys.executable,
+        "VLLM_ROCM_TARGET": config.target,
+        "VLLM_ROCM_ARCHS": ";".join(config.archs),
+        "VLLM_ROCM_GPU_COMPILER": config.toolchain.compiler if config.toolchain else "",
+        "VLLM_ROCM_GPU_ROOT": config.toolchain.root if config.toolchain else "",
+        "VLLM_ROCM_SANITIZE": "ON" if sanitize else "OFF",
+    }
+    identity = hashlib.sha256(repr((options, ROOT, os.environ.get("CXX"))).encode()).hexdigest()[:8]
+    folder = ROOT / "build" / f"{config.target}-{identity}"
+    options |= {
+        "CMAKE_MAKE_PROGRAM": _program("ninja"),
+        "VLLM_ROCM_TORCH_DIR": torch.folder if torch else "",
+        "VLLM_ROCM_PYBIND11_INCLUDE": importlib.import_module("pybind11").get_include(),
+        "VLLM_ROCM_WERROR": "ON" if os.environ.get("VLLM_ROCM_WERROR") == "1" else "OFF",
+    }
+    cmake = _program("cmake")
+    definitions = [f"-D{name}={value}" for name, value in options.items()]
+    jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    _run([cmake, "-G", "Ninja", "-S", str(ROOT), "-B", str(folder), "--log-level=WARNING", *definitions])
+    _run([cmake, "--build", str(folder), "-j", jobs, *(["--target", *targets] if targets else [])])
+    return folder
+
+
+def _program(name: str) -> str:
+    # In an isolated build the interpreter's own folder may hold a launcher whose package is hidden.
+    for found in (shutil.which(name), shutil.which(name, path=Path(sys.executable).parent)):
+        if found and subprocess.run([found, "--version"], capture_output=True, check=False).returncode == 0:
+            return found
+    raise BuildError(f"Found no {name}. Install it with: pip install {name}")
+
+
+def _run(command: Sequence[str]) -> None:
+    if subprocess.run(command, check=False).returncode:
+        raise BuildError("CMake failed; its output is above. The host compiler must know C++20 (g++ 11 or later).")

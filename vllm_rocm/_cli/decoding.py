@@ -1,0 +1,94 @@
+"""Runs a transformers model for `generate`, and accounts for its calls."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from vllm_rocm import Route, accelerate, trace
+from vllm_rocm._cli.common import Place
+from vllm_rocm._tracing import TORCH
+
+
+@dataclass
+class Report:
+    place: str
+    text: str
+    new_tokens: int
+    tokens_per_second: float | None  # Of the decode steps.
+    prefill_calls: dict[str, int]
+    decode_calls: dict[str, int]
+    fallbacks: dict[str, int]
+    logit_error: dict[str, float] | None
+
+
+class _Progress(transformers.TextStreamer):
+    """Streams the text, and notes the time and the count of calls at each token."""
+
+    def __init__(self, tokenizer: Any, calls: list[Route], prints: bool) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.calls, self.prints = calls, prints
+        self.marks: list[tuple[float, int]] = []
+
+    def put(self, value: Tensor) -> None:
+        if not self.next_tokens_are_prompt:
+            self.marks.append((time.perf_counter(), len(self.calls)))
+        super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        if self.prints:
+            super().on_finalized_text(text, stream_end)
+
+
+class Session:
+    def __init__(self, name: str, prompt: str, dtype: torch.dtype, device: str) -> None:
+        transformers.utils.logging.disable_progress_bar()
+        self.name, self.dtype, self.device = name, dtype, device
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        if self.tokenizer.chat_template:
+            chat = [{"role": "user", "content": prompt}]
+            ids = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+        else:
+            ids = self.tokenizer(prompt)["input_ids"]
+        if not ids:
+            raise ValueError("the prompt has no tokens")
+        self.prompt = torch.tensor([ids], device=device)
+        self.model = accelerate(self._stock(dtype))
+
+    def _stock(self, dtype: torch.dtype) -> Any:
+        return transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype).to(self.device).eval()
+
+    @torch.no_grad()
+    def run(self, place: Place, max_new_tokens: int, *, verify: bool, stream: bool) -> Report:
+        with place.entered(), trace() as calls:
+            progress = _Progress(self.tokenizer, calls, stream)
+            output = self.model.generate(
+                self.prompt,
+                attention_mask=torch.ones_like(self.prompt),
+                max_new_tokens=max_new_tokens,
+                do_sample=False,
+                streamer=progress,
+                output_logits=verify,
+                return_dict_in_generate=True,
+            )
+        new = output.sequences[0, self.prompt.shape[1] :]
+        (start, prefill_end), (end, _) = progress.marks[0], progress.marks[-1]
+        return Report(
+            place=place.label,
+            text=self.tokenizer.decode(new, skip_special_tokens=True),
+            new_tokens=len(new),
+            tokens_per_second=(len(new) - 1) / (end - start) if len(new) > 1 else None,
+            prefill_calls=dict(Counter(call.op for call in calls[:prefill_end])),
+            decode_calls=dict(Counter(call.op for call in calls[prefill_end:])),
+            fallbacks=dict(Counter(call.reason for call in calls if call.op == TORCH)),
+            logit_error=self._errors(output.sequences, torch.cat(output.logits)) if verify else None,
+        )
+
+    def _errors(self, tokens: Tensor, ours: Tensor) -> dict[str, float]:
+        """Every model is fed the same tokens, so that a different choice of word can't hide or inflate an error."""
+        exact, stock = (self._stock(dtype)(tokens[:, :-1]).logits[0, -len(ours) :] for dtype in (torch.float32, self.dtype))
+        return {name: float((got.float() - exact).square().mean().sqrt()) for name, got in (("ours", ours), ("stock", stock))}

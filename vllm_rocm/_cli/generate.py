@@ -1,0 +1,62 @@
+"""`vllm-rocm generate`."""
+
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from vllm_rocm._cli.common import Half, Json, Simulate, fail, places
+
+if TYPE_CHECKING:
+    from vllm_rocm._cli.decoding import Report
+
+ERROR_BOUND = 1.5
+
+
+def generate(
+    model: Annotated[str, typer.Option(help="A hub name or a folder.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    prompt: Annotated[str, typer.Option()] = "Explain in two sentences what a GPU is.",
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 16,
+    dtype: Half = Half.bfloat16,
+    simulate: Simulate = None,
+    verify: Annotated[
+        bool, typer.Option(help="Also run stock transformers, in this dtype and in fp32, and compare the logits.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Generate text through our kernels: on the GPU, or without one simulated as gfx1030 and then gfx942."""
+    chosen = places(simulate, ["gfx1030", "gfx942"])
+    try:
+        from vllm_rocm._cli import decoding
+    except ModuleNotFoundError as error:
+        fail(f"generate needs {error.name}. In vllm_rocm's checkout, run: pip install '.[transformers]'")
+    try:
+        session = decoding.Session(model, prompt, dtype.dtype, chosen[0].device)
+    except (OSError, ValueError) as error:
+        fail(f"can't run {model}: {error}")
+
+    reports = []
+    for place in chosen:
+        if not as_json:
+            typer.echo(f"== {model}, {dtype.value}, on {place.label}")
+        reports.append(session.run(place, max_new_tokens, verify=verify, stream=not as_json))
+        if not as_json:
+            _print(reports[-1])
+    if as_json:
+        typer.echo(json.dumps({"model": model, "dtype": dtype.value, "runs": [vars(r) for r in reports]}, indent=2))
+    for report in reports:
+        error = report.logit_error
+        if error and not error["ours"] <= ERROR_BOUND * error["stock"]:
+            fail(f"on {report.place}, the logits' error is more than {ERROR_BOUND} times stock transformers'")
+
+
+def _print(report: "Report") -> None:
+    rate = f", {report.tokens_per_second:.1f} tokens/s" if report.tokens_per_second else ""
+    typer.echo(f"{report.new_tokens} tokens{rate}")
+    for phase, counts in (("prefill", report.prefill_calls), ("decode", report.decode_calls)):
+        typer.echo(f"{phase} calls: {', '.join(f'{op} {count}' for op, count in counts.items()) or 'none'}")
+    for reason, count in report.fallbacks.items():
+        typer.echo(f"  {count} went to torch: {reason}")
+    if error := report.logit_error:
+        typer.echo(f"RMS error of the logits against fp32: ours {error['ours']:.4f}, stock {error['stock']:.4f}")
+    typer.echo()

@@ -1,0 +1,31 @@
+class Arch:
+    id: str
+    family: str
+    wave: int
+    lds_bytes: int
+    compute_units: int
+    has_matrix: bool
+    is_nvidia: bool
+    def with_compute_units(self, count: int, /) -> Arch: ...
+
+class Plan:
+    kernel: str
+    choice: int
+    detail: str
+    blocks: int
+    slices: int
+    threads: int
+    lds_bytes: int
+    workspace_bytes: int
+    grid: tuple[int, int, int]
+
+class KernelDemand:
+    kernel: str
+    threads: int
+    lds_bytes: int
+
+def archs() -> list[Arch]: ...
+def demands(arch: Arch, /) -> list[KernelDemand]: ...
+def dense_op_number(op: str, /) -> int: ...
+def dense_refusal(op: str, arch: Arch, dtype: str, n: int, m: int, k: int, /) -> str | None: ...
+def dense_plans(op: str, arch: Arch, dtype: str, n: int, m: int, k: int, /) -> list[Plan]: ...

@@ -1,0 +1,40 @@
+"""Which op each call went to, and why."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+TORCH = "torch"
+
+
+@dataclass(frozen=True)
+class Route:
+    """`op` is the name of a `torch.ops._rocm_C` op, or "torch" for a fallback."""
+
+    op: str
+    reason: str
+
+
+class _Traces(threading.local):
+    open: tuple[list[Route], ...] = ()
+
+
+_traces = _Traces()
+
+
+@contextmanager
+def trace() -> Iterator[list[Route]]:
+    """Collects a Route for each call that this thread makes to vllm_rocm's functions. Traces nest."""
+    calls: list[Route] = []
+    before = _traces.open
+    _traces.open = (*before, calls)
+    try:
+        yield calls
+    finally:
+        _traces.open = before
+
+
+def record(route: Route) -> None:
+    for calls in _traces.open:
+        calls.append(route)
