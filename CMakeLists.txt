@@ -45,7 +45,7 @@ if(VLLM_ROCM_TARGET MATCHES "^hip")
 elseif(VLLM_ROCM_TARGET STREQUAL cuda)
   list(TRANSFORM VLLM_ROCM_ARCHS REPLACE "sm_(.+)" "-gencode=arch=compute_\\1,code=sm_\\1" OUTPUT_VARIABLE arch_flags)
   set(gpu_flags ${arch_flags} --expt-relaxed-constexpr -lineinfo -Xcompiler=-fPIC,-fvisibility=hidden
-      $<$<BOOL:${VLLM_ROCM_WERROR}>:--Werror=all-warnings> $<$<BOOL:${VLLM_ROCM_WERROR}>:-Xptxas=--warn-on-spills>)
+      $<$<BOOL:${VLLM_ROCM_WERROR}>:--Werror=all-warnings>)
 endif()
 
 if(NOT VLLM_ROCM_TARGET STREQUAL sim)
@@ -63,7 +63,7 @@ if(NOT VLLM_ROCM_TARGET STREQUAL sim)
       COMMAND_EXPAND_LISTS VERBATIM)
     list(APPEND kernel_objects ${object})
   endforeach()
-  add_custom_target(kernels DEPENDS ${kernel_objects})
+  add_custom_target(kernels ALL DEPENDS ${kernel_objects})
 endif()
 
 if(NOT VLLM_ROCM_TORCH_DIR)

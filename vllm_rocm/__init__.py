@@ -6,10 +6,25 @@ import pkgutil as _pkgutil
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from vllm_rocm import _ops  # noqa: F401
-from vllm_rocm._accelerate import accelerate
 from vllm_rocm._cards import simulate
+from vllm_rocm._int4.linear import int4_linear
+from vllm_rocm._int4.weight import Int4Weight
 from vllm_rocm._linear import linear
+from vllm_rocm._models.accelerate import accelerate
+from vllm_rocm._norms import fused_add_rms_norm, gated_rms_norm, rms_norm
 from vllm_rocm._routing import select_kernel
 from vllm_rocm._tracing import Route, trace
 
-__all__ = ["Route", "accelerate", "linear", "select_kernel", "simulate", "trace"]
+__all__ = [
+    "Int4Weight",
+    "Route",
+    "accelerate",
+    "fused_add_rms_norm",
+    "gated_rms_norm",
+    "int4_linear",
+    "linear",
+    "rms_norm",
+    "select_kernel",
+    "simulate",
+    "trace",
+]

@@ -49,5 +49,7 @@ def card_for(first: Tensor, *others: Tensor | None) -> Card | str:
 
 def compiles_as_op(*tensors: Tensor | None) -> bool:
     """Under torch.compile: whether to leave the call as one opaque op, rather than trace torch's own."""
-    plain = all(t is None or type(t) in _PLAIN or _is_plain_subclass(type(t)) or torch.compiler.is_exporting() for t in tensors)
+    plain = all(
+        t is None or type(t) in _PLAIN or _is_plain_subclass(type(t)) or torch.compiler.is_exporting() for t in tensors
+    )
     return plain and not needs_gradient(*tensors)

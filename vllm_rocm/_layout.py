@@ -22,3 +22,20 @@ def has_even_rows(shape: Sequence[int], strides: Sequence[int], multiple: int) -
 def aligned_copy(tensor: Tensor) -> Tensor:
     """Unlike `contiguous`, this also moves a contiguous tensor that starts at an odd address."""
     return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def share_elements(a: Tensor, b: Tensor) -> bool:
+    """Exact but slow when the two view one storage, so it is for paths that copy anyway."""
+    if type(a) is not Tensor or type(b) is not Tensor or a.is_meta or torch._C._are_functorch_transforms_active():
+        return a is b
+    storage = a.untyped_storage()
+    if storage.data_ptr() != b.untyped_storage().data_ptr() or not a.numel() or not b.numel():
+        return False
+    marks = torch.zeros(storage.nbytes(), dtype=torch.bool, device="cpu")
+
+    def bytes_of(t: Tensor) -> Tensor:
+        size = t.element_size()
+        return marks.as_strided((*t.shape, size), (*(size * s for s in t.stride()), 1), size * t.storage_offset())
+
+    bytes_of(a).fill_(True)
+    return bool(bytes_of(b).any())

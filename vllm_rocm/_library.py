@@ -24,7 +24,7 @@ def _find() -> Path:
 
 
 def _load() -> ctypes.CDLL:
-    if torch.__version__ < (2, 10):
+    if torch.__version__ < "2.10.0a0":  # torch's version compares as a version, not as text.
         raise ImportError(f"vllm_rocm needs torch 2.10 or later, and this is {torch.__version__}.")
     path = _find()
     try:

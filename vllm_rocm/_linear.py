@@ -70,7 +70,9 @@ def _declined(reason: str) -> Tensor | None:
 
 def _autocasts(x: Tensor) -> bool:
     device = x.device.type
-    return device in ("cpu", "cuda") and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype
+    return (
+        device in ("cpu", "cuda") and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -22,6 +22,10 @@ def _product_weight_first(w: Tensor, x: Tensor, *_: Any) -> Tensor:
     return _product(x, w)
 
 
+def _like_first(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
 def _nothing(*_: Any) -> None:
     return None
 
@@ -33,8 +37,21 @@ _PUBLIC_FAKES: dict[str, Callable[..., Any]] = {
     "gemv_f16_rdna2": _product,
     "rdna_gemm_smallm": _product,
     "skinny_gemm": _product,
+    "wvSplitKQ": _nothing,
+    "wvSplitK_int4_g": _product_weight_first,
+    "int4_dequantize": _nothing,
+    "rms_norm": _nothing,
+    "fused_add_rms_norm": _nothing,
+    "gated_rms_norm": _nothing,
 }
-_PRIVATE_FAKES: dict[str, Callable[..., Any]] = {"dense": _product, "read_only": _nothing}
+_PRIVATE_FAKES: dict[str, Callable[..., Any]] = {
+    "dense": _product,
+    "int4": _product,
+    "fp8": _nothing,
+    "norm": _like_first,
+    "add_norm": _nothing,
+    "read_only": _nothing,
+}
 
 
 def _load_vllms_library() -> None:

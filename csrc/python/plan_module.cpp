@@ -4,6 +4,7 @@
 
 #include "plan/dense_ops.h"
 #include "plan/llmm1.h"
+#include "plan/norm.h"
 #include "plan/read_limit.h"
 
 namespace py = pybind11;
@@ -18,6 +19,7 @@ struct Plan : Geometry {
   int64_t choice = -1;
   std::string detail;
   int64_t workspace_bytes = 0;
+  int k_tile = 0, vector = 0;  // For int4: the weights under one scale, and in one load.
 };
 
 DType dtype_named(std::string_view name) {
@@ -38,9 +40,11 @@ std::vector<Plan> described_candidates(const Arch& arch, const GemmProblem& prob
   std::vector<Plan> plans;
   for (const GemmPlan& plan : gemm_candidates(arch, problem)) {
     const GemmChoice& c = plan.choice;
-    plans.push_back({plan.geometry, gemm_kernel_name(kGemmTiles[c.tile], problem.dtype), c.code(),
-                     text("k_waves=", 1 << c.k_waves_log2, " teams=", 1 << c.teams_log2, " slices=", 1 << c.slices_log2),
-                     plan.partial_floats * 4});
+    const GemmTile& tile = kGemmTiles[c.tile];
+    plans.push_back(
+        {plan.geometry, gemm_kernel_name(tile, problem.dtype), c.code(),
+         text("k_waves=", 1 << c.k_waves_log2, " teams=", 1 << c.teams_log2, " slices=", 1 << c.slices_log2),
+         plan.partial_floats * 4, k_tile_of(tile, arch), 8 * tile.words});
   }
   return plans;
 }
@@ -53,9 +57,29 @@ std::vector<Plan> dense_plans(std::string_view op, const Arch& arch, std::string
   return {{plan_llmm1(arch, m, k, 4).geometry, template_name("LLGemm1_kernel", dtype, 4), -1, "rows_per_block=4"}};
 }
 
+std::vector<Plan> int4_plans(const Arch& arch, std::string_view dtype, int n, int m, int k, int group, int alignment) {
+  if (n < 1 || n > kInt4MaxTokens || m < 1 || !is_int4_group(group, k)) throw py::value_error("no such int4 product");
+  return described_candidates(arch, {dtype_named(dtype), n, m, k, false, group, alignment});
+}
+
+std::vector<Plan> fp8_plans(const Arch& arch, std::string_view dtype, int n, int m, int k) {
+  if (n < 1 || n > kFp8MaxTokens || m < 1 || k < 1) throw py::value_error("no such fp8 product");
+  return described_candidates(arch, {dtype_named(dtype), n, m, k});
+}
+
+Plan norm_plan(const Arch& arch, int mode, std::string_view dtype, std::string_view weight_dtype, int64_t rows,
+               int width, bool aligned) {
+  if (mode < 0 || mode > 2 || rows < 1 || width < 1) throw py::value_error("no such norm");
+  const NormProblem p{static_cast<NormMode>(mode), dtype_named(dtype), dtype_named(weight_dtype), rows, width, aligned};
+  const NormPlan plan = plan_norm(arch, p);
+  return {plan.geometry, norm_kernel_name(plan.variant, p.mode, p.dtype, p.weight_dtype), -1,
+          text("lanes=", plan.lanes)};
+}
+
 std::vector<KernelDemand> demands(const Arch& arch) {
   std::vector<KernelDemand> all;
-  for (const auto& family : {gemm_demands(arch), llmm1_demands(arch), read_demands()}) all.insert(all.end(), family.begin(), family.end());
+  for (const auto& family : {gemm_demands(arch), llmm1_demands(arch), norm_demands(arch), read_demands()})
+    all.insert(all.end(), family.begin(), family.end());
   return all;
 }
 
@@ -82,6 +106,8 @@ void bind_plans(py::module_& module) {
       .def_readonly("threads", &Plan::threads)
       .def_readonly("lds_bytes", &Plan::lds_bytes)
       .def_readonly("workspace_bytes", &Plan::workspace_bytes)
+      .def_readonly("k_tile", &Plan::k_tile)
+      .def_readonly("vector", &Plan::vector)
       .def_property_readonly("grid",
                              [](const Plan& plan) {
                                const Grid grid = grid_of(plan);
@@ -95,9 +121,15 @@ void bind_plans(py::module_& module) {
   module.def("demands", demands);
 
   module.def("dense_op_number", [](std::string_view op) { return static_cast<int>(dense_op_named(op)); });
-  module.def("dense_refusal", [](std::string_view op, const Arch& arch, std::string_view dtype, int64_t n, int64_t m,
-                                 int64_t k) { return dense_refusal(dense_op_named(op), arch, dtype_named(dtype), n, m, k); });
+  module.def("dense_refusal",
+             [](std::string_view op, const Arch& arch, std::string_view dtype, int64_t n, int64_t m, int64_t k) {
+               return dense_refusal(dense_op_named(op), arch, dtype_named(dtype), n, m, k);
+             });
   module.def("dense_plans", dense_plans);
+  module.def("int4_plans", int4_plans);
+  module.def("fp8_plans", fp8_plans);
+  module.def("is_int4_group", is_int4_group);
+  module.def("norm_plan", norm_plan);
 }
 
 }  // namespace

@@ -9,23 +9,30 @@
 namespace vllm_rocm {
 namespace {
 
-template <class T, size_t I>
+template <class T>
 void launch_tile(const GemmPlan& plan, const GemmArgs& args, const Queue& queue) {
-  constexpr GemmTile kTile = kGemmTiles[I];
-  if constexpr (kTile.kernel == GemmKernel::kDot) {
-    launch<dot_gemm<T, kTile.tokens, kTile.rows, kTile.depth>>(plan.geometry, args, queue);
-  } else {
-    launch<matrix_gemm<T, kTile.tokens, kTile.rows, kTile.depth>>(plan.geometry, args, queue);
-  }
+  with_index<std::size(kGemmTiles)>(plan.choice.tile, [&](auto i) {
+    constexpr GemmTile kTile = kGemmTiles[decltype(i)::value];
+    if constexpr (kTile.kernel == GemmKernel::kDot && (sizeof(T) == 2 || kTile.tokens <= kFp8MaxTokens)) {
+      launch<dot_gemm<T, kTile.tokens, kTile.rows, kTile.depth>>(plan.geometry, args, queue);
+    } else if constexpr (kTile.kernel == GemmKernel::kMatrix && sizeof(T) == 2) {
+      launch<matrix_gemm<T, kTile.tokens, kTile.rows, kTile.depth>>(plan.geometry, args, queue);
+    } else {
+      throw std::logic_error("a plan names a tile that has no kernel for its dtype");
+    }
+  });
 }
 
 }  // namespace
 
 void launch_gemm(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue) {
-  with_half_type(dtype, [&]<class T>(T) {
-    with_index<std::size(kGemmTiles)>(plan.choice.tile,
-                                      [&](auto i) { launch_tile<T, decltype(i)::value>(plan, args, queue); });
-  });
+  if (is_int4(kGemmTiles[plan.choice.tile])) {
+    launch_int4_tile(plan, dtype, args, queue);
+  } else if (is_fp8(dtype)) {
+    with_fp8_type(dtype, [&]<class T>(T) { launch_tile<T>(plan, args, queue); });
+  } else {
+    with_half_type(dtype, [&]<class T>(T) { launch_tile<T>(plan, args, queue); });
+  }
   if (plan.partial_floats) {
     launch<sum_slices>(plan_sum_slices(args.out.n, args.out.m), {args.out, plan.geometry.slices}, queue);
   }

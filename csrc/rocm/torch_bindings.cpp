@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "ops/dense.h"
+#include "ops/norm.h"
+#include "ops/quantized.h"
 #include "ops/read.h"
 #include "platform/device.h"
 #include "platform/launch_log.h"
@@ -30,7 +32,33 @@ const Op kOps[] = {
     {"gemv_f16_rdna2", "(Tensor x, Tensor w, Tensor? bias) -> Tensor", TORCH_BOX(&ops::gemv_f16_rdna2)},
     {"rdna_gemm_smallm", "(Tensor x, Tensor w) -> Tensor", TORCH_BOX(&ops::rdna_gemm_smallm)},
     {"skinny_gemm", "(Tensor x, Tensor w, Tensor? bias) -> Tensor", TORCH_BOX(&ops::skinny_gemm)},
+    {"wvSplitKQ",
+     "(Tensor in_a, Tensor in_b, Tensor? in_bias, Tensor! out_c, Tensor scale_a, Tensor scale_b, int CuCount) -> ()",
+     TORCH_BOX(&ops::wv_split_k_q)},
+    {"wvSplitK_int4_g",
+     "(Tensor in_a, Tensor in_b, Tensor in_scale, Tensor? in_zero_points, Tensor? in_bias, int CuCount, int "
+     "group_size) -> Tensor",
+     TORCH_BOX(&ops::wv_split_k_int4_g)},
+    {"int4_dequantize", "(Tensor! out, Tensor w, Tensor scales, Tensor? zeros, int group_size) -> ()",
+     TORCH_BOX(&ops::int4_dequantize)},
+    {"rms_norm", "(Tensor! out, Tensor input, Tensor weight, float epsilon) -> ()", TORCH_BOX(&ops::rms_norm)},
+    {"fused_add_rms_norm", "(Tensor! input, Tensor! residual, Tensor weight, float epsilon) -> ()",
+     TORCH_BOX(&ops::fused_add_rms_norm)},
+    {"gated_rms_norm", "(Tensor! out, Tensor input, Tensor z, Tensor weight, float epsilon, int activation) -> ()",
+     TORCH_BOX(&ops::gated_rms_norm)},
+
+    // Never published: the Python functions' ways into the ops above, and the benchmarks' limit.
+    {"norm",
+     "(Tensor input, Tensor? z, Tensor? weight, Tensor(a!)? rstd, float epsilon, float offset, int activation) -> "
+     "Tensor",
+     TORCH_BOX(&ops::norm)},
+    {"add_norm", "(Tensor! input, Tensor! residual, Tensor? weight, float epsilon, float offset) -> ()",
+     TORCH_BOX(&ops::add_norm)},
     {"dense", "(Tensor x, Tensor w, Tensor? bias, int op, int choice) -> Tensor", TORCH_BOX(&ops::dense)},
+    {"fp8", "(Tensor x, Tensor w, Tensor? bias, Tensor! out, Tensor scale_a, Tensor scale_b, int choice) -> ()",
+     TORCH_BOX(&ops::fp8)},
+    {"int4", "(Tensor x, Tensor w, Tensor scales, Tensor? zeros, Tensor? bias, int group_size, int choice) -> Tensor",
+     TORCH_BOX(&ops::int4)},
     {"read_only", "(Tensor data, Tensor! witness, int rounds) -> ()", TORCH_BOX(&ops::read_only)},
 };
 

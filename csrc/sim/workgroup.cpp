@@ -246,6 +246,20 @@ void rendezvous(Combine combine, void* mine) {
   Core::current->wait(Waiting::kAtRendezvous, reinterpret_cast<uintptr_t>(combine), mine);
 }
 
+uint32_t from_lane_xor(uint32_t value, int mask) {
+  struct Offer {
+    uint32_t given, taken;
+    int mask;
+  } mine{value, 0, mask};
+  rendezvous(
+      [](void* const* offers, int wave) {
+        const auto at = [&](int lane) -> Offer& { return *static_cast<Offer*>(offers[lane]); };
+        for (int lane = 0; lane < wave; ++lane) at(lane).taken = at(lane ^ at(lane).mask).given;
+      },
+      &mine);
+  return mine.taken;
+}
+
 float sum_over_lanes(float value, int lanes) {
   struct Offer {
     float value;

@@ -46,6 +46,7 @@ inline void require_aligned(const void* address, size_t alignment) {
   if (reinterpret_cast<uintptr_t>(address) % alignment) fault("a misaligned access");
 }
 
+uint32_t from_lane_xor(uint32_t value, int mask);
 float sum_over_lanes(float value, int lanes);
 
 }  // namespace vllm_rocm::sim

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from vllm_rocm import Route, accelerate, trace
+from vllm_rocm import Int4Weight, Route, accelerate, trace
 from vllm_rocm._cli.common import Place
 from vllm_rocm._tracing import TORCH
 
@@ -45,7 +45,7 @@ class _Progress(transformers.TextStreamer):
 
 
 class Session:
-    def __init__(self, name: str, prompt: str, dtype: torch.dtype, device: str) -> None:
+    def __init__(self, name: str, prompt: str, dtype: torch.dtype, device: str, int4: bool) -> None:
         transformers.utils.logging.disable_progress_bar()
         self.name, self.dtype, self.device = name, dtype, device
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -57,10 +57,18 @@ class Session:
         if not ids:
             raise ValueError("the prompt has no tokens")
         self.prompt = torch.tensor([ids], device=device)
-        self.model = accelerate(self._stock(dtype))
+        self.model = accelerate(self._load(dtype), int4)
+
+    def _load(self, dtype: torch.dtype) -> Any:
+        return transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype).to(self.device).eval()
 
     def _stock(self, dtype: torch.dtype) -> Any:
-        return transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype).to(self.device).eval()
+        """The same weights, int4 ones dequantized, in a model that uses none of our kernels."""
+        stock = self._load(dtype)
+        for name, module in self.model.named_modules():
+            if isinstance(module, Int4Weight):
+                stock.get_parameter(name).copy_(module._parts().dequantize(dtype))
+        return stock
 
     @torch.no_grad()
     def run(self, place: Place, max_new_tokens: int, *, verify: bool, stream: bool) -> Report:
@@ -90,5 +98,10 @@ class Session:
 
     def _errors(self, tokens: Tensor, ours: Tensor) -> dict[str, float]:
         """Every model is fed the same tokens, so that a different choice of word can't hide or inflate an error."""
-        exact, stock = (self._stock(dtype)(tokens[:, :-1]).logits[0, -len(ours) :] for dtype in (torch.float32, self.dtype))
-        return {name: float((got.float() - exact).square().mean().sqrt()) for name, got in (("ours", ours), ("stock", stock))}
+        exact, stock = (
+            self._stock(dtype)(tokens[:, :-1]).logits[0, -len(ours) :] for dtype in (torch.float32, self.dtype)
+        )
+        return {
+            name: float((got.float() - exact).square().mean().sqrt())
+            for name, got in (("ours", ours), ("stock", stock))
+        }

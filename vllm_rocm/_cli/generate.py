@@ -18,35 +18,36 @@ def generate(
     prompt: Annotated[str, typer.Option()] = "Explain in two sentences what a GPU is.",
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 16,
     dtype: Half = Half.bfloat16,
+    int4: Annotated[bool, typer.Option("--int4", help="Quantize the linear layers to 4 bits.")] = False,
     simulate: Simulate = None,
     verify: Annotated[
         bool, typer.Option(help="Also run stock transformers, in this dtype and in fp32, and compare the logits.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Generate text through our kernels: on the GPU, or without one simulated as gfx1030 and then gfx942."""
-    chosen = places(simulate, ["gfx1030", "gfx942"])
+    """Generate text through our kernels: on the GPU, or simulated as gfx1030 and then gfx942 (int4: gfx1151)."""
+    chosen = places(simulate, ["gfx1151"] if int4 else ["gfx1030", "gfx942"])
     try:
         from vllm_rocm._cli import decoding
     except ModuleNotFoundError as error:
         fail(f"generate needs {error.name}. In vllm_rocm's checkout, run: pip install '.[transformers]'")
     try:
-        session = decoding.Session(model, prompt, dtype.dtype, chosen[0].device)
+        session = decoding.Session(model, prompt, dtype.dtype, chosen[0].device, int4)
     except (OSError, ValueError) as error:
         fail(f"can't run {model}: {error}")
 
     reports = []
     for place in chosen:
         if not as_json:
-            typer.echo(f"== {model}, {dtype.value}, on {place.label}")
+            typer.echo(f"== {model}, {dtype.value}{', int4' if int4 else ''}, on {place.label}")
         reports.append(session.run(place, max_new_tokens, verify=verify, stream=not as_json))
         if not as_json:
             _print(reports[-1])
     if as_json:
         typer.echo(json.dumps({"model": model, "dtype": dtype.value, "runs": [vars(r) for r in reports]}, indent=2))
     for report in reports:
-        error = report.logit_error
-        if error and not error["ours"] <= ERROR_BOUND * error["stock"]:
+        errors = report.logit_error
+        if errors and not errors["ours"] <= ERROR_BOUND * errors["stock"]:
             fail(f"on {report.place}, the logits' error is more than {ERROR_BOUND} times stock transformers'")
 
 

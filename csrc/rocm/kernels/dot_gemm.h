@@ -10,6 +10,7 @@
 
 #include "kernels/gemm_share.h"
 #include "kernels/pipeline.h"
+#include "platform/packed.h"
 
 namespace vllm_rocm {
 
@@ -21,7 +22,7 @@ DEVICE void add_products(float (&sums)[Tokens][TileRows], const Bytes16 (&w)[Til
     UNROLL
     for (int t = 0; t < Tokens; ++t) {
       UNROLL
-      for (int r = 0; r < TileRows; ++r) sums[t][r] = dot2<T>(w[r].word[i], x[t].word[i], sums[t][r]);
+      for (int r = 0; r < TileRows; ++r) sums[t][r] = dot_word<T>(w[r].word[i], x[t].word[i], sums[t][r]);
     }
   }
 }
@@ -46,7 +47,7 @@ DEVICE void finish_lane_sums(const Share& share, float (&sums)[Tokens][TileRows]
 template <class T, int Tokens, int TileRows, int Depth>
 struct dot_gemm {
   using Args = GemmArgs;
-  static constexpr int kMaxThreads = gemm_launch_bound(GemmKernel::kDot, Tokens, TileRows, Depth);
+  static constexpr int kMaxThreads = gemm_launch_bound({GemmKernel::kDot, Tokens, TileRows, Depth});
   static constexpr bool kUsesMatrix = false;
 
   struct Step {

@@ -10,6 +10,7 @@ namespace vllm_rocm {
 
 // The one place where a GEMM rounds.
 DEVICE void store_result(const GemmOutput& out, int token, int row, float sum) {
+  if (out.scale_a) sum = sum * *out.scale_a * *out.scale_b;
   const Bias& bias = out.bias;
   if (bias.data) {
     const unsigned t = token, j = row;
@@ -23,6 +24,9 @@ DEVICE void store_result(const GemmOutput& out, int token, int row, float sum) {
 template <class G, int Tokens, int TileRows, int MaxThreads>
 class GemmShare {
  public:
+  // Whether the tile has registers to spare for the address of each row.
+  static constexpr bool kSettles = Tokens * TileRows <= 256 || (Tokens == 32 && TileRows == 16);
+
   DEVICE GemmShare(const GemmArgs& args, Block block) : args_(args), slice_(block.slice) {
     const GemmChoice& choice = args.choice;
     const int wave = wave_index<G>();
@@ -38,17 +42,20 @@ class GemmShare {
   // Past the edge of Y a tile repeats the last row or token. That costs less than a branch around each load.
   DEVICE uint32_t row(int r) const { return smaller(row_ + r, args_.out.m - 1); }
   DEVICE uint32_t token(int t) const { return smaller(token_ + t, args_.out.n - 1); }
-  DEVICE const char* w_row(int r) const { return args_.w.data + row(r) * args_.w.stride; }
-  DEVICE const char* x_row(int t) const { return args_.x.data + token(t) * args_.x.stride; }
+  DEVICE const char* w_row(int r) const { return settled(args_.w.data + row(r) * args_.w.stride, kSettles); }
+  DEVICE const char* x_row(int t) const { return settled(args_.x.data + token(t) * args_.x.stride, kSettles); }
 
   // Waves take the rounds of k in turn, so that together they read adjacent bytes.
   DEVICE uint32_t round(int mine) const { return first_round_ + (mine << stride_log2_); }
-  DEVICE int my_rounds(uint32_t row_bytes, uint32_t round_bytes) const {
-    if (row_ >= args_.out.m || token_ >= args_.out.n) return 0;
-    return ((row_bytes + round_bytes - 1) / round_bytes - first_round_ + (1 << stride_log2_) - 1) >> stride_log2_;
+  DEVICE int my_rounds(uint32_t row_length, uint32_t round_length) const {
+    const int last = token_ < args_.out.n ? static_cast<int>((row_length + round_length - 1) / round_length) - 1 : -1;
+    return ((last - first_round_) >> stride_log2_) + 1;
   }
 
-  DEVICE void put(int t, int r, float sum) const { partial_[t * kPitch + r] = sum; }
+  // A matrix tile has 16 columns even when there are fewer tokens.
+  DEVICE void put(int t, int r, float sum) const {
+    if (Tokens >= 16 || t < Tokens) partial_[t * kPitch + r] = sum;
+  }
 
   // Adds up what the team's waves have put, in a fixed order.
   DEVICE void finish() const {

@@ -58,7 +58,7 @@ struct LLGemm1_kernel {
     if (r < BlockRows && wave < waves) sum = wave_sums[r * waves + wave];
     // Wave32 has up to 32 waves for these 16 lanes.
     if (r < BlockRows && wave + kLlmm1LanesPerRow < waves) sum += wave_sums[r * waves + wave + kLlmm1LanesPerRow];
-    sum = sum_over_lanes<G>(sum, kLlmm1LanesPerRow);
+    sum = sum_over_lanes<G, kLlmm1LanesPerRow>(sum);
     if (wave == 0 && r < BlockRows && first_row + r < gemm.out.m) gemm.out.y[first_row + r] = narrow<T>(sum).bits;
   }
 };

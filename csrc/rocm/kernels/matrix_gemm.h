@@ -28,7 +28,6 @@ struct TileSums {
       UNROLL
       for (int c = 0; c < Tile::template kLiveCols<Tokens>; ++c) {
         const int token = 16 * j + Tile::col(c);
-        if (Tokens < 16 && token >= Tokens) continue;
         UNROLL
         for (int i = 0; i < kRowTiles; ++i) {
           UNROLL
@@ -43,7 +42,8 @@ struct TileSums {
 template <class T, int Tokens, int TileRows, int Depth>
 struct matrix_gemm {
   using Args = GemmArgs;
-  static constexpr int kMaxThreads = gemm_launch_bound(GemmKernel::kMatrix, Tokens, TileRows, Depth);
+  static constexpr GemmTile kTile{GemmKernel::kMatrix, Tokens, TileRows, Depth};
+  static constexpr int kMaxThreads = gemm_launch_bound(kTile);
   static constexpr bool kUsesMatrix = true;
 
   template <class G>
@@ -66,7 +66,7 @@ struct matrix_gemm {
       for (int j = 0; j < kTokenTiles; ++j) x[j][r] = share.x_row(16 * j + Tile::row(r));
     }
 
-    constexpr int kDepth = matrix_depth(G::kMatrix, Depth), kStepBytes = Tile::kDepth * sizeof(T);
+    constexpr int kDepth = depth_on(kTile, G::kMatrix), kStepBytes = Tile::kDepth * sizeof(T);
     const uint32_t row_bytes = args.k * sizeof(T);
     const auto fetch = [&](int round, int d, bool checked) INLINE_LAMBDA {
       const uint32_t start = share.round(round) * (kDepth * kStepBytes) + 16 * Tile::group();
@@ -93,7 +93,8 @@ struct matrix_gemm {
       UNROLL
       for (int i = 0; i < kRowTiles; ++i) {
         UNROLL
-        for (int j = 0; j < kTokenTiles; ++j) Tile::template multiply_add<T, Tokens>(sums.acc[i][j], step.w[i], step.x[j]);
+        for (int j = 0; j < kTokenTiles; ++j)
+          Tile::template multiply_add<T, Tokens>(sums.acc[i][j], step.w[i], step.x[j]);
       }
     };
 

@@ -70,6 +70,11 @@ void Argument::require_device_of(const Argument& other) const {
   reject("is on device ", device(), "; it takes that of ", other.name_, ", ", other.device());
 }
 
+void Argument::require_shape_of(const Argument& other) const {
+  if (std::equal(sizes_, sizes_ + rank_, other.sizes_, other.sizes_ + other.rank_)) return;
+  reject("has shape ", shape(), "; it takes that of ", other.name_, ", ", other.shape());
+}
+
 void Argument::require_rank(int least, int most) const {
   if (rank_ >= least && rank_ <= most) return;
   reject("has shape ", shape(), "; it takes rank ", least, least == most ? "" : text(" to ", most));

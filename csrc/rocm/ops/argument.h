@@ -56,6 +56,7 @@ class Argument {
   DType dtype_among(std::initializer_list<DType> allowed) const;
   void require_dtype_of(const Argument& other) const;
   void require_device_of(const Argument& other) const;
+  void require_shape_of(const Argument& other) const;
   void require_rank(int least, int most) const;
   void require_adjacent_elements() const;
 

@@ -32,13 +32,13 @@ Tensor run(DenseOpId id, const Tensor& x_tensor, const Tensor& w_tensor, const O
 
   const GemmProblem problem{dtype, static_cast<int>(tokens.n), static_cast<int>(m), static_cast<int>(k), op.dot_only};
   GemmArgs args{};
-  args.x = tokens.rows, args.w = {w.data(), w.stride(0) * 2}, args.k = problem.k;
-  const Bias checked = checked_bias(bias, op.bias_name, x, tokens.n, m, op.bias_wraps);
-  Tensor y = new_output(x, m, dtype);
-  args.out = {static_cast<uint16_t*>(y.mutable_data_ptr()), m, dtype, problem.n, problem.m, checked, nullptr};
+  args.x = tokens.rows, args.w = {w.data(), w.stride(0) * 2};
+  args.out.bias = checked_bias(bias, op.bias_name, x, tokens.n, m, op.bias_wraps);
+  Tensor y = attach_output(args.out, x, m, dtype);
   if (id != kLlmm1) {
     run_gemm(x, problem, args, options.choice, queue);
   } else if (m > 0) {
+    args.k = problem.k, args.out.m = problem.m;
     launch_llmm1(plan_llmm1(queue.arch, problem.m, problem.k, options.rows_per_block), args, queue);
   }
   return y;

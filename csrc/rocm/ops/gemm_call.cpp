@@ -35,10 +35,12 @@ Bias checked_bias(const OptionalTensor& tensor, const char* name, const Argument
           bias.stride(-1)};
 }
 
-Tensor new_output(const Argument& x, int64_t m, DType dtype) {
+Tensor attach_output(GemmOutput& out, const Argument& x, int64_t m, DType dtype) {
   std::vector<int64_t> sizes(x.sizes(), x.sizes() + x.rank());
   sizes.back() = m;
-  return x.new_empty(sizes.data(), x.rank(), dtype);
+  Tensor y = x.new_empty(sizes.data(), x.rank(), dtype);
+  out.y = static_cast<uint16_t*>(y.mutable_data_ptr()), out.y_stride = m, out.dtype = dtype;
+  return y;
 }
 
 void run_gemm(const Argument& x, const GemmProblem& problem, GemmArgs args, int64_t choice, const Queue& queue) {
@@ -51,6 +53,7 @@ void run_gemm(const Argument& x, const GemmProblem& problem, GemmArgs args, int6
     partials = x.new_floats(plan->partial_floats);
     args.out.partials = static_cast<float*>(partials->mutable_data_ptr());
   }
+  args.k = problem.k, args.out.n = problem.n, args.out.m = problem.m;
   args.choice = plan->choice;
   args.token_tiles_log2 = plan->token_tiles_log2;
   launch_gemm(*plan, problem.dtype, args, queue);

@@ -21,8 +21,8 @@ Tokens tokens_of(const Argument& x);
 // An empty bias is no bias. Without `wraps` it must have m elements.
 Bias checked_bias(const OptionalTensor& bias, const char* name, const Argument& like, int64_t n, int64_t m, bool wraps);
 
-// Shaped like x, with m in place of k.
-Tensor new_output(const Argument& x, int64_t m, DType dtype);
+// Allocates Y, shaped like x with m in place of k, and points `out` at it.
+Tensor attach_output(GemmOutput& out, const Argument& x, int64_t m, DType dtype);
 
 // Plans, allocates the partials if there are any, and launches.
 void run_gemm(const Argument& x, const GemmProblem& problem, GemmArgs args, int64_t choice, const Queue& queue);

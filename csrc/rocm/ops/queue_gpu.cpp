@@ -1,8 +1,8 @@
 #include "ops/queue.h"
 
 // Weak, because only a GPU build of torch has it. ROCm's torch gives it the same name.
-extern "C" __attribute__((weak, visibility("default"))) AOTITorchError aoti_torch_get_current_cuda_stream(
-    int32_t device_index, void** stream);
+extern "C" __attribute__((weak, visibility("default"))) AOTITorchError
+aoti_torch_get_current_cuda_stream(int32_t device_index, void** stream);
 
 namespace vllm_rocm {
 
@@ -11,8 +11,8 @@ constexpr bool kOnHost = std::string_view(VLLM_ROCM_TARGET) == "hip-host";
 
 Queue queue_for(const Argument& tensor) {
   if (tensor.on_gpu() == kOnHost) {
-    tensor.reject("is on device ", tensor.device(), "; this ", VLLM_ROCM_TARGET, " build takes ", kOnHost ? "CPU" : "GPU",
-                  " tensors");
+    tensor.reject("is on device ", tensor.device(), "; this ", VLLM_ROCM_TARGET, " build takes ",
+                  kOnHost ? "CPU" : "GPU", " tensors");
   }
   const Device& device = device_at(tensor.device_index());
   if (!device.arch) {

@@ -6,54 +6,56 @@ namespace {
 constexpr int kTileCount = std::size(kGemmTiles);
 constexpr int kMaxSlicesLog2 = 6;
 
-bool runs_on(const GemmTile& tile, const Arch& arch) { return tile.kernel == GemmKernel::kDot || has_matrix(arch); }
-
 int lds_per_wave(const GemmTile& tile) { return tile.tokens * partial_pitch(tile.rows) * 4; }
 
-int most_waves_log2(const GemmTile& tile, const Arch& arch) {
-  return floor_log2(std::min(tile.max_threads / arch.wave, arch.lds_bytes / lds_per_wave(tile)));
+// The k that one wave covers with one load from each of its rows.
+int k_step_of(const GemmTile& tile, const Arch& arch, DType dtype) {
+  const int lanes = is_dot(tile) ? arch.wave : k_groups(arch.matrix);
+  if (is_int4(tile)) return 8 * tile.words * lanes;
+  return is_dot(tile) ? lanes * 16 / size_of(dtype) : 32;
 }
 
-// How many times a wave would go round its loop if it had all of k.
+// Whether the same kernel has a tile that is nearer to n, or loads more at once, and serves as well.
+bool is_outdone(const GemmTile& tile, const Arch& arch, const GemmProblem& problem) {
+  return std::any_of(std::begin(kGemmTiles), std::end(kGemmTiles), [&](const GemmTile& other) {
+    if (other.kernel != tile.kernel || !serves(other, arch, problem)) return false;
+    if (other.words != tile.words) return other.words > tile.words;
+    return tile.tokens < problem.n ? other.tokens > tile.tokens
+                                   : other.tokens >= problem.n && other.tokens < tile.tokens;
+  });
+}
+
+}  // namespace
+
+int k_tile_of(const GemmTile& tile, const Arch& arch) {
+  return 8 * tile.words * (tile.kernel == GemmKernel::kInt4Matrix ? k_groups(arch.matrix) : 1);
+}
+
+bool serves(const GemmTile& tile, const Arch& arch, const GemmProblem& p) {
+  if (!tile_runs_on(tile, arch.matrix) || is_int4(tile) != (p.group > 0) || (p.dot_only && !is_dot(tile))) return false;
+  if (is_fp8(p.dtype)) return tile.kernel == GemmKernel::kDot && tile.tokens <= kFp8MaxTokens;
+  if (!is_int4(tile)) return true;
+  if (tile.kernel == GemmKernel::kInt4Columns && p.n > tile.tokens) return false;
+  return p.group % k_tile_of(tile, arch) == 0 && 4 * tile.words <= p.w_alignment;
+}
+
 int64_t rounds_of(const GemmTile& tile, const Arch& arch, const GemmProblem& problem) {
-  if (tile.kernel == GemmKernel::kMatrix) return ceil_div(problem.k, 32 * matrix_depth(arch.matrix, tile.depth));
-  return ceil_div(problem.k, tile.depth * arch.wave * 16 / size_of(problem.dtype));
+  return ceil_div(problem.k, depth_on(tile, arch.matrix) * k_step_of(tile, arch, problem.dtype));
 }
 
 int64_t teams_of(const GemmTile& tile, const GemmProblem& problem) {
   return ceil_div(problem.m, tile.rows) << ceil_log2(ceil_div(problem.n, tile.tokens));
 }
 
-int tile_index(GemmKernel kernel, int tokens, int rows) {
-  for (int i = 0; i < kTileCount; ++i) {
-    if (kGemmTiles[i].kernel == kernel && kGemmTiles[i].tokens == tokens && kGemmTiles[i].rows == rows) return i;
-  }
-  throw std::logic_error(text("no GEMM tile of ", tokens, " tokens and ", rows, " rows"));
+int most_waves_log2(const GemmTile& tile, const Arch& arch) {
+  return floor_log2(std::min(tile.max_threads / arch.wave, arch.lds_bytes / lds_per_wave(tile)));
 }
-
-int default_tile(const Arch& arch, const GemmProblem& p) {
-  const int tokens = 1 << ceil_log2(p.n);
-  if (p.dot_only || !has_matrix(arch) || p.n <= 2) return tile_index(GemmKernel::kDot, std::min(tokens, 8), p.n <= 2 ? 2 : 4);
-  return tile_index(GemmKernel::kMatrix, std::clamp(tokens, 8, 32), p.m >= 24 * arch.compute_units ? 32 : 16);
-}
-
-GemmChoice default_choice(const Arch& arch, const GemmProblem& p) {
-  GemmChoice choice{default_tile(arch, p)};
-  const GemmTile& tile = kGemmTiles[choice.tile];
-  const int64_t teams = teams_of(tile, p), rounds = rounds_of(tile, arch, p);
-  const int wanted_log2 = ceil_log2(ceil_div(arch.compute_units * 1024 / arch.wave, teams));
-  choice.k_waves_log2 = std::min({wanted_log2, floor_log2(rounds), most_waves_log2(tile, arch)});
-  return choice;
-}
-
-}  // namespace
 
 std::optional<GemmPlan> plan_gemm(const Arch& arch, const GemmProblem& problem, const GemmChoice& choice) {
-  if (choice.tile >= kTileCount || choice.slices_log2 > kMaxSlicesLog2) return std::nullopt;
+  if (choice.tile < 0 || choice.tile >= kTileCount || choice.slices_log2 > kMaxSlicesLog2) return std::nullopt;
   const GemmTile& tile = kGemmTiles[choice.tile];
   const int waves_log2 = choice.k_waves_log2 + choice.teams_log2;
-  if (!runs_on(tile, arch) || waves_log2 > most_waves_log2(tile, arch)) return std::nullopt;
-  if (problem.dot_only && tile.kernel != GemmKernel::kDot) return std::nullopt;
+  if (!serves(tile, arch, problem) || waves_log2 > most_waves_log2(tile, arch)) return std::nullopt;
   if (teams_of(tile, problem) > kMaxBlocks) return std::nullopt;
   const int slices = 1 << choice.slices_log2;
   const Geometry geometry{ceil_div(teams_of(tile, problem), 1 << choice.teams_log2), slices, arch.wave << waves_log2,
@@ -63,7 +65,8 @@ std::optional<GemmPlan> plan_gemm(const Arch& arch, const GemmProblem& problem, 
 }
 
 GemmPlan plan_gemm(const Arch& arch, const GemmProblem& problem) {
-  return plan_gemm(arch, problem, default_choice(arch, problem)).value();
+  if (const auto plan = plan_gemm(arch, problem, default_choice(arch, problem))) return *plan;
+  throw std::runtime_error(text("no plan for a product of ", problem.n, " x ", problem.m, " x ", problem.k));
 }
 
 std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& problem) {
@@ -71,8 +74,7 @@ std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& probl
   const int64_t default_code = plans[0].choice.code();
   for (int index = 0; index < kTileCount; ++index) {
     const GemmTile& tile = kGemmTiles[index];
-    const bool is_dot = tile.kernel == GemmKernel::kDot;
-    if (tile.tokens != std::clamp(1 << ceil_log2(problem.n), is_dot ? 1 : 8, is_dot ? 8 : 32)) continue;
+    if (!serves(tile, arch, problem) || is_outdone(tile, arch, problem)) continue;
     const int most = most_waves_log2(tile, arch), rounds_log2 = ceil_log2(rounds_of(tile, arch, problem));
     for (int k_waves = 0; k_waves <= std::min(most, rounds_log2); ++k_waves) {
       for (int teams = 0; k_waves + teams <= most; ++teams) {
@@ -88,18 +90,23 @@ std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& probl
 }
 
 Geometry plan_sum_slices(int n, int m) { return {ceil_div(m, kSumSlicesThreads), n, kSumSlicesThreads, 0}; }
+Geometry plan_dequantize(int m, int k) { return {m * ceil_div(k / 8, kDequantizeThreads), 1, kDequantizeThreads, 0}; }
 
 std::string gemm_kernel_name(const GemmTile& tile, DType dtype) {
-  return template_name(tile.kernel == GemmKernel::kDot ? "dot_gemm" : "matrix_gemm", dtype, tile.tokens, tile.rows,
-                       tile.depth);
+  constexpr std::string_view kNames[] = {"dot_gemm", "matrix_gemm", "int4_dot_gemm", "int4_matrix_gemm",
+                                         "int4_column_gemm"};
+  const std::string_view name = kNames[static_cast<int>(tile.kernel)];
+  if (is_int4(tile)) return template_name(name, dtype, tile.tokens, tile.rows, tile.depth, tile.words);
+  return template_name(name, dtype, tile.tokens, tile.rows, tile.depth);
 }
 
 std::vector<KernelDemand> gemm_demands(const Arch& arch) {
   std::vector<KernelDemand> demands{{"sum_slices", plan_sum_slices(1, 1).threads, 0}};
-  for (const GemmTile& tile : kGemmTiles) {
-    if (!runs_on(tile, arch)) continue;
-    const int waves_log2 = most_waves_log2(tile, arch);
-    for (const DType dtype : {DType::kF16, DType::kBf16}) {
+  for (const DType dtype : {DType::kF16, DType::kBf16, DType::kE4m3fn, DType::kE4m3fnuz}) {
+    if (is_half(dtype)) demands.push_back({template_name("int4_dequantize", dtype), plan_dequantize(1, 8).threads, 0});
+    for (const GemmTile& tile : kGemmTiles) {
+      if (!serves(tile, arch, {dtype, 1, 1, 128, false, is_int4(tile) ? 128 : 0})) continue;
+      const int waves_log2 = most_waves_log2(tile, arch);
       demands.push_back({gemm_kernel_name(tile, dtype), arch.wave << waves_log2, lds_per_wave(tile) << waves_log2});
     }
   }

@@ -7,73 +7,27 @@
 #include <optional>
 #include <vector>
 
+#include "plan/gemm_tiles.h"
 #include "plan/geometry.h"
-#include "platform/arch.h"
 
 namespace vllm_rocm {
 
-enum class GemmKernel { kDot, kMatrix };
-
-// One compiled kernel.
-struct GemmTile {
-  GemmKernel kernel;
-  int tokens;
-  int rows;
-  int depth;        // Steps of k whose loads are in flight.
-  int max_threads;  // The launch bound, and the largest block that is planned. A larger tile needs a smaller block.
-};
-
-// clang-format off
-inline constexpr GemmTile kGemmTiles[] = {
-    {GemmKernel::kDot, 1, 1, 4, 512},
-    {GemmKernel::kDot, 1, 2, 2, 512},
-    {GemmKernel::kDot, 1, 2, 4, 512},
-    {GemmKernel::kDot, 1, 4, 2, 512},
-    {GemmKernel::kDot, 1, 4, 1, 512},
-    {GemmKernel::kDot, 2, 2, 2, 512},
-    {GemmKernel::kDot, 2, 4, 1, 512},
-    {GemmKernel::kDot, 4, 4, 1, 256},
-    {GemmKernel::kDot, 8, 4, 1, 256},
-    {GemmKernel::kMatrix, 8, 16, 2, 512},
-    {GemmKernel::kMatrix, 8, 16, 4, 512},
-    {GemmKernel::kMatrix, 8, 32, 2, 512},
-    {GemmKernel::kMatrix, 16, 16, 2, 512},
-    {GemmKernel::kMatrix, 16, 16, 4, 512},
-    {GemmKernel::kMatrix, 16, 32, 2, 512},
-    {GemmKernel::kMatrix, 16, 48, 2, 512},
-    {GemmKernel::kMatrix, 16, 64, 2, 256},
-    {GemmKernel::kMatrix, 32, 16, 2, 512},
-    {GemmKernel::kMatrix, 32, 16, 4, 512},
-    {GemmKernel::kMatrix, 32, 32, 2, 512},
-    {GemmKernel::kMatrix, 32, 48, 1, 512},
-    {GemmKernel::kMatrix, 32, 48, 2, 256},
-    {GemmKernel::kMatrix, 32, 64, 1, 512},
-    {GemmKernel::kMatrix, 32, 64, 2, 256},
-};
-// clang-format on
-
-constexpr int gemm_launch_bound(GemmKernel kernel, int tokens, int rows, int depth) {
-  for (const GemmTile& t : kGemmTiles) {
-    if (t.kernel == kernel && t.tokens == tokens && t.rows == rows && t.depth == depth) return t.max_threads;
-  }
-  return 0;
-}
-
-// RDNA3's lanes hold twice as much of each operand, so half the steps keep as many loads in flight.
-constexpr int matrix_depth(Matrix matrix, int depth) {
-  return matrix == Matrix::kWmmaMirrored && depth > 1 ? depth / 2 : depth;
-}
-
 inline constexpr int kSumSlicesThreads = 256;
-
-// Floats between two tokens of a wave's tile in LDS. The padding spreads a matrix tile's stores over the banks.
-constexpr int partial_pitch(int rows) { return rows < 16 ? rows : rows + 4; }
+inline constexpr int kDequantizeThreads = 128;
 
 struct GemmProblem {
-  DType dtype;
+  DType dtype;  // Of X.
   int n, m, k;
   bool dot_only = false;
+  int group = 0;         // The group size of int4 weights; 0 when W has X's dtype.
+  int w_alignment = 16;  // Of int4 rows, in bytes.
 };
+
+// Kernels find a group by a shift, so its size is a power of two unless it is the whole row.
+constexpr bool is_int4_group(int64_t group, int64_t k) {
+  return k > 0 && k % 8 == 0 &&
+         (group == k || (group >= 8 && std::has_single_bit(static_cast<uint64_t>(group)) && k % group == 0));
+}
 
 // Each count is a power of two, so that kernels find their place without dividing.
 struct GemmChoice {
@@ -97,6 +51,20 @@ struct GemmPlan {
   int64_t partial_floats;  // Zero unless k is sliced.
 };
 
+// Whether the tile's kernel computes this problem correctly on this arch.
+bool serves(const GemmTile& tile, const Arch& arch, const GemmProblem& problem);
+
+// For int4: the run of k that is summed before one scale multiplies it. It never straddles a group.
+int k_tile_of(const GemmTile& tile, const Arch& arch);
+
+// How many times a wave would go round its loop if it had all of k.
+int64_t rounds_of(const GemmTile& tile, const Arch& arch, const GemmProblem& problem);
+int64_t teams_of(const GemmTile& tile, const GemmProblem& problem);
+int most_waves_log2(const GemmTile& tile, const Arch& arch);
+
+// The rules, in gemm_rules.cpp.
+GemmChoice default_choice(const Arch& arch, const GemmProblem& problem);
+
 // n, m and k are positive.
 GemmPlan plan_gemm(const Arch& arch, const GemmProblem& problem);
 
@@ -107,6 +75,7 @@ std::optional<GemmPlan> plan_gemm(const Arch& arch, const GemmProblem& problem, 
 std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& problem);
 
 Geometry plan_sum_slices(int n, int m);
+Geometry plan_dequantize(int m, int k);
 
 std::string gemm_kernel_name(const GemmTile& tile, DType dtype);
 std::vector<KernelDemand> gemm_demands(const Arch& arch);

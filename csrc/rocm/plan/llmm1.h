@@ -23,7 +23,8 @@ inline Llmm1Plan plan_llmm1(const Arch& arch, int m, int k, int64_t rows_per_blo
     if (kLlmm1Rows[i] == rows_per_block) index = i;
   }
   const int rows = kLlmm1Rows[index];
-  const int waves = static_cast<int>(ceil_div(std::clamp(k / 8, rows * kLlmm1LanesPerRow, kLlmm1MaxThreads), arch.wave));
+  const int waves =
+      static_cast<int>(ceil_div(std::clamp(k / 8, rows * kLlmm1LanesPerRow, kLlmm1MaxThreads), arch.wave));
   return {index, {ceil_div(m, rows), 1, waves * arch.wave, rows * waves * 4}};
 }
 

@@ -41,11 +41,11 @@ struct Arch : Family {
 
 // tools/build/archs.py reads the ids from these rows, before there is a compiler to ask.
 inline constexpr Arch kArchs[] = {
-    {kGcn5, "gfx906", 60},   {kGcn5, "gfx908", 120},  {kCdna2, "gfx90a", 104}, {kCdna3, "gfx942", 304},
-    {kCdna4, "gfx950", 256}, {kRdna2, "gfx1030", 72}, {kRdna2, "gfx1031", 40}, {kRdna2, "gfx1032", 32},
-    {kRdna2, "gfx1033", 8},  {kRdna2, "gfx1034", 16}, {kRdna2, "gfx1035", 12}, {kRdna2, "gfx1036", 2},
-    {kRdna3, "gfx1100", 96}, {kRdna3, "gfx1101", 60}, {kRdna3, "gfx1102", 32}, {kRdna3, "gfx1103", 12},
-    {kRdna3, "gfx1150", 16}, {kRdna3, "gfx1151", 40}, {kRdna3, "gfx1152", 8},  {kRdna3, "gfx1153", 4},
+    {kGcn5, "gfx906", 60},   {kGcn5, "gfx908", 120},  {kCdna2, "gfx90a", 104},  {kCdna3, "gfx942", 304},
+    {kCdna4, "gfx950", 256}, {kRdna2, "gfx1030", 72}, {kRdna2, "gfx1031", 40},  {kRdna2, "gfx1032", 32},
+    {kRdna2, "gfx1033", 8},  {kRdna2, "gfx1034", 16}, {kRdna2, "gfx1035", 12},  {kRdna2, "gfx1036", 2},
+    {kRdna3, "gfx1100", 96}, {kRdna3, "gfx1101", 60}, {kRdna3, "gfx1102", 32},  {kRdna3, "gfx1103", 12},
+    {kRdna3, "gfx1150", 16}, {kRdna3, "gfx1151", 40}, {kRdna3, "gfx1152", 8},   {kRdna3, "gfx1153", 4},
     {kRdna4, "gfx1200", 32}, {kRdna4, "gfx1201", 64}, {kCdna5, "gfx1250", 256}, {kAmpere, "sm_80", 108},
     {kAmpere, "sm_86", 82},  {kAmpere, "sm_89", 128}, {kHopper, "sm_90", 132},
 };

@@ -61,7 +61,7 @@ __global__
 #if VLLM_ROCM_AMD
     __attribute__((amdgpu_flat_work_group_size(1, Kernel::kMaxThreads)))
 #else
-    __launch_bounds__(Kernel::kMaxThreads)
+__launch_bounds__(Kernel::kMaxThreads)
 #endif
     void entry(const typename Kernel::Args args, const uint32_t blocks) {
 #if VLLM_ROCM_AMD
@@ -80,7 +80,8 @@ __global__
 
 template <class Kernel>
 void launch(const Geometry& geometry, const typename Kernel::Args& args, const Queue& queue) {
-  if (geometry.blocks > kMaxBlocks) throw std::runtime_error(text("a launch of ", geometry.blocks, " workgroups is too large"));
+  if (geometry.blocks > kMaxBlocks)
+    throw std::runtime_error(text("a launch of ", geometry.blocks, " workgroups is too large"));
   LaunchLog& log = launch_log();
   int lds_written = -1;
   if (log.mode != LogMode::kRecordWithoutRunning) {
@@ -111,6 +112,11 @@ void with_index(size_t index, F f) {
 template <class F>
 void with_half_type(DType dtype, F f) {
   dtype == DType::kF16 ? f(f16{}) : f(bf16{});
+}
+
+template <class F>
+void with_fp8_type(DType dtype, F f) {
+  dtype == DType::kE4m3fn ? f(e4m3fn{}) : f(e4m3fnuz{});
 }
 
 }  // namespace vllm_rocm

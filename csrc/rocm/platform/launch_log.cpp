@@ -23,9 +23,8 @@ std::string kernel_name(const std::type_info& kernel) {
 
 void LaunchLog::add(const std::type_info& kernel, const Geometry& geometry, int lds_written) {
   lines += kernel_name(kernel);
-  for (const int64_t field :
-       {geometry.blocks, int64_t{geometry.slices}, int64_t{geometry.threads}, int64_t{geometry.lds_bytes},
-        int64_t{lds_written}}) {
+  for (const int64_t field : {geometry.blocks, int64_t{geometry.slices}, int64_t{geometry.threads},
+                              int64_t{geometry.lds_bytes}, int64_t{lds_written}}) {
     lines += ";" + std::to_string(field);
   }
   lines += "\n";

@@ -52,9 +52,16 @@ template <bool WholeLines>
 DEVICE Bytes16 load_streaming(const void* from) {
 #if VLLM_ROCM_NVIDIA
   Bytes16 v;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])
-               : "l"(from));
+#define VLLM_ROCM_STREAM(prefetch)                                                            \
+  asm volatile("ld.global.nc.L1::no_allocate.L2::" prefetch ".v4.u32 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(v.word[0]), "=r"(v.word[1]), "=r"(v.word[2]), "=r"(v.word[3])           \
+               : "l"(from))
+  if constexpr (WholeLines) {
+    VLLM_ROCM_STREAM("128B");
+  } else {
+    VLLM_ROCM_STREAM("256B");
+  }
+#undef VLLM_ROCM_STREAM
   return v;
 #else
 #if VLLM_ROCM_AMD && defined(__GFX9__)  // Users report a gain on CDNA and none on RDNA.
@@ -62,6 +69,16 @@ DEVICE Bytes16 load_streaming(const void* from) {
 #endif
   return load<Bytes16>(from);
 #endif
+}
+
+// A global address that is worked out once. To save a register, nvcc would redo its multiplications in every loop.
+DEVICE const char* settled(const char* address, [[maybe_unused]] bool wanted) {
+#if VLLM_ROCM_NVIDIA
+  if (!wanted) return address;
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+#endif
+  return address;
 }
 
 // Keeps the compiler from moving loads across this point to save registers, which would leave fewer in flight.

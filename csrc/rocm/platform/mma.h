@@ -43,6 +43,26 @@ struct MatrixTile {
     return kCols * group() + c;
   }
 
+  // The inverse of col(), where each group has columns of its own: column j is col(col_slot(j)) in group col_group(j).
+  static DEVICE int col_group(int j) { return kQuads ? j % 8 / 2 : j / kCols; }
+  static DEVICE int col_slot(int j) { return kQuads ? j / 8 * 2 + j % 2 : j % kCols; }
+
+  // The operand with f applied to each of its words.
+  template <class F>
+  static DEVICE Operand map(Operand operand, F f) {
+    UNROLL
+    for (int i = 0; i < 4 * kRows * kRuns; ++i) {
+      uint32_t& word = operand.run[i / 4 / kRuns][i / 4 % kRuns].word[i % 4];
+      word = f(word);
+    }
+    return operand;
+  }
+
+  // The sum over the lanes that share a row, in all of them.
+  static DEVICE float row_sum(float value) {
+    return combine_row(value, [](float a, float b) INLINE_LAMBDA { return a + b; });
+  }
+
   // With only the first `Used` rows of y wanted, how many of a lane's rows of y and columns of acc matter.
   template <int Used>
   static constexpr int kLiveRows = kQuads && Used <= 8 ? 1 : kRows;
@@ -76,6 +96,14 @@ struct MatrixTile {
   }
 
  private:
+  template <class F>
+  static DEVICE float combine_row(float value, F combine) {
+    constexpr int kNearest = kQuads ? 1 : 16;
+    value = combine(value, from_lane_xor<G, kNearest>(value));
+    if constexpr (kQuads || G::kWave == 64) value = combine(value, from_lane_xor<G, 2 * kNearest>(value));
+    return value;
+  }
+
   // D += A B, on the registers as the hardware takes them.
   template <class T, int N, int WordsA, int WordsB>
   static DEVICE void instruction(float (&d)[N], const Words<WordsA>& a, const Words<WordsB>& b) {
@@ -83,10 +111,10 @@ struct MatrixTile {
 #if VLLM_ROCM_SIM
     sim::matrix_instruction<G::kMatrix, G::kWave, kHalf, N, WordsA, WordsB>(d, a.word, b.word);
 #elif VLLM_ROCM_NVIDIA
-#define VLLM_ROCM_MMA(type)                                                                 \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                      \
+#define VLLM_ROCM_MMA(type)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b.word[0]), "r"(b.word[1]))
     if constexpr (kHalf) {
       VLLM_ROCM_MMA("f16");
@@ -97,9 +125,9 @@ struct MatrixTile {
 #else
     // The newer builtins take bf16 as a type, the older ones as bits.
     constexpr bool kTyped = G::kMatrix == Matrix::kMfma32 || G::kMatrix == Matrix::kWmma32;
-    using Input = Native<std::conditional_t<kHalf, _Float16, std::conditional_t<kTyped, __bf16, short>>, 2 * WordsA>;
+    using Input = Native<std::conditional_t<kHalf, _Float16, std::conditional_t<kTyped, __bf16, short> >, 2 * WordsA>;
     const Input p = bit_cast<Input>(a), q = bit_cast<Input>(b);
-    auto c = bit_cast<Native<float, N>>(d);
+    auto c = bit_cast<Native<float, N> >(d);
     if constexpr (G::kMatrix == Matrix::kMfma16) {
       if constexpr (kHalf) c = __builtin_amdgcn_mfma_f32_16x16x16f16(p, q, c, 0, 0, 0);
       if constexpr (!kHalf) c = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(p, q, c, 0, 0, 0);

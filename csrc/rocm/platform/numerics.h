@@ -74,6 +74,37 @@ DEVICE uint16_t narrow_half(float value, DType dtype) {
   return dtype == DType::kF16 ? narrow<f16>(value).bits : narrow<bf16>(value).bits;
 }
 
+DEVICE float fused_multiply_add(float a, float b, float c) {
+#if VLLM_ROCM_SIM
+  return static_cast<float>(double{a} * b + c);  // The product is exact, and this is faster than libm's fmaf.
+#elif VLLM_ROCM_AMD
+  return __builtin_fmaf(a, b, c);
+#else
+  return __fmaf_rn(a, b, c);
+#endif
+}
+
+// These three are the hardware's approximations, good to about one fp32 ulp. Subnormals count as zero.
+#if VLLM_ROCM_AMD
+DEVICE float inverse_sqrt(float x) { return __builtin_amdgcn_rsqf(x); }
+DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
+#elif VLLM_ROCM_NVIDIA
+#define VLLM_ROCM_APPROXIMATE(name, instruction)          \
+  DEVICE float name(float x) {                            \
+    asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x)); \
+    return x;                                             \
+  }
+VLLM_ROCM_APPROXIMATE(inverse_sqrt, "rsqrt")
+VLLM_ROCM_APPROXIMATE(reciprocal, "rcp")
+VLLM_ROCM_APPROXIMATE(power_of_two, "ex2")
+#undef VLLM_ROCM_APPROXIMATE
+#else
+DEVICE float inverse_sqrt(float x) { return 1.0f / __builtin_sqrtf(x); }
+DEVICE float reciprocal(float x) { return 1.0f / x; }
+DEVICE float power_of_two(float x) { return __builtin_exp2f(x); }
+#endif
+
 // sum + a.low * b.low + a.high * b.high, with fp32 products.
 template <class T>
 DEVICE float dot2(uint32_t a, uint32_t b, float sum) {

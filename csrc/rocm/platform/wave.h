@@ -71,9 +71,26 @@ DEVICE V other_row(V value) {
 }  // namespace amd
 #endif
 
+// The 32-bit value of lane ^ Mask. On AMD the mask is 16 or 32.
+template <class G, int Mask, class V>
+DEVICE V from_lane_xor(V value) {
+#if VLLM_ROCM_AMD
+  static_assert(Mask >= 16 && Mask < G::kWave);
+  if constexpr (G::kWave == 32) {
+    return amd::other_row(value);
+  } else {  // gfx9's DPP can't cross a row both ways.
+    return bit_cast<V>(__builtin_amdgcn_ds_bpermute(4 * (lane_index<G>() ^ Mask), bit_cast<int>(value)));
+  }
+#elif VLLM_ROCM_NVIDIA
+  return __shfl_xor_sync(~0u, value, Mask);
+#else
+  return bit_cast<V>(sim::from_lane_xor(bit_cast<uint32_t>(value), Mask));
+#endif
+}
+
 // The sum over each aligned run of `lanes` lanes, in all of them. `lanes` is a power of two, the same across the wave.
-template <class G>
-DEVICE float sum_over_lanes(float value, int lanes = G::kWave) {
+template <class G, int MostLanes = G::kWave>
+DEVICE float sum_over_lanes(float value, int lanes = MostLanes) {
 #if VLLM_ROCM_AMD
   if (lanes >= 2) value += amd::dpp<amd::kSwapNeighbours>(value);
   if (lanes >= 4) value += amd::dpp<amd::kSwapPairs>(value);
@@ -90,8 +107,9 @@ DEVICE float sum_over_lanes(float value, int lanes = G::kWave) {
   }
 #elif VLLM_ROCM_NVIDIA
   UNROLL
-  for (int distance = 1; distance < G::kWave; distance *= 2) {
-    if (distance < lanes) value += __shfl_xor_sync(~0u, value, distance);
+  for (int distance = 1; distance < MostLanes; distance *= 2) {
+    const float other = __shfl_xor_sync(~0u, value, distance);  // A select is cheaper than a branch around this.
+    value += distance < lanes ? other : 0.0f;
   }
   return value;
 #else

@@ -1,0 +1,88 @@
+// Arithmetic on whole 32-bit words: pairs of fp16, and fp8 in fours.
+#pragma once
+
+#include "platform/numerics.h"
+
+namespace vllm_rocm {
+
+// (word & Mask) | Fill, as one instruction. Compilers split it when they see two constants.
+template <uint32_t Mask, uint32_t Fill>
+DEVICE uint32_t mask_and_fill(uint32_t word) {
+#if VLLM_ROCM_NVIDIA
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "n"(Mask), "n"(Fill));
+  return word;
+#else
+  uint32_t fill = Fill;
+#if VLLM_ROCM_AMD
+  asm("" : "+v"(fill));
+#endif
+  return (word & Mask) | fill;
+#endif
+}
+
+DEVICE uint32_t subtract_f16_pairs(uint32_t a, uint32_t b) {
+#if VLLM_ROCM_AMD
+  return bit_cast<uint32_t>(bit_cast<Native<_Float16, 2>>(a) - bit_cast<Native<_Float16, 2>>(b));
+#elif VLLM_ROCM_NVIDIA
+  asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  const Float2 x = widen_pair<f16>(a), y = widen_pair<f16>(b);
+  return narrow_pair<f16>(x.low - y.low, x.high - y.high);
+#endif
+}
+
+DEVICE uint32_t multiply_f16_pairs(uint32_t a, uint32_t b) {
+#if VLLM_ROCM_AMD
+  return bit_cast<uint32_t>(bit_cast<Native<_Float16, 2>>(a) * bit_cast<Native<_Float16, 2>>(b));
+#elif VLLM_ROCM_NVIDIA
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  const Float2 x = widen_pair<f16>(a), y = widen_pair<f16>(b);
+  return narrow_pair<f16>(x.low * y.low, x.high * y.high);
+#endif
+}
+
+template <class T>
+inline constexpr Fp8 kEncodingOf = std::is_same_v<T, e4m3fn> ? Fp8::kE4m3fn : Fp8::kE4m3fnuz;
+
+// Bytes 0 and 2 of a word as an fp16 pair, exactly, subnormals and NaN included.
+template <class T>
+DEVICE uint32_t even_fp8_as_f16(uint32_t word) {
+  constexpr bool kOcp = kEncodingOf<T> == Fp8::kE4m3fn;
+  const uint32_t magnitude = word & 0x007f007fu, sign = word & 0x00800080u;
+  // NaN is all ones in e4m3fn and minus zero in e4m3fnuz. Either way this sets bit 7 of just those codes.
+  const uint32_t is_nan = kOcp ? (magnitude + 0x00010001u) & 0x00800080u : (0x00800080u - magnitude) & sign;
+  const uint32_t unscaled = magnitude << 7 | sign << 8 | is_nan * 0xfcu;
+  return multiply_f16_pairs(unscaled, kOcp ? 0x5c005c00u : 0x58005800u);  // 256 or 128: the biases' difference.
+}
+
+// sum + the products of the elements of two words, in fp32.
+template <class T>
+DEVICE float dot_word(uint32_t a, uint32_t b, float sum) {
+  if constexpr (sizeof(T) == 2) {
+    return dot2<T>(a, b, sum);
+  } else {
+#if VLLM_ROCM_AMD
+    if constexpr (kDevice.fp8 == kEncodingOf<T>) {
+      const auto p = __builtin_amdgcn_cvt_pk_f32_fp8(a, false), q = __builtin_amdgcn_cvt_pk_f32_fp8(b, false);
+      const auto r = __builtin_amdgcn_cvt_pk_f32_fp8(a, true), s = __builtin_amdgcn_cvt_pk_f32_fp8(b, true);
+      return r[1] * s[1] + (r[0] * s[0] + (p[1] * q[1] + (p[0] * q[0] + sum)));
+    }
+#elif VLLM_ROCM_NVIDIA
+    if constexpr (kDevice.fp8 == kEncodingOf<T>) {
+      const auto convert = [](uint32_t two) {
+        uint32_t pair;
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(two)));
+        return pair;
+      };
+      return dot2<f16>(convert(a >> 16), convert(b >> 16), dot2<f16>(convert(a), convert(b), sum));
+    }
+#endif
+    sum = dot2<f16>(even_fp8_as_f16<T>(a), even_fp8_as_f16<T>(b), sum);
+    return dot2<f16>(even_fp8_as_f16<T>(a >> 8), even_fp8_as_f16<T>(b >> 8), sum);
+  }
+}
+
+}  // namespace vllm_rocm

@@ -1,0 +1,96 @@
+"""`int4_linear`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_rocm._eligibility import HALVES, card_for, compiles_as_op, dtype_name
+from vllm_rocm._int4.nibbles import slabs
+from vllm_rocm._int4.parts import Parts
+from vllm_rocm._int4.weight import Int4Weight
+from vllm_rocm._layout import aligned_copy, has_even_rows
+from vllm_rocm._ops import PRIVATE
+from vllm_rocm._tracing import TORCH, Route, record
+
+MAX_TOKENS = 32
+SLAB_ELEMENTS = 1 << 24  # 32 MiB of 16-bit values.
+
+_FUSED = Route("wvSplitK_int4_g", f"n <= {MAX_TOKENS}")
+_SLABS = Route("int4_dequantize", f"n is above {MAX_TOKENS}, so slabs of the weight are dequantized for the BLAS")
+_int4 = PRIVATE.int4.default
+
+
+def int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.dequantize().T + bias`, in x's dtype."""
+    if not isinstance(weight, Int4Weight):
+        raise TypeError(f"int4_linear: weight is a {type(weight).__name__}; it takes an Int4Weight")
+    return product(x, weight._parts(), bias)
+
+
+def product(x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
+    if not x.is_floating_point() or x.shape[-1:] != (parts.k,):
+        raise ValueError(
+            f"int4_linear: x is {dtype_name(x.dtype)} {list(x.shape)}; it takes rows of k = {parts.k} floats"
+        )
+    if x.device != parts.packed.device:
+        raise ValueError(f"int4_linear: x is on device {x.device}, and the weight on {parts.packed.device}")
+    if not torch.compiler.is_compiling():
+        return _eager(x, *parts, bias)
+    if compiles_as_op(x, bias):
+        return torch.ops.vllm_rocm.int4_linear(x, *parts, bias)
+    return F.linear(x, parts.dequantize(x.dtype), bias)
+
+
+def _eager(
+    x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None, order: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    parts = Parts(packed, scales, zeros, None)
+    m, k = len(packed), parts.k
+    if order is not None:
+        x = x.index_select(-1, order)
+    card = card_for(x, bias)
+    if not isinstance(card, str) and (x.dtype not in HALVES or scales.dtype not in HALVES):
+        card = "the kernels take float16 or bfloat16 activations and scales"
+    if isinstance(card, str):
+        record(Route(TORCH, card))
+        pieces = [F.linear(x, parts.rows(slab).dequantize(x.dtype)) for slab in slabs(m, k, SLAB_ELEMENTS)]
+        return _plus(torch.cat(pieces, -1), bias)
+
+    fused_bias = bias if bias is not None and bias.shape == (m,) and bias.dtype == x.dtype else None
+    if x.numel() > MAX_TOKENS * k:
+        record(_SLABS)
+        y = _in_slabs(x, parts, fused_bias)
+    else:
+        record(_FUSED)
+        if not (x.is_contiguous() or has_even_rows(x.shape, x.stride(), 8)) or x.data_ptr() & 15:
+            x = aligned_copy(x)
+        y = _int4(x, packed, scales, zeros, fused_bias, parts.group_size, -1)
+    return y if fused_bias is bias else _plus(y, bias)
+
+
+def _plus(y: Tensor, bias: Tensor | None) -> Tensor:
+    return y if bias is None else (y + bias.expand_as(y)).to(y.dtype)
+
+
+def _in_slabs(x: Tensor, parts: Parts, bias: Tensor | None) -> Tensor:
+    m, k = len(parts.packed), parts.k
+    tokens = x.reshape(-1, k)
+    y = x.new_empty(len(tokens), m)
+    pieces = list(slabs(m, k, SLAB_ELEMENTS))
+    workspace = x.new_empty(pieces[0].stop, k)
+    for slab in pieces:
+        dense = workspace[: slab.stop - slab.start]
+        PRIVATE.int4_dequantize(dense, *parts.rows(slab)[:3], parts.group_size)
+        if bias is None:
+            torch.mm(tokens, dense.T, out=y[:, slab])
+        else:
+            torch.addmm(bias[slab], tokens, dense.T, out=y[:, slab])
+    return y.view(*x.shape[:-1], m)
+
+
+_op = torch.library.custom_op("vllm_rocm::int4_linear", _eager, mutates_args=())
+
+
+@_op.register_fake
+def _(x: Tensor, packed: Tensor, *_: Tensor | None) -> Tensor:
+    return x.new_empty((*x.shape[:-1], packed.shape[0]))

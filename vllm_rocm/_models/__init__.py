@@ -1,0 +1,1 @@
+"""Puts the layers of whole models on our kernels."""
