@@ -1,4 +1,4 @@
-"""Decides what to build and drives CMake. It runs before anything is installed, so it needs only the standard library."""
+"""Decides what to build and drives CMake. It runs before anything is installed, on the standard library."""
 
 
 class BuildError(Exception):

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+SETUP := $(PYTHON) -m tools.bootstrap
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.hip')
+
+.PHONY: run test test-slow audit lint format bench
+
+run:
+	@$(SETUP) transformers
+	$(BIN)/vllm-rocm generate --verify
+
+test:
+	@$(SETUP) test
+	$(PYTEST)
+
+test-slow:
+	@$(SETUP) test
+	$(PYTEST) -m slow
+
+# ARCH narrows it: make audit ARCH="gfx1030 gfx942"
+audit: export AUDIT_ARCHS = $(ARCH)
+audit:
+	@$(SETUP) audit
+	VLLM_ROCM_WERROR=1 $(BIN)/python -m tools.audit "$$AUDIT_ARCHS"
+
+lint:
+	@$(SETUP) dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+
+format:
+	@$(SETUP) dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(NATIVE)
+
+bench:
+	@$(SETUP) transformers
+	$(BIN)/python -m benchmarks

@@ -1,0 +1,30 @@
+"""Shapes, checks and tables that the suites share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+DECODE_SHAPES = ((2048, 1024), (1024, 4096), (4096, 4096), (6144, 4096), (4096, 14336), (28672, 4096), (128256, 4096))
+OTHER_SHAPES = ((1536, 576), (256, 7168), (3584, 3584), (8192, 2048), (2560, 9728), (18944, 3584), (5120, 13824))
+MB = 1e6
+
+
+def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(*shape, device="cuda", dtype=dtype)
+
+
+def check(got: Tensor, reference: Tensor, tolerance: float = 6e-3) -> None:
+    """Nothing is timed before it is seen to be right."""
+    error = float((got.float() - reference.float()).norm() / reference.float().norm())
+    if not error < tolerance:
+        raise SystemExit(f"a result is wrong: its relative error is {error}")
+
+
+def table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(
+            "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row) + " |",
+            flush=True,
+        )

@@ -1,0 +1,87 @@
+"""`int4_linear` and wvSplitKQ against torch's kernels and the read limit."""
+
+import copy
+from collections.abc import Sequence
+from functools import partial
+from statistics import geometric_mean
+
+import torch
+from torch import Tensor
+
+from benchmarks.common import DECODE_SHAPES, MB, OTHER_SHAPES, check, randn, table
+from vllm_rocm import Int4Weight, int4_linear
+from vllm_rocm._int4.nibbles import EVEN_FIRST, unpack, unpack_zeros
+from vllm_rocm._timing import copies_for, microseconds, read_limit, rotation
+
+TOKENS = (1, 4, 16)
+
+
+def nbytes(weight: Int4Weight) -> int:
+    return weight.packed.nbytes + weight.scales.nbytes + weight.zeros.nbytes
+
+
+def our_times(weight: Int4Weight, xs: Sequence[Tensor]) -> list[float]:
+    copies, dense = [copy.deepcopy(weight) for _ in range(copies_for(nbytes(weight)))], weight.dequantize()
+    for x in xs:
+        check(int4_linear(x, weight), x @ dense.T)
+    return [microseconds(partial(int4_linear, x), copies) for x in xs]
+
+
+def torch_times(weight: Int4Weight, xs: Sequence[Tensor]) -> list[float]:
+    """torch's kernel computes (q - 8) * scale + offset."""
+    q = unpack(weight.packed, EVEN_FIRST)
+    packed = torch._convert_weight_to_int4pack(q[:, ::2] << 4 | q[:, 1::2], 8)
+    offsets = (8 - unpack_zeros(weight.zeros, len(q)).float()) * weight.scales
+    groups = torch.stack([weight.scales, offsets.bfloat16()], -1).transpose(0, 1).contiguous()
+    copies = [(packed.clone(), groups.clone()) for _ in range(copies_for(nbytes(weight)))]
+
+    def call(x: Tensor, tensors: tuple[Tensor, Tensor]) -> Tensor:
+        return torch._weight_int4pack_mm(x, tensors[0], weight.group_size, tensors[1])
+
+    check(call(xs[0], copies[0]), int4_linear(xs[0], weight), 2e-2)
+    return [microseconds(partial(call, x), copies) for x in xs]
+
+
+def int4(title: str, shapes: Sequence[tuple[int, int]]) -> None:
+    rows: list[list[object]] = []
+    speedups, slowdowns, shares = [], [], []
+    for m, k in shapes:
+        dense, xs = randn(m, k), [randn(n, k) for n in TOKENS]
+        weight = Int4Weight.from_float(dense, 128)
+        ours, theirs, small_groups = (
+            our_times(weight, xs),
+            torch_times(weight, xs),
+            our_times(Int4Weight.from_float(dense, 32), xs),
+        )
+        limit = read_limit(rotation(torch.ones(nbytes(weight), dtype=torch.uint8, device="cuda")))
+        speedups.append([b / a for a, b in zip(ours, theirs, strict=True)])
+        slowdowns.append([b / a for a, b in zip(ours, small_groups, strict=True)])
+        shares += [limit / ours[0]] * (weight.packed.nbytes >= 25 * MB)
+        pairs = (f"{a:.1f} / {b:.1f}" for a, b in zip(ours, theirs, strict=True))
+        rows.append([f"{m} x {k}", limit, *pairs, " / ".join(f"{ratio:.2f}" for ratio in slowdowns[-1])])
+    means = [f"{geometric_mean(column):.3f}x" for column in zip(*speedups, strict=True)]
+    slower = " / ".join(f"{geometric_mean(column):.2f}" for column in zip(*slowdowns, strict=True))
+    rows.append(["geometric mean", f"{geometric_mean(shares):.1%} from 25 MB", *means, slower])
+    header = ["m x k", "read", *(f"n = {n}" for n in TOKENS), "time of groups of 32 over 128"]
+    table(f"{title}: int4_linear / torch._weight_int4pack_mm, bf16, groups of 128, microseconds", header, rows)
+
+
+def fp8_row(m: int, k: int) -> list[object]:
+    weights, x = rotation(randn(m, k).to(torch.float8_e4m3fn)), randn(1, k).to(torch.float8_e4m3fn)
+    out, one = randn(1, m), torch.ones((), device="cuda")
+
+    def ours(w: Tensor) -> None:
+        torch.ops._rocm_C.wvSplitKQ(w, x, None, out, one, one, 1)
+
+    ours(weights[0])
+    check(out, x.float() @ weights[0].float().T)
+    time, limit = microseconds(ours, weights), read_limit(weights)
+    theirs = microseconds(lambda w: torch._scaled_mm(x, w.T, one, one, out_dtype=torch.bfloat16), weights)
+    return [f"{m} x {k}", limit, time, theirs, f"{limit / time:.1%}" if m * k >= 32 * MB else ""]
+
+
+def main() -> None:
+    int4("Decode shapes", DECODE_SHAPES)
+    int4("Other models' shapes", [shape for shape in OTHER_SHAPES if shape[1] % 128 == 0])
+    header = ["m x k", "read", "wvSplitKQ", "torch._scaled_mm", "of limit"]
+    table("fp8 at n = 1, microseconds", header, [fp8_row(*shape) for shape in DECODE_SHAPES])

@@ -1,0 +1,40 @@
+import zlib
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import vllm_rocm
+from tests.support import Guards, backends
+
+
+@pytest.fixture(autouse=True)
+def _seed(request):
+    torch.manual_seed(zlib.crc32(request.node.nodeid.encode()))
+
+
+def _entered(backend):
+    return vllm_rocm.simulate(backend.arch.id) if backend.device == "cpu" else nullcontext()
+
+
+@pytest.fixture(params=backends(), ids=lambda backend: backend.arch.id)
+def backend(request):
+    """Each arch that this build can run."""
+    with _entered(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def one_backend():
+    """For what does not depend on the arch."""
+    available = backends()
+    chosen = next((b for b in available if b.arch.id == "gfx942"), available[0])
+    with _entered(chosen):
+        yield chosen
+
+
+@pytest.fixture
+def guard():
+    guards = Guards()
+    yield guards
+    guards.check()
