@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-SUITES = ("dense", "norms", "quantized")
+SUITES = ("dense", "norms", "quantized", "attention")
 
 
 def main(names: list[str]) -> None:

@@ -6,6 +6,7 @@ import pkgutil as _pkgutil
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from vllm_rocm import _ops  # noqa: F401
+from vllm_rocm._attention import paged_attention, plan_attention, write_kv_cache
 from vllm_rocm._cards import simulate
 from vllm_rocm._int4.linear import int4_linear
 from vllm_rocm._int4.weight import Int4Weight
@@ -23,8 +24,11 @@ __all__ = [
     "gated_rms_norm",
     "int4_linear",
     "linear",
+    "paged_attention",
+    "plan_attention",
     "rms_norm",
     "select_kernel",
     "simulate",
     "trace",
+    "write_kv_cache",
 ]

@@ -19,6 +19,17 @@ def has_even_rows(shape: Sequence[int], strides: Sequence[int], multiple: int) -
     return True
 
 
+def has_aligned_rows(tensor: Tensor, nbytes: int) -> bool:
+    """Whether the rows are adjacent elements that each start at a multiple of `nbytes`, with any outer strides."""
+    *outer, last = tensor.stride()
+    multiple = nbytes // tensor.element_size()
+    return (
+        last == 1
+        and not tensor.data_ptr() % nbytes
+        and not any(s % multiple and n > 1 for s, n in zip(outer, tensor.shape, strict=False))
+    )
+
+
 def aligned_copy(tensor: Tensor) -> Tensor:
     """Unlike `contiguous`, this also moves a contiguous tensor that starts at an odd address."""
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -40,6 +40,8 @@ _PUBLIC_FAKES: dict[str, Callable[..., Any]] = {
     "wvSplitKQ": _nothing,
     "wvSplitK_int4_g": _product_weight_first,
     "int4_dequantize": _nothing,
+    "paged_flash_attention": _nothing,
+    "write_kv_cache": _nothing,
     "rms_norm": _nothing,
     "fused_add_rms_norm": _nothing,
     "gated_rms_norm": _nothing,

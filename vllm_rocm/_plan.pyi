@@ -26,6 +26,15 @@ class KernelDemand:
     threads: int
     lds_bytes: int
 
+class AttentionTile:
+    rows: int
+    waves: int
+    keys: int
+    k_buffers: int
+    lds_bytes: int
+    k_pitch: int
+    v_pitch: int
+
 def archs() -> list[Arch]: ...
 def demands(arch: Arch, /) -> list[KernelDemand]: ...
 def dense_op_number(op: str, /) -> int: ...
@@ -37,3 +46,19 @@ def norm_plan(
 def int4_plans(arch: Arch, dtype: str, n: int, m: int, k: int, group: int, alignment: int, /) -> list[Plan]: ...
 def fp8_plans(arch: Arch, dtype: str, n: int, m: int, k: int, /) -> list[Plan]: ...
 def is_int4_group(group: int, k: int, /) -> bool: ...
+def attention_ladder(arch: Arch, head: int, /) -> list[AttentionTile]: ...
+def fit_attention(arch: Arch, head: int, lds_limit: int, /) -> AttentionTile: ...
+def prefill_kernel(dtype: str, fp8_cache: bool, head: int, keys: int, /) -> str: ...
+def attention_plans(
+    arch: Arch,
+    dtype: str,
+    fp8_cache: bool,
+    head: int,
+    q_heads: int,
+    kv_heads: int,
+    sequences: int,
+    tokens: int,
+    most_queries: int,
+    most_keys: int,
+    /,
+) -> list[Plan]: ...

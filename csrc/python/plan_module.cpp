@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "plan/attention.h"
 #include "plan/dense_ops.h"
 #include "plan/llmm1.h"
 #include "plan/norm.h"
@@ -78,7 +79,8 @@ Plan norm_plan(const Arch& arch, int mode, std::string_view dtype, std::string_v
 
 std::vector<KernelDemand> demands(const Arch& arch) {
   std::vector<KernelDemand> all;
-  for (const auto& family : {gemm_demands(arch), llmm1_demands(arch), norm_demands(arch), read_demands()})
+  for (const auto& family :
+       {gemm_demands(arch), llmm1_demands(arch), norm_demands(arch), attention_demands(arch), read_demands()})
     all.insert(all.end(), family.begin(), family.end());
   return all;
 }
@@ -94,6 +96,45 @@ void bind_archs(py::module_& module) {
       .def_property_readonly("is_nvidia", [](const Arch& arch) { return is_nvidia(arch); })
       .def("with_compute_units", [](Arch arch, int count) { return arch.compute_units = std::max(count, 1), arch; });
   module.def("archs", [] { return std::vector<Arch>(std::begin(kArchs), std::end(kArchs)); });
+}
+
+// The launches of one call.
+std::vector<Plan> attention_plans(const Arch& arch, std::string_view dtype, bool fp8_cache, int head, int q_heads,
+                                  int kv_heads, int sequences, int64_t tokens, int64_t most_queries,
+                                  int64_t most_keys) {
+  if (std::min<int64_t>({kv_heads, q_heads, sequences, tokens, most_queries}) < 1 || q_heads % kv_heads)
+    throw py::value_error("no such attention");
+  const AttentionPlan plan =
+      plan_attention(arch, {head, q_heads, kv_heads, sequences, tokens, most_queries, most_keys}, arch.lds_bytes);
+  std::vector<Plan> plans;
+  for (const bool decode : {false, true}) {
+    if (const auto& launch = decode ? plan.decode : plan.prefill) {
+      plans.push_back({launch->geometry,
+                       attention_kernel_name(decode, dtype_named(dtype), fp8_cache, head, launch->tile.keys), -1,
+                       text("rows=", launch->tile.shape.rows(), " k_buffers=", launch->tile.k_buffers,
+                            " slices=", launch->geometry.slices)});
+    }
+  }
+  if (plan.merge) plans.push_back({*plan.merge, "merge_attention", -1, "", plan.partial_floats * 4});
+  return plans;
+}
+
+void bind_attention(py::module_& module) {
+  py::class_<AttentionTile>(module, "AttentionTile")
+      .def_readonly("keys", &AttentionTile::keys)
+      .def_readonly("k_buffers", &AttentionTile::k_buffers)
+      .def_property_readonly("rows", [](const AttentionTile& tile) { return tile.shape.rows(); })
+      .def_property_readonly("waves", [](const AttentionTile& tile) { return tile.shape.waves(); })
+      .def_property_readonly("lds_bytes", [](const AttentionTile& tile) { return tile.footprint.bytes; })
+      .def_property_readonly("k_pitch", [](const AttentionTile& tile) { return tile.footprint.k_pitch; })
+      .def_property_readonly("v_pitch", [](const AttentionTile& tile) { return tile.footprint.v_pitch; });
+  module.def("attention_ladder", [](const Arch& arch, int head) { return attention_ladder(arch, head, false); });
+  module.def("fit_attention",
+             [](const Arch& arch, int head, int64_t limit) { return fit_attention(arch, head, false, limit); });
+  module.def("prefill_kernel", [](std::string_view dtype, bool fp8_cache, int head, int keys) {
+    return attention_kernel_name(false, dtype_named(dtype), fp8_cache, head, keys);
+  });
+  module.def("attention_plans", attention_plans);
 }
 
 void bind_plans(py::module_& module) {
@@ -138,4 +179,5 @@ void bind_plans(py::module_& module) {
 PYBIND11_MODULE(_plan, module) {
   vllm_rocm::bind_archs(module);
   vllm_rocm::bind_plans(module);
+  vllm_rocm::bind_attention(module);
 }

@@ -6,6 +6,7 @@
 
 #include <utility>
 
+#include "ops/attention.h"
 #include "ops/dense.h"
 #include "ops/norm.h"
 #include "ops/quantized.h"
@@ -46,6 +47,15 @@ const Op kOps[] = {
      TORCH_BOX(&ops::fused_add_rms_norm)},
     {"gated_rms_norm", "(Tensor! out, Tensor input, Tensor z, Tensor weight, float epsilon, int activation) -> ()",
      TORCH_BOX(&ops::gated_rms_norm)},
+    {"paged_flash_attention",
+     "(Tensor! out, Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor cu_seqlens_q, Tensor "
+     "seq_lens, int max_seqlen_q, int max_seqlen_k, float scale, bool causal, int window, float softcap, Tensor? "
+     "sinks, Tensor? k_scale, Tensor? v_scale, int lds_limit=0) -> ()",
+     TORCH_BOX(&ops::paged_flash_attention)},
+    {"write_kv_cache",
+     "(Tensor k, Tensor v, Tensor! k_cache, Tensor! v_cache, Tensor slot_mapping, Tensor? k_scale, Tensor? v_scale) -> "
+     "()",
+     TORCH_BOX(&ops::write_kv_cache)},
 
     // Never published: the Python functions' ways into the ops above, and the benchmarks' limit.
     {"norm",

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 import vllm_rocm
+from tests.paged import Batch
 from tests.support import OPS
 
 
@@ -19,7 +20,10 @@ def mixed_calls(backend):
         OPS.wvSplitKQ(w8, x8, None, out, one, one, 1)
         return out
 
+    paged = Batch(backend, [(70, 200), (1, 900)], (4, 1), 256).tensors()
+
     return [
+        partial(vllm_rocm.paged_attention, *paged),
         *(partial(vllm_rocm.linear, x[:n], w) for n in (1, 4, 32)),
         partial(OPS.LLMM1, w, x[:1], 8),
         *(partial(vllm_rocm.int4_linear, x[:n], packed) for n in (1, 4, 16)),

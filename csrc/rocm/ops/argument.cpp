@@ -85,6 +85,13 @@ void Argument::require_adjacent_elements() const {
   reject("has strides ", list(strides_, rank_), "; it takes a last stride of 1");
 }
 
+const float* Argument::device_scalar(const Argument& other) const {
+  require_device_of(other);
+  dtype_among({DType::kF32});
+  if (numel_ != 1) reject("has shape ", shape(), "; it takes one element");
+  return data<float>();
+}
+
 int Argument::row_alignment() const {
   if (numel_ == 0) return 16;
   uint64_t bits = reinterpret_cast<uintptr_t>(data()) | 16;

@@ -60,6 +60,9 @@ class Argument {
   void require_rank(int least, int most) const;
   void require_adjacent_elements() const;
 
+  // The tensor must be one float on the device of `other`.
+  const float* device_scalar(const Argument& other) const;
+
   // The largest power of two up to 16 that every row's address is a multiple of.
   int row_alignment() const;
   void require_row_alignment(int bytes) const;

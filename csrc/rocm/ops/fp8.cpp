@@ -7,14 +7,6 @@ namespace {
 
 constexpr std::string_view kOp = "wvSplitKQ";
 
-const float* checked_scale(const char* name, const Tensor& tensor, const Argument& x) {
-  const Argument scale(kOp, name, tensor);
-  scale.require_device_of(x);
-  scale.dtype_among({DType::kF32});
-  if (scale.numel() != 1) scale.reject("has shape ", scale.shape(), "; it takes one element");
-  return scale.data<float>();
-}
-
 }  // namespace
 
 void fp8(const Tensor& x_tensor, const Tensor& w_tensor, const OptionalTensor& bias, const Tensor& out_tensor,
@@ -45,7 +37,8 @@ void fp8(const Tensor& x_tensor, const Tensor& w_tensor, const OptionalTensor& b
   const GemmProblem problem{dtype, static_cast<int>(n), static_cast<int>(m), static_cast<int>(k)};
   GemmArgs args{};
   args.x = tokens_of(x).rows, args.w = {w.data(), w.stride(0)};
-  args.out.scale_a = checked_scale("scale_a", scale_a, x), args.out.scale_b = checked_scale("scale_b", scale_b, x);
+  args.out.scale_a = Argument(kOp, "scale_a", scale_a).device_scalar(x),
+  args.out.scale_b = Argument(kOp, "scale_b", scale_b).device_scalar(x);
   args.out.bias = checked_bias(bias, "in_bias", out, n, m, true);
   args.out.y = out.mutable_data<uint16_t>(), args.out.y_stride = out.stride(0), args.out.dtype = out_dtype;
   run_gemm(x, problem, args, choice, queue);

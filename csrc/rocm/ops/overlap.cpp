@@ -61,16 +61,27 @@ bool overlaps_itself(const Runs& runs) {
   return false;
 }
 
+// Whether the two keep to different parts of every `period` bytes.
+bool apart_within(int64_t period, const Runs& a, const Runs& b) {
+  const auto span = [&](const Runs& runs) {
+    int64_t bytes = runs.length;
+    for (const Runs::Dim dim : runs.dims) bytes += dim.stride % period * (dim.size - 1);
+    return bytes;
+  };
+  const int64_t gap = ((b.start - a.start) % period + period) % period;
+  return gap >= span(a) && gap + span(b) <= period;
+}
+
 bool overlap(const Runs& a, const Runs& b) {
   if (a.end() <= b.start || b.end() <= a.start) return false;
+  for (const Runs::Dim dim : a.dims) {
+    if (dim.stride && apart_within(dim.stride, a, b)) return false;
+  }
   int64_t period = 0;
   for (const Runs* runs : {&a, &b}) {
     for (const Runs::Dim dim : runs->dims) period = std::gcd(period, dim.stride);
   }
-  if (period) {
-    const int64_t gap = ((b.start - a.start) % period + period) % period;
-    if (gap >= a.length && gap + b.length <= period) return false;
-  }
+  if (period && apart_within(period, a, b)) return false;
   const std::vector<int64_t> starts = a.sorted_starts();
   for (const int64_t start : b.sorted_starts()) {
     const auto first_to_end_after = std::upper_bound(starts.begin(), starts.end(), start - a.length);

@@ -16,9 +16,12 @@ int tokens_for(int n, int least, int most) { return std::clamp(1 << ceil_log2(n)
 
 // Many short-lived workgroups keep memory busiest, so a wave gets one round, or two once the card is full.
 Pick pick_dot(const GemmTile& tile, const Arch& arch, const GemmProblem& p) {
-  const int64_t one_round = arch.wave * rounds_of(tile, arch, p);
-  const bool fills_card = teams_of(tile, p) * one_round > 2048 * int64_t{arch.compute_units};
-  return {tile, static_cast<int>(std::min<int64_t>(fills_card ? one_round / 2 : one_round, kMaxBlockThreads))};
+  const int64_t rounds = rounds_of(tile, arch, p);
+  const bool fills_card = teams_of(tile, p) * rounds * arch.wave > 2048 * int64_t{arch.compute_units};
+  int waves = 1 << std::min(ceil_log2(fills_card ? ceil_div(rounds, 2) : rounds), floor_log2(512 / arch.wave));
+  // When the rounds don't share out evenly, waves that have finished hold their place while the rest work.
+  if (fills_card && rounds > waves && 4 * rounds < 3 * ceil_div(rounds, waves) * waves) waves /= 2;
+  return {tile, std::max(waves, 1) * arch.wave};
 }
 
 // Matrix tiles for each compute unit. Up to four, every workgroup should be resident at once, because a second wave of
@@ -42,6 +45,7 @@ Pick pick_dense(const Arch& arch, const GemmProblem& p) {
   const int k_threads = load <= 1 || load >= 12 ? 512 : 256;
   if (p.n <= 8) return matrix(16, load <= 1 && p.k < 2048 && is_nvidia(arch) ? 2 : 4, k_threads);
   if (p.n <= 16) return matrix(16, load <= 1 || (load > 2 && load <= 4) ? 2 : 4, k_threads);
+  if (load > 1 && load <= 1.5) return matrix(32, 2, 512);  // One workgroup a unit, where some would have had two.
   if (load <= 2) return matrix(16, 2, k_threads);
   return matrix(32, 2, load > 4 && load < 16 ? 64 : 256);
 }
@@ -67,10 +71,9 @@ Pick pick_int4(const Arch& arch, const GemmProblem& p) {
   auto tile = widest(GemmKernel::kInt4Matrix, tokens_for(p.n, 8, 32), rows, arch, p);
   const bool is_narrow = !tile || tile->words < 4;
   if (is_narrow && p.n <= 4) {
-    const bool two = p.n <= 2 && is_nvidia(arch);
-    if (const auto columns =
-            widest(GemmKernel::kInt4Columns, two ? 2 : 4, two || (is_nvidia(arch) && load <= 1) ? 16 : 32, arch, p))
-      tile = columns;
+    const int tokens = p.n <= 2 && is_nvidia(arch) ? 2 : 4;
+    const bool few_rows = is_nvidia(arch) && (load <= 1 || (tokens == 2 && load <= 4));
+    if (const auto columns = widest(GemmKernel::kInt4Columns, tokens, few_rows ? 16 : 32, arch, p)) tile = columns;
   }
   // RDNA's matrix unit shares the vector unit, and dot2 does one or two tokens in fewer cycles. Elsewhere the dot
   // kernel wins only when there are too few rows to give every compute unit a matrix tile.

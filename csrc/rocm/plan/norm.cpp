@@ -19,9 +19,9 @@ NormPlan plan_norm(const Arch& arch, const NormProblem& p) {
   const bool in_runs = p.aligned && row_bytes % 16 == 0;
   const int64_t pieces = in_runs ? row_bytes / 16 : p.width;
   // Two runs a lane keep the most bytes in flight. Four spread a lane's set-up over more of a very narrow row, spare a
-  // row the barrier, or spare it a second read.
+  // row the barrier, or keep a wide row's workgroup small.
   const bool two_runs =
-      (pieces > 16 && pieces <= 2 * arch.wave) || (pieces > 4 * arch.wave && pieces <= 2 * kNormMaxThreads);
+      (pieces > 16 && pieces <= 2 * arch.wave) || (pieces > 4 * arch.wave && pieces <= kNormMaxThreads);
   const int runs = !in_runs ? -1 : pieces > 4 * kNormMaxThreads ? 0 : two_runs ? 2 : 4;
   const int wanted = static_cast<int>(std::min<int64_t>(ceil_div(pieces, runs > 0 ? runs : 4), kNormMaxThreads));
 

@@ -21,6 +21,11 @@ struct e4m3fnuz {
   uint8_t bits;
 };
 
+// Either encoding, where a kernel is told which at run time.
+struct fp8 {
+  uint8_t bits;
+};
+
 constexpr bool is_half(DType dtype) { return dtype == DType::kF16 || dtype == DType::kBf16; }
 constexpr bool is_fp8(DType dtype) { return dtype == DType::kE4m3fn || dtype == DType::kE4m3fnuz; }
 constexpr int size_of(DType dtype) { return is_fp8(dtype) ? 1 : is_half(dtype) ? 2 : 4; }

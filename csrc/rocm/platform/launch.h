@@ -20,11 +20,10 @@ namespace vllm_rocm {
 
 template <class Kernel, class G>
 constexpr bool runs_on() {
-  if (Kernel::kUsesMatrix && G::kMatrix == Matrix::kNone) return false;
   if constexpr (requires { Kernel::template kRunsOn<G>; }) {
     return Kernel::template kRunsOn<G>;
   } else {
-    return true;
+    return !Kernel::kUsesMatrix || G::kMatrix != Matrix::kNone;
   }
 }
 

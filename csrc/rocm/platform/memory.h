@@ -88,6 +88,16 @@ DEVICE void keep_order() {
 #endif
 }
 
+// Keeps the compiler from putting off the work behind `value` until its first use.
+DEVICE uint32_t computed_here(uint32_t value) {
+#if VLLM_ROCM_AMD
+  asm volatile("" : "+v"(value));
+#elif VLLM_ROCM_NVIDIA
+  asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
+
 // The workgroup's LDS: as many bytes as its plan asked for, 16-byte aligned.
 template <class T>
 DEVICE T* lds() {

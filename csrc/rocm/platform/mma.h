@@ -4,8 +4,8 @@
 // A lane holds the same rows i of x and of acc, so whatever is kept per row needs no exchange between lanes.
 #pragma once
 
-#include "platform/dtype.h"
 #include "platform/memory.h"
+#include "platform/numerics.h"
 #include "platform/wave.h"
 
 #if VLLM_ROCM_SIM
@@ -63,17 +63,38 @@ struct MatrixTile {
     return combine_row(value, [](float a, float b) INLINE_LAMBDA { return a + b; });
   }
 
+  static DEVICE float row_max(float value) {
+    return combine_row(value, [](float a, float b) INLINE_LAMBDA { return maximum(a, b); });
+  }
+
+  // Asks that the last `Products` products be scheduled with up to `Between` vector instructions each. CDNA's matrix
+  // unit runs beside the vector unit, but only if a wave's instructions alternate. nvcc does that by itself.
+  template <int Products, int Between>
+  static DEVICE void interleave() {
+#if VLLM_ROCM_AMD
+    constexpr int kVector = 0x2 | 0x400, kMatrix = 0x8, kEach = G::kMatrix == Matrix::kMfma16 ? 2 : 1;
+    if constexpr (G::kWave == 64) {
+      UNROLL
+      for (int i = 0; i < Products; ++i) {
+        __builtin_amdgcn_sched_group_barrier(kMatrix, kEach, 0);
+        __builtin_amdgcn_sched_group_barrier(kVector, Between, 0);
+      }
+    }
+#endif
+  }
+
   // With only the first `Used` rows of y wanted, how many of a lane's rows of y and columns of acc matter.
   template <int Used>
   static constexpr int kLiveRows = kQuads && Used <= 8 ? 1 : kRows;
   template <int Used>
   static constexpr int kLiveCols = kCols * kLiveRows<Used> / kRows;
 
-  template <class T, int Used = kSize>
+  // With one of the two `Halves`, the second half of each run of words must be zero, and may be skipped.
+  template <class T, int Used = kSize, int Halves = 2>
   static DEVICE void multiply_add(Acc& acc, const Operand& x, const Operand& y) {
     if constexpr (kQuads) {
       UNROLL
-      for (int half = 0; half < 2; ++half) {
+      for (int half = 0; half < Halves; ++half) {
         const uint32_t *top = x.run[0][0].word + 2 * half, *bottom = x.run[1][0].word + 2 * half;
         UNROLL
         for (int r = 0; r < kLiveRows<Used>; ++r) {
@@ -91,7 +112,7 @@ struct MatrixTile {
       };
       const Steps a = bit_cast<Steps>(y), b = bit_cast<Steps>(x);
       UNROLL
-      for (int s = 0; s < kSteps; ++s) instruction<T>(acc.at[0], a.step[s], b.step[s]);
+      for (int s = 0; s < smaller(kSteps, Halves); ++s) instruction<T>(acc.at[0], a.step[s], b.step[s]);
     }
   }
 

@@ -84,6 +84,17 @@ DEVICE float fused_multiply_add(float a, float b, float c) {
 #endif
 }
 
+// Ignores a NaN.
+DEVICE float maximum(float a, float b) {
+#if VLLM_ROCM_AMD
+  return __builtin_fmaxf(a, b);
+#elif VLLM_ROCM_NVIDIA
+  return fmaxf(a, b);
+#else
+  return b > a || a != a ? b : a;
+#endif
+}
+
 // These three are the hardware's approximations, good to about one fp32 ulp. Subnormals count as zero.
 #if VLLM_ROCM_AMD
 DEVICE float inverse_sqrt(float x) { return __builtin_amdgcn_rsqf(x); }

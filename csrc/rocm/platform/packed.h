@@ -1,6 +1,7 @@
 // Arithmetic on whole 32-bit words: pairs of fp16, and fp8 in fours.
 #pragma once
 
+#include "platform/memory.h"
 #include "platform/numerics.h"
 
 namespace vllm_rocm {
@@ -47,15 +48,54 @@ DEVICE uint32_t multiply_f16_pairs(uint32_t a, uint32_t b) {
 template <class T>
 inline constexpr Fp8 kEncodingOf = std::is_same_v<T, e4m3fn> ? Fp8::kE4m3fn : Fp8::kE4m3fnuz;
 
-// Bytes 0 and 2 of a word as an fp16 pair, exactly, subnormals and NaN included.
+// The low or the high halves of two words, as one pair.
+DEVICE uint32_t join_halves(uint32_t a, uint32_t b, bool high) {
+#if VLLM_ROCM_AMD
+  return __builtin_amdgcn_perm(b, a, high ? 0x07060302u : 0x05040100u);
+#else
+  return high ? a >> 16 | (b & 0xffff0000u) : (a & 0xffffu) | b << 16;
+#endif
+}
+
+// dot2 of `pair` with join_halves(a, b, high). Where the elements are widened anyway, they are never joined.
 template <class T>
-DEVICE uint32_t even_fp8_as_f16(uint32_t word) {
-  constexpr bool kOcp = kEncodingOf<T> == Fp8::kE4m3fn;
+DEVICE float dot2_across(uint32_t pair, uint32_t a, uint32_t b, bool high, float sum) {
+  if constexpr (std::is_same_v<T, f16>) return dot2<T>(pair, join_halves(a, b, high), sum);
+  const Float2 p = widen_pair<T>(pair), x = widen_pair<T>(a), y = widen_pair<T>(b);
+  return p.high * (high ? y.high : y.low) + (p.low * (high ? x.high : x.low) + sum);
+}
+
+// Bytes 0 and 2 of a word as an fp16 pair, exactly, subnormals and NaN included. `ocp` means e4m3fn, not e4m3fnuz.
+DEVICE uint32_t even_fp8_as_f16(uint32_t word, bool ocp) {
   const uint32_t magnitude = word & 0x007f007fu, sign = word & 0x00800080u;
   // NaN is all ones in e4m3fn and minus zero in e4m3fnuz. Either way this sets bit 7 of just those codes.
-  const uint32_t is_nan = kOcp ? (magnitude + 0x00010001u) & 0x00800080u : (0x00800080u - magnitude) & sign;
+  const uint32_t is_nan = ocp ? (magnitude + 0x00010001u) & 0x00800080u : (0x00800080u - magnitude) & sign;
   const uint32_t unscaled = magnitude << 7 | sign << 8 | is_nan * 0xfcu;
-  return multiply_f16_pairs(unscaled, kOcp ? 0x5c005c00u : 0x58005800u);  // 256 or 128: the biases' difference.
+  return multiply_f16_pairs(unscaled, ocp ? 0x5c005c00u : 0x58005800u);  // 256 or 128: the biases' difference.
+}
+
+// Four fp8 values as 16-bit ones, in order and exactly.
+template <class T>
+DEVICE Words<2> widen_fp8(uint32_t word, bool ocp) {
+  const uint32_t even = even_fp8_as_f16(word, ocp), odd = even_fp8_as_f16(word >> 8, ocp);
+  if constexpr (std::is_same_v<T, f16>) return {{join_halves(even, odd, false), join_halves(even, odd, true)}};
+  // Four bits of mantissa lose nothing when an fp32 is cut to its top half.
+  const auto top_halves = [](float a, float b)
+                              INLINE_LAMBDA { return join_halves(bit_cast<uint32_t>(a), bit_cast<uint32_t>(b), true); };
+  const Float2 a = widen_pair<f16>(even), b = widen_pair<f16>(odd);
+  return {{top_halves(a.low, b.low), top_halves(a.high, b.high)}};
+}
+
+// To nearest even, saturating.
+DEVICE uint32_t narrow_fp8(float value, bool ocp) {
+  if (value != value) return ocp ? 0x7f : 0x80;
+  const uint32_t sign = bit_cast<uint32_t>(value) >> 24 & 0x80;
+  // e4m3fnuz's code for a value is e4m3fn's for twice that, except that it has a use for the last one.
+  const float magnitude = smaller((sign ? -value : value) * (ocp ? 1.0f : 2.0f), ocp ? 448.0f : 480.0f);
+  const uint32_t bits = bit_cast<uint32_t>(magnitude);
+  const uint32_t code = magnitude < 0x1p-6f ? bit_cast<uint32_t>(magnitude + 0x1p14f) & 0xf
+                                            : (bits - (120u << 23) + 0x7ffffu + (bits >> 20 & 1)) >> 20;
+  return code || ocp ? code | sign : 0;
 }
 
 // sum + the products of the elements of two words, in fp32.
@@ -80,8 +120,9 @@ DEVICE float dot_word(uint32_t a, uint32_t b, float sum) {
       return dot2<f16>(convert(a >> 16), convert(b >> 16), dot2<f16>(convert(a), convert(b), sum));
     }
 #endif
-    sum = dot2<f16>(even_fp8_as_f16<T>(a), even_fp8_as_f16<T>(b), sum);
-    return dot2<f16>(even_fp8_as_f16<T>(a >> 8), even_fp8_as_f16<T>(b >> 8), sum);
+    constexpr bool kOcp = kEncodingOf<T> == Fp8::kE4m3fn;
+    sum = dot2<f16>(even_fp8_as_f16(a, kOcp), even_fp8_as_f16(b, kOcp), sum);
+    return dot2<f16>(even_fp8_as_f16(a >> 8, kOcp), even_fp8_as_f16(b >> 8, kOcp), sum);
   }
 }
 

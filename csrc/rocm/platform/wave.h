@@ -71,12 +71,15 @@ DEVICE V other_row(V value) {
 }  // namespace amd
 #endif
 
-// The 32-bit value of lane ^ Mask. On AMD the mask is 16 or 32.
+// The 32-bit value of lane ^ Mask. The mask is one that AMD can do: 1, 2, 7, 16 or 32.
 template <class G, int Mask, class V>
 DEVICE V from_lane_xor(V value) {
 #if VLLM_ROCM_AMD
-  static_assert(Mask >= 16 && Mask < G::kWave);
-  if constexpr (G::kWave == 32) {
+  static_assert(Mask == 1 || Mask == 2 || Mask == 7 || Mask == 16 || Mask == G::kWave / 2);
+  if constexpr (Mask < 16) {
+    constexpr int kControl = Mask == 1 ? amd::kSwapNeighbours : Mask == 2 ? amd::kSwapPairs : amd::kRowHalfMirror;
+    return bit_cast<V>(amd::dpp<kControl>(bit_cast<float>(value)));
+  } else if constexpr (G::kWave == 32) {
     return amd::other_row(value);
   } else {  // gfx9's DPP can't cross a row both ways.
     return bit_cast<V>(__builtin_amdgcn_ds_bpermute(4 * (lane_index<G>() ^ Mask), bit_cast<int>(value)));
@@ -85,6 +88,21 @@ DEVICE V from_lane_xor(V value) {
   return __shfl_xor_sync(~0u, value, Mask);
 #else
   return bit_cast<V>(sim::from_lane_xor(bit_cast<uint32_t>(value), Mask));
+#endif
+}
+
+template <class G>
+DEVICE bool any_lane(bool condition) {
+#if VLLM_ROCM_AMD
+  if constexpr (G::kWave == 32) {
+    return __builtin_amdgcn_ballot_w32(condition);
+  } else {
+    return __builtin_amdgcn_ballot_w64(condition);
+  }
+#elif VLLM_ROCM_NVIDIA
+  return __any_sync(~0u, condition);
+#else
+  return sim::sum_over_lanes(condition, G::kWave) > 0.0f;
 #endif
 }
 

@@ -1,0 +1,86 @@
+"""`paged_attention` against SDPA on contiguous tensors, and against the rate at which a cache can be read."""
+
+from statistics import geometric_mean
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from benchmarks.common import MB, check, randn, table
+from vllm_rocm import paged_attention
+from vllm_rocm._timing import copies_for, microseconds, read_limit
+
+# Sequences, keys in each, query heads, KV heads, head size.
+DECODES = (
+    (1, 32768, 16, 2, 256),
+    (1, 131072, 16, 2, 256),
+    (32, 1024, 16, 2, 256),
+    (32, 4096, 16, 2, 256),
+    (1, 16384, 32, 8, 128),
+    (1, 65536, 32, 8, 128),
+    (32, 512, 32, 8, 128),
+    (32, 4096, 32, 8, 128),
+    (32, 2048, 32, 8, 64),
+)
+
+
+def paged(q: Tensor, k: Tensor, v: Tensor, block: int) -> list[Any]:
+    """From [sequences, tokens, heads, head size] to `paged_attention`'s arguments, with the blocks shuffled."""
+    sequences, keys = k.shape[:2]
+    places = torch.randperm(sequences * keys // block, device="cuda")
+    caches = [t.view(-1, block, *t.shape[2:])[places.argsort()] for t in (k, v)]
+    starts = torch.arange(sequences + 1, device="cuda", dtype=torch.int32) * q.shape[1]
+    lengths = torch.full((sequences,), keys, device="cuda", dtype=torch.int32)
+    return [q.flatten(0, 1), *caches, places.int().view(sequences, -1), starts, lengths, q.shape[1], keys]
+
+
+def sdpa(tensors: tuple[Tensor, ...]) -> Tensor:
+    q, k, v = (t.transpose(1, 2) for t in tensors)
+    return F.scaled_dot_product_attention(q, k, v, is_causal=q.shape[2] > 1, enable_gqa=True).transpose(1, 2)
+
+
+def prefill(head: int) -> None:
+    rows: list[list[object]] = []
+    ratios = []
+    for tokens in (4096, 8192):
+        count = copies_for(tokens * 20 * head * 2)
+        sets = [tuple(randn(1, tokens, heads, head) for heads in (16, 2, 2)) for _ in range(count)]
+        rates = []
+        for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION):
+            with sdpa_kernel(backend):
+                rates.append(2 * 16 * tokens**2 * head / microseconds(sdpa, sets, 7) / 1e6)
+        for block in (16, 64):
+            calls = [paged(q, k, v, block) for q, k, v in sets]
+            check(paged_attention(*calls[0]), sdpa(sets[0])[0])
+            ours = 2 * 16 * tokens**2 * head / microseconds(lambda call: paged_attention(*call), calls, 7) / 1e6
+            ratios.append(ours / rates[0])
+            rows.append([tokens, block, *(round(rate) for rate in (ours, *rates)), f"{ratios[-1]:.2f}x"])
+    rows.append(["geometric mean", "", "", "", "", f"{geometric_mean(ratios):.3f}x"])
+    header = ["tokens", "block", "ours", "SDPA flash", "cuDNN", "over flash"]
+    table(f"Causal prefill, bf16, 16/2 heads of {head}, TFLOP/s", header, rows)
+
+
+def decode_row(sequences: int, keys: int, q_heads: int, kv_heads: int, head: int) -> list[object]:
+    q, (k, v) = randn(sequences, 1, q_heads, head), randn(2, sequences, keys, kv_heads, head)
+    nbytes = 2 * k.nbytes
+    calls = [paged(q, k, v, 16) for _ in range(copies_for(nbytes))]
+    check(paged_attention(*calls[0]), sdpa((q, k, v))[:, 0], 1e-2)
+    ours = microseconds(lambda call: paged_attention(*call), calls)
+    limit = read_limit([torch.stack((k, v)) for _ in calls])
+    return [
+        f"{sequences} x {keys}",
+        f"{q_heads}/{kv_heads} x {head}",
+        round(nbytes / MB),
+        limit,
+        ours,
+        f"{limit / ours:.1%}",
+    ]
+
+
+def main() -> None:
+    prefill(256)
+    prefill(128)
+    header = ["sequences x keys", "heads", "cache, MB", "read", "ours", "of limit"]
+    table("Decode, bf16, blocks of 16, microseconds", header, [decode_row(*case) for case in DECODES])

@@ -1,0 +1,200 @@
+// Paged attention by online softmax: one loop for prefill and decode, with or without a matrix unit.
+//
+//   for each tile i of keys     copying              computing
+//     first half                V(i), K(i + 2)       scores of tile i + 1, and between them the softmax of tile i
+//     barrier
+//     second half               K(i + 2)             O += P(i) V(i)
+//     barrier
+//
+// With one buffer for K, its copy starts in the second half. Scores are in base 2 throughout.
+#pragma once
+
+#include "kernels/attention_on_matrix.h"
+#include "kernels/attention_on_vector.h"
+#include "kernels/cache_reader.h"
+
+namespace vllm_rocm {
+
+template <class G, class T, class Stored, int Head, int Keys, bool Decode>
+class AttentionLoop {
+  static constexpr AttentionShape kShape = attention_shape(G::kMatrix, G::kWave, Head, Decode);
+  static constexpr AttentionFootprint kLds = attention_footprint(kShape, Head, Keys, 1);
+  static constexpr int kThreads = kShape.waves() * G::kWave;
+  static constexpr int kKOffset = kLds.k_offset, kVOffset = kLds.v_offset, kKBytes = kLds.k_buffer_bytes;
+  static constexpr bool kMayDouble = kShape.may_double;
+
+  using Products = std::conditional_t<G::kMatrix == Matrix::kNone, VectorAttention<G, T, Head, Keys, Decode>,
+                                      MatrixAttention<G, T, Head, Keys, Decode>>;
+  template <class Layout>
+  using Reader = CacheReader<T, Stored, Head, Keys, kThreads, Layout>;
+  static constexpr int kRows = Products::kRows, kScores = Products::kScores;
+  using Scores = float[kRows][kScores];
+  using Weights = uint32_t[kRows][kScores / 2];
+
+ public:
+  DEVICE explicit AttentionLoop(const AttentionArgs& args) : args_(args) {}
+
+  DEVICE void run(Block block) {
+    if (!work_.locate(args_, block)) return;
+    UNROLL
+    for (int r = 0; r < kRows; ++r) most_[r] = kMinusInfinity, denominator_[r] = 0.0f;
+    if (work_.keys.begin < work_.keys.end) visit_keys();
+    store_rows(block.slice);
+  }
+
+ private:
+  DEVICE void visit_keys() {
+    Reader<typename Products::KLayout> k(args_, args_.k, work_.sequence, work_.kv_head, work_.keys);
+    Reader<typename Products::VLayout> v(args_, args_.v, work_.sequence, work_.kv_head, work_.keys);
+    const bool doubled = kMayDouble && args_.k_buffers == 2;
+    const int flip = doubled ? kKBytes : 0;
+    char *const k_tiles = lds<char>() + kKOffset, *const v_tile = lds<char>() + kVOffset;
+    // Without a matrix unit a padding row costs as much as a real one, so a wave that has only those just copies.
+    const bool computes = G::kMatrix != Matrix::kNone || work_.first_row + Products::first_row() < work_.rows;
+    const float scale = args_.scale * (args_.k.scale ? *args_.k.scale : 1.0f);
+
+    Scores scores = {};
+    k.begin(k_tiles);
+    products_.load_queries([&](int row) INLINE_LAMBDA { return work_.row_in(args_, args_.q, work_.first_row + row); });
+    finish_and_meet(k, k_tiles);
+    if (doubled) k.begin(k_tiles + flip);
+    if (computes) products_.score(k_tiles, scores);
+    if (!doubled) block_barrier(), k.begin(k_tiles);
+    finish_and_meet(k, k_tiles + flip);
+
+    int ready = flip;  // The buffer that holds K(i + 1).
+    NO_UNROLL
+    for (int first_key = work_.keys.begin; first_key < work_.keys.end; first_key += Keys, ready ^= flip) {
+      char* const k_after = k_tiles + (ready ^ flip);
+      v.begin(v_tile), close_copies();
+      if (doubled) k.begin(k_after);
+      close_copies();
+
+      Weights weights = {};
+      float shrink[kRows] = {};
+      if (computes) {
+        Scores logits;
+        to_logits(logits, scores, scale, first_key);
+        keep_order();
+        products_.score(k_tiles + ready, scores);
+        softmax(logits, weights, shrink);
+        Products::overlap_softmax();
+        keep_order();
+      }
+      await_copies<1>(), v.finish(v_tile);
+      block_barrier();
+
+      if (!doubled) k.begin(k_after);
+      if (computes) {
+        // After the first tiles a maximum seldom rises, and then whole waves skip this.
+        bool shrinks = false;
+        UNROLL
+        for (int r = 0; r < kRows; ++r) shrinks |= shrink[r] != 1.0f;
+        if (any_lane<G>(shrinks)) {
+          UNROLL
+          for (int r = 0; r < kRows; ++r) products_.rescale(r, shrink[r]);
+        }
+        products_.accumulate(weights, v_tile);
+      }
+      finish_and_meet(k, k_after);
+    }
+  }
+
+  template <class AnyReader>
+  static DEVICE void finish_and_meet(const AnyReader& reader, char* tile) {
+    close_copies(), await_copies<0>(), reader.finish(tile);
+    block_barrier();
+  }
+
+  DEVICE void to_logits(Scores& logits, const Scores& scores, float scale, int first_key) const {
+    if (args_.softcap > 0.0f) {
+      const float inner = 2.0f * kLog2E * scale * reciprocal(args_.softcap), outer = args_.softcap * kLog2E;
+      each_score([&](int r, int c) INLINE_LAMBDA {
+        logits[r][c] = outer - 2.0f * outer * reciprocal(1.0f + power_of_two(inner * scores[r][c]));
+      });
+    } else {
+      each_score([&](int r, int c) INLINE_LAMBDA { logits[r][c] = scores[r][c] * (scale * kLog2E); });
+    }
+    if (first_key >= work_.seen_by_all.begin && first_key + Keys <= work_.seen_by_all.end) return;
+    each_score([&](int r, int c) INLINE_LAMBDA {
+      const KeyRange seen = work_.seen_by(args_, work_.first_row + Products::row(r));
+      const int key = first_key + Products::key(c);
+      logits[r][c] = key >= seen.begin && key < seen.end ? logits[r][c] : kMinusInfinity;
+    });
+  }
+
+  // Each lane keeps its own share of a denominator until the end.
+  DEVICE void softmax(const Scores& logits, Weights& weights, float (&shrink)[kRows]) {
+    UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      float most = most_[r];
+      UNROLL
+      for (const float logit : logits[r]) most = maximum(most, logit);
+      most = Products::row_max(most);
+      const float base = most == kMinusInfinity ? 0.0f : most;  // A row may have seen no key yet.
+      shrink[r] = power_of_two(most_[r] - base);
+      most_[r] = most;
+      denominator_[r] *= shrink[r];
+      UNROLL
+      for (int c = 0; c < kScores; c += 2) {
+        const float a = power_of_two(logits[r][c] - base), b = power_of_two(logits[r][c + 1] - base);
+        denominator_[r] += a + b;
+        weights[r][c / 2] = computed_here(narrow_pair<T>(a, b));
+      }
+    }
+  }
+
+  DEVICE void store_rows(int slice) {
+    UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const float denominator = Products::row_sum(denominator_[r]);
+      const int row = work_.first_row + Products::row(r), head = work_.head_of(args_, row);
+      if (row >= work_.rows) continue;
+      if (Decode && args_.slices > 1) {
+        const Partials partials = Partials::of(args_, work_.sequence, work_.query_of(args_, row), head);
+        products_.each_output(r, [&](int d, float a, float b) INLINE_LAMBDA {
+          store(partials.sums + slice * Head + d, bit_cast<Words<2>>(Float2{a, b}));
+          if (d == 0) store(partials.statistics + 2 * slice, bit_cast<Words<2>>(Float2{most_[r], denominator}));
+        });
+      } else {
+        const float factor = output_factor(args_, head, most_[r], denominator);
+        char* out = work_.row_in(args_, args_.out, row);
+        products_.each_output(r, [&](int d, float a, float b)
+                                     INLINE_LAMBDA { store(out + 2 * d, narrow_pair<T>(a * factor, b * factor)); });
+      }
+    }
+  }
+
+  template <class F>
+  static DEVICE void each_score(F f) {
+    UNROLL
+    for (int i = 0; i < kRows * kScores; ++i) f(i / kScores, i % kScores);
+  }
+
+  const AttentionArgs& args_;
+  AttentionWork<kShape.rows(), Keys, Decode> work_;
+  Products products_;
+  float most_[kRows], denominator_[kRows];
+};
+
+template <class T, class Stored, int Head, int Keys, bool Decode>
+struct AttentionKernel {
+  using Args = AttentionArgs;
+  static constexpr int kMaxThreads = kAttentionMaxThreads;
+  static constexpr bool kUsesMatrix = true;
+  template <class G>
+  static constexpr bool kRunsOn = attention_tile_exists(G::kMatrix, G::kWave, Head, Decode, Keys);
+
+  template <class G>
+  static DEVICE void run(const Args& args, Block block) {
+    AttentionLoop<G, T, Stored, Head, Keys, Decode>(args).run(block);
+  }
+};
+
+template <class T, class Stored, int Head, int Keys>
+struct prefill_attention : AttentionKernel<T, Stored, Head, Keys, false> {};
+
+template <class T, class Stored, int Head, int Keys>
+struct decode_attention : AttentionKernel<T, Stored, Head, Keys, true> {};
+
+}  // namespace vllm_rocm

@@ -1,0 +1,58 @@
+// Copies from global memory into LDS that run behind the arithmetic.
+#pragma once
+
+#include "platform/memory.h"
+
+namespace vllm_rocm {
+
+// One 16-byte copy. Its destination must be free from begin(), and holds the bytes after await_copies() and finish().
+// NVIDIA's copy engine does it all. AMD's loads into LDS can't be run without a card, so there it passes through
+// registers.
+class LdsCopy {
+ public:
+  // Without `wanted` it writes zeros. `from` must be readable all the same.
+  DEVICE void begin([[maybe_unused]] char* to, const char* from, [[maybe_unused]] bool wanted) {
+#if VLLM_ROCM_NVIDIA
+    asm volatile(
+        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))),
+        "l"(from), "r"(wanted ? 16 : 0)
+        : "memory");
+#else
+    bytes_ = load<Bytes16>(from);
+#if VLLM_ROCM_SIM
+    std::memset(to, 0xff, 16);  // So that a read before the copy has finished shows, as it would on NVIDIA.
+#endif
+#endif
+  }
+
+  DEVICE void finish([[maybe_unused]] char* to, [[maybe_unused]] bool wanted) const {
+#if !VLLM_ROCM_NVIDIA
+    Bytes16 bytes = bytes_;
+    UNROLL
+    for (uint32_t& word : bytes.word) word = wanted ? word : 0;
+    store(to, bytes);
+#endif
+  }
+
+ private:
+#if !VLLM_ROCM_NVIDIA
+  Bytes16 bytes_;
+#endif
+};
+
+// Ends a batch of copies.
+DEVICE void close_copies() {
+#if VLLM_ROCM_NVIDIA
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits for all of this thread's batches but the latest `Pending`.
+template <int Pending>
+DEVICE void await_copies() {
+#if VLLM_ROCM_NVIDIA
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+}
+
+}  // namespace vllm_rocm
