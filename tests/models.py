@@ -6,7 +6,7 @@ import transformers
 FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3Text"]
 
 
-def tiny(family, dtype=torch.bfloat16, device="cpu", **changes):
+def tiny(family, dtype=torch.bfloat16, device="cpu", attn_implementation=None, **changes):
     sizes = {
         "vocab_size": 96,
         "hidden_size": 128,
@@ -20,7 +20,10 @@ def tiny(family, dtype=torch.bfloat16, device="cpu", **changes):
         "bos_token_id": 1,
         "eos_token_id": None,
     }
-    model = transformers.AutoModelForCausalLM.from_config(getattr(transformers, f"{family}Config")(**sizes | changes))
+    config = getattr(transformers, f"{family}Config")(**sizes | changes)
+    # Only eager attention applies Gemma 2's softcap.
+    implementation = attn_implementation or ("eager" if family == "Gemma2" else None)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.data += 0.3 * torch.randn_like(parameter)

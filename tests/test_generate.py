@@ -3,9 +3,12 @@
 import json
 
 import pytest
+import tokenizers
+import transformers
 from typer.testing import CliRunner
 
 from tests.support import needs_simulator
+from tests.test_checkpoints import edit_config, write_checkpoint
 from vllm_rocm._cli.app import app
 
 pytestmark = needs_simulator
@@ -26,7 +29,7 @@ def test_smollm2_decodes_through_our_kernels():
         assert run["decode_calls"][op] == 11 * (7 * LAYERS + 1) and run["decode_calls"]["rms_norm"] == 11 * (
             2 * LAYERS + 1
         )
-        assert "torch" not in run["decode_calls"]
+        assert run["decode_calls"]["paged_flash_attention"] == 11 * LAYERS and "torch" not in run["decode_calls"]
         assert run["logit_error"]["ours"] <= 1.5 * run["logit_error"]["stock"]
 
 
@@ -35,6 +38,21 @@ def test_smollm2_decodes_in_int4():
     assert run["place"] == "simulated gfx1151" and run["decode_calls"]["wvSplitK_int4_g"] == 3 * 7 * LAYERS
     assert "torch" not in run["decode_calls"]
     assert run["logit_error"]["ours"] <= 1.5 * run["logit_error"]["stock"]
+
+
+def test_a_quantized_folder(tmp_path):
+    write_checkpoint(tmp_path, "awq", shards=2, tie_word_embeddings=True)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(96)}, "w2"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    arguments = "--model", str(tmp_path), "--prompt", "w5 w9 w7", "--max-new-tokens", "5", "--simulate", "gfx1151"
+    (run,) = generate(*arguments)
+    assert run["decode_calls"]["wvSplitK_int4_g"] == 4 * 14 and "torch" not in run["decode_calls"]
+    assert 0 < run["logit_error"]["ours"] <= 1.5 * run["logit_error"]["stock"]
+
+    edit_config(tmp_path, quantization_config={"quant_method": "awq", "bits": 8})
+    result = CliRunner().invoke(app, ["generate", *arguments])
+    assert result.exit_code == 1 and "bits is 8" in result.output
 
 
 @pytest.mark.parametrize(

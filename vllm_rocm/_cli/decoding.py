@@ -3,14 +3,17 @@
 import time
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from vllm_rocm import Int4Weight, Route, accelerate, trace
+from vllm_rocm import Int4Weight, Route, accelerate, load_quantized, trace
 from vllm_rocm._cli.common import Place
+from vllm_rocm._models.checkpoints import skeleton
+from vllm_rocm._models.folders import is_quantized, read_config
 from vllm_rocm._tracing import TORCH
 
 
@@ -48,7 +51,11 @@ class Session:
     def __init__(self, name: str, prompt: str, dtype: torch.dtype, device: str, int4: bool) -> None:
         transformers.utils.logging.disable_progress_bar()
         self.name, self.dtype, self.device = name, dtype, device
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        self.quantized = is_quantized(Path(name))
+        if self.quantized and int4:
+            raise ValueError("its weights are quantized already; leave out --int4")
+        self.model = load_quantized(name, dtype, device) if self.quantized else accelerate(self._load(dtype), int4)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=self.model.config)
         if self.tokenizer.chat_template:
             chat = [{"role": "user", "content": prompt}]
             ids = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
@@ -57,17 +64,24 @@ class Session:
         if not ids:
             raise ValueError("the prompt has no tokens")
         self.prompt = torch.tensor([ids], device=device)
-        self.model = accelerate(self._load(dtype), int4)
 
     def _load(self, dtype: torch.dtype) -> Any:
         return transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype).to(self.device).eval()
 
     def _stock(self, dtype: torch.dtype) -> Any:
         """The same weights, int4 ones dequantized, in a model that uses none of our kernels."""
-        stock = self._load(dtype)
-        for name, module in self.model.named_modules():
-            if isinstance(module, Int4Weight):
-                stock.get_parameter(name).copy_(module._parts().dequantize(dtype))
+        weights = {
+            name: module._parts().dequantize(dtype)
+            for name, module in self.model.named_modules()
+            if isinstance(module, Int4Weight)
+        }
+        if self.quantized:  # transformers can't read these folders without other libraries.
+            stock = skeleton(read_config(Path(self.name))[0], dtype, torch.device(self.device))
+            ours = self.model.state_dict()
+            weights |= {name: ours[name].to(t.dtype) for name, t in stock.state_dict().items() if name not in weights}
+        else:
+            stock = self._load(dtype)
+        stock.load_state_dict(weights, strict=self.quantized, assign=True)
         return stock
 
     @torch.no_grad()

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from vllm_rocm._models.attention import swap_attention
 from vllm_rocm._models.linears import quantize_linears, swap_linears
 from vllm_rocm._models.norms import swap_norms
 
@@ -13,8 +14,9 @@ Model = TypeVar("Model", bound=nn.Module)
 def accelerate(model: Model, int4: bool = False) -> Model:
     """Puts a model's layers on our kernels, in place, and returns it. Safe to call twice.
 
-    Every plain `nn.Linear` is swapped, and so are the norms of Llama, Qwen, Gemma and Mistral models. Ties, hooks and
-    `state_dict` keys stay as they are, except that `int4` replaces each untied linear weight with an `Int4Weight`.
+    Every plain `nn.Linear` is swapped, and so are the norms and attention of Llama, Qwen, Gemma and Mistral models.
+    Ties, hooks and `state_dict` keys stay as they are, except that `int4` replaces each untied linear weight with an
+    `Int4Weight`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes a torch.nn.Module, not {type(model).__name__}")
@@ -22,4 +24,5 @@ def accelerate(model: Model, int4: bool = False) -> Model:
         quantize_linears(model)
     swap_linears(model)
     swap_norms(model)
+    swap_attention(model)
     return model
