@@ -1,0 +1,24 @@
+"""Makes the real vLLM believe that it runs on ROCm. Only the card is faked: every class is vLLM's own."""
+
+import importlib
+import os
+from types import SimpleNamespace
+from unittest import mock
+
+ARCHS = ("gfx1030", "gfx1151", "gfx942")
+
+
+def pretend(arch):
+    """The first call must come before vLLM's layers are imported."""
+    os.environ["TRITON_INTERPRET"] = "1"  # So vLLM's Triton kernels run on CPU tensors, as the reference.
+    from vllm import platforms
+
+    with mock.patch("torch.cuda.get_device_properties", return_value=SimpleNamespace(gcnArchName=arch)):
+        from vllm.platforms import rocm
+
+        if arch != rocm._GCN_ARCH:
+            importlib.reload(rocm)  # It works out its arch flags on import.
+    if platforms._current_platform is None or not platforms._current_platform.is_rocm():
+        platforms._current_platform = rocm.RocmPlatform()
+        with mock.patch.dict(os.environ, HIP_VISIBLE_DEVICES=""):  # Or vLLM drops Triton for want of a driver.
+            importlib.import_module("vllm.triton_utils")

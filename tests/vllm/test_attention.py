@@ -1,0 +1,121 @@
+"""vLLM's `Attention` layer on our backend, against its Triton backend and against fp64."""
+
+import dataclasses
+
+import pytest
+import torch
+
+pytest.importorskip("vllm")
+
+from vllm.config import AttentionConfig, CacheConfig
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention import Attention
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadata
+
+import vllm_rocm
+from tests.paged import Batch, assert_attends
+from tests.support import launching
+
+LENGTHS = [(1, 21), (18, 18), (3, 20)]
+BLOCK, PADDING = 16, 2
+
+
+def layer_for(config, backend, batch, cache="auto", **options):
+    config.attention_config = AttentionConfig(backend=backend)
+    heads, head = batch.q.shape[1:]
+    with set_default_torch_dtype(batch.q.dtype):
+        layer = Attention(heads, head, 0.1, 2, cache_config=CacheConfig(cache_dtype=cache), prefix=backend, **options)
+    layer.use_direct_call = True  # vLLM's op around the backend takes only GPU tensors.
+    dtype = batch.q.dtype if cache == "auto" else torch.uint8
+    layer.kv_cache = torch.zeros(2 * len(LENGTHS) + 1, 2, BLOCK, 2 * head, dtype=dtype)
+    return layer
+
+
+def run(config, layer, batch, **changes):
+    """Caches each sequence's earlier tokens, then runs one step that is padded as for a graph."""
+    table = torch.arange(2 * len(LENGTHS), 0, -1, dtype=torch.int32).view(-1, 2)
+    new = []
+    for blocks, (queries, keys), k, v in zip(table, LENGTHS, batch.k, batch.v, strict=True):
+        slots = (blocks[:, None] * BLOCK + torch.arange(BLOCK)).flatten()[:keys]
+        if keys > queries:
+            layer.impl.do_kv_cache_update(layer, k[:-queries], v[:-queries], layer.kv_cache, slots[:-queries])
+        new.append((k[-queries:], v[-queries:], slots[-queries:]))
+    k, v, slots = map(torch.cat, zip(*new, strict=True))
+    q, k, v = (torch.nn.functional.pad(t.flatten(1), (0, 0, 0, PADDING)) for t in (batch.q, k, v))
+    slots = torch.nn.functional.pad(slots, (0, PADDING), value=-1)
+    fields = {field.name: None for field in dataclasses.fields(TritonAttentionMetadata)} | {
+        "num_actual_tokens": len(batch.q),
+        "max_query_len": 18,
+        "query_start_loc": torch.tensor(batch.starts, dtype=torch.int32),
+        "max_seq_len": 21,
+        "seq_lens": torch.tensor([keys for _, keys in LENGTHS], dtype=torch.int32),
+        "block_table": table,
+        "slot_mapping": slots,
+        "causal": True,
+    }
+    metadata = TritonAttentionMetadata(**fields | changes)
+    with set_forward_context(metadata, config, slot_mapping={layer.layer_name: slots}):
+        return layer(q, k, v)[:-PADDING].view(batch.q.shape)
+
+
+SINKS = torch.tensor([0.5, 2.0, -1.0, 3.0])
+CASES = {
+    "plain": ({}, {}),
+    "window": ({"per_layer_sliding_window": 5}, {"window": 5}),
+    "softcap_and_sinks": ({"logits_soft_cap": 1.5, "sinks": SINKS}, {"softcap": 1.5, "sinks": SINKS}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_mixed_batch_gives_tritons_result_and_cache(card, start, config, case):
+    start()
+    options, meaning = CASES[case]
+    batch = Batch(card, LENGTHS, head=64, dtype=torch.float16)
+    ours, theirs = (layer_for(config, name, batch, **options) for name in ("CUSTOM", "TRITON_ATTN"))
+    with launching("prefill_attention"), vllm_rocm.trace() as calls:
+        got = run(config, ours, batch)
+    assert {call.op for call in calls} == {"write_kv_cache", "paged_flash_attention"}
+    assert_attends(got, batch.exact(scale=0.1, **meaning))
+    torch.testing.assert_close(got, run(config, theirs, batch), rtol=0, atol=4e-3)
+    assert torch.equal(ours.kv_cache, theirs.kv_cache)
+
+
+def test_an_fp8_cache_arrives_as_bytes(card, start, config):
+    start()
+    batch = Batch(card, LENGTHS, head=128)
+    layer = layer_for(config, "CUSTOM", batch, cache="fp8")
+    layer._k_scale.fill_(0.5), layer._v_scale.fill_(0.25)
+    fp8 = torch.float8_e4m3fnuz if card.arch.id == "gfx942" else torch.float8_e4m3fn
+    with launching("prefill_attention"):
+        got = run(config, layer, batch)
+    batch.k, batch.v = ([(t.float() / scale).to(fp8) for t in ts] for ts, scale in ((batch.k, 0.5), (batch.v, 0.25)))
+    assert_attends(got, batch.exact(scale=0.1, k_scale=0.5, v_scale=0.25))
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (2, 4096)])
+def test_a_graph_may_replay_lengths_other_than_those_captured(card, start, config, queries, keys):
+    start()
+    batch = Batch(card, LENGTHS, head=64)
+    with launching("prefill_attention", "decode_attention"):
+        got = run(config, layer_for(config, "CUSTOM", batch), batch, max_query_len=queries, max_seq_len=keys)
+    assert_attends(got, batch.exact(scale=0.1))
+
+
+@pytest.mark.parametrize("card", ["gfx942"], indirect=True)
+@pytest.mark.parametrize(("head", "options"), [(32, {}), (64, {"alibi_slopes": [0.5, 0.25, 0.125, 1.0]})], ids=str)
+def test_what_we_lack_goes_to_triton(card, start, config, head, options):
+    start()
+    batch = Batch(card, LENGTHS, head=head, dtype=torch.float16)
+    with vllm_rocm.trace() as calls:
+        got, native = (run(config, layer_for(config, n, batch, **options), batch) for n in ("CUSTOM", "TRITON_ATTN"))
+    assert "paged_flash_attention" not in {call.op for call in calls}
+    assert torch.equal(got, native)
+
+
+def test_profiling_has_no_metadata(card, start, config):
+    start()
+    batch = Batch(card, LENGTHS, head=64)
+    layer, k = layer_for(config, "CUSTOM", batch), batch.q[:, :2].flatten(1)
+    with set_forward_context(None, config):
+        assert not layer(batch.q.flatten(1), k, k).any()

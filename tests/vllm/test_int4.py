@@ -1,0 +1,125 @@
+"""Checkpoints through vLLM's own quantization configs and weight loaders, against its Triton kernel."""
+
+import pytest
+import torch
+
+pytest.importorskip("vllm")
+
+from vllm.model_executor.kernels.linear import MPLinearLayerConfig, choose_mp_linear_kernel
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
+from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.scalar_type import scalar_types
+
+import vllm_rocm
+from tests.int4_formats import Quantized
+from tests.support import assert_exact, each_half, launching, product
+from vllm_rocm._vllm.int4 import VllmRocmW4A16LinearKernel
+
+pytestmark = pytest.mark.usefixtures("config", "one_rank")
+K, SHARDS = 256, [64, 32]
+FORMATS = {
+    "gptq": ("gptq", 128, False),
+    "gptq_by_row": ("gptq", -1, False),
+    "symmetric": ("compressed", 32, False),
+    "asymmetric": ("compressed", 64, True),
+    "asymmetric_by_row": ("compressed", -1, True),
+}
+
+
+def quantization(kind, group, zeros):
+    if kind == "gptq":
+        return AutoGPTQConfig.from_config({"bits": 4, "group_size": group, "desc_act": False, "sym": True})
+    grouping = {"strategy": "group", "group_size": group} if group > 0 else {"strategy": "channel"}
+    weights = {"num_bits": 4, "type": "int", "symmetric": not zeros, **grouping}
+    groups = {"all": {"targets": ["Linear"], "weights": weights}}
+    return CompressedTensorsConfig.from_config({"format": "pack-quantized", "config_groups": groups})
+
+
+def checkpoint(case, dtype):
+    _, group, zeros = FORMATS[case]
+    return [Quantized.random(m, K, group if group > 0 else K, dtype, zeros=zeros) for m in SHARDS]
+
+
+def loaded(case, shards, bias):
+    quantized = quantization(*FORMATS[case])
+    layer = MergedColumnParallelLinear(
+        K, SHARDS, params_dtype=bias.dtype, quant_config=quantized, prefix="mlp.gate_up_proj", return_bias=False
+    )
+    for index, shard in enumerate(shards):
+        if FORMATS[case][0] == "gptq":
+            tensors = zip(("qweight", "qzeros", "scales"), shard.gptq(), strict=False)
+        else:
+            tensors = zip(
+                ("weight_packed", "weight_scale", "weight_zero_point"), shard.compressed_tensors(), strict=False
+            )
+        for name, tensor in tensors:
+            if tensor is not None:
+                getattr(layer, name).weight_loader(getattr(layer, name), tensor, index)
+    layer.bias.copy_(bias)
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer
+
+
+@each_half
+@pytest.mark.parametrize("case", FORMATS)
+def test_a_checkpoint_runs_on_our_kernels(card, start, case, dtype):
+    start("int4")
+    shards, bias = checkpoint(case, dtype), card.ints(sum(SHARDS), dtype=dtype)
+    layer = loaded(case, shards, bias)
+    for n, op in ((3, "wvSplitK_int4_g"), (33, "int4_dequantize")):
+        x = card.ints(n, K, dtype=dtype)
+        with launching(), vllm_rocm.trace() as calls:
+            assert_exact(layer(x), product(x, torch.cat([shard.dense() for shard in shards]), bias))
+        assert [call.op for call in calls] == [op]
+
+
+@pytest.mark.parametrize("case", ["gptq", "symmetric", "asymmetric"])
+def test_the_result_is_that_of_vllms_triton_kernel(card, start, case, monkeypatch):
+    monkeypatch.setenv("VLLM_DISABLED_KERNELS", "RDNAHybridW4A16LinearKernel")  # That one needs vLLM's ROCm build.
+    shards, bias = checkpoint(case, torch.float16), card.ints(sum(SHARDS), dtype=torch.float16)
+    x = card.ints(3, K, dtype=torch.float16, bound=1)
+    with vllm_rocm.trace() as calls:
+        native = loaded(case, shards, bias)(x)
+    assert not calls
+    start("int4")
+    with launching():
+        assert_exact(loaded(case, shards, bias)(x), native)
+
+
+@pytest.mark.parametrize("card", ["gfx1030"], indirect=True)
+def test_a_layer_compiles_as_one_graph(card, start):
+    start()
+    shards, bias = checkpoint("asymmetric", torch.float16), card.ints(sum(SHARDS), dtype=torch.float16)
+    compiled = torch.compile(loaded("asymmetric", shards, bias), fullgraph=True, dynamic=True, backend="aot_eager")
+    x = card.ints(3, K, dtype=torch.float16)
+    with launching():
+        assert_exact(compiled(x), product(x, torch.cat([shard.dense() for shard in shards]), bias))
+
+
+def layer_config(**changes):
+    shapes = {"full_weight_shape": (768, 64), "partition_weight_shape": (384, 64)}
+    types = {"weight_type": scalar_types.uint4b8, "act_type": torch.float16}
+    return MPLinearLayerConfig(**{**shapes, **types, "group_size": 128, "zero_points": False, **changes})
+
+
+def test_by_default_ours_is_chosen_on_gfx10_alone(card, start):
+    start()
+    assert (choose_mp_linear_kernel(layer_config()) is VllmRocmW4A16LinearKernel) == card.is_gfx10
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"weight_type": scalar_types.uint8b128},
+        {"weight_type": scalar_types.uint4},
+        {"zero_points": True},
+        {"act_type": torch.float32},
+        {"group_size": 96},
+        {"group_size": 256},
+    ],
+    ids=str,
+)
+def test_other_layers_are_declined(changes):
+    assert VllmRocmW4A16LinearKernel.can_implement(layer_config(group_size=768))[0]
+    assert not VllmRocmW4A16LinearKernel.can_implement(layer_config(**changes))[0]

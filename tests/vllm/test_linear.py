@@ -1,0 +1,90 @@
+"""vLLM's dense layers. They reach its op only with GPU tensors, so the op's CUDA kernel is called by its key."""
+
+import pytest
+import torch
+
+pytest.importorskip("vllm")
+
+from vllm.model_executor.layers import utils as layers
+from vllm.model_executor.layers.linear import QKVParallelLinear, ReplicatedLinear
+
+import vllm_rocm
+from tests.support import assert_exact, each_half, launching, product
+from vllm_rocm import _library
+
+pytestmark = pytest.mark.usefixtures("config", "one_rank")
+
+
+@pytest.fixture(autouse=True)
+def _as_if_on_the_gpu(card, monkeypatch):
+    def through_the_cuda_key(layer, x, weight, bias):
+        cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+        return torch.ops.vllm.rocm_unquantized_gemm.default.redispatch(cuda, x, weight, bias)
+
+    monkeypatch.setattr(layers, "rocm_unquantized_gemm", through_the_cuda_key)
+    monkeypatch.setattr(layers, "num_compute_units", lambda: card.arch.compute_units)
+
+
+def loaded(card, m, k, dtype=torch.float16):
+    layer = ReplicatedLinear(k, m, bias=False, params_dtype=dtype, return_bias=False)
+    layer.weight.weight_loader(layer.weight, card.ints(m, k, dtype=dtype))
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer
+
+
+def routes(layer, x):
+    with vllm_rocm.trace() as calls:
+        assert_exact(layer(x), product(x, layer.weight))
+    return [call.op for call in calls]
+
+
+@each_half
+@pytest.mark.parametrize("n", [1, 5, 12])
+def test_a_fused_layer_gives_vllms_own_result(card, start, dtype, n):
+    start("linear")
+    layer = QKVParallelLinear(1024, 8, 2, 1, bias=True, params_dtype=dtype, return_bias=False)
+    for shard, rows in zip("qkv", (16, 8, 8), strict=True):
+        layer.weight.weight_loader(layer.weight, card.ints(rows, 1024, dtype=dtype), shard)
+        layer.bias.weight_loader(layer.bias, card.ints(rows, dtype=dtype), shard)
+    layer.quant_method.process_weights_after_loading(layer)
+    if card.arch.id == "gfx1151":
+        layer.weight.data = layers.maybe_pad_weight_avoid_cache_aliasing(layer.weight.data)
+        assert layer.weight.stride(0) > 1024
+    x = card.ints(n, 1024, dtype=dtype)
+    with launching(), vllm_rocm.trace() as calls:
+        got = layer(x)
+    assert calls == [vllm_rocm.select_kernel(card.arch.id, n, 32, 1024, dtype, bias=True)]
+    assert_exact(got, layers.default_unquantized_gemm(layer, x, layer.weight, layer.bias))
+    assert_exact(got, product(x, layer.weight, layer.bias))
+
+
+def test_by_default_vllm_keeps_the_shapes_that_it_has_a_right_kernel_for(card, start):
+    start()
+    shapes = (2, 16), (1, 4), (7, 16), (40, 16)
+    got = [routes(loaded(card, m, 64), card.ints(n, 64, dtype=torch.float16)) for n, m in shapes]
+    expected = {
+        "gfx1030": [["gemv_f16_rdna2"]] * 3,
+        "gfx1151": [[], ["LLMM1"], ["wvSplitKrc"]],
+        "gfx942": [[], [], ["wvSplitKrc"]],
+    }
+    assert got == [*expected[card.arch.id], ["torch"]]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"), [("VLLM_ROCM_USE_SKINNY_GEMM", "0"), ("VLLM_BATCH_INVARIANT", "1")], ids=["skinny", "batch"]
+)
+def test_vllms_switches_are_respected(card, start, monkeypatch, variable, value):
+    layer = loaded(card, 16, 64)
+    monkeypatch.setenv(variable, value)
+    before = torch._C._dispatch_dump("vllm::rocm_unquantized_gemm")
+    assert "took over nothing" in start("linear")[0]
+    assert torch._C._dispatch_dump("vllm::rocm_unquantized_gemm") == before
+    monkeypatch.delenv("VLLM_BATCH_INVARIANT", raising=False)  # Its kernel needs a GPU.
+    with _library.launches() as launches:
+        assert routes(layer, card.ints(7, 64, dtype=torch.float16)) == []
+    assert not launches
+
+
+def test_nothing_is_registered_for_cpu_tensors(start):
+    start("linear")
+    assert not torch._C._dispatch_has_kernel_for_dispatch_key("vllm::rocm_unquantized_gemm", "CPU")

@@ -1,0 +1,68 @@
+"""usage: .venv/bin/python -m tools.vllm_env [PYTEST ARGUMENT ...]
+
+Runs tests/vllm against the real vLLM. It pins other versions of transformers and compressed-tensors than the rest of
+the tests use, so it gets an environment of its own, which borrows the caller's torch and pytest, and this checkout.
+"""
+
+import re
+import subprocess
+import sys
+import sysconfig
+import venv
+from importlib import metadata
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+ENVIRONMENT = ROOT / "build/vllm-env"
+PYTHON = ENVIRONMENT / "bin/python"
+VLLM = "vllm==0.33.0"
+# PyPI's vLLM is the NVIDIA build. Its layers need none of these, and each would bring another torch or CUDA libraries.
+LEFT_OUT = re.compile(
+    r"torch|nvidia|cuda|nvtx|pynvvideocodec|flashinfer|tilelang|apache-tvm-ffi|fastsafetensors|instanttensor"
+    r"|quack-kernels|tokenspeed-mla|humming-kernels",
+    re.IGNORECASE,
+)
+
+
+def pip_install(*arguments: str) -> None:
+    if subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", *arguments], check=False).returncode:
+        sys.exit(f"Could not install {VLLM} into {ENVIRONMENT}; pip's message is above.")
+
+
+def borrowed_folders() -> list[str]:
+    torch_folder = metadata.distribution("torch").locate_file("")
+    return list(dict.fromkeys([str(ROOT), sysconfig.get_path("purelib"), str(torch_folder)]))
+
+
+def requirements(site: Path) -> list[str]:
+    (vllm,) = metadata.distributions(name="vllm", path=[str(site)])
+    return [line for line in vllm.requires or () if "extra ==" not in line and not LEFT_OUT.match(line)]
+
+
+def install() -> None:
+    torch = f"torch=={metadata.version('torch')}"
+    stamp, wanted = ENVIRONMENT / "installed", "\n".join([VLLM, torch, *borrowed_folders()])
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Installing {VLLM}. The first time takes a few minutes and about 4 GB.", flush=True)
+    venv.create(ENVIRONMENT, clear=True, symlinks=True, with_pip=True)
+    site = next(ENVIRONMENT.glob("lib/python*/site-packages"))
+    (site / "borrowed.pth").write_text("".join(f"{folder}\n" for folder in borrowed_folders()))
+    pip_install("--no-deps", "--ignore-installed", VLLM)
+    # Naming the borrowed torch makes pip stop, rather than fetch another, if a requirement disagrees with it.
+    pip_install("--no-warn-conflicts", torch, *requirements(site))
+    stamp.write_text(wanted)
+
+
+def main(arguments: list[str]) -> int:
+    if sys.version_info < (3, 11):
+        sys.exit(f"{VLLM} needs Python 3.11 or later.")
+    install()
+    # The tests skip themselves without vLLM, and here that must not pass for success.
+    if subprocess.run([PYTHON, "-c", "import vllm"], cwd=ROOT, check=False).returncode:
+        sys.exit(f"vLLM does not import. Delete {ENVIRONMENT} to install it afresh.")
+    return subprocess.run([PYTHON, "-m", "pytest", "-q", "tests/vllm", *arguments], cwd=ROOT, check=False).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
