@@ -69,7 +69,7 @@ def paged_attention(
     v_scale: Tensor | float | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Attention of packed queries `[tokens, heads, head size]` over a paged cache. docs/attention.md has the details."""
+    """Attention of packed queries `[tokens, heads, head size]` over a paged cache. See docs/attention.md."""
     if window is not None and window < 1:
         raise ValueError(f"paged_attention: window is {window}; it takes a positive count, or None")
     if softcap is not None and not 0 < softcap < math.inf:

@@ -19,6 +19,7 @@ class Plan:
     workspace_bytes: int
     k_tile: int
     vector: int
+    weights_a_round: int
     grid: tuple[int, int, int]
 
 class KernelDemand:

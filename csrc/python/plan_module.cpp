@@ -21,6 +21,7 @@ struct Plan : Geometry {
   std::string detail;
   int64_t workspace_bytes = 0;
   int k_tile = 0, vector = 0;  // For int4: the weights under one scale, and in one load.
+  int weights_a_round = 0;     // That one wave of a GEMM reads.
 };
 
 DType dtype_named(std::string_view name) {
@@ -45,7 +46,8 @@ std::vector<Plan> described_candidates(const Arch& arch, const GemmProblem& prob
     plans.push_back(
         {plan.geometry, gemm_kernel_name(tile, problem.dtype), c.code(),
          text("k_waves=", 1 << c.k_waves_log2, " teams=", 1 << c.teams_log2, " slices=", 1 << c.slices_log2),
-         plan.partial_floats * 4, k_tile_of(tile, arch), 8 * tile.words});
+         plan.partial_floats * 4, k_tile_of(tile, arch), 8 * tile.words,
+         tile.rows * round_length(tile, arch, problem.dtype)});
   }
   return plans;
 }
@@ -147,6 +149,7 @@ void bind_plans(py::module_& module) {
       .def_readonly("threads", &Plan::threads)
       .def_readonly("lds_bytes", &Plan::lds_bytes)
       .def_readonly("workspace_bytes", &Plan::workspace_bytes)
+      .def_readonly("weights_a_round", &Plan::weights_a_round)
       .def_readonly("k_tile", &Plan::k_tile)
       .def_readonly("vector", &Plan::vector)
       .def_property_readonly("grid",

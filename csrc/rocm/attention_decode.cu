@@ -7,6 +7,7 @@ namespace vllm_rocm {
 
 void launch_decode(const AttentionPlan& plan, AttentionArgs args, const Queue& queue) {
   args.short_tiles = Divisor::of(plan.short_tiles), args.slices = plan.decode->geometry.slices;
+  args.merge_team_log2 = plan.merge_team_log2;
   launch_attention_tile<decode_attention>(*plan.decode, args, queue);
   if (plan.merge) launch<merge_attention>(*plan.merge, args, queue);
 }

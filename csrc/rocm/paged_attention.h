@@ -19,11 +19,17 @@ struct Cache {
   const float* scale;  // Null unless the cache is fp8 and has one.
 };
 
+// A cache's block and slot strides in runs of 8 elements, which spares the copy loop two 64-bit multiplications a row.
+struct RunStrides {
+  uint32_t block, slot;
+};
+
 // Divides numbers up to 2^30 by a multiplication.
 struct Divisor {
   uint32_t value, multiplier, shift;
 
   static constexpr Divisor of(uint32_t value) {
+    if (value == 0) return {};
     const int shift = 30 + ceil_log2(value);
     return {value, static_cast<uint32_t>(ceil_div(int64_t{1} << shift, value)), static_cast<uint32_t>(shift)};
   }
@@ -36,11 +42,12 @@ struct AttentionArgs {
   const int *query_starts, *lengths, *table;
   int64_t table_stride;
   int sequences, tokens, most_keys;  // What the tensors can hold: device-side counts are clamped to these.
-  Divisor kv_heads, group, block_size, short_tiles;
-  uint32_t cache_blocks;
-  int short_queries, prefill_tiles, slices, k_buffers, head;
+  Divisor kv_heads, group, block_size, short_tiles, short_queries, q_heads;
+  uint32_t cache_blocks, short_rows;
+  int prefill_tiles, slices, k_buffers, head, head_log2, merge_team_log2;
   Heads q, out;
   Cache k, v;
+  RunStrides k_strides, v_strides;
   DType dtype, cache_dtype, sink_dtype;
   bool causal;
   int window;

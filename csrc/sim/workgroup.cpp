@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <atomic>
+#include <cmath>
 #include <cstdlib>
 #include <memory>
 #include <mutex>
@@ -260,18 +261,22 @@ uint32_t from_lane_xor(uint32_t value, int mask) {
   return mine.taken;
 }
 
-float sum_over_lanes(float value, int lanes) {
+float reduce_lanes(float value, int lanes, bool sums) {
   struct Offer {
     float value;
     int lanes;
-  } mine{value, lanes};
+    bool sums;
+  } mine{value, lanes, sums};
   rendezvous(
       [](void* const* offers, int wave) {
         const auto at = [&](int lane) -> Offer& { return *static_cast<Offer*>(offers[lane]); };
         const int run = at(0).lanes;
         // Pairwise, in the hardware's order.
         for (int distance = 1; distance < run; distance *= 2) {
-          for (int lane = 0; lane < wave; lane += 2 * distance) at(lane).value += at(lane + distance).value;
+          for (int lane = 0; lane < wave; lane += 2 * distance) {
+            const float a = at(lane).value, b = at(lane + distance).value;
+            at(lane).value = at(0).sums ? a + b : std::fmax(a, b);
+          }
         }
         for (int lane = 0; lane < wave; ++lane) at(lane).value = at(lane & -run).value;
       },

@@ -47,6 +47,6 @@ inline void require_aligned(const void* address, size_t alignment) {
 }
 
 uint32_t from_lane_xor(uint32_t value, int mask);
-float sum_over_lanes(float value, int lanes);
+float reduce_lanes(float value, int lanes, bool sums);  // Or takes the maximum.
 
 }  // namespace vllm_rocm::sim

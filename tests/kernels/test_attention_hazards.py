@@ -1,4 +1,4 @@
-"""Faults that users have met in other libraries' attention. With Q = 0, a row is the mean of the V rows that it sees."""
+"""Faults that users have met in other libraries' attention. With Q = 0, a row is the mean of the V rows it sees."""
 
 import itertools
 

@@ -1,12 +1,14 @@
 // Paged attention by online softmax: one loop for prefill and decode, with or without a matrix unit.
 //
 //   for each tile i of keys     copying              computing
-//     first half                V(i), K(i + 2)       scores of tile i + 1, and between them the softmax of tile i
+//     first half                V(i), K(i + 1)       the scores of tile i, and their softmax
 //     barrier
-//     second half               K(i + 2)             O += P(i) V(i)
+//     second half               K(i + 1)             O += P(i) V(i)
 //     barrier
 //
-// With one buffer for K, its copy starts in the second half. Scores are in base 2 throughout.
+// With one buffer for K, its copy starts in the second half. Where there are registers to look ahead, K and the scores
+// run a tile earlier, so that one tile's softmax can go between the next one's matrix instructions.
+// Logits are in base 2 throughout.
 #pragma once
 
 #include "kernels/attention_on_matrix.h"
@@ -21,7 +23,7 @@ class AttentionLoop {
   static constexpr AttentionFootprint kLds = attention_footprint(kShape, Head, Keys, 1);
   static constexpr int kThreads = kShape.waves() * G::kWave;
   static constexpr int kKOffset = kLds.k_offset, kVOffset = kLds.v_offset, kKBytes = kLds.k_buffer_bytes;
-  static constexpr bool kMayDouble = kShape.may_double;
+  static constexpr bool kMayDouble = kShape.may_double, kLooksAhead = kShape.looks_ahead;
 
   using Products = std::conditional_t<G::kMatrix == Matrix::kNone, VectorAttention<G, T, Head, Keys, Decode>,
                                       MatrixAttention<G, T, Head, Keys, Decode>>;
@@ -44,8 +46,8 @@ class AttentionLoop {
 
  private:
   DEVICE void visit_keys() {
-    Reader<typename Products::KLayout> k(args_, args_.k, work_.sequence, work_.kv_head, work_.keys);
-    Reader<typename Products::VLayout> v(args_, args_.v, work_.sequence, work_.kv_head, work_.keys);
+    Reader<typename Products::KLayout> k(args_, args_.k, args_.k_strides, work_.sequence, work_.kv_head, work_.keys);
+    Reader<typename Products::VLayout> v(args_, args_.v, args_.v_strides, work_.sequence, work_.kv_head, work_.keys);
     const bool doubled = kMayDouble && args_.k_buffers == 2;
     const int flip = doubled ? kKBytes : 0;
     char *const k_tiles = lds<char>() + kKOffset, *const v_tile = lds<char>() + kVOffset;
@@ -53,33 +55,47 @@ class AttentionLoop {
     const bool computes = G::kMatrix != Matrix::kNone || work_.first_row + Products::first_row() < work_.rows;
     const float scale = args_.scale * (args_.k.scale ? *args_.k.scale : 1.0f);
 
-    Scores scores = {};
-    k.begin(k_tiles);
-    products_.load_queries([&](int row) INLINE_LAMBDA { return work_.row_in(args_, args_.q, work_.first_row + row); });
-    finish_and_meet(k, k_tiles);
-    if (doubled) k.begin(k_tiles + flip);
-    if (computes) products_.score(k_tiles, scores);
-    if (!doubled) block_barrier(), k.begin(k_tiles);
-    finish_and_meet(k, k_tiles + flip);
-
-    int ready = flip;  // The buffer that holds K(i + 1).
-    NO_UNROLL
-    for (int first_key = work_.keys.begin; first_key < work_.keys.end; first_key += Keys, ready ^= flip) {
-      char* const k_after = k_tiles + (ready ^ flip);
+    const auto begin_copies = [&](char* k_tile) INLINE_LAMBDA {
       v.begin(v_tile), close_copies();
-      if (doubled) k.begin(k_after);
+      if (doubled) k.begin(k_tile);
       close_copies();
+    };
 
+    Scores scores = {};
+    int ready = 0;  // The buffer whose K is scored next.
+    k.begin(k_tiles), close_copies();
+    products_.load_queries([&](int row) INLINE_LAMBDA { return work_.row_in(args_, args_.q, work_.first_row + row); });
+    if constexpr (kLooksAhead) {
+      finish_and_meet(k, k_tiles);
+      if (doubled) k.begin(k_tiles + flip);
+      products_.score(k_tiles, scores);
+      if (!doubled) block_barrier(), k.begin(k_tiles);
+      finish_and_meet(k, k_tiles + (ready = flip));
+      begin_copies(k_tiles);
+    } else {
+      k.finish(k_tiles);
+      begin_copies(k_tiles + flip);
+      await_copies<2>();
+      block_barrier();
+    }
+
+    NO_UNROLL
+    for (int first_key = work_.keys.begin;;) {
+      char* const k_after = k_tiles + (ready ^ flip);
       Weights weights = {};
       float shrink[kRows] = {};
       if (computes) {
         Scores logits;
+        if constexpr (!kLooksAhead) products_.score(k_tiles + ready, scores);
         to_logits(logits, scores, scale, first_key);
-        keep_order();
-        products_.score(k_tiles + ready, scores);
-        softmax(logits, weights, shrink);
-        Products::overlap_softmax();
-        keep_order();
+        raise_maxima(logits, shrink);
+        const auto exponentiate_share = [&](int share, int shares)
+                                            INLINE_LAMBDA { exponentiate(logits, weights, share, shares); };
+        if constexpr (kLooksAhead) {
+          products_.score(k_tiles + ready, scores, exponentiate_share);
+        } else {
+          exponentiate_share(0, 1);
+        }
       }
       await_copies<1>(), v.finish(v_tile);
       block_barrier();
@@ -97,6 +113,9 @@ class AttentionLoop {
         products_.accumulate(weights, v_tile);
       }
       finish_and_meet(k, k_after);
+      if ((first_key += Keys) >= work_.keys.end) break;
+      begin_copies(k_tiles + ready);
+      ready ^= flip;
     }
   }
 
@@ -116,32 +135,41 @@ class AttentionLoop {
       each_score([&](int r, int c) INLINE_LAMBDA { logits[r][c] = scores[r][c] * (scale * kLog2E); });
     }
     if (first_key >= work_.seen_by_all.begin && first_key + Keys <= work_.seen_by_all.end) return;
-    each_score([&](int r, int c) INLINE_LAMBDA {
-      const KeyRange seen = work_.seen_by(args_, work_.first_row + Products::row(r));
-      const int key = first_key + Products::key(c);
-      logits[r][c] = key >= seen.begin && key < seen.end ? logits[r][c] : kMinusInfinity;
-    });
+    UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      // Worked out afresh: few tiles need it, and kept across the loop it would take a register for every score.
+      const KeyRange seen = work_.seen_by(args_, work_.first_row + computed_here(Products::row(r)));
+      const uint32_t first = first_key + Products::key(0) - seen.begin, count = seen.end - seen.begin;
+      UNROLL
+      for (int c = 0; c < kScores; ++c) {
+        if (first + (Products::key(c) - Products::key(0)) >= count) logits[r][c] = kMinusInfinity;
+      }
+    }
+  }
+
+  // A row may have seen no key yet.
+  DEVICE float base(int r) const { return most_[r] == kMinusInfinity ? 0.0f : most_[r]; }
+
+  DEVICE void raise_maxima(const Scores& logits, float (&shrink)[kRows]) {
+    UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      const float before = most_[r];
+      UNROLL
+      for (const float logit : logits[r]) most_[r] = maximum(most_[r], logit);
+      most_[r] = Products::row_max(most_[r]);
+      shrink[r] = computed_here(power_of_two(before - base(r)));
+      denominator_[r] *= shrink[r];
+    }
   }
 
   // Each lane keeps its own share of a denominator until the end.
-  DEVICE void softmax(const Scores& logits, Weights& weights, float (&shrink)[kRows]) {
-    UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      float most = most_[r];
-      UNROLL
-      for (const float logit : logits[r]) most = maximum(most, logit);
-      most = Products::row_max(most);
-      const float base = most == kMinusInfinity ? 0.0f : most;  // A row may have seen no key yet.
-      shrink[r] = power_of_two(most_[r] - base);
-      most_[r] = most;
-      denominator_[r] *= shrink[r];
-      UNROLL
-      for (int c = 0; c < kScores; c += 2) {
-        const float a = power_of_two(logits[r][c] - base), b = power_of_two(logits[r][c + 1] - base);
-        denominator_[r] += a + b;
-        weights[r][c / 2] = computed_here(narrow_pair<T>(a, b));
-      }
-    }
+  DEVICE void exponentiate(const Scores& logits, Weights& weights, int share, int shares) {
+    each_score([&](int r, int c) INLINE_LAMBDA {
+      if (c % 2 || (r * kScores + c) * shares / (kRows * kScores) != share) return;
+      const float a = power_of_two(logits[r][c] - base(r)), b = power_of_two(logits[r][c + 1] - base(r));
+      denominator_[r] += a + b;
+      weights[r][c / 2] = computed_here(narrow_pair<T>(a, b));
+    });
   }
 
   DEVICE void store_rows(int slice) {
@@ -151,7 +179,9 @@ class AttentionLoop {
       const int row = work_.first_row + Products::row(r), head = work_.head_of(args_, row);
       if (row >= work_.rows) continue;
       if (Decode && args_.slices > 1) {
-        const Partials partials = Partials::of(args_, work_.sequence, work_.query_of(args_, row), head);
+        const Partials partials = Partials::of(
+            args_,
+            (work_.sequence * args_.short_queries.value + work_.query_of(args_, row)) * args_.q_heads.value + head);
         products_.each_output(r, [&](int d, float a, float b) INLINE_LAMBDA {
           store(partials.sums + slice * Head + d, bit_cast<Words<2>>(Float2{a, b}));
           if (d == 0) store(partials.statistics + 2 * slice, bit_cast<Words<2>>(Float2{most_[r], denominator}));

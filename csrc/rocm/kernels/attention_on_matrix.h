@@ -18,7 +18,10 @@ class MatrixAttention {
   static constexpr int kVPitch = attention_footprint(kShape, Head, Keys, 1).v_pitch;
   static constexpr int kRowTiles = kShape.wave_rows / 16, kKeyTiles = Keys / 16, kSteps = Head / 32;
   static constexpr int kValueWaves = kShape.value_waves, kValueGroups = Head / 64 / kValueWaves;
-  static constexpr bool kQInLds = kShape.q_in_lds;
+  static constexpr int kParkedSteps = kShape.parked / 32;
+
+  // Left to itself, the compiler would read a whole tile of LDS ahead, and spill.
+  static constexpr bool kFewRegisters = G::kWave == 32;
 
  public:
   static constexpr int kRows = kRowTiles * Tile::kRows;    // In one lane.
@@ -47,26 +50,32 @@ class MatrixAttention {
       UNROLL
       for (int step = 0; step < kSteps; ++step) {
         const Operand q = operand([&](int r) INLINE_LAMBDA { return rows[r] + 64 * step; });
-        if constexpr (kQInLds) {
+        if (step < kParkedSteps) {
           Chain::park(parked(i, step), q);  // Waves that share these rows write the same bytes.
         } else {
-          q_[i][step] = q;
+          q_[i][step - kParkedSteps] = q;
         }
       }
     }
   }
 
   DEVICE void score(const char* k_tile, float (&scores)[kRows][kScores]) const {
+    score(k_tile, scores, [](int, int) INLINE_LAMBDA {});
+  }
+
+  // Calls between(share, shares) for each share in turn, spread over the matrix instructions, which run beside it.
+  template <class Between>
+  DEVICE void score(const char* k_tile, float (&scores)[kRows][kScores], Between between) const {
     Acc acc[kRowTiles][kKeyTiles] = {};
     UNROLL
     for (int step = 0; step < kSteps; ++step) {
       Operand q[kRowTiles];
       UNROLL
       for (int i = 0; i < kRowTiles; ++i) {
-        if constexpr (kQInLds) {
+        if (step < kParkedSteps) {
           q[i] = Chain::unpark(parked(i, step));
         } else {
-          q[i] = q_[i][step];
+          q[i] = q_[i][step - kParkedSteps];
         }
       }
       UNROLL
@@ -75,7 +84,10 @@ class MatrixAttention {
             operand([&](int r) INLINE_LAMBDA { return k_tile + KLayout::at(16 * j + Tile::row(r), 4 * step); });
         UNROLL
         for (int i = 0; i < kRowTiles; ++i) Tile::template multiply_add<T>(acc[i][j], q[i], k);
+        between(step * kKeyTiles + j, kSteps * kKeyTiles);
+        keep_arithmetic_order();
       }
+      if constexpr (kFewRegisters) keep_order();
     }
     UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -83,12 +95,6 @@ class MatrixAttention {
       for (int c = 0; c < kScores; ++c)
         scores[r][c] = acc[r / Tile::kRows][c / Tile::kCols].at[r % Tile::kRows][c % Tile::kCols];
     }
-  }
-
-  // Asks for the softmax of one tile to be scheduled between the matrix instructions of the next one's scores.
-  static DEVICE void overlap_softmax() {
-    constexpr int kProducts = kRowTiles * kKeyTiles * kSteps;
-    Tile::template interleave<kProducts, 12 * kRows * kScores / kProducts + 1>();
   }
 
   DEVICE void rescale(int r, float factor) {
@@ -100,7 +106,7 @@ class MatrixAttention {
   }
 
   DEVICE void accumulate(const uint32_t (&weights)[kRows][kScores / 2], const char* v_tile) {
-    constexpr int kHalves = smaller(kKeyTiles, 2);
+    constexpr int kHalves = Chain::kMirrored ? 1 : smaller(kKeyTiles, 2);
     UNROLL
     for (int j = 0; j < kKeyTiles; j += kHalves) {
       Operand p[kRowTiles] = {};
@@ -122,6 +128,7 @@ class MatrixAttention {
           for (int i = 0; i < kRowTiles; ++i)
             Tile::template multiply_add<T, 16, kHalves>(out_[i][4 * group + t], p[i], v[t]);
         }
+        if constexpr (kFewRegisters) keep_order();
       }
     }
   }
@@ -138,7 +145,9 @@ class MatrixAttention {
 
  private:
   static DEVICE int first_value() { return wave_index<G>() % kValueWaves * 64 * kValueGroups; }
-  static DEVICE char* parked(int i, int step) { return lds<char>() + ((first_row() / 16 + i) * kSteps + step) * 1024; }
+  static DEVICE char* parked(int i, int step) {
+    return lds<char>() + ((first_row() / 16 + i) * kParkedSteps + step) * 1024;
+  }
 
   // From the 32 elements at start(r) in each of the lane's rows.
   template <class Start>
@@ -153,7 +162,7 @@ class MatrixAttention {
     return out;
   }
 
-  Operand q_[kRowTiles][kQInLds ? 1 : kSteps];
+  Operand q_[kRowTiles][larger(1, kSteps - kParkedSteps)];
   Acc out_[kRowTiles][4 * kValueGroups] = {};
 };
 

@@ -15,6 +15,9 @@ class VectorAttention {
   static constexpr int kLanes = kVectorRowLanes, kRowBytes = 2 * Head, kRuns = Head / 8 / kLanes;
   static constexpr int kWaveRows = attention_shape(G::kMatrix, G::kWave, Head, Decode).wave_rows;
 
+  // bf16 must be widened, which at the largest head leaves registers for half a run at a time.
+  static constexpr int kReadWords = std::is_same_v<T, bf16> && Head == 256 ? 2 : 4;
+
  public:
   static constexpr int kRows = kWaveRows * kLanes / G::kWave;  // In one lane.
   static constexpr int kScores = Keys / kLanes;                // Of each of those rows.
@@ -31,11 +34,7 @@ class VectorAttention {
   static DEVICE int row(int r) { return static_cast<unsigned>(thread_index()) / kLanes * kRows + r; }
   static DEVICE int key(int c) { return kLanes * c + member(); }
   static DEVICE float row_sum(float value) { return sum_over_lanes<G, kLanes>(value); }
-  static DEVICE float row_max(float value) {
-    value = maximum(value, from_lane_xor<G, 1>(value));
-    value = maximum(value, from_lane_xor<G, 2>(value));
-    return maximum(value, from_lane_xor<G, 7>(value));
-  }
+  static DEVICE float row_max(float value) { return max_over_lanes<G, kLanes>(value); }
 
   // A barrier comes before the first score.
   template <class RowAddress>
@@ -55,20 +54,22 @@ class VectorAttention {
     NO_UNROLL
     for (int run = 0; run < kLanes; ++run) {
       UNROLL
-      for (int i = 0; i < kRuns; ++i) {
-        Bytes16 q[kRows], k[kScores];
+      for (int i = 0; i < kRuns * 4 / kReadWords; ++i) {
+        const int offset = 16 * kLanes * (i * kReadWords / 4) + 4 * (i * kReadWords % 4);
+        Words<kReadWords> q[kRows], k[kScores];
         UNROLL
-        for (int r = 0; r < kRows; ++r) q[r] = load<Bytes16>(query(r) + 16 * (run + kLanes * i));
+        for (int r = 0; r < kRows; ++r) q[r] = load<Words<kReadWords>>(query(r) + 16 * run + offset);
         UNROLL
         for (int c = 0; c < kScores; ++c)
-          k[c] = load<Bytes16>(k_tile + KLayout::at(member(), run) + kLanes * (c * kRowBytes + 16 * i));
+          k[c] = load<Words<kReadWords>>(k_tile + KLayout::at(member(), run) + kLanes * c * kRowBytes + offset);
         add_products<T>(scores, k, q);
+        UNROLL
+        for (int j = 0; j < kRows * kScores; ++j)
+          scores[j / kScores][j % kScores] = computed_here(scores[j / kScores][j % kScores]);
         keep_order();
       }
     }
   }
-
-  static DEVICE void overlap_softmax() {}
 
   DEVICE void rescale(int r, float factor) {
     UNROLL
@@ -89,10 +90,10 @@ class VectorAttention {
           UNROLL
           for (int r = 0; r < kRows; ++r) {
             float& sum = out_[r][8 * run + e];
-            sum = dot2_across<T>(weights[r][pair], a.word[e / 2], b.word[e / 2], e % 2, sum);
+            sum = computed_here(dot2_across<T>(weights[r][pair], a.word[e / 2], b.word[e / 2], e % 2, sum));
           }
         }
-        if (i % 2) keep_order();
+        keep_order();
       }
       // A Gray code over the exchanges that DPP has: 1, 2, 1, 7, 1, 2, 1.
       if (turn % 2 == 0) {

@@ -14,6 +14,8 @@ inline constexpr float kMinusInfinity = -__builtin_huge_valf();
 struct Queries {
   int first_token, count;
 
+  DEVICE bool are_short(const AttentionArgs& args) const { return count <= static_cast<int>(args.short_queries.value); }
+
   static DEVICE int start(const AttentionArgs& args, int sequence) {
     return smaller(larger(args.query_starts[sequence], 0), args.tokens);
   }
@@ -60,7 +62,7 @@ struct AttentionWork {
     queries = Queries::of(args, sequence);
     length = smaller(larger(args.lengths[sequence], 0), args.most_keys);
     rows = queries.count * group;
-    if (first_row < 0 || first_row >= rows || (queries.count <= args.short_queries) != Decode) return false;
+    if (first_row < 0 || first_row >= rows || queries.are_short(args) != Decode) return false;
 
     const KeyRange first = seen_by(args, first_row), last = seen_by(args, first_row + BlockRows - 1);
     keys = {first.begin, last.end}, seen_by_all = {last.begin, first.end};
@@ -94,10 +96,9 @@ struct Partials {
   float* sums;
   float* statistics;
 
-  static DEVICE Partials of(const AttentionArgs& args, int sequence, int query, int head) {
-    const int heads = args.kv_heads.value * args.group.value;
-    const int64_t at = ((int64_t{sequence} * args.short_queries + query) * heads + head) * args.slices;
-    const int64_t all = int64_t{args.sequences} * args.short_queries * heads * args.slices;
+  // Rows are numbered by sequence, then query, then head.
+  static DEVICE Partials of(const AttentionArgs& args, uint32_t row) {
+    const int64_t at = int64_t{row} * args.slices, all = int64_t{args.short_rows} * args.slices;
     return {args.partials + at * args.head, args.partials + all * args.head + 2 * at};
   }
 };

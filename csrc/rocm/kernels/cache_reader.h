@@ -12,28 +12,35 @@ namespace vllm_rocm {
 template <class T, class Stored, int Head, int Keys, int Threads, class Layout>
 class CacheReader {
  public:
-  DEVICE CacheReader(const AttentionArgs& args, const Cache& cache, int sequence, int kv_head, KeyRange keys)
+  DEVICE CacheReader(const AttentionArgs& args, const Cache& cache, const RunStrides& strides, int sequence,
+                     int kv_head, KeyRange keys)
       : args_(args),
-        cache_(cache),
-        table_(args.table + sequence * args.table_stride),
-        head_(cache.data + kv_head * cache.head_stride),
-        next_(keys.begin),
+        strides_(strides),
+        table_(settled(reinterpret_cast<const char*>(args.table + sequence * args.table_stride), true)),
+        first_run_(settled(cache.data + kv_head * cache.head_stride + run(0) * kRunBytes, true)),
+        next_(keys.begin + row(0)),
         end_(keys.end) {
     look_up();
   }
 
   // Starts on the next tile. Keys past the range become zeros, since their slots may hold NaN.
   DEVICE void begin(char* tile) {
+    const char* rows[kPasses];
     wanted_ = 0;
     UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      const uint32_t key = next_ + row(pass);
+      const uint32_t key = next_ + pass * kPassRows;
       const bool wanted = key < end_ && blocks_[pass] < args_.cache_blocks;
-      wanted_ |= wanted << pass;
-      const uint32_t block = wanted ? blocks_[pass] : 0,
+      const uint64_t block = wanted ? blocks_[pass] : 0,
                      slot = key - args_.block_size.into(key) * args_.block_size.value;
-      const char* from =
-          head_ + block * cache_.block_stride + (wanted ? slot : 0) * cache_.slot_stride + run(0) * kRunBytes;
+      wanted_ |= wanted << pass, rows[pass] = first_run_ + (block * strides_.block + slot * strides_.slot) * kRunBytes;
+    }
+    next_ += Keys;
+    look_up();  // Before the copies, or it would queue behind them.
+    UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const char* from = rows[pass];
+      const bool wanted = wanted_ >> pass & 1;
       UNROLL
       for (int i = 0; i < kRuns; ++i) {
         if (!has_work()) continue;
@@ -44,8 +51,6 @@ class CacheReader {
         }
       }
     }
-    next_ += Keys;
-    look_up();
   }
 
   DEVICE void finish(char* tile) const {
@@ -74,25 +79,26 @@ class CacheReader {
 
   // Eight lanes cover a cache line, and the fewer rows a thread touches, the fewer addresses it works out.
   static constexpr int kLanes = smaller(larger(8, Threads / Keys), Head / 8);
-  static constexpr int kPasses = larger(1, Keys* kLanes / Threads), kRuns = Head / 8 / kLanes;
+  static constexpr int kPasses = larger(1, Keys* kLanes / Threads), kRuns = Head / 8 / kLanes,
+                       kPassRows = Threads / kLanes;
 
   static DEVICE bool has_work() { return Threads <= Keys * kLanes || thread_index() < Keys * kLanes; }
-  static DEVICE int row(int pass) { return static_cast<unsigned>(thread_index()) / kLanes + pass * (Threads / kLanes); }
+  static DEVICE int row(int pass) { return static_cast<unsigned>(thread_index()) / kLanes + pass * kPassRows; }
   static DEVICE int run(int i) { return static_cast<unsigned>(thread_index()) % kLanes + i * kLanes; }
 
   // A tile ahead, so that the copy does not wait for the table.
   DEVICE void look_up() {
     UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      blocks_[pass] = table_[args_.block_size.into(smaller<uint32_t>(next_ + row(pass), end_ - 1))];
+      const uint32_t key = smaller<uint32_t>(next_ + pass * kPassRows, end_ - 1);
+      blocks_[pass] = load<uint32_t>(table_ + size_t{args_.block_size.into(key)} * 4);
     }
   }
 
   const AttentionArgs& args_;
-  const Cache& cache_;
-  const int* table_;
-  const char* head_;
-  uint32_t next_, end_;
+  const RunStrides& strides_;
+  const char *table_, *first_run_;
+  uint32_t next_, end_;       // This thread's first key in the next tile, and the end of the range.
   uint32_t blocks_[kPasses];  // Unsigned, so that a negative entry is outside the cache too.
   uint32_t wanted_;
   std::conditional_t<kConverts, Words<2>, LdsCopy> held_[kPasses][kRuns];

@@ -15,10 +15,10 @@
 namespace vllm_rocm {
 
 // Word by word, so that where elements must be widened first, only a few wide values are live at once.
-template <class T, int Tokens, int TileRows>
-DEVICE void add_products(float (&sums)[Tokens][TileRows], const Bytes16 (&w)[TileRows], const Bytes16 (&x)[Tokens]) {
+template <class T, int Tokens, int TileRows, int N>
+DEVICE void add_products(float (&sums)[Tokens][TileRows], const Words<N> (&w)[TileRows], const Words<N> (&x)[Tokens]) {
   UNROLL
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < N; ++i) {
     UNROLL
     for (int t = 0; t < Tokens; ++t) {
       UNROLL

@@ -1,7 +1,9 @@
-// Joins the slices of one decoded row. A thread takes four dimensions of every few slices, and the rest meet in LDS.
+// Joins the slices of the decoded rows. A team of neighbouring lanes shares out the slices of eight dimensions of a
+// row.
 #pragma once
 
 #include "kernels/attention_work.h"
+#include "kernels/elements.h"
 #include "platform/wave.h"
 
 namespace vllm_rocm {
@@ -11,64 +13,55 @@ struct merge_attention {
   static constexpr int kMaxThreads = kMergeThreads;
   static constexpr bool kUsesMatrix = false;
 
-  static constexpr int kDepth = 8;  // Slices in flight.
-
-  struct Share {
-    float most = kMinusInfinity, denominator = 0.0f, sums[4] = {};
-
-    DEVICE void add(const Share& other) {
-      const float both = maximum(most, other.most), base = both == kMinusInfinity ? 0.0f : both;
-      const float mine = power_of_two(most - base), theirs = power_of_two(other.most - base);
-      most = both, denominator = denominator * mine + other.denominator * theirs;
-      UNROLL
-      for (int i = 0; i < 4; ++i) sums[i] = sums[i] * mine + other.sums[i] * theirs;
-    }
-  };
-  static_assert(sizeof(Share) * kMergeThreads == kMergeLdsBytes);
-
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
-    const uint32_t heads = args.kv_heads.value * args.group.value, slot = block.index / heads;
-    const int head = block.index - slot * heads, sequence = slot / args.short_queries,
-              query = slot - sequence * args.short_queries;
+    const int team = 1 << args.merge_team_log2, member = thread_index() & (team - 1);
+    const uint32_t element =
+        8 * (block.index * (kMergeThreads >> args.merge_team_log2) + (thread_index() >> args.merge_team_log2));
+    const uint32_t dimension = element & (args.head - 1), wanted_row = element >> args.head_log2;
+    const uint32_t row = smaller(wanted_row, args.short_rows - 1), slot = args.q_heads.into(row);
+    const int head = row - slot * args.q_heads.value, sequence = args.short_queries.into(slot);
+    const int query = slot - sequence * args.short_queries.value;
     const Queries queries = Queries::of(args, sequence);
-    if (query >= queries.count || queries.count > args.short_queries) return;
 
-    const Partials partials = Partials::of(args, sequence, query, head);
-    const int lanes = args.head / 4, teams = kMergeThreads / lanes, lane = thread_index() & (lanes - 1);
-    Share share;
-    NO_UNROLL
-    for (int first = thread_index() / lanes; first < args.slices; first += kDepth * teams) {
-      Words<2> statistics[kDepth];
-      Bytes16 sums[kDepth];
-      UNROLL
-      for (int d = 0; d < kDepth; ++d) {
-        const int slice = smaller(first + d * teams, args.slices - 1);
-        statistics[d] = load<Words<2>>(partials.statistics + 2 * slice);
-        sums[d] = load<Bytes16>(partials.sums + slice * args.head + 4 * lane);
-      }
-      UNROLL
-      for (int d = 0; d < kDepth; ++d) {
-        const uint32_t *s = statistics[d].word, *w = sums[d].word;
-        if (first + d * teams < args.slices) share.add(bit_cast<Share>(Packed{{s[0], s[1], w[0], w[1], w[2], w[3]}}));
-      }
+    // The partials of a row that is not decode's were never written. They are read all the same, and dropped, so that
+    // these loads need not wait for the one above.
+    const Partials partials = Partials::of(args, row);
+    Float2 statistics[kMergeDepth];
+    Elements<float, 8> sums[kMergeDepth] = {};
+    UNROLL
+    for (int d = 0; d < kMergeDepth; ++d) {
+      const int slice = member + d * team;
+      statistics[d] = {kMinusInfinity, 0.0f};
+      if (slice >= args.slices) continue;
+      statistics[d] = bit_cast<Float2>(load<Words<2>>(partials.statistics + 2 * slice));
+      sums[d] = Elements<float, 8>::read(reinterpret_cast<const char*>(partials.sums), slice * args.head + dimension);
     }
-    Share* shares = lds<Share>();
-    shares[thread_index()] = share;
-    block_barrier();
-    if (thread_index() >= lanes) return;
-    for (int team = 1; team < smaller(teams, args.slices); ++team) share.add(shares[team * lanes + lane]);
 
-    const float factor = output_factor(args, head, share.most, share.denominator);
+    float most = kMinusInfinity, denominator = 0.0f, total[8] = {};
+    UNROLL
+    for (const Float2& one : statistics) most = maximum(most, one.low);
+    most = max_over_lanes<G, kMergeMostLanes>(most, team);
+    UNROLL
+    for (int d = 0; d < kMergeDepth; ++d) {
+      const float weight = statistics[d].low == kMinusInfinity ? 0.0f : power_of_two(statistics[d].low - most);
+      denominator += weight * statistics[d].high;
+      UNROLL
+      for (int i = 0; i < 8; ++i) total[i] += weight * sums[d][i];
+    }
+    denominator = sum_over_lanes<G, kMergeMostLanes>(denominator, team);
+    UNROLL
+    for (float& sum : total) sum = sum_over_lanes<G, kMergeMostLanes>(sum, team);
+    if (member > 0 || wanted_row != row || query >= queries.count || !queries.are_short(args)) return;
+
+    const float factor = output_factor(args, head, most, denominator);
     char* out = args.out.data + (queries.first_token + query) * args.out.token_stride + head * args.out.head_stride;
     UNROLL
-    for (int i = 0; i < 4; ++i) store(out + 8 * lane + 2 * i, narrow_half(share.sums[i] * factor, args.dtype));
+    for (int i = 0; i < 8; i += 2) {
+      const float a = total[i] * factor, b = total[i + 1] * factor;
+      store(out + 2 * (dimension + i), args.dtype == DType::kF16 ? narrow_pair<f16>(a, b) : narrow_pair<bf16>(a, b));
+    }
   }
-
- private:
-  struct Packed {
-    uint32_t word[6];
-  };
 };
 
 }  // namespace vllm_rocm

@@ -20,6 +20,16 @@ Cache cache_of(const Argument& cache, const char* data, const char* scale_name, 
           bytes == 1 ? checked : nullptr};
 }
 
+RunStrides run_strides_of(const Argument& cache) {
+  cache.require_row_alignment(8 * cache.element_bytes());
+  const auto in_runs = [&](int dim) {
+    const int64_t runs = cache.size(dim) > 1 ? cache.stride(dim) / 8 : 0;
+    if (runs > UINT32_MAX) cache.reject("has a stride of ", cache.stride(dim), "; it takes strides below 2^35");
+    return static_cast<uint32_t>(runs);
+  };
+  return {in_runs(0), in_runs(1)};
+}
+
 // `tokens` is [tokens, heads, head size]. Returns the caches' dtype.
 DType check_caches(const Argument& tokens, DType dtype, const Argument& k_cache, const Argument& v_cache) {
   for (const Argument* cache : {&k_cache, &v_cache}) {
@@ -71,8 +81,7 @@ void paged_flash_attention(const Tensor& out_tensor, const Tensor& q_tensor, con
   }
   q.require_row_alignment(16);
   args.cache_dtype = check_caches(q, args.dtype, k, v);
-  k.require_row_alignment(8 * k.element_bytes());
-  v.require_row_alignment(8 * v.element_bytes());
+  args.k_strides = run_strides_of(k), args.v_strides = run_strides_of(v);
   const int64_t kv_heads = k.size(2), block_size = k.size(1);
   if (q_heads == 0 || q_heads % kv_heads)
     q.reject("has ", q_heads, " heads; it takes a multiple of the caches' ", kv_heads);
@@ -132,7 +141,8 @@ void paged_flash_attention(const Tensor& out_tensor, const Tensor& q_tensor, con
   args.kv_heads = Divisor::of(problem.kv_heads), args.group = Divisor::of(problem.q_heads / problem.kv_heads);
   args.block_size = Divisor::of(static_cast<uint32_t>(block_size)),
   args.cache_blocks = static_cast<uint32_t>(k.size(0));
-  args.short_queries = plan.short_queries;
+  args.short_queries = Divisor::of(plan.short_queries), args.q_heads = Divisor::of(problem.q_heads);
+  args.short_rows = problem.sequences * plan.short_queries * problem.q_heads, args.head_log2 = floor_log2(head);
   args.q = heads_of(q, q.data()), args.out = heads_of(out, out.mutable_data());
   args.scale = static_cast<float>(scale), args.softcap = static_cast<float>(softcap);
   if (plan.prefill) launch_prefill(*plan.prefill, args, queue);

@@ -1,25 +1,19 @@
 #include "plan/attention.h"
-#include <cstdlib>
 
 namespace vllm_rocm {
 namespace {
 
-int knob(const char* name, int fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : fallback;
-}
-
 // Up to this many rows, as in speculative decoding, a sequence gains more from sliced keys than from a tall tile.
 constexpr int kMostDecodeRows = 64;
-constexpr int kMostSlices = 255;  // Times any count of tiles, this fits in 32 bits.
+constexpr int kMostSlices = kMergeMostLanes * kMergeDepth;
 
 int threads_of(const AttentionTile& tile, const Arch& arch) { return tile.shape.waves() * arch.wave; }
 
-// Enough to fill the card once. Each costs a round trip of partial results, so a slice gets at least two tiles.
-int slices_for(const Arch& arch, const AttentionTile& tile, int64_t blocks, int64_t keys) {
-  const int64_t resident =
-      int64_t{arch.compute_units} * std::min(arch.lds_bytes / (tile.footprint.bytes + kKiB), 8) * knob("AS", 4) / 4;
-  const int64_t fills = std::max<int64_t>(resident, arch.compute_units) / blocks;
+// Enough workgroups to keep 64 KiB in flight on every unit, all resident at once. A slice costs a round trip of partial
+// results, so it gets at least two tiles.
+int slices_for(const Arch& arch, const AttentionTile& tile, int head, int64_t blocks, int64_t keys) {
+  const int per_unit = std::min(64 * kKiB / (4 * tile.keys * head), arch.lds_bytes / tile.footprint.bytes);
+  const int64_t fills = int64_t{arch.compute_units} * per_unit / blocks;
   return static_cast<int>(std::clamp<int64_t>(std::min(fills, keys / (2 * tile.keys)), 1, kMostSlices));
 }
 
@@ -33,7 +27,7 @@ std::vector<AttentionTile> attention_ladder(const Arch& arch, int head, bool dec
   std::vector<AttentionTile> ladder;
   for (const int keys : kKeyTiles) {
     if (!attention_tile_exists(arch.matrix, arch.wave, head, decode, keys)) continue;
-    for (int buffers = shape.may_double && knob("AB", 2) == 2 ? 2 : 1; buffers > 0; --buffers) {
+    for (int buffers = shape.may_double ? 2 : 1; buffers > 0; --buffers) {
       ladder.push_back({shape, keys, buffers, attention_footprint(shape, head, keys, buffers)});
     }
   }
@@ -73,11 +67,12 @@ AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_
   if (!all_long) {
     plan.short_tiles = static_cast<int>(ceil_div(int64_t{plan.short_queries} * group, decode.shape.rows()));
     const int64_t blocks = int64_t{p.sequences} * plan.short_tiles * p.kv_heads;
-    const int slices = slices_for(arch, decode, blocks, p.most_keys);
+    const int slices = slices_for(arch, decode, p.head, blocks, p.most_keys);
     plan.decode = {decode, {blocks, slices, threads_of(decode, arch), decode.footprint.bytes}};
     if (slices > 1) {
       const int64_t rows = int64_t{p.sequences} * plan.short_queries * p.q_heads;
-      plan.merge = {rows, 1, kMergeThreads, kMergeLdsBytes};
+      plan.merge_team_log2 = ceil_log2(ceil_div(slices, kMergeDepth));
+      plan.merge = {ceil_div(rows * p.head / 8, kMergeThreads >> plan.merge_team_log2), 1, kMergeThreads, 0};
       plan.partial_floats = rows * slices * (p.head + 2);
     }
   }
@@ -90,7 +85,7 @@ std::string attention_kernel_name(bool decode, DType dtype, bool fp8_cache, int 
 }
 
 std::vector<KernelDemand> attention_demands(const Arch& arch) {
-  std::vector<KernelDemand> demands{{"merge_attention", kMergeThreads, kMergeLdsBytes}};
+  std::vector<KernelDemand> demands{{"merge_attention", kMergeThreads, 0}};
   for (const DType dtype : {DType::kF16, DType::kBf16}) {
     for (const bool fp8_cache : {false, true}) {
       for (const int width : {1, 8}) {

@@ -13,8 +13,9 @@
 
 namespace vllm_rocm {
 
-inline constexpr int kMergeThreads = 256;
-inline constexpr int kMergeLdsBytes = kMergeThreads * 24;  // A thread's four sums, its maximum and its denominator.
+inline constexpr int kMergeThreads = 128;
+inline constexpr int kMergeMostLanes = 32;  // That share a row's slices.
+inline constexpr int kMergeDepth = 5;       // The most slices that one of them takes.
 inline constexpr int kWriteCacheThreads = 128;
 
 // One step of the ladder.
@@ -49,6 +50,7 @@ struct AttentionPlan {
   int short_tiles;    // The tiles of rows that those queries make.
   std::optional<AttentionLaunch> prefill, decode;
   std::optional<Geometry> merge;
+  int merge_team_log2;
   int64_t partial_floats;
 };
 

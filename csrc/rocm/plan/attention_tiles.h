@@ -16,44 +16,35 @@ inline constexpr int kVectorRowLanes = 8;
 
 // A row is one query head of one token, so the heads of a KV head share every tile of the cache.
 struct AttentionShape {
-  int row_waves;     // Waves with rows of their own.
-  int wave_rows;     // Rows in each.
-  int value_waves;   // Waves that share those rows, and split the head's dimensions in the second product.
-  int most_keys;     // The largest key tile whose scores fit in registers.
-  bool q_in_lds;     // Otherwise in registers.
-  bool may_double;   // Whether there are registers for two tiles on their way to LDS at once.
-  int k_pad, v_pad;  // Bytes after each row in LDS, so that operand reads don't collide in banks.
+  int row_waves;             // Waves with rows of their own.
+  int wave_rows;             // Rows in each.
+  int value_waves;           // Waves that share those rows, and split the head's dimensions in the second product.
+  int most_keys;             // The largest key tile whose scores fit in registers.
+  int parked;                // How many of Q's dimensions wait in LDS. The rest stay in registers.
+  bool may_double;           // Whether there are registers for two tiles on their way to LDS at once.
+  int k_pad, v_pad;          // Bytes after each row in LDS, so that operand reads don't collide in banks.
+  bool looks_ahead = false;  // Whether there are registers for the scores of two tiles.
 
   constexpr int rows() const { return row_waves * wave_rows; }
   constexpr int waves() const { return row_waves * value_waves; }
 };
 
-#ifndef TUNE256
-#define TUNE256 8, 16, 1, 64, true
-#define TUNE128 4, 32, 1, 32, true
-#define TUNED256 32
-#define TUNED128 64
-#endif
-
+// RDNA has 256 registers a lane, and at a head of 256 the output alone takes half of them.
 constexpr AttentionShape attention_shape(Matrix matrix, int wave, int head, bool decode) {
+  const bool large = head == 256;
   if (matrix == Matrix::kNone) {  // K is swizzled, not padded: at a head of 256 the tiles fill LDS exactly.
-    return {4, decode ? wave / kVectorRowLanes : 16, 1, 32, true, head < 256, 0, 0};
+    return {4, decode ? wave / kVectorRowLanes : 16, 1, 32, head, !large, 0, 0};
   }
-  const bool cdna = wave == 64, nvidia = matrix == Matrix::kMmaSync;
+  const bool cdna = wave == 64, nvidia = matrix == Matrix::kMmaSync, mirrored = matrix == Matrix::kWmmaMirrored;
   const int k_pad = nvidia ? 64 : cdna ? 32 : 16, v_pad = nvidia ? 16 : cdna ? 32 : 0;
   // Decode is bound by memory. Its waves all compute the scores, which is cheaper than merging more partial results.
-  if (decode && nvidia) return {1, 16, head / 64, head == 256 ? TUNED256 : TUNED128, false, true, k_pad, v_pad};
-  if (decode) return {1, 16, head / 64, 32, matrix == Matrix::kWmmaMirrored, cdna, k_pad, v_pad};
-  if (cdna) return {4, 32, 1, head == 256 ? 32 : 64, false, true, k_pad, v_pad};
-  if (nvidia) {
-    if (head == 256) return {TUNE256, true, k_pad, v_pad};
-    if (head == 128) return {TUNE128, true, k_pad, v_pad};
-    return {4, 32, 1, 32, false, true, k_pad, v_pad};
-  }
-  if (matrix == Matrix::kWmma32) return {8, 16, 1, 64, false, true, k_pad, v_pad};
-  // RDNA has 256 registers, and at a head of 256 the output alone takes half.
-  if (head == 256) return {4, 16, 1, 16, true, false, k_pad, v_pad};
-  return {8, 16, 1, 32, matrix == Matrix::kWmmaMirrored && head > 64, true, k_pad, v_pad};
+  if (decode)
+    return {1, 16, head / 64, nvidia && !large ? 64 : 32, mirrored ? head : 0, true, k_pad, v_pad, nvidia || cdna};
+  if (cdna) return {4, 32, 1, large ? 32 : 64, 0, true, k_pad, v_pad, true};
+  if (nvidia) return {large ? 8 : 4, large ? 16 : 32, 1, 32, head == 128 ? head : 0, !large, k_pad, v_pad};
+  if (matrix == Matrix::kWmma32) return {8, 16, 1, 64, 0, true, k_pad, v_pad};
+  if (large) return {4, 16, 1, 16, head, false, k_pad, v_pad};
+  return {8, 16, 1, 32, mirrored && head > 64 ? head : 0, true, k_pad, v_pad};
 }
 
 // LDS holds Q, then V, then K's buffers. Tiles are 16-bit there whatever the cache's dtype.
@@ -65,7 +56,7 @@ struct AttentionFootprint {
 
 constexpr AttentionFootprint attention_footprint(const AttentionShape& shape, int head, int keys, int k_buffers) {
   const int k_pitch = 2 * head + shape.k_pad, v_pitch = 2 * head + shape.v_pad;
-  const int v_offset = shape.q_in_lds ? shape.rows() * 2 * head : 0, k_offset = v_offset + keys * v_pitch;
+  const int v_offset = shape.rows() * 2 * shape.parked, k_offset = v_offset + keys * v_pitch;
   return {k_pitch, v_pitch, v_offset, k_offset, keys * k_pitch, k_offset + k_buffers * keys * k_pitch - shape.k_pad};
 }
 

@@ -39,8 +39,12 @@ bool serves(const GemmTile& tile, const Arch& arch, const GemmProblem& p) {
   return p.group % k_tile_of(tile, arch) == 0 && 4 * tile.words <= p.w_alignment;
 }
 
+int round_length(const GemmTile& tile, const Arch& arch, DType dtype) {
+  return depth_on(tile, arch.matrix) * k_step_of(tile, arch, dtype);
+}
+
 int64_t rounds_of(const GemmTile& tile, const Arch& arch, const GemmProblem& problem) {
-  return ceil_div(problem.k, depth_on(tile, arch.matrix) * k_step_of(tile, arch, problem.dtype));
+  return ceil_div(problem.k, round_length(tile, arch, problem.dtype));
 }
 
 int64_t teams_of(const GemmTile& tile, const GemmProblem& problem) {

@@ -57,6 +57,9 @@ bool serves(const GemmTile& tile, const Arch& arch, const GemmProblem& problem);
 // For int4: the run of k that is summed before one scale multiplies it. It never straddles a group.
 int k_tile_of(const GemmTile& tile, const Arch& arch);
 
+// The k that a wave covers each time round its loop.
+int round_length(const GemmTile& tile, const Arch& arch, DType dtype);
+
 // How many times a wave would go round its loop if it had all of k.
 int64_t rounds_of(const GemmTile& tile, const Arch& arch, const GemmProblem& problem);
 int64_t teams_of(const GemmTile& tile, const GemmProblem& problem);

@@ -88,12 +88,23 @@ DEVICE void keep_order() {
 #endif
 }
 
+// The same for arithmetic alone: LDS reads may still move ahead.
+DEVICE void keep_arithmetic_order() {
+#if VLLM_ROCM_AMD
+  constexpr int kScalar = 0x4, kLds = 0x80 | 0x100;
+  __builtin_amdgcn_sched_barrier(kScalar | kLds);
+#endif
+}
+
 // Keeps the compiler from putting off the work behind `value` until its first use.
-DEVICE uint32_t computed_here(uint32_t value) {
+template <class V>
+DEVICE V computed_here(V value) {
 #if VLLM_ROCM_AMD
   asm volatile("" : "+v"(value));
 #elif VLLM_ROCM_NVIDIA
-  asm volatile("" : "+r"(value));
+  uint32_t bits = bit_cast<uint32_t>(value);
+  asm volatile("" : "+r"(bits));
+  value = bit_cast<V>(bits);
 #endif
   return value;
 }

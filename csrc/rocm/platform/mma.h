@@ -67,22 +67,6 @@ struct MatrixTile {
     return combine_row(value, [](float a, float b) INLINE_LAMBDA { return maximum(a, b); });
   }
 
-  // Asks that the last `Products` products be scheduled with up to `Between` vector instructions each. CDNA's matrix
-  // unit runs beside the vector unit, but only if a wave's instructions alternate. nvcc does that by itself.
-  template <int Products, int Between>
-  static DEVICE void interleave() {
-#if VLLM_ROCM_AMD
-    constexpr int kVector = 0x2 | 0x400, kMatrix = 0x8, kEach = G::kMatrix == Matrix::kMfma16 ? 2 : 1;
-    if constexpr (G::kWave == 64) {
-      UNROLL
-      for (int i = 0; i < Products; ++i) {
-        __builtin_amdgcn_sched_group_barrier(kMatrix, kEach, 0);
-        __builtin_amdgcn_sched_group_barrier(kVector, Between, 0);
-      }
-    }
-#endif
-  }
-
   // With only the first `Used` rows of y wanted, how many of a lane's rows of y and columns of acc matter.
   template <int Used>
   static constexpr int kLiveRows = kQuads && Used <= 8 ? 1 : kRows;

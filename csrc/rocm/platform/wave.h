@@ -1,7 +1,7 @@
 // Thread positions, the barrier and cross-lane operations. Every lane of a wave must reach each of the last two.
 #pragma once
 
-#include "platform/compiler.h"
+#include "platform/numerics.h"
 
 namespace vllm_rocm {
 
@@ -102,37 +102,49 @@ DEVICE bool any_lane(bool condition) {
 #elif VLLM_ROCM_NVIDIA
   return __any_sync(~0u, condition);
 #else
-  return sim::sum_over_lanes(condition, G::kWave) > 0.0f;
+  return sim::reduce_lanes(condition, G::kWave, true) > 0.0f;
 #endif
 }
 
-// The sum over each aligned run of `lanes` lanes, in all of them. `lanes` is a power of two, the same across the wave.
-template <class G, int MostLanes = G::kWave>
-DEVICE float sum_over_lanes(float value, int lanes = MostLanes) {
+// Combines each aligned run of `lanes` lanes, pairwise, in all of them. `lanes` is a power of two, the same across the
+// wave.
+template <class G, int MostLanes, bool Sums>
+DEVICE float reduce_lanes(float value, int lanes) {
+  [[maybe_unused]] const auto combine = [](float a, float b) INLINE_LAMBDA { return Sums ? a + b : maximum(a, b); };
 #if VLLM_ROCM_AMD
-  if (lanes >= 2) value += amd::dpp<amd::kSwapNeighbours>(value);
-  if (lanes >= 4) value += amd::dpp<amd::kSwapPairs>(value);
-  if (lanes >= 8) value += amd::dpp<amd::kRowHalfMirror>(value);
-  if (lanes >= 16) value += amd::dpp<amd::kRowMirror>(value);
+  if (lanes >= 2) value = combine(value, amd::dpp<amd::kSwapNeighbours>(value));
+  if (lanes >= 4) value = combine(value, amd::dpp<amd::kSwapPairs>(value));
+  if (lanes >= 8) value = combine(value, amd::dpp<amd::kRowHalfMirror>(value));
+  if (lanes >= 16) value = combine(value, amd::dpp<amd::kRowMirror>(value));
   if (lanes < 32) return value;
   if constexpr (G::kWave == 32) {
-    return value + amd::other_row(value);
+    return combine(value, amd::other_row(value));
   } else {
-    value += amd::dpp<amd::kBroadcastToNextRow>(value);
+    value = combine(value, amd::dpp<amd::kBroadcastToNextRow>(value));
     const float low = amd::read_lane(value, 31), high = amd::read_lane(value, 63);
-    if (lanes == 64) return low + high;
+    if (lanes == 64) return combine(low, high);
     return lane_index<G>() < 32 ? low : high;
   }
 #elif VLLM_ROCM_NVIDIA
   UNROLL
   for (int distance = 1; distance < MostLanes; distance *= 2) {
     const float other = __shfl_xor_sync(~0u, value, distance);  // A select is cheaper than a branch around this.
-    value += distance < lanes ? other : 0.0f;
+    value = distance < lanes ? combine(value, other) : value;
   }
   return value;
 #else
-  return sim::sum_over_lanes(value, lanes);
+  return sim::reduce_lanes(value, lanes, Sums);
 #endif
+}
+
+template <class G, int MostLanes = G::kWave>
+DEVICE float sum_over_lanes(float value, int lanes = MostLanes) {
+  return reduce_lanes<G, MostLanes, true>(value, lanes);
+}
+
+template <class G, int MostLanes = G::kWave>
+DEVICE float max_over_lanes(float value, int lanes = MostLanes) {
+  return reduce_lanes<G, MostLanes, false>(value, lanes);
 }
 
 }  // namespace vllm_rocm
