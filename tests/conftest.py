@@ -6,11 +6,23 @@ import torch
 
 import vllm_rocm
 from tests.support import Guards, backends
+from vllm_rocm import _tuning
 
 
 @pytest.fixture(autouse=True)
 def _seed(request):
     torch.manual_seed(zlib.crc32(request.node.nodeid.encode()))
+
+
+@pytest.fixture(autouse=True)
+def tuning_table(monkeypatch, tmp_path_factory):
+    """No test sees the user's own table."""
+    path = tmp_path_factory.getbasetemp() / "tuning.json"
+    monkeypatch.setenv("VLLM_ROCM_TUNING", str(path))
+    yield path
+    if path.exists():
+        path.unlink()
+        _tuning.forget()
 
 
 def _entered(backend):

@@ -20,6 +20,7 @@ ARCHS = {arch.id: arch for arch in _plan.archs()}
 class Card:
     arch: _plan.Arch
     name: str
+    is_simulated: bool = False
 
 
 def plain_name(arch: str) -> str:
@@ -60,7 +61,7 @@ def _warn_once(reason: str) -> None:
 def _simulated(name: str) -> Card:
     arch = find_arch(name)
     if _library.TARGET == "sim":
-        return Card(arch, f"simulated {arch.id}")
+        return Card(arch, f"simulated {arch.id}", is_simulated=True)
     if _library.TARGET == "hip-host" and isinstance(emulated := gpu(0), Card) and emulated.arch.id == arch.id:
         return emulated
     raise RuntimeError(

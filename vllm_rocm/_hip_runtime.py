@@ -20,13 +20,17 @@ def mapped() -> list[str]:
     return sorted(copies.values())
 
 
+def two_copies(copies: list[str]) -> str:
+    return (
+        f"two HIP runtimes are loaded ({' and '.join(copies)}), and their streams don't mix. Import torch before "
+        "whatever loads the other, and take the other's folder out of LD_LIBRARY_PATH and LD_PRELOAD."
+    )
+
+
 def bind() -> None:
     copies = mapped()
     if len(copies) > 1:
-        raise ImportError(
-            f"vllm_rocm: two HIP runtimes are loaded ({' and '.join(copies)}), and their streams don't mix. Import "
-            "torch before whatever loads the other, and take the other's folder out of LD_LIBRARY_PATH and LD_PRELOAD."
-        )
+        raise ImportError(f"vllm_rocm: {two_copies(copies)}")
     if copies:
         ctypes.CDLL(copies[0], mode=os.RTLD_GLOBAL | os.RTLD_NOLOAD)
     elif not hasattr(ctypes.CDLL(None), "hipLaunchKernel"):

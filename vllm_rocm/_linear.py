@@ -1,6 +1,5 @@
 """`linear`: F.linear on our kernels. Decoding calls it hundreds of times a token, so decisions are cached by layout."""
 
-import functools
 import math
 from typing import NamedTuple
 
@@ -8,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_rocm import _plan
+from vllm_rocm import _plan, _tuning
 from vllm_rocm._cards import Card
-from vllm_rocm._eligibility import card_for, compiles_as_op
+from vllm_rocm._eligibility import card_for, compiles_as_op, dtype_name
 from vllm_rocm._layout import aligned_copy, has_even_rows
 from vllm_rocm._ops import PRIVATE
 from vllm_rocm._routing import route
@@ -75,7 +74,7 @@ def _autocasts(x: Tensor) -> bool:
     )
 
 
-@functools.lru_cache(maxsize=4096)
+@_tuning.remembered
 def decide(
     card: Card,
     x_shape: torch.Size,
@@ -96,7 +95,22 @@ def decide(
         return Decision(chosen)
     if not has_even_rows(w_shape, w_strides, 8):
         return Decision(Route(TORCH, "the weight's rows are not adjacent elements at multiples of 16 bytes"))
-    return Decision(chosen, _plan.dense_op_number(chosen.op), -1, not has_even_rows(x_shape, x_strides, 8))
+    chosen, plan = tuned(card, chosen, dtype_name(dtype), n, m, k)
+    if chosen.op == TORCH:
+        return Decision(chosen)
+    return Decision(
+        chosen, _plan.dense_op_number(chosen.op), plan.choice if plan else -1, not has_even_rows(x_shape, x_strides, 8)
+    )
+
+
+def tuned(card: Card, chosen: Route, dtype: str, n: int, m: int, k: int) -> tuple[Route, _plan.Plan | None]:
+    """What the tuning table makes of a route."""
+    name = _tuning.lookup(card, key := _tuning.call_key(dtype, n, m, k))
+    if name == TORCH:
+        return Route(TORCH, "tuned: torch was faster on this card"), None
+    if name and (plan := _tuning.plan_named(name, key, _plan.dense_plans(chosen.op, card.arch, dtype, n, m, k))):
+        return Route(chosen.op, f"{chosen.reason}; tuned to {name}"), plan
+    return chosen, None
 
 
 # One opaque op, so that the route follows the n of each call and not the n that was traced.

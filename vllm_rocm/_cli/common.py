@@ -1,16 +1,22 @@
 """What the commands share: where to run, options and failure."""
 
 import enum
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import torch
 import typer
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
 
 from vllm_rocm import _cards, _library
 
+Item = TypeVar("Item")
+Rows = list[dict[str, Any]]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 Simulate = Annotated[
     list[str] | None, typer.Option("--simulate", metavar="ARCH", help="Run on the CPU as this arch. May be repeated.")
@@ -29,6 +35,27 @@ class Half(str, enum.Enum):
 def fail(message: str) -> NoReturn:
     typer.echo(f"vllm-rocm: {message}", err=True)
     raise typer.Exit(1)
+
+
+def progress(items: Sequence[Item], label: str) -> Iterable[Item]:
+    console = Console(stderr=True)
+    return track(items, label, console=console, transient=True, disable=not console.is_terminal)
+
+
+def show(title: str, rows: Rows, as_json: bool) -> None:
+    if as_json:
+        typer.echo(json.dumps({"title": title, "rows": rows}, indent=2))
+        return
+    keys = [key for key in (rows[0] if rows else ()) if any(row[key] is not None for row in rows)]
+    table = Table(*(Column(key, overflow="fold") for key in keys), box=None)
+    for row in rows:
+        table.add_row(
+            *(f"{v:.1f}" if isinstance(v, float) else "" if v is None else str(v) for v in map(row.get, keys))
+        )
+    typer.echo(title)
+    console = Console(markup=False, emoji=False, highlight=False)  # Names come from users, and stay text.
+    console.width = console.width if console.is_terminal else 250
+    console.print(table)
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,13 @@
 """`int4_linear`."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_rocm import _plan, _tuning
+from vllm_rocm._cards import Card
 from vllm_rocm._eligibility import HALVES, card_for, compiles_as_op, dtype_name
 from vllm_rocm._int4.nibbles import slabs
 from vllm_rocm._int4.parts import Parts
@@ -16,7 +20,7 @@ MAX_TOKENS = 32
 SLAB_ELEMENTS = 1 << 24  # 32 MiB of 16-bit values.
 
 _FUSED = Route("wvSplitK_int4_g", f"n <= {MAX_TOKENS}")
-_SLABS = Route("int4_dequantize", f"n is above {MAX_TOKENS}, so slabs of the weight are dequantized for the BLAS")
+SLABS = Route("int4_dequantize", f"n is above {MAX_TOKENS}, so slabs of the weight are dequantized for the BLAS")
 _int4 = PRIVATE.int4.default
 
 
@@ -58,14 +62,31 @@ def _eager(
 
     fused_bias = bias if bias is not None and bias.shape == (m,) and bias.dtype == x.dtype else None
     if x.numel() > MAX_TOKENS * k:
-        record(_SLABS)
+        record(SLABS)
         y = _in_slabs(x, parts, fused_bias)
     else:
-        record(_FUSED)
+        route, plan = tuned(card, x.dtype, x.numel() // k, m, k, parts.group_size, packed.data_ptr() % 16 == 0)
+        record(route)
         if not (x.is_contiguous() or has_even_rows(x.shape, x.stride(), 8)) or x.data_ptr() & 15:
             x = aligned_copy(x)
-        y = _int4(x, packed, scales, zeros, fused_bias, parts.group_size, -1)
+        y = _int4(x, packed, scales, zeros, fused_bias, parts.group_size, plan.choice if plan else -1)
     return y if fused_bias is bias else _plus(y, bias)
+
+
+@_tuning.remembered
+def tuned(
+    card: Card, dtype: torch.dtype, n: int, m: int, k: int, group: int, aligned: bool
+) -> tuple[Route, _plan.Plan | None]:
+    """What the tuning table makes of a call of up to MAX_TOKENS."""
+    name = _tuning.lookup(card, key := _tuning.call_key(dtype_name(dtype), n, m, k, group)) if n and aligned else None
+    if name and (plan := _tuning.plan_named(name, key, fused_plans(card.arch, dtype, n, m, k, group))):
+        return Route(_FUSED.op, f"{_FUSED.reason}; tuned to {name}"), plan
+    return _FUSED, None
+
+
+def fused_plans(arch: _plan.Arch, dtype: torch.dtype, n: int, m: int, k: int, group: int) -> list[_plan.Plan]:
+    """For a weight whose rows are not padded."""
+    return _plan.int4_plans(arch, dtype_name(dtype), n, m, k, group, math.gcd(k // 2, 16))
 
 
 def _plus(y: Tensor, bias: Tensor | None) -> Tensor:
