@@ -47,6 +47,7 @@ def start(card, monkeypatch):
     handler = logging.Handler()
     handler.emit = lambda record: logged.append(f"{record.levelname} {record.getMessage()}")
     monkeypatch.setattr(hooks.logger, "handlers", [handler])
+    hooks.logger.setLevel(logging.INFO)  # The engine would.
     monkeypatch.setattr(plugin, "_taken", [])
     monkeypatch.setattr(linear, "library", torch.library.Library("vllm", "IMPL"))
     monkeypatch.setitem(kernels._POSSIBLE_KERNELS, PlatformEnum.ROCM, [*kernels._POSSIBLE_KERNELS[PlatformEnum.ROCM]])

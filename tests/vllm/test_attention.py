@@ -11,6 +11,7 @@ from vllm.config import AttentionConfig, CacheConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadata
 
 import vllm_rocm
@@ -19,6 +20,7 @@ from tests.support import launching
 
 LENGTHS = [(1, 21), (18, 18), (3, 20)]
 BLOCK, PADDING = 16, 2
+KERNELS = "prefill_attention", "decode_attention"
 
 
 def layer_for(config, backend, batch, cache="auto", **options):
@@ -73,7 +75,7 @@ def test_a_mixed_batch_gives_tritons_result_and_cache(card, start, config, case)
     options, meaning = CASES[case]
     batch = Batch(card, LENGTHS, head=64, dtype=torch.float16)
     ours, theirs = (layer_for(config, name, batch, **options) for name in ("CUSTOM", "TRITON_ATTN"))
-    with launching("prefill_attention"), vllm_rocm.trace() as calls:
+    with launching(*KERNELS), vllm_rocm.trace() as calls:
         got = run(config, ours, batch)
     assert {call.op for call in calls} == {"write_kv_cache", "paged_flash_attention"}
     assert_attends(got, batch.exact(scale=0.1, **meaning))
@@ -87,18 +89,18 @@ def test_an_fp8_cache_arrives_as_bytes(card, start, config):
     layer = layer_for(config, "CUSTOM", batch, cache="fp8")
     layer._k_scale.fill_(0.5), layer._v_scale.fill_(0.25)
     fp8 = torch.float8_e4m3fnuz if card.arch.id == "gfx942" else torch.float8_e4m3fn
-    with launching("prefill_attention"):
+    with launching(*KERNELS):
         got = run(config, layer, batch)
     batch.k, batch.v = ([(t.float() / scale).to(fp8) for t in ts] for ts, scale in ((batch.k, 0.5), (batch.v, 0.25)))
     assert_attends(got, batch.exact(scale=0.1, k_scale=0.5, v_scale=0.25))
 
 
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (2, 4096)])
-def test_a_graph_may_replay_lengths_other_than_those_captured(card, start, config, queries, keys):
+@pytest.mark.parametrize("keys", [1, 4096])
+def test_a_graph_may_replay_contexts_other_than_those_captured(card, start, config, keys):
     start()
     batch = Batch(card, LENGTHS, head=64)
-    with launching("prefill_attention", "decode_attention"):
-        got = run(config, layer_for(config, "CUSTOM", batch), batch, max_query_len=queries, max_seq_len=keys)
+    with launching(*KERNELS):
+        got = run(config, layer_for(config, "CUSTOM", batch), batch, max_seq_len=keys)
     assert_attends(got, batch.exact(scale=0.1))
 
 
@@ -111,6 +113,12 @@ def test_what_we_lack_goes_to_triton(card, start, config, head, options):
         got, native = (run(config, layer_for(config, n, batch, **options), batch) for n in ("CUSTOM", "TRITON_ATTN"))
     assert "paged_flash_attention" not in {call.op for call in calls}
     assert torch.equal(got, native)
+
+
+def test_mixed_batches_are_kept_out_of_full_graphs(card, start, config):
+    start()
+    builder = layer_for(config, "CUSTOM", Batch(card, LENGTHS, head=64)).attn_backend.get_builder_cls()
+    assert builder.get_cudagraph_support(config, None) == AttentionCGSupport.UNIFORM_BATCH
 
 
 def test_profiling_has_no_metadata(card, start, config):

@@ -1,5 +1,7 @@
 """Checkpoints through vLLM's own quantization configs and weight loaders, against its Triton kernel."""
 
+import functools
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ pytest.importorskip("vllm")
 
 from vllm.model_executor.kernels.linear import MPLinearLayerConfig, choose_mp_linear_kernel
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.layers.quantization import auto_awq
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
 from vllm.scalar_type import scalar_types
@@ -21,13 +24,22 @@ K, SHARDS = 256, [64, 32]
 FORMATS = {
     "gptq": ("gptq", 128, False),
     "gptq_by_row": ("gptq", -1, False),
+    "awq": ("awq", 64, True),
     "symmetric": ("compressed", 32, False),
     "asymmetric": ("compressed", 64, True),
     "asymmetric_by_row": ("compressed", -1, True),
 }
 
 
+@pytest.fixture(autouse=True)
+def _awq_chooses_a_kernel(monkeypatch):
+    """On ROCm it never does. Quark's layers do, after the same conversion of their weights."""
+    monkeypatch.setattr(auto_awq, "AutoAWQLinearMethod", auto_awq.AutoAWQMarlinLinearMethod)
+
+
 def quantization(kind, group, zeros):
+    if kind == "awq":
+        return auto_awq.AutoAWQConfig.from_config({"bits": 4, "group_size": group, "zero_point": zeros})
     if kind == "gptq":
         return AutoGPTQConfig.from_config({"bits": 4, "group_size": group, "desc_act": False, "sym": True})
     grouping = {"strategy": "group", "group_size": group} if group > 0 else {"strategy": "channel"}
@@ -49,6 +61,8 @@ def loaded(case, shards, bias):
     for index, shard in enumerate(shards):
         if FORMATS[case][0] == "gptq":
             tensors = zip(("qweight", "qzeros", "scales"), shard.gptq(), strict=False)
+        elif FORMATS[case][0] == "awq":
+            tensors = zip(("qweight", "qzeros", "scales"), shard.awq(), strict=True)
         else:
             tensors = zip(
                 ("weight_packed", "weight_scale", "weight_zero_point"), shard.compressed_tensors(), strict=False
@@ -79,6 +93,9 @@ def test_the_result_is_that_of_vllms_triton_kernel(card, start, case, monkeypatc
     monkeypatch.setenv("VLLM_DISABLED_KERNELS", "RDNAHybridW4A16LinearKernel")  # That one needs vLLM's ROCm build.
     shards, bias = checkpoint(case, torch.float16), card.ints(sum(SHARDS), dtype=torch.float16)
     x = card.ints(3, K, dtype=torch.float16, bound=1)
+    # vLLM registers its op for GPU tensors only.
+    cuda, op = torch.DispatchKeySet(torch.DispatchKey.CUDA), torch.ops.vllm.triton_w4a16_gemm.default
+    monkeypatch.setattr(torch.ops.vllm, "triton_w4a16_gemm", functools.partial(op.redispatch, cuda))
     with vllm_rocm.trace() as calls:
         native = loaded(case, shards, bias)(x)
     assert not calls

@@ -1,6 +1,7 @@
 """What the entry point takes over, what it says, and that it never stops the server."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
-from tests.support import run_python
+from tests.support import ROOT, run_python
 from tests.test_registration import build_foreign_library
 from vllm_rocm import _cards, _tuning
 from vllm_rocm._vllm import plugin, policy
@@ -110,11 +111,11 @@ def test_another_plugins_backend_is_kept(start):
 
 
 BESIDE_VLLMS_LIBRARY = """
-import json, sys, torch
-from importlib import metadata
+import json, logging, sys, torch
 from unittest import mock
 from tests.vllm.rocm_platform import pretend
 
+logging.basicConfig(level=logging.INFO)
 folder, arch, first = sys.argv[1:]
 load_theirs = lambda: torch.ops.load_library(folder + "/_rocm_C.abi3.so")
 if first == "vllm":
@@ -129,9 +130,8 @@ else:
 from vllm import _custom_ops, plugins
 w = torch.ones(4, 8, dtype=torch.float16)
 was_theirs = _custom_ops.LLMM1(w, w[:1], 4) is w
-ours = metadata.EntryPoint("vllm_rocm", "vllm_rocm._vllm.plugin:register", "vllm.general_plugins")
-with mock.patch("importlib.metadata.entry_points", return_value=[ours]):
-    plugins.load_general_plugins()
+sys.path.append(folder)
+plugins.load_general_plugins()
 y = _custom_ops.LLMM1(w, w[:1], 4)
 has_wvsplitk = torch._C._dispatch_has_kernel_for_dispatch_key("_rocm_C::wvSplitK", "CUDA")
 print(json.dumps([was_theirs, "theirs" if y is w else y.tolist(), has_wvsplitk]))
@@ -140,7 +140,13 @@ print(json.dumps([was_theirs, "theirs" if y is w else y.tolist(), has_wvsplitk])
 
 @pytest.fixture(scope="module")
 def foreign_folder(tmp_path_factory):
-    return build_foreign_library(tmp_path_factory.mktemp("rocm_build")).parent
+    """Also holds pyproject.toml's entry point, so that the test does not depend on when this checkout was installed."""
+    folder = build_foreign_library(tmp_path_factory.mktemp("rocm_build")).parent
+    (target,) = re.findall(r'"vllm.general_plugins"\]\n\w+ = "(.*)"', (ROOT / "pyproject.toml").read_text())
+    (installed := folder / "checkout-0.dist-info").mkdir()
+    (installed / "METADATA").write_text("Name: checkout\nVersion: 0\n")
+    (installed / "entry_points.txt").write_text(f"[vllm.general_plugins]\nvllm_rocm = {target}\n")
+    return folder
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,14 @@ from typing import Any
 
 from torch import Tensor, nn
 from vllm import envs
-from vllm.v1.attention.backend import AttentionType
+from vllm.v1.attention.backend import AttentionCGSupport, AttentionType
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
-from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl, TritonAttentionMetadata
+from vllm.v1.attention.backends.triton_attn import (
+    TritonAttentionBackend,
+    TritonAttentionImpl,
+    TritonAttentionMetadata,
+    TritonAttentionMetadataBuilder,
+)
 
 from vllm_rocm._attention import HEAD_SIZES, paged_attention, write_kv_cache
 from vllm_rocm._eligibility import HALVES, card_for
@@ -20,6 +25,11 @@ _FP8_CACHES = ("fp8", "fp8_e4m3")
 _PLAIN_CACHES = ("auto", "float16", "bfloat16")
 
 
+class VllmRocmMetadataBuilder(TritonAttentionMetadataBuilder):
+    # Our grids are sized by the longest query, which a graph of a mixed batch could exceed when it is replayed.
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+
+
 class VllmRocmAttentionBackend(TritonAttentionBackend):
     @staticmethod
     def get_name() -> str:
@@ -28,6 +38,10 @@ class VllmRocmAttentionBackend(TritonAttentionBackend):
     @staticmethod
     def get_impl_cls() -> type["VllmRocmAttentionImpl"]:
         return VllmRocmAttentionImpl
+
+    @staticmethod
+    def get_builder_cls() -> type[VllmRocmMetadataBuilder]:
+        return VllmRocmMetadataBuilder
 
 
 class VllmRocmAttentionImpl(TritonAttentionImpl):
@@ -133,6 +147,7 @@ def prepare() -> None:
     hooks.require_parameters(TritonAttentionImpl.do_kv_cache_update, "layer key value kv_cache slot_mapping")
     hooks.require_parameters(TritonAttentionMetadata, fields)
     hooks.require_instance_attributes(TritonAttentionImpl, attributes)
+    hooks.require_attributes(TritonAttentionMetadataBuilder, "_cudagraph_support")
     hooks.require_attributes(envs, "VLLM_BATCH_INVARIANT")
     if SLOT.is_overridden():
         raise hooks.HookChangedError(f"another plugin has registered {SLOT.get_path()} as {SLOT.name}")

@@ -1,4 +1,4 @@
-"""A W4A16 kernel for vLLM's GPTQ, compressed-tensors and Quark layers."""
+"""A W4A16 kernel for the layers, GPTQ and compressed-tensors among them, that let vLLM choose one."""
 
 import torch
 from torch import Tensor, nn
