@@ -44,7 +44,7 @@ def install() -> None:
     stamp, wanted = ENVIRONMENT / "installed", "\n".join([VLLM, torch, *borrowed_folders()])
     if stamp.exists() and stamp.read_text() == wanted:
         return
-    print(f"Installing {VLLM}. The first time takes a few minutes and about 4 GB.", flush=True)
+    print(f"Installing {VLLM}. The first time takes a few minutes and about 3 GB.", flush=True)
     venv.create(ENVIRONMENT, clear=True, symlinks=True, with_pip=True)
     site = next(ENVIRONMENT.glob("lib/python*/site-packages"))
     (site / "borrowed.pth").write_text("".join(f"{folder}\n" for folder in borrowed_folders()))
