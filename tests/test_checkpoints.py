@@ -88,7 +88,7 @@ def test_every_format_loads_without_loss(tmp_path, kind, shards):
     assert_same_weights(load_quantized(tmp_path), dense)
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "Gemma2"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_loaded_model_runs_on_our_kernels(one_backend, tmp_path, family):
     dense = write_checkpoint(tmp_path, "gptq_act_order", family).to(one_backend.device)
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": 7}')
@@ -189,6 +189,7 @@ def test_tensors_that_are_refused(tmp_path, changes, message):
         ("config.json", lambda data: data[:-1], "config.json is not valid JSON"),
         ("config.json", lambda data: data.replace(b'"llama"', b'"lama"'), "model_type is 'lama'"),
         ("config.json", lambda data: data.replace(b": 160", b': "many"'), "can't build"),
+        ("config.json", lambda data: data.replace(b'"silu"', b'"SILU"'), "does not know 'SILU'"),
     ],
 )
 def test_damaged_files(tmp_path, name, damage, message):

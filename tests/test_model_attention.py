@@ -10,6 +10,8 @@ from tests.support import assert_exact, launching, needs_gpu
 from vllm_rocm import accelerate, trace
 from vllm_rocm._models.attention import swap_attention
 
+# Recent releases call it `cache`; this name works in all of them.
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 OP = "paged_flash_attention"
 MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 CAPPED = {**MIXED, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 16, "attn_implementation": "eager"}
@@ -169,3 +171,15 @@ def test_a_captured_step_follows_the_cache(name):
         token.copy_(ids[:, position, None])
         graph.replay()
         assert_exact(logits[:, 0], expected[:, position])
+
+
+@needs_gpu
+def test_generate_compiles_its_own_decode_step():
+    model, ids = build("Llama", "cuda"), torch.randint(1, 96, (2, 4), device="cuda")
+    options = {"output_logits": True, "return_dict_in_generate": True, "cache_implementation": "static"}
+    torch.compiler.reset()
+    with trace() as calls:
+        output = accelerate(copy.deepcopy(model)).generate(ids, max_new_tokens=8, **options)
+    assert 2 < Counter(call.op for call in calls)[OP] < 16  # A replayed graph makes no calls.
+    stock, exact = (model.to(dtype)(output.sequences[:, :-1]).logits[:, 3:] for dtype in (model.dtype, torch.float32))
+    assert error(torch.stack(output.logits, 1), exact) <= 1.5 * error(stock, exact)

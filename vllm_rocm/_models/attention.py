@@ -83,12 +83,12 @@ class _Attention(nn.Module):
         angles, mask = options.pop("position_embeddings", None), options.pop("attention_mask", None)
         cache = options.get("past_key_values") if options.get("cache") is None else options["cache"]
         if len(args) > 1 or x is None or angles is None:
-            pages: Pages | str = "the attention layer was not called as its model calls it"
+            reason: str | None = "the attention layer was not called as its model calls it"
         else:
-            pages = self._why_stock(x, angles[0], mask, cache, options) or self._pages(shared, x, mask, cache)
-        if isinstance(pages, str):
+            reason = self._why_stock(x, angles[0], mask, cache, options) or self._why_no_pages(shared, x, mask, cache)
+        if reason:
             if not torch.compiler.is_compiling():
-                record(Route(TORCH, pages))
+                record(Route(TORCH, reason))
             return self._original.forward(self, *args, **kwargs)
 
         assert x is not None
@@ -100,6 +100,9 @@ class _Attention(nn.Module):
             q, k = self._rotate(q, k, *angles)
         if cache is not None:
             k, v = _append(cache, self.layer_idx, k, v)
+        # Asked again, since a sharded layer has fewer heads than its config says.
+        if isinstance(pages := shared.pages_of(mask, x, k.shape[1], k.shape[2]), str):
+            raise RuntimeError(f"the cache gave {k.shape[2]} keys, which is not what it had announced: {pages}")
         return self.o_proj(attend(q, k, v, pages, self.scaling, _softcap(self)).view(*x.shape[:2], -1)), None
 
     def _why_stock(self, x: Tensor, cos: Tensor, mask: Any, cache: Any, options: dict[str, Any]) -> str | None:
@@ -132,9 +135,10 @@ class _Attention(nn.Module):
         card = None if torch.compiler.is_compiling() else card_for(x)
         return card if isinstance(card, str) else None
 
-    def _pages(self, shared: _Pass, x: Tensor, mask: Tensor | None, cache: Any) -> Pages | str:
+    def _why_no_pages(self, shared: _Pass, x: Tensor, mask: Tensor | None, cache: Any) -> str | None:
         keys = x.shape[1] if cache is None else cache.get_mask_sizes(x.shape[1], self.layer_idx)[0]
-        return shared.pages_of(mask, x, self.config.num_key_value_heads, keys)
+        pages = shared.pages_of(mask, x, self.config.num_key_value_heads, keys)
+        return pages if isinstance(pages, str) else None
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (self._original,), self.__dict__
@@ -209,6 +213,7 @@ def _probe(module: Any) -> bool | None:
     def random(*shape: int) -> Tensor:
         return torch.randn(*shape, generator=generator, dtype=torch.float32, device="cpu")
 
+    kind: type = type(module)
     generator, probe = torch.Generator().manual_seed(0), copy.copy(module)
     try:
         size, group, cap = module.head_dim, module.num_key_value_groups, getattr(module, "attn_logit_softcapping", None)
@@ -222,7 +227,7 @@ def _probe(module: Any) -> bool | None:
         x, angles, mask = random(1, 3, 4), (random(1, 3, size), random(1, 3, size)), random(1, 1, 3, 3)
         theirs = type(module).forward(probe, hidden_states=x, position_embeddings=angles, attention_mask=mask)[0]
         q, k, v = _project(probe, x)
-        q, k = _swapped(type(module))._rotate(q, k, *angles)
+        q, k = _swapped(kind)._rotate(q, k, *angles)
         scores = q @ k.repeat_interleave(group, 1).mT * module.scaling
         for caps, capped in ((False, scores), (True, 0.5 * torch.tanh(scores / 0.5))):
             ours = -((capped + mask).softmax(-1) @ v.repeat_interleave(group, 1)).transpose(1, 2).flatten(2)

@@ -63,10 +63,13 @@ def skeleton(settings: dict[str, Any], dtype: torch.dtype | None, device: torch.
     try:
         config = transformers.CONFIG_MAPPING[kind].from_dict(dict(settings))
         dtype = dtype or (config.dtype if config.dtype in HALVES else torch.float16)
+        # transformers' sdpa attention would drop the softcap.
+        options = {"attn_implementation": "eager"} if getattr(config, "attn_logit_softcapping", None) else {}
         with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
     except Exception as error:  # A bad field raises whatever the line that first uses it does.
-        raise ValueError(f"transformers can't build the model of config.json: {error}") from error
+        cause = f"it does not know {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"transformers can't build the model of config.json: {cause}") from error
 
     stored = model.state_dict()
     computed = [name for name, _ in model.named_buffers(remove_duplicate=False) if name not in stored]
