@@ -110,3 +110,8 @@ def test_grid_too_tall():
             ):
                 x, y, z = plan.grid
                 assert x * plan.threads < 2**32 and max(y, z) <= 65535 and x * z >= plan.blocks
+
+
+def test_an_understated_max_seqlen_q_that_the_token_count_gives_away(backend):
+    batch = counting(backend, [(18, 18), (1, 3)], (2, 1))
+    assert_rows(batch.run([*batch.tensors()[:6], 1, 1]), [*(i / 2 for i in range(18)), 1])

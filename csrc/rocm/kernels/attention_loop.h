@@ -89,12 +89,11 @@ class AttentionLoop {
         if constexpr (!kLooksAhead) products_.score(k_tiles + ready, scores);
         to_logits(logits, scores, scale, first_key);
         raise_maxima(logits, shrink);
-        const auto exponentiate_share = [&](int share, int shares)
-                                            INLINE_LAMBDA { exponentiate(logits, weights, share, shares); };
         if constexpr (kLooksAhead) {
-          products_.score(k_tiles + ready, scores, exponentiate_share);
+          products_.score(k_tiles + ready, scores,
+                          [&](int share) INLINE_LAMBDA { exponentiate<Products::kShares>(logits, weights, share); });
         } else {
-          exponentiate_share(0, 1);
+          exponentiate<1>(logits, weights, 0);
         }
       }
       await_copies<1>(), v.finish(v_tile);
@@ -163,20 +162,26 @@ class AttentionLoop {
   }
 
   // Each lane keeps its own share of a denominator until the end.
-  DEVICE void exponentiate(const Scores& logits, Weights& weights, int share, int shares) {
-    each_score([&](int r, int c) INLINE_LAMBDA {
-      if (c % 2 || (r * kScores + c) * shares / (kRows * kScores) != share) return;
+  template <int Shares>
+  DEVICE void exponentiate(const Scores& logits, Weights& weights, int share) {
+    constexpr int kPairs = kRows * kScores / 2;
+    const int first = share * kPairs / Shares, end = (share + 1) * kPairs / Shares;
+    UNROLL
+    for (int i = 0; i < (kPairs + Shares - 1) / Shares; ++i) {
+      if (first + i >= end) continue;
+      const int r = 2 * (first + i) / kScores, c = 2 * (first + i) % kScores;
       const float a = power_of_two(logits[r][c] - base(r)), b = power_of_two(logits[r][c + 1] - base(r));
       denominator_[r] += a + b;
       weights[r][c / 2] = computed_here(narrow_pair<T>(a, b));
-    });
+    }
   }
 
   DEVICE void store_rows(int slice) {
     UNROLL
     for (int r = 0; r < kRows; ++r) {
       const float denominator = Products::row_sum(denominator_[r]);
-      const int row = work_.first_row + Products::row(r), head = work_.head_of(args_, row);
+      // Worked out afresh, or the arithmetic that Q's loads did would hold registers across the loop.
+      const int row = work_.first_row + computed_here(Products::row(r)), head = work_.head_of(args_, row);
       if (row >= work_.rows) continue;
       if (Decode && args_.slices > 1) {
         const Partials partials = Partials::of(

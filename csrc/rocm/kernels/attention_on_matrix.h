@@ -60,10 +60,11 @@ class MatrixAttention {
   }
 
   DEVICE void score(const char* k_tile, float (&scores)[kRows][kScores]) const {
-    score(k_tile, scores, [](int, int) INLINE_LAMBDA {});
+    score(k_tile, scores, [](int) INLINE_LAMBDA {});
   }
 
-  // Calls between(share, shares) for each share in turn, spread over the matrix instructions, which run beside it.
+  // Calls between(0 .. kShares - 1), spread over the matrix instructions, which run beside it.
+  static constexpr int kShares = kSteps * kKeyTiles;
   template <class Between>
   DEVICE void score(const char* k_tile, float (&scores)[kRows][kScores], Between between) const {
     Acc acc[kRowTiles][kKeyTiles] = {};
@@ -84,7 +85,7 @@ class MatrixAttention {
             operand([&](int r) INLINE_LAMBDA { return k_tile + KLayout::at(16 * j + Tile::row(r), 4 * step); });
         UNROLL
         for (int i = 0; i < kRowTiles; ++i) Tile::template multiply_add<T>(acc[i][j], q[i], k);
-        between(step * kKeyTiles + j, kSteps * kKeyTiles);
+        between(step * kKeyTiles + j);
         keep_arithmetic_order();
       }
       if constexpr (kFewRegisters) keep_order();

@@ -45,6 +45,7 @@ class VectorAttention {
       UNROLL
       for (int i = 0; i < kRuns; ++i)
         store(query(r) + 16 * (member() + kLanes * i), load<Bytes16>(from + 16 * kLanes * i));
+      keep_order();  // All the rows at once would spill.
     }
   }
 

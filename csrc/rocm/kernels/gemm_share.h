@@ -67,12 +67,8 @@ class GemmShare {
     for (unsigned i = thread_index() & (team_threads - 1); i < Tokens * TileRows; i += team_threads) {
       const int t = i / TileRows, r = i % TileRows;
       if (token_ + t >= out.n || row_ + r >= out.m) continue;
-      float sum = 0.0f;
       const float* part = team + t * kPitch + r;
-      UNROLL
-      for (int wave = 0; wave < MaxThreads / G::kWave; ++wave) {
-        if (wave < k_waves) sum += part[wave * kWaveFloats];
-      }
+      const float sum = add_waves<1>(part[0], part, k_waves);
       if (out.partials) {
         out.partials[(int64_t{slice_} * out.n + token_ + t) * out.m + row_ + r] = sum;
       } else {
@@ -84,6 +80,19 @@ class GemmShare {
  private:
   static constexpr int kPitch = partial_pitch(TileRows);
   static constexpr int kWaveFloats = Tokens * kPitch;
+
+  // Adds waves `Done` and up. Their count is a power of two, so one test serves each doubling.
+  template <int Done>
+  static DEVICE float add_waves(float sum, const float* part, int k_waves) {
+    if constexpr (Done < MaxThreads / G::kWave) {
+      if (Done >= k_waves) return sum;
+      UNROLL
+      for (int wave = Done; wave < 2 * Done; ++wave) sum += part[wave * kWaveFloats];
+      return add_waves<2 * Done>(sum, part, k_waves);
+    } else {
+      return sum;
+    }
+  }
 
   const GemmArgs& args_;
   int slice_, token_, row_, first_round_, stride_log2_;

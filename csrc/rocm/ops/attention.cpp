@@ -113,8 +113,9 @@ void paged_flash_attention(const Tensor& out_tensor, const Tensor& q_tensor, con
   if (max_seqlen_k < 0) refuse(kOp, "max_seqlen_k is ", max_seqlen_k, "; it takes the most keys in a sequence");
   if (!std::isfinite(scale)) refuse(kOp, "scale is ", scale, "; it takes a finite number");
   if (window < 0) refuse(kOp, "window is ", window, "; it takes a positive count, or 0 for none");
-  if (!(softcap >= 0.0) || !std::isfinite(softcap))
-    refuse(kOp, "softcap is ", softcap, "; it takes a positive number, or 0 for none");
+  // Far above the scores, the kernel's tanh would lose them to cancellation.
+  if (!(softcap >= 0.0 && softcap <= 1000.0))
+    refuse(kOp, "softcap is ", softcap, "; it takes up to 1000, or 0 for none");
   if (lds_limit < 0 || lds_limit > queue.arch.lds_bytes)
     refuse(kOp, "lds_limit is ", lds_limit, "; it takes up to ", queue.arch.lds_bytes);
   if (tokens == 0 || sequences == 0) return;

@@ -51,7 +51,10 @@ AttentionTile fit_attention(const Arch& arch, int head, bool decode, int64_t lds
 AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_t lds_limit) {
   const int group = p.q_heads / p.kv_heads;
   const AttentionTile decode = fit_attention(arch, p.head, true, arch.lds_bytes);
-  const bool all_short = p.most_queries == 1 || p.most_queries * group <= kMostDecodeRows;
+  // More tokens than the bound allows for are padding, or the bound is wrong. Launching prefill too is right either
+  // way.
+  const bool bounded = p.tokens <= p.sequences * p.most_queries;
+  const bool all_short = bounded && (p.most_queries == 1 || p.most_queries * group <= kMostDecodeRows);
   const bool all_long = !all_short && p.tokens == p.sequences * p.most_queries;
 
   AttentionPlan plan{};
