@@ -175,3 +175,12 @@ def test_opcheck_and_torch_compile(one_backend):
     with vllm_rocm.trace() as calls:
         assert_attends(torch.compile(step, fullgraph=True, backend="aot_eager")(*tensors), batch.exact())
     assert [call.op for call in calls] == ["write_kv_cache", "paged_flash_attention"]
+
+
+def test_strided_sinks_a_huge_softcap_and_a_wide_out(one_backend):
+    batch = Batch(one_backend, [(3, 9)], (4, 2), 64, F16)
+    sinks = one_backend.randn(8, dtype=F16)[::2]
+    assert_attends(batch.run(sinks=sinks), batch.exact(sinks=sinks))
+    assert_attends(vllm_rocm.paged_attention(*batch.tensors(), softcap=1e7), batch.exact())
+    with refused("out has dtype float64"):
+        vllm_rocm.paged_attention(*batch.tensors(), out=batch.q.double())

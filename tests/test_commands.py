@@ -274,3 +274,8 @@ def test_no_entry_can_select_a_wrong_kernel(one_backend, card, entry, n):
 
 def test_the_default_shapes_are_llamas():
     assert (14336, 4096) in {(layer.m, layer.k) for layer in layers.gather(None, None, layers.LLAMA_3_8B).linears}
+
+
+def test_a_user_without_a_home(monkeypatch, card):
+    monkeypatch.setenv("VLLM_ROCM_TUNING", "~no-such-user/table.json")
+    assert not _tuning.is_tuned(_cards.Card(card.arch, "a card"))

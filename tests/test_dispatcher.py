@@ -202,3 +202,18 @@ print(ThreadPoolExecutor().submit(torch.ops._rocm_C.gemv_f16_rdna2, x, x, None).
 """
     assert run_python(code, VLLM_ROCM_SIMULATE="gfx1030").stdout == "8.0\n"
     assert "VLLM_ROCM_SIMULATE=nope: unknown arch" in run_python(code, VLLM_ROCM_SIMULATE="nope").stderr
+
+
+def test_torch_compile_under_autocast_and_forward_mode(one_backend):
+    x, w = one_backend.ints(1, 8, dtype=BF16), one_backend.ints(16, 8, dtype=torch.float32)
+    torch.compiler.reset()
+    with torch.autocast(one_backend.device, BF16):
+        assert_exact(torch.compile(linear, backend="aot_eager", fullgraph=True)(x, w), product(x, w))
+    tangent = torch.compile(lambda x: torch.func.jvp(lambda x: linear(x, w), (x,), (x,))[1], backend="aot_eager")
+    assert_exact(tangent(x.float()), product(x, w))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torch_jit_trace(one_backend):
+    x, w = one_backend.ints(1, 8, dtype=F16), one_backend.ints(16, 8, dtype=F16)
+    assert_exact(torch.jit.trace(linear, (x, w))(-x, w), product(-x, w))

@@ -144,3 +144,17 @@ def test_int4_linear_takes_what_f_linear_takes(one_backend, dtype):
     assert_exact(x.grad[0, 0], quantized.dense()[5])
     with pytest.raises(ValueError, match="it takes rows of k = 128"):
         vllm_rocm.int4_linear(x[..., :64], weight)
+
+
+def test_any_bias_is_added_before_the_one_rounding(one_backend):
+    weight = Int4Weight.from_float(one_backend.full((8, 128), 15, F16))
+    x, bias = one_backend.full((2, 128), 40, F16), one_backend.full((8,), -30000, F16)
+    for form in (bias, bias[None], bias[0], bias.float(), bias.expand(2, 8), bias.clone().requires_grad_()):
+        assert (vllm_rocm.int4_linear(x, weight, form) == torch.tensor(46800).half()).all()
+    with torch.autocast(one_backend.device, F16), vllm_rocm.trace() as calls:
+        assert vllm_rocm.int4_linear(x.float(), weight, bias.float()).dtype == F16
+    assert calls[0].op == "wvSplitK_int4_g"
+
+
+def test_from_float_stays_finite():
+    assert Int4Weight.from_float(torch.tensor([[65504.0] + [0.0] * 7]).half(), 8).dequantize().isfinite().all()

@@ -131,3 +131,17 @@ def test_under_torch_compile(one_backend):
         got = torch.compile(block, fullgraph=True, backend="aot_eager")(x, residual, weight)
     assert [call.op for call in calls] == ["fused_add_rms_norm", "rms_norm", "gated_rms_norm"]
     torch.testing.assert_close((got, residual), (expected, eager_residual), rtol=0, atol=0)
+
+
+def test_autograd_notices_the_fused_op_and_its_refusals_change_nothing(one_backend):
+    x, residual = one_backend.randn(2, 2, 8, dtype=F16).clone().unbind()
+    x, leaf = x.clone(), one_backend.randn(4, 8, dtype=F16).requires_grad_()
+    loss = (leaf[:2] * x).sum()
+    vllm_rocm.fused_add_rms_norm(x, residual)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    for frozen in (leaf[:2], (leaf * 1).chunk(2)[0]):
+        residual = one_backend.full((2, 8), 1, F16)
+        with pytest.raises(RuntimeError, match="view"):
+            vllm_rocm.fused_add_rms_norm(frozen, residual)
+        assert (residual == 1).all()

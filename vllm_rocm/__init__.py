@@ -12,6 +12,7 @@ from vllm_rocm._int4.linear import int4_linear
 from vllm_rocm._int4.weight import Int4Weight
 from vllm_rocm._linear import linear
 from vllm_rocm._models.accelerate import accelerate
+from vllm_rocm._models.checkpoints import load_quantized
 from vllm_rocm._norms import fused_add_rms_norm, gated_rms_norm, rms_norm
 from vllm_rocm._routing import select_kernel
 from vllm_rocm._tracing import Route, trace
@@ -24,6 +25,7 @@ __all__ = [
     "gated_rms_norm",
     "int4_linear",
     "linear",
+    "load_quantized",
     "paged_attention",
     "plan_attention",
     "rms_norm",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from vllm_rocm import _attention_reference as reference
 from vllm_rocm import _plan
@@ -18,6 +19,7 @@ from vllm_rocm._tracing import TORCH, Route, record
 HEAD_SIZES = (64, 128, 256)
 FP8S = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
+_MOST_SOFTCAP = 1000
 _ATTENTION = Route("paged_flash_attention", "prefill and decode in one call")
 _WRITE = Route("write_kv_cache", "any head size")
 _attention, _write = PRIVATE.paged_flash_attention.default, PRIVATE.write_kv_cache.default
@@ -126,10 +128,12 @@ def _attend(
     k_scale: Tensor | None,
     v_scale: Tensor | None,
 ) -> None:
-    options = scale, causal, window, softcap, sinks, k_scale, v_scale
+    options = scale, causal, window, softcap, None if sinks is None else sinks.contiguous(), k_scale, v_scale
     card = card_for(q, k_cache, v_cache, sinks)
     if not isinstance(card, str) and not all(_is_readable(cache) for cache in (k_cache, v_cache)):
         card = "the cache's rows do not start at multiples of 8 elements"
+    if not isinstance(card, str) and softcap > _MOST_SOFTCAP:
+        card = f"the kernel's tanh is too coarse for a softcap above {_MOST_SOFTCAP}"
     if isinstance(card, str):
         reference.check_attention(out, q, k_cache, v_cache, block_table, cu_seqlens_q, seq_lens)
         record(Route(TORCH, card))
@@ -142,6 +146,7 @@ def _attend(
     indices = block_table, cu_seqlens_q, seq_lens
     indices_as_read = (t if t.dim() and t.stride(-1) == 1 else t.contiguous() for t in indices)
     _attention(target, q, k_cache, v_cache, *indices_as_read, max_seqlen_q, max_seqlen_k, *options, 0)
+    increment_version(target)  # So that autograd notices, if it had saved it.
     record(_ATTENTION)
     if not direct:
         out.copy_(target)
@@ -175,6 +180,7 @@ def _store(
         return
     k, v = (t if t.dim() and t.stride(-1) == 1 else t.contiguous() for t in (k, v))
     _write(k, v, k_cache, v_cache, slots.contiguous(), k_scale, v_scale)
+    increment_version((k_cache, v_cache))
     record(_WRITE)
 
 

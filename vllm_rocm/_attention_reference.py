@@ -29,6 +29,8 @@ def check_attention(
 
 def check_store(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
     _check_caches("write_kv_cache", k, k_cache, v_cache)
+    if torch.is_grad_enabled() and any(cache.is_leaf and cache.requires_grad for cache in (k_cache, v_cache)):
+        raise ValueError("write_kv_cache: a cache is a leaf that requires grad, and would be changed in place")
     if v.shape != k.shape or v.device != k.device or k.shape[1] != k_cache.shape[2] or slots.shape != k.shape[:1]:
         raise ValueError(
             "write_kv_cache: k and v take one shape and device, the caches' heads, and a slot for each token"

@@ -11,10 +11,19 @@ HALVES = (torch.float16, torch.bfloat16)
 _PLAIN = (Tensor, Parameter)
 _STRIDED = torch.strided
 _in_transform = torch._C._are_functorch_transforms_active
+_jit_tracing = torch._C._is_tracing
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def autocast_target(tensor: Tensor | None) -> torch.dtype | None:
+    """The dtype that autocast would give this operand of a product, if that is not its own."""
+    if tensor is None or (device := tensor.device.type) not in ("cpu", "cuda") or not torch.is_autocast_enabled(device):
+        return None
+    dtype = torch.get_autocast_dtype(device)
+    return None if tensor.dtype in (dtype, torch.float64) else dtype
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
@@ -44,6 +53,8 @@ def card_for(first: Tensor, *others: Tensor | None) -> Card | str:
             return "the tensors are on different devices"
     if _in_transform() or forward_ad._current_level >= 0:
         return "a torch.func transform or forward-mode autograd is active"
+    if _jit_tracing():
+        return "torch.jit is tracing"
     return card_of(first)
 
 
@@ -52,4 +63,4 @@ def compiles_as_op(*tensors: Tensor | None) -> bool:
     plain = all(
         t is None or type(t) in _PLAIN or _is_plain_subclass(type(t)) or torch.compiler.is_exporting() for t in tensors
     )
-    return plain and not needs_gradient(*tensors)
+    return plain and not needs_gradient(*tensors) and not torch._C._are_functorch_transforms_active()

@@ -22,7 +22,7 @@ def has_even_rows(shape: Sequence[int], strides: Sequence[int], multiple: int) -
 def has_aligned_rows(tensor: Tensor, nbytes: int) -> bool:
     """Whether the rows are adjacent elements that each start at a multiple of `nbytes`, with any outer strides."""
     *outer, last = tensor.stride()
-    multiple = nbytes // tensor.element_size()
+    multiple = max(1, nbytes // tensor.element_size())
     return (
         last == 1
         and not tensor.data_ptr() % nbytes

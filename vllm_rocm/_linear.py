@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vllm_rocm import _plan, _tuning
 from vllm_rocm._cards import Card
-from vllm_rocm._eligibility import card_for, compiles_as_op, dtype_name
+from vllm_rocm._eligibility import autocast_target, card_for, compiles_as_op, dtype_name
 from vllm_rocm._layout import aligned_copy, has_even_rows
 from vllm_rocm._ops import PRIVATE
 from vllm_rocm._routing import route
@@ -30,7 +30,8 @@ class Decision(NamedTuple):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, as `torch.nn.functional.linear`, to which it falls back where no kernel fits."""
     if _is_compiling():
-        if compiles_as_op(x, weight, bias) and weight.dim() == 2 and not _autocasts(x):
+        casts = autocast_target(x) or autocast_target(weight) or autocast_target(bias)
+        if compiles_as_op(x, weight, bias) and weight.dim() == 2 and not casts:
             return torch.ops.vllm_rocm.linear(x, weight, bias)
         return F.linear(x, weight, bias)
     return _eager(x, weight, bias)
@@ -46,7 +47,7 @@ def try_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
     card = card_for(x, weight, bias)
     if isinstance(card, str):
         return _declined(card)
-    if _any_autocast() and _autocasts(x):
+    if _any_autocast() and autocast_target(x):
         return _declined("autocast changes the dtype")
     bias_kind = None if bias is None else (bias.shape, bias.dtype)
     chosen, op_number, choice, copies_x = decide(
@@ -65,13 +66,6 @@ def try_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
 def _declined(reason: str) -> Tensor | None:
     record(Route(TORCH, reason))
     return None
-
-
-def _autocasts(x: Tensor) -> bool:
-    device = x.device.type
-    return (
-        device in ("cpu", "cuda") and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != x.dtype
-    )
 
 
 @_tuning.remembered

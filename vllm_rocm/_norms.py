@@ -6,6 +6,7 @@ from typing import Literal, overload
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from vllm_rocm._eligibility import HALVES, card_for, compiles_as_op, dtype_name
 from vllm_rocm._layout import share_elements
@@ -90,7 +91,7 @@ def _described(tensor: Tensor) -> str:
 
 
 def _check(name: str, x: Tensor, weight: Tensor | None, eps: float) -> None:
-    if not 0 <= eps < math.inf:
+    if eps is None or not 0 <= eps < math.inf:
         raise ValueError(f"{name}: eps is {eps}; it takes a finite number that is not negative")
     if not x.is_floating_point() or x.dim() == 0:
         raise ValueError(f"{name}: x is {_described(x)}; it takes rows of floats")
@@ -160,12 +161,12 @@ def _add_eager(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, o
     record(_FUSED)
     if _takes_as_is(x) and _takes_as_is(residual):
         _add_norm(x, residual, _as_weight(weight, x), eps, offset)
+        increment_version((x, residual))  # So that autograd notices, if it had saved either.
         return
     _check_writable(x, residual)
     normed, summed = (t.clone(memory_format=torch.contiguous_format).view(-1, x.shape[-1]) for t in (x, residual))
     _add_norm(normed, summed, _as_weight(weight, x), eps, offset)
-    residual.copy_(summed.view(x.shape))
-    x.copy_(normed.view(x.shape))
+    _write_both(x, normed.view(x.shape), residual, summed.view(x.shape))
 
 
 def _in_torch(
@@ -186,17 +187,23 @@ def _add_in_torch(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float
         _check_writable(x, residual)
     summed = (x + residual).to(residual.dtype)
     normed = _in_torch(summed, None, weight, eps, offset, 0)[0]
-    residual.copy_(summed)
-    x.copy_(normed)
+    _write_both(x, normed, residual, summed)
+
+
+def _write_both(x: Tensor, normed: Tensor, residual: Tensor, summed: Tensor) -> None:
+    """torch may refuse either copy, for reasons that can't all be asked about beforehand."""
+    before = residual.detach().clone()
+    try:
+        residual.copy_(summed)
+        x.copy_(normed)
+    except RuntimeError:
+        residual.data.copy_(before)
+        raise
 
 
 def _check_writable(x: Tensor, residual: Tensor) -> None:
-    """Two copies write the results, and the second must not fail, or spoil the first, once the first is done."""
+    """Two copies write the results, and the second must not spoil the first."""
     for name, tensor in (("x", x), ("residual", residual)):
-        if tensor.is_leaf and tensor.requires_grad and torch.is_grad_enabled():
-            raise RuntimeError(
-                f"fused_add_rms_norm: {name} is a leaf that requires grad, and would be changed in place"
-            )
         if tensor.numel() and any(
             size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
         ):

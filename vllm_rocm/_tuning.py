@@ -25,9 +25,9 @@ Entries = dict[str, str]
 
 
 def path() -> Path:
-    if named := os.environ.get("VLLM_ROCM_TUNING"):
-        return Path(named).expanduser()
-    return Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config").expanduser() / "vllm_rocm/tuning.json"
+    default = f"{os.environ.get('XDG_CONFIG_HOME') or '~/.config'}/vllm_rocm/tuning.json"
+    # Path.expanduser raises for a user with no home, as in some containers.
+    return Path(os.path.expanduser(os.environ.get("VLLM_ROCM_TUNING") or default))  # noqa: PTH111
 
 
 def card_key(card: Card) -> str:

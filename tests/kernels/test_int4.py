@@ -162,7 +162,7 @@ def test_bf16_passed_through_fp16(backend, n):
     assert (through(weight, backend.full((n, 128), 131072, BF16)) == 131072 * 128).all()
 
 
-@pytest.mark.parametrize("n", [1, 4, 16])
+@pytest.mark.parametrize("n", [1, 4, 16, 33])
 def test_fp16_scales_keep_their_precision_under_bf16(backend, n):
     quantized = constant(backend, 256, 128, 9, 8, F16)
     quantized.scales[:, 0], quantized.scales[:, 1] = 1 + 2**-10, -1
@@ -192,6 +192,13 @@ def test_weight_types_padding_and_alignment(backend, guard, n):
         padded = guard(w.view(dtype), pad=pad // dtype.itemsize)
         y = OPS.wvSplitK_int4_g(padded, x, guard(scales, pad=1), guard(zeros, pad=1).view(torch.uint32), None, 304, 128)
         assert_exact(y, product(x, quantized.dense()))
+
+
+def test_bf16_scales_keep_their_range_under_fp16(one_backend):
+    quantized = constant(one_backend, 128, 128, 9, 8, BF16)
+    quantized.scales *= 131072
+    for n in (32, 33):
+        assert (through(FORMATS["awq"](quantized), one_backend.full((n, 128), 2**-10, F16)) == 16384).all()
 
 
 def test_bias_wraps_and_tail_rows(backend):

@@ -34,7 +34,10 @@ def from_float(weight: Tensor, group_size: int, symmetric: bool) -> Parts:
         scale = _rounded_up(torch.maximum(-low, high) / 7.5 if symmetric else high / 15 - low / 15, dtype)
         step = torch.where(scale > 0, scale.float(), 1.0)
         zero = torch.full_like(step, 8) if symmetric else (-low / step).round().clamp(0, 15)
-        packed.append(pack(((groups / step[..., None]).round() + zero[..., None]).clamp(0, 15).flatten(1), EVEN_FIRST))
+        # Next to the dtype's largest value, the nearest step may lie beyond it.
+        most = (torch.finfo(dtype).max / step).floor()[..., None]
+        steps = (groups / step[..., None]).round().clamp(-most, most)
+        packed.append(pack((steps + zero[..., None]).clamp(0, 15).flatten(1), EVEN_FIRST))
         scales.append(scale)
         zeros.append(zero.to(torch.uint8))
     return Parts(torch.cat(packed), torch.cat(scales), None if symmetric else pack_zeros(torch.cat(zeros)), None)
