@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.hip')
 
-.PHONY: run test test-slow audit lint format bench
+.PHONY: run test test-slow test-vllm test-isa audit lint format bench
 
 run:
 	@$(SETUP) transformers
@@ -18,11 +18,19 @@ test-slow:
 	@$(SETUP) test
 	$(PYTEST) -m slow
 
+test-vllm:
+	@$(SETUP) test
+	$(BIN)/python -m tools.vllm_env
+
+# make test-isa ARCH=gfx1030 ISA_RUNNER=<folder>
+test-isa:
+	@$(SETUP) test audit
+	$(BIN)/python -m tools.isa "$$ARCH" "$$ISA_RUNNER"
+
 # ARCH narrows it: make audit ARCH="gfx1030 gfx942"
-audit: export AUDIT_ARCHS = $(ARCH)
 audit:
 	@$(SETUP) audit
-	VLLM_ROCM_WERROR=1 $(BIN)/python -m tools.audit "$$AUDIT_ARCHS"
+	VLLM_ROCM_WERROR=1 $(BIN)/python -m tools.audit "$$ARCH"
 
 lint:
 	@$(SETUP) dev

@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-SUITES = ("dense", "norms", "quantized", "attention")
+SUITES = ("dense", "norms", "quantized", "attention", "decode_step")
 
 
 def main(names: list[str]) -> None:

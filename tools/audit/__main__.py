@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from tools.audit import checks
+from tools.audit import checks, hot_loops
 from tools.audit.code_objects import Kernel, code_objects, kernels_in
 from tools.build import BuildError, archs, cmake, toolchain
 from tools.build.config import Config
@@ -19,6 +19,23 @@ def load_planners(folder: Path) -> Any:
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def estimates(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> tuple[list[str], list[str]]:
+    """The report on the hot loops, and where they miss their bounds."""
+    report: list[str] = []
+    faults: list[str] = []
+    for row in hot_loops.gemm_rows(planners, arch, kernels):
+        share = hot_loops.issue_share(arch, row)
+        report.append(
+            f"{row.kernel}: {row.alu_a_weight:.2f} ALU a weight, {row.instructions_a_byte:.2f} instructions a byte, "
+            f"{row.loads_in_flight:.1f} loads in flight, {row.registers} registers, {row.waves} waves a SIMD"
+            + (f", {share:.0%} of the issue rate" if share else "")
+        )
+        faults += hot_loops.gemm_faults(arch, row)
+    for finding, met in hot_loops.attention_findings(planners, arch, kernels):
+        (report if met else faults).append(finding)
+    return report, faults
 
 
 def main(arguments: list[str]) -> int:
@@ -37,10 +54,13 @@ def main(arguments: list[str]) -> int:
             continue
         demands = planners.demands(arch)
         faults = checks.faults(arch, demands, kernels[arch.id])
+        report: list[str] = []
+        if not faults:
+            report, faults = estimates(planners, arch, {kernel.name: kernel for kernel in kernels[arch.id]})
         count = len({demand.kernel for demand in demands})
         print(f"{arch.id}: {count} kernels, {f'{len(faults)} faults' if faults else 'clean'}")
-        for fault in faults:
-            print(f"  {fault}")
+        for line in (*report, *(f"FAULT {fault}" for fault in faults)):
+            print(f"  {line}")
         failed |= bool(faults)
     return int(failed)
 
