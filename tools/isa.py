@@ -29,7 +29,8 @@ def main(typed: str, runner: str, pytest_arguments: list[str]) -> int:
         "_VLLM_ROCM_LIBRARY": str(folder / "_rocm_C.so"),
         "PYTHONPATH": str(Path(runner).resolve()),
     }
-    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "tools.isa_plugin", *(pytest_arguments or ["tests/kernels"])]
+    pytest = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "-p", "tools.isa_plugin"]
+    pytest += pytest_arguments or ["tests/kernels"]
     return max(
         subprocess.run([*pytest, f"--isa={arch}"], cwd=archs.ROOT, env=environment, check=False).returncode != 0
         for arch in chosen

@@ -55,14 +55,18 @@ sim::Body simulated_body(const Arch& arch, std::index_sequence<I...>) {
 
 using DeviceGpu = Gpu<kDevice.wave, kDevice.matrix>;
 
-template <class Kernel>
-__global__
-#if VLLM_ROCM_AMD
-    __attribute__((amdgpu_flat_work_group_size(1, Kernel::kMaxThreads)))
+#if VLLM_ROCM_NVIDIA
+#define VLLM_ROCM_ENTRY(threads) __launch_bounds__(threads)
+#elif defined(__GFX11__) || defined(__GFX12__)
+// Left alone, the compiler pairs LDS accesses into ds_*_2addr_stride64, which the emulator can't run. Unpaired, they
+// move the same bytes with about 1% more instructions.
+#define VLLM_ROCM_ENTRY(threads) __attribute__((amdgpu_flat_work_group_size(1, threads), target("no-load-store-opt")))
 #else
-__launch_bounds__(Kernel::kMaxThreads)
+#define VLLM_ROCM_ENTRY(threads) __attribute__((amdgpu_flat_work_group_size(1, threads)))
 #endif
-    void entry(const typename Kernel::Args args, const uint32_t blocks) {
+
+template <class Kernel>
+__global__ VLLM_ROCM_ENTRY(Kernel::kMaxThreads) void entry(const typename Kernel::Args args, const uint32_t blocks) {
 #if VLLM_ROCM_AMD
   const uint32_t x = __builtin_amdgcn_workgroup_id_x(), y = __builtin_amdgcn_workgroup_id_y(),
                  z = __builtin_amdgcn_workgroup_id_z();
