@@ -16,6 +16,8 @@ void launch_int4_tile(const GemmPlan& plan, DType dtype, const GemmArgs& args, c
         launch<int4_matrix_gemm<T, t.tokens, t.rows, t.depth, t.words>>(plan.geometry, args, queue);
       } else if constexpr (t.kernel == GemmKernel::kInt4Columns) {
         launch<int4_column_gemm<T, t.tokens, t.rows, t.depth, t.words>>(plan.geometry, args, queue);
+      } else if constexpr (t.kernel == GemmKernel::kInt4Exchange) {
+        launch<int4_exchange_gemm<T, t.tokens, t.rows, t.depth, t.words>>(plan.geometry, args, queue);
       }
     });
   });

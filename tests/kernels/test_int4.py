@@ -65,7 +65,7 @@ def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, dtype, ever
         assert_launched_as_planned(launches, split.plan)
         assert_exact(y, product(x, quantized.dense(), bias))
         ran.add(split.plan.kernel)
-    kernels = demanded(backend.arch, "int4_dot", "int4_matrix", "int4_column")
+    kernels = demanded(backend.arch, "int4_dot", "int4_matrix", "int4_column", "int4_exchange")
     assert ran == {kernel for kernel in kernels if ("<bf16" in kernel) == (dtype == BF16)}
 
 

@@ -36,6 +36,7 @@ bool serves(const GemmTile& tile, const Arch& arch, const GemmProblem& p) {
   if (is_fp8(p.dtype)) return tile.kernel == GemmKernel::kDot && tile.tokens <= kFp8MaxTokens;
   if (!is_int4(tile)) return true;
   if (tile.kernel == GemmKernel::kInt4Columns && p.n > tile.tokens) return false;
+  if (tile.kernel == GemmKernel::kInt4Exchange && p.k % k_step_of(tile, arch, p.dtype)) return false;
   return p.group % k_tile_of(tile, arch) == 0 && 4 * tile.words <= p.w_alignment;
 }
 
@@ -97,8 +98,8 @@ Geometry plan_sum_slices(int n, int m) { return {ceil_div(m, kSumSlicesThreads),
 Geometry plan_dequantize(int m, int k) { return {m * ceil_div(k / 8, kDequantizeThreads), 1, kDequantizeThreads, 0}; }
 
 std::string gemm_kernel_name(const GemmTile& tile, DType dtype) {
-  constexpr std::string_view kNames[] = {"dot_gemm", "matrix_gemm", "int4_dot_gemm", "int4_matrix_gemm",
-                                         "int4_column_gemm"};
+  constexpr std::string_view kNames[] = {"dot_gemm",         "matrix_gemm",      "int4_dot_gemm",
+                                         "int4_matrix_gemm", "int4_column_gemm", "int4_exchange_gemm"};
   const std::string_view name = kNames[static_cast<int>(tile.kernel)];
   if (is_int4(tile)) return template_name(name, dtype, tile.tokens, tile.rows, tile.depth, tile.words);
   return template_name(name, dtype, tile.tokens, tile.rows, tile.depth);

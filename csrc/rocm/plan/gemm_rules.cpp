@@ -63,28 +63,43 @@ std::optional<GemmTile> widest(GemmKernel kernel, int tokens, int rows, const Ar
   return best ? std::optional(*best) : std::nullopt;
 }
 
+// The int4 tile on the matrix unit, if there is one. Groups too small for a whole step have kernels of their own.
+std::optional<GemmTile> int4_matrix_tile(const Arch& arch, const GemmProblem& p) {
+  const double load = load_of(arch, p);
+  const int tokens = tokens_for(p.n, 8, 32);
+  // AMD needs 32 rows to keep four loads in flight. NVIDIA's lanes hold two rows, so there 16 will do where that shares
+  // the rows out better: a tile for each unit, or three of the narrow ones.
+  const int few_rows = is_nvidia(arch) && load <= 1 ? 16 : 32;
+  const int narrow_rows = is_nvidia(arch) && load > 2 && load <= 3 ? 16 : few_rows;
+  // Seven workgroups of the narrowest tile fit on a unit, which evens out a middling load.
+  const bool middling = is_nvidia(arch) && load > 4 && load < 24;
+  const int rows = tokens == 8 ? (middling ? 16 : narrow_rows) : tokens == 32 && load > 2 ? 64 : few_rows;
+  const auto plain = widest(GemmKernel::kInt4Matrix, tokens, rows, arch, p);
+  if (plain && plain->words == 4) return plain;
+
+  // Columns are free while they fit one instruction: 8 on NVIDIA, 16 on AMD.
+  const int free_tokens = is_nvidia(arch) ? 2 : 4;
+  const auto columns = widest(GemmKernel::kInt4Columns, free_tokens, narrow_rows, arch, p);
+  if (columns && p.n <= free_tokens) return columns;
+  const auto exchange = widest(GemmKernel::kInt4Exchange, tokens, few_rows, arch, p);
+  return exchange ? exchange : columns ? columns : plain;
+}
+
 Pick pick_int4(const Arch& arch, const GemmProblem& p) {
   const double load = load_of(arch, p);
-  // Tiles of 16 rows suit NVIDIA, whose lanes hold two of them. AMD needs 32 to keep four loads in flight.
-  const bool fine_grained = is_nvidia(arch) && (load <= 1 || (p.n <= 8 && load > 2 && load < 24));
-  const int rows = fine_grained ? 16 : p.n > 16 && load > 2 ? 64 : 32;
-  auto tile = widest(GemmKernel::kInt4Matrix, tokens_for(p.n, 8, 32), rows, arch, p);
-  const bool is_narrow = !tile || tile->words < 4;
-  if (is_narrow && p.n <= 4) {
-    const int tokens = p.n <= 2 && is_nvidia(arch) ? 2 : 4;
-    const bool few_rows = is_nvidia(arch) && (load <= 1 || (tokens == 2 && load <= 4));
-    if (const auto columns = widest(GemmKernel::kInt4Columns, tokens, few_rows ? 16 : 32, arch, p)) tile = columns;
-  }
+  const auto tile = int4_matrix_tile(arch, p);
   // RDNA's matrix unit shares the vector unit, and dot2 does one or two tokens in fewer cycles. Elsewhere the dot
   // kernel wins only when there are too few rows to give every compute unit a matrix tile.
   const bool rdna = arch.name.starts_with("rdna");
-  if (!tile || (rdna && p.n <= 2) || (is_nvidia(arch) && p.n == 1 && load <= (is_narrow ? 2 : 1))) {
+  if (!tile || (p.n <= 2 && (rdna || (is_nvidia(arch) && p.n * load <= 1)))) {
     const bool few_rows = is_nvidia(arch) && load <= 1;
     const GemmTile dot = *widest(GemmKernel::kInt4Dot, tokens_for(p.n, 1, 4), few_rows ? 2 : 4, arch, p);
     const int64_t resident = (is_nvidia(arch) ? 512 : 1024) * arch.compute_units / teams_of(dot, p);
     return {dot, 1 << floor_log2(std::min<int64_t>(resident, 512))};
   }
-  return {*tile, load <= 2 ? 512 : load <= 4 ? 256 : p.n <= 8 ? 128 : 64};
+  // As many threads as leave every workgroup resident at once. Small groups measured no gain below 128.
+  const bool halves_again = load > 8 && k_tile_of(*tile, arch) >= 128 && (p.n > 16 || (p.n > 8 && load <= 12));
+  return {*tile, load <= 2 ? 512 : load <= 4 ? 256 : halves_again ? 64 : 128};
 }
 
 }  // namespace

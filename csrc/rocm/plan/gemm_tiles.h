@@ -5,7 +5,7 @@
 
 namespace vllm_rocm {
 
-enum class GemmKernel { kDot, kMatrix, kInt4Dot, kInt4Matrix, kInt4Columns };
+enum class GemmKernel { kDot, kMatrix, kInt4Dot, kInt4Matrix, kInt4Columns, kInt4Exchange };
 
 struct GemmTile {
   GemmKernel kernel;
@@ -53,6 +53,11 @@ inline constexpr GemmTile kGemmTiles[] = {
     {GemmKernel::kInt4Columns, 2, 32, 1, 4, 512},
     {GemmKernel::kInt4Columns, 4, 16, 1, 4, 512},
     {GemmKernel::kInt4Columns, 4, 32, 1, 4, 512},
+    {GemmKernel::kInt4Exchange, 8, 16, 1, 4, 512},
+    {GemmKernel::kInt4Exchange, 8, 32, 1, 4, 512},
+    {GemmKernel::kInt4Exchange, 16, 16, 1, 4, 512},
+    {GemmKernel::kInt4Exchange, 16, 32, 1, 4, 512},
+    {GemmKernel::kInt4Exchange, 32, 32, 1, 4, 256},
 };
 // clang-format on
 
@@ -85,6 +90,7 @@ constexpr bool tile_runs_on(const GemmTile& tile, Matrix matrix) {
   const bool rdna = matrix == Matrix::kWmmaMirrored || matrix == Matrix::kWmma16;
   if (rdna && tile.tokens * tile.rows > 1024) return false;  // Its 256 registers would spill.
   if (tile.kernel == GemmKernel::kInt4Columns) return k_groups(matrix) > 1;
+  if (tile.kernel == GemmKernel::kInt4Exchange) return k_groups(matrix) == tile.words;
   return tile.words * k_groups(matrix) >= 4;  // The lanes' loads must make up a whole operand.
 }
 

@@ -67,6 +67,19 @@ struct MatrixTile {
     return combine_row(value, [](float a, float b) INLINE_LAMBDA { return maximum(a, b); });
   }
 
+  // The value of the lane that has this one's rows in another group.
+  static DEVICE uint32_t from_group(uint32_t value, int other) {
+    return from_lane<G>(value, (lane_index<G>() & ~((kGroups - 1) * kGroupDistance)) + other * kGroupDistance);
+  }
+
+  // Word i of group g becomes word g of group i.
+  static DEVICE Bytes16 transpose_groups(Bytes16 run) {
+    static_assert(kGroups == 4);
+    trade<1>(run.word[0], run.word[1]), trade<1>(run.word[2], run.word[3]);
+    trade<2>(run.word[0], run.word[2]), trade<2>(run.word[1], run.word[3]);
+    return run;
+  }
+
   // With only the first `Used` rows of y wanted, how many of a lane's rows of y and columns of acc matter.
   template <int Used>
   static constexpr int kLiveRows = kQuads && Used <= 8 ? 1 : kRows;
@@ -101,11 +114,20 @@ struct MatrixTile {
   }
 
  private:
+  static constexpr int kGroupDistance = kQuads ? 1 : 16;  // In lanes.
+
+  // Of two groups that differ in `Bit`, the lower one's `high` changes places with the upper one's `low`.
+  template <int Bit>
+  static DEVICE void trade(uint32_t& low, uint32_t& high) {
+    const bool upper = group() & Bit;
+    const uint32_t taken = from_lane_xor<G, Bit * kGroupDistance>(upper ? low : high);
+    low = upper ? taken : low, high = upper ? high : taken;
+  }
+
   template <class F>
   static DEVICE float combine_row(float value, F combine) {
-    constexpr int kNearest = kQuads ? 1 : 16;
-    value = combine(value, from_lane_xor<G, kNearest>(value));
-    if constexpr (kQuads || G::kWave == 64) value = combine(value, from_lane_xor<G, 2 * kNearest>(value));
+    value = combine(value, from_lane_xor<G, kGroupDistance>(value));
+    if constexpr (kQuads || G::kWave == 64) value = combine(value, from_lane_xor<G, 2 * kGroupDistance>(value));
     return value;
   }
 

@@ -71,6 +71,18 @@ DEVICE V other_row(V value) {
 }  // namespace amd
 #endif
 
+// The 32-bit value of any lane.
+template <class G, class V>
+DEVICE V from_lane(V value, int lane) {
+#if VLLM_ROCM_AMD
+  return bit_cast<V>(__builtin_amdgcn_ds_bpermute(4 * lane, bit_cast<int>(value)));
+#elif VLLM_ROCM_NVIDIA
+  return __shfl_sync(~0u, value, lane);
+#else
+  return bit_cast<V>(sim::from_lane_xor(bit_cast<uint32_t>(value), lane ^ lane_index<G>()));
+#endif
+}
+
 // The 32-bit value of lane ^ Mask. The mask is one that AMD can do: 1, 2, 7, 16 or 32.
 template <class G, int Mask, class V>
 DEVICE V from_lane_xor(V value) {
@@ -82,7 +94,7 @@ DEVICE V from_lane_xor(V value) {
   } else if constexpr (G::kWave == 32) {
     return amd::other_row(value);
   } else {  // gfx9's DPP can't cross a row both ways.
-    return bit_cast<V>(__builtin_amdgcn_ds_bpermute(4 * (lane_index<G>() ^ Mask), bit_cast<int>(value)));
+    return from_lane<G>(value, lane_index<G>() ^ Mask);
   }
 #elif VLLM_ROCM_NVIDIA
   return __shfl_xor_sync(~0u, value, Mask);
