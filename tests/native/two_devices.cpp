@@ -12,6 +12,7 @@ Facts query(int device) {
   std::printf("query %d\n", device);
   return std::vector<Facts>{{"gfx942:sramecc+:xnack-", 304}, {"gfx1030", 36}, {"gfx1100", 48}}.at(device);
 }
+int device_count() { return 3; }
 int current_device() { return current; }
 void set_device(int device) { current = device; }
 
@@ -33,7 +34,8 @@ int main() {
     }
     try {
       launch_entry(nullptr, plan_llmm1(*device.arch, 4, 8, 2).geometry, {index, *device.arch, streams[index]}, nullptr);
-    } catch (const std::runtime_error&) {
+    } catch (const std::runtime_error& error) {
+      std::printf("%s\n", error.what());
     }
     std::printf("%d units, back on %d\n", device.arch->compute_units, vendor::current_device());
   }

@@ -22,6 +22,17 @@ Device describe(int index) {
   return device;
 }
 
+// Some HIP releases load a library's code for no card once they meet a card that it has none for.
+std::string unbuilt_cards_advice() {
+  for (int index = 0; index < vendor::device_count(); ++index) {
+    if (const Device& device = device_at(index); !device.arch) {
+      return text(". GPU ", index, " is ", device.arch_name, ", which vllm_rocm was not built for, and that can stop ",
+                  "its kernels on the others too. Add it to PYTORCH_ROCM_ARCH, or hide it with HIP_VISIBLE_DEVICES");
+    }
+  }
+  return "";
+}
+
 class DeviceScope {
  public:
   explicit DeviceScope(int device) : before_(vendor::current_device()), switched_(before_ != device) {
@@ -54,7 +65,11 @@ const Device& device_at(int index) {
 
 void launch_entry(const void* entry, const Geometry& geometry, const Queue& queue, void** arguments) {
   const DeviceScope scope(queue.device);
-  vendor::launch(entry, grid_of(geometry), geometry, queue.stream, arguments);
+  try {
+    vendor::launch(entry, grid_of(geometry), geometry, queue.stream, arguments);
+  } catch (const std::runtime_error& error) {
+    throw std::runtime_error(error.what() + unbuilt_cards_advice());
+  }
 }
 
 }  // namespace vllm_rocm

@@ -40,6 +40,7 @@ struct Facts {
 };
 
 Facts query(int device);
+int device_count();
 int current_device();
 void set_device(int device);
 void launch(const void* entry, const Grid& grid, const Geometry& geometry, void* stream, void** arguments);

@@ -29,6 +29,12 @@ Facts query(int device) {
   return {"sm_" + std::to_string(version), attribute(cudaDevAttrMultiProcessorCount, device)};
 }
 
+int device_count() {
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "cudaGetDeviceCount");
+  return count;
+}
+
 int current_device() {
   int device = 0;
   check(cudaGetDevice(&device), "cudaGetDevice");

@@ -23,6 +23,12 @@ Facts query(int device) {
   return {properties.gcnArchName, properties.multiProcessorCount};
 }
 
+int device_count() {
+  int count = 0;
+  check(hipGetDeviceCount(&count), "hipGetDeviceCount");
+  return count;
+}
+
 int current_device() {
   int device = 0;
   check(hipGetDevice(&device), "hipGetDevice");
