@@ -1,5 +1,7 @@
 """vLLM's dense layers. They reach its op only with GPU tensors, so the op's CUDA kernel is called by its key."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -68,6 +70,17 @@ def test_by_default_vllm_keeps_the_shapes_that_it_has_a_right_kernel_for(card, s
         "gfx942": [[], [], ["wvSplitKrc"]],
     }
     assert got == [*expected[card.arch.id], ["torch"]]
+
+
+@pytest.mark.parametrize("has_kernel", [False, True])
+def test_by_default_a_later_vllm_keeps_its_rdna4_kernel(card, monkeypatch, has_kernel):
+    from vllm_rocm._vllm import linear
+
+    monkeypatch.setattr(linear, "_custom_ops", SimpleNamespace(**{"swmmac_gemm": None} if has_kernel else {}))
+    monkeypatch.setattr(linear.rocm, "on_gfx1x", lambda: True)
+    monkeypatch.setattr(linear.rocm, "on_rdna4", lambda: True)
+    weight = card.ints(16, 64, dtype=torch.float16)
+    assert [linear._vllm_has_kernel(weight[:n], weight, None) for n in (8, 9)] == [has_kernel, False]
 
 
 @pytest.mark.parametrize(

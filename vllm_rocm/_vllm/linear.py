@@ -5,7 +5,7 @@ import warnings
 
 import torch
 from torch import Tensor
-from vllm import envs
+from vllm import _custom_ops, envs
 from vllm._aiter_ops import rocm_aiter_ops
 from vllm.model_executor.layers import utils as layers
 from vllm.platforms import rocm
@@ -62,6 +62,9 @@ def _vllm_has_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
             return True
         if n == 1 and m % 4 == 0 and k <= 8192 and bias is None and is_dense:  # LLMM1, which is wrong on wave32
             return card.arch.wave == 64
+        may_swmmac = is_dense and x.dim() == 2 and 5 <= n <= 8 and k % 32 == 0
+        if may_swmmac and hasattr(_custom_ops, "swmmac_gemm") and rocm.on_rdna4():  # Later releases have it.
+            return True
         may_split_k = rocm.on_gfx950() and is_dense and x.dim() == 2 and n >= 10 and k > 512 and m % 16 == 0
         if may_split_k and layers.wvsplitkrc_dispatch(n, k, m, card.arch.compute_units)[1]:
             return True
