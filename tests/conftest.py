@@ -1,3 +1,4 @@
+import ctypes
 import zlib
 from contextlib import nullcontext
 
@@ -5,7 +6,7 @@ import pytest
 import torch
 
 import vllm_rocm
-from tests.support import Guards, backends
+from tests.support import ROOT, Guards, backends, build_against_torch
 from vllm_rocm import _tuning
 
 
@@ -50,3 +51,17 @@ def guard():
     guards = Guards()
     yield guards
     guards.check()
+
+
+@pytest.fixture(scope="session")
+def _guarding_allocator(tmp_path_factory):
+    library = tmp_path_factory.mktemp("allocator") / "allocator.so"
+    return ctypes.CDLL(build_against_torch(ROOT / "tests/native/guarding_allocator.cpp", library))
+
+
+@pytest.fixture
+def guarded_results(_guarding_allocator):
+    """Guards the CPU tensors that ops allocate for themselves. On a GPU, compute-sanitizer plays that part."""
+    _guarding_allocator.start_guarding()
+    yield
+    assert not _guarding_allocator.stop_guarding(), "something was written outside an allocation"

@@ -1,12 +1,9 @@
 """The schemas, and living beside a library that defines the same names."""
 
-import subprocess
-
 import pytest
 import torch
 
-from tests.support import OPS, run_python
-from tools.build.toolchain import find_torch
+from tests.support import OPS, build_against_torch, run_python
 
 SCHEMAS = """
 LLMM1(Tensor in_a, Tensor in_b, int rows_per_block) -> Tensor
@@ -34,9 +31,21 @@ def test_the_names_that_vllm_owns_are_free():
     assert not hasattr(OPS, "paged_attention")
 
 
+def test_vllm_can_register_its_fake_for_an_op_that_we_defined():
+    code = """
+import torch, vllm_rocm
+op, meta = torch.ops._rocm_C.wvSplitK_int4_g, lambda *shape: torch.empty(shape, device="meta")
+arguments = meta(24, 8), meta(2, 64), meta(24, 1), None, None, 1, 64
+print(*op(*arguments).shape)
+torch.library.register_fake("_rocm_C::wvSplitK_int4_g", lambda *_: meta(7), allow_override=False)
+print(*op(*arguments).shape)
+"""
+    done = run_python(code)
+    assert done.stdout == "2 24\n7\n", done.stderr
+
+
 def build_foreign_library(folder):
     """Puts a `_rocm_C` in `folder` that defines vLLM's five ops. Its LLMM1 returns its first argument."""
-    torch_folder = find_torch().folder
     definitions = "".join(f'm.def("{schema}");' for schema in SCHEMAS[:5])
     source = f"""
 #include <torch/csrc/stable/library.h>
@@ -45,10 +54,8 @@ STABLE_TORCH_LIBRARY(_rocm_C, m) {{ {definitions} }}
 STABLE_TORCH_LIBRARY_IMPL(_rocm_C, CPU, m) {{ m.impl("LLMM1", first); }}
 """
     folder.mkdir(parents=True, exist_ok=True)
-    flags = ["-std=c++20", "-shared", "-fPIC", f"-I{torch_folder}/include", f"-L{torch_folder}/lib"]
-    command = ["c++", *flags, "-xc++", "-", "-ltorch_cpu", "-o", folder / "_rocm_C.abi3.so"]
-    subprocess.run(command, input=source.encode(), check=True)
-    return folder / "_rocm_C.abi3.so"
+    (folder / "ops.cpp").write_text(source)
+    return build_against_torch(folder / "ops.cpp", folder / "_rocm_C.abi3.so")
 
 
 def test_both_load_orders_beside_vllms_library(tmp_path):

@@ -70,14 +70,29 @@ def _load_vllms_library() -> None:
                 warnings.warn(f"vllm_rocm: vLLM's own {path.name} does not load: {error.__cause__}", stacklevel=2)
 
 
+def _leave_the_fake_to_vllm(name: str, fake: Callable[..., Any]) -> None:
+    """vLLM registers a fake for this op on import, and older torch refuses a second. A catch-all kernel is no fake."""
+
+    def without_data(first: Tensor, *rest: Any) -> Any:
+        if not first.is_meta:
+            raise RuntimeError(f"{name}: there are no kernels for {first.device.type} tensors")
+        return fake(first, *rest)
+
+    torch.library.impl(f"_rocm_C::{name}", "CompositeExplicitAutograd", without_data)
+
+
 def _register() -> list[str]:
     for name, fake in (_PUBLIC_FAKES | _PRIVATE_FAKES).items():
         torch.library.register_fake(f"_vllm_rocm::{name}", fake)
     _load_vllms_library()
     foreign = [name for name in _PUBLIC_FAKES if hasattr(torch.ops._rocm_C, name)]
     for name, fake in _PUBLIC_FAKES.items():
-        if name not in foreign:
-            _library.publish(name, define=True)
+        if name in foreign:
+            continue
+        _library.publish(name, define=True)
+        if name == "wvSplitK_int4_g":
+            _leave_the_fake_to_vllm(name, fake)
+        else:
             torch.library.register_fake(f"_rocm_C::{name}", fake)
     return foreign
 

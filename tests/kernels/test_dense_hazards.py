@@ -48,8 +48,7 @@ def test_transposed_operand(backend, guard):
 @each_half
 @pytest.mark.parametrize("m", [1, 9, 13])
 @pytest.mark.parametrize("n", [1, 2, 7])
-def test_tail_rows_stored(backend, guard, dtype, n, m):
-    # A store past one token's row would land in the next token's. test_fp8.py guards the same store in memory.
+def test_tail_rows_stored(backend, guard, guarded_results, dtype, n, m):
     x, w = guard(backend.ints(n, 8, dtype=dtype)), guard(backend.ints(m, 8, dtype=dtype))
     for y in every_way(backend, x, w):
         assert_exact(y, product(x, w))
@@ -113,7 +112,7 @@ def test_16_bit_partial_sums(backend, n):
     w = backend.full((4, 64), 256, F16)
     w[:, 32:] = -256
     for y in every_way(backend, backend.full((n, 64), 256, F16), w):
-        assert (y == 0).all()
+        assert_exact(y, torch.zeros_like(y))
 
 
 @each_half

@@ -25,7 +25,7 @@ SKINNY_GEMM = _plan.dense_op_number("skinny_gemm")
 
 @each_half
 @pytest.mark.parametrize("every_candidate", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["", "all"])
-def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, dtype, every_candidate):
+def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, guarded_results, dtype, every_candidate):
     shapes = itertools.product((1, 2, 3, 8, 16, 32, 128), ROWS, (8, 576, 1024, 2048, 4096, 14336, 65536))
     candidates = (_plan.dense_plans("skinny_gemm", backend.arch, name_of(dtype), *shape) for shape in shapes)
     ran = set()

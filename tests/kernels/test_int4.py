@@ -45,19 +45,16 @@ def constant(backend, k, group, q, zero, dtype=F16):
 
 @each_half
 @pytest.mark.parametrize("every_candidate", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["", "all"])
-def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, dtype, every_candidate):
+def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, guarded_results, dtype, every_candidate):
     shapes = itertools.product((1, 2, 4, 8, 16, 32), ROWS, (1024, 4096, 32768), (8, 16, 32, 64, 128))
     ran = set()
     for split in distinct(
         (_plan.int4_plans(backend.arch, name_of(dtype), *shape, 16) for shape in shapes), every_candidate
     ):
         group = split.plan.k_tile  # The least that the plan allows.
-        k = (
-            split.k(backend.arch.wave * group if split.rows < 16 else 128, group)
-            // (1 if split.rows < 16 else 2)
-            // group
-            * group
-        )
+        k = split.k(backend.arch.wave * group, group) if split.rows < 16 else split.k(128, group) // 2 // group * group
+        if split.plan.kernel.startswith("int4_exchange"):
+            k = (k // 128 + 1) * 128  # It takes whole steps only.
         quantized = Quantized.random(split.m, k, group, dtype, backend.device)
         x, bias = backend.ints(max(1, split.tokens - 1), k, dtype=dtype, bound=1), backend.ints(split.m, dtype=dtype)
         with launching() as launches:

@@ -1,5 +1,6 @@
 """Seeded searches over shapes, strides, offsets and dtypes: every op is right or refuses, and writes nothing else."""
 
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -12,6 +13,7 @@ from tests.paged import Batch, assert_attends
 from tests.support import HALVES, OPS, Guards, assert_exact, product
 from vllm_rocm import _library
 
+pytestmark = pytest.mark.usefixtures("guarded_results")
 search = settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 halves = st.sampled_from(HALVES)
 # Mostly layouts that the raw ops take, so that most examples reach a kernel.
