@@ -28,7 +28,7 @@ class AttentionLoop {
   using Products = std::conditional_t<G::kMatrix == Matrix::kNone, VectorAttention<G, T, Head, Keys, Decode>,
                                       MatrixAttention<G, T, Head, Keys, Decode>>;
   template <class Layout>
-  using Reader = CacheReader<T, Stored, Head, Keys, kThreads, Layout>;
+  using Reader = CacheReader<T, Stored, Head, Keys, kThreads, Layout, Decode>;
   static constexpr int kRows = Products::kRows, kScores = Products::kScores;
   using Scores = float[kRows][kScores];
   using Weights = uint32_t[kRows][kScores / 2];

@@ -8,8 +8,9 @@
 
 namespace vllm_rocm {
 
-// `Layout::at(key, run)` is where a row's 16-byte run goes in a tile.
-template <class T, class Stored, int Head, int Keys, int Threads, class Layout>
+// `Layout::at(key, run)` is where a row's 16-byte run goes in a tile. Decode reads a key once, and if that pushed the
+// lengths and the table out of the cache, every layer would start with two trips to memory.
+template <class T, class Stored, int Head, int Keys, int Threads, class Layout, bool Decode>
 class CacheReader {
  public:
   DEVICE CacheReader(const AttentionArgs& args, const Cache& cache, const RunStrides& strides, int sequence,
@@ -101,7 +102,7 @@ class CacheReader {
   uint32_t next_, end_;       // This thread's first key in the next tile, and the end of the range.
   uint32_t blocks_[kPasses];  // Unsigned, so that a negative entry is outside the cache too.
   uint32_t wanted_;
-  std::conditional_t<kConverts, Words<2>, LdsCopy> held_[kPasses][kRuns];
+  std::conditional_t<kConverts, Words<2>, LdsCopy<Decode>> held_[kPasses][kRuns];
 };
 
 }  // namespace vllm_rocm

@@ -7,18 +7,27 @@ namespace vllm_rocm {
 
 // One 16-byte copy. Its destination must be free from begin(), and holds the bytes after await_copies() and finish().
 // NVIDIA's copy engine does it all. AMD's loads into LDS can't be run without a card, so there it passes through
-// registers.
+// registers. With `Streams` the bytes are read once, and need not push anything else out of the cache.
+template <bool Streams>
 class LdsCopy {
  public:
   // Without `wanted` it writes zeros. `from` must be readable all the same.
   DEVICE void begin([[maybe_unused]] char* to, const char* from, [[maybe_unused]] bool wanted) {
 #if VLLM_ROCM_NVIDIA
-    asm volatile(
-        "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(static_cast<uint32_t>(__cvta_generic_to_shared(to))),
-        "l"(from), "r"(wanted ? 16 : 0)
-        : "memory");
+    const uint32_t address = __cvta_generic_to_shared(to), size = wanted ? 16 : 0;
+    if constexpr (Streams) {
+      uint64_t policy;
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+      // Given a policy and an address with a uniform part, CUDA 13.0's ptxas makes an illegal instruction. threadIdx.y
+      // is zero, and hides that part.
+      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address ^ threadIdx.y << 4),
+                   "l"(from), "r"(size), "l"(policy)
+                   : "memory");
+    } else {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size) : "memory");
+    }
 #else
-    bytes_ = load<Bytes16>(from);
+    bytes_ = Streams ? load_streaming<true>(from) : load<Bytes16>(from);
 #if VLLM_ROCM_SIM
     std::memset(to, 0xff, 16);  // So that a read before the copy has finished shows, as it would on NVIDIA.
 #endif
