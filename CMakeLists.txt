@@ -23,6 +23,10 @@ set(warnings -Wall -Wextra $<$<BOOL:${VLLM_ROCM_WERROR}>:-Werror>)
 set(includes ${PROJECT_SOURCE_DIR}/csrc/rocm ${PROJECT_SOURCE_DIR}/csrc)
 add_compile_options(${warnings})
 include_directories(${includes})
+if(VLLM_ROCM_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/rocm/*.cu)
 file(GLOB plan_sources CONFIGURE_DEPENDS csrc/rocm/plan/*.cpp)
@@ -87,10 +91,6 @@ if(VLLM_ROCM_TARGET STREQUAL sim)
   # Kernels fill their pipelines' slots under conditions that the compiler can't match with their uses.
   set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS
                               "-fno-strict-aliasing;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
-  if(VLLM_ROCM_SANITIZE)
-    target_compile_options(_rocm_C PRIVATE -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
-    target_link_options(_rocm_C PRIVATE -fsanitize=address,undefined)
-  endif()
   return()
 endif()
 

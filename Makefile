@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.hip')
 
-.PHONY: run test test-slow test-vllm test-isa audit lint format bench
+.PHONY: run test test-slow test-vllm test-isa test-sanitized audit lint format bench
 
 run:
 	@$(SETUP) transformers
@@ -26,6 +26,10 @@ test-vllm:
 test-isa:
 	@$(SETUP) test audit
 	$(BIN)/python -m tools.isa "$$ARCH" "$$ISA_RUNNER"
+
+test-sanitized:
+	@$(SETUP) test
+	$(BIN)/python -m tools.sanitize
 
 # ARCH narrows it: make audit ARCH="gfx1030 gfx942"
 audit:

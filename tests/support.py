@@ -153,11 +153,15 @@ def _sums_drift():
 
 
 def assert_exact(got, exact):
+    torch.testing.assert_close(got, exact.to(got.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def assert_sums(got, exact):
+    """Exact sums of terms of 1/4 and up, so that a lost one shows even where sums drift."""
     if _sums_drift():
-        # Far below the least term of any test, so a lost one still shows.
         low, high = ((exact.double() + drift).to(got.dtype) for drift in (-(2**-5), 2**-5))
         got = torch.where((low <= got) & (got <= high), exact.to(got.dtype), got)
-    torch.testing.assert_close(got, exact.to(got.dtype), rtol=0, atol=0, equal_nan=True)
+    assert_exact(got, exact)
 
 
 def assert_rounded(got, x, w, bias=None):

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import vllm_rocm
 from tests.int4_formats import FORMATS, Quantized
-from tests.support import assert_exact, launching, needs_gpu, needs_simulator, product, run_python
+from tests.support import assert_sums, launching, needs_gpu, needs_simulator, product, run_python
 from vllm_rocm import _cards, _hip_runtime, _library, _plan, _tuning
 from vllm_rocm._cli import bench, install_faults, layers, probes, tune, workload
 from vllm_rocm._cli.app import app
@@ -205,7 +205,7 @@ def test_the_dispatcher_follows_the_table(one_backend, card):
         (fused, lambda: vllm_rocm.int4_linear(x, FORMATS["awq"](quantized))),
     ):
         with vllm_rocm.trace() as calls, launching(plan.kernel) as launches:
-            assert_exact(call(), product(x, w))
+            assert_sums(call(), product(x, w))
         assert (launches[0].threads, launches[0].slices) == (plan.threads, plan.slices) and "tuned" in calls[0].reason
     with vllm_rocm.trace() as calls:
         vllm_rocm.linear(x[:1], w)
@@ -235,7 +235,7 @@ def test_a_damaged_table_gives_a_warning_and_the_defaults(one_backend, card, tun
     _tuning.forget()
     x, w = one_backend.ints(1, 64, dtype=F16), one_backend.ints(16, 64, dtype=F16)
     with pytest.warns(UserWarning, match=message), launching():
-        assert_exact(vllm_rocm.linear(x, w), product(x, w))
+        assert_sums(vllm_rocm.linear(x, w), product(x, w))
 
 
 def test_another_cards_table_is_ignored_and_kept(card, tuning_table):
@@ -269,7 +269,7 @@ def test_no_entry_can_select_a_wrong_kernel(one_backend, card, entry, n):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for y in (vllm_rocm.linear(x, quantized.dense().half()), vllm_rocm.int4_linear(x, FORMATS["awq"](quantized))):
-            assert_exact(y, product(x, quantized.dense()))
+            assert_sums(y, product(x, quantized.dense()))
 
 
 def test_the_default_shapes_are_llamas():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import vllm_rocm
 from tests.kernels.dense_ops import DENSE_OPS
-from tests.support import HALVES, assert_exact, launching, needs_simulator, product, run_python
+from tests.support import HALVES, assert_sums, launching, needs_simulator, product, run_python
 from vllm_rocm import _cards, _library, linear, select_kernel, trace
 
 F16, BF16 = HALVES
@@ -46,7 +46,7 @@ def _check_values(backend, cases):
         bias = backend.ints(m, dtype=dtype) if has_bias else None
         if n <= 32:
             with launching():
-                assert_exact(linear(x, w, bias), product(x, w, bias))
+                assert_sums(linear(x, w, bias), product(x, w, bias))
 
 
 def test_every_route_gives_the_right_values(backend):
@@ -102,7 +102,7 @@ def test_select_kernel_on_other_input():
 def test_any_layout_of_x_reaches_a_kernel(one_backend, view):
     x, w = view(one_backend.ints(2, 3, 64, dtype=F16)), one_backend.ints(24, 64, dtype=F16)
     with launching():
-        assert_exact(linear(x, w), product(x, w))
+        assert_sums(linear(x, w), product(x, w))
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_autocast_and_vmap(one_backend):
         assert linear(x, w).dtype == BF16
         with launching():
             linear(x.bfloat16(), w.bfloat16())
-    assert_exact(torch.vmap(linear, (0, None))(x, w), product(x, w))
+    assert_sums(torch.vmap(linear, (0, None))(x, w), product(x, w))
 
 
 @pytest.mark.parametrize("order", [(64, 1, 3), (1, 64, 3)], ids=str)
@@ -148,7 +148,7 @@ def test_torch_compile_freezes_the_route(one_backend, order, compiler):
     for n in order:
         x = one_backend.ints(n, 64, dtype=F16)
         with trace() as calls:
-            assert_exact(compiled(x, w), product(x, w))
+            assert_sums(compiled(x, w), product(x, w))
         assert calls == [select_kernel(one_backend.arch.id, n, 24, 64, F16)]
 
 
@@ -208,12 +208,12 @@ def test_torch_compile_under_autocast_and_forward_mode(one_backend):
     x, w = one_backend.ints(1, 8, dtype=BF16), one_backend.ints(16, 8, dtype=torch.float32)
     torch.compiler.reset()
     with torch.autocast(one_backend.device, BF16):
-        assert_exact(torch.compile(linear, backend="aot_eager", fullgraph=True)(x, w), product(x, w))
+        assert_sums(torch.compile(linear, backend="aot_eager", fullgraph=True)(x, w), product(x, w))
     tangent = torch.compile(lambda x: torch.func.jvp(lambda x: linear(x, w), (x,), (x,))[1], backend="aot_eager")
-    assert_exact(tangent(x.float()), product(x, w))
+    assert_sums(tangent(x.float()), product(x, w))
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_torch_jit_trace(one_backend):
     x, w = one_backend.ints(1, 8, dtype=F16), one_backend.ints(16, 8, dtype=F16)
-    assert_exact(torch.jit.trace(linear, (x, w))(-x, w), product(-x, w))
+    assert_sums(torch.jit.trace(linear, (x, w))(-x, w), product(-x, w))

@@ -1,8 +1,11 @@
 """Seeded searches over the int4 loaders: any layout converts without loss, and damage gets a clear error."""
 
-import pytest
+import itertools
+import re
+from functools import partial
+
 import torch
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.int4_formats import Quantized
@@ -68,42 +71,42 @@ def test_any_layout_converts_without_loss(checkpoint, pad, offset, by_columns):
     assert torch.equal(reloaded.dequantize().double(), quantized.dense())
 
 
-@search
-@given(checkpoint=checkpoints(), position=st.integers(0, 3), damage=st.sampled_from(list(DAMAGE)))
-def test_a_damaged_checkpoint_is_refused_or_is_another_whole_one(checkpoint, position, damage):
-    name, quantized = checkpoint
-    make, load = LOADERS[name]
-    tensors = list(make(quantized))
-    assume(position < len(tensors) and tensors[position] is not None)
-    tensors[position] = DAMAGE[damage](tensors[position])
+def outcome(call, errors):
+    """What `call` returns, or None once its error is seen to name a cause."""
     try:
-        weight = load(*tensors)
-    except (TypeError, ValueError):
-        with pytest.raises((TypeError, ValueError), match=NAMES_A_CAUSE):
-            load(*tensors)
-        return
-    # Any bits are nibbles, and one group may have any length, so some damage can't be told from another weight.
-    assert damage not in ("float64", "bytes", "another rank", "a scalar", "empty", "a list")
-    assert weight.shape.numel() == 8 * tensors[0].numel() and weight.dequantize().isfinite().all()
+        return call()
+    except errors as error:
+        message = str(error)
+    assert re.search(NAMES_A_CAUSE, message), message
+    return None
 
 
-@search
-@given(checkpoint=checkpoints(), position=st.integers(0, 4), damage=st.sampled_from(list(DAMAGE)))
-def test_a_damaged_state_loads_whole_or_not_at_all(checkpoint, position, damage):
+@settings(search, max_examples=40)
+@given(checkpoint=checkpoints())
+def test_a_damaged_checkpoint_is_refused_or_is_another_whole_one(checkpoint):
     name, quantized = checkpoint
     make, load = LOADERS[name]
-    state = load(*make(quantized)).state_dict()
-    key = list(state)[position]
-    assume(state[key].numel())
-    state[key] = DAMAGE[damage](state[key])
-    weight = Int4Weight.from_float(torch.randn(quantized.q.shape), -1)
-    before = weight.dequantize()
-    try:
-        weight.load_state_dict(state)
-    except RuntimeError:
-        with pytest.raises(RuntimeError, match=f"int4 weight : .*({NAMES_A_CAUSE})"):
-            weight.load_state_dict(state)
-        assert torch.equal(weight.dequantize(), before)
-        return
-    assert all(torch.equal(t.flatten(), state[key].flatten()) for key, t in weight.state_dict().items())
-    assert weight.dequantize().shape == before.shape and weight.dequantize().isfinite().all()
+    whole = make(quantized)
+    for position, damage in itertools.product([i for i, t in enumerate(whole) if t is not None], DAMAGE):
+        tensors = [DAMAGE[damage](t) if i == position else t for i, t in enumerate(whole)]
+        if (weight := outcome(partial(load, *tensors), (TypeError, ValueError))) is not None:
+            # Any bits are nibbles, and one group may have any length, so some damage looks like another weight.
+            assert damage not in ("float64", "bytes", "another rank", "a scalar", "empty", "a list")
+            assert weight.shape.numel() == 8 * tensors[0].numel() and weight.dequantize().isfinite().all()
+
+
+@settings(search, max_examples=40)
+@given(checkpoint=checkpoints())
+def test_a_damaged_state_loads_whole_or_not_at_all(checkpoint):
+    name, quantized = checkpoint
+    make, load = LOADERS[name]
+    whole = load(*make(quantized)).state_dict()
+    for key, damage in itertools.product([key for key, t in whole.items() if t.numel()], DAMAGE):
+        state = {**whole, key: DAMAGE[damage](whole[key])}
+        weight = Int4Weight.from_float(torch.randn(quantized.q.shape), -1)
+        before = weight.dequantize()
+        if outcome(partial(weight.load_state_dict, state), RuntimeError) is None:
+            assert torch.equal(weight.dequantize(), before)
+        else:
+            assert all(torch.equal(t.flatten(), state[key].flatten()) for key, t in weight.state_dict().items())
+            assert weight.dequantize().shape == before.shape and weight.dequantize().isfinite().all()

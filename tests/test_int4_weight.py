@@ -6,7 +6,7 @@ import torch
 
 import vllm_rocm
 from tests.int4_formats import FORMATS, Quantized
-from tests.support import HALVES, ROOT, assert_exact, each_half, product
+from tests.support import HALVES, ROOT, assert_exact, assert_sums, each_half, product
 from vllm_rocm import Int4Weight
 
 F16, BF16 = HALVES
@@ -135,7 +135,7 @@ def test_int4_linear_takes_what_f_linear_takes(one_backend, dtype):
     quantized = Quantized.random(24, 128, 32, dtype, one_backend.device)
     weight, x = FORMATS["awq"](quantized), one_backend.ints(2, 3, 128, dtype=dtype, bound=1)
     for view in (x[0, 0], x.transpose(0, 1), x.flatten()[1:129], x[:0], x.float()):
-        assert_exact(vllm_rocm.int4_linear(view, weight), product(view, quantized.dense()))
+        assert_sums(vllm_rocm.int4_linear(view, weight), product(view, quantized.dense()))
     bias = one_backend.ints(3, 1, dtype=dtype)
     assert_exact(vllm_rocm.int4_linear(x, weight, bias), vllm_rocm.int4_linear(x, weight) + bias)
     with vllm_rocm.trace() as calls:

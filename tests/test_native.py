@@ -61,16 +61,18 @@ def test_wrong_device_and_host_and_device_disagree_on_the_wave(tmp_path):
         "a failed launch. GPU 2 is gfx1100, which vllm_rocm was not built for, and that can stop its kernels on the "
         "others too. Add it to PYTORCH_ROCM_ARCH, or hide it with HIP_VISIBLE_DEVICES"
     )
-    on_second, after_second = "launch on 1, stream b, 32 threads", [failure, "72 units, back on 0"]
+    on_second, after_second = "launch on 1, stream b, 32 threads", "72 units, back on 0"
     on_first = ["launch on 0, stream a, 64 threads", "304 units, back on 0"]
     assert program().splitlines() == [
         "query 1",
         on_second,
         "query 0",
         "query 2",
-        *after_second,
+        failure,
+        after_second,
         *on_first,
         on_second,
-        *after_second,
+        "a failed launch",
+        after_second,
         "gfx1100 is not built",
     ]

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.kernels.dense_ops import DENSE_OPS
-from tests.support import OPS, assert_exact, needs_simulator, product, refused
+from tests.support import OPS, assert_exact, assert_sums, needs_simulator, product, refused
 
 F16 = torch.float16
 
@@ -38,7 +38,7 @@ def test_bad_input_is_refused_and_the_next_call_works(one_backend, op, spoil, me
 
 def test_the_most_tokens_and_one_more(one_backend, op):
     x, w = one_backend.ints(op.max_n + 1, 32, dtype=F16), one_backend.ints(4, 32, dtype=F16)
-    assert_exact(op(x[:-1], w), product(x[:-1], w))
+    assert_sums(op(x[:-1], w), product(x[:-1], w))
     with refused("tokens"):
         op(x, w)
 

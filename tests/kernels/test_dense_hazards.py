@@ -5,7 +5,7 @@ import torch
 
 import vllm_rocm
 from tests.kernels.dense_ops import DENSE_OPS, ops_for
-from tests.support import OPS, assert_exact, each_half, launching, product, refused, rows_far_apart
+from tests.support import OPS, assert_exact, assert_sums, each_half, launching, product, refused, rows_far_apart
 
 F16 = torch.float16
 
@@ -42,7 +42,7 @@ def test_transposed_operand(backend, guard):
     for op in ops_for(backend, F16, 1, 16, 64):
         with refused(rf"{op.name}: \w+ has strides \[1, 16\]; it takes a last stride of 1"):
             op(x, w)
-    assert_exact(vllm_rocm.linear(x, w), product(x, w))
+    assert_sums(vllm_rocm.linear(x, w), product(x, w))
 
 
 @each_half
@@ -51,7 +51,7 @@ def test_transposed_operand(backend, guard):
 def test_tail_rows_stored(backend, guard, guarded_results, dtype, n, m):
     x, w = guard(backend.ints(n, 8, dtype=dtype)), guard(backend.ints(m, 8, dtype=dtype))
     for y in every_way(backend, x, w):
-        assert_exact(y, product(x, w))
+        assert_sums(y, product(x, w))
 
 
 @each_half
@@ -84,12 +84,12 @@ def test_kernel_missing_for_an_arch(backend, op, dtype):
     x, w = backend.ints(1, op.k_multiple, dtype=dtype), backend.ints(4, op.k_multiple, dtype=dtype)
     if op.takes(backend, dtype, 1, *w.shape):
         with launching():
-            assert_exact(op(x, w), product(x, w))
+            assert_sums(op(x, w), product(x, w))
     else:
         on_gfx10 = op.name == "wvSplitK"
         with refused(r"^wvSplitK is not built for gfx10 \(RDNA2\); use gemv_f16_rdna2" if on_gfx10 else op.name):
             op(x, w)
-    assert_exact(OPS.skinny_gemm(x, w, None), product(x, w))
+    assert_sums(OPS.skinny_gemm(x, w, None), product(x, w))
 
 
 @pytest.mark.parametrize("k", [64, 65536])
@@ -112,7 +112,7 @@ def test_16_bit_partial_sums(backend, n):
     w = backend.full((4, 64), 256, F16)
     w[:, 32:] = -256
     for y in every_way(backend, backend.full((n, 64), 256, F16), w):
-        assert_exact(y, torch.zeros_like(y))
+        assert_sums(y, torch.zeros_like(y))
 
 
 @each_half
@@ -123,7 +123,7 @@ def test_misaligned_start(backend, guard, dtype, k, x_offset, w_offset):
     for op in ops_for(backend, dtype, 1, 4, 64):
         with refused("aligned to 2 bytes" if k == 64 else f"has k = {k}; it takes a multiple of"):
             op(x, w)
-    assert_exact(vllm_rocm.linear(x, w), product(x, w))
+    assert_sums(vllm_rocm.linear(x, w), product(x, w))
 
 
 def test_cu_count_is_only_a_hint(one_backend):
@@ -143,7 +143,7 @@ def test_cu_count_is_only_a_hint(one_backend):
 def test_32_bit_offset(backend, n):
     x, w = backend.ints(n, 64, dtype=F16), backend.ints(2, 64, dtype=F16)
     for y in every_way(backend, rows_far_apart(x) if n == 2 else x, rows_far_apart(w)):
-        assert_exact(y, product(x, w))
+        assert_sums(y, product(x, w))
 
 
 @each_half
@@ -151,4 +151,4 @@ def test_nan_and_infinity_stay_in_their_own_row_and_token(backend, dtype):
     x, w = backend.full((3, 40), 1, dtype), backend.full((5, 40), 1, dtype)
     x[2, 39], w[4, 39] = torch.inf, torch.nan
     for y in every_way(backend, x, w):
-        assert_exact(y, product(x, w))
+        assert_sums(y, product(x, w))

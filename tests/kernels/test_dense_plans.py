@@ -10,6 +10,7 @@ from tests.support import (
     PRIVATE,
     assert_exact,
     assert_rounded,
+    assert_sums,
     before_unmapped_page,
     each_half,
     launching,
@@ -36,7 +37,7 @@ def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, guarded_res
         with launching() as launches:
             y = PRIVATE.dense(x, w, bias, SKINNY_GEMM, split.plan.choice)
         assert_launched_as_planned(launches, split.plan)
-        assert_exact(y, product(x, w, bias))
+        assert_sums(y, product(x, w, bias))
         ran.add(split.plan.kernel)
     assert ran == {
         k

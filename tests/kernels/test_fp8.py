@@ -8,6 +8,7 @@ from tests.support import (
     OPS,
     PRIVATE,
     assert_exact,
+    assert_sums,
     before_unmapped_page,
     each_half,
     launching,
@@ -64,7 +65,7 @@ def test_strides_scales_bias_and_tail_rows(backend, guard, fp8, dtype, n, m):
     out, bias = guard(backend.full((n, m), 0, dtype), pad=5), guard(backend.ints(m, dtype=dtype))
     with launching():
         OPS.wvSplitKQ(w, x, bias, out, scale(backend, 0.375), scale(backend, 3), 36)
-    assert_exact(out, product(x.float(), w.float()) * 1.125 + bias)
+    assert_sums(out, product(x.float(), w.float()) * 1.125 + bias)
 
 
 @pytest.mark.parametrize(

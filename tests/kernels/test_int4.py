@@ -10,6 +10,7 @@ from tests.support import (
     OPS,
     PRIVATE,
     assert_exact,
+    assert_sums,
     before_unmapped_page,
     each_half,
     launching,
@@ -60,7 +61,7 @@ def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, guarded_res
         with launching() as launches:
             y = PRIVATE.int4(*map(before_unmapped_page, (x, *quantized.raw(), bias)), group, split.plan.choice)
         assert_launched_as_planned(launches, split.plan)
-        assert_exact(y, product(x, quantized.dense(), bias))
+        assert_sums(y, product(x, quantized.dense(), bias))
         ran.add(split.plan.kernel)
     kernels = demanded(backend.arch, "int4_dot", "int4_matrix", "int4_column", "int4_exchange")
     assert ran == {kernel for kernel in kernels if ("<bf16" in kernel) == (dtype == BF16)}
@@ -84,7 +85,7 @@ def test_a_k_tile_of_16_on_gfx1151(dtype):
     quantized, x = Quantized.random(24, 48, 48, dtype), torch.randint(-3, 4, (1, 48)).to(dtype)
     with vllm_rocm.simulate("gfx1151"), launching(plan.kernel):
         y = OPS.wvSplitK_int4_g(quantized.raw()[0], x, *quantized.raw()[1:], None, 1, 48)
-    assert_exact(y, product(x, quantized.dense()))
+    assert_sums(y, product(x, quantized.dense()))
 
 
 @each_half
@@ -107,7 +108,7 @@ def test_random_data(backend, guard, dtype, n):
 @pytest.mark.parametrize("n", [1, 4, 9])
 def test_load_wider_than_the_k_tile(backend, dtype, n, k):
     quantized, x = Quantized.random(16, k, 32, dtype, backend.device), backend.ints(n, k, dtype=dtype)
-    assert_exact(raw(x, quantized, place=before_unmapped_page), product(x, quantized.dense()))
+    assert_sums(raw(x, quantized, place=before_unmapped_page), product(x, quantized.dense()))
 
 
 @each_half
@@ -188,7 +189,7 @@ def test_weight_types_padding_and_alignment(backend, guard, n):
     for dtype, pad in itertools.product((torch.int8, torch.uint8, torch.int32), (0, 4, 8, 16)):
         padded = guard(w.view(dtype), pad=pad // dtype.itemsize)
         y = OPS.wvSplitK_int4_g(padded, x, guard(scales, pad=1), guard(zeros, pad=1).view(torch.uint32), None, 304, 128)
-        assert_exact(y, product(x, quantized.dense()))
+        assert_sums(y, product(x, quantized.dense()))
 
 
 def test_bf16_scales_keep_their_range_under_fp16(one_backend):
@@ -201,7 +202,7 @@ def test_bf16_scales_keep_their_range_under_fp16(one_backend):
 def test_bias_wraps_and_tail_rows(backend):
     quantized, x = Quantized.random(9, 64, 64, F16, backend.device), backend.ints(4, 64, dtype=F16)
     bias = backend.ints(2, 3, dtype=F16)
-    assert_exact(raw(x, quantized, bias), product(x, quantized.dense(), bias.repeat(2, 3)))
+    assert_sums(raw(x, quantized, bias), product(x, quantized.dense(), bias.repeat(2, 3)))
 
 
 @pytest.mark.parametrize("n", [1, 2])
@@ -209,7 +210,7 @@ def test_32_bit_offset(backend, n):
     quantized, x = Quantized.random(2, 128, 128, F16, backend.device), backend.ints(n, 128, dtype=F16)
     w, scales, zeros = quantized.raw()
     y = OPS.wvSplitK_int4_g(rows_far_apart(w.view(torch.uint8)), x, rows_far_apart(scales), zeros, None, 1, 128)
-    assert_exact(y, product(x, quantized.dense()))
+    assert_sums(y, product(x, quantized.dense()))
 
 
 @pytest.mark.parametrize(
@@ -250,5 +251,5 @@ def test_opcheck_zero_tokens_and_torch_compile(one_backend):
     compiled = torch.compile(vllm_rocm.int4_linear, fullgraph=True, dynamic=True, backend="aot_eager")
     with vllm_rocm.trace() as calls:
         for n in (40, 2):
-            assert_exact(compiled(x[:n].clone(), weight), product(x[:n], quantized.dense()))
+            assert_sums(compiled(x[:n].clone(), weight), product(x[:n], quantized.dense()))
     assert [call.op for call in calls] == ["int4_dequantize", "wvSplitK_int4_g"]

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from tests.support import HALVES, OPS, assert_exact, assert_rounded, each_half, launching, product, refused
+from tests.support import HALVES, OPS, assert_rounded, assert_sums, each_half, launching, product, refused
 
 ROWS_PER_BLOCK = (2, 4, 8, 16)
 SWEEP = [(k, rows, dtype) for k in range(8, 8193, 8) for rows in ROWS_PER_BLOCK for dtype in HALVES]
@@ -21,7 +21,7 @@ def test_zeros_and_ones(backend, k, rows, dtype):
         y = OPS.LLMM1(w, x, rows)
     assert launches[0].kernel.endswith(f", {rows}>")
     assert launches[0].threads == -(-k // 8 // backend.arch.wave) * backend.arch.wave
-    assert_exact(y, product(x, w))
+    assert_sums(y, product(x, w))
 
 
 def _check_random(backend, cases):
@@ -56,7 +56,7 @@ def test_waves_16_to_31_are_not_lost(backend, guard, k, dtype):
 def test_other_rows_per_block_act_as_4(one_backend, rows):
     x, w = one_backend.ints(1, 64, dtype=torch.float16), one_backend.ints(7, 64, dtype=torch.float16)
     with launching("LLGemm1_kernel<f16, 4>"):
-        assert_exact(OPS.LLMM1(w, x, rows), product(x, w))
+        assert_sums(OPS.LLMM1(w, x, rows), product(x, w))
 
 
 @pytest.mark.parametrize("n", [0, 2])

@@ -10,7 +10,7 @@ from tests.int4_formats import FORMATS, Quantized
 from tests.kernels.dense_ops import DENSE_OPS
 from tests.kernels.test_norms import MODES, run_raw
 from tests.paged import Batch, assert_attends
-from tests.support import HALVES, OPS, Guards, assert_exact, product
+from tests.support import HALVES, OPS, Guards, assert_sums, product
 from vllm_rocm import _library
 
 pytestmark = pytest.mark.usefixtures("guarded_results")
@@ -47,8 +47,8 @@ def test_dense(backend, op, dtype, n, m, k, x_layout, w_layout):
         guard(backend.ints(n, k, dtype=dtype, bound=1), **x_layout),
         guard(backend.ints(m, k, dtype=dtype, bound=1), **w_layout),
     )
-    right_or_refused(op.name, lambda: assert_exact(op(x, w), product(x, w)))
-    assert_exact(vllm_rocm.linear(x, w), product(x, w))
+    right_or_refused(op.name, lambda: assert_sums(op(x, w), product(x, w)))
+    assert_sums(vllm_rocm.linear(x, w), product(x, w))
     guard.check()
 
 
@@ -68,7 +68,7 @@ def test_fp8(backend, n, m, runs, dtype, w_layout, out_layout):
 
     def call():
         OPS.wvSplitKQ(guard(w, **w_layout), x, None, out, one, one, 1)
-        assert_exact(out, product(x.float(), w.float()))
+        assert_sums(out, product(x.float(), w.float()))
 
     right_or_refused("wvSplitKQ", call)
     guard.check()
@@ -106,10 +106,10 @@ def test_int4(backend, name, dtype, n, words, group, groups, zeros, layout):
     guard, quantized = Guards(), Quantized.random(8 * words, group * groups, group, dtype, backend.device, zeros)
     x = guard(backend.ints(n, group * groups, dtype=dtype, bound=1), **layout)
     exact, (w, scales, zero_points) = product(x, quantized.dense()), quantized.raw()
-    assert_exact(vllm_rocm.int4_linear(x, FORMATS[name](quantized)), exact)
+    assert_sums(vllm_rocm.int4_linear(x, FORMATS[name](quantized)), exact)
     w = guard(w.view(torch.uint8), **layout)
     right_or_refused(
-        "wvSplitK_int4_g", lambda: assert_exact(OPS.wvSplitK_int4_g(w, x, scales, zero_points, None, 1, group), exact)
+        "wvSplitK_int4_g", lambda: assert_sums(OPS.wvSplitK_int4_g(w, x, scales, zero_points, None, 1, group), exact)
     )
     guard.check()
 

@@ -6,13 +6,13 @@
 
 namespace vllm_rocm::vendor {
 
-static int current = 0;
+static int current = 0, counts = 0;
 
 Facts query(int device) {
   std::printf("query %d\n", device);
   return std::vector<Facts>{{"gfx942:sramecc+:xnack-", 304}, {"gfx1030", 36}, {"gfx1100", 48}}.at(device);
 }
-int device_count() { return 3; }
+int device_count() { return counts++ ? throw std::runtime_error("a broken context") : 3; }
 int current_device() { return current; }
 void set_device(int device) { current = device; }
 

@@ -16,7 +16,7 @@ from vllm.scalar_type import scalar_types
 
 import vllm_rocm
 from tests.int4_formats import Quantized
-from tests.support import assert_exact, each_half, launching, product
+from tests.support import assert_exact, assert_sums, each_half, launching, product
 from vllm_rocm._vllm.int4 import VllmRocmW4A16LinearKernel
 
 pytestmark = pytest.mark.usefixtures("config", "one_rank")
@@ -84,7 +84,7 @@ def test_a_checkpoint_runs_on_our_kernels(card, start, case, dtype):
     for n, op in ((3, "wvSplitK_int4_g"), (33, "int4_dequantize")):
         x = card.ints(n, K, dtype=dtype)
         with launching(), vllm_rocm.trace() as calls:
-            assert_exact(layer(x), product(x, torch.cat([shard.dense() for shard in shards]), bias))
+            assert_sums(layer(x), product(x, torch.cat([shard.dense() for shard in shards]), bias))
         assert [call.op for call in calls] == [op]
 
 
@@ -111,7 +111,7 @@ def test_a_layer_compiles_as_one_graph(card, start):
     compiled = torch.compile(loaded("asymmetric", shards, bias), fullgraph=True, dynamic=True, backend="aot_eager")
     x = card.ints(3, K, dtype=torch.float16)
     with launching():
-        assert_exact(compiled(x), product(x, torch.cat([shard.dense() for shard in shards]), bias))
+        assert_sums(compiled(x), product(x, torch.cat([shard.dense() for shard in shards]), bias))
 
 
 def layer_config(**changes):

@@ -11,7 +11,7 @@ from vllm.model_executor.layers import utils as layers
 from vllm.model_executor.layers.linear import QKVParallelLinear, ReplicatedLinear
 
 import vllm_rocm
-from tests.support import assert_exact, each_half, launching, product
+from tests.support import assert_exact, assert_sums, each_half, launching, product
 from vllm_rocm import _library
 
 pytestmark = pytest.mark.usefixtures("config", "one_rank")
@@ -36,7 +36,7 @@ def loaded(card, m, k, dtype=torch.float16):
 
 def routes(layer, x):
     with vllm_rocm.trace() as calls:
-        assert_exact(layer(x), product(x, layer.weight))
+        assert_sums(layer(x), product(x, layer.weight))
     return [call.op for call in calls]
 
 
@@ -57,7 +57,7 @@ def test_a_fused_layer_gives_vllms_own_result(card, start, dtype, n):
         got = layer(x)
     assert calls == [vllm_rocm.select_kernel(card.arch.id, n, 32, 1024, dtype, bias=True)]
     assert_exact(got, layers.default_unquantized_gemm(layer, x, layer.weight, layer.bias))
-    assert_exact(got, product(x, layer.weight, layer.bias))
+    assert_sums(got, product(x, layer.weight, layer.bias))
 
 
 def test_by_default_vllm_keeps_the_shapes_that_it_has_a_right_kernel_for(card, start):

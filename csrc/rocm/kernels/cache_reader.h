@@ -8,8 +8,8 @@
 
 namespace vllm_rocm {
 
-// `Layout::at(key, run)` is where a row's 16-byte run goes in a tile. Decode reads a key once, and if that pushed the
-// lengths and the table out of the cache, every layer would start with two trips to memory.
+// `Layout::at(key, run)` is where a row's 16-byte run goes in a tile. Decode streams a 16-bit cache, which would
+// otherwise push the lengths and the table out of L2, and start every layer with two trips to memory.
 template <class T, class Stored, int Head, int Keys, int Threads, class Layout, bool Decode>
 class CacheReader {
  public:

@@ -23,14 +23,16 @@ Device describe(int index) {
 }
 
 // Some HIP releases load a library's code for no card once they meet a card that it has none for.
-std::string unbuilt_cards_advice() {
-  for (int index = 0; index < vendor::device_count(); ++index) {
-    if (const Device& device = device_at(index); !device.arch) {
+std::string unbuilt_cards_advice() try {
+  for (int index = 0, count = vendor::device_count(); index < count; ++index) {
+    if (const Device& device = device_at(index); !device.arch && device.arch_name.starts_with("gfx")) {
       return text(". GPU ", index, " is ", device.arch_name, ", which vllm_rocm was not built for, and that can stop ",
                   "its kernels on the others too. Add it to PYTORCH_ROCM_ARCH, or hide it with HIP_VISIBLE_DEVICES");
     }
   }
   return "";
+} catch (const std::runtime_error&) {
+  return "";  // The launch's own error matters more.
 }
 
 class DeviceScope {

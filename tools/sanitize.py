@@ -1,0 +1,41 @@
+"""usage: python -m tools.sanitize [PYTEST ARGUMENT ...]
+
+Runs the kernel tests on a simulator built with AddressSanitizer and UBSan. The first report ends its process.
+"""
+
+import os
+import subprocess
+import sys
+
+from tools.build import BuildError, archs, cmake, toolchain
+from tools.build.config import Config
+
+
+def ask_compiler(question: str) -> str:
+    command = [os.environ.get("CXX", "c++"), question]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def main(pytest_arguments: list[str]) -> int:
+    if "clang" in ask_compiler("--version"):
+        raise BuildError("it needs GCC's sanitizers. Set CXX to g++.")
+    # Python is not instrumented, so the sanitizer must come first, and must find C++'s throw when it starts.
+    preload = " ".join(ask_compiler(f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so"))
+    folder = cmake.build(Config("sim"), toolchain.find_torch(), ["_rocm_C"], sanitize=True)
+    environment = {
+        **os.environ,
+        "_VLLM_ROCM_LIBRARY": str(folder / "_rocm_C.so"),
+        "LD_PRELOAD": preload,
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at exit.
+    }
+    # Capturing the descriptors would swallow the report.
+    pytest = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "4", "--capture=sys"]
+    pytest += pytest_arguments or ["tests/kernels"]
+    return subprocess.run(pytest, cwd=archs.ROOT, env=environment, check=False).returncode
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except BuildError as error:
+        sys.exit(f"test-sanitized: {error}")
