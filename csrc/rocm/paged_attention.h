@@ -53,7 +53,7 @@ struct AttentionArgs {
   int window;
   float scale, softcap;  // A softcap of 0 is none.
   const void* sinks;
-  float* partials;  // [rows, slices, head] sums, then [rows, slices] pairs of a maximum and a denominator.
+  float* partials;  // Each slice's sums, then its maximum and denominator. `Partials` has the layout.
 };
 
 struct WriteCacheArgs {

@@ -115,6 +115,13 @@ def test_long_contexts_are_split_and_merged_in_a_fixed_order(backend, head):
     assert_exact(batch.run(tensors, sinks=sinks), out)
 
 
+@pytest.mark.parametrize("keys", [300, 900, 2700, 11000])
+def test_few_and_many_slices_merge(backend, guarded_results, keys):
+    batch = Batch(backend, [(1, keys)], (3, 1), 64)
+    assert_attends(batch.run(), batch.exact())
+    assert batch.launches[-1].kernel == "merge_attention"
+
+
 @pytest.mark.parametrize("kv_dtype", FP8S, ids=["fn", "fnuz"])
 @each_half
 def test_an_fp8_cache_with_scales(backend, dtype, kv_dtype):

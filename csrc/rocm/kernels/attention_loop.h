@@ -188,7 +188,7 @@ class AttentionLoop {
             args_,
             (work_.sequence * args_.short_queries.value + work_.query_of(args_, row)) * args_.q_heads.value + head);
         products_.each_output(r, [&](int d, float a, float b) INLINE_LAMBDA {
-          store(partials.sums + slice * Head + d, bit_cast<Words<2>>(Float2{a, b}));
+          store(partials.sums + Partials::sum_index(args_, slice, d), bit_cast<Words<2>>(Float2{a, b}));
           if (d == 0) store(partials.statistics + 2 * slice, bit_cast<Words<2>>(Float2{most_[r], denominator}));
         });
       } else {

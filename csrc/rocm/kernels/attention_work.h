@@ -98,8 +98,15 @@ struct Partials {
 
   // Rows are numbered by sequence, then query, then head.
   static DEVICE Partials of(const AttentionArgs& args, uint32_t row) {
-    const int64_t at = int64_t{row} * args.slices, all = int64_t{args.short_rows} * args.slices;
+    const int slots = partial_slots(args.slices, args.merge_team_log2);
+    const int64_t at = int64_t{row} * slots, all = int64_t{args.short_rows} * slots;
     return {args.partials + at * args.head, args.partials + all * args.head + 2 * at};
+  }
+
+  // The slices that a merge team reads at once are interleaved by eights, so that its lanes read adjacent bytes.
+  static DEVICE uint32_t sum_index(const AttentionArgs& args, uint32_t slice, uint32_t dimension) {
+    const uint32_t member = slice & ((1 << args.merge_team_log2) - 1);
+    return (slice - member) * args.head + ((dimension & ~7u) << args.merge_team_log2) + 8 * member + dimension % 8;
   }
 };
 

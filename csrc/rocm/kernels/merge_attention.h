@@ -35,7 +35,8 @@ struct merge_attention {
       statistics[d] = {kMinusInfinity, 0.0f};
       if (slice >= args.slices) continue;
       statistics[d] = bit_cast<Float2>(load<Words<2>>(partials.statistics + 2 * slice));
-      sums[d] = Elements<float, 8>::read(reinterpret_cast<const char*>(partials.sums), slice * args.head + dimension);
+      sums[d] = Elements<float, 8>::read(reinterpret_cast<const char*>(partials.sums),
+                                         Partials::sum_index(args, slice, dimension));
     }
 
     float most = kMinusInfinity, denominator = 0.0f, total[8] = {};

@@ -76,7 +76,7 @@ AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_
       const int64_t rows = int64_t{p.sequences} * plan.short_queries * p.q_heads;
       plan.merge_team_log2 = ceil_log2(ceil_div(slices, kMergeDepth));
       plan.merge = {ceil_div(rows * p.head / 8, kMergeThreads >> plan.merge_team_log2), 1, kMergeThreads, 0};
-      plan.partial_floats = rows * slices * (p.head + 2);
+      plan.partial_floats = rows * partial_slots(slices, plan.merge_team_log2) * (p.head + 2);
     }
   }
   return plan;

@@ -18,6 +18,9 @@ inline constexpr int kMergeMostLanes = 32;  // That share a row's slices.
 inline constexpr int kMergeDepth = 5;       // The most slices that one of them takes.
 inline constexpr int kWriteCacheThreads = 128;
 
+// A row's partial results have room for whole merge teams of slices.
+constexpr int partial_slots(int slices, int team_log2) { return (((slices - 1) >> team_log2) + 1) << team_log2; }
+
 // One step of the ladder.
 struct AttentionTile {
   AttentionShape shape;
