@@ -44,10 +44,11 @@ Pick pick_dense(const Arch& arch, const GemmProblem& p) {
   };
   const int k_threads = load <= 1 || load >= 12 ? 512 : 256;
   if (p.n <= 8) return matrix(16, load <= 1 && p.k < 2048 && is_nvidia(arch) ? 2 : 4, k_threads);
+  if (load > 4 && load <= 8) return matrix(p.n <= 16 ? 16 : 32, 2, 128);  // All still resident, at half the size.
   if (p.n <= 16) return matrix(16, load <= 1 || (load > 2 && load <= 4) ? 2 : 4, k_threads);
   if (load > 1 && load <= 1.5) return matrix(32, 2, 512);  // One workgroup a unit, where some would have had two.
   if (load <= 2) return matrix(16, 2, k_threads);
-  return matrix(32, 2, load > 4 && load < 16 ? 64 : 256);
+  return matrix(32, 2, load > 8 && load < 16 ? 64 : 256);
 }
 
 // The widest load that the tile's kernel has for this group size and alignment, if it has one.
