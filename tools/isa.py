@@ -4,12 +4,11 @@ Runs the kernel tests on real AMD machine code, through the real launch layer. R
 stands in for the HIP runtime; docs/testing.md says what it must provide.
 """
 
-import os
 import platform
-import subprocess
 import sys
 from pathlib import Path
 
+from tools import kernel_tests
 from tools.build import BuildError, archs, cmake, toolchain
 from tools.build.config import Config
 
@@ -24,15 +23,9 @@ def main(typed: str, runner: str, pytest_arguments: list[str]) -> int:
         raise BuildError("the emulator can't run gfx1250.")
     hip = toolchain.find_hip(chosen)
     folder = cmake.build(Config("hip-host", tuple(chosen), hip), toolchain.find_torch(), ["_rocm_C"])
-    environment = {
-        **os.environ,
-        "_VLLM_ROCM_LIBRARY": str(folder / "_rocm_C.so"),
-        "PYTHONPATH": str(Path(runner).resolve()),
-    }
-    pytest = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "-p", "tools.isa_plugin"]
-    pytest += pytest_arguments or ["tests/kernels"]
+    path = str(Path(runner).resolve())
     return max(
-        subprocess.run([*pytest, f"--isa={arch}"], cwd=archs.ROOT, env=environment, check=False).returncode != 0
+        kernel_tests.fail_on(folder, ["-p", "tools.isa_plugin", f"--isa={arch}"], pytest_arguments, PYTHONPATH=path)
         for arch in chosen
     )
 

@@ -7,7 +7,8 @@ import os
 import subprocess
 import sys
 
-from tools.build import BuildError, archs, cmake, toolchain
+from tools import kernel_tests
+from tools.build import BuildError, cmake, toolchain
 from tools.build.config import Config
 
 
@@ -22,20 +23,14 @@ def main(pytest_arguments: list[str]) -> int:
     # Python is not instrumented, so the sanitizer must come first, and must find C++'s throw when it starts.
     preload = " ".join(ask_compiler(f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so"))
     folder = cmake.build(Config("sim"), toolchain.find_torch(), ["_rocm_C"], sanitize=True)
-    environment = {
-        **os.environ,
-        "_VLLM_ROCM_LIBRARY": str(folder / "_rocm_C.so"),
-        "LD_PRELOAD": preload,
-        "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at exit.
-    }
-    # Capturing the descriptors would swallow the report.
-    pytest = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "4", "--capture=sys"]
-    pytest += pytest_arguments or ["tests/kernels"]
-    return subprocess.run(pytest, cwd=archs.ROOT, env=environment, check=False).returncode
+    # Capturing the descriptors would swallow the report, and Python frees little at exit.
+    return kernel_tests.fail_on(
+        folder, ["--capture=sys"], pytest_arguments, LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0"
+    )
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(main(sys.argv[1:]))
+        sys.exit(int(main(sys.argv[1:])))
     except BuildError as error:
         sys.exit(f"test-sanitized: {error}")
