@@ -59,7 +59,8 @@ def test_running_twice_changes_nothing(start):
 
 
 @one_card
-def test_vllm_knows_the_variable_and_keys_its_compiled_graphs_by_it(start):
+def test_vllm_knows_the_variable_and_keys_its_compiled_graphs_by_it(start, monkeypatch):
+    monkeypatch.setenv("VLLM_ROCM_WERROR", "1")  # Left over from the build.
     start("int4")
     current_platform.validate_environ(hard_fail=True)
     assert envs.compile_factors()["VLLM_ROCM_PLUGIN"] == "int4"

@@ -75,7 +75,7 @@ def _declare_variables() -> None:
     from vllm import envs
 
     envs.environment_variables[VARIABLE] = lambda: ", ".join(_taken)
-    for name in ("VLLM_ROCM_TUNING", "VLLM_ROCM_SIMULATE", "VLLM_ROCM_TARGET"):
+    for name in ("VLLM_ROCM_TUNING", "VLLM_ROCM_SIMULATE", "VLLM_ROCM_TARGET", "VLLM_ROCM_WERROR"):
         envs.environment_variables.setdefault(name, functools.partial(os.getenv, name))
 
 
