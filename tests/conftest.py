@@ -4,10 +4,14 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
 import vllm_rocm
 from tests.support import ROOT, Guards, backends, build_against_torch
 from vllm_rocm import _tuning
+
+settings.register_profile("seeded", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)

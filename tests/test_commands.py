@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
@@ -261,7 +261,7 @@ EVERY_PLAN = sorted(
 )
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=60)
 @given(entry=st.sampled_from(EVERY_PLAN) | st.text(max_size=20), n=st.integers(1, 32))
 def test_no_entry_can_select_a_wrong_kernel(one_backend, card, entry, n):
     x, quantized = one_backend.ints(n, 256, dtype=F16, bound=1), Quantized.random(24, 256, 32, F16, one_backend.device)

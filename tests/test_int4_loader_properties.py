@@ -5,14 +5,12 @@ import re
 from functools import partial
 
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.int4_formats import Quantized
 from tests.support import HALVES, Guards
 from vllm_rocm import Int4Weight
-
-search = settings(max_examples=150, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 
 # How each loader's tensors are made, and the loader.
 LOADERS = {
@@ -51,7 +49,7 @@ def checkpoints(draw):
     return name, quantized
 
 
-@search
+@settings(max_examples=150)
 @given(checkpoint=checkpoints(), pad=st.integers(0, 3), offset=st.integers(0, 3), by_columns=st.booleans())
 def test_any_layout_converts_without_loss(checkpoint, pad, offset, by_columns):
     (name, quantized), guard = checkpoint, Guards()
@@ -81,7 +79,7 @@ def outcome(call, errors):
     return None
 
 
-@settings(search, max_examples=40)
+@settings(max_examples=40)
 @given(checkpoint=checkpoints())
 def test_a_damaged_checkpoint_is_refused_or_is_another_whole_one(checkpoint):
     name, quantized = checkpoint
@@ -95,7 +93,7 @@ def test_a_damaged_checkpoint_is_refused_or_is_another_whole_one(checkpoint):
             assert weight.shape.numel() == 8 * tensors[0].numel() and weight.dequantize().isfinite().all()
 
 
-@settings(search, max_examples=40)
+@settings(max_examples=40)
 @given(checkpoint=checkpoints())
 def test_a_damaged_state_loads_whole_or_not_at_all(checkpoint):
     name, quantized = checkpoint

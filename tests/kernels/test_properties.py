@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import vllm_rocm
@@ -14,7 +14,7 @@ from tests.support import HALVES, OPS, Guards, assert_sums, product
 from vllm_rocm import _library
 
 pytestmark = pytest.mark.usefixtures("guarded_results")
-search = settings(max_examples=25, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+search = settings(max_examples=25)
 halves = st.sampled_from(HALVES)
 # Mostly layouts that the raw ops take, so that most examples reach a kernel.
 layouts = st.fixed_dictionaries({name: st.sampled_from([0, 0, 0, 16, 16, 48, 1, 4]) for name in ("pad", "offset")})
@@ -114,7 +114,7 @@ def test_int4(backend, name, dtype, n, words, group, groups, zeros, layout):
     guard.check()
 
 
-@settings(search, max_examples=12)
+@settings(max_examples=12)
 @given(
     lengths=st.lists(st.tuples(st.integers(1, 3) | st.integers(1, 40), st.integers(0, 200)), min_size=1, max_size=3),
     heads=st.sampled_from([(1, 1), (3, 1), (4, 2), (9, 1)]),
