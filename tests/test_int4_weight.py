@@ -95,7 +95,7 @@ def test_state_dict_through_safetensors(tmp_path, assign):
 
 
 def test_a_file_of_format_1_opens():
-    state = safetensors.torch.load_file(ROOT / "tests/data/int4_format_1.safetensors")
+    state = safetensors.torch.load_file(ROOT / "tests/released/data/int4_format_1.safetensors")
     assert_exact(Int4Weight.from_state_dict(state, "weight.").dequantize(), state["expected"])
 
 
