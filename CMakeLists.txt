@@ -28,10 +28,14 @@ if(VLLM_ROCM_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/rocm/*.cu)
-file(GLOB plan_sources CONFIGURE_DEPENDS csrc/rocm/plan/*.cpp)
-file(GLOB op_sources CONFIGURE_DEPENDS csrc/rocm/ops/*.cpp)
-list(FILTER op_sources EXCLUDE REGEX "/queue_[a-z]+\\.cpp$")
+# A family is a folder. Its .cu files hold the kernels, op.cpp sees torch, and its other .cpp files are planners.
+file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/rocm/*/*.cu)
+file(GLOB op_sources CONFIGURE_DEPENDS csrc/rocm/*/op.cpp)
+file(GLOB plan_sources CONFIGURE_DEPENDS csrc/rocm/*/*.cpp)
+list(FILTER plan_sources EXCLUDE REGEX "/(op|(platform|torch)/[^/]+)\\.cpp$")
+list(APPEND plan_sources csrc/rocm/torch/overlap.cpp)
+list(APPEND op_sources csrc/rocm/skinny_gemms.cu csrc/rocm/torch/argument.cpp)
+set_source_files_properties(csrc/rocm/skinny_gemms.cu PROPERTIES LANGUAGE CXX)
 
 add_library(planners OBJECT ${plan_sources})
 
@@ -40,34 +44,74 @@ Python_add_library(_plan MODULE WITH_SOABI csrc/python/plan_module.cpp)
 target_include_directories(_plan SYSTEM PRIVATE ${VLLM_ROCM_PYBIND11_INCLUDE})
 target_link_libraries(_plan PRIVATE planners)
 
+list(TRANSFORM includes PREPEND -I OUTPUT_VARIABLE include_flags)
+
 # CMake's HIP language wants ROCm's device libraries, which these kernels don't use, so the compiler is called directly.
-if(VLLM_ROCM_TARGET MATCHES "^hip")
-  list(TRANSFORM VLLM_ROCM_ARCHS PREPEND --offload-arch= OUTPUT_VARIABLE arch_flags)
+# FLAGS must make it write the headers that it reads to ${output}.d.
+function(compile_kernels output source)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "FLAGS;DEPENDS")
+  file(RELATIVE_PATH shown ${PROJECT_BINARY_DIR} ${output})
+  add_custom_command(
+    OUTPUT ${output}
+    COMMAND ${VLLM_ROCM_GPU_COMPILER} ${arg_FLAGS} -std=c++20 -O3 ${include_flags} -c ${source} -o ${output}
+    DEPENDS ${source} ${arg_DEPENDS}
+    DEPFILE ${output}.d
+    COMMENT "Compiling ${shown}"
+    COMMAND_EXPAND_LISTS VERBATIM)
+endfunction()
+
+# Each arch is a compile of its own, so that cores share the work. The host pass then embeds one bundle of them all.
+function(compile_for_hip stem source)
   # Code objects of version 5 load on ROCm 6.4 and on everything since.
-  set(gpu_flags -x hip -nogpulib -nogpuinc -D__HIP_PLATFORM_AMD__ -idirafter ${VLLM_ROCM_GPU_ROOT}/include
-      -include platform/hip_prelude.h -mcode-object-version=5 ${arch_flags} -fPIC -fvisibility=hidden ${warnings})
-elseif(VLLM_ROCM_TARGET STREQUAL cuda)
+  set(flags -x hip -nogpulib -nogpuinc -D__HIP_PLATFORM_AMD__ -include platform/hip_prelude.h -mcode-object-version=5
+      --no-offload-new-driver -fPIC -fvisibility=hidden -Wcomma ${warnings})
+  # A chosen ROCm's headers come before the system's. Moving /usr/include itself forward would break libstdc++.
+  if(NOT VLLM_ROCM_GPU_ROOT STREQUAL /usr)
+    list(APPEND flags -isystem ${VLLM_ROCM_GPU_ROOT}/include)
+  endif()
+  foreach(arch ${VLLM_ROCM_ARCHS})
+    # The driver ignores -MD in a device pass, so the front end is asked directly.
+    compile_kernels(${stem}.${arch} ${source}
+                    FLAGS ${flags} --cuda-device-only --offload-arch=${arch}
+                          -Xclang -dependency-file -Xclang ${stem}.${arch}.d -Xclang -MT -Xclang ${stem}.${arch})
+    list(APPEND code_objects ${stem}.${arch})
+  endforeach()
+  set(bundler ${PROJECT_SOURCE_DIR}/tools/build/bundles.py)
+  add_custom_command(
+    OUTPUT ${stem}.bundle
+    COMMAND ${Python_EXECUTABLE} -I ${bundler} ${stem}.bundle ${code_objects}
+    DEPENDS ${bundler} ${code_objects}
+    VERBATIM)
+  compile_kernels(${stem}.o ${source} DEPENDS ${stem}.bundle
+                  FLAGS ${flags} --cuda-host-only -MD -MF ${stem}.o.d -Xclang -fcuda-include-gpubinary -Xclang ${stem}.bundle)
+  set_property(GLOBAL APPEND PROPERTY bundles ${stem}.bundle)
+endfunction()
+
+function(compile_for_cuda stem source)
   list(TRANSFORM VLLM_ROCM_ARCHS REPLACE "sm_(.+)" "-gencode=arch=compute_\\1,code=sm_\\1" OUTPUT_VARIABLE arch_flags)
-  set(gpu_flags ${arch_flags} --expt-relaxed-constexpr -lineinfo -Xcompiler=-fPIC,-fvisibility=hidden
-      $<$<BOOL:${VLLM_ROCM_WERROR}>:--Werror=all-warnings>)
-endif()
+  compile_kernels(${stem}.o ${source}
+                  FLAGS ${arch_flags} --expt-relaxed-constexpr -lineinfo -Xcompiler=-fPIC,-fvisibility=hidden
+                        -MD -MF ${stem}.o.d $<$<BOOL:${VLLM_ROCM_WERROR}>:--Werror=all-warnings>)
+endfunction()
 
 if(NOT VLLM_ROCM_TARGET STREQUAL sim)
-  list(TRANSFORM includes PREPEND -I OUTPUT_VARIABLE include_flags)
   foreach(source ${kernel_sources})
-    get_filename_component(name ${source} NAME_WE)
-    set(object ${PROJECT_BINARY_DIR}/kernels/${name}.o)
-    add_custom_command(
-      OUTPUT ${object}
-      COMMAND ${VLLM_ROCM_GPU_COMPILER} ${gpu_flags} -std=c++20 -O3 ${include_flags} -MD -MF ${object}.d
-              -c ${source} -o ${object}
-      DEPENDS ${source}
-      DEPFILE ${object}.d
-      COMMENT "Compiling ${name}.cu for ${VLLM_ROCM_ARCHS}"
-      COMMAND_EXPAND_LISTS VERBATIM)
-    list(APPEND kernel_objects ${object})
+    string(REGEX REPLACE ".*/([^/]+)/([^/]+)\\.cu$" "\\1_\\2" name ${source})
+    set(stem ${PROJECT_BINARY_DIR}/kernels/${name})
+    if(VLLM_ROCM_TARGET STREQUAL cuda)
+      compile_for_cuda(${stem} ${source})
+    else()
+      compile_for_hip(${stem} ${source})
+    endif()
+    list(APPEND kernel_objects ${stem}.o)
   endforeach()
-  add_custom_target(kernels ALL DEPENDS ${kernel_objects})
+  add_custom_target(kernels DEPENDS ${kernel_objects})
+
+  # The audit reads the bundles that this file lists, and needs no host code.
+  get_property(bundles GLOBAL PROPERTY bundles)
+  add_custom_target(bundles DEPENDS ${bundles})
+  list(JOIN bundles "\n" bundle_lines)
+  file(WRITE ${PROJECT_BINARY_DIR}/bundles.txt "${bundle_lines}")
 endif()
 
 if(NOT VLLM_ROCM_TORCH_DIR)
@@ -77,6 +121,7 @@ endif()
 add_library(_rocm_C MODULE csrc/rocm/torch_bindings.cpp csrc/rocm/platform/launch_log.cpp ${op_sources})
 set_target_properties(_rocm_C PROPERTIES PREFIX "")
 target_include_directories(_rocm_C SYSTEM PRIVATE ${VLLM_ROCM_TORCH_DIR}/include)
+target_include_directories(_rocm_C PRIVATE ${PROJECT_BINARY_DIR})  # tools/build/cmake.py writes build_record.h there.
 string(REPLACE ";" " " arch_names "${VLLM_ROCM_ARCHS}")
 target_compile_definitions(_rocm_C PRIVATE TORCH_TARGET_VERSION=0x020a000000000000
                            VLLM_ROCM_TARGET="${VLLM_ROCM_TARGET}" VLLM_ROCM_ARCHS="${arch_names}")
@@ -87,7 +132,7 @@ target_link_libraries(_rocm_C PRIVATE planners Threads::Threads -Wl,--no-as-need
 
 if(VLLM_ROCM_TARGET STREQUAL sim)
   set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
-  target_sources(_rocm_C PRIVATE ${kernel_sources} csrc/rocm/ops/queue_sim.cpp csrc/sim/fiber.cpp csrc/sim/workgroup.cpp)
+  target_sources(_rocm_C PRIVATE ${kernel_sources} csrc/rocm/torch/queue_sim.cpp csrc/sim/fiber.cpp csrc/sim/workgroup.cpp)
   # Kernels fill their pipelines' slots under conditions that the compiler can't match with their uses.
   set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS
                               "-fno-strict-aliasing;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
@@ -95,14 +140,14 @@ if(VLLM_ROCM_TARGET STREQUAL sim)
 endif()
 
 add_dependencies(_rocm_C kernels)
-target_sources(_rocm_C PRIVATE ${kernel_objects} csrc/rocm/ops/queue_gpu.cpp csrc/rocm/platform/device.cpp)
+target_sources(_rocm_C PRIVATE ${kernel_objects} csrc/rocm/torch/queue_gpu.cpp csrc/rocm/platform/device.cpp)
 target_include_directories(_rocm_C SYSTEM PRIVATE ${VLLM_ROCM_GPU_ROOT}/include)
 if(VLLM_ROCM_TARGET STREQUAL cuda)
   find_library(cudart NAMES libcudart_static.a PATHS ${VLLM_ROCM_GPU_ROOT} PATH_SUFFIXES lib64 lib REQUIRED)
   target_sources(_rocm_C PRIVATE csrc/rocm/platform/runtime_cuda.cpp)
   target_link_libraries(_rocm_C PRIVATE ${cudart} ${CMAKE_DL_LIBS} rt -Wl,--exclude-libs,ALL)
 else()
-  # No HIP runtime is linked. At import, vllm_rocm/_hip_runtime.py binds the library to the one that torch loaded.
+  # No HIP runtime is linked. At import, vllm_rocm/_runtime/hip.py binds the library to the one that torch loaded.
   target_sources(_rocm_C PRIVATE csrc/rocm/platform/runtime_hip.cpp)
   target_compile_definitions(_rocm_C PRIVATE __HIP_PLATFORM_AMD__)
 endif()

@@ -22,7 +22,10 @@ class CMakeBuild(build_ext):
         torch = toolchain.find_torch()
         if torch is None:
             raise BuildError("The build needs torch's headers. Install torch 2.10 or later first.")
-        folder = cmake.build(config.choose(torch), torch)
+        chosen = config.choose(torch)
+        for notice in chosen.notices:
+            print(f"vllm_rocm: {notice}", file=sys.stderr)
+        folder = cmake.build(chosen, torch)
         for extension in self.extensions:
             destination = Path(self.get_ext_fullpath(extension.name))
             destination.parent.mkdir(parents=True, exist_ok=True)

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.common import MB, check, randn, table
 from vllm_rocm import paged_attention
-from vllm_rocm._timing import copies_for, microseconds, read_limit
+from vllm_rocm._runtime.timing import copies_for, microseconds, read_limit
 
 # Sequences, keys in each, query heads, KV heads, head size.
 DECODES = (
@@ -63,7 +63,8 @@ def prefill(head: int) -> None:
 
 
 def decode_row(sequences: int, keys: int, q_heads: int, kv_heads: int, head: int) -> list[object]:
-    q, (k, v) = randn(sequences, 1, q_heads, head), randn(2, sequences, keys, kv_heads, head)
+    q = randn(sequences, 1, q_heads, head)
+    (k, v) = randn(2, sequences, keys, kv_heads, head)
     nbytes = 2 * k.nbytes
     calls = [paged(q, k, v, 16) for _ in range(copies_for(nbytes))]
     check(paged_attention(*calls[0]), sdpa((q, k, v))[:, 0], 1e-2)

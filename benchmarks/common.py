@@ -5,6 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from vllm_rocm._ops import verify
+from vllm_rocm._ops.definition import Arguments, Op, TunableOp
+from vllm_rocm._runtime.timing import microseconds
+
 DECODE_SHAPES = ((2048, 1024), (1024, 4096), (4096, 4096), (6144, 4096), (4096, 14336), (28672, 4096), (128256, 4096))
 OTHER_SHAPES = ((1536, 576), (256, 7168), (3584, 3584), (8192, 2048), (2560, 9728), (18944, 3584), (5120, 13824))
 MB = 1e6
@@ -16,7 +20,22 @@ def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 def check(got: Tensor, reference: Tensor, tolerance: float = 6e-3) -> None:
     """Nothing is timed before it is seen to be right."""
-    error = float((got.float() - reference.float()).norm() / reference.float().norm())
+    _require_below(verify.overall_error([got], [reference]), tolerance)
+
+
+def check_op(op: Op, *arguments: object, tolerance: float = 6e-3) -> None:
+    """Checks a call against the op's reference in fp32."""
+    expected = verify.outputs_of(op, op.reference, verify.widened(arguments))
+    _require_below(verify.overall_error(verify.outputs_of(op, op, arguments), expected), tolerance)
+
+
+def cold_time(op: TunableOp, arguments: Arguments) -> float:
+    """The microseconds of a checked call whose weights are not in the cache."""
+    check_op(op, *arguments)
+    return microseconds(lambda one: op(*one), op.rotation(arguments))
+
+
+def _require_below(error: float, tolerance: float) -> None:
     if not error < tolerance:
         raise SystemExit(f"a result is wrong: its relative error is {error}")
 

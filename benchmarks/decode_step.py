@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchmarks.common import check, table
 from vllm_rocm import Int4Weight, accelerate, trace
-from vllm_rocm._timing import microseconds
+from vllm_rocm._runtime.timing import microseconds
 
 CONTEXT = 1024
 SHAPE = {
@@ -29,7 +29,8 @@ class Step:
     """Decodes the token after CONTEXT others, again and again."""
 
     def __init__(self, model: Any, tokens: Tensor) -> None:
-        self.model, self.token = model, tokens[:, CONTEXT:]
+        self.model = model
+        self.token = tokens[:, CONTEXT:]
         self.cache = transformers.StaticCache(config=model.config, max_cache_len=CONTEXT + 64)
         model(tokens[:, :CONTEXT], past_key_values=self.cache, logits_to_keep=1)
         # As views of one tensor, the layers' lengths rewind in one launch.
@@ -64,7 +65,8 @@ def compile_layers(step: Step) -> None:
 
     for layer, held in zip(step.model.model.layers, step.cache.layers, strict=True):
         own = copy.copy(step.cache)
-        own.layers, layer.self_attn.layer_idx = [held], 0
+        own.layers = [held]
+        layer.self_attn.layer_idx = 0
         layer.forward = functools.partial(with_cache, torch.compile(layer.forward, fullgraph=True, dynamic=False), own)
 
 

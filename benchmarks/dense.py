@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import vllm_rocm
-from benchmarks.common import DECODE_SHAPES, MB, OTHER_SHAPES, check, randn, table
-from vllm_rocm._timing import microseconds, read_limit, rotation
+from benchmarks.common import DECODE_SHAPES, MB, OTHER_SHAPES, check, check_op, randn, table
+from vllm_rocm._ops.dense import LINEAR
+from vllm_rocm._runtime.timing import microseconds, read_limit, rotation
 
 TOKENS = (1, 4, 8, 16, 32)
 
@@ -22,10 +23,11 @@ def against_blas(title: str, shapes: Sequence[tuple[int, int]]) -> None:
     speedups: dict[int, list[float]] = {n: [] for n in TOKENS}
     for m, k in shapes:
         weights = rotation(randn(m, k))
-        limit, times = read_limit(weights), {}
+        limit = read_limit(weights)
+        times = {}
         for n in TOKENS:
             x = randn(n, k)
-            check(vllm_rocm.linear(x, weights[0]), x.float() @ weights[0].float().T)
+            check_op(LINEAR, x, weights[0], None)
             times[n] = [microseconds(partial(f, x), weights) for f in (vllm_rocm.linear, F.linear)]
             speedups[n].append(times[n][1] / times[n][0])
         rows.append([f"{m} x {k}", limit, *(f"{ours:.1f} / {blas:.1f}" for ours, blas in times.values())])
@@ -38,13 +40,15 @@ def against_blas(title: str, shapes: Sequence[tuple[int, int]]) -> None:
 
 
 def gemv_time(m: int, k: int) -> float:
-    x, weights = randn(1, k, dtype=torch.float16), rotation(randn(m, k, dtype=torch.float16))
+    x = randn(1, k, dtype=torch.float16)
+    weights = rotation(randn(m, k, dtype=torch.float16))
     check(torch.ops._rocm_C.gemv_f16_rdna2(x, weights[0], None), x.float() @ weights[0].float().T)
     return microseconds(lambda w: torch.ops._rocm_C.gemv_f16_rdna2(x, w, None), weights)
 
 
 def host_time() -> None:
-    x, weight = randn(1, 1, 576), randn(576, 576)
+    x = randn(1, 1, 576)
+    weight = randn(576, 576)
 
     def per_call(function: Callable[[Tensor, Tensor], Tensor]) -> float:
         torch.cuda.synchronize()

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import vllm_rocm
-from benchmarks.common import MB, check, randn, table
-from vllm_rocm._timing import microseconds, rotation
+from benchmarks.common import MB, check_op, randn, table
+from vllm_rocm._ops.norm import ADD_NORM, NORM
+from vllm_rocm._runtime.timing import microseconds, rotation
 
 SHAPES = ((1, 4096), (32, 4096), *((16384, w) for w in (128, 512, 1536, 2048, 4096)), (32768, 128), (32768, 8192))
 OTHER_SHAPES = ((8192, 2880), (8192, 5120), (4096, 7168))
@@ -27,13 +28,15 @@ def cold(function: Callable[[Tensor], object], xs: list[Tensor]) -> float:
 
 
 def measure(rows: int, width: int) -> tuple[list[object], float]:
-    xs, weight = rotation(randn(rows, width)), randn(width)
-    check(vllm_rocm.rms_norm(xs[0], weight), formula(xs[0], weight))
+    xs = rotation(randn(rows, width))
+    weight = randn(width)
+    check_op(NORM, xs[0], None, weight, 1e-6, 0.0, 0, False)
     torch.compiler.reset()
     compiled = torch.compile(formula, dynamic=False)
     ours = cold(lambda x: vllm_rocm.rms_norm(x, weight), xs)
     eager = cold(lambda x: F.rms_norm(x, (width,), weight, 1e-6), xs)
-    inductor, limit = cold(lambda x: compiled(x, weight), xs), cold(torch.neg, xs)
+    inductor = cold(lambda x: compiled(x, weight), xs)
+    limit = cold(torch.neg, xs)
     shares = [f"{limit / ours:.1%}", *two_input_shares(xs, weight)] if xs[0].nbytes >= 32 * MB else ["", "", ""]
     return [f"{rows} x {width}", ours, eager, inductor, limit, f"{eager / ours:.2f}x", *shares], eager / ours
 
@@ -41,8 +44,8 @@ def measure(rows: int, width: int) -> tuple[list[object], float]:
 def two_input_shares(xs: list[Tensor], weight: Tensor) -> list[str]:
     sets = [(x, torch.randn_like(x), torch.empty_like(x)) for x in xs]
     x, other, _ = sets[0]
-    check(vllm_rocm.gated_rms_norm(x, other, weight), formula(x, weight) * F.silu(other.float()))
-    check(vllm_rocm.fused_add_rms_norm(x.clone(), other.clone(), weight)[0], formula(x + other, weight))
+    check_op(NORM, x, other, weight, 1e-6, 0.0, 0, False)
+    check_op(ADD_NORM, x, other, weight, 1e-6, 0.0)
     gated = microseconds(lambda s: torch.ops._rocm_C.gated_rms_norm(s[2], s[0], s[1], weight, 1e-6, 0), sets)
     gated_limit = microseconds(lambda s: torch.add(s[0], s[1], out=s[2]), sets)
     fused = microseconds(lambda s: vllm_rocm.fused_add_rms_norm(s[0], s[1], weight), sets)

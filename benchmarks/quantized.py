@@ -1,6 +1,5 @@
 """`int4_linear` and wvSplitKQ against torch's kernels and the read limit."""
 
-import copy
 from collections.abc import Sequence
 from functools import partial
 from statistics import geometric_mean
@@ -8,10 +7,12 @@ from statistics import geometric_mean
 import torch
 from torch import Tensor
 
-from benchmarks.common import DECODE_SHAPES, MB, OTHER_SHAPES, check, randn, table
+from benchmarks.common import DECODE_SHAPES, MB, OTHER_SHAPES, check, check_op, cold_time, randn, table
 from vllm_rocm import Int4Weight, int4_linear
-from vllm_rocm._int4.nibbles import EVEN_FIRST, unpack, unpack_zeros
-from vllm_rocm._timing import copies_for, microseconds, read_limit, rotation
+from vllm_rocm._ops.fp8 import FP8_GEMM
+from vllm_rocm._ops.int4 import INT4_LINEAR
+from vllm_rocm._runtime.timing import copies_for, microseconds, read_limit, rotation
+from vllm_rocm._weights.nibbles import EVEN_FIRST, unpack, unpack_zeros
 
 TOKENS = (1, 4, 16)
 
@@ -21,10 +22,7 @@ def nbytes(weight: Int4Weight) -> int:
 
 
 def our_times(weight: Int4Weight, xs: Sequence[Tensor]) -> list[float]:
-    copies, dense = [copy.deepcopy(weight) for _ in range(copies_for(nbytes(weight)))], weight.dequantize()
-    for x in xs:
-        check(int4_linear(x, weight), x @ dense.T)
-    return [microseconds(partial(int4_linear, x), copies) for x in xs]
+    return [cold_time(INT4_LINEAR, (x, *weight._tensors(), None)) for x in xs]
 
 
 def torch_times(weight: Int4Weight, xs: Sequence[Tensor]) -> list[float]:
@@ -44,15 +42,16 @@ def torch_times(weight: Int4Weight, xs: Sequence[Tensor]) -> list[float]:
 
 def int4(title: str, shapes: Sequence[tuple[int, int]]) -> None:
     rows: list[list[object]] = []
-    speedups, slowdowns, shares = [], [], []
+    speedups = []
+    slowdowns = []
+    shares = []
     for m, k in shapes:
-        dense, xs = randn(m, k), [randn(n, k) for n in TOKENS]
+        dense = randn(m, k)
+        xs = [randn(n, k) for n in TOKENS]
         weight = Int4Weight.from_float(dense, 128)
-        ours, theirs, small_groups = (
-            our_times(weight, xs),
-            torch_times(weight, xs),
-            our_times(Int4Weight.from_float(dense, 32), xs),
-        )
+        ours = our_times(weight, xs)
+        theirs = torch_times(weight, xs)
+        small_groups = our_times(Int4Weight.from_float(dense, 32), xs)
         limit = read_limit(rotation(torch.ones(nbytes(weight), dtype=torch.uint8, device="cuda")))
         speedups.append([b / a for a, b in zip(ours, theirs, strict=True)])
         slowdowns.append([b / a for a, b in zip(ours, small_groups, strict=True)])
@@ -67,15 +66,17 @@ def int4(title: str, shapes: Sequence[tuple[int, int]]) -> None:
 
 
 def fp8_row(m: int, k: int) -> list[object]:
-    weights, x = rotation(randn(m, k).to(torch.float8_e4m3fn)), randn(1, k).to(torch.float8_e4m3fn)
-    out, one = randn(1, m), torch.ones((), device="cuda")
+    weights = rotation(randn(m, k).to(torch.float8_e4m3fn))
+    x = randn(1, k).to(torch.float8_e4m3fn)
+    out = randn(1, m)
+    one = torch.ones((), device="cuda")
 
     def ours(w: Tensor) -> None:
         torch.ops._rocm_C.wvSplitKQ(w, x, None, out, one, one, 1)
 
-    ours(weights[0])
-    check(out, x.float() @ weights[0].float().T)
-    time, limit = microseconds(ours, weights), read_limit(weights)
+    check_op(FP8_GEMM, x, weights[0], out, one, one)
+    time = microseconds(ours, weights)
+    limit = read_limit(weights)
     theirs = microseconds(lambda w: torch._scaled_mm(x, w.T, one, one, out_dtype=torch.bfloat16), weights)
     return [f"{m} x {k}", limit, time, theirs, f"{limit / time:.1%}" if m * k >= 32 * MB else ""]
 

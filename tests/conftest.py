@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import vllm_rocm
 from tests.support import ROOT, Guards, backends, build_against_torch
-from vllm_rocm import _tuning
+from vllm_rocm._runtime import cards, tuning
 
 settings.register_profile("seeded", deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -27,7 +27,7 @@ def tuning_table(monkeypatch, tmp_path_factory):
     yield path
     if path.exists():
         path.unlink()
-        _tuning.forget()
+        tuning.reload()
 
 
 def _entered(backend):
@@ -59,8 +59,8 @@ def guard():
 
 @pytest.fixture(scope="session")
 def _guarding_allocator(tmp_path_factory):
-    library = tmp_path_factory.mktemp("allocator") / "allocator.so"
-    return ctypes.CDLL(build_against_torch(ROOT / "tests/native/guarding_allocator.cpp", library))
+    output = tmp_path_factory.mktemp("allocator") / "allocator.so"
+    return ctypes.CDLL(build_against_torch(ROOT / "tests/native/guarding_allocator.cpp", output))
 
 
 @pytest.fixture
@@ -69,3 +69,8 @@ def guarded_results(_guarding_allocator):
     _guarding_allocator.start_guarding()
     yield
     assert not _guarding_allocator.stop_guarding(), "something was written outside an allocation"
+
+
+@pytest.fixture
+def card(one_backend):
+    return cards.card_of(one_backend.full((1,), 0, torch.float16))

@@ -11,7 +11,10 @@ from tests.support import OPS, launching
 class Batch:
     def __init__(self, backend, lengths, heads=(4, 2), head=256, dtype=torch.bfloat16, block=16, kv_dtype=None):
         """`lengths` has a (queries, keys) pair for each sequence. Fill `q`, `k` and `v` as needed, then `run`."""
-        self.device, self.lengths, self.block, self.kv_dtype = backend.device, lengths, block, kv_dtype or dtype
+        self.device = backend.device
+        self.lengths = lengths
+        self.block = block
+        self.kv_dtype = kv_dtype or dtype
         self.q = backend.randn(sum(queries for queries, _ in lengths), heads[0], head, dtype=dtype)
         self.k, self.v = (
             [backend.randn(keys, heads[1], head, dtype=self.kv_dtype) for _, keys in lengths] for _ in "kv"
@@ -25,7 +28,8 @@ class Batch:
         table = torch.full((len(needs), max(needs) + 2), spare, dtype=torch.int32)
         caches = [torch.full((len(free), self.block, *self.k[0].shape[1:]), filler, device=self.device) for _ in "kv"]
         for s, need in enumerate(needs):
-            table[s, :need], free = free[:need], free[need:]
+            table[s, :need] = free[:need]
+            free = free[need:]
             keys = torch.arange(hidden, self.lengths[s][1])
             for cache, values in zip(caches, (self.k[s], self.v[s]), strict=True):
                 cache[table[s, keys // self.block].long(), keys % self.block] = values[hidden:].float()

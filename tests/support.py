@@ -15,15 +15,17 @@ import torch
 
 from tools.build.archs import AUDITED
 from tools.build.toolchain import find_torch
-from vllm_rocm import _cards, _library, _plan
+from vllm_rocm import _ops, _plan
+from vllm_rocm._runtime import cards, library
 
 ROOT = Path(__file__).parents[1]
 HALVES = [torch.float16, torch.bfloat16]
 OPS = torch.ops._rocm_C
 PRIVATE = torch.ops._vllm_rocm
 
-needs_simulator = pytest.mark.skipif(_library.TARGET != "sim", reason="needs the simulator build")
-needs_gpu = pytest.mark.skipif(_library.TARGET not in ("hip", "cuda"), reason="needs a GPU")
+needs_simulator = pytest.mark.skipif(library.TARGET != "sim", reason="needs the simulator build")
+needs_gpu = pytest.mark.skipif(library.TARGET not in ("hip", "cuda"), reason="needs a GPU")
+each_op = pytest.mark.parametrize("op", _ops.OPS, ids=lambda op: op.name)
 each_half = pytest.mark.parametrize("dtype", HALVES, ids=["f16", "bf16"])
 
 
@@ -39,7 +41,7 @@ class Backend:
     @property
     def flushes_subnormals(self):
         """MI200's dot2 and MFMA do. The simulator doesn't model that."""
-        return self.arch.id == "gfx90a" and _library.TARGET != "sim"
+        return self.arch.id == "gfx90a" and library.TARGET != "sim"
 
     def ints(self, *shape, dtype, bound=3):
         """Small integers: their sums are exact, so one lost or doubled term shows."""
@@ -53,17 +55,17 @@ class Backend:
 
 
 def backends():
-    if _library.TARGET == "sim":
-        return [Backend(_cards.ARCHS[name], "cpu") for name in (*AUDITED, "sm_90")]
-    if _library.TARGET == "hip-host":
-        return [Backend(_cards.gpu(0).arch, "cpu")]
+    if library.TARGET == "sim":
+        return [Backend(cards.ARCHS[name], "cpu") for name in (*AUDITED, "sm_90")]
+    if library.TARGET == "hip-host":
+        return [Backend(cards.gpu(0).arch, "cpu")]
     if not torch.cuda.is_available():
-        pytest.exit(f"this is a {_library.TARGET} build and there is no GPU; build with VLLM_ROCM_TARGET=sim", 1)
-    return [Backend(_cards.gpu(0).arch, "cuda")]
+        pytest.exit(f"this is a {library.TARGET} build and there is no GPU; build with VLLM_ROCM_TARGET=sim", 1)
+    return [Backend(cards.gpu(0).arch, "cuda")]
 
 
-def name_of(dtype):
-    return str(dtype).removeprefix("torch.")
+def demanded(arch, *prefixes):
+    return {demand.kernel for demand in _plan.demands(arch) if demand.kernel.startswith(prefixes)}
 
 
 class Guards:
@@ -97,11 +99,11 @@ class Guards:
             assert (raw == fill).all(), "something was written outside a tensor"
 
 
-def build_against_torch(source, library):
+def build_against_torch(source, output):
     folder = find_torch().folder
     flags = ["-std=c++20", "-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", f"-isystem{folder}/include"]
-    subprocess.run(["c++", *flags, source, f"-L{folder}/lib", "-ltorch_cpu", "-lc10", "-o", library], check=True)
-    return library
+    subprocess.run(["c++", *flags, source, f"-L{folder}/lib", "-ltorch_cpu", "-lc10", "-o", output], check=True)
+    return output
 
 
 def before_unmapped_page(tensor):
@@ -128,7 +130,7 @@ def rows_far_apart(tensor):
 @contextmanager
 def launching(*prefixes):
     """Fails unless the block launches one of our kernels, with a name that starts so if any is given."""
-    with _library.launches() as launches:
+    with library.launches() as launches:
         yield launches
     assert any(launch.kernel.startswith(prefixes or "") for launch in launches), launches
 
@@ -136,7 +138,7 @@ def launching(*prefixes):
 @contextmanager
 def refused(message, error=RuntimeError):
     """Fails unless the block raises before it launches anything."""
-    with _library.launches() as launches, pytest.raises(error, match=message):
+    with library.launches() as launches, pytest.raises(error, match=message):
         yield
     assert not launches
 
@@ -149,7 +151,7 @@ def product(x, w, bias=None):
 @functools.cache
 def _sums_drift():
     """gfx11 silicon can be off in an fp32 sum's last bits when signs differ. Neither simulator nor emulator is."""
-    return _library.TARGET == "hip" and backends()[0].arch.family == "rdna3"
+    return library.TARGET == "hip" and backends()[0].arch.family == "rdna3"
 
 
 def assert_exact(got, exact):

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-COMPUTE_UNITS = 32  # Enough for the planners to slice work as they do on a card.
+COMPUTE_UNITS = 32  # Enough for the planners to split work as they do on a card.
 
 _executed_by_workers: list[int] = []
 

@@ -41,7 +41,8 @@ def requirements(site: Path) -> list[str]:
 
 def install() -> None:
     torch = f"torch=={metadata.version('torch')}"
-    stamp, wanted = ENVIRONMENT / "installed", "\n".join([VLLM, torch, *borrowed_folders()])
+    stamp = ENVIRONMENT / "installed"
+    wanted = "\n".join([VLLM, torch, *borrowed_folders()])
     if stamp.exists() and stamp.read_text() == wanted:
         return
     print(f"Installing {VLLM}. The first time takes a few minutes and about 3 GB.", flush=True)

@@ -2,20 +2,22 @@
 
 import pkgutil as _pkgutil
 
+__version__ = "0.2.0"
+
 # Lets a checkout that shadows an installed copy, as after `pip install .`, still find the compiled files.
 __path__ = _pkgutil.extend_path(__path__, __name__)
 
-from vllm_rocm import _ops  # noqa: F401
-from vllm_rocm._attention import paged_attention, plan_attention, write_kv_cache
-from vllm_rocm._cards import simulate
-from vllm_rocm._int4.linear import int4_linear
-from vllm_rocm._int4.weight import Int4Weight
-from vllm_rocm._linear import linear
-from vllm_rocm._models.accelerate import accelerate
-from vllm_rocm._models.checkpoints import load_quantized
-from vllm_rocm._norms import fused_add_rms_norm, gated_rms_norm, rms_norm
-from vllm_rocm._routing import select_kernel
-from vllm_rocm._tracing import Route, trace
+from vllm_rocm import _pickled_names  # noqa: F401
+from vllm_rocm._ops.attention import paged_attention, plan_attention
+from vllm_rocm._ops.dense import linear, select_kernel
+from vllm_rocm._ops.int4 import int4_linear
+from vllm_rocm._ops.kv_cache import write_kv_cache
+from vllm_rocm._ops.norm import fused_add_rms_norm, gated_rms_norm, rms_norm
+from vllm_rocm._runtime.cards import simulate
+from vllm_rocm._runtime.trace import Route, trace
+from vllm_rocm._transformers.accelerate import accelerate
+from vllm_rocm._transformers.checkpoints import load_quantized
+from vllm_rocm._weights.int4 import Int4Weight
 
 __all__ = [
     "Int4Weight",

@@ -1,3 +1,11 @@
+import enum
+from collections.abc import Sequence
+
+import torch
+
+_DType = torch.dtype | str
+_Layout = tuple[int, int, Sequence[int], Sequence[int]]
+
 class Arch:
     id: str
     family: str
@@ -5,21 +13,22 @@ class Arch:
     lds_bytes: int
     compute_units: int
     has_matrix: bool
-    is_nvidia: bool
+    separate_matrix_unit: bool
+    simd_registers: int
+    max_waves_per_simd: int
+    cache_mib: int
+    machine_code_has_run: bool
+    vllm_has_wv_split_k: bool
+    refuses_wv_split_k: bool
     def with_compute_units(self, count: int, /) -> Arch: ...
 
-class Plan:
+class PlannedLaunch:
     kernel: str
-    choice: int
     detail: str
     blocks: int
-    slices: int
+    splits: int
     threads: int
     lds_bytes: int
-    workspace_bytes: int
-    k_tile: int
-    vector: int
-    weights_a_round: int
     grid: tuple[int, int, int]
 
 class KernelDemand:
@@ -27,39 +36,104 @@ class KernelDemand:
     threads: int
     lds_bytes: int
 
+def archs() -> list[Arch]: ...
+def demands(arch: Arch, /) -> list[KernelDemand]: ...
+def overlap(a: _Layout, b: _Layout, /) -> bool: ...
+def overlaps_itself(tensor: _Layout, /) -> bool: ...
+
+class GemmProblem:
+    op_id: int
+    def __init__(
+        self,
+        op: str,
+        dtype: _DType,
+        n: int,
+        m: int,
+        k: int,
+        w_alignment: int = 16,
+        group_size: int = 0,
+        scale_dtype: _DType = "float16",
+    ) -> None: ...
+
+class GemmPlan:
+    launches: list[PlannedLaunch]
+    choice: int
+    k_tile: int
+    weights_per_load: int
+    weights_per_iteration: int
+
+def gemm_unsupported(arch: Arch, problem: GemmProblem, /) -> str | None: ...
+def gemm_plans(arch: Arch, problem: GemmProblem, /) -> list[GemmPlan]: ...
+def gemm_plan_named(arch: Arch, problem: GemmProblem, name: bytes, /) -> GemmPlan | None: ...
+def llmm1_launches(arch: Arch, problem: GemmProblem, rows_per_block: int, /) -> list[PlannedLaunch]: ...
+def is_group_size(size: int, k: int, /) -> bool: ...
+
+class NormMode(enum.Enum):
+    PLAIN = 0
+    ADD = 1
+    GATED = 2
+
+class NormProblem:
+    def __init__(
+        self,
+        mode: NormMode,
+        dtype: _DType,
+        weight_dtype: _DType,
+        rows: int,
+        width: int,
+        aligned: bool = True,
+        epsilon: float = 0.0,
+    ) -> None: ...
+
+def norm_unsupported(problem: NormProblem, /) -> str | None: ...
+def norm_launches(arch: Arch, problem: NormProblem, /) -> list[PlannedLaunch]: ...
+
+HEAD_SIZES: list[int]
+
+class CacheLayout:
+    def __init__(
+        self,
+        dtype: _DType,
+        blocks: int,
+        block_size: int,
+        kv_heads: int,
+        head: int,
+        alignment: int = 16,
+        max_stride: int = 0,
+    ) -> None: ...
+
+class AttentionProblem:
+    def __init__(
+        self,
+        dtype: _DType,
+        cache: CacheLayout,
+        q_heads: int,
+        sequences: int,
+        tokens: int,
+        max_queries: int,
+        max_keys: int,
+        table_blocks: int,
+        window: int = 0,
+        softcap: float = 0.0,
+    ) -> None: ...
+
+class WriteCacheProblem:
+    def __init__(self, dtype: _DType, cache: CacheLayout, tokens: int, aligned: bool, /) -> None: ...
+
 class AttentionTile:
     rows: int
     waves: int
     keys: int
     k_buffers: int
+    looks_ahead: bool
     lds_bytes: int
     k_pitch: int
     v_pitch: int
 
-def archs() -> list[Arch]: ...
-def demands(arch: Arch, /) -> list[KernelDemand]: ...
-def dense_op_number(op: str, /) -> int: ...
-def dense_refusal(op: str, arch: Arch, dtype: str, n: int, m: int, k: int, /) -> str | None: ...
-def dense_plans(op: str, arch: Arch, dtype: str, n: int, m: int, k: int, /) -> list[Plan]: ...
-def norm_plan(
-    arch: Arch, mode: int, dtype: str, weight_dtype: str, rows: int, width: int, aligned: bool, /
-) -> Plan: ...
-def int4_plans(arch: Arch, dtype: str, n: int, m: int, k: int, group: int, alignment: int, /) -> list[Plan]: ...
-def fp8_plans(arch: Arch, dtype: str, n: int, m: int, k: int, /) -> list[Plan]: ...
-def is_int4_group(group: int, k: int, /) -> bool: ...
-def attention_ladder(arch: Arch, head: int, /) -> list[AttentionTile]: ...
-def fit_attention(arch: Arch, head: int, lds_limit: int, /) -> AttentionTile: ...
-def prefill_kernel(dtype: str, fp8_cache: bool, head: int, keys: int, /) -> str: ...
-def attention_plans(
-    arch: Arch,
-    dtype: str,
-    fp8_cache: bool,
-    head: int,
-    q_heads: int,
-    kv_heads: int,
-    sequences: int,
-    tokens: int,
-    most_queries: int,
-    most_keys: int,
-    /,
-) -> list[Plan]: ...
+def attention_unsupported(problem: AttentionProblem, /) -> str | None: ...
+def write_cache_unsupported(problem: WriteCacheProblem, /) -> str | None: ...
+def attention_launches(arch: Arch, problem: AttentionProblem, /) -> list[PlannedLaunch]: ...
+def write_cache_launches(problem: WriteCacheProblem, /) -> list[PlannedLaunch]: ...
+def prefill_ladder(arch: Arch, head: int, /) -> list[AttentionTile]: ...
+def fit_prefill(arch: Arch, head: int, lds_limit: int, /) -> AttentionTile: ...
+def prefill_kernel(dtype: _DType, cache_dtype: _DType, head: int, keys: int, /) -> str: ...

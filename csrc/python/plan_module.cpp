@@ -1,186 +1,234 @@
-// vllm_rocm._plan: the arch table and the planners, without torch or a GPU.
+// vllm_rocm._plan: the arch table, and each family's limits and planners. It needs neither torch nor a GPU.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "plan/attention.h"
-#include "plan/dense_ops.h"
-#include "plan/llmm1.h"
-#include "plan/norm.h"
-#include "plan/read_limit.h"
+#include "attention/plan.h"
+#include "bandwidth/plan.h"
+#include "gemm/plan.h"
+#include "norm/plan.h"
+#include "torch/overlap.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;
 
+// Python passes a torch.dtype, or its name.
+template <>
+struct pybind11::detail::type_caster<vllm_rocm::DType> {
+  PYBIND11_TYPE_CASTER(vllm_rocm::DType, const_name("dtype"));
+
+  bool load(handle source, bool) {
+    const std::string name = py::str(source);
+    const size_t index = vllm_rocm::index_of(vllm_rocm::kTorchNames, name.substr(name.rfind('.') + 1));
+    value = std::min(static_cast<vllm_rocm::DType>(index), vllm_rocm::DType::kOther);
+    return true;
+  }
+};
+
 namespace vllm_rocm {
 namespace {
 
-// A plan as Python sees it.
-struct Plan : Geometry {
-  std::string kernel;
-  int64_t choice = -1;
-  std::string detail;
-  int64_t workspace_bytes = 0;
-  int k_tile = 0, vector = 0;  // For int4: the weights under one scale, and in one load.
-  int weights_a_round = 0;     // That one wave of a GEMM reads.
-};
+using Launches = std::vector<PlannedLaunch>;
 
-DType dtype_named(std::string_view name) {
-  for (const DType dtype : {DType::kF16, DType::kBf16, DType::kF32, DType::kE4m3fn, DType::kE4m3fnuz}) {
-    if (torch_name_of(dtype) == name) return dtype;
+// The planners trust their input, and would divide by a size of zero.
+void require_plannable(const UnsupportedReason& reason, std::initializer_list<int64_t> sizes) {
+  if (reason) {
+    throw py::value_error(*reason);
   }
-  throw py::value_error(text("no kernel takes ", name));
-}
-
-DenseOpId dense_op_named(std::string_view name) {
-  for (size_t id = 0; id < std::size(kDenseOps); ++id) {
-    if (kDenseOps[id].name == name) return static_cast<DenseOpId>(id);
+  if (std::min(sizes) < 1) {
+    throw py::value_error("an empty problem has no plan");
   }
-  throw py::value_error(text(name, " is not a dense op"));
 }
 
-std::vector<Plan> described_candidates(const Arch& arch, const GemmProblem& problem) {
-  std::vector<Plan> plans;
-  for (const GemmPlan& plan : gemm_candidates(arch, problem)) {
-    const GemmChoice& c = plan.choice;
-    const GemmTile& tile = kGemmTiles[c.tile];
-    plans.push_back(
-        {plan.geometry, gemm_kernel_name(tile, problem.dtype), c.code(),
-         text("k_waves=", 1 << c.k_waves_log2, " teams=", 1 << c.teams_log2, " slices=", 1 << c.slices_log2),
-         plan.partial_floats * 4, k_tile_of(tile, arch), 8 * tile.words,
-         tile.rows * round_length(tile, arch, problem.dtype)});
-  }
-  return plans;
-}
-
-std::vector<Plan> dense_plans(std::string_view op, const Arch& arch, std::string_view dtype_name, int n, int m, int k) {
-  const DenseOpId id = dense_op_named(op);
-  const DType dtype = dtype_named(dtype_name);
-  if (const auto reason = dense_refusal(id, arch, dtype, n, m, k)) throw py::value_error(*reason);
-  if (id != kLlmm1) return described_candidates(arch, {dtype, n, m, k, kDenseOps[id].dot_only});
-  return {{plan_llmm1(arch, m, k, 4).geometry, template_name("LLGemm1_kernel", dtype, 4), -1, "rows_per_block=4"}};
-}
-
-std::vector<Plan> int4_plans(const Arch& arch, std::string_view dtype, int n, int m, int k, int group, int alignment) {
-  if (n < 1 || n > kInt4MaxTokens || m < 1 || !is_int4_group(group, k)) throw py::value_error("no such int4 product");
-  return described_candidates(arch, {dtype_named(dtype), n, m, k, false, group, alignment});
-}
-
-std::vector<Plan> fp8_plans(const Arch& arch, std::string_view dtype, int n, int m, int k) {
-  if (n < 1 || n > kFp8MaxTokens || m < 1 || k < 1) throw py::value_error("no such fp8 product");
-  return described_candidates(arch, {dtype_named(dtype), n, m, k});
-}
-
-Plan norm_plan(const Arch& arch, int mode, std::string_view dtype, std::string_view weight_dtype, int64_t rows,
-               int width, bool aligned) {
-  if (mode < 0 || mode > 2 || rows < 1 || width < 1) throw py::value_error("no such norm");
-  const NormProblem p{static_cast<NormMode>(mode), dtype_named(dtype), dtype_named(weight_dtype), rows, width, aligned};
-  const NormPlan plan = plan_norm(arch, p);
-  return {plan.geometry, norm_kernel_name(plan.variant, p.mode, p.dtype, p.weight_dtype), -1,
-          text("lanes=", plan.lanes)};
-}
-
-std::vector<KernelDemand> demands(const Arch& arch) {
-  std::vector<KernelDemand> all;
-  for (const auto& family :
-       {gemm_demands(arch), llmm1_demands(arch), norm_demands(arch), attention_demands(arch), read_demands()})
-    all.insert(all.end(), family.begin(), family.end());
-  return all;
-}
-
-void bind_archs(py::module_& module) {
+void bind_platform(py::module_& module) {
   py::class_<Arch>(module, "Arch")
       .def_readonly("id", &Arch::id)
       .def_readonly("family", &Arch::name)
       .def_readonly("wave", &Arch::wave)
       .def_readonly("lds_bytes", &Arch::lds_bytes)
       .def_readonly("compute_units", &Arch::compute_units)
-      .def_property_readonly("has_matrix", [](const Arch& arch) { return has_matrix(arch); })
-      .def_property_readonly("is_nvidia", [](const Arch& arch) { return is_nvidia(arch); })
-      .def("with_compute_units", [](Arch arch, int count) { return arch.compute_units = std::max(count, 1), arch; });
+      .def_readonly("separate_matrix_unit", &Arch::separate_matrix_unit)
+      .def_readonly("simd_registers", &Arch::simd_registers)
+      .def_readonly("max_waves_per_simd", &Arch::max_waves_per_simd)
+      .def_readonly("cache_mib", &Arch::cache_mib)
+      .def_readonly("machine_code_has_run", &Arch::machine_code_has_run)
+      .def_readonly("vllm_has_wv_split_k", &Arch::vllm_has_wv_split_k)
+      .def_readonly("refuses_wv_split_k", &Arch::refuses_wv_split_k)
+      .def_property_readonly("has_matrix", [](const Arch& arch) { return arch.has_matrix(); })
+      .def("with_compute_units", [](Arch arch, int count) {
+        arch.compute_units = std::max(count, 1);
+        return arch;
+      });
   module.def("archs", [] { return std::vector<Arch>(std::begin(kArchs), std::end(kArchs)); });
+
+  py::class_<PlannedLaunch>(module, "PlannedLaunch")
+      .def_readonly("kernel", &PlannedLaunch::kernel)
+      .def_readonly("detail", &PlannedLaunch::detail)
+      .def_readonly("blocks", &PlannedLaunch::blocks)
+      .def_readonly("splits", &PlannedLaunch::splits)
+      .def_readonly("threads", &PlannedLaunch::threads)
+      .def_readonly("lds_bytes", &PlannedLaunch::lds_bytes)
+      .def_property_readonly("grid",
+                             [](const PlannedLaunch& launch) {
+                               const Grid grid = grid_of(launch);
+                               return py::make_tuple(grid.x, grid.y, grid.z);
+                             })
+      .def("__repr__", [](const PlannedLaunch& launch) {
+        return launch.kernel + (launch.detail.empty() ? "" : " ") + launch.detail;
+      });
+
+  py::class_<KernelDemand>(module, "KernelDemand")
+      .def_readonly("kernel", &KernelDemand::kernel)
+      .def_readonly("threads", &KernelDemand::threads)
+      .def_readonly("lds_bytes", &KernelDemand::lds_bytes);
+  module.def("demands", [](const Arch& arch) {
+    std::vector<KernelDemand> all;
+    for (const auto family : {gemm_demands, norm_demands, attention_demands, bandwidth_demands}) {
+      std::ranges::copy(family(arch), std::back_inserter(all));
+    }
+    return all;
+  });
 }
 
-// The launches of one call.
-std::vector<Plan> attention_plans(const Arch& arch, std::string_view dtype, bool fp8_cache, int head, int q_heads,
-                                  int kv_heads, int sequences, int64_t tokens, int64_t most_queries,
-                                  int64_t most_keys) {
-  if (std::min<int64_t>({kv_heads, q_heads, sequences, tokens, most_queries}) < 1 || q_heads % kv_heads)
-    throw py::value_error("no such attention");
-  const AttentionPlan plan =
-      plan_attention(arch, {head, q_heads, kv_heads, sequences, tokens, most_queries, most_keys}, arch.lds_bytes);
-  std::vector<Plan> plans;
-  for (const bool decode : {false, true}) {
-    if (const auto& launch = decode ? plan.decode : plan.prefill) {
-      plans.push_back({launch->geometry,
-                       attention_kernel_name(decode, dtype_named(dtype), fp8_cache, head, launch->tile.keys), -1,
-                       text("rows=", launch->tile.shape.rows(), " k_buffers=", launch->tile.k_buffers,
-                            " slices=", launch->geometry.slices)});
-    }
+void bind_overlap(py::module_& module) {
+  // A tensor's address, element size, sizes and strides.
+  using Layout = std::tuple<int64_t, int64_t, std::vector<int64_t>, std::vector<int64_t>>;
+  module.def("overlap", [](const Layout& a, const Layout& b) {
+    return overlap(std::make_from_tuple<TensorLayout>(a), std::make_from_tuple<TensorLayout>(b));
+  });
+  module.def("overlaps_itself", [](const Layout& a) { return overlaps_itself(std::make_from_tuple<TensorLayout>(a)); });
+}
+
+// A GEMM plan, with what follows from its arch and its problem.
+struct BoundGemmPlan {
+  Launches launches;
+  int64_t choice;
+  int k_tile;
+  int weights_per_load;
+  int weights_per_iteration;  // That one wave reads.
+};
+
+BoundGemmPlan bound(const Arch& arch, const GemmProblem& p, const GemmPlan& plan) {
+  const GemmTile& tile = plan.tile();
+  return {describe(plan, p), plan.choice.code(), k_tile_of(tile, arch, p.dtype), weights_per_load(tile, p.dtype),
+          tile.rows * k_per_iteration(tile, arch, p.dtype)};
+}
+
+GemmOpId gemm_op_named(std::string_view name) {
+  const auto op = std::ranges::find(kGemmOps, name, &GemmOp::name);
+  if (op == std::end(kGemmOps)) {
+    throw py::value_error(concat(name, " is not a GEMM op"));
   }
-  if (plan.merge) plans.push_back({*plan.merge, "merge_attention", -1, "", plan.partial_floats * 4});
+  return static_cast<GemmOpId>(op - std::begin(kGemmOps));
+}
+
+// LLMM1 and the dequantizer have one plan each. LLMM1's takes 4 rows a workgroup.
+std::vector<BoundGemmPlan> gemm_plans(const Arch& arch, const GemmProblem& p) {
+  require_plannable(gemm_unsupported(arch, p), {p.n, p.m, p.k});
+  if (p.op_id == kLlmm1) {
+    return {{{describe(plan_llmm1(arch, p.m, p.k, 4), p.dtype)}, 4, 0, 0, 0}};
+  }
+  if (p.op_id == kInt4Dequantize) {
+    return {{{describe_dequantize(p)}, -1, 0, 0, 0}};
+  }
+  std::vector<BoundGemmPlan> plans;
+  for (const GemmPlan& plan : gemm_candidates(arch, p)) {
+    plans.push_back(bound(arch, p, plan));
+  }
   return plans;
 }
 
+void bind_gemm(py::module_& module) {
+  py::class_<GemmProblem>(module, "GemmProblem")
+      .def(py::init([](std::string_view op, DType dtype, int64_t n, int64_t m, int64_t k, int w_alignment,
+                       int64_t group_size, DType scale_dtype) {
+             return GemmProblem{gemm_op_named(op), dtype, n, m, k, w_alignment, group_size, scale_dtype};
+           }),
+           "op"_a, "dtype"_a, "n"_a, "m"_a, "k"_a, "w_alignment"_a = 16, "group_size"_a = 0,
+           "scale_dtype"_a = "float16")
+      .def_property_readonly("op_id", [](const GemmProblem& p) { return static_cast<int>(p.op_id); });
+  py::class_<BoundGemmPlan>(module, "GemmPlan")
+      .def_readonly("launches", &BoundGemmPlan::launches)
+      .def_readonly("choice", &BoundGemmPlan::choice)
+      .def_readonly("k_tile", &BoundGemmPlan::k_tile)
+      .def_readonly("weights_per_load", &BoundGemmPlan::weights_per_load)
+      .def_readonly("weights_per_iteration", &BoundGemmPlan::weights_per_iteration);
+  module.def("gemm_unsupported", gemm_unsupported);
+  module.def("gemm_plans", gemm_plans);
+  module.def("gemm_plan_named", [](const Arch& arch, const GemmProblem& p, const std::string& name) {
+    require_plannable(gemm_unsupported(arch, p), {p.n, p.m, p.k});
+    if (p.op_id == kLlmm1 || name.starts_with("LLGemm1_kernel<")) {
+      // The entry only says that LLMM1's one plan beat torch, and that plan is the default.
+      return std::optional<BoundGemmPlan>();
+    }
+    const auto plan = gemm_plan_named(arch, p, name);
+    return plan ? std::optional(bound(arch, p, *plan)) : std::nullopt;
+  });
+  module.def("llmm1_launches", [](const Arch& arch, const GemmProblem& p, int64_t rows_per_block) {
+    return Launches{describe(plan_llmm1(arch, p.m, p.k, rows_per_block), p.dtype)};
+  });
+  module.def("is_group_size", is_group_size);
+}
+
+void bind_norm(py::module_& module) {
+  py::enum_<NormMode>(module, "NormMode")
+      .value("PLAIN", NormMode::kPlain)
+      .value("ADD", NormMode::kAdd)
+      .value("GATED", NormMode::kGated);
+  py::class_<NormProblem>(module, "NormProblem")
+      .def(py::init<NormMode, DType, DType, int64_t, int64_t, bool, double>(), "mode"_a, "dtype"_a, "weight_dtype"_a,
+           "rows"_a, "width"_a, "aligned"_a = true, "epsilon"_a = 0.0);
+  module.def("norm_unsupported", norm_unsupported);
+  module.def("norm_launches", [](const Arch& arch, const NormProblem& p) {
+    require_plannable(norm_unsupported(p), {p.rows, p.width});
+    return Launches{describe(plan_norm(arch, p))};
+  });
+}
+
 void bind_attention(py::module_& module) {
+  py::class_<CacheLayout>(module, "CacheLayout")
+      .def(py::init<DType, int64_t, int64_t, int64_t, int64_t, int, int64_t>(), "dtype"_a, "blocks"_a, "block_size"_a,
+           "kv_heads"_a, "head"_a, "alignment"_a = 16, "max_stride"_a = 0);
+  py::class_<AttentionProblem>(module, "AttentionProblem")
+      .def(py::init<DType, CacheLayout, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, double>(),
+           "dtype"_a, "cache"_a, "q_heads"_a, "sequences"_a, "tokens"_a, "max_queries"_a, "max_keys"_a,
+           "table_blocks"_a, "window"_a = 0, "softcap"_a = 0.0);
+  py::class_<WriteCacheProblem>(module, "WriteCacheProblem").def(py::init<DType, CacheLayout, int64_t, bool>());
+  module.attr("HEAD_SIZES") = std::to_array(kHeadSizes);
+  module.def("attention_unsupported", attention_unsupported);
+  module.def("write_cache_unsupported", write_cache_unsupported);
+  module.def("attention_launches", [](const Arch& arch, const AttentionProblem& p) {
+    require_plannable(attention_unsupported(p), {p.cache.kv_heads, p.sequences, p.tokens, p.max_queries});
+    return describe(plan_attention(arch, p, arch.lds_bytes));
+  });
+  module.def("write_cache_launches", [](const WriteCacheProblem& p) {
+    require_plannable(write_cache_unsupported(p), {p.tokens, p.cache.head});
+    return Launches{describe(plan_write_cache(p))};
+  });
+
   py::class_<AttentionTile>(module, "AttentionTile")
       .def_readonly("keys", &AttentionTile::keys)
       .def_readonly("k_buffers", &AttentionTile::k_buffers)
       .def_property_readonly("rows", [](const AttentionTile& tile) { return tile.shape.rows(); })
       .def_property_readonly("waves", [](const AttentionTile& tile) { return tile.shape.waves(); })
+      .def_property_readonly("looks_ahead", [](const AttentionTile& tile) { return tile.shape.looks_ahead; })
       .def_property_readonly("lds_bytes", [](const AttentionTile& tile) { return tile.footprint.bytes; })
       .def_property_readonly("k_pitch", [](const AttentionTile& tile) { return tile.footprint.k_pitch; })
       .def_property_readonly("v_pitch", [](const AttentionTile& tile) { return tile.footprint.v_pitch; });
-  module.def("attention_ladder", [](const Arch& arch, int head) { return attention_ladder(arch, head, false); });
-  module.def("fit_attention",
+  module.def("prefill_ladder", [](const Arch& arch, int head) { return attention_ladder(arch, head, false); });
+  module.def("fit_prefill",
              [](const Arch& arch, int head, int64_t limit) { return fit_attention(arch, head, false, limit); });
-  module.def("prefill_kernel", [](std::string_view dtype, bool fp8_cache, int head, int keys) {
-    return attention_kernel_name(false, dtype_named(dtype), fp8_cache, head, keys);
+  module.def("prefill_kernel", [](DType dtype, DType cache_dtype, int head, int keys) {
+    return kernel_name(AttentionKernel{false, dtype, is_fp8(cache_dtype), head, keys});
   });
-  module.def("attention_plans", attention_plans);
-}
-
-void bind_plans(py::module_& module) {
-  py::class_<Plan>(module, "Plan")
-      .def_readonly("kernel", &Plan::kernel)
-      .def_readonly("choice", &Plan::choice)
-      .def_readonly("detail", &Plan::detail)
-      .def_readonly("blocks", &Plan::blocks)
-      .def_readonly("slices", &Plan::slices)
-      .def_readonly("threads", &Plan::threads)
-      .def_readonly("lds_bytes", &Plan::lds_bytes)
-      .def_readonly("workspace_bytes", &Plan::workspace_bytes)
-      .def_readonly("weights_a_round", &Plan::weights_a_round)
-      .def_readonly("k_tile", &Plan::k_tile)
-      .def_readonly("vector", &Plan::vector)
-      .def_property_readonly("grid",
-                             [](const Plan& plan) {
-                               const Grid grid = grid_of(plan);
-                               return py::make_tuple(grid.x, grid.y, grid.z);
-                             })
-      .def("__repr__", [](const Plan& plan) { return plan.kernel + " " + plan.detail; });
-  py::class_<KernelDemand>(module, "KernelDemand")
-      .def_readonly("kernel", &KernelDemand::kernel)
-      .def_readonly("threads", &KernelDemand::threads)
-      .def_readonly("lds_bytes", &KernelDemand::lds_bytes);
-  module.def("demands", demands);
-
-  module.def("dense_op_number", [](std::string_view op) { return static_cast<int>(dense_op_named(op)); });
-  module.def("dense_refusal",
-             [](std::string_view op, const Arch& arch, std::string_view dtype, int64_t n, int64_t m, int64_t k) {
-               return dense_refusal(dense_op_named(op), arch, dtype_named(dtype), n, m, k);
-             });
-  module.def("dense_plans", dense_plans);
-  module.def("int4_plans", int4_plans);
-  module.def("fp8_plans", fp8_plans);
-  module.def("is_int4_group", is_int4_group);
-  module.def("norm_plan", norm_plan);
 }
 
 }  // namespace
 }  // namespace vllm_rocm
 
 PYBIND11_MODULE(_plan, module) {
-  vllm_rocm::bind_archs(module);
-  vllm_rocm::bind_plans(module);
+  vllm_rocm::bind_platform(module);
+  vllm_rocm::bind_overlap(module);
+  vllm_rocm::bind_gemm(module);
+  vllm_rocm::bind_norm(module);
   vllm_rocm::bind_attention(module);
 }

@@ -1,4 +1,4 @@
-// Schemas and registration, and the few C functions by which Python steers this library.
+// Schemas and registration, and the few C functions that Python calls through ctypes.
 //
 // Loading it defines the ops in a private namespace only. vLLM has a _rocm_C of its own, and a second definition of a
 // name aborts the process, so Python publishes there just the names that are missing.
@@ -6,13 +6,14 @@
 
 #include <utility>
 
-#include "ops/attention.h"
-#include "ops/dense.h"
-#include "ops/norm.h"
-#include "ops/quantized.h"
-#include "ops/read.h"
+#include "attention/op.h"
+#include "bandwidth/op.h"
+#include "build_record.h"
+#include "gemm/op.h"
+#include "norm/op.h"
 #include "platform/device.h"
 #include "platform/launch_log.h"
+#include "skinny_gemms.h"
 
 namespace vllm_rocm {
 namespace {
@@ -26,20 +27,19 @@ struct Op {
 };
 
 const Op kOps[] = {
-    {"LLMM1", "(Tensor in_a, Tensor in_b, int rows_per_block) -> Tensor", TORCH_BOX(&ops::llmm1)},
-    {"wvSplitK", "(Tensor in_a, Tensor in_b, Tensor? in_bias, int CuCount) -> Tensor", TORCH_BOX(&ops::wv_split_k)},
-    {"wvSplitKrc", "(Tensor in_a, Tensor in_b, Tensor? in_bias, int CuCount) -> Tensor",
-     TORCH_BOX(&ops::wv_split_k_rc)},
+    {"LLMM1", "(Tensor in_a, Tensor in_b, int rows_per_block) -> Tensor", TORCH_BOX(&ops::LLMM1)},
+    {"wvSplitK", "(Tensor in_a, Tensor in_b, Tensor? in_bias, int CuCount) -> Tensor", TORCH_BOX(&ops::wvSplitK)},
+    {"wvSplitKrc", "(Tensor in_a, Tensor in_b, Tensor? in_bias, int CuCount) -> Tensor", TORCH_BOX(&ops::wvSplitKrc)},
     {"gemv_f16_rdna2", "(Tensor x, Tensor w, Tensor? bias) -> Tensor", TORCH_BOX(&ops::gemv_f16_rdna2)},
     {"rdna_gemm_smallm", "(Tensor x, Tensor w) -> Tensor", TORCH_BOX(&ops::rdna_gemm_smallm)},
     {"skinny_gemm", "(Tensor x, Tensor w, Tensor? bias) -> Tensor", TORCH_BOX(&ops::skinny_gemm)},
     {"wvSplitKQ",
      "(Tensor in_a, Tensor in_b, Tensor? in_bias, Tensor! out_c, Tensor scale_a, Tensor scale_b, int CuCount) -> ()",
-     TORCH_BOX(&ops::wv_split_k_q)},
+     TORCH_BOX(&ops::wvSplitKQ)},
     {"wvSplitK_int4_g",
      "(Tensor in_a, Tensor in_b, Tensor in_scale, Tensor? in_zero_points, Tensor? in_bias, int CuCount, int "
      "group_size) -> Tensor",
-     TORCH_BOX(&ops::wv_split_k_int4_g)},
+     TORCH_BOX(&ops::wvSplitK_int4_g)},
     {"int4_dequantize", "(Tensor! out, Tensor w, Tensor scales, Tensor? zeros, int group_size) -> ()",
      TORCH_BOX(&ops::int4_dequantize)},
     {"rms_norm", "(Tensor! out, Tensor input, Tensor weight, float epsilon) -> ()", TORCH_BOX(&ops::rms_norm)},
@@ -57,19 +57,20 @@ const Op kOps[] = {
      "()",
      TORCH_BOX(&ops::write_kv_cache)},
 
-    // Never published: the Python functions' ways into the ops above, and the benchmarks' limit.
+    // Python does not publish the rest. Its own functions and the benchmarks call them.
     {"norm",
      "(Tensor input, Tensor? z, Tensor? weight, Tensor(a!)? rstd, float epsilon, float offset, int activation) -> "
      "Tensor",
      TORCH_BOX(&ops::norm)},
     {"add_norm", "(Tensor! input, Tensor! residual, Tensor? weight, float epsilon, float offset) -> ()",
      TORCH_BOX(&ops::add_norm)},
-    {"dense", "(Tensor x, Tensor w, Tensor? bias, int op, int choice) -> Tensor", TORCH_BOX(&ops::dense)},
-    {"fp8", "(Tensor x, Tensor w, Tensor? bias, Tensor! out, Tensor scale_a, Tensor scale_b, int choice) -> ()",
-     TORCH_BOX(&ops::fp8)},
-    {"int4", "(Tensor x, Tensor w, Tensor scales, Tensor? zeros, Tensor? bias, int group_size, int choice) -> Tensor",
-     TORCH_BOX(&ops::int4)},
-    {"read_only", "(Tensor data, Tensor! witness, int rounds) -> ()", TORCH_BOX(&ops::read_only)},
+    {"dense_gemm", "(Tensor x, Tensor w, Tensor? bias, int op, int choice) -> Tensor", TORCH_BOX(&ops::dense_gemm)},
+    {"fp8_gemm", "(Tensor x, Tensor w, Tensor? bias, Tensor! out, Tensor scale_a, Tensor scale_b, int choice) -> ()",
+     TORCH_BOX(&ops::fp8_gemm)},
+    {"int4_gemm",
+     "(Tensor x, Tensor w, Tensor scales, Tensor? zeros, Tensor? bias, int group_size, int op, int choice) -> Tensor",
+     TORCH_BOX(&ops::int4_gemm)},
+    {"read_only", "(Tensor data, Tensor! witness, int iterations) -> ()", TORCH_BOX(&ops::read_only)},
 };
 
 // A registration lasts as long as its library object, so these are never freed.
@@ -78,13 +79,19 @@ StableLibrary& open_library(StableLibrary::Kind kind, const char* space, const c
 }
 
 void register_op(const Op& op, const char* space, bool define) {
-  if (define) open_library(StableLibrary::Kind::FRAGMENT, space, nullptr).def(text(op.name, op.signature).c_str());
+  if (define) {
+    open_library(StableLibrary::Kind::FRAGMENT, space, nullptr).def(concat(op.name, op.signature).c_str());
+  }
   // Both keys in every build, so that a tensor on the wrong device gets our message.
-  for (const char* key : {"CPU", "CUDA"}) open_library(StableLibrary::Kind::IMPL, space, key).impl(op.name, op.kernel);
+  for (const char* key : {"CPU", "CUDA"}) {
+    open_library(StableLibrary::Kind::IMPL, space, key).impl(op.name, op.kernel);
+  }
 }
 
 [[maybe_unused]] const bool kRegistered = [] {
-  for (const Op& op : kOps) register_op(op, "_vllm_rocm", true);
+  for (const Op& op : kOps) {
+    register_op(op, "_vllm_rocm", true);
+  }
   return true;
 }();
 
@@ -97,7 +104,10 @@ void register_op(const Op& op, const char* space, bool define) {
 extern "C" bool vllm_rocm_publish(const char* name, bool define) {
   try {
     for (const vllm_rocm::Op& op : vllm_rocm::kOps) {
-      if (std::string_view(op.name) == name) return vllm_rocm::register_op(op, "_rocm_C", define), true;
+      if (std::string_view(op.name) == name) {
+        vllm_rocm::register_op(op, "_rocm_C", define);
+        return true;
+      }
     }
   } catch (const std::exception&) {
     // torch has printed the cause.
@@ -107,6 +117,7 @@ extern "C" bool vllm_rocm_publish(const char* name, bool define) {
 
 extern "C" const char* vllm_rocm_target() { return VLLM_ROCM_TARGET; }
 extern "C" const char* vllm_rocm_built_archs() { return vllm_rocm::built_archs(); }
+extern "C" const char* vllm_rocm_build_record() { return VLLM_ROCM_BUILD_RECORD; }
 
 // Sets this thread's LogMode, and returns what was logged since the last call.
 extern "C" const char* vllm_rocm_log_launches(int mode) {

@@ -68,7 +68,9 @@ void Fiber::start(char* stack, size_t bytes, void (*function)()) {
   stack_bytes_ = bytes;
 #if VLLM_ROCM_ASAN
   // The frames of the last run never returned.
-  if (char* used = static_cast<char*>(stack_pointer_)) __asan_unpoison_memory_region(used, stack + bytes - used);
+  if (char* used = static_cast<char*>(stack_pointer_)) {
+    __asan_unpoison_memory_region(used, stack + bytes - used);
+  }
 #endif
   void** frame = reinterpret_cast<void**>(stack + bytes) - kFrameSlots;
   std::fill_n(frame, kFrameSlots, nullptr);

@@ -8,7 +8,8 @@
 namespace vllm_rocm::sim {
 
 struct Cell {
-  int outer, inner;
+  int outer;
+  int inner;
 };
 
 // Element e of lane l in A is A[outer][inner], and in B it is B[inner][outer].
@@ -25,7 +26,9 @@ constexpr Cell operand_cell(Matrix matrix, bool is_a, int l, int e) {
     case Matrix::kWmma32:
       return {l % 16, 16 * (e / 8) + 8 * (l / 16) + e % 8};
     default:
-      if (is_a) return {l / 4 + 8 * (e / 2 % 2), 8 * (e / 4) + 2 * (l % 4) + e % 2};
+      if (is_a) {
+        return {l / 4 + 8 * (e / 2 % 2), 8 * (e / 4) + 2 * (l % 4) + e % 2};
+      }
       return {l / 4, 8 * (e / 2) + 2 * (l % 4) + e % 2};
   }
 }
@@ -49,13 +52,17 @@ constexpr Cell result_cell(Matrix matrix, int l, int e) {
 template <Matrix M, int Wave, bool IsF16, int N, int WordsA, int WordsB>
 struct MatrixOffer {
   float d[N];
-  uint16_t a[2 * WordsA], b[2 * WordsB];
+  uint16_t a[2 * WordsA];
+  uint16_t b[2 * WordsB];
 
   static void combine(void* const* offers, int) {
-    constexpr int kDepth = M == Matrix::kMfma32 || M == Matrix::kWmma32 ? 32 : 16, kCols = N * Wave / 16;
+    constexpr int kDepth = M == Matrix::kMfma32 || M == Matrix::kWmma32 ? 32 : 16;
+    constexpr int kCols = N * Wave / 16;
     constexpr auto widen = IsF16 ? widen_f16 : widen_bf16;
     const auto lane = [&](int l) -> MatrixOffer& { return *static_cast<MatrixOffer*>(offers[l]); };
-    float left[16][kDepth], right[kDepth][kCols], product[16][kCols] = {};
+    float left[16][kDepth];
+    float right[kDepth][kCols];
+    float product[16][kCols] = {};
     for (int l = 0; l < Wave; ++l) {
       const MatrixOffer& mine = lane(l);
       if (M == Matrix::kWmmaMirrored && l >= 16) {
@@ -75,7 +82,9 @@ struct MatrixOffer {
     }
     for (int k = 0; k < kDepth; ++k) {
       for (int i = 0; i < 16; ++i) {
-        for (int j = 0; j < kCols; ++j) product[i][j] += left[i][k] * right[k][j];
+        for (int j = 0; j < kCols; ++j) {
+          product[i][j] += left[i][k] * right[k][j];
+        }
       }
     }
     for (int l = 0; l < Wave; ++l) {

@@ -27,7 +27,7 @@ enum class Waiting { kAtRendezvous, kAtBarrier, kFinished };
 struct Lane {
   Fiber fiber;
   Waiting waiting;
-  uintptr_t place;  // The barrier's line or the rendezvous's function.
+  uintptr_t call_site;  // The barrier's line or the rendezvous's function.
 };
 
 struct Unmap {
@@ -40,7 +40,9 @@ class Core {
   Core() : lds_(new (std::align_val_t{64}) uint32_t[kLdsWords]) {
     void* stacks = mmap(nullptr, kStackBytes * kMaxBlockThreads, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (stacks == MAP_FAILED) throw std::bad_alloc();
+    if (stacks == MAP_FAILED) {
+      throw std::bad_alloc();
+    }
     stacks_.reset(static_cast<char*>(stacks));
     std::fill_n(lds_, kLdsWords, kLdsFill);
   }
@@ -48,14 +50,18 @@ class Core {
 
   // Returns the end of the LDS that it wrote.
   int run_block(const Launch& launch, Block block, bool reverse) {
-    launch_ = &launch, block_ = block, fault_ = nullptr;
+    launch_ = &launch;
+    block_ = block;
+    fault_ = nullptr;
     const int waves = launch.geometry.threads / launch.arch.wave;
     std::fill_n(lds_, ceil_div(launch.geometry.lds_bytes, 4), kLdsFill);
     for (int t = 0; t < launch.geometry.threads; ++t) {
       lanes_[t].fiber.start(stacks_.get() + t * kStackBytes, kStackBytes, lane_main);
     }
     do {
-      for (int w = 0; w < waves; ++w) run_wave(reverse ? waves - 1 - w : w);
+      for (int w = 0; w < waves; ++w) {
+        run_wave(reverse ? waves - 1 - w : w);
+      }
       if (!agree(0, launch.geometry.threads)) {
         throw std::runtime_error("deadlock: its waves do not all reach the same barrier");
       }
@@ -66,18 +72,22 @@ class Core {
   void check_lds_overrun(int lds_bytes) {
     const int words = static_cast<int>(ceil_div(lds_bytes, 4));
     uint32_t untouched = kLdsFill;
-    for (int i = words; i < kLdsWords; ++i) untouched &= lds_[i];
+    for (int i = words; i < kLdsWords; ++i) {
+      untouched &= lds_[i];
+    }
     if (untouched != kLdsFill) {
       const int end = 4 * end_of_writes(words, kLdsWords);
-      throw std::runtime_error(text("wrote LDS up to byte ", end, ", past the ", lds_bytes, " planned"));
+      throw std::runtime_error(concat("wrote LDS up to byte ", end, ", past the ", lds_bytes, " planned"));
     }
     std::fill_n(lds_, words, kLdsFill);
   }
 
   // Hands over to the wave's next lane, or to the scheduler after its last.
-  void wait(Waiting waiting, uintptr_t place, void* offer) {
+  void wait(Waiting waiting, uintptr_t call_site, void* offer) {
     Lane& lane = lanes_[thread_];
-    lane.waiting = waiting, lane.place = place, offers_[thread_] = offer;
+    lane.waiting = waiting;
+    lane.call_site = call_site;
+    offers_[thread_] = offer;
     lane.fiber.switch_to(++thread_ < wave_end_ ? lanes_[thread_].fiber : scheduler_);
   }
 
@@ -101,28 +111,35 @@ class Core {
   }
 
   void run_wave(int wave) {
-    const int size = launch_->arch.wave, first = wave * size;
+    const int size = launch_->arch.wave;
+    const int first = wave * size;
     wave_end_ = first + size;
     while (true) {
       thread_ = first;
       scheduler_.switch_to(lanes_[first].fiber);
-      if (fault_) throw std::runtime_error(text("thread ", thread_, " made ", fault_));
-      if (!agree(first, wave_end_)) {
-        throw std::runtime_error(text("divergence: the lanes of wave ", wave, " wait at different places"));
+      if (fault_) {
+        throw std::runtime_error(concat("thread ", thread_, " made ", fault_));
       }
-      if (lanes_[first].waiting != Waiting::kAtRendezvous) return;
-      reinterpret_cast<Combine>(lanes_[first].place)(offers_ + first, size);
+      if (!agree(first, wave_end_)) {
+        throw std::runtime_error(concat("divergence: the lanes of wave ", wave, " wait at different places"));
+      }
+      if (lanes_[first].waiting != Waiting::kAtRendezvous) {
+        return;
+      }
+      reinterpret_cast<Combine>(lanes_[first].call_site)(offers_ + first, size);
     }
   }
 
   bool agree(int first, int end) const {
     return std::all_of(lanes_ + first, lanes_ + end, [&](const Lane& lane) {
-      return lane.waiting == lanes_[first].waiting && lane.place == lanes_[first].place;
+      return lane.waiting == lanes_[first].waiting && lane.call_site == lanes_[first].call_site;
     });
   }
 
   int end_of_writes(int first, int end) const {
-    while (end > first && lds_[end - 1] == kLdsFill) --end;
+    while (end > first && lds_[end - 1] == kLdsFill) {
+      --end;
+    }
     return end;
   }
 
@@ -143,7 +160,9 @@ class CorePool {
  public:
   std::unique_ptr<Core> take() {
     const std::lock_guard lock(mutex_);
-    if (idle_.empty()) return std::make_unique<Core>();
+    if (idle_.empty()) {
+      return std::make_unique<Core>();
+    }
     std::unique_ptr<Core> core = std::move(idle_.back());
     idle_.pop_back();
     return core;
@@ -160,18 +179,20 @@ class CorePool {
 
 void check_limits(const Launch& launch) {
   const Geometry& g = launch.geometry;
-  if (!launch.body) throw std::runtime_error("has no code for this architecture");
+  if (!launch.body) {
+    throw std::runtime_error("has no code for this architecture");
+  }
   if (g.threads > std::min(launch.launch_bound, kMaxBlockThreads)) {
-    throw std::runtime_error(text("a block of ", g.threads, " exceeds the launch bound of ", launch.launch_bound));
+    throw std::runtime_error(concat("a block of ", g.threads, " exceeds the launch bound of ", launch.launch_bound));
   }
   if (g.threads <= 0 || g.threads % launch.arch.wave) {
-    throw std::runtime_error(text("a block of ", g.threads, " is not whole waves of ", launch.arch.wave));
+    throw std::runtime_error(concat("a block of ", g.threads, " is not whole waves of ", launch.arch.wave));
   }
   if (g.lds_bytes > launch.arch.lds_bytes) {
-    throw std::runtime_error(text(g.lds_bytes, " bytes of LDS exceed the cap of ", launch.arch.lds_bytes));
+    throw std::runtime_error(concat(g.lds_bytes, " bytes of LDS exceed the cap of ", launch.arch.lds_bytes));
   }
-  if (g.blocks <= 0 || g.blocks > kMaxBlocks || g.slices <= 0 || g.slices > kMaxGridYZ) {
-    throw std::runtime_error(text("a grid of ", g.blocks, " x ", g.slices, " is outside the limits"));
+  if (g.blocks <= 0 || g.blocks > kMaxBlocks || g.splits <= 0 || g.splits > kMaxGridYZ) {
+    throw std::runtime_error(concat("a grid of ", g.blocks, " x ", g.splits, " is outside the limits"));
   }
 }
 
@@ -183,7 +204,7 @@ int usable_cpus() {
 int run_grid(const Launch& launch) {
   static CorePool pool;
   const Geometry& g = launch.geometry;
-  const int64_t total = g.blocks * g.slices;
+  const int64_t total = g.blocks * g.splits;
   const bool reverse = reverse_waves();
   std::atomic<int64_t> next = 0;
   std::mutex mutex;
@@ -212,13 +233,19 @@ int run_grid(const Launch& launch) {
   std::vector<std::thread> helpers;
   const int64_t cores = std::min<int64_t>(usable_cpus(), total * g.threads / kThreadsWorthACore);
   try {
-    for (int64_t i = 1; i < cores; ++i) helpers.emplace_back(work);
+    for (int64_t i = 1; i < cores; ++i) {
+      helpers.emplace_back(work);
+    }
   } catch (const std::system_error&) {
     // At the process's thread limit, those that started do all the work.
   }
   work();
-  for (std::thread& helper : helpers) helper.join();
-  if (failure) std::rethrow_exception(failure);
+  for (std::thread& helper : helpers) {
+    helper.join();
+  }
+  if (failure) {
+    std::rethrow_exception(failure);
+  }
   return lds_written;
 }
 
@@ -229,7 +256,7 @@ int run(const Launch& launch) {
     check_limits(launch);
     return run_grid(launch);
   } catch (const std::runtime_error& error) {
-    throw std::runtime_error(text("kernel ", kernel_name(launch.kernel), " on ", launch.arch.id, ": ", error.what()));
+    throw std::runtime_error(concat("kernel ", kernel_name(launch.kernel), " on ", launch.arch.id, ": ", error.what()));
   }
 }
 
@@ -249,13 +276,16 @@ void rendezvous(Combine combine, void* mine) {
 
 uint32_t from_lane_xor(uint32_t value, int mask) {
   struct Offer {
-    uint32_t given, taken;
+    uint32_t given;
+    uint32_t taken;
     int mask;
   } mine{value, 0, mask};
   rendezvous(
       [](void* const* offers, int wave) {
         const auto at = [&](int lane) -> Offer& { return *static_cast<Offer*>(offers[lane]); };
-        for (int lane = 0; lane < wave; ++lane) at(lane).taken = at(lane ^ at(lane).mask).given;
+        for (int lane = 0; lane < wave; ++lane) {
+          at(lane).taken = at(lane ^ at(lane).mask).given;
+        }
       },
       &mine);
   return mine.taken;
@@ -270,15 +300,18 @@ float reduce_lanes(float value, int lanes, bool sums) {
   rendezvous(
       [](void* const* offers, int wave) {
         const auto at = [&](int lane) -> Offer& { return *static_cast<Offer*>(offers[lane]); };
-        const int run = at(0).lanes;
+        const int group = at(0).lanes;
         // Pairwise, in the hardware's order.
-        for (int distance = 1; distance < run; distance *= 2) {
+        for (int distance = 1; distance < group; distance *= 2) {
           for (int lane = 0; lane < wave; lane += 2 * distance) {
-            const float a = at(lane).value, b = at(lane + distance).value;
+            const float a = at(lane).value;
+            const float b = at(lane + distance).value;
             at(lane).value = at(0).sums ? a + b : std::fmax(a, b);
           }
         }
-        for (int lane = 0; lane < wave; ++lane) at(lane).value = at(lane & -run).value;
+        for (int lane = 0; lane < wave; ++lane) {
+          at(lane).value = at(lane & -group).value;
+        }
       },
       &mine);
   return mine.value;

@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <typeinfo>
 
-#include "plan/geometry.h"
 #include "platform/arch.h"
+#include "platform/geometry.h"
 #include "sim/half.h"
 
 namespace vllm_rocm::sim {
@@ -43,7 +43,9 @@ void rendezvous(Combine combine, void* mine);
 [[noreturn]] void fault(const char* cause);
 
 inline void require_aligned(const void* address, size_t alignment) {
-  if (reinterpret_cast<uintptr_t>(address) % alignment) fault("a misaligned access");
+  if (reinterpret_cast<uintptr_t>(address) % alignment) {
+    fault("a misaligned access");
+  }
 }
 
 uint32_t from_lane_xor(uint32_t value, int mask);

@@ -1,29 +1,42 @@
 """What only a GPU can show."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 
 import vllm_rocm
-from tests.kernels.samples import mixed_calls
 from tests.support import OPS, assert_exact, assert_sums, needs_gpu, product, refused, run_python
+from vllm_rocm import _ops
+from vllm_rocm._ops import verify
 
 pytestmark = needs_gpu
 F16 = torch.float16
 
 
+def mixed_calls():
+    """Every sample of every op, as a function that returns the bytes of the first output."""
+
+    def call(op, arguments):
+        return verify.outputs_of(op, op, arguments)[0].view(torch.uint8)
+
+    samples = ((op, sample) for op in _ops.OPS for sample in op.samples(torch.bfloat16))
+    return [partial(call, op, verify.copied_to(sample, "cuda")) for op, sample in samples]
+
+
 def test_workspace_under_graphs_with_the_first_call_ever_inside_a_capture():
     done = run_python("""
 import torch, vllm_rocm
-from vllm_rocm._library import launches
+from vllm_rocm._runtime.library import launches
 w = torch.ones(16, 7168, device="cuda").half()
 xs = [torch.zeros(4, 7168, device="cuda").half() for _ in range(2)]
 graphs, ys = [torch.cuda.CUDAGraph() for _ in xs], []
 for graph, x in zip(graphs, xs):
     with launches() as launched, torch.cuda.graph(graph):
         ys.append(vllm_rocm.linear(x, w))
-    assert launched[-1].kernel == "sum_slices", launched
+    assert launched[-1].kernel == "reduce_split_k", launched
 for step in range(1, 7):
     xs[step % 2].fill_(step)
     graphs[step % 2].replay()
@@ -34,8 +47,8 @@ for step in range(1, 7):
     assert done.returncode == 0, done.stderr
 
 
-def test_every_family_can_be_captured(one_backend):
-    for call in mixed_calls(one_backend):
+def test_every_op_can_be_captured(one_backend):
+    for call in mixed_calls():
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             captured = call()
@@ -44,7 +57,8 @@ def test_every_family_can_be_captured(one_backend):
 
 
 def test_ops_run_on_the_current_stream(one_backend):
-    x, w = one_backend.full((4, 65536), 0, F16), one_backend.full((16, 65536), 2**-8, F16)
+    x = one_backend.full((4, 65536), 0, F16)
+    w = one_backend.full((16, 65536), 2**-8, F16)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(50_000_000)  # On any other stream, the kernel would read x before it is filled.
@@ -58,7 +72,7 @@ def test_ops_run_on_the_current_stream(one_backend):
 
 def test_mixed_devices(one_backend):
     x = one_backend.ints(1, 32, dtype=F16)
-    with refused("w is on device cpu; it takes that of x, cuda:0"):
+    with refused("w is on device cpu; expected that of x, cuda:0"):
         OPS.skinny_gemm(x, x.cpu(), None)
     with refused("bias is on device cpu"):
         OPS.skinny_gemm(x, x, x[0, :1].cpu())
@@ -68,7 +82,9 @@ def test_mixed_devices(one_backend):
 
 @pytest.mark.parametrize("n", [1, 32])
 def test_memory_is_the_output_alone(one_backend, n):
-    x, w = one_backend.ints(n, 4096, dtype=F16), one_backend.ints(4096, 4160, dtype=F16)[:, :4096]
+    x = one_backend.ints(n, 4096, dtype=F16)
+    w = one_backend.ints(4096, 4160, dtype=F16)[:, :4096]
+    gc.collect()  # Or an earlier test's tensors could be freed during the call.
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     y = vllm_rocm.linear(x, w)
@@ -77,12 +93,17 @@ def test_memory_is_the_output_alone(one_backend, n):
 
 
 def test_more_workgroups_than_one_grid_dimension_holds(one_backend):
-    x, w = one_backend.ints(1, 8, dtype=F16), one_backend.ints(2**22 + 5, 8, dtype=F16)
+    x = one_backend.ints(1, 8, dtype=F16)
+    w = one_backend.ints(2**22 + 5, 8, dtype=F16)
     assert_sums(OPS.LLMM1(w, x, 2), product(x, w))
 
 
 def test_10000_mixed_calls_from_four_threads_on_four_streams(one_backend):
-    calls = mixed_calls(one_backend)
+    with vllm_rocm.trace() as routes:
+        for call in (calls := mixed_calls()):
+            call()
+    # The BLAS keeps a workspace for each pair of thread and stream, which would look like a leak.
+    calls = [call for call, route in zip(calls, routes, strict=True) if route.op != "int4_dequantize"]
     expected = [call() for call in calls]
     streams = [torch.cuda.Stream() for _ in range(4)]
     torch.cuda.synchronize()

@@ -13,23 +13,35 @@ struct faulty {
   };
   static constexpr int kMaxThreads = 128;
   static constexpr bool kUsesMatrix = true;
+  template <class G>
+  static constexpr bool kRunsOn = G::kSimd.has_matrix();
 
   template <class G>
   static void run(const Args& args, Block) {
     const int thread = thread_index();
     float* shared = lds<float>();
     shared[args.fault == "overrun" ? 2 * thread : thread] = static_cast<float>(thread);
-    if (args.fault == "deadlock" && wave_index<G>() == 1) return;
-    if (args.fault == "divergence" && thread % 2) sum_over_lanes<G>(1.0f);
-    if (args.fault == "misaligned") load<Bytes16>(shared + 1);
+    if (args.fault == "deadlock" && wave_index<G>() == 1) {
+      return;
+    }
+    if (args.fault == "divergence" && thread % 2) {
+      sum_over_lanes<G>(1.0f);
+    }
+    if (args.fault == "misaligned") {
+      load<Bytes16>(shared + 1);
+    }
     if (args.fault == "mirror") {
       typename MatrixTile<G>::Acc acc{};
       typename MatrixTile<G>::Operand operand{};
-      operand.run[0][0].word[0] = thread;
+      operand.vector[0][0].word[0] = thread;
       MatrixTile<G>::template multiply_add<f16>(acc, operand, operand);
     }
-    if (args.fault != "race") block_barrier();
-    if (thread == 0) *args.out = shared[127];
+    if (args.fault != "race") {
+      block_barrier();
+    }
+    if (thread == 0) {
+      *args.out = shared[127];
+    }
   }
 };
 

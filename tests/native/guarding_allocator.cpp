@@ -53,6 +53,8 @@ extern "C" void start_guarding() { c10::SetCPUAllocator(&guarding); }
 extern "C" int stop_guarding() {
   c10::SetCPUAllocator(usual);
   const std::lock_guard lock(mutex);
-  for (const auto& [data, bytes] : live) check(data, bytes);
+  for (const auto& [data, bytes] : live) {
+    check(data, bytes);
+  }
   return std::exchange(spoiled, 0);
 }

@@ -1,12 +1,13 @@
 // The device layer over a stand-in runtime with three cards. Prints every call that reaches the runtime.
 #include <cstdio>
 
-#include "plan/llmm1.h"
+#include "gemm/plan.h"
 #include "platform/device.h"
 
 namespace vllm_rocm::vendor {
 
-static int current = 0, counts = 0;
+static int current = 0;
+static int counts = 0;
 
 Facts query(int device) {
   std::printf("query %d\n", device);
@@ -18,7 +19,9 @@ void set_device(int device) { current = device; }
 
 void launch(const void*, const Grid&, const Geometry& geometry, void* stream, void**) {
   std::printf("launch on %d, stream %s, %d threads\n", current, static_cast<char*>(stream), geometry.threads);
-  if (current == 1) throw std::runtime_error("a failed launch");
+  if (current == 1) {
+    throw std::runtime_error("a failed launch");
+  }
 }
 
 }  // namespace vllm_rocm::vendor

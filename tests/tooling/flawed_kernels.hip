@@ -6,7 +6,9 @@ KERNEL(256) stub(float*) {}
 KERNEL(64) low_bound(float* out) { *out = 1; }
 
 KERNEL(256) traps(float* out) {
-  if (*out) __builtin_trap();
+  if (*out) {
+    __builtin_trap();
+  }
   *out = 1;
 }
 
@@ -23,7 +25,11 @@ KERNEL(256) scratch(float* out) {
 KERNEL(1024) spills(volatile float* out) {
   float held[300];
 #pragma unroll
-  for (int i = 0; i < 300; ++i) held[i] = out[i];
+  for (int i = 0; i < 300; ++i) {
+    held[i] = out[i];
+  }
 #pragma unroll
-  for (int i = 0; i < 300; ++i) out[i] = held[299 - i];
+  for (int i = 0; i < 300; ++i) {
+    out[i] = held[299 - i];
+  }
 }

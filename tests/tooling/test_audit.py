@@ -5,12 +5,13 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import ROOT
-from vllm_rocm._cards import ARCHS
+from vllm_rocm._runtime.cards import ARCHS
 
 pytest.importorskip("elftools")
 
 from tools.audit.checks import faults
-from tools.audit.code_objects import code_objects, kernels_in
+from tools.audit.code_objects import kernels_in
+from tools.build.bundles import code_objects
 
 
 @pytest.fixture(scope="module")
@@ -21,11 +22,12 @@ def kernels(hip, tmp_path_factory):
     subprocess.run(
         [hip.compiler, *flags, "-c", Path(__file__).with_name("flawed_kernels.hip"), "-o", built], check=True
     )
-    return {arch: kernels_in(image, hip.compiler) for arch, image in code_objects(built)}
+    return {arch: kernels_in(image, hip.compiler) for arch, image in code_objects(built).items()}
 
 
 def audit(kernels, name, built_for, planned_for):
-    return faults(ARCHS[planned_for], [SimpleNamespace(kernel=name, threads=256, lds_bytes=2048)], kernels[built_for])
+    compiled = [kernel for kernel in kernels[built_for] if kernel.name == name]
+    return faults(ARCHS[planned_for], [SimpleNamespace(kernel=name, threads=256, lds_bytes=2048)], compiled)
 
 
 @pytest.mark.parametrize("arch", ["gfx1030", "gfx942"])
@@ -43,6 +45,11 @@ def audit(kernels, name, built_for, planned_for):
 )
 def test_each_fault_is_caught(kernels, arch, name, fault):
     assert any(fault in found for found in audit(kernels, name, arch, arch))
+
+
+def test_a_kernel_that_no_plan_reaches_is_caught_unless_it_is_empty(kernels):
+    found = faults(ARCHS["gfx942"], [], [kernel for kernel in kernels["gfx942"] if kernel.name in ("sound", "stub")])
+    assert found == ["sound: is compiled, but no plan can reach it"]
 
 
 def test_a_sound_kernel_passes_unless_its_wave_size_is_wrong(kernels):

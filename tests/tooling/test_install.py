@@ -40,7 +40,8 @@ def sources(tmp_path_factory):
 )
 def test_generate_runs_after(tmp_path, sources, source, isolated, as_wheel):
     python = fresh_python(tmp_path)
-    pip, package = (python, "-m", "pip", "-q"), (*([] if isolated else ["--no-build-isolation"]), sources[source])
+    pip = (python, "-m", "pip", "-q")
+    package = (*([] if isolated else ["--no-build-isolation"]), sources[source])
     torch_before = run(python, "-c", "import torch; print(torch.__file__)", cwd=tmp_path)
     if as_wheel:
         run(*pip, "wheel", "--no-deps", *package, cwd=tmp_path)

@@ -8,10 +8,10 @@ import torch
 import vllm_rocm
 from tests.support import Backend
 from tests.vllm.rocm_platform import ARCHS, pretend
-from vllm_rocm import _cards, _library
+from vllm_rocm._runtime import cards, library
 from vllm_rocm._vllm import hooks, plugin
 
-if _library.TARGET != "sim":
+if library.TARGET != "sim":
     collect_ignore_glob = ["test_*.py"]
 elif importlib.util.find_spec("vllm"):
     pretend(ARCHS[0])
@@ -22,7 +22,7 @@ def card(request):
     """vLLM and our kernels, both as one arch."""
     pretend(request.param)
     with vllm_rocm.simulate(request.param), torch.no_grad():
-        yield Backend(_cards.ARCHS[request.param], "cpu")
+        yield Backend(cards.ARCHS[request.param], "cpu")
 
 
 @pytest.fixture

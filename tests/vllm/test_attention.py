@@ -19,7 +19,8 @@ from tests.paged import Batch, assert_attends
 from tests.support import launching
 
 LENGTHS = [(1, 21), (18, 18), (3, 20)]
-BLOCK, PADDING = 16, 2
+BLOCK = 16
+PADDING = 2
 KERNELS = "prefill_attention", "decode_attention"
 
 
@@ -124,6 +125,7 @@ def test_mixed_batches_are_kept_out_of_full_graphs(card, start, config):
 def test_profiling_has_no_metadata(card, start, config):
     start()
     batch = Batch(card, LENGTHS, head=64)
-    layer, k = layer_for(config, "CUSTOM", batch), batch.q[:, :2].flatten(1)
+    layer = layer_for(config, "CUSTOM", batch)
+    k = batch.q[:, :2].flatten(1)
     with set_forward_context(None, config):
         assert not layer(batch.q.flatten(1), k, k).any()

@@ -20,7 +20,8 @@ from tests.support import assert_exact, assert_sums, each_half, launching, produ
 from vllm_rocm._vllm.int4 import VllmRocmW4A16LinearKernel
 
 pytestmark = pytest.mark.usefixtures("config", "one_rank")
-K, SHARDS = 256, [64, 32]
+K = 256
+SHARDS = [64, 32]
 FORMATS = {
     "gptq": ("gptq", 128, False),
     "gptq_by_row": ("gptq", -1, False),
@@ -79,7 +80,8 @@ def loaded(case, shards, bias):
 @pytest.mark.parametrize("case", FORMATS)
 def test_a_checkpoint_runs_on_our_kernels(card, start, case, dtype):
     start("int4")
-    shards, bias = checkpoint(case, dtype), card.ints(sum(SHARDS), dtype=dtype)
+    shards = checkpoint(case, dtype)
+    bias = card.ints(sum(SHARDS), dtype=dtype)
     layer = loaded(case, shards, bias)
     for n, op in ((3, "wvSplitK_int4_g"), (33, "int4_dequantize")):
         x = card.ints(n, K, dtype=dtype)
@@ -91,10 +93,12 @@ def test_a_checkpoint_runs_on_our_kernels(card, start, case, dtype):
 @pytest.mark.parametrize("case", ["gptq", "symmetric", "asymmetric"])
 def test_the_result_is_that_of_vllms_triton_kernel(card, start, case, monkeypatch):
     monkeypatch.setenv("VLLM_DISABLED_KERNELS", "RDNAHybridW4A16LinearKernel")  # That one needs vLLM's ROCm build.
-    shards, bias = checkpoint(case, torch.float16), card.ints(sum(SHARDS), dtype=torch.float16)
+    shards = checkpoint(case, torch.float16)
+    bias = card.ints(sum(SHARDS), dtype=torch.float16)
     x = card.ints(3, K, dtype=torch.float16, bound=1)
     # vLLM registers its op for GPU tensors only.
-    cuda, op = torch.DispatchKeySet(torch.DispatchKey.CUDA), torch.ops.vllm.triton_w4a16_gemm.default
+    cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+    op = torch.ops.vllm.triton_w4a16_gemm.default
     monkeypatch.setattr(torch.ops.vllm, "triton_w4a16_gemm", functools.partial(op.redispatch, cuda))
     with vllm_rocm.trace() as calls:
         native = loaded(case, shards, bias)(x)
@@ -107,7 +111,8 @@ def test_the_result_is_that_of_vllms_triton_kernel(card, start, case, monkeypatc
 @pytest.mark.parametrize("card", ["gfx1030"], indirect=True)
 def test_a_layer_compiles_as_one_graph(card, start):
     start()
-    shards, bias = checkpoint("asymmetric", torch.float16), card.ints(sum(SHARDS), dtype=torch.float16)
+    shards = checkpoint("asymmetric", torch.float16)
+    bias = card.ints(sum(SHARDS), dtype=torch.float16)
     compiled = torch.compile(loaded("asymmetric", shards, bias), fullgraph=True, dynamic=True, backend="aot_eager")
     x = card.ints(3, K, dtype=torch.float16)
     with launching():

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import QKVParallelLinear, ReplicatedLinea
 
 import vllm_rocm
 from tests.support import assert_exact, assert_sums, each_half, launching, product
-from vllm_rocm import _library
+from vllm_rocm._runtime import library
 
 pytestmark = pytest.mark.usefixtures("config", "one_rank")
 
@@ -93,7 +93,7 @@ def test_vllms_switches_are_respected(card, start, monkeypatch, variable, value)
     assert "took over nothing" in start("linear")[0]
     assert torch._C._dispatch_dump("vllm::rocm_unquantized_gemm") == before
     monkeypatch.delenv("VLLM_BATCH_INVARIANT", raising=False)  # Its kernel needs a GPU.
-    with _library.launches() as launches:
+    with library.launches() as launches:
         assert routes(layer, card.ints(7, 64, dtype=torch.float16)) == []
     assert not launches
 

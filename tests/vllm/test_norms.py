@@ -9,7 +9,7 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm, RMSNormG
 
 import vllm_rocm
 from tests.support import each_half, launching
-from vllm_rocm import _library
+from vllm_rocm._runtime import library
 
 pytestmark = pytest.mark.usefixtures("config")
 WIDTH = 96
@@ -64,7 +64,7 @@ def test_what_we_do_not_compute_stays_vllms(card, start, case):
     kind, options, count = THEIRS[case]
     layer = built(kind, torch.float16, **options)
     inputs = [card.randn(3, WIDTH, dtype=torch.float16) for _ in range(count)]
-    with _library.launches() as launches:
+    with library.launches() as launches:
         assert torch.equal(layer(*inputs), layer.forward_native(*inputs))
     assert not launches
 
@@ -82,7 +82,7 @@ def test_vllms_names_for_the_ops_still_work(card, start, config):
     start("norms")
     config.compilation_config.custom_ops = ["none", "-rms_norm", "+rms_norm_gated"]
     assert built(RMSNormGated, torch.float16).enabled()
-    with _library.launches() as launches:
+    with library.launches() as launches:
         built(RMSNorm, torch.float16)(card.randn(3, WIDTH, dtype=torch.float16))
     assert not launches
 

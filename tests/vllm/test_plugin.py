@@ -17,9 +17,10 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
+from tests.ops.test_raw import build_foreign_library
 from tests.support import ROOT, run_python
-from tests.test_registration import build_foreign_library
-from vllm_rocm import _cards, _tuning
+from vllm_rocm._runtime import cards, tuning
+from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._vllm import plugin, policy
 
 EVERYTHING = "INFO vllm_rocm took over linear, norms, int4, attention (with --attention-backend CUSTOM): "
@@ -35,8 +36,21 @@ def test_the_default_depends_on_the_card(card, start):
 
 @pytest.mark.parametrize("card", ["gfx1151", "gfx942"], indirect=True)
 def test_a_tuned_card_gets_ours(card, start):
-    _tuning.save(_cards.simulation.card, {_tuning.call_key("float16", 1, 64, 64): "torch"})
+    tuning.save(cards.simulation.card, {tuning.call_key("float16", 1, 64, 64): "torch"})
     assert start() == [f"{EVERYTHING}`vllm-rocm tune` has measured this {card.arch.id}."]
+
+
+@pytest.mark.parametrize("card", ["gfx1250"], indirect=True)
+def test_machine_code_that_never_ran_takes_nothing_even_when_tuned(card, start):
+    tuning.save(cards.simulation.card, {tuning.call_key("float16", 1, 64, 64): "torch"})
+    (line,) = start()
+    assert line.startswith("INFO vllm_rocm took over nothing: our machine code for gfx1250 has never run")
+    assert not op_registry_oot and not AttentionBackendEnum.CUSTOM.is_overridden()
+
+
+@pytest.mark.parametrize("card", ["gfx1250"], indirect=True)
+def test_machine_code_that_never_ran_can_be_asked_for(card, start):
+    assert start("all") == [f"{EVERYTHING}VLLM_ROCM_PLUGIN asks for it on gfx1250."]
 
 
 @one_card
@@ -68,18 +82,23 @@ def test_vllm_knows_the_variable_and_keys_its_compiled_graphs_by_it(start, monke
 
 @one_card
 def test_one_card_outside_the_build_stops_every_takeover(start, monkeypatch):
-    monkeypatch.setattr(policy, "visible_cards", lambda: [_cards.simulation.card, "not built for gfx1103"])
+    def visible_cards():
+        raise UnsupportedError("not built for gfx1103")
+
+    monkeypatch.setattr(policy, "visible_cards", visible_cards)
     assert start("all") == ["INFO vllm_rocm took over nothing: not built for gfx1103."]
     assert not op_registry_oot
 
 
 @one_card
 def test_the_cards_are_left_alone_until_the_process_starts_the_gpu(start, monkeypatch):
-    card, waiting, touched = _cards.simulation.card, [], []
-    monkeypatch.setattr(_cards.simulation, "card", None)
+    card = cards.simulation.card
+    waiting = []
+    touched = []
+    monkeypatch.setattr(cards.simulation, "card", None)
     monkeypatch.setattr(torch.cuda, "_queued_calls", waiting)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: touched.append("count") or 1)
-    monkeypatch.setattr(_cards, "gpu", lambda index: touched.append(index) or card)
+    monkeypatch.setattr(policy, "gpu", lambda index: touched.append(index) or card)
     logged = start()
     assert not logged and not touched and AttentionBackendEnum.CUSTOM.is_overridden()
     for call, _ in waiting:

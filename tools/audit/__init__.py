@@ -1,1 +1,1 @@
-"""`make audit`: compiles the AMD archs and holds their code objects against what the planners ask of them."""
+"""`make audit`: compiles the AMD archs and checks their code objects against what the planners ask of them."""

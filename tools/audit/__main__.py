@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from tools.audit import checks, hot_loops
-from tools.audit.code_objects import Kernel, code_objects, kernels_in
-from tools.build import BuildError, archs, cmake, toolchain
+from tools.audit.code_objects import Kernel, kernels_in
+from tools.build import BuildError, archs, bundles, cmake, toolchain
 from tools.build.config import Config
 
 
@@ -25,26 +25,27 @@ def estimates(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> tuple[lis
     """The report on the hot loops, and where they miss their bounds."""
     report: list[str] = []
     faults: list[str] = []
-    for row in hot_loops.gemm_rows(planners, arch, kernels):
-        share = hot_loops.issue_share(arch, row)
+    for loop in hot_loops.gemm_loops(planners, arch, kernels):
+        share = hot_loops.issue_share(arch, loop)
         report.append(
-            f"{row.kernel}: {row.alu_a_weight:.2f} ALU a weight, {row.instructions_a_byte:.2f} instructions a byte, "
-            f"{row.loads_in_flight:.1f} loads in flight, {row.registers} registers, {row.waves} waves a SIMD"
+            f"{loop.kernel}: {loop.alu_per_weight:.2f} ALU a weight, "
+            f"{loop.instructions_per_byte:.2f} instructions a byte, {loop.loads_in_flight:.1f} loads in flight, "
+            f"{loop.registers} registers, {loop.waves_per_simd} waves a SIMD"
             + (f", {share:.0%} of the issue rate" if share else "")
         )
-        faults += hot_loops.gemm_faults(arch, row)
-    for finding, met in hot_loops.attention_findings(planners, arch, kernels):
-        (report if met else faults).append(finding)
+        faults += hot_loops.gemm_faults(arch, loop)
+    for finding in hot_loops.attention_findings(planners, arch, kernels):
+        (report if finding.meets_bound else faults).append(finding.text)
     return report, faults
 
 
 def main(arguments: list[str]) -> int:
     chosen = archs.parse(typed) if (typed := " ".join(arguments).strip()) else list(archs.AUDITED)
     hip = toolchain.find_hip(chosen)
-    folder = cmake.build(Config("hip", tuple(chosen), hip), None)
+    folder = cmake.build(Config("hip", tuple(chosen), hip), None, ["bundles", "_plan"])
     kernels: dict[str, list[Kernel]] = defaultdict(list)
-    for host_object in sorted(folder.glob("kernels/*.o")):
-        for name, image in code_objects(host_object):
+    for bundle in (folder / "bundles.txt").read_text().splitlines():
+        for name, image in bundles.code_objects(Path(bundle)).items():
             kernels[name] += kernels_in(image, hip.compiler)
 
     planners = load_planners(folder)
@@ -57,8 +58,7 @@ def main(arguments: list[str]) -> int:
         report: list[str] = []
         if not faults:
             report, faults = estimates(planners, arch, {kernel.name: kernel for kernel in kernels[arch.id]})
-        count = len({demand.kernel for demand in demands})
-        print(f"{arch.id}: {count} kernels, {f'{len(faults)} faults' if faults else 'clean'}")
+        print(f"{arch.id}: {len(demands)} kernels, {f'{len(faults)} faults' if faults else 'clean'}")
         for line in (*report, *(f"FAULT {fault}" for fault in faults)):
             print(f"  {line}")
         failed |= bool(faults)

@@ -1,6 +1,6 @@
 """What every planned kernel must satisfy."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from tools.audit.code_objects import Kernel
@@ -20,20 +20,29 @@ class Demand(Protocol):
     lds_bytes: int
 
 
-def faults(arch: Arch, demands: Iterable[Demand], kernels: Iterable[Kernel]) -> list[str]:
+def faults(arch: Arch, demands: Sequence[Demand], kernels: Iterable[Kernel]) -> list[str]:
     by_name = {kernel.name: kernel for kernel in kernels}
     found = (f"{d.kernel}: {fault}" for d in demands for fault in _faults_of(arch, d, by_name.get(d.kernel)))
-    return list(dict.fromkeys(found))
+    demanded = {demand.kernel for demand in demands}
+    unlisted = (name for name, kernel in by_name.items() if name not in demanded and _stores(kernel))
+    return [*dict.fromkeys(found), *(f"{name}: is compiled, but no plan can reach it" for name in unlisted)]
+
+
+def _stores(kernel: Kernel) -> bool:
+    """A kernel that an arch does not run is left there as an empty entry point."""
+    mnemonics = (instruction.mnemonic for instruction in kernel.instructions)
+    return any("_store_" in mnemonic and not mnemonic.startswith(("ds_", "scratch_")) for mnemonic in mnemonics)
 
 
 def _faults_of(arch: Arch, demand: Demand, kernel: Kernel | None) -> Iterator[str]:
     if kernel is None:
         yield "missing from the code object"
         return
-    facts, mnemonics = kernel.metadata, {instruction.mnemonic for instruction in kernel.instructions}
+    facts = kernel.metadata
+    mnemonics = {instruction.mnemonic for instruction in kernel.instructions}
     if traps := mnemonics.intersection(_TRAPS + _CALLS):
         yield f"has a trap, an assert or a call ({', '.join(sorted(traps))})"
-    if not any("_store_" in mnemonic and not mnemonic.startswith(("ds_", "scratch_")) for mnemonic in mnemonics):
+    if not _stores(kernel):
         yield "is a stub that stores nothing"
     if facts[".wavefront_size"] != arch.wave:
         yield f"has a wave size of {facts['.wavefront_size']}, and is planned for {arch.wave}"

@@ -1,11 +1,9 @@
-"""Reads kernels out of the objects that the HIP compiler makes."""
+"""Reads kernels out of AMD code objects."""
 
 import io
 import re
-import struct
 import subprocess
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +11,6 @@ from typing import Any, NamedTuple
 import msgpack
 from elftools.elf.elffile import ELFFile
 
-_BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 _METADATA_NOTE = 32
 
 
@@ -29,21 +26,6 @@ class Kernel:
     name: str  # As planners spell it.
     metadata: dict[str, Any]
     instructions: list[Instruction]
-
-
-def code_objects(host_object: Path) -> Iterator[tuple[str, bytes]]:
-    """Each arch in an object file, with its ELF image."""
-    with host_object.open("rb") as file:
-        bundle = ELFFile(file).get_section_by_name(".hip_fatbin").data()
-    if not bundle.startswith(_BUNDLE_MAGIC):
-        raise ValueError(f"{host_object} holds no uncompressed offload bundle")
-    at = len(_BUNDLE_MAGIC) + 8
-    for _ in range(struct.unpack_from("<Q", bundle, at - 8)[0]):
-        offset, size, name_length = struct.unpack_from("<3Q", bundle, at)
-        name = bundle[at + 24 : at + 24 + name_length].decode()
-        at += 24 + name_length
-        if arch := re.search(r"gfx\w+", name):
-            yield arch[0], bundle[offset : offset + size]
 
 
 def kernels_in(image: bytes, compiler: Path) -> list[Kernel]:
@@ -70,7 +52,8 @@ def _split(listing: str) -> dict[str, list[Instruction]]:
     start = 0
     for line in listing.splitlines():
         if label := re.fullmatch(r"([0-9a-f]+) <(.+)>:", line):
-            start, body = int(label[1], 16), bodies.setdefault(label[2], [])
+            start = int(label[1], 16)
+            body = bodies.setdefault(label[2], [])
         elif found := re.match(r"\s+(\S+)\s*(.*?)\s*// ([0-9A-F]+):(?:.*\+0x([0-9a-f]+)>)?", line):
             target = start + int(found[4], 16) if found[4] else None
             body.append(Instruction(int(found[3], 16), found[1], found[2], target))

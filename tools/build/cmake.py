@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import json
 import os
 import shutil
 import subprocess
@@ -12,23 +13,28 @@ from pathlib import Path
 from tools.build import BuildError
 from tools.build.archs import ROOT
 from tools.build.config import Config
-from tools.build.toolchain import Torch
+from tools.build.toolchain import Torch, output_of
+
+BUILDS = ROOT / "build"
 
 
 def build(config: Config, torch: Torch | None, targets: Sequence[str] = (), *, sanitize: bool = False) -> Path:
-    """Builds incrementally, in a folder of this configuration's own, which it returns."""
+    """Builds incrementally, and returns the build folder.
+
+    Configurations with the same compilers share a folder, so an arch's kernels are compiled once for all of them.
+    """
     options = {
         "CMAKE_BUILD_TYPE": "Release",
         "Python_EXECUTABLE": sys.executable,
-        "VLLM_ROCM_TARGET": config.target,
-        "VLLM_ROCM_ARCHS": ";".join(config.archs),
         "VLLM_ROCM_GPU_COMPILER": config.toolchain.compiler if config.toolchain else "",
         "VLLM_ROCM_GPU_ROOT": config.toolchain.root if config.toolchain else "",
         "VLLM_ROCM_SANITIZE": "ON" if sanitize else "OFF",
     }
     identity = hashlib.sha256(repr((options, ROOT, os.environ.get("CXX"))).encode()).hexdigest()[:8]
-    folder = ROOT / "build" / f"{config.target}-{identity}"
+    folder = BUILDS / f"{config.target.removesuffix('-host')}-{identity}"
     options |= {
+        "VLLM_ROCM_TARGET": config.target,
+        "VLLM_ROCM_ARCHS": ";".join(config.archs),
         "CMAKE_MAKE_PROGRAM": _program("ninja"),
         "VLLM_ROCM_TORCH_DIR": torch.folder if torch else "",
         "VLLM_ROCM_PYBIND11_INCLUDE": importlib.import_module("pybind11").get_include(),
@@ -37,9 +43,21 @@ def build(config: Config, torch: Torch | None, targets: Sequence[str] = (), *, s
     cmake = _program("cmake")
     definitions = [f"-D{name}={value}" for name, value in options.items()]
     jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    write_record(config, folder / "build_record.h")
     _run([cmake, "-G", "Ninja", "-S", str(ROOT), "-B", str(folder), "--log-level=WARNING", *definitions])
     _run([cmake, "--build", str(folder), "-j", jobs, *(["--target", *targets] if targets else [])])
     return folder
+
+
+def write_record(config: Config, header: Path) -> None:
+    """The library carries this record, because pip hides what a build prints."""
+    banner = output_of([str(config.toolchain.compiler), "--version"]) if config.toolchain else ""
+    compiler = next((line for line in banner.splitlines() if "version" in line or "release" in line), "")
+    record = json.dumps({"compiler": compiler, "notices": config.notices})
+    text = f"#define VLLM_ROCM_BUILD_RECORD {json.dumps(record)}\n"  # The JSON of an ASCII string is a C literal.
+    if not header.exists() or header.read_text() != text:
+        header.parent.mkdir(parents=True, exist_ok=True)
+        header.write_text(text)
 
 
 def _program(name: str) -> str:

@@ -1,6 +1,7 @@
 """From the environment and the machine to one build configuration."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tools.build import BuildError, archs, toolchain
@@ -14,6 +15,9 @@ class Config:
     target: str
     archs: tuple[str, ...] = ()
     toolchain: Toolchain | None = None
+    notices: tuple[
+        str, ...
+    ] = ()  # Where the build differs from what was asked. pip hides them, so `check` repeats them.
 
 
 def choose(torch: Torch | None) -> Config:
@@ -22,7 +26,7 @@ def choose(torch: Torch | None) -> Config:
     if target and target not in TARGETS:
         raise BuildError(f"VLLM_ROCM_TARGET={target!r} is not one of {', '.join(TARGETS)}.")
     if not target:
-        if typed or (torch and torch.is_rocm) or archs.amd_cards():
+        if typed or (torch and torch.is_rocm) or archs.amd_cards(torch):
             target = "hip"
         elif set(archs.nvidia_cards()) & set(archs.known("sm_")) and toolchain.find_nvcc():
             target = "cuda"
@@ -35,10 +39,64 @@ def choose(torch: Torch | None) -> Config:
         if nvcc is None:
             raise BuildError("VLLM_ROCM_TARGET=cuda needs nvcc. Install the CUDA toolkit, or set CUDA_HOME.")
         return Config(target, _supported(archs.nvidia_cards(), "sm_") or ("sm_90",), nvcc)
-    chosen = tuple(archs.parse(typed)) if typed else _supported(archs.amd_cards(), "gfx")
-    hip = toolchain.find_hip(chosen)
-    # With no card in sight, as in an image build, serve every audited arch that this compiler knows.
-    return Config(target, chosen or tuple(arch for arch in archs.AUDITED if toolchain.knows(hip.compiler, arch)), hip)
+    # An emulator runs hip-host, so the machine's cards don't matter to it.
+    return _choose_hip(target, typed, archs.amd_cards(torch) if target == "hip" else [], torch)
+
+
+def _choose_hip(target: str, typed: str, cards: list[str], torch: Torch | None) -> Config:
+    wanted, notices = _wanted_archs(typed, cards)
+    obstacles = {
+        found: {arch: obstacle for arch in wanted if (obstacle := _obstacle(found, arch))}
+        for found in toolchain.hip_toolchains(torch)
+    }
+
+    def cost(found: Toolchain) -> tuple[int, int, int]:
+        # gfx1250 alone is no reason to pass over the compiler of the user's own ROCm, unless the machine has one.
+        missing = obstacles[found].keys()
+        return len(missing & set(cards)), len(missing - {"gfx1250"}), len(missing) == len(wanted)
+
+    hip = min(obstacles, key=cost)
+    left_out = [f"{arch} was left out: {obstacle}." for arch, obstacle in obstacles[hip].items()]
+    built = tuple(arch for arch in wanted if arch not in obstacles[hip])
+    if not built:
+        raise BuildError(f"No arch is left to build. {' '.join(left_out)} {toolchain.GET_HIP}")
+    return Config(target, built, hip, (*notices, *left_out))
+
+
+def _wanted_archs(typed: str, cards: list[str]) -> tuple[Sequence[str], list[str]]:
+    """The archs to build, and a notice for each difference from what the variable and the machine ask for."""
+    known = archs.known()
+    notices = [
+        f"This machine's {card} was left out: vllm_rocm has no kernels for it." for card in cards if card not in known
+    ]
+    if not typed:
+        # With no card in sight, as in an image build, the library must serve whichever it meets later.
+        return _supported(cards, "gfx") or known, notices
+
+    names = archs.split(typed)
+    named = [name for name in names if name in known]
+    unknown = ", ".join(repr(name) for name in names if name not in known)
+    if not named:
+        raise BuildError(
+            f"PYTORCH_ROCM_ARCH names {unknown or 'no arch'}, and none that vllm_rocm has kernels for. Unset it to "
+            f"build for this machine's cards, or choose from {', '.join(known)}."
+        )
+    if unknown:
+        notices.append(f"PYTORCH_ROCM_ARCH named {unknown}, which vllm_rocm has no kernels for.")
+    # The variable is often inherited from an image that was made for other cards.
+    own = [card for card in cards if card in known and card not in named]
+    if own:
+        notices.append(f"PYTORCH_ROCM_ARCH did not name this machine's {', '.join(own)}, so the build added it.")
+    return named + own, notices
+
+
+def _obstacle(hip: Toolchain, arch: str) -> str | None:
+    """Why this toolchain can't make kernels that run on `arch`."""
+    if not toolchain.knows(hip.compiler, arch):
+        return f"{hip.compiler} does not know it"
+    if arch == "gfx1250" and not toolchain.emits_gfx1250_opening(hip.compiler):
+        return f"{hip.compiler} omits the sequence that its kernels must open with, which ROCm 10 and clang 23 emit"
+    return None
 
 
 def _supported(cards: list[str], prefix: str) -> tuple[str, ...]:

@@ -6,7 +6,8 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,10 +15,17 @@ from tools.build import BuildError
 
 OLDEST_TORCH = (2, 10)
 OLDEST_CLANG = 19
-_GET_HIP = (
-    "Install ROCm 6.4 or later (set ROCM_PATH if it is not in /opt/rocm), or on Debian: "
+SYSTEM_ROCM = Path("/opt/rocm")
+GET_HIP = (
+    "Install torch from AMD's index, which brings a compiler and headers; or ROCm 6.4 or later (set ROCM_PATH if it is "
+    "not in /opt/rocm); or on Debian: "
     "apt install clang-22 lld-22 llvm-22 clang-tools-22 libamdhip64-dev. HIP_CLANG_PATH names a compiler's folder."
 )
+_EMPTY_KERNEL = """
+struct dim3 { unsigned x, y, z; };
+extern "C" int hipLaunchKernel(const void*, dim3, dim3, void**, unsigned long, void*);
+__attribute__((global)) void probe() {}
+"""
 
 
 @dataclass(frozen=True)
@@ -34,10 +42,8 @@ class Torch:
 
 def find_torch() -> Torch | None:
     """The user's torch if it can be seen, else the build environment's. Never imports it."""
-    # pip hides the user's packages from an isolated build through these two variables.
-    outside = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
     ask = "import importlib.util as u; print(u.find_spec('torch').origin)"
-    origin = _output([sys.executable, "-c", ask], outside)
+    origin = output_of([sys.executable, "-c", ask], users_environment())
     if not origin and (spec := importlib.util.find_spec("torch")):
         origin = spec.origin or ""
     if not origin:
@@ -53,20 +59,32 @@ def find_torch() -> Torch | None:
     return Torch(folder, is_rocm=bool(re.search(r"^hip\b.*=\s*['\"]", facts, re.MULTILINE)))
 
 
-def find_hip(archs: Sequence[str]) -> Toolchain:
-    """The first clang that knows every one of `archs`, and HIP's headers."""
-    roots = list(_rocm_roots())
+def hip_toolchains(torch: Torch | None) -> list[Toolchain]:
+    """Every clang that is new enough, with HIP's headers. The one that belongs to the user's ROCm comes first."""
+    roots = rocm_roots(torch)
     compilers = [path for path in _clangs(roots) if clang_version(path) >= OLDEST_CLANG]
     if not compilers:
-        raise BuildError(f"Found no clang {OLDEST_CLANG} or later to compile for AMD GPUs. {_GET_HIP}")
-    root = next((root for root in [*roots, Path("/usr")] if (root / "include/hip/hip_runtime_api.h").exists()), None)
-    if root is None:
-        raise BuildError(f"Found no HIP headers (hip/hip_runtime_api.h). {_GET_HIP}")
-    for compiler in compilers:
-        if all(knows(compiler, arch) for arch in archs):
-            return Toolchain(compiler, root)
-    missing = ", ".join(arch for arch in archs if not knows(compilers[0], arch))
-    raise BuildError(f"{compilers[0]} can't compile for {missing}. Leave that out of PYTORCH_ROCM_ARCH, or: {_GET_HIP}")
+        raise BuildError(f"Found no clang {OLDEST_CLANG} or later to compile for AMD GPUs. {GET_HIP}")
+    with_headers = [root for root in [*roots, Path("/usr")] if (root / "include/hip/hip_runtime_api.h").exists()]
+    if not with_headers:
+        raise BuildError(f"Found no HIP headers (hip/hip_runtime_api.h). {GET_HIP}")
+
+    def headers_of(compiler: Path) -> Path:
+        own = (root for root in with_headers if root in roots and compiler.is_relative_to(root))
+        return next(own, with_headers[0])
+
+    return [Toolchain(compiler, headers_of(compiler)) for compiler in compilers]
+
+
+def find_hip(archs: Sequence[str]) -> Toolchain:
+    """The first toolchain that knows every one of `archs`."""
+    toolchains = hip_toolchains(find_torch())
+    for found in toolchains:
+        if all(knows(found.compiler, arch) for arch in archs):
+            return found
+    first = toolchains[0].compiler
+    missing = ", ".join(arch for arch in archs if not knows(first, arch))
+    raise BuildError(f"{first} can't compile for {missing}. Leave that out, or: {GET_HIP}")
 
 
 def find_nvcc() -> Toolchain | None:
@@ -85,16 +103,41 @@ def knows(compiler: Path, arch: str) -> bool:
     return subprocess.run(command, input=b"", capture_output=True, check=False).returncode == 0
 
 
+def emits_gfx1250_opening(compiler: Path) -> bool:
+    """Whether kernels open with the global memory instruction and the v_nop that this chip requires.
+
+    Vendors backport it, so a version number can't tell. An empty kernel has no other reason to hold the pair.
+    """
+    v_nop = re.escape(bytes.fromhex("0000007e"))
+    global_instruction = rb"...\xee........"
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder) / "probe.hip"
+        source.write_text(_EMPTY_KERNEL)
+        output = source.with_suffix(".o")
+        flags = ["-x", "hip", "-nogpulib", "-nogpuinc", "-O3", "--cuda-device-only", "--no-offload-new-driver"]
+        output_of([str(compiler), *flags, "--offload-arch=gfx1250", "-c", str(source), "-o", str(output)])
+        code = output.read_bytes() if output.exists() else b""
+    return bool(re.search(global_instruction + v_nop + b"|" + v_nop + global_instruction, code, re.DOTALL))
+
+
 def clang_version(compiler: Path) -> int:
-    major = _output([str(compiler), "-dumpversion"]).split(".")[0]
+    major = output_of([str(compiler), "-dumpversion"]).split(".")[0]
     return int(major) if major.isdigit() else 0
 
 
-def _rocm_roots() -> Iterator[Path]:
-    named = [os.environ.get("ROCM_PATH"), os.environ.get("HIP_PATH")]
+def rocm_roots(torch: Torch | None) -> list[Path]:
+    """The folders that may hold a ROCm: those that the user named, then AMD's Python packages, then the system's."""
+    roots = [os.environ.get("ROCM_PATH"), os.environ.get("HIP_PATH")]
+    if torch:
+        roots.append(str(torch.folder.parent / "_rocm_sdk_core"))
     if sdk := shutil.which("rocm-sdk", path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])):
-        named.append(_output([sdk, "path", "--root"], {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}))
-    yield from (Path(root) for root in [*named, "/opt/rocm"] if root)
+        roots.append(output_of([sdk, "path", "--root"], users_environment()))  # It answers only with rocm[devel].
+    return [Path(root).absolute() for root in [*roots, str(SYSTEM_ROCM)] if root]
+
+
+def users_environment() -> dict[str, str]:
+    """This process's, without the two variables through which pip hides the user's packages from an isolated build."""
+    return {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
 
 
 def _clangs(roots: Sequence[Path]) -> list[Path]:
@@ -107,6 +150,12 @@ def _clangs(roots: Sequence[Path]) -> list[Path]:
     return [Path(found) for found in map(shutil.which, in_rocm + on_path) if found]
 
 
-def _output(command: Sequence[str], environment: dict[str, str] | None = None) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
-    return done.stdout.strip() if done.returncode == 0 else ""
+def output_of(command: Sequence[str], environment: dict[str, str] | None = None) -> str:
+    """What a probe prints. It is empty if the probe fails, can't start, or hangs, as a runtime may on a sick driver."""
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", env=environment, timeout=120, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.strip()

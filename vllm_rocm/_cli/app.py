@@ -1,7 +1,10 @@
 """Gathers the commands."""
 
+from typing import Annotated
+
 import typer
 
+from vllm_rocm import __version__
 from vllm_rocm._cli.bench import bench
 from vllm_rocm._cli.check import check
 from vllm_rocm._cli.explain import explain
@@ -11,8 +14,16 @@ from vllm_rocm._cli.tune import tune
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"vllm-rocm {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None:
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
     """LLM inference kernels for AMD GPUs. Exit codes: 0 done, 1 failed, 2 bad arguments, 130 interrupted."""
 
 

@@ -7,24 +7,27 @@ from typing import Annotated
 import torch
 import typer
 
-from vllm_rocm._cli import layers
+from vllm_rocm import __version__
+from vllm_rocm._cli import shapes as options
 from vllm_rocm._cli.common import Half, Json, Rows, fail, progress, show
-from vllm_rocm._cli.workload import Workload, WrongResult, real_card
+from vllm_rocm._cli.workload import Workload, WrongResultError, distinct_layers, real_card, workloads
+from vllm_rocm._ops.layers import LinearLayer
+from vllm_rocm._runtime import timing, tuning
 
 _SERIES = {"read_us": "read limit", "ours_us": "vllm_rocm", "torch_us": "torch", "vllm_us": "vLLM"}
 
 
 def bench(
-    config: layers.Config = None,
-    shapes: layers.Shapes = None,
-    tokens: layers.Tokens = None,
+    config: options.Config = None,
+    shapes: options.Shapes = None,
+    tokens: options.Tokens = None,
     dtype: Half = Half.bfloat16,
-    group: layers.Int4 = 0,
+    group: options.Int4 = 0,
     plot: Annotated[Path | None, typer.Option(help="Also draw the figures into this .png or .svg file.")] = None,
     as_json: Json = False,
 ) -> None:
     """Time our kernels, torch's, vLLM's if present, and the read limit. The default shapes are Llama-3-8B's."""
-    model = layers.gather(config, shapes, layers.LLAMA_3_8B)
+    layers = options.gather(config, shapes, group, default=options.LLAMA_3_8B)
     if plot and (plot.suffix.lower() not in (".png", ".svg") or not plot.parent.is_dir()):
         raise typer.BadParameter(f"{plot} is not a .png or .svg file in a folder that exists", param_hint="--plot")
     if plot and importlib.util.find_spec("matplotlib") is None:
@@ -32,28 +35,33 @@ def bench(
     card = real_card("bench")
     rows: Rows = []
     try:
-        for m, k, size in progress(
-            sorted({(x.m, x.k, layers.group_for(x, group)) for x in model.linears}, key=lambda s: s[0] * s[1]), "Timing"
-        ):
-            work = Workload(card, m, k, dtype.dtype, size)
-            limit = work.read_time()
-            for x in map(work.tokens, tokens or [1, 16]):
-                theirs = work.vllms(x)
-                times = limit, work.time(x, work.ours(x)), work.torch_time(x), theirs and work.time(x, theirs)
-                rows.append(
-                    {
-                        "shape": f"{m} x {k}",
-                        "n": len(x),
-                        "int4_group": size or None,
-                        **dict(zip(_SERIES, times, strict=True)),
-                    }
-                )
-    except (WrongResult, torch.OutOfMemoryError) as error:
+        for layer in progress(distinct_layers(layers), "Timing"):
+            for n in tokens or [1, 16]:
+                rows += [_row(work) for work in workloads(card, layer, n, dtype.dtype)]
+    except (WrongResultError, torch.OutOfMemoryError) as error:
         fail(str(error))
     title = f"{card.name}, {dtype.value}"
-    show(f"{title}, microseconds", rows, as_json)
+    facts = {
+        "vllm_rocm": __version__,
+        "card": tuning.card_key(card),
+        "dtype": dtype.value,
+        "tuned": tuning.is_tuned(card),
+        "rotation_bytes": timing.rotation_bytes(card),
+    }
+    show(f"{title}, microseconds", rows, as_json, **facts)
     if plot:
         draw(title, rows, plot)
+
+
+def _row(work: Workload) -> dict[str, object]:
+    times = work.read_time(), work.our_time(), work.torch_time(), work.vllm_time()
+    if isinstance(work.layer, LinearLayer):
+        shape = f"{work.layer.m} x {work.layer.k}"
+        group = work.layer.int4_group or None
+    else:
+        shape = work.layer.shape
+        group = None
+    return {"shape": shape, "n": work.tokens, "int4_group": group, **dict(zip(_SERIES, times, strict=True))}
 
 
 def draw(title: str, rows: Rows, path: Path) -> None:
@@ -65,9 +73,11 @@ def draw(title: str, rows: Rows, path: Path) -> None:
     for axes, n in zip(figure.subplots(1, len(counts), sharey=True, squeeze=False)[0], counts, strict=True):
         shown = [row for row in rows if row["n"] == n]
         for i, key in enumerate(series):
-            places = [at + (i + 0.5) * 0.8 / len(series) - 0.4 for at in range(len(shown))]
+            positions = [at + (i + 0.5) * 0.8 / len(series) - 0.4 for at in range(len(shown))]
             shares = [100 * row["read_us"] / row[key] if row[key] else 0 for row in shown]
-            axes.bar(places, shares, 0.8 / len(series), label=_SERIES[key], color=("#c8102e", "#8a8d91", "#2a6fb0")[i])
+            axes.bar(
+                positions, shares, 0.8 / len(series), label=_SERIES[key], color=("#c8102e", "#8a8d91", "#2a6fb0")[i]
+            )
         axes.axhline(100, color="black", linewidth=1, linestyle="--", label=_SERIES["read_us"])
         axes.set_xticks(range(len(shown)), [row["shape"] for row in shown], rotation=30, ha="right")
         axes.set(title=f"{n} token{'s' * (n > 1)}", xlabel="weight, m x k", ylabel="% of the read limit", ylim=(0, 108))

@@ -1,30 +1,33 @@
 """`vllm-rocm check`."""
 
-import importlib.metadata
 import json
 import platform
 
 import torch
 import typer
 
-from vllm_rocm import _library, trace
-from vllm_rocm._cli import install_faults, probes
-from vllm_rocm._cli.common import Json, Place, Rows, Simulate, places, progress
-from vllm_rocm._eligibility import HALVES, dtype_name
-from vllm_rocm._tracing import TORCH
+from vllm_rocm import __version__, trace
+from vllm_rocm._cli import install_faults, machine
+from vllm_rocm._cli.common import Backend, Json, Rows, Simulate, backends, progress
+from vllm_rocm._ops import OPS, verify
+from vllm_rocm._runtime import library
+from vllm_rocm._runtime.dtypes import HALVES, dtype_name
+from vllm_rocm._runtime.trace import TORCH
 
 
 def check(simulate: Simulate = None, as_json: Json = False) -> None:
     """Run every kernel family against a reference, and print a report to paste into a bug."""
     faults = list(install_faults.faults())
-    can_run = _library.TARGET == "sim" or (torch.cuda.is_available() and not faults) or simulate
-    chosen = places(simulate, ["gfx1030", "gfx942"]) if can_run else []
-    cases = [(place, name, dtype) for place in chosen for name in probes.FAMILIES for dtype in HALVES]
+    can_run = simulate or (not faults and (library.TARGET == "sim" or torch.cuda.is_available()))
+    chosen = backends(simulate, ["gfx1030", "gfx942"]) if can_run else []
+    families = dict.fromkeys(op.family for op in OPS)
+    cases = [(backend, family, dtype) for backend in chosen for family in families for dtype in HALVES]
     results: Rows = [_result(*case) for case in progress(cases, "Checking")]
     facts = {
-        "vllm_rocm": f"{_version()}, {_library.TARGET} build",
-        "built_archs": " ".join(_library.BUILT_ARCHS) or "every arch, simulated",
-        "card": "; ".join(place.label for place in chosen) or "none usable",
+        "vllm_rocm": f"{__version__}, {library.TARGET} build",
+        "built_archs": " ".join(library.BUILT_ARCHS) or "every arch, simulated",
+        "compiler": library.GPU_COMPILER or "none for a GPU",
+        "card": "; ".join(backend.label for backend in chosen) or "none usable",
         "torch": torch.__version__,
         "rocm": torch.version.hip or "none",
         "system": f"{platform.platform()}, Python {platform.python_version()}",
@@ -32,11 +35,8 @@ def check(simulate: Simulate = None, as_json: Json = False) -> None:
     passed = bool(results) and not faults and all(result["result"] == "ok" for result in results)
     cautions = list(install_faults.cautions())
     if as_json:
-        typer.echo(
-            json.dumps(
-                {**facts, "faults": faults, "cautions": cautions, "results": results, "passed": passed}, indent=2
-            )
-        )
+        outcome = {"faults": faults, "cautions": cautions, "results": results, "passed": passed}
+        typer.echo(json.dumps({**facts, **machine.details(), **outcome}, indent=2))
     else:
         lines = [f"{name:12} {value}" for name, value in facts.items()]
         lines += [
@@ -47,28 +47,21 @@ def check(simulate: Simulate = None, as_json: Json = False) -> None:
     raise typer.Exit(0 if passed else 1)
 
 
-def _version() -> str:
-    try:
-        return importlib.metadata.version("vllm_rocm")
-    except importlib.metadata.PackageNotFoundError:
-        return "not installed"
-
-
-def _result(place: Place, family: str, dtype: torch.dtype) -> dict[str, object]:
+def _result(backend: Backend, family: str, dtype: torch.dtype) -> dict[str, object]:
     torch.manual_seed(0)
-    with place.entered(), trace() as calls, _library.launches() as launches:
+    with backend.entered(), trace() as calls, library.launches() as launches:
         try:
-            pairs = probes.FAMILIES[family](probes.Maker(place.device, dtype))
-            errors = [((got.cpu().float() - exact).norm(dim=-1) / exact.norm(dim=-1)).max() for got, exact in pairs]
-            worst = float(torch.stack(errors).max())
-            result = "ok" if worst <= 2 * torch.finfo(dtype).eps else f"WRONG: a row's relative error is {worst:.1e}"
+            ops = [op for op in OPS if op.family == family]
+            errors = [verify.error_of(op, sample, backend.device) for op in ops for sample in op.samples(dtype)]
+            wrong = [error for error in errors if not error <= verify.tolerance(dtype)]
+            result = f"WRONG: a row's relative error is {max(wrong):.1e}" if wrong else "ok"
         except RuntimeError as error:
             result = f"ERROR: {error}"
     skipped = [call.reason for call in calls if call.op == TORCH and not call.reason.startswith("tuned")]
     if result == "ok" and (skipped or not launches):
         result = f"NOT RUN: {skipped[0] if skipped else 'no kernel was launched'}"
     return {
-        "arch": place.arch,
+        "arch": backend.arch,
         "family": family,
         "dtype": dtype_name(dtype),
         "launches": len(launches),

@@ -13,7 +13,8 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
 
-from vllm_rocm import _cards, _library
+from vllm_rocm._runtime import cards, library
+from vllm_rocm._runtime.errors import UnsupportedError
 
 Item = TypeVar("Item")
 Rows = list[dict[str, Any]]
@@ -42,9 +43,10 @@ def progress(items: Sequence[Item], label: str) -> Iterable[Item]:
     return track(items, label, console=console, transient=True, disable=not console.is_terminal)
 
 
-def show(title: str, rows: Rows, as_json: bool) -> None:
+def show(title: str, rows: Rows, as_json: bool, **facts: object) -> None:
+    """Only the JSON has the `facts`."""
     if as_json:
-        typer.echo(json.dumps({"title": title, "rows": rows}, indent=2))
+        typer.echo(json.dumps({"title": title, **facts, "rows": rows}, indent=2))
         return
     keys = [key for key in (rows[0] if rows else ()) if any(row[key] is not None for row in rows)]
     table = Table(*(Column(key, overflow="fold") for key in keys), box=None)
@@ -59,7 +61,7 @@ def show(title: str, rows: Rows, as_json: bool) -> None:
 
 
 @dataclass(frozen=True)
-class Place:
+class Backend:
     """A GPU, or the CPU as one arch."""
 
     device: str
@@ -67,28 +69,29 @@ class Place:
     label: str
 
     def entered(self) -> AbstractContextManager[None]:
-        return _cards.simulate(self.arch) if self.device == "cpu" else nullcontext()
+        return cards.simulate(self.arch) if self.device == "cpu" else nullcontext()
 
 
-def places(simulate: Sequence[str] | None, without_gpu: Sequence[str]) -> list[Place]:
-    """What was asked for; else the GPU; else the simulator as each of `without_gpu`."""
-    if not simulate and _cards.simulation.card:
-        simulate = [_cards.simulation.card.arch.id]
-    if not simulate and _library.TARGET in ("hip", "cuda"):
+def backends(simulate: Sequence[str] | None, without_gpu: Sequence[str]) -> list[Backend]:
+    """The archs that were asked for. Without any, the GPU, or else the simulator as each of `without_gpu`."""
+    if not simulate and cards.simulation.card:
+        simulate = [cards.simulation.card.arch.id]
+    if not simulate and library.TARGET in ("hip", "cuda"):
         if not torch.cuda.is_available():
             fail(
-                f"this is a {_library.TARGET} build, and torch {torch.__version__} sees no GPU. Install a torch for "
+                f"this is a {library.TARGET} build, and torch {torch.__version__} sees no GPU. Install a torch for "
                 "your card, or reinstall vllm_rocm with VLLM_ROCM_TARGET=sim to run on the CPU."
             )
-        card = _cards.gpu(torch.cuda.current_device())
-        if isinstance(card, str):
-            fail(f"{card}. Reinstall it with your card's arch in PYTORCH_ROCM_ARCH.")
-        return [Place("cuda", card.arch.id, f"{card.name} ({card.arch.id})")]
+        try:
+            card = cards.gpu(torch.cuda.current_device())
+        except UnsupportedError as error:
+            fail(f"{error}. {cards.how_to_rebuild()}")
+        return [Backend("cuda", card.arch.id, f"{card.name} ({card.arch.id})")]
     found = []
     for name in simulate or without_gpu:
         try:
-            with _cards.simulate(name):
-                found.append(Place("cpu", _cards.plain_name(name), f"simulated {_cards.plain_name(name)}"))
+            with cards.simulate(name):
+                found.append(Backend("cpu", cards.plain_name(name), f"simulated {cards.plain_name(name)}"))
         except (ValueError, RuntimeError) as error:
             raise typer.BadParameter(str(error), param_hint="--simulate") from None
     return found

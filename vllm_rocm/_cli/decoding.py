@@ -11,10 +11,10 @@ import transformers
 from torch import Tensor
 
 from vllm_rocm import Int4Weight, Route, accelerate, load_quantized, trace
-from vllm_rocm._cli.common import Place
-from vllm_rocm._models.checkpoints import skeleton
-from vllm_rocm._models.folders import is_quantized, read_config
-from vllm_rocm._tracing import TORCH
+from vllm_rocm._cli.common import Backend
+from vllm_rocm._runtime.trace import TORCH
+from vllm_rocm._transformers.checkpoints import skeleton
+from vllm_rocm._transformers.folders import is_quantized, read_config
 
 
 @dataclass
@@ -34,7 +34,8 @@ class _Progress(transformers.TextStreamer):
 
     def __init__(self, tokenizer: Any, calls: list[Route], prints: bool) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.calls, self.prints = calls, prints
+        self.calls = calls
+        self.prints = prints
         self.marks: list[tuple[float, int]] = []
 
     def put(self, value: Tensor) -> None:
@@ -50,7 +51,9 @@ class _Progress(transformers.TextStreamer):
 class Session:
     def __init__(self, name: str, prompt: str, dtype: torch.dtype, device: str, int4: bool) -> None:
         transformers.utils.logging.disable_progress_bar()
-        self.name, self.dtype, self.device = name, dtype, device
+        self.name = name
+        self.dtype = dtype
+        self.device = device
         self.quantized = is_quantized(Path(name))
         if self.quantized and int4:
             raise ValueError("its weights are quantized already; leave out --int4")
@@ -71,7 +74,7 @@ class Session:
     def _stock(self, dtype: torch.dtype) -> Any:
         """The same weights, int4 ones dequantized, in a model that uses none of our kernels."""
         weights = {
-            name: module._parts().dequantize(dtype)
+            name: module._tensors().dequantize(dtype)
             for name, module in self.model.named_modules()
             if isinstance(module, Int4Weight)
         }
@@ -85,8 +88,8 @@ class Session:
         return stock
 
     @torch.no_grad()
-    def run(self, place: Place, max_new_tokens: int, *, verify: bool, stream: bool) -> Report:
-        with place.entered(), trace() as calls:
+    def run(self, backend: Backend, max_new_tokens: int, *, verify: bool, stream: bool) -> Report:
+        with backend.entered(), trace() as calls:
             progress = _Progress(self.tokenizer, calls, stream)
             output = self.model.generate(
                 self.prompt,
@@ -98,9 +101,10 @@ class Session:
                 return_dict_in_generate=True,
             )
         new = output.sequences[0, self.prompt.shape[1] :]
-        (start, prefill_end), (end, _) = progress.marks[0], progress.marks[-1]
+        (start, prefill_end) = progress.marks[0]
+        (end, _) = progress.marks[-1]
         return Report(
-            place=place.label,
+            place=backend.label,
             text=self.tokenizer.decode(new, skip_special_tokens=True),
             new_tokens=len(new),
             tokens_per_second=(len(new) - 1) / (end - start) if len(new) > 1 else None,

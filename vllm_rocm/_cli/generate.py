@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from vllm_rocm._cli.common import Half, Json, Simulate, fail, places
+from vllm_rocm._cli.common import Half, Json, Simulate, backends, fail
 
 if TYPE_CHECKING:
     from vllm_rocm._cli.decoding import Report
@@ -26,7 +26,7 @@ def generate(
     as_json: Json = False,
 ) -> None:
     """Generate text through our kernels: on the GPU, or simulated as gfx1030 and then gfx942 (int4: gfx1151)."""
-    chosen = places(simulate, ["gfx1151"] if int4 else ["gfx1030", "gfx942"])
+    chosen = backends(simulate, ["gfx1151"] if int4 else ["gfx1030", "gfx942"])
     try:
         from vllm_rocm._cli import decoding
     except ModuleNotFoundError as error:
@@ -37,10 +37,10 @@ def generate(
         fail(f"can't run {model}: {error}")
 
     reports = []
-    for place in chosen:
+    for backend in chosen:
         if not as_json:
-            typer.echo(f"== {model}, {dtype.value}{', int4' if int4 else ''}, on {place.label}")
-        reports.append(session.run(place, max_new_tokens, verify=verify, stream=not as_json))
+            typer.echo(f"== {model}, {dtype.value}{', int4' if int4 else ''}, on {backend.label}")
+        reports.append(session.run(backend, max_new_tokens, verify=verify, stream=not as_json))
         if not as_json:
             _print(reports[-1])
     if as_json:

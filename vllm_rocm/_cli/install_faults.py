@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from vllm_rocm import _hip_runtime, _library
+from vllm_rocm._runtime import hip, library
 
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
-_GET_ROCM_TORCH = "Install torch's ROCm build (see pytorch.org), then reinstall vllm_rocm."
+_GET_ROCM_TORCH = "Install torch's ROCm build (the README links AMD's guide), then reinstall vllm_rocm."
 
 
 def has_amd_card() -> bool:
@@ -25,26 +25,31 @@ def has_amd_card() -> bool:
 
 def faults() -> Iterator[str]:
     """Each of these keeps our kernels off the card."""
-    target, wants_rocm = _library.TARGET, _library.TARGET == "hip" or has_amd_card()
+    target = library.TARGET
+    wants_rocm = target == "hip" or has_amd_card()
     if wants_rocm and not torch.version.hip:
         yield f"torch {torch.__version__} is a {'CUDA' if torch.version.cuda else 'CPU'} build. {_GET_ROCM_TORCH}"
     elif target == "sim" and torch.version.hip:
         yield "vllm_rocm was built as the simulator. Reinstall it with your card's arch in PYTORCH_ROCM_ARCH."
     elif target in ("hip", "cuda") and not torch.cuda.is_available():
-        yield "torch sees no GPU. Check the driver, *_VISIBLE_DEVICES, and your access to /dev/kfd (group render)."
+        yield (
+            "torch sees no GPU. Check the driver, *_VISIBLE_DEVICES, and your access to /dev/kfd (group render), or "
+            "on WSL to /dev/dxg."
+        )
     elif target in ("hip", "cuda"):
         for index in range(torch.cuda.device_count()):
-            arch, units = _library.query_device(index)
+            arch, units = library.query_device(index)
             if not units:
                 yield (
-                    f"GPU {index} is {arch}, and vllm_rocm was built for {', '.join(_library.BUILT_ARCHS)}. "
+                    f"GPU {index} is {arch}, and vllm_rocm was built for {', '.join(library.BUILT_ARCHS)}. "
                     f"Reinstall it with {arch} in PYTORCH_ROCM_ARCH, or hide that card with HIP_VISIBLE_DEVICES."
                 )
-    if len(copies := _hip_runtime.mapped()) > 1:
-        yield _hip_runtime.two_copies(copies)
+    if len(copies := hip.mapped()) > 1:
+        yield hip.two_copies(copies)
 
 
 def cautions() -> Iterator[str]:
+    yield from library.BUILD_NOTICES
     if override := os.environ.get("HSA_OVERRIDE_GFX_VERSION"):
         yield (
             f"HSA_OVERRIDE_GFX_VERSION={override} makes the card pass for another arch, whose kernels it then runs. "

@@ -1,66 +1,72 @@
 """`vllm-rocm tune`."""
 
 from statistics import median
+from typing import NamedTuple
 
 import torch
 import typer
-from torch import Tensor
 
-from vllm_rocm import _tuning
-from vllm_rocm._cli import layers
+from vllm_rocm._cli import shapes as options
 from vllm_rocm._cli.common import Half, Json, Rows, fail, progress, show
-from vllm_rocm._cli.workload import Workload, WrongResult, real_card
-from vllm_rocm._routing import MAX_TOKENS
+from vllm_rocm._cli.workload import Workload, WrongResultError, distinct_layers, real_card, workloads
+from vllm_rocm._ops.dense import MAX_TOKENS
+from vllm_rocm._runtime import tuning
 
 # The best of many timings is partly luck, so a winner is timed afresh, and must beat the default by more than noise.
-FINALISTS, ROUNDS, LEAST_GAIN = 3, 3, 0.02
+FINALISTS = 3
+ROUNDS = 3
+MIN_GAIN = 0.02
+
+
+class Winner(NamedTuple):
+    plan: str
+    default_us: float
+    tuned_us: float
 
 
 def tune(
-    config: layers.Config = None,
-    shapes: layers.Shapes = None,
-    tokens: layers.Tokens = None,
+    config: options.Config = None,
+    shapes: options.Shapes = None,
+    tokens: options.Tokens = None,
     dtype: Half = Half.bfloat16,
-    group: layers.Int4 = 0,
+    group: options.Int4 = 0,
     as_json: Json = False,
 ) -> None:
     """Time every plan for a model's shapes, and save a table that the dispatcher then follows on this card."""
-    model = layers.gather(config, shapes)
+    layers = options.gather(config, shapes, group)
     if tokens and max(tokens) > MAX_TOKENS:
         raise typer.BadParameter(f"the kernels take up to {MAX_TOKENS} tokens", param_hint="--tokens")
     counts = sorted({1 << (n - 1).bit_length() for n in tokens or (1, 2, 4, 8, 16, 32)})
-    card, path = real_card("tune"), _tuning.path()
+    card = real_card("tune")
+    path = tuning.path()
     rows: Rows = []
     try:
-        _tuning.read(path)  # A table that can't be extended is never overwritten.
-        for m, k, size in progress(sorted({(x.m, x.k, layers.group_for(x, group)) for x in model.linears}), "Tuning"):
-            work = Workload(card, m, k, dtype.dtype, size)
-            for n in counts:
-                if found := fastest(work, work.tokens(n)):
-                    key = _tuning.call_key(dtype.value, n, m, k, size)
-                    _tuning.save(
-                        card, {key: found[0]}
-                    )  # At once, so that an interrupt loses only the timing under way.
-                    rows.append({"call": key, "plan": found[0], "default_us": found[1], "tuned_us": found[2]})
+        tuning.read(path)  # A table that can't be extended is never overwritten.
+        for layer in progress(distinct_layers(layers), "Tuning"):
+            for work in (work for n in counts for work in workloads(card, layer, n, dtype.dtype)):
+                if winner := fastest(work):
+                    key = work.op.tuning_key(*work.arguments)
+                    # Saved at once, so that an interrupt loses only the timing under way.
+                    tuning.save(card, {key: winner.plan})
+                    rows.append({"call": key, **winner._asdict()})
     except KeyboardInterrupt:
         typer.echo(f"vllm-rocm: interrupted; {len(rows)} entries are saved in {path}", err=True)
         raise typer.Exit(130) from None
     except (OSError, ValueError) as error:
         fail(f"can't add to {path}: {error}. Move it away, or name another file in VLLM_ROCM_TUNING.")
-    except (WrongResult, torch.OutOfMemoryError) as error:
+    except (WrongResultError, torch.OutOfMemoryError) as error:
         fail(str(error))
-    show(f"{_tuning.card_key(card)}: saved in {path}", rows, as_json)
+    show(f"{tuning.card_key(card)}: saved in {path}", rows, as_json)
 
 
-def fastest(work: Workload, x: Tensor) -> tuple[str, float, float] | None:
-    """The plan to use, the default's time and its own."""
-    calls = work.candidates(x)
+def fastest(work: Workload) -> Winner | None:
+    calls = work.candidates()
     if not calls:
         return None
     default = next(iter(calls))
-    finalists = dict.fromkeys([default, *sorted(calls, key=lambda name: work.time(x, calls[name], 3))[:FINALISTS]])
-    rounds = [{name: work.time(x, calls[name], 7) for name in finalists} for _ in range(ROUNDS)]
+    finalists = dict.fromkeys([default, *sorted(calls, key=lambda name: work.time(calls[name], 3))[:FINALISTS]])
+    rounds = [{name: work.time(calls[name], 7) for name in finalists} for _ in range(ROUNDS)]
     times = {name: median(one[name] for one in rounds) for name in finalists}
     best = min(times, key=lambda name: times[name])
-    best = best if times[best] < (1 - LEAST_GAIN) * times[default] else default
-    return best, times[default], times[best]
+    best = best if times[best] < (1 - MIN_GAIN) * times[default] else default
+    return Winner(best, times[default], times[best])

@@ -1,94 +1,99 @@
-"""One linear layer with random weights on the GPU, as `bench` and `tune` time it."""
+"""One layer's call with random values on the GPU, as `bench` and `tune` time it."""
 
-import copy
-from collections.abc import Callable, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from vllm_rocm import Int4Weight, _cards, _ops, _plan, _routing, _timing, int4_linear, linear
-from vllm_rocm._cards import Card
-from vllm_rocm._cli.common import fail, places
-from vllm_rocm._eligibility import dtype_name
-from vllm_rocm._int4.linear import fused_plans
-from vllm_rocm._tracing import TORCH
+from vllm_rocm._cli.common import backends, fail
+from vllm_rocm._ops import raw, verify
+from vllm_rocm._ops.definition import Arguments, Decision, TunableOp, layer_calls
+from vllm_rocm._ops.dense import LINEAR
+from vllm_rocm._ops.layers import Layer, LinearLayer
+from vllm_rocm._runtime import cards, timing
+from vllm_rocm._runtime.cards import Card
+from vllm_rocm._runtime.trace import TORCH
 
-Call = Callable[[Any], Tensor]
 
-
-class WrongResult(Exception):
+class WrongResultError(Exception):
     pass
 
 
 def real_card(command: str) -> Card:
-    if places(None, ["gfx942"])[0].device != "cuda" or isinstance(card := _cards.gpu(torch.cuda.current_device()), str):
+    if backends(None, ["gfx942"])[0].device != "cuda":
         fail(f"{command} times a GPU, and this is the simulator. `vllm-rocm check` says why.")
-    return card
+    return cards.gpu(torch.cuda.current_device())
 
 
+def distinct_layers(layers: Sequence[Layer]) -> list[Layer]:
+    """One layer of each shape, with the smallest weights first. A bias does not change a plan, so it is left out."""
+    by_shape = {(type(layer), layer.shape): layer for layer in layers}
+    linears = [dataclasses.replace(x, bias=False) for x in by_shape.values() if isinstance(x, LinearLayer)]
+    others = [layer for layer in by_shape.values() if not isinstance(layer, LinearLayer)]
+    return [*sorted(linears, key=lambda layer: layer.m * layer.k), *others]
+
+
+@dataclasses.dataclass
 class Workload:
-    def __init__(self, card: Card, m: int, k: int, dtype: torch.dtype, group: int, device: str = "cuda") -> None:
-        self.card, self.m, self.k, self.dtype, self.group = card, m, k, dtype, group
-        self.dense = torch.randn(m, k, device=device, dtype=dtype)
-        self.weight: Any = self.dense
-        self.nbytes = self.dense.nbytes
-        if group:
-            self.weight = Int4Weight.from_float(self.dense, group)
-            self.dense, self.nbytes = self.weight.dequantize(), sum(t.nbytes for t in self.weight.buffers())
-        self.copies = [self.weight, *(copy.deepcopy(self.weight) for _ in range(_timing.copies_for(self.nbytes) - 1))]
+    card: Card
+    layer: Layer
+    tokens: int
+    op: TunableOp
+    arguments: Arguments
 
-    def tokens(self, n: int) -> Tensor:
-        return torch.randn(n, self.k, device=self.dense.device, dtype=self.dtype)
+    def our_time(self) -> float:
+        return self.time(self.op)
 
-    def ours(self, x: Tensor) -> Call:
-        return (lambda weight: int4_linear(x, weight)) if self.group else (lambda weight: linear(x, weight))
-
-    def torch_time(self, x: Tensor) -> float:
+    def torch_time(self) -> float:
         """On dense weights, whatever ours are."""
-        return _timing.microseconds(
-            lambda weight: F.linear(x, weight), _timing.rotation(self.dense) if self.group else self.copies
-        )
+        work = self
+        if isinstance(self.layer, LinearLayer) and self.layer.int4_group:
+            dense = dataclasses.replace(self.layer, int4_group=0)
+            work = next(workloads(self.card, dense, self.tokens, self.arguments[0].dtype))
+        return work.time(work.op.reference)
 
-    def vllms(self, x: Tensor) -> Call | None:
-        """vLLM's own kernel, if it has one for this call. Elsewhere it traps on the device, so it is not tried."""
-        has_kernel = (
-            self.card.arch.family in ("cdna2", "cdna3", "cdna4", "rdna3", "rdna4") and len(x) <= 4 and self.m > 8
-        )
-        if self.group or self.k % 8 or not has_kernel or "wvSplitK" not in _ops.DEFINED_ELSEWHERE:
+    def vllm_time(self) -> float | None:
+        """Of vLLM's own kernel, if it has one for this call. Elsewhere it traps on the device, so it is not tried."""
+        if self.op is not LINEAR or "wvSplitK" not in raw.DEFINED_ELSEWHERE or not self.card.arch.vllm_has_wv_split_k:
             return None
-        units = torch.cuda.get_device_properties(x.device).multi_processor_count
-        return lambda weight: torch.ops._rocm_C.wvSplitK(weight, x, None, units)
-
-    def candidates(self, x: Tensor) -> dict[str, Call]:
-        """By the names that a tuning table uses, the default first. Empty when no kernel takes the call."""
-        arch, n, ops = self.card.arch, len(x), _ops.PRIVATE
-
-        def fused(choice: int) -> Call:
-            return lambda weight: ops.int4.default(x, *weight._parts()[:3], None, self.group, choice)
-
-        def dense(choice: int) -> Call:
-            return lambda weight: ops.dense.default(x, weight, None, _plan.dense_op_number(op), choice)
-
-        if self.group:
-            return {
-                repr(plan): fused(plan.choice) for plan in fused_plans(arch, self.dtype, n, self.m, self.k, self.group)
-            }
-        if (op := _routing.route(arch, n, self.m, self.k, self.dtype, False).op) == TORCH:
-            return {}
-        plans = _plan.dense_plans(op, arch, dtype_name(self.dtype), n, self.m, self.k)
-        return {repr(plan): dense(plan.choice) for plan in plans} | {TORCH: lambda weight: F.linear(x, weight)}
-
-    def time(self, x: Tensor, call: Call, replays: int = 15) -> float:
-        """Nothing is timed before it is seen to be right."""
-        expected = F.linear(x, self.dense).float()
-        if not (error := float((call(self.weight) - expected).norm() / expected.norm())) < 1e-2:
-            raise WrongResult(f"a kernel's result for {len(x)} x {self.m} x {self.k} is off by {error:.1e}")
-        return _timing.microseconds(call, self.copies, replays)
+        m, k = self.arguments[1].shape
+        if self.tokens > 4 or m <= 8 or k % 8:
+            return None
+        multiprocessors = torch.cuda.get_device_properties().multi_processor_count
+        return self.time(lambda x, weight, bias: torch.ops._rocm_C.wvSplitK(weight, x, bias, multiprocessors))
 
     def read_time(self) -> float:
-        buffers: Sequence[Tensor] = (
-            [self.dense.new_ones(self.nbytes // 2) for _ in self.copies] if self.group else self.copies
-        )
-        return _timing.read_limit(buffers)
+        same_bytes = self.arguments[0].new_ones(self.op.weight_bytes(self.arguments), dtype=torch.uint8)
+        return timing.read_limit(timing.rotation(same_bytes))
+
+    def candidates(self) -> dict[str, Callable[..., Tensor]]:
+        """By their names in a tuning table, with the default first. Empty when no kernel takes the call."""
+
+        def call_of(decision: Decision) -> Callable[..., Tensor]:
+            return self.op.reference if decision.route.op == TORCH else partial(self.op.launch, decision)
+
+        return {name: call_of(decision) for name, decision in self.op.candidates(self.card, *self.arguments).items()}
+
+    def time(self, call: Callable[..., Tensor], replays: int = 15) -> float:
+        """Nothing is timed before it is seen to be right."""
+        error = verify.overall_error(verify.outputs_of(self.op, call, self.arguments), self._expected)
+        if not error < 1e-2:
+            raise WrongResultError(f"the result for {self.tokens} tokens and {self.layer.shape} is off by {error:.1e}")
+        return timing.microseconds(lambda arguments: call(*arguments), self._copies, replays)
+
+    @cached_property
+    def _expected(self) -> list[Tensor]:
+        return verify.outputs_of(self.op, self.op.reference, self.arguments)
+
+    @cached_property
+    def _copies(self) -> list[Arguments]:
+        return self.op.rotation(self.arguments)
+
+
+def workloads(card: Card, layer: Layer, tokens: int, dtype: torch.dtype) -> Iterator[Workload]:
+    device = "cpu" if card.is_simulated else "cuda"
+    for op, call in layer_calls(layer, tokens, dtype, device):
+        if isinstance(op, TunableOp):
+            yield Workload(card, layer, tokens, op, call.arguments)

@@ -13,9 +13,10 @@ from vllm.v1.attention.backends.triton_attn import (
     TritonAttentionMetadataBuilder,
 )
 
-from vllm_rocm._attention import HEAD_SIZES, paged_attention, write_kv_cache
-from vllm_rocm._eligibility import HALVES, card_for
-from vllm_rocm._layout import has_aligned_rows
+from vllm_rocm._ops.attention import kernels_read, paged_attention
+from vllm_rocm._ops.eligibility import card_for
+from vllm_rocm._ops.kv_cache import write_kv_cache
+from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._vllm import hooks
 from vllm_rocm._vllm.policy import Policy
 
@@ -112,9 +113,11 @@ class VllmRocmAttentionImpl(TritonAttentionImpl):
 
     def _caches(self, layer: nn.Module, tokens: Tensor, kv_cache: Tensor) -> tuple[Tensor, Tensor] | None:
         """Our K and V views of vLLM's [blocks, heads, block size, 2 * head size], or None if the call is Triton's."""
-        if envs.VLLM_BATCH_INVARIANT or self.attn_type != AttentionType.DECODER or self.head_size not in HEAD_SIZES:
+        if envs.VLLM_BATCH_INVARIANT or self.attn_type != AttentionType.DECODER:
             return None
-        if tokens.dtype not in HALVES or isinstance(card_for(tokens, kv_cache), str):
+        try:
+            card_for((tokens, kv_cache))
+        except UnsupportedError:
             return None
         if kv_cache.dim() != 4 or kv_cache.shape[1::2] != (self.num_kv_heads, 2 * self.head_size):
             return None
@@ -123,7 +126,7 @@ class VllmRocmAttentionImpl(TritonAttentionImpl):
         elif self.kv_cache_dtype not in _PLAIN_CACHES or kv_cache.dtype != tokens.dtype:
             return None
         k_cache, v_cache = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
-        return (k_cache, v_cache) if has_aligned_rows(k_cache, 8 * k_cache.element_size()) else None
+        return (k_cache, v_cache) if kernels_read(tokens, k_cache, v_cache) else None
 
 
 def prepare() -> None:

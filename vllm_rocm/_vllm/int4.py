@@ -10,12 +10,11 @@ from vllm.platforms import PlatformEnum
 from vllm.scalar_type import scalar_types
 
 from vllm_rocm import _plan
-from vllm_rocm._eligibility import HALVES
-from vllm_rocm._int4.linear import product
-from vllm_rocm._int4.nibbles import EVEN_FIRST, IN_ORDER, pack, slabs, unpack
-from vllm_rocm._int4.parts import Parts, validated
+from vllm_rocm._ops.int4 import int4_product
 from vllm_rocm._vllm import hooks
 from vllm_rocm._vllm.policy import Policy
+from vllm_rocm._weights.int4 import Int4Tensors, validated
+from vllm_rocm._weights.nibbles import EVEN_FIRST, IN_ORDER, pack, slabs, unpack
 
 
 class VllmRocmW4A16LinearKernel(MPLinearKernel):
@@ -26,29 +25,30 @@ class VllmRocmW4A16LinearKernel(MPLinearKernel):
     @classmethod
     def can_implement(cls, c: MPLinearLayerConfig) -> tuple[bool, str | None]:
         if c.weight_type != (scalar_types.uint4 if c.zero_points else scalar_types.uint4b8):
-            return False, f"it takes uint4 with zero points or uint4b8 without, not {c.weight_type}"
-        if c.act_type not in HALVES or c.out_type not in (None, c.act_type):
-            return False, "it takes float16 or bfloat16 activations, and gives the same"
-        k = c.partition_weight_shape[0]
+            return False, f"the weights are {c.weight_type}; expected uint4 with zero points, or uint4b8 without"
+        if c.out_type not in (None, c.act_type):
+            return False, "the output must have the activations' dtype"
+        k, m = c.partition_weight_shape
         group = k if c.group_size in (-1, c.full_weight_shape[0]) else c.group_size
-        if not _plan.is_int4_group(group, k):
-            return False, f"it has no kernel for groups of {group} over k = {k}"
-        return True, None
+        problem = _plan.GemmProblem("int4_gemm", c.act_type, 1, m, k, group_size=group, scale_dtype=c.act_type)
+        # This op's limits are the same on every arch.
+        reason = _plan.gemm_unsupported(_plan.archs()[0], problem)
+        return reason is None, reason
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
         self._transform_param(layer, self.w_q_name, lambda weight: _repacked(_by_rows(weight, packed_dim=1)))
         self._transform_param(layer, self.w_s_name, _by_rows)
         if self.config.zero_points:
             self._transform_param(layer, self.w_zp_name, lambda zeros: _by_rows(zeros, packed_dim=0))
-        validated(self._parts(layer))
+        validated(self._tensors(layer))
 
     def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return product(x, self._parts(layer), bias)
+        return int4_product(x, self._tensors(layer), bias)
 
-    def _parts(self, layer: nn.Module) -> Parts:
+    def _tensors(self, layer: nn.Module) -> Int4Tensors:
         packed, scales, zeros = self._get_weight_params(layer)
         # A symmetric GPTQ layer holds zero points too, which mean nothing.
-        return Parts(packed.data, scales.data, zeros.data if self.config.zero_points else None, None)
+        return Int4Tensors(packed.data, scales.data, zeros.data if self.config.zero_points else None, None)
 
 
 def _by_rows(parameter: Tensor, **packing: int) -> Tensor:

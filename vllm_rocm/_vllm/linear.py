@@ -10,8 +10,9 @@ from vllm._aiter_ops import rocm_aiter_ops
 from vllm.model_executor.layers import utils as layers
 from vllm.platforms import rocm
 
-from vllm_rocm._cards import card_of
-from vllm_rocm._linear import try_linear
+from vllm_rocm._ops.dense import LINEAR
+from vllm_rocm._runtime.cards import card_of
+from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._vllm import hooks
 from vllm_rocm._vllm.policy import Policy
 
@@ -43,14 +44,18 @@ def take_over(policy: Policy) -> str | None:
 
 
 def gemm(prefers_ours: bool, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    y = try_linear(x, weight, bias) if prefers_ours or not _vllm_has_kernel(x, weight, bias) else None
-    return layers.rocm_unquantized_gemm_impl(x, weight, bias) if y is None else y
+    if prefers_ours or not _vllm_has_kernel(x, weight, bias):
+        return LINEAR(x, weight, bias, fallback=layers.rocm_unquantized_gemm_impl)
+    return layers.rocm_unquantized_gemm_impl(x, weight, bias)
 
 
 def _vllm_has_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """Whether vLLM would give this call to a right kernel, its own or AITER's, rather than to the BLAS."""
-    card = card_of(x)
-    if isinstance(card, str) or weight.dim() != 2 or not weight.numel():
+    try:
+        card = card_of(x)
+    except UnsupportedError:
+        return True
+    if weight.dim() != 2 or not weight.numel():
         return True
     m, k = weight.shape
     n = x.numel() // k

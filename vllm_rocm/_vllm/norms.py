@@ -9,8 +9,8 @@ from vllm.config import get_cached_compilation_config
 from vllm.model_executor import custom_op
 from vllm.model_executor.layers import layernorm
 
-from vllm_rocm._eligibility import HALVES
-from vllm_rocm._norms import fused_add_rms_norm, gated_rms_norm, rms_norm
+from vllm_rocm._ops.norm import fused_add_rms_norm, gated_rms_norm, rms_norm
+from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._vllm import hooks
 from vllm_rocm._vllm.policy import Policy
 

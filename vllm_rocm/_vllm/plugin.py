@@ -16,7 +16,8 @@ from types import ModuleType
 
 import torch
 
-from vllm_rocm import _cards
+from vllm_rocm._runtime import cards
+from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._vllm import policy
 from vllm_rocm._vllm.hooks import KNOWN_VERSION, logger
 from vllm_rocm._vllm.policy import FAMILIES, VARIABLE, Request
@@ -37,7 +38,7 @@ def _register() -> None:
     request = policy.read_request()
     if request.unknown:
         choices = f"off, all, or a list of {', '.join(FAMILIES)}"
-        logger.warning("vllm_rocm ignores %s in %s, which takes %s.", ", ".join(request.unknown), VARIABLE, choices)
+        logger.warning("vllm_rocm ignores %s in %s; expected %s.", ", ".join(request.unknown), VARIABLE, choices)
     if not request.families:
         return _report(f"{VARIABLE}={os.environ[VARIABLE]}")
     if not current_platform.is_rocm():
@@ -49,7 +50,7 @@ def _register() -> None:
             module = importlib.import_module(f"vllm_rocm._vllm.{'raw_ops' if family == 'ops' else family}")
             module.prepare()
             ready[family] = module
-    if _cards.simulation.card:
+    if cards.simulation.card:
         return _take_over(request, ready)
     torch.cuda._lazy_call(lambda: _take_over(request, ready))
 
@@ -57,9 +58,10 @@ def _register() -> None:
 def _take_over(request: Request, ready: dict[str, ModuleType]) -> None:
     """torch may call this with its start-up lock held, which an import of vLLM's modules could wait for forever."""
     with _skipping_on_error("its plugin"):
-        decided = policy.decide(request, policy.visible_cards())
-        if isinstance(decided, str):
-            return _report(decided)
+        try:
+            decided = policy.decide(request, policy.visible_cards())
+        except UnsupportedError as error:
+            return _report(str(error))
         for family, module in ready.items():
             with _skipping_on_error(family):
                 if words := module.take_over(decided):

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm_rocm import _cards, _tuning
-from vllm_rocm._cards import Card
+from vllm_rocm._runtime import tuning
+from vllm_rocm._runtime.cards import Card, gpu, simulation
+from vllm_rocm._runtime.errors import UnsupportedError
 
 VARIABLE = "VLLM_ROCM_PLUGIN"
 FAMILIES = ("linear", "ops", "norms", "int4", "attention")
@@ -37,27 +38,28 @@ def read_request() -> Request:
     return Request(families, is_named=True, unknown=tuple(word for word in words if word not in (*FAMILIES, "all")))
 
 
-def visible_cards() -> list[Card | str]:
-    """Outside a simulation, this starts the GPU's runtime."""
-    if _cards.simulation.card:
-        return [_cards.simulation.card]
-    return [_cards.gpu(index) for index in range(torch.cuda.device_count())]
+def visible_cards() -> tuple[Card, ...]:
+    """Outside a simulation, this starts the GPU's runtime. Raises UnsupportedError unless our kernels run on each."""
+    if simulation.card:
+        return (simulation.card,)
+    return tuple(gpu(index) for index in range(torch.cuda.device_count()))
 
 
-def decide(request: Request, visible: list[Card | str]) -> Policy | str:
-    """The policy, or why nothing can be taken over. A registration holds for every card, so all must agree."""
-    cards = tuple(card for card in visible if isinstance(card, Card))
-    if not visible or len(cards) < len(visible):
-        return next((reason for reason in visible if isinstance(reason, str)), "no GPU is visible")
+def decide(request: Request, cards: tuple[Card, ...]) -> Policy:
+    """A registration holds for every card, so all must agree. Raises UnsupportedError if nothing can be taken over."""
+    if not cards:
+        raise UnsupportedError("no GPU is visible")
     archs = ", ".join(dict.fromkeys(card.arch.id for card in cards))
     if request.is_named:
         return Policy(cards, True, f"{VARIABLE} asks for it on {archs}")
+    if untried := [card.arch.id for card in cards if not card.arch.machine_code_has_run]:
+        raise UnsupportedError(f"our machine code for {untried[0]} has never run, so it waits for {VARIABLE}=all")
     if all(map(_lacks_vllms_kernels, cards)):
         return Policy(cards, True, f"vLLM has no skinny kernels for {archs}")
-    if all(_lacks_vllms_kernels(card) or _tuning.is_tuned(card) for card in cards):
+    if all(_lacks_vllms_kernels(card) or tuning.is_tuned(card) for card in cards):
         return Policy(cards, True, f"`vllm-rocm tune` has measured this {archs}")
     return Policy(cards, False, f"vLLM's own kernels stay on {archs} until `vllm-rocm tune` or {VARIABLE} picks ours")
 
 
 def _lacks_vllms_kernels(card: Card) -> bool:
-    return card.arch.family == "rdna2" or card.arch.id == "gfx1250"
+    return card.arch.refuses_wv_split_k

@@ -2,26 +2,27 @@
 
 import torch
 
-from vllm_rocm import _library, _ops
+from vllm_rocm._ops import raw
+from vllm_rocm._runtime import library
 from vllm_rocm._vllm.hooks import logger, signature_of
 from vllm_rocm._vllm.policy import Policy
 
 
 def prepare() -> None:
-    for name in _ops.DEFINED_ELSEWHERE:
+    for name in raw.DEFINED_ELSEWHERE:
         if not _has_our_schema(name):
-            theirs, ours = (signature_of(getattr(space, name)) for space in (torch.ops._rocm_C, _ops.PRIVATE))
+            theirs, ours = (signature_of(getattr(space, name)) for space in (torch.ops._rocm_C, raw.PRIVATE))
             logger.warning("vllm_rocm skips _rocm_C::%s, whose schema is %s and not %s.", name, theirs, ours)
 
 
 def take_over(policy: Policy) -> str | None:
     # vLLM's LLMM1 loses the end of a long row on 32-lane waves.
     wrong = ["LLMM1"] if any(card.arch.wave == 32 for card in policy.cards) else []
-    names = [n for n in _ops.DEFINED_ELSEWHERE if (policy.prefers_ours or n in wrong) and _has_our_schema(n)]
+    names = [n for n in raw.DEFINED_ELSEWHERE if (policy.prefers_ours or n in wrong) and _has_our_schema(n)]
     for name in names:
-        _library.publish(name, define=False)
+        library.publish(name, define=False)
     return f"ops ({' '.join(names)})" if names else None
 
 
 def _has_our_schema(name: str) -> bool:
-    return signature_of(getattr(torch.ops._rocm_C, name)) == signature_of(getattr(_ops.PRIVATE, name))
+    return signature_of(getattr(torch.ops._rocm_C, name)) == signature_of(getattr(raw.PRIVATE, name))

@@ -1,71 +1,168 @@
 // The one table of architectures. Kernels, planners, Python and the build all read it.
+//
+// Code outside platform/ decides by these numbers, and never by an arch's name or vendor. A rule that was timed on one
+// card then means the same on another.
 #pragma once
 
 #include <string_view>
 
 namespace vllm_rocm {
 
+inline constexpr int kKiB = 1024;
+
 // The instruction behind the 16x16 matrix tile. Each has its own fragment layout.
 enum class Matrix { kNone, kMfma16, kMfma32, kWmmaMirrored, kWmma16, kWmma32, kMmaSync };
 
 enum class Fp8 { kNone, kE4m3fn, kE4m3fnuz };
 
-struct Family {
-  std::string_view name;
+// What a kernel's tiles depend on at compile time. The wave size and the matrix instruction identify a row of kSimds.
+struct Simd {
   int wave;
-  int lds_bytes;
-  bool dot2_f16;
-  bool dot2_bf16;
   Matrix matrix;
-  Fp8 fp8;  // The encoding that the hardware converts.
+  int registers;              // Vector registers that one lane can address.
+  int k_groups;               // Groups of lanes that each hold a part of a matrix instruction's k.
+  int rows_per_lane;          // Of a 16-row matrix operand.
+  int matrix_columns;         // Of one matrix instruction. Fewer tokens than this cost the same.
+  int loads_in_flight;        // 16-byte loads that a lane must keep outstanding to saturate memory.
+  bool separate_matrix_unit;  // Matrix instructions run beside vector ones, and do not take the vector ALU's cycles.
+  bool async_lds_copy;        // LdsCopy needs no staging registers.
+  int row_pad;                // Bytes after each row of an LDS tile that keep operand reads free of bank conflicts.
+  int transposed_row_pad;     // The same, for a tile that is read transposed.
+
+  constexpr bool has_matrix() const { return matrix != Matrix::kNone; }
 };
 
-inline constexpr int kKiB = 1024;
+// clang-format off
+inline constexpr Simd kSimds[] = {
+    // wave, matrix,            registers, k_groups, rows, columns, loads, separate, async, pads
+    {64, Matrix::kNone,               256,        0,    0,       0,     4,    false, false,  0,  0},
+    {64, Matrix::kMfma16,             512,        4,    1,      16,     4,     true, false, 32, 32},
+    {64, Matrix::kMfma32,             512,        4,    1,      16,     4,     true, false, 32, 32},
+    {32, Matrix::kNone,               256,        0,    0,       0,     4,    false, false,  0,  0},
+    {32, Matrix::kWmmaMirrored,       256,        1,    1,      16,     4,    false, false, 16,  0},
+    {32, Matrix::kWmma16,             256,        2,    1,      16,     4,    false, false, 16,  0},
+    {32, Matrix::kWmma32,            1024,        2,    1,      16,     4,     true, false, 16,  0},
+    {32, Matrix::kMmaSync,            256,        4,    2,       8,     2,     true,  true, 64, 16},
+};
+// clang-format on
+
+constexpr int simd_index(int wave, Matrix matrix) {
+  int index = 0;
+  while (kSimds[index].wave != wave || kSimds[index].matrix != matrix) {
+    ++index;
+  }
+  return index;
+}
+
+constexpr Simd find_simd(int wave, Matrix matrix) { return kSimds[simd_index(wave, matrix)]; }
+
+// What the archs of one generation share, besides their Simd.
+struct Generation {
+  std::string_view name;
+  int lds_bytes = 64 * kKiB;
+  bool dot2_f16 = true;
+  bool dot2_bf16 = false;
+  Fp8 fp8 = Fp8::kNone;              // The encoding that the hardware converts.
+  int max_dot_tokens = 2;            // Up to this many tokens, a dense GEMM is cheaper without the matrix unit.
+  int vector_lanes = 64;             // fp32 lanes that one compute unit issues in a cycle.
+  int resident_waves = 16;           // Waves of a GEMV that one compute unit holds at once.
+  int simd_registers = 512;          // The register file of one SIMD, for each lane.
+  int max_waves_per_simd = 8;        // However few registers they use.
+  int cus_per_multiprocessor = 1;    // HIP counts RDNA's workgroup processors, which are pairs of CUs.
+  bool vllm_has_wv_split_k = true;   // vLLM's own build has that kernel. Elsewhere it traps on the device.
+  bool refuses_wv_split_k = false;   // vLLM's RDNA2 fork relies on that op raising.
+  bool machine_code_has_run = true;  // On a card or an emulator. Otherwise the vLLM plugin waits to be asked.
+};
+
+struct Family : Simd, Generation {};
 
 // gfx908 has a matrix unit, but not the full-K bf16 instruction, so it runs the vector kernels.
-inline constexpr Family kGcn5{"gcn5", 64, 64 * kKiB, true, false, Matrix::kNone, Fp8::kNone};
-inline constexpr Family kCdna2{"cdna2", 64, 64 * kKiB, true, false, Matrix::kMfma16, Fp8::kNone};
-inline constexpr Family kCdna3{"cdna3", 64, 64 * kKiB, true, false, Matrix::kMfma16, Fp8::kE4m3fnuz};
-inline constexpr Family kCdna4{"cdna4", 64, 160 * kKiB, true, true, Matrix::kMfma32, Fp8::kE4m3fn};
-inline constexpr Family kCdna5{"cdna5", 32, 320 * kKiB, false, false, Matrix::kWmma32, Fp8::kE4m3fn};
-inline constexpr Family kRdna2{"rdna2", 32, 64 * kKiB, true, false, Matrix::kNone, Fp8::kNone};
-inline constexpr Family kRdna3{"rdna3", 32, 64 * kKiB, true, true, Matrix::kWmmaMirrored, Fp8::kNone};
-inline constexpr Family kRdna4{"rdna4", 32, 64 * kKiB, true, true, Matrix::kWmma16, Fp8::kE4m3fn};
-inline constexpr Family kHopper{"hopper", 32, 227 * kKiB, false, false, Matrix::kMmaSync, Fp8::kE4m3fn};
-inline constexpr Family kAmpere{"ampere", 32, 99 * kKiB, false, false, Matrix::kMmaSync, Fp8::kNone};
+inline constexpr Family kGcn5{
+    find_simd(64, Matrix::kNone),
+    {.name = "gcn5", .simd_registers = 256, .max_waves_per_simd = 10, .vllm_has_wv_split_k = false}};
+inline constexpr Family kCdna2{find_simd(64, Matrix::kMfma16), {.name = "cdna2"}};
+inline constexpr Family kCdna3{find_simd(64, Matrix::kMfma16), {.name = "cdna3", .fp8 = Fp8::kE4m3fnuz}};
+inline constexpr Family kCdna4{find_simd(64, Matrix::kMfma32),
+                               {.name = "cdna4", .lds_bytes = 160 * kKiB, .dot2_bf16 = true, .fp8 = Fp8::kE4m3fn}};
+inline constexpr Family kCdna5{find_simd(32, Matrix::kWmma32),
+                               {.name = "cdna5",
+                                .lds_bytes = 320 * kKiB,
+                                .dot2_f16 = false,
+                                .fp8 = Fp8::kE4m3fn,
+                                .max_dot_tokens = 0,
+                                .vector_lanes = 128,
+                                .resident_waves = 32,
+                                .simd_registers = 1024,
+                                .max_waves_per_simd = 16,
+                                .vllm_has_wv_split_k = false,
+                                .machine_code_has_run = false}};
+inline constexpr Family kRdna2{find_simd(32, Matrix::kNone),
+                               {.name = "rdna2",
+                                .resident_waves = 32,
+                                .simd_registers = 1024,
+                                .max_waves_per_simd = 16,
+                                .cus_per_multiprocessor = 2,
+                                .vllm_has_wv_split_k = false,
+                                .refuses_wv_split_k = true}};
+inline constexpr Family kRdna3{find_simd(32, Matrix::kWmmaMirrored),
+                               {.name = "rdna3",
+                                .dot2_bf16 = true,
+                                .resident_waves = 32,
+                                .simd_registers = 1024,
+                                .max_waves_per_simd = 16,
+                                .cus_per_multiprocessor = 2}};
+inline constexpr Family kRdna4{find_simd(32, Matrix::kWmma16),
+                               {.name = "rdna4",
+                                .dot2_bf16 = true,
+                                .fp8 = Fp8::kE4m3fn,
+                                .resident_waves = 32,
+                                .simd_registers = 1024,
+                                .max_waves_per_simd = 16,
+                                .cus_per_multiprocessor = 2}};
+inline constexpr Family kHopper{find_simd(32, Matrix::kMmaSync),
+                                {.name = "hopper",
+                                 .lds_bytes = 227 * kKiB,
+                                 .dot2_f16 = false,
+                                 .fp8 = Fp8::kE4m3fn,
+                                 .vector_lanes = 128,
+                                 .max_waves_per_simd = 16,
+                                 .vllm_has_wv_split_k = false}};
+inline constexpr Family kAmpere{find_simd(32, Matrix::kMmaSync),
+                                {.name = "ampere",
+                                 .lds_bytes = 99 * kKiB,
+                                 .dot2_f16 = false,
+                                 .vector_lanes = 128,
+                                 .max_waves_per_simd = 12,
+                                 .vllm_has_wv_split_k = false}};
 
 struct Arch : Family {
   std::string_view id;
   int compute_units;  // Of a typical card. A real device reports its own.
+  int cache_mib;      // The last-level cache of the largest card. HIP reports only L2, and not the Infinity Cache.
 };
 
 // tools/build/archs.py reads the ids from these rows, before there is a compiler to ask.
 inline constexpr Arch kArchs[] = {
-    {kGcn5, "gfx906", 60},   {kGcn5, "gfx908", 120},  {kCdna2, "gfx90a", 104},  {kCdna3, "gfx942", 304},
-    {kCdna4, "gfx950", 256}, {kRdna2, "gfx1030", 72}, {kRdna2, "gfx1031", 40},  {kRdna2, "gfx1032", 32},
-    {kRdna2, "gfx1033", 8},  {kRdna2, "gfx1034", 16}, {kRdna2, "gfx1035", 12},  {kRdna2, "gfx1036", 2},
-    {kRdna3, "gfx1100", 96}, {kRdna3, "gfx1101", 60}, {kRdna3, "gfx1102", 32},  {kRdna3, "gfx1103", 12},
-    {kRdna3, "gfx1150", 16}, {kRdna3, "gfx1151", 40}, {kRdna3, "gfx1152", 8},   {kRdna3, "gfx1153", 4},
-    {kRdna4, "gfx1200", 32}, {kRdna4, "gfx1201", 64}, {kCdna5, "gfx1250", 256}, {kAmpere, "sm_80", 108},
-    {kAmpere, "sm_86", 82},  {kAmpere, "sm_89", 128}, {kHopper, "sm_90", 132},
+    {kGcn5, "gfx906", 60, 4},     {kGcn5, "gfx908", 120, 8},     {kCdna2, "gfx90a", 104, 8},
+    {kCdna3, "gfx942", 304, 256}, {kCdna4, "gfx950", 256, 256},  {kRdna2, "gfx1030", 72, 128},
+    {kRdna2, "gfx1031", 40, 96},  {kRdna2, "gfx1032", 32, 32},   {kRdna2, "gfx1033", 8, 1},
+    {kRdna2, "gfx1034", 16, 16},  {kRdna2, "gfx1035", 12, 2},    {kRdna2, "gfx1036", 2, 1},
+    {kRdna3, "gfx1100", 96, 96},  {kRdna3, "gfx1101", 60, 64},   {kRdna3, "gfx1102", 32, 32},
+    {kRdna3, "gfx1103", 12, 2},   {kRdna3, "gfx1150", 16, 2},    {kRdna3, "gfx1151", 40, 32},
+    {kRdna3, "gfx1152", 8, 1},    {kRdna3, "gfx1153", 4, 1},     {kRdna4, "gfx1200", 32, 32},
+    {kRdna4, "gfx1201", 64, 64},  {kCdna5, "gfx1250", 256, 256}, {kAmpere, "sm_80", 108, 40},
+    {kAmpere, "sm_86", 82, 6},    {kAmpere, "sm_89", 128, 72},   {kHopper, "sm_90", 132, 50},
 };
 
-// Takes a name as drivers report it, such as gfx942:sramecc+:xnack-. Null when it is not in the table.
+// Takes a name as drivers report it, such as gfx942:sramecc+:xnack-. Returns null when it is not in the table.
 constexpr const Arch* find_arch(std::string_view name) {
   name = name.substr(0, name.find(':'));
   for (const Arch& arch : kArchs) {
-    if (arch.id == name) return &arch;
+    if (arch.id == name) {
+      return &arch;
+    }
   }
   return nullptr;
-}
-
-constexpr bool is_nvidia(const Family& family) { return family.matrix == Matrix::kMmaSync; }
-constexpr bool has_matrix(const Family& family) { return family.matrix != Matrix::kNone; }
-
-// How many sets of lanes share out the k of one matrix instruction.
-constexpr int k_groups(Matrix matrix) {
-  if (matrix == Matrix::kWmmaMirrored) return 1;
-  return matrix == Matrix::kWmma16 || matrix == Matrix::kWmma32 ? 2 : 4;
 }
 
 }  // namespace vllm_rocm

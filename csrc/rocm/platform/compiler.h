@@ -29,11 +29,12 @@
 
 namespace vllm_rocm {
 
-// All that a kernel knows of its GPU. Host code never sees it: one library holds several wave sizes.
+// All that a kernel knows of its GPU. Host code never sees it, because one library holds several wave sizes.
 template <int Wave, Matrix M>
 struct Gpu {
   static constexpr int kWave = Wave;
   static constexpr Matrix kMatrix = M;
+  static constexpr Simd kSimd = find_simd(Wave, M);
 };
 
 #if defined(__HIP_DEVICE_COMPILE__)
@@ -63,13 +64,25 @@ DEVICE To bit_cast(const From& from) {
 #endif
 }
 
+// Calls f(i, j) for each i below Outer and j below Inner, unrolled, so that arrays indexed by them stay in registers.
+template <int Outer, int Inner, class F>
+DEVICE void unrolled(F f) {
+  UNROLL
+  for (int i = 0; i < Outer; ++i) {
+    UNROLL
+    for (int j = 0; j < Inner; ++j) {
+      f(i, j);
+    }
+  }
+}
+
 template <class T>
-constexpr T smaller(T a, T b) {
+constexpr T min_of(T a, T b) {
   return b < a ? b : a;
 }
 
 template <class T>
-constexpr T larger(T a, T b) {
+constexpr T max_of(T a, T b) {
   return a < b ? b : a;
 }
 

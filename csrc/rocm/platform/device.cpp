@@ -16,18 +16,19 @@ Device describe(int index) {
   const Arch* arch = find_arch(device.arch_name);
   if (arch && is_built(device.arch_name)) {
     device.arch = *arch;
-    const bool counts_pairs = arch->name.starts_with("rdna");  // HIP reports RDNA's workgroup processors.
-    device.arch->compute_units = facts.multiprocessors * (counts_pairs ? 2 : 1);
+    device.arch->compute_units = facts.multiprocessors * arch->cus_per_multiprocessor;
   }
   return device;
 }
 
 // Some HIP releases load a library's code for no card once they meet a card that it has none for.
 std::string unbuilt_cards_advice() try {
-  for (int index = 0, count = vendor::device_count(); index < count; ++index) {
+  const int count = vendor::device_count();
+  for (int index = 0; index < count; ++index) {
     if (const Device& device = device_at(index); !device.arch && device.arch_name.starts_with("gfx")) {
-      return text(". GPU ", index, " is ", device.arch_name, ", which vllm_rocm was not built for, and that can stop ",
-                  "its kernels on the others too. Add it to PYTORCH_ROCM_ARCH, or hide it with HIP_VISIBLE_DEVICES");
+      return concat(". GPU ", index, " is ", device.arch_name,
+                    ", which vllm_rocm was not built for, and that can stop ",
+                    "its kernels on the others too. Add it to PYTORCH_ROCM_ARCH, or hide it with HIP_VISIBLE_DEVICES");
     }
   }
   return "";
@@ -38,11 +39,15 @@ std::string unbuilt_cards_advice() try {
 class DeviceScope {
  public:
   explicit DeviceScope(int device) : before_(vendor::current_device()), switched_(before_ != device) {
-    if (switched_) vendor::set_device(device);
+    if (switched_) {
+      vendor::set_device(device);
+    }
   }
   ~DeviceScope() {
     try {
-      if (switched_) vendor::set_device(before_);
+      if (switched_) {
+        vendor::set_device(before_);
+      }
     } catch (const std::exception&) {
       // Only a broken context fails here, and the next call on it reports that.
     }

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "plan/geometry.h"
 #include "platform/arch.h"
+#include "platform/geometry.h"
 
 namespace vllm_rocm {
 
@@ -18,7 +18,7 @@ struct Device {
 // Asks the driver once for each index.
 const Device& device_at(int index);
 
-// Where launches go.
+// Where launches go: a device and one of its streams.
 struct Queue {
   int device;
   Arch arch;

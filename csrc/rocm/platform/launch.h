@@ -3,7 +3,7 @@
 //   Args                    its plain argument struct
 //   kMaxThreads             its launch bound: the constant that its planner sizes blocks by
 //   kUsesMatrix             whether it depends on more of the GPU than the wave size
-//   kRunsOn<G>              optional: false where no planner picks it, so that no code is made for it
+//   kRunsOn<G>              optional: false where no planner picks it, so that no code is generated there
 //   run<G>(args, block)     its body
 #pragma once
 
@@ -14,16 +14,29 @@
 #include "platform/compiler.h"
 #include "platform/device.h"
 #include "platform/dtype.h"
+#include "platform/kernel_list.h"
 #include "platform/launch_log.h"
 
 namespace vllm_rocm {
+
+// Calls f with `index` as a compile-time constant. That turns a row of a kernel list into template arguments.
+template <size_t Count, class F>
+void with_index(size_t index, const F& f) {
+  if constexpr (Count == 0) {
+    throw std::logic_error("a plan names a kernel that is not in its family's list");
+  } else if (index == Count - 1) {
+    f(std::integral_constant<size_t, Count - 1>());
+  } else {
+    with_index<Count - 1>(index, f);
+  }
+}
 
 template <class Kernel, class G>
 constexpr bool runs_on() {
   if constexpr (requires { Kernel::template kRunsOn<G>; }) {
     return Kernel::template kRunsOn<G>;
   } else {
-    return !Kernel::kUsesMatrix || G::kMatrix != Matrix::kNone;
+    return true;
   }
 }
 
@@ -44,10 +57,13 @@ sim::Body simulated_body() {
   }
 }
 
-template <class Kernel, size_t... I>
-sim::Body simulated_body(const Arch& arch, std::index_sequence<I...>) {
+template <class Kernel>
+sim::Body simulated_body(const Simd& simd) {
   sim::Body body = nullptr;
-  ((kArchs[I].id == arch.id ? body = simulated_body<Kernel, kArchs[I].wave, kArchs[I].matrix>() : body), ...);
+  with_index<std::size(kSimds)>(simd_index(simd.wave, simd.matrix), [&](auto i) {
+    constexpr Simd kSimd = kSimds[decltype(i)::value];
+    body = simulated_body<Kernel, kSimd.wave, kSimd.matrix>();
+  });
   return body;
 }
 
@@ -57,10 +73,6 @@ using DeviceGpu = Gpu<kDevice.wave, kDevice.matrix>;
 
 #if VLLM_ROCM_NVIDIA
 #define VLLM_ROCM_ENTRY(threads) __launch_bounds__(threads)
-#elif defined(__GFX11__) || defined(__GFX12__)
-// Left alone, the compiler pairs LDS accesses into ds_*_2addr_stride64, which the emulator can't run. Unpaired, they
-// move the same bytes with about 1% more instructions.
-#define VLLM_ROCM_ENTRY(threads) __attribute__((amdgpu_flat_work_group_size(1, threads), target("no-load-store-opt")))
 #else
 #define VLLM_ROCM_ENTRY(threads) __attribute__((amdgpu_flat_work_group_size(1, threads)))
 #endif
@@ -68,14 +80,19 @@ using DeviceGpu = Gpu<kDevice.wave, kDevice.matrix>;
 template <class Kernel>
 __global__ VLLM_ROCM_ENTRY(Kernel::kMaxThreads) void entry(const typename Kernel::Args args, const uint32_t blocks) {
 #if VLLM_ROCM_AMD
-  const uint32_t x = __builtin_amdgcn_workgroup_id_x(), y = __builtin_amdgcn_workgroup_id_y(),
-                 z = __builtin_amdgcn_workgroup_id_z();
+  const uint32_t x = __builtin_amdgcn_workgroup_id_x();
+  const uint32_t y = __builtin_amdgcn_workgroup_id_y();
+  const uint32_t z = __builtin_amdgcn_workgroup_id_z();
 #else
-  const uint32_t x = blockIdx.x, y = blockIdx.y, z = blockIdx.z;
+  const uint32_t x = blockIdx.x;
+  const uint32_t y = blockIdx.y;
+  const uint32_t z = blockIdx.z;
 #endif
   const Block block{z * uint32_t{kMaxGridX} + x, static_cast<int>(y)};
   if constexpr (kHasBody<Kernel, DeviceGpu>) {
-    if (block.index < blocks) Kernel::template run<DeviceGpu>(args, block);
+    if (block.index < blocks) {
+      Kernel::template run<DeviceGpu>(args, block);
+    }
   }
 }
 
@@ -83,13 +100,14 @@ __global__ VLLM_ROCM_ENTRY(Kernel::kMaxThreads) void entry(const typename Kernel
 
 template <class Kernel>
 void launch(const Geometry& geometry, const typename Kernel::Args& args, const Queue& queue) {
-  if (geometry.blocks > kMaxBlocks)
-    throw std::runtime_error(text("a launch of ", geometry.blocks, " workgroups is too large"));
+  if (geometry.blocks > kMaxBlocks) {
+    throw std::runtime_error(concat("a launch of ", geometry.blocks, " workgroups is too large"));
+  }
   LaunchLog& log = launch_log();
   int lds_written = -1;
   if (log.mode != LogMode::kRecordWithoutRunning) {
 #if VLLM_ROCM_SIM
-    const sim::Body body = simulated_body<Kernel>(queue.arch, std::make_index_sequence<std::size(kArchs)>());
+    const sim::Body body = simulated_body<Kernel>(queue.arch);
     lds_written = sim::run({typeid(Kernel), body, &args, Kernel::kMaxThreads, geometry, queue.arch});
 #else
     const auto blocks = static_cast<uint32_t>(geometry.blocks);
@@ -97,29 +115,19 @@ void launch(const Geometry& geometry, const typename Kernel::Args& args, const Q
     launch_entry(reinterpret_cast<const void*>(&entry<Kernel>), geometry, queue, const_cast<void**>(arguments));
 #endif
   }
-  if (log.mode != LogMode::kOff) log.add(typeid(Kernel), geometry, lds_written);
-}
-
-// Calls f with `index` as a compile-time constant, to pick the kernel for one row of a planner's table.
-template <size_t Count, class F>
-void with_index(size_t index, F f) {
-  if constexpr (Count == 0) {
-    throw std::logic_error("a plan names a tile that is not in its table");
-  } else if (index == Count - 1) {
-    f(std::integral_constant<size_t, Count - 1>());
-  } else {
-    with_index<Count - 1>(index, f);
+  if (log.mode != LogMode::kOff) {
+    log.add(typeid(Kernel), geometry, lds_written);
   }
 }
 
+// Calls f(f16{}) or f(bf16{}).
 template <class F>
-void with_half_type(DType dtype, F f) {
-  dtype == DType::kF16 ? f(f16{}) : f(bf16{});
-}
-
-template <class F>
-void with_fp8_type(DType dtype, F f) {
-  dtype == DType::kE4m3fn ? f(e4m3fn{}) : f(e4m3fnuz{});
+void with_half_type(DType dtype, const F& f) {
+  if (dtype == DType::kF16) {
+    f(f16{});
+  } else {
+    f(bf16{});
+  }
 }
 
 }  // namespace vllm_rocm

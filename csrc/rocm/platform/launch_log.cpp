@@ -17,13 +17,15 @@ std::string kernel_name(const std::type_info& kernel) {
   std::string name = demangled ? demangled : kernel.name();
   std::free(demangled);
   constexpr std::string_view kNamespace = "vllm_rocm::";
-  for (size_t at; (at = name.find(kNamespace)) != std::string::npos;) name.erase(at, kNamespace.size());
+  for (size_t at; (at = name.find(kNamespace)) != std::string::npos;) {
+    name.erase(at, kNamespace.size());
+  }
   return name;
 }
 
 void LaunchLog::add(const std::type_info& kernel, const Geometry& geometry, int lds_written) {
   lines += kernel_name(kernel);
-  for (const int64_t field : {geometry.blocks, int64_t{geometry.slices}, int64_t{geometry.threads},
+  for (const int64_t field : {geometry.blocks, int64_t{geometry.splits}, int64_t{geometry.threads},
                               int64_t{geometry.lds_bytes}, int64_t{lds_written}}) {
     lines += ";" + std::to_string(field);
   }

@@ -4,7 +4,7 @@
 #include <string>
 #include <typeinfo>
 
-#include "plan/geometry.h"
+#include "platform/geometry.h"
 
 namespace vllm_rocm {
 
@@ -12,7 +12,7 @@ enum class LogMode { kOff, kRecord, kRecordWithoutRunning };
 
 struct LaunchLog {
   LogMode mode = LogMode::kOff;
-  std::string lines;  // kernel;blocks;slices;threads;LDS bytes;LDS bytes written, or -1 outside the simulator
+  std::string lines;  // kernel;blocks;splits;threads;LDS bytes;LDS bytes written, or -1 outside the simulator
 
   void add(const std::type_info& kernel, const Geometry& geometry, int lds_written);
 };

@@ -5,16 +5,17 @@
 
 namespace vllm_rocm {
 
-// One 16-byte copy. Its destination must be free from begin(), and holds the bytes after await_copies() and finish().
-// NVIDIA's copy engine does it all. AMD's loads into LDS can't be run without a card, so there it passes through
-// registers. With `Streams` the bytes are read once, and need not push anything else out of the cache.
+// One 16-byte copy. Its destination must be free from begin(), and holds the bytes after wait_for_copies() and
+// finish(). With Simd::async_lds_copy the hardware does all of it. Otherwise the bytes pass through registers. With
+// `Streams` the bytes are read once, and need not push anything else out of the cache.
 template <bool Streams>
 class LdsCopy {
  public:
-  // Without `wanted` it writes zeros. `from` must be readable all the same.
-  DEVICE void begin([[maybe_unused]] char* to, const char* from, [[maybe_unused]] bool wanted) {
+  // Writes zeros unless `valid`. `from` must be readable all the same.
+  DEVICE void begin([[maybe_unused]] char* to, const char* from, [[maybe_unused]] bool valid) {
 #if VLLM_ROCM_NVIDIA
-    const uint32_t address = __cvta_generic_to_shared(to), size = wanted ? 16 : 0;
+    const uint32_t address = __cvta_generic_to_shared(to);
+    const uint32_t size = valid ? 16 : 0;
     if constexpr (Streams) {
       uint64_t policy;
       asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -34,11 +35,13 @@ class LdsCopy {
 #endif
   }
 
-  DEVICE void finish([[maybe_unused]] char* to, [[maybe_unused]] bool wanted) const {
+  DEVICE void finish([[maybe_unused]] char* to, [[maybe_unused]] bool valid) const {
 #if !VLLM_ROCM_NVIDIA
     Bytes16 bytes = bytes_;
     UNROLL
-    for (uint32_t& word : bytes.word) word = wanted ? word : 0;
+    for (int i = 0; i < 4; ++i) {
+      bytes.word[i] = valid ? bytes.word[i] : 0;
+    }
     store(to, bytes);
 #endif
   }
@@ -49,16 +52,16 @@ class LdsCopy {
 #endif
 };
 
-// Ends a batch of copies.
-DEVICE void close_copies() {
+// Ends a group of copies.
+DEVICE void commit_copies() {
 #if VLLM_ROCM_NVIDIA
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
-// Waits for all of this thread's batches but the latest `Pending`.
+// Waits for all of this thread's groups but the latest `Pending`.
 template <int Pending>
-DEVICE void await_copies() {
+DEVICE void wait_for_copies() {
 #if VLLM_ROCM_NVIDIA
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 #endif

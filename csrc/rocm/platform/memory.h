@@ -23,7 +23,9 @@ DEVICE V load(const void* from) {
   return value;
 #else
 #if VLLM_ROCM_AMD
-  if constexpr (sizeof(V) >= 8) return bit_cast<V>(*static_cast<const Native<uint32_t, sizeof(V) / 4>*>(from));
+  if constexpr (sizeof(V) >= 8) {
+    return bit_cast<V>(*static_cast<const Native<uint32_t, sizeof(V) / 4>*>(from));
+  }
 #endif
   return *static_cast<const V*>(from);
 #endif
@@ -65,16 +67,20 @@ DEVICE Bytes16 load_streaming(const void* from) {
   return v;
 #else
 #if VLLM_ROCM_AMD && defined(__GFX9__)  // Users report a gain on CDNA and none on RDNA.
-  if (WholeLines) return bit_cast<Bytes16>(__builtin_nontemporal_load(static_cast<const Native<uint32_t, 4>*>(from)));
+  if (WholeLines) {
+    return bit_cast<Bytes16>(__builtin_nontemporal_load(static_cast<const Native<uint32_t, 4>*>(from)));
+  }
 #endif
   return load<Bytes16>(from);
 #endif
 }
 
-// A global address that is worked out once. To save a register, nvcc would redo its multiplications in every loop.
-DEVICE const char* settled(const char* address, [[maybe_unused]] bool wanted) {
+// Keeps a global address in registers. To save them, nvcc would recompute it in every iteration of a loop.
+DEVICE const char* pin_address(const char* address, [[maybe_unused]] bool pin) {
 #if VLLM_ROCM_NVIDIA
-  if (!wanted) return address;
+  if (!pin) {
+    return address;
+  }
   asm("" : "+l"(address));
   __builtin_assume(__isGlobal(address));
 #endif
@@ -82,23 +88,32 @@ DEVICE const char* settled(const char* address, [[maybe_unused]] bool wanted) {
 }
 
 // Keeps the compiler from moving loads across this point to save registers, which would leave fewer in flight.
-DEVICE void keep_order() {
+DEVICE void scheduling_barrier() {
 #if VLLM_ROCM_AMD
   __builtin_amdgcn_sched_barrier(0);
 #endif
 }
 
-// The same for arithmetic alone: LDS reads may still move ahead.
-DEVICE void keep_arithmetic_order() {
+// Puts `value` in a register of its own at this point, on AMD. LLVM can then neither merge it into a vector nor sink
+// the work behind it below a scheduling barrier, where its operands would stay live beside the next loads.
+DEVICE void anchor([[maybe_unused]] float& value) {
 #if VLLM_ROCM_AMD
-  constexpr int kScalar = 0x4, kLds = 0x80 | 0x100;
+  asm volatile("" : "+v"(value));
+#endif
+}
+
+// A scheduling barrier for arithmetic alone: LDS reads may still move ahead.
+DEVICE void alu_scheduling_barrier() {
+#if VLLM_ROCM_AMD
+  constexpr int kScalar = 0x4;
+  constexpr int kLds = 0x80 | 0x100;
   __builtin_amdgcn_sched_barrier(kScalar | kLds);
 #endif
 }
 
-// Keeps the compiler from putting off the work behind `value` until its first use.
+// Makes the compiler compute `value` here, and neither sink that work to its first use nor hoist what depends on it.
 template <class V>
-DEVICE V computed_here(V value) {
+DEVICE V materialize(V value) {
 #if VLLM_ROCM_AMD
   asm volatile("" : "+v"(value));
 #elif VLLM_ROCM_NVIDIA

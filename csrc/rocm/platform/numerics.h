@@ -7,7 +7,8 @@
 namespace vllm_rocm {
 
 struct Float2 {
-  float low, high;
+  float low;
+  float high;
 };
 
 DEVICE float widen(float value) { return value; }
@@ -97,23 +98,23 @@ DEVICE float maximum(float a, float b) {
 
 // These three are the hardware's approximations, good to about one fp32 ulp. Subnormals count as zero.
 #if VLLM_ROCM_AMD
-DEVICE float inverse_sqrt(float x) { return __builtin_amdgcn_rsqf(x); }
-DEVICE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
-DEVICE float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
+DEVICE float fast_rsqrt(float x) { return __builtin_amdgcn_rsqf(x); }
+DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 #elif VLLM_ROCM_NVIDIA
 #define VLLM_ROCM_APPROXIMATE(name, instruction)          \
   DEVICE float name(float x) {                            \
     asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(x)); \
     return x;                                             \
   }
-VLLM_ROCM_APPROXIMATE(inverse_sqrt, "rsqrt")
-VLLM_ROCM_APPROXIMATE(reciprocal, "rcp")
-VLLM_ROCM_APPROXIMATE(power_of_two, "ex2")
+VLLM_ROCM_APPROXIMATE(fast_rsqrt, "rsqrt")
+VLLM_ROCM_APPROXIMATE(fast_reciprocal, "rcp")
+VLLM_ROCM_APPROXIMATE(fast_exp2, "ex2")
 #undef VLLM_ROCM_APPROXIMATE
 #else
-DEVICE float inverse_sqrt(float x) { return 1.0f / __builtin_sqrtf(x); }
-DEVICE float reciprocal(float x) { return 1.0f / x; }
-DEVICE float power_of_two(float x) { return __builtin_exp2f(x); }
+DEVICE float fast_rsqrt(float x) { return 1.0f / __builtin_sqrtf(x); }
+DEVICE float fast_reciprocal(float x) { return 1.0f / x; }
+DEVICE float fast_exp2(float x) { return __builtin_exp2f(x); }
 #endif
 
 // sum + a.low * b.low + a.high * b.high, with fp32 products.
@@ -128,8 +129,14 @@ DEVICE float dot2(uint32_t a, uint32_t b, float sum) {
     return __builtin_amdgcn_fdot2_f32_bf16(bit_cast<Pair>(a), bit_cast<Pair>(b), sum, false);
   }
 #endif
-  const Float2 x = widen_pair<T>(a), y = widen_pair<T>(b);
+  const Float2 x = widen_pair<T>(a);
+  const Float2 y = widen_pair<T>(b);
+#if VLLM_ROCM_AMD
+  // Left as products and sums, ROCm's vectorizer pairs the sums and leaves the products outside their FMAs.
+  return fused_multiply_add(x.high, y.high, fused_multiply_add(x.low, y.low, sum));
+#else
   return x.high * y.high + (x.low * y.low + sum);
+#endif
 }
 
 }  // namespace vllm_rocm

@@ -10,7 +10,9 @@ namespace {
 constexpr int kLdsWithoutOptIn = 48 * kKiB;
 
 void check(cudaError_t error, const char* call) {
-  if (error == cudaSuccess) return;
+  if (error == cudaSuccess) {
+    return;
+  }
   static_cast<void>(cudaGetLastError());
   throw std::runtime_error(std::string(call) + " failed: " + cudaGetErrorString(error));
 }
@@ -46,8 +48,8 @@ void set_device(int device) { check(cudaSetDevice(device), "cudaSetDevice"); }
 void launch(const void* entry, const Grid& grid, const Geometry& geometry, void* stream, void** arguments) {
   if (geometry.lds_bytes > kLdsWithoutOptIn) {
     // Always the card's maximum: a smaller value could land between another thread's opt-in and its launch.
-    const int most = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, current_device());
-    check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "cudaFuncSetAttribute");
+    const int limit = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, current_device());
+    check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, limit), "cudaFuncSetAttribute");
   }
   check(cudaLaunchKernel(entry, dim3(grid.x, grid.y, grid.z), dim3(geometry.threads), arguments, geometry.lds_bytes,
                          static_cast<cudaStream_t>(stream)),

@@ -8,7 +8,9 @@ namespace vllm_rocm::vendor {
 namespace {
 
 void check(hipError_t error, const char* call) {
-  if (error == hipSuccess) return;
+  if (error == hipSuccess) {
+    return;
+  }
   const std::string message = std::string(call) + " failed: " + hipGetErrorString(error);
   static_cast<void>(hipGetLastError());  // Or torch would report it again, against its own next launch.
   throw std::runtime_error(message);

@@ -118,28 +118,40 @@ DEVICE bool any_lane(bool condition) {
 #endif
 }
 
-// Combines each aligned run of `lanes` lanes, pairwise, in all of them. `lanes` is a power of two, the same across the
-// wave.
-template <class G, int MostLanes, bool Sums>
+// An all-reduce, pairwise, over each aligned group of `lanes` lanes. `lanes` is a power of two, uniform in the wave.
+template <class G, int MaxLanes, bool Sums>
 DEVICE float reduce_lanes(float value, int lanes) {
   [[maybe_unused]] const auto combine = [](float a, float b) INLINE_LAMBDA { return Sums ? a + b : maximum(a, b); };
 #if VLLM_ROCM_AMD
-  if (lanes >= 2) value = combine(value, amd::dpp<amd::kSwapNeighbours>(value));
-  if (lanes >= 4) value = combine(value, amd::dpp<amd::kSwapPairs>(value));
-  if (lanes >= 8) value = combine(value, amd::dpp<amd::kRowHalfMirror>(value));
-  if (lanes >= 16) value = combine(value, amd::dpp<amd::kRowMirror>(value));
-  if (lanes < 32) return value;
+  if (lanes >= 2) {
+    value = combine(value, amd::dpp<amd::kSwapNeighbours>(value));
+  }
+  if (lanes >= 4) {
+    value = combine(value, amd::dpp<amd::kSwapPairs>(value));
+  }
+  if (lanes >= 8) {
+    value = combine(value, amd::dpp<amd::kRowHalfMirror>(value));
+  }
+  if (lanes >= 16) {
+    value = combine(value, amd::dpp<amd::kRowMirror>(value));
+  }
+  if (lanes < 32) {
+    return value;
+  }
   if constexpr (G::kWave == 32) {
     return combine(value, amd::other_row(value));
   } else {
     value = combine(value, amd::dpp<amd::kBroadcastToNextRow>(value));
-    const float low = amd::read_lane(value, 31), high = amd::read_lane(value, 63);
-    if (lanes == 64) return combine(low, high);
+    const float low = amd::read_lane(value, 31);
+    const float high = amd::read_lane(value, 63);
+    if (lanes == 64) {
+      return combine(low, high);
+    }
     return lane_index<G>() < 32 ? low : high;
   }
 #elif VLLM_ROCM_NVIDIA
   UNROLL
-  for (int distance = 1; distance < MostLanes; distance *= 2) {
+  for (int distance = 1; distance < MaxLanes; distance *= 2) {
     const float other = __shfl_xor_sync(~0u, value, distance);  // A select is cheaper than a branch around this.
     value = distance < lanes ? combine(value, other) : value;
   }
@@ -149,14 +161,14 @@ DEVICE float reduce_lanes(float value, int lanes) {
 #endif
 }
 
-template <class G, int MostLanes = G::kWave>
-DEVICE float sum_over_lanes(float value, int lanes = MostLanes) {
-  return reduce_lanes<G, MostLanes, true>(value, lanes);
+template <class G, int MaxLanes = G::kWave>
+DEVICE float sum_over_lanes(float value, int lanes = MaxLanes) {
+  return reduce_lanes<G, MaxLanes, true>(value, lanes);
 }
 
-template <class G, int MostLanes = G::kWave>
-DEVICE float max_over_lanes(float value, int lanes = MostLanes) {
-  return reduce_lanes<G, MostLanes, false>(value, lanes);
+template <class G, int MaxLanes = G::kWave>
+DEVICE float max_over_lanes(float value, int lanes = MaxLanes) {
+  return reduce_lanes<G, MaxLanes, false>(value, lanes);
 }
 
 }  // namespace vllm_rocm

@@ -1,0 +1,111 @@
+// The attention kernels' arguments, and their launchers. These take checked arguments and never see torch.
+#pragma once
+
+#include "attention/plan.h"
+#include "platform/device.h"
+
+namespace vllm_rocm {
+
+// [tokens, heads, head size]. Every stride here is in bytes.
+struct HeadsView {
+  char* data;
+  int64_t token_stride;
+  int64_t head_stride;
+};
+
+// [blocks, block size, KV heads, head size].
+struct CacheView {
+  char* data;
+  int64_t block_stride;
+  int64_t slot_stride;
+  int64_t head_stride;
+  const float* scale;  // Null unless the cache is fp8 and has one.
+};
+
+// A cache's block and slot strides in vectors of 8 elements, which spares the copy loop two 64-bit multiplications a
+// row.
+struct VectorStrides {
+  uint32_t block;
+  uint32_t slot;
+};
+
+// Divides numbers up to 2^30 by a multiplication.
+struct Divisor {
+  uint32_t value;
+  uint32_t multiplier;
+  uint32_t shift;
+
+  static constexpr Divisor of(int64_t value) {
+    if (value == 0) {
+      return {};
+    }
+    const int shift = 30 + ceil_log2(value);
+    return {static_cast<uint32_t>(value), static_cast<uint32_t>(ceil_div(int64_t{1} << shift, value)),
+            static_cast<uint32_t>(shift)};
+  }
+  constexpr uint32_t divide(uint32_t number) const {
+    return static_cast<uint32_t>(uint64_t{number} * multiplier >> shift);
+  }
+};
+
+struct AttentionArgs {
+  const int* query_starts;
+  const int* lengths;
+  const int* table;
+  int64_t table_stride;
+  // These three are what the tensors can hold. The counts on the device are clamped to them.
+  int sequences;
+  int tokens;
+  int key_capacity;
+  Divisor kv_heads;
+  Divisor group;
+  Divisor block_size;
+  Divisor decode_tiles;
+  Divisor decode_queries;
+  Divisor q_heads;
+  uint32_t cache_blocks;
+  uint32_t decode_rows;
+  int prefill_tiles;
+  int splits;
+  int k_buffers;
+  int head;
+  int head_log2;
+  int merge_lanes_log2;
+  HeadsView q;
+  HeadsView out;
+  CacheView k;
+  CacheView v;
+  VectorStrides k_strides;
+  VectorStrides v_strides;
+  DType dtype;
+  DType cache_dtype;
+  DType sink_dtype;
+  bool causal;
+  int window;
+  // A softcap of 0 is none.
+  float scale;
+  float softcap;
+  const void* sinks;
+  float* partials;  // Each split's output, then its row_max and row_sum. `Partials` has the layout.
+};
+
+struct WriteCacheArgs {
+  HeadsView k;
+  HeadsView v;
+  CacheView k_cache;
+  CacheView v_cache;
+  const void* slots;
+  bool slots_are_64_bit;
+  int64_t cache_slots;
+  uint32_t block_size;
+  uint32_t kv_heads;
+  uint32_t head;
+  DType cache_dtype;
+};
+
+void launch_prefill(const AttentionLaunch& plan, AttentionArgs args, const Queue& queue);
+void launch_decode(const AttentionPlan& plan, AttentionArgs args, const Queue& queue);
+
+void launch_write_cache(const WriteCachePlan& plan, const WriteCacheArgs& args, const Queue& queue);
+
+}  // namespace vllm_rocm

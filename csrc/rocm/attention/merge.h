@@ -1,0 +1,85 @@
+// Joins the splits of the decoded rows. A group of neighbouring lanes divides the splits of eight dimensions of a row
+// between them.
+#pragma once
+
+#include "attention/scheduler.h"
+#include "platform/elements.h"
+#include "platform/wave.h"
+
+namespace vllm_rocm {
+
+struct merge_attention {
+  using Args = AttentionArgs;
+  static constexpr int kMaxThreads = kMergeThreads;
+  static constexpr bool kUsesMatrix = false;
+
+  template <class G>
+  static DEVICE void run(const Args& args, Block block) {
+    const int lanes = 1 << args.merge_lanes_log2;
+    const int lane = thread_index() & (lanes - 1);
+    const uint32_t element =
+        8 * (block.index * (kMergeThreads >> args.merge_lanes_log2) + (thread_index() >> args.merge_lanes_log2));
+    const uint32_t dimension = element & (args.head - 1);
+    const uint32_t unclamped_row = element >> args.head_log2;
+    const uint32_t row = min_of(unclamped_row, args.decode_rows - 1);
+    const uint32_t slot = args.q_heads.divide(row);
+    const int head = row - slot * args.q_heads.value;
+    const int sequence = args.decode_queries.divide(slot);
+    const int query = slot - sequence * args.decode_queries.value;
+    const Queries queries = Queries::of(args, sequence);
+
+    // The partials of a row that is not decode's were never written. They are read all the same, and dropped, so that
+    // these loads need not wait for the one above.
+    const Partials partials = Partials::of(args, row);
+    Float2 statistics[kMergeDepth];
+    Elements<float, 8> sums[kMergeDepth] = {};
+    UNROLL
+    for (int d = 0; d < kMergeDepth; ++d) {
+      const int split = lane + d * lanes;
+      statistics[d] = {kMinusInfinity, 0.0f};
+      if (split >= args.splits) {
+        continue;
+      }
+      statistics[d] = bit_cast<Float2>(load<Words<2>>(partials.statistics + 2 * split));
+      sums[d] = Elements<float, 8>::read(reinterpret_cast<const char*>(partials.sums),
+                                         Partials::sum_index(args, split, dimension));
+    }
+
+    float row_max = kMinusInfinity;
+    float row_sum = 0.0f;
+    float total[8] = {};
+    UNROLL
+    for (int d = 0; d < kMergeDepth; ++d) {
+      row_max = maximum(row_max, statistics[d].low);
+    }
+    row_max = max_over_lanes<G, kMergeMaxLanes>(row_max, lanes);
+    UNROLL
+    for (int d = 0; d < kMergeDepth; ++d) {
+      const float weight = statistics[d].low == kMinusInfinity ? 0.0f : fast_exp2(statistics[d].low - row_max);
+      row_sum += weight * statistics[d].high;
+      UNROLL
+      for (int i = 0; i < 8; ++i) {
+        total[i] += weight * sums[d][i];
+      }
+    }
+    row_sum = sum_over_lanes<G, kMergeMaxLanes>(row_sum, lanes);
+    UNROLL
+    for (int i = 0; i < 8; ++i) {
+      total[i] = sum_over_lanes<G, kMergeMaxLanes>(total[i], lanes);
+    }
+    if (lane > 0 || unclamped_row != row || query >= queries.count || !queries.go_to_decode(args)) {
+      return;
+    }
+
+    const float factor = output_factor(args, head, row_max, row_sum);
+    char* out = args.out.data + (queries.first_token + query) * args.out.token_stride + head * args.out.head_stride;
+    UNROLL
+    for (int i = 0; i < 8; i += 2) {
+      const float a = total[i] * factor;
+      const float b = total[i + 1] * factor;
+      store(out + 2 * (dimension + i), args.dtype == DType::kF16 ? narrow_pair<f16>(a, b) : narrow_pair<bf16>(a, b));
+    }
+  }
+};
+
+}  // namespace vllm_rocm

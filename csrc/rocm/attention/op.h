@@ -1,0 +1,18 @@
+// The attention ops. Each checks its arguments, plans and launches.
+#pragma once
+
+#include "torch/argument.h"
+
+namespace vllm_rocm::ops {
+
+// A `window`, `softcap` or `lds_limit` of 0 is none.
+void paged_flash_attention(const Tensor& out, const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
+                           const Tensor& block_table, const Tensor& cu_seqlens_q, const Tensor& seq_lens,
+                           int64_t max_seqlen_q, int64_t max_seqlen_k, double scale, bool causal, int64_t window,
+                           double softcap, const OptionalTensor& sinks, const OptionalTensor& k_scale,
+                           const OptionalTensor& v_scale, int64_t lds_limit);
+
+void write_kv_cache(const Tensor& k, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache,
+                    const Tensor& slot_mapping, const OptionalTensor& k_scale, const OptionalTensor& v_scale);
+
+}  // namespace vllm_rocm::ops

@@ -1,0 +1,156 @@
+#include "attention/plan.h"
+
+namespace vllm_rocm {
+namespace {
+
+// Up to this many rows, as in speculative decoding, a sequence gains more from split-KV than from a tall tile.
+constexpr int kMaxDecodeRows = 64;
+constexpr int kMaxSplits = kMergeMaxLanes * kMergeDepth;
+
+int threads_of(const AttentionTile& tile, const Arch& arch) { return tile.shape.waves() * arch.wave; }
+
+// Enough workgroups to keep 64 KiB in flight on every CU, all resident at once. A split costs a round trip of partial
+// results, so it gets at least two tiles.
+int splits_for(const Arch& arch, const AttentionTile& tile, int head, int64_t blocks, int64_t keys) {
+  const int blocks_per_cu = std::min(64 * kKiB / (4 * tile.keys * head), arch.lds_bytes / tile.footprint.bytes);
+  const int64_t splits_that_fill = int64_t{arch.compute_units} * blocks_per_cu / blocks;
+  return static_cast<int>(std::clamp<int64_t>(std::min(splits_that_fill, keys / (2 * tile.keys)), 1, kMaxSplits));
+}
+
+std::string_view stored_name(DType dtype, bool fp8_cache) { return fp8_cache ? "fp8" : name_of(dtype); }
+
+PlannedLaunch describe(const AttentionLaunch& launch) {
+  return {launch.geometry, kernel_name(launch.kernel),
+          concat("rows=", launch.tile.shape.rows(), " k_buffers=", launch.tile.k_buffers,
+                 " slices=", launch.geometry.splits)};
+}
+
+}  // namespace
+
+std::vector<AttentionTile> attention_ladder(const Arch& arch, int head, bool decode) {
+  if (const auto reason = head_size_unsupported(head)) {
+    throw std::invalid_argument(*reason);
+  }
+  const AttentionShape shape = attention_shape(arch, head, decode);
+  std::vector<AttentionTile> ladder;
+  for (const int keys : kKeyTiles) {
+    if (!key_tile_runs_on(arch, head, decode, keys)) {
+      continue;
+    }
+    for (int buffers = shape.double_buffers ? 2 : 1; buffers > 0; --buffers) {
+      ladder.push_back({shape, keys, buffers, attention_footprint(arch, shape, head, keys, buffers)});
+    }
+  }
+  return ladder;
+}
+
+AttentionTile fit_attention(const Arch& arch, int head, bool decode, int64_t lds_limit) {
+  const std::vector<AttentionTile> ladder = attention_ladder(arch, head, decode);
+  for (const AttentionTile& tile : ladder) {
+    if (tile.footprint.bytes <= lds_limit) {
+      return tile;
+    }
+  }
+  std::string steps;
+  for (const AttentionTile& tile : ladder) {
+    steps += concat("; ", tile.keys, " keys with ", tile.k_buffers == 2 ? "two K buffers" : "one K buffer", " need ",
+                    tile.footprint.bytes);
+  }
+  throw std::invalid_argument(concat("attention at head size ", head, " on ", arch.id, " needs at least ",
+                                     ladder.back().footprint.bytes, " bytes of LDS, and the cap is ", lds_limit,
+                                     steps));
+}
+
+AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_t lds_limit) {
+  const int head = static_cast<int>(p.cache.head);
+  const int group = static_cast<int>(p.q_heads / p.cache.kv_heads);
+  const int64_t max_queries = std::min(p.max_queries, p.tokens);
+  const AttentionTile decode_tile = fit_attention(arch, head, true, arch.lds_bytes);
+  const auto launch_of = [&](bool decode, const AttentionTile& tile, int64_t blocks, int splits) {
+    return AttentionLaunch{{decode, p.dtype, is_fp8(p.cache.dtype), head, tile.keys},
+                           tile,
+                           {blocks, splits, threads_of(tile, arch), tile.footprint.bytes}};
+  };
+
+  // Tokens beyond the bound are padding, or else the bound is wrong. Launching prefill too is right either way.
+  const bool within_bound = p.tokens <= p.sequences * max_queries;
+  const bool only_decode = within_bound && (max_queries == 1 || max_queries * group <= kMaxDecodeRows);
+  const bool only_prefill = !only_decode && p.tokens == p.sequences * max_queries;
+
+  AttentionPlan plan{};
+  // The capacity leaves room for the kernels to look a few tiles past the end.
+  const int64_t table_keys = std::min(p.table_blocks, kMaxExtent) * p.cache.block_size;
+  plan.key_capacity = p.cache.blocks ? static_cast<int>(std::min(table_keys, kMaxExtent / 2)) : 0;
+  plan.window = static_cast<int>(p.window ? std::min(p.window, kMaxExtent) : kMaxExtent);
+  if (!only_decode) {
+    const AttentionTile tile = fit_attention(arch, head, false, lds_limit);
+    // Each sequence wastes at most one tile, however the tokens are spread.
+    const int64_t tiles = p.tokens * group / tile.shape.rows() + p.sequences;
+    plan.prefill = launch_of(false, tile, tiles * p.cache.kv_heads, 1);
+  }
+  if (only_prefill) {
+    return plan;
+  }
+
+  plan.decode_queries = only_decode ? static_cast<int>(max_queries) : std::max(1, decode_tile.shape.rows() / group);
+  plan.decode_tiles = static_cast<int>(ceil_div(int64_t{plan.decode_queries} * group, decode_tile.shape.rows()));
+  const int64_t blocks = p.sequences * plan.decode_tiles * p.cache.kv_heads;
+  const int64_t visible_keys = std::min<int64_t>({p.max_keys, plan.key_capacity, plan.window});
+  const int splits = splits_for(arch, decode_tile, head, blocks, visible_keys);
+  plan.decode = launch_of(true, decode_tile, blocks, splits);
+  if (splits > 1) {
+    const int64_t rows = p.sequences * plan.decode_queries * p.q_heads;
+    plan.merge_lanes_log2 = ceil_log2(ceil_div(splits, kMergeDepth));
+    plan.merge = {ceil_div(rows * head / 8, kMergeThreads >> plan.merge_lanes_log2), 1, kMergeThreads, 0};
+    plan.partial_floats = rows * partial_slots(splits, plan.merge_lanes_log2) * (head + 2);
+  }
+  return plan;
+}
+
+std::vector<PlannedLaunch> describe(const AttentionPlan& plan) {
+  std::vector<PlannedLaunch> launches;
+  if (plan.prefill) {
+    launches.push_back(describe(*plan.prefill));
+  }
+  if (plan.decode) {
+    launches.push_back(describe(*plan.decode));
+  }
+  if (plan.merge) {
+    launches.push_back({*plan.merge, "merge_attention"});
+  }
+  return launches;
+}
+
+WriteCachePlan plan_write_cache(const WriteCacheProblem& p) {
+  const bool vectorized = p.aligned && p.cache.head % 8 == 0 && p.cache.alignment >= 8 * size_of(p.cache.dtype);
+  return {{p.dtype, is_fp8(p.cache.dtype), vectorized ? 8 : 1}, {p.tokens, 1, kWriteCacheThreads, 0}};
+}
+
+PlannedLaunch describe(const WriteCachePlan& plan) {
+  const WriteCacheKernel& k = plan.kernel;
+  return {plan.geometry, template_name("write_cache", k.dtype, stored_name(k.dtype, k.fp8_cache), k.elements)};
+}
+
+std::string kernel_name(const AttentionKernel& k) {
+  return template_name(k.decode ? "decode_attention" : "prefill_attention", k.dtype, stored_name(k.dtype, k.fp8_cache),
+                       k.head, k.keys);
+}
+
+std::vector<KernelDemand> attention_demands(const Arch& arch) {
+  std::vector<KernelDemand> demands{{"merge_attention", kMergeThreads, 0}};
+  for (const WriteCacheKernel& kernel : kWriteCacheKernels) {
+    demands.push_back(describe(WriteCachePlan{kernel, {1, 1, kWriteCacheThreads, 0}}).demand());
+  }
+  for (const AttentionKernel& kernel : kAttentionKernels) {
+    // The first step with this kernel's keys that fits asks the most of it.
+    for (const AttentionTile& tile : attention_ladder(arch, kernel.head, kernel.decode)) {
+      if (tile.keys == kernel.keys && tile.footprint.bytes <= arch.lds_bytes) {
+        demands.push_back({kernel_name(kernel), threads_of(tile, arch), tile.footprint.bytes});
+        break;
+      }
+    }
+  }
+  return demands;
+}
+
+}  // namespace vllm_rocm

@@ -1,0 +1,141 @@
+// Gives an attention workgroup its rows and keys, and says where a row's result goes.
+#pragma once
+
+#include "attention/launch.h"
+#include "platform/memory.h"
+#include "platform/numerics.h"
+
+namespace vllm_rocm {
+
+inline constexpr float kLog2E = 1.4426950408889634f;
+inline constexpr float kMinusInfinity = -__builtin_huge_valf();
+
+// The counts come from device memory that the host never checked, so each is clamped to what the tensors hold.
+struct Queries {
+  int first_token;
+  int count;
+
+  DEVICE bool go_to_decode(const AttentionArgs& args) const {
+    return count <= static_cast<int>(args.decode_queries.value);
+  }
+
+  static DEVICE int start(const AttentionArgs& args, int sequence) {
+    return min_of(max_of(args.query_starts[sequence], 0), args.tokens);
+  }
+  static DEVICE Queries of(const AttentionArgs& args, int sequence) {
+    const int first = start(args, sequence);
+    return {first, max_of(start(args, sequence + 1) - first, 0)};
+  }
+};
+
+struct KeyRange {
+  int begin;
+  int end;
+};
+
+template <int BlockRows, int Keys, bool Decode>
+struct AttentionWork {
+  // Row i is head i % group of query i / group.
+  int sequence;
+  int kv_head;
+  int first_row;
+  int rows;
+  Queries queries;
+  int length;
+  KeyRange keys;      // That this workgroup reads.
+  KeyRange unmasked;  // A tile within it needs no mask.
+
+  // False when there is nothing to do.
+  DEVICE bool locate(const AttentionArgs& args, Block block) {
+    const int tile = args.kv_heads.divide(block.index);
+    const int group = args.group.value;
+    kv_head = block.index - tile * args.kv_heads.value;
+    if constexpr (Decode) {
+      sequence = args.decode_tiles.divide(tile);
+      first_row = (tile - sequence * args.decode_tiles.value) * BlockRows;
+    } else {
+      // Late queries see the most keys, so their tiles go first. A sequence's tiles start at tile_start(sequence).
+      const int target = args.prefill_tiles - 1 - tile;
+      const auto tile_start = [&](int s) INLINE_LAMBDA { return Queries::start(args, s) * group / BlockRows + s; };
+      sequence = 0;
+      for (int end = args.sequences; end - sequence > 1;) {
+        const int middle = (sequence + end) / 2;
+        if (tile_start(middle) <= target) {
+          sequence = middle;
+        } else {
+          end = middle;
+        }
+      }
+      first_row = (target - tile_start(sequence)) * BlockRows;
+    }
+    queries = Queries::of(args, sequence);
+    length = min_of(max_of(args.lengths[sequence], 0), args.key_capacity);
+    rows = queries.count * group;
+    if (first_row < 0 || first_row >= rows || queries.go_to_decode(args) != Decode) {
+      return false;
+    }
+
+    const KeyRange first = visible_keys(args, first_row);
+    const KeyRange last = visible_keys(args, first_row + BlockRows - 1);
+    keys = {first.begin, last.end};
+    unmasked = {last.begin, first.end};
+    if constexpr (Decode) {
+      const unsigned tiles = (max_of(keys.end - keys.begin, 0) + Keys - 1) / Keys;
+      const int begin = keys.begin;
+      keys.begin = begin + tiles * block.split / args.splits * Keys;
+      keys.end = min_of<int>(keys.end, begin + tiles * (block.split + 1) / args.splits * Keys);
+    }
+    return true;
+  }
+
+  // A row past the last one repeats it, and is not stored.
+  DEVICE int query_of(const AttentionArgs& args, int row) const { return args.group.divide(min_of(row, rows - 1)); }
+  DEVICE int head_of(const AttentionArgs& args, int row) const {
+    return (kv_head - query_of(args, row)) * static_cast<int>(args.group.value) + min_of(row, rows - 1);
+  }
+  DEVICE char* row_in(const AttentionArgs& args, const HeadsView& heads, int row) const {
+    return heads.data + (queries.first_token + query_of(args, row)) * heads.token_stride +
+           head_of(args, row) * heads.head_stride;
+  }
+
+  DEVICE KeyRange visible_keys(const AttentionArgs& args, int row) const {
+    const int after = max_of(length - queries.count + query_of(args, row) + 1, 0);
+    return {max_of(after - args.window, 0), args.causal ? after : length};
+  }
+};
+
+// Where the splits of one decoded row are kept for the merge.
+struct Partials {
+  float* sums;
+  float* statistics;
+
+  // Rows are numbered by sequence, then query, then head.
+  static DEVICE Partials of(const AttentionArgs& args, uint32_t row) {
+    const int slots = partial_slots(args.splits, args.merge_lanes_log2);
+    const int64_t at = int64_t{row} * slots;
+    const int64_t all = int64_t{args.decode_rows} * slots;
+    return {args.partials + at * args.head, args.partials + all * args.head + 2 * at};
+  }
+
+  // The splits that a group of merging lanes reads at once are interleaved by eights, so that it reads adjacent bytes.
+  static DEVICE uint32_t sum_index(const AttentionArgs& args, uint32_t split, uint32_t dimension) {
+    const uint32_t lane = split & ((1 << args.merge_lanes_log2) - 1);
+    return (split - lane) * args.head + ((dimension & ~7u) << args.merge_lanes_log2) + 8 * lane + dimension % 8;
+  }
+};
+
+// The factor that turns a row's sums into its output. `row_max` and the sink are in base 2.
+DEVICE float output_factor(const AttentionArgs& args, int head, float row_max, float row_sum) {
+  if (row_sum == 0.0f) {
+    return 0.0f;
+  }
+  if (args.sinks) {
+    const float sink = args.sink_dtype == DType::kF32
+                           ? static_cast<const float*>(args.sinks)[head]
+                           : widen_half(static_cast<const uint16_t*>(args.sinks)[head], args.sink_dtype);
+    row_sum += fast_exp2(sink * kLog2E - row_max);
+  }
+  return (args.v.scale ? *args.v.scale : 1.0f) / row_sum;
+}
+
+}  // namespace vllm_rocm

@@ -1,0 +1,70 @@
+#include "attention/support.h"
+
+namespace vllm_rocm {
+namespace {
+
+// Far above the scores, the kernel's tanh would lose them to cancellation.
+constexpr double kMaxSoftcap = 1000.0;
+
+// The kernels hold a stride in 32 bits, in units of 8 elements.
+constexpr int64_t kMaxCacheStride = (int64_t{1} << 35) - 1;
+
+// Both ops take the same caches. `name` is the argument whose dtype they must match.
+UnsupportedReason cache_unsupported(std::string_view name, DType dtype, const CacheLayout& cache) {
+  if (auto reason = dtype_reason(name, dtype, {DType::kF16, DType::kBf16})) {
+    return reason;
+  }
+  if (auto reason = dtype_reason("k_cache", cache.dtype, {dtype, DType::kE4m3fn, DType::kE4m3fnuz})) {
+    return reason;
+  }
+  if (std::max(cache.blocks, cache.block_size) > kMaxExtent) {
+    return concat("the caches have ", cache.blocks, " blocks of ", cache.block_size, "; expected up to 2^30 of each");
+  }
+  return alignment_reason("a cache", cache.alignment, 1);
+}
+
+}  // namespace
+
+UnsupportedReason head_size_unsupported(int64_t head) {
+  if (contains(kHeadSizes, head)) {
+    return std::nullopt;
+  }
+  return concat("the head size is ", head, "; expected 64, 128 or 256");
+}
+
+UnsupportedReason attention_unsupported(const AttentionProblem& p) {
+  if (auto reason = cache_unsupported("q", p.dtype, p.cache)) {
+    return reason;
+  }
+  if (auto reason = head_size_unsupported(p.cache.head)) {
+    return reason;
+  }
+  if (auto reason = alignment_reason("a cache", p.cache.alignment, 8 * size_of(p.cache.dtype))) {
+    return reason;
+  }
+  if (p.cache.max_stride > kMaxCacheStride) {
+    return concat("a cache has a stride of ", p.cache.max_stride, "; expected strides below 2^35");
+  }
+  // Decode may round each sequence up to 64 queries.
+  if (std::max(p.tokens, p.sequences * 64) > kMaxExtent / 2 / p.q_heads) {
+    return concat("q has ", p.tokens, " tokens of ", p.q_heads, " heads in ", p.sequences,
+                  " sequences; expected up to 2^29 rows");
+  }
+  if (!(p.softcap >= 0.0 && p.softcap <= kMaxSoftcap)) {
+    return concat("softcap is ", p.softcap, "; expected up to ", kMaxSoftcap, ", or 0 for none");
+  }
+  return std::nullopt;
+}
+
+UnsupportedReason write_cache_unsupported(const WriteCacheProblem& p) {
+  if (auto reason = cache_unsupported("k", p.dtype, p.cache)) {
+    return reason;
+  }
+  if (p.cache.kv_heads * p.cache.head > kMaxExtent || p.tokens > kMaxBlocks) {
+    return concat("k has ", p.tokens, " tokens of ", p.cache.kv_heads * p.cache.head,
+                  " elements; expected up to 2^31 of up to 2^30");
+  }
+  return std::nullopt;
+}
+
+}  // namespace vllm_rocm

@@ -1,0 +1,43 @@
+// The limits of the attention kernels. The ops enforce these limits, and Python asks them when it routes a call.
+#pragma once
+
+#include "attention/kernel_list.h"
+
+namespace vllm_rocm {
+
+// A pair of [blocks, block size, KV heads, head size] caches.
+struct CacheLayout {
+  DType dtype;
+  int64_t blocks;
+  int64_t block_size;
+  int64_t kv_heads;
+  int64_t head;
+  int alignment;       // Of the rows, in bytes. Zero if a row's elements are not adjacent.
+  int64_t max_stride;  // Between blocks or slots, in elements.
+};
+
+struct AttentionProblem {
+  DType dtype;  // Of Q and the output.
+  CacheLayout cache;
+  int64_t q_heads;  // A positive multiple of the KV heads.
+  int64_t sequences;
+  int64_t tokens;
+  int64_t max_queries;  // This and the next are upper bounds for one sequence.
+  int64_t max_keys;
+  int64_t table_blocks;  // In one row of the block table.
+  int64_t window = 0;    // Zero for none, as is the next.
+  double softcap = 0.0;
+};
+
+struct WriteCacheProblem {
+  DType dtype;  // Of K and V.
+  CacheLayout cache;
+  int64_t tokens;
+  bool aligned;  // The rows of K and V start on 16-byte boundaries.
+};
+
+UnsupportedReason head_size_unsupported(int64_t head);
+UnsupportedReason attention_unsupported(const AttentionProblem& problem);
+UnsupportedReason write_cache_unsupported(const WriteCacheProblem& problem);
+
+}  // namespace vllm_rocm

@@ -1,0 +1,47 @@
+// Weights in the dtype of X. This is the simplest weight format, and shows what the main loops ask of every one.
+#pragma once
+
+#include "gemm/launch.h"
+#include "platform/memory.h"
+
+namespace vllm_rocm {
+
+template <class T>
+struct DenseFormat {
+  using Activation = T;
+  static constexpr WeightFormat kTraits = kDense;
+  static constexpr int kLoadWords = 4;       // 32-bit words in one load of W.
+  static constexpr int kVectorsPerLoad = 1;  // The 16-byte vectors of T that a load decodes to.
+  static constexpr int kWeightsPerWord = 4 / sizeof(T);
+
+  // What a load needs besides its words, as it comes from memory. The pipeline holds it until the load is consumed.
+  struct Group {};
+
+  // Turns the loads of one group into operands. A format with groups has more members; int4.h shows them.
+  struct Decoder {
+    DEVICE Bytes16 vector(const Bytes16& words, int) const { return words; }
+  };
+
+  // One row of W.
+  class Row {
+   public:
+    Row() = default;
+    DEVICE Row(const MatrixView& w, const GroupTables&, uint32_t row, bool pin, bool)
+        : data_(pin_address(w.data + row * w.stride, pin)) {}
+
+    // The load at byte `offset + immediate`. `immediate` is a constant, which goes into the instruction.
+    template <bool WholeLines>
+    DEVICE Bytes16 words(size_t offset, int immediate) const {
+      return load_streaming<WholeLines>(data_ + offset + immediate);
+    }
+
+    // The group that holds this word of the row.
+    DEVICE Group group(const GroupTables&, uint32_t) const { return {}; }
+    DEVICE Decoder decoder(const GroupTables&, Group) const { return {}; }
+
+   private:
+    const char* data_;
+  };
+};
+
+}  // namespace vllm_rocm

@@ -1,0 +1,140 @@
+// Every GEMM kernel that is compiled.
+#pragma once
+
+#include "platform/kernel_list.h"
+
+namespace vllm_rocm {
+
+// What the host knows of a weight format. Its device code is a type in formats/.
+struct WeightFormat {
+  std::string_view prefix;  // Of its kernels' names.
+  int weight_bits;          // Zero when W has the dtype of X.
+  bool has_groups;          // Each group of a row has a scale of its own.
+
+  constexpr bool operator==(const WeightFormat&) const = default;
+};
+
+inline constexpr WeightFormat kDense{"", 0, false};
+inline constexpr WeightFormat kInt4{"int4_", 4, true};
+
+// dot_loop.h has the first, and matrix_loop.h the other three.
+enum class MainLoop { kDot, kMatrix, kColumns, kExchange };
+
+struct GemmTile {
+  WeightFormat format;
+  MainLoop loop;
+  int tokens;
+  int rows;
+  int depth;               // Steps of k whose loads are in flight. pipeline_depth() adapts it to the arch.
+  int words = 4;           // 32-bit words in one load of W.
+  int max_threads = 0;     // The launch bound, and the largest block that is planned.
+  bool takes_fp8 = false;  // Besides fp16 and bf16.
+
+  constexpr bool is_dot() const { return loop == MainLoop::kDot; }
+  constexpr bool takes(DType dtype) const { return is_half(dtype) || (takes_fp8 && is_fp8(dtype)); }
+
+  // Two tiles are the same if their kernels have the same name.
+  constexpr bool operator==(const GemmTile& other) const {
+    return format == other.format && loop == other.loop && tokens == other.tokens && rows == other.rows &&
+           depth == other.depth && words == other.words;
+  }
+};
+
+// Tuning tables store these kernels' names, so a released row must stay.
+// clang-format off
+inline constexpr GemmTile kGemmTiles[] = {
+    // format, loop, tokens, rows, depth, words, max_threads, takes_fp8
+    {kDense, MainLoop::kDot, 1, 1, 4, 4, 512},
+    {kDense, MainLoop::kDot, 1, 2, 2, 4, 512, true},
+    {kDense, MainLoop::kDot, 2, 2, 2, 4, 512, true},
+    {kDense, MainLoop::kDot, 4, 4, 1, 4, 256, true},
+    {kDense, MainLoop::kDot, 8, 4, 1, 4, 256},
+    {kDense, MainLoop::kMatrix, 8, 16, 2, 4, 512},
+    {kDense, MainLoop::kMatrix, 8, 16, 4, 4, 512},
+    {kDense, MainLoop::kMatrix, 16, 16, 2, 4, 512},
+    {kDense, MainLoop::kMatrix, 16, 16, 4, 4, 512},
+    {kDense, MainLoop::kMatrix, 32, 16, 2, 4, 512},
+    {kDense, MainLoop::kMatrix, 32, 32, 2, 4, 512},
+    {kInt4, MainLoop::kDot, 1, 2, 1, 4, 512},
+    {kInt4, MainLoop::kDot, 1, 4, 1, 4, 512},
+    {kInt4, MainLoop::kDot, 2, 4, 1, 4, 256},
+    {kInt4, MainLoop::kDot, 4, 4, 1, 4, 256},
+    {kInt4, MainLoop::kDot, 1, 4, 1, 2, 256},
+    {kInt4, MainLoop::kDot, 4, 4, 1, 2, 256},
+    {kInt4, MainLoop::kDot, 4, 4, 1, 1, 256},
+    {kInt4, MainLoop::kMatrix, 8, 16, 1, 4, 512},
+    {kInt4, MainLoop::kMatrix, 8, 32, 1, 4, 512},
+    {kInt4, MainLoop::kMatrix, 16, 16, 1, 4, 512},
+    {kInt4, MainLoop::kMatrix, 16, 32, 1, 4, 512},
+    {kInt4, MainLoop::kMatrix, 32, 32, 1, 4, 256},
+    {kInt4, MainLoop::kMatrix, 32, 64, 1, 4, 256},
+    {kInt4, MainLoop::kMatrix, 8, 32, 1, 2, 512},
+    {kInt4, MainLoop::kMatrix, 16, 32, 1, 2, 512},
+    {kInt4, MainLoop::kMatrix, 32, 32, 1, 2, 256},
+    {kInt4, MainLoop::kMatrix, 8, 32, 2, 1, 512},
+    {kInt4, MainLoop::kMatrix, 16, 32, 2, 1, 512},
+    {kInt4, MainLoop::kMatrix, 32, 32, 2, 1, 256},
+    {kInt4, MainLoop::kColumns, 2, 16, 1, 4, 512},
+    {kInt4, MainLoop::kColumns, 2, 32, 1, 4, 512},
+    {kInt4, MainLoop::kColumns, 4, 16, 1, 4, 512},
+    {kInt4, MainLoop::kColumns, 4, 32, 1, 4, 512},
+    {kInt4, MainLoop::kExchange, 8, 16, 1, 4, 512},
+    {kInt4, MainLoop::kExchange, 8, 32, 1, 4, 512},
+    {kInt4, MainLoop::kExchange, 16, 16, 1, 4, 512},
+    {kInt4, MainLoop::kExchange, 16, 32, 1, 4, 512},
+    {kInt4, MainLoop::kExchange, 32, 32, 1, 4, 256},
+};
+// clang-format on
+
+inline constexpr DType kGemmDtypes[] = {DType::kF16, DType::kBf16, DType::kE4m3fn, DType::kE4m3fnuz};
+
+// The row that equals `tile`, with the fields that the name leaves out.
+constexpr GemmTile listed(const GemmTile& tile) { return kGemmTiles[index_of(kGemmTiles, tile)]; }
+
+constexpr bool tile_runs_on(const GemmTile& tile, const Simd& simd) {
+  if (tile.is_dot()) {
+    return true;
+  }
+  if (!simd.has_matrix()) {
+    return false;
+  }
+  // The fewer the lane groups, the more registers an operand takes. The largest tile would then spill.
+  if (tile.tokens * tile.rows > 1024 && simd.registers * simd.k_groups < 1024) {
+    return false;
+  }
+  if (tile.loop == MainLoop::kColumns) {
+    return simd.k_groups > 1;
+  }
+  if (tile.loop == MainLoop::kExchange) {
+    return simd.k_groups == tile.words;
+  }
+  return tile.words * simd.k_groups >= 4;  // One load in each lane must make up at least one operand.
+}
+
+// The depth at which a tile keeps enough loads in flight on this arch, and no more than its registers can hold.
+constexpr int pipeline_depth(const GemmTile& tile, const Simd& simd) {
+  if (tile.is_dot()) {
+    return tile.depth;
+  }
+  // With a single lane group, a lane holds twice as much of a dense operand as the list assumes.
+  if (!tile.format.has_groups) {
+    return simd.k_groups == 1 ? tile.depth / 2 : tile.depth;
+  }
+  // A lane makes one load a step for each row that it holds. Only a narrow X leaves registers for more than two.
+  const int loads_per_step = tile.rows / 16 * simd.rows_per_lane;
+  const int wanted_loads = tile.tokens <= 8 ? simd.loads_in_flight : 2;
+  return tile.depth * std::max(1, wanted_loads / loads_per_step);
+}
+
+// Floats between two tokens of a wave's sums in LDS. The padding spreads a matrix tile's stores over the banks.
+constexpr int partial_pitch(int rows) { return rows < 16 ? rows : rows + 4; }
+
+// LLGemm1_kernel has an instance for each of these rows a workgroup.
+inline constexpr int kLlmm1Rows[] = {2, 4, 8, 16};
+inline constexpr int kLlmm1MaxThreads = 1024;
+inline constexpr int kLlmm1LanesPerRow = 16;  // In its second stage.
+
+inline constexpr int kReduceSplitKThreads = 256;
+inline constexpr int kDequantizeThreads = 128;
+
+}  // namespace vllm_rocm

@@ -1,0 +1,71 @@
+// The GEMM kernels' arguments, and their launchers. These take checked arguments and never see torch.
+#pragma once
+
+#include "gemm/plan.h"
+#include "platform/device.h"
+
+namespace vllm_rocm {
+
+// A row-major matrix.
+struct MatrixView {
+  const char* data;
+  int64_t stride;  // In bytes.
+};
+
+// Y[t, j] gets bias[t % rows, j % cols].
+struct Bias {
+  const uint16_t* data = nullptr;
+  int rows = 1;
+  int cols = 1;
+  int64_t row_stride = 0;
+  int64_t col_stride = 0;
+};
+
+struct EpilogueArgs {
+  uint16_t* y;
+  int64_t y_stride;
+  DType dtype;  // Of Y and the bias.
+  int n;
+  int m;
+  float* partials = nullptr;  // [splits, n, m] under split-K.
+  const float* scale_a = nullptr;
+  const float* scale_b = nullptr;
+  Bias bias;
+};
+
+// The scales and zero points of a format with groups.
+struct GroupTables {
+  MatrixView scales;  // [m, groups]
+  MatrixView zeros;   // [m / 8, groups] words.
+  int words_log2;     // Of W in one group. 31 when a group is a whole row.
+  DType scale_dtype;
+  bool has_zeros;
+};
+
+struct GemmArgs {
+  MatrixView x;
+  MatrixView w;
+  int k;
+  GemmChoice choice;
+  int token_tiles_log2;
+  EpilogueArgs out;
+  GroupTables groups;
+};
+
+struct DequantizeArgs {
+  MatrixView w;
+  GroupTables groups;
+  int words;  // In a row of W.
+  uint32_t blocks_per_row;
+  char* out;
+};
+
+// Each format has a launcher in a file of its own, so that the formats compile in parallel.
+void launch_dense_gemm(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue);
+void launch_int4_gemm(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue);
+
+void launch_reduce_split_k(const GemmPlan& plan, const EpilogueArgs& out, const Queue& queue);
+void launch_int4_dequantize(const Geometry& geometry, DType dtype, const DequantizeArgs& args, const Queue& queue);
+void launch_llmm1(const Llmm1Plan& plan, const GemmArgs& args, const Queue& queue);
+
+}  // namespace vllm_rocm

@@ -1,0 +1,270 @@
+#include "gemm/op.h"
+
+#include "gemm/launch.h"
+#include "torch/queue.h"
+
+namespace vllm_rocm::ops {
+namespace {
+
+GemmOpId checked_op(int64_t op, const WeightFormat& format) {
+  const bool is_listed = op >= 0 && op < std::ssize(kGemmOps) && kGemmOps[op].format == format;
+  if (!is_listed || op == kWvSplitKQ || op == kInt4Dequantize) {
+    refuse("gemm", "op is ", op, "; expected the number of an op for this weight format");
+  }
+  return static_cast<GemmOpId>(op);
+}
+
+void require_supported(const Queue& queue, const GemmProblem& problem) {
+  if (const auto reason = gemm_unsupported(queue.arch, problem)) {
+    throw std::runtime_error(*reason);
+  }
+}
+
+// X as n rows. It is a matrix with any row stride, or a tensor of another rank whose rows are evenly spaced.
+struct Tokens {
+  int64_t n;
+  MatrixView rows;
+};
+
+Tokens checked_tokens(const Argument& x) {
+  if (x.rank() == 0) {
+    x.require_rank(2, 2);
+  }
+  int64_t n = 1;
+  int64_t stride = 0;
+  for (int dim = x.rank() - 2; dim >= 0; --dim) {
+    if (x.size(dim) == 1) {
+      continue;
+    }
+    if (n == 1) {
+      stride = x.stride_bytes(dim);
+    }
+    if (x.numel() && x.stride_bytes(dim) != n * stride) {
+      x.reject("has unevenly spaced rows; expected one row stride");
+    }
+    n *= x.size(dim);
+  }
+  return {n, {x.data(), stride}};
+}
+
+// `like` has the bias's device and dtype. Where the bias wraps, an empty one is no bias.
+Bias checked_bias(const OptionalTensor& tensor, const Argument& like, const GemmProblem& p) {
+  if (!tensor) {
+    return {};
+  }
+  const GemmOp& op = p.op();
+  if (!op.bias_name) {
+    refuse(op.name, "got a bias; expected none");
+  }
+  const Argument bias(op.name, op.bias_name, *tensor);
+  if (bias.numel() == 0 && (op.bias_wraps || p.m == 0)) {
+    return {};
+  }
+  bias.require_device_of(like);
+  bias.require_dtype_of(like);
+  bias.require_rank(1, 2);
+  const int64_t rows = bias.rank() == 2 ? bias.size(0) : 1;
+  const int64_t cols = bias.size(-1);
+  if (!op.bias_wraps && (rows != 1 || cols != p.m)) {
+    bias.reject("has shape ", bias.shape(), "; expected m = ", p.m, " elements");
+  }
+  if (p.m % cols || p.n % rows) {
+    bias.reject("has shape ", bias.shape(), "; expected [Bx] or [By, Bx], where Bx divides m = ", p.m,
+                " and By divides n = ", p.n);
+  }
+  const int64_t row_stride = bias.rank() == 2 ? bias.stride(0) : 0;
+  return {bias.data<uint16_t>(), static_cast<int>(rows), static_cast<int>(cols), row_stride, bias.stride(-1)};
+}
+
+// A problem whose arguments have passed their checks.
+struct CheckedGemm {
+  Queue queue;
+  GemmProblem problem;
+  GemmArgs args{};
+};
+
+// For W in the dtype of X.
+CheckedGemm checked_dense(GemmOpId op, const Argument& x, const Argument& w) {
+  w.require_device_of(x);
+  const Queue queue = queue_for(x);
+  const Tokens tokens = checked_tokens(x);
+  w.require_rank(2, 2);
+  if (x.size(-1) != w.size(1)) {
+    x.reject("has shape ", x.shape(), "; expected k = ", w.size(1), " columns, as ", w.name(), " has");
+  }
+  w.require_adjacent_elements();
+  CheckedGemm gemm{queue, {op, x.dtype(), tokens.n, w.size(0), w.size(1), w.row_alignment()}};
+  require_supported(queue, gemm.problem);
+  w.require_dtype_of(x);
+  x.require_row_alignment(16);
+  gemm.args.x = tokens.rows;
+  gemm.args.w = {w.data(), w.stride_bytes(0)};
+  return gemm;
+}
+
+MatrixView checked_table(const Argument& table, const Argument& x, int64_t rows, int64_t groups) {
+  table.require_device_of(x);
+  table.require_shape({rows, groups});
+  table.require_adjacent_elements();
+  return {table.data(), table.stride_bytes(0)};
+}
+
+CheckedGemm checked_int4(GemmOpId op, const Argument& x, const Argument& w, const Argument& scales,
+                         const OptionalArgument& zeros, int64_t group_size) {
+  w.require_device_of(x);
+  const Queue queue = queue_for(x);
+  const Tokens tokens = checked_tokens(x);
+  w.require_rank(2, 2);
+  w.require_dtype({DType::kInt8, DType::kUint8, DType::kInt32});
+  const int64_t m = w.size(0);
+  const int64_t k = x.size(-1);
+  const int64_t row_bytes = w.size(1) * w.element_bytes();
+  // vLLM's callers match this text, and the one about zero points.
+  if (2 * row_bytes != k) {
+    w.reject("must contain M*K/2 bytes: K is ", k, ", and its rows have ", row_bytes, " bytes");
+  }
+  w.require_adjacent_elements();
+  CheckedGemm gemm{queue, {op, x.dtype(), tokens.n, m, k, w.row_alignment(), group_size, scales.dtype()}};
+  require_supported(queue, gemm.problem);
+  x.require_row_alignment(16);
+
+  gemm.args.x = tokens.rows;
+  gemm.args.w = {w.data(), w.stride_bytes(0)};
+  GroupTables& tables = gemm.args.groups;
+  tables.scales = checked_table(scales, x, m, k / group_size);
+  tables.zeros = {w.data(), 0};
+  tables.words_log2 = group_size == k ? 31 : floor_log2(group_size / 8);
+  tables.scale_dtype = scales.dtype();
+  tables.has_zeros = zeros.has_value();
+  if (zeros) {
+    if (zeros->dtype() != DType::kInt32 && zeros->dtype() != DType::kUint32) {
+      refuse(x.op(), "Zero points must be int32 or uint32; ", zeros->name(), " has dtype ",
+             torch_name_of(zeros->dtype()));
+    }
+    tables.zeros = checked_table(*zeros, x, ceil_div(m, 8), k / group_size);
+  }
+  return gemm;
+}
+
+// Plans, allocates the partial sums if there are any, and launches. `out` must be set.
+void launch_planned(CheckedGemm& gemm, const Argument& x, int64_t choice) {
+  auto& [queue, problem, args] = gemm;
+  if (problem.n == 0 || problem.m == 0) {
+    return;
+  }
+  args.k = static_cast<int>(problem.k);
+  args.out.n = static_cast<int>(problem.n);
+  args.out.m = static_cast<int>(problem.m);
+  if (problem.op_id == kLlmm1) {
+    launch_llmm1(plan_llmm1(queue.arch, problem.m, problem.k, choice), args, queue);
+    return;
+  }
+  const auto plan =
+      choice < 0 ? plan_gemm(queue.arch, problem) : plan_gemm(queue.arch, problem, GemmChoice::from_code(choice));
+  if (!plan) {
+    refuse(x.op(), "plan ", choice, " does not fit this call on ", queue.arch.id);
+  }
+  args.choice = plan->choice;
+  args.token_tiles_log2 = plan->token_tiles_log2;
+  OptionalTensor partials;
+  if (plan->partial_floats) {
+    partials = x.new_floats(plan->partial_floats);
+    args.out.partials = static_cast<float*>(partials->mutable_data_ptr());
+  }
+  const auto launch_gemm = problem.op().format == kInt4 ? launch_int4_gemm : launch_dense_gemm;
+  launch_gemm(*plan, problem.dtype, args, queue);
+  if (partials) {
+    launch_reduce_split_k(*plan, args.out, queue);
+  }
+}
+
+// Returns a new Y, shaped like x with m in place of k.
+Tensor launch_into_new_tensor(CheckedGemm& gemm, const Argument& x, const OptionalTensor& bias, int64_t choice) {
+  EpilogueArgs& out = gemm.args.out;
+  out.bias = checked_bias(bias, x, gemm.problem);
+  std::vector<int64_t> sizes(x.sizes(), x.sizes() + x.rank());
+  sizes.back() = gemm.problem.m;
+  Tensor y = x.new_empty(sizes.data(), x.rank(), x.dtype());
+  out.y = static_cast<uint16_t*>(y.mutable_data_ptr());
+  out.y_stride = gemm.problem.m;
+  out.dtype = x.dtype();
+  launch_planned(gemm, x, choice);
+  return y;
+}
+
+}  // namespace
+
+Tensor dense_gemm(const Tensor& x_tensor, const Tensor& w_tensor, const OptionalTensor& bias, int64_t op_number,
+                  int64_t choice) {
+  const GemmOpId id = checked_op(op_number, kDense);
+  const GemmOp& op = kGemmOps[id];
+  const Argument x(op.name, op.x_name, x_tensor);
+  const Argument w(op.name, op.w_name, w_tensor);
+  CheckedGemm gemm = checked_dense(id, x, w);
+  return launch_into_new_tensor(gemm, x, bias, choice);
+}
+
+void fp8_gemm(const Tensor& x_tensor, const Tensor& w_tensor, const OptionalTensor& bias, const Tensor& out_tensor,
+              const Tensor& scale_a_tensor, const Tensor& scale_b_tensor, int64_t choice) {
+  const GemmOp& op = kGemmOps[kWvSplitKQ];
+  const Argument x(op.name, op.x_name, x_tensor);
+  const Argument w(op.name, op.w_name, w_tensor);
+  const Argument out(op.name, "out_c", out_tensor);
+  const Argument scale_a(op.name, "scale_a", scale_a_tensor);
+  const Argument scale_b(op.name, "scale_b", scale_b_tensor);
+  CheckedGemm gemm = checked_dense(kWvSplitKQ, x, w);
+  out.require_device_of(x);
+  out.require_dtype({DType::kF16, DType::kBf16});
+  out.require_shape({gemm.problem.n, gemm.problem.m});
+  out.require_adjacent_elements();
+
+  EpilogueArgs& epilogue = gemm.args.out;
+  epilogue.scale_a = scale_a.device_scalar(x);
+  epilogue.scale_b = scale_b.device_scalar(x);
+  epilogue.bias = checked_bias(bias, out, gemm.problem);
+  out.require_writable({x, w, scale_a, scale_b, optional_argument(op.name, op.bias_name, bias)});
+  epilogue.y = out.mutable_data<uint16_t>();
+  epilogue.y_stride = out.stride(0);
+  epilogue.dtype = out.dtype();
+  launch_planned(gemm, x, choice);
+}
+
+Tensor int4_gemm(const Tensor& x_tensor, const Tensor& w_tensor, const Tensor& scale_tensor,
+                 const OptionalTensor& zero_tensor, const OptionalTensor& bias, int64_t group_size, int64_t op_number,
+                 int64_t choice) {
+  const GemmOpId id = checked_op(op_number, kInt4);
+  const GemmOp& op = kGemmOps[id];
+  const Argument x(op.name, op.x_name, x_tensor);
+  const Argument w(op.name, op.w_name, w_tensor);
+  const Argument scales(op.name, "in_scale", scale_tensor);
+  CheckedGemm gemm =
+      checked_int4(id, x, w, scales, optional_argument(op.name, "in_zero_points", zero_tensor), group_size);
+  if (id == kWvSplitKInt4G) {
+    scales.require_dtype_of(x);
+  }
+  return launch_into_new_tensor(gemm, x, bias, choice);
+}
+
+void int4_dequantize(const Tensor& out_tensor, const Tensor& w_tensor, const Tensor& scale_tensor,
+                     const OptionalTensor& zero_tensor, int64_t group_size) {
+  const GemmOp& op = kGemmOps[kInt4Dequantize];
+  const Argument out(op.name, op.x_name, out_tensor);
+  const Argument w(op.name, op.w_name, w_tensor);
+  const Argument scales(op.name, "scales", scale_tensor);
+  const OptionalArgument zeros = optional_argument(op.name, "zeros", zero_tensor);
+  const auto [queue, problem, args] = checked_int4(kInt4Dequantize, out, w, scales, zeros, group_size);
+  out.require_shape({problem.m, problem.k});
+  if (!out.is_contiguous()) {
+    out.reject("must be contiguous");
+  }
+  out.require_writable({w, scales, zeros});
+  if (problem.m == 0) {
+    return;
+  }
+  const Geometry geometry = plan_dequantize(problem.m, problem.k);
+  const DequantizeArgs dequantize{args.w, args.groups, static_cast<int>(problem.k / 8),
+                                  static_cast<uint32_t>(geometry.blocks / problem.m), out.mutable_data()};
+  launch_int4_dequantize(geometry, problem.dtype, dequantize, queue);
+}
+
+}  // namespace vllm_rocm::ops

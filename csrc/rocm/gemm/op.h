@@ -1,0 +1,27 @@
+// The GEMM ops. Each checks its arguments, plans and launches.
+//
+// x may have any rank, which spares the Python functions two views a call. A `choice` that is not negative is a
+// GemmChoice code, and replaces the planner's.
+#pragma once
+
+#include "gemm/support.h"
+#include "torch/argument.h"
+
+namespace vllm_rocm::ops {
+
+inline constexpr int64_t kDefaultChoice = -1;
+
+// `op` is a GemmOpId. For kLlmm1, `choice` is its rows_per_block.
+Tensor dense_gemm(const Tensor& x, const Tensor& w, const OptionalTensor& bias, int64_t op, int64_t choice);
+
+void fp8_gemm(const Tensor& x, const Tensor& w, const OptionalTensor& bias, const Tensor& out, const Tensor& scale_a,
+              const Tensor& scale_b, int64_t choice);
+
+// The scales may be of either 16-bit type.
+Tensor int4_gemm(const Tensor& x, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros,
+                 const OptionalTensor& bias, int64_t group_size, int64_t op, int64_t choice);
+
+void int4_dequantize(const Tensor& out, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros,
+                     int64_t group_size);
+
+}  // namespace vllm_rocm::ops

@@ -1,0 +1,39 @@
+// The software pipeline of both main loops.
+#pragma once
+
+#include "platform/memory.h"
+
+namespace vllm_rocm {
+
+// Calls consume(fetch(iteration, step, is_tail)) for the `Depth` steps of each iteration. A step's registers are
+// refilled as soon as they have been consumed, so that `Depth` fetches stay in flight.
+//
+// Only the last iteration can run past the end of a row, so it goes first, with `is_tail` true. The loop that follows
+// has no branch in it, and a wait there can leave the later loads outstanding.
+template <int Depth, class Fetch, class Consume>
+DEVICE void pipeline(int iterations, Fetch fetch, Consume consume) {
+  if (iterations <= 0) {
+    return;
+  }
+  decltype(fetch(0, 0, true)) steps[Depth];
+  UNROLL
+  for (int d = 0; d < Depth; ++d) {
+    steps[d] = fetch(iterations - 1, d, true);
+  }
+  NO_UNROLL
+  for (int iteration = iterations - 2; iteration >= 0; --iteration) {
+    UNROLL
+    for (int d = 0; d < Depth; ++d) {
+      scheduling_barrier();
+      consume(steps[d]);
+      scheduling_barrier();
+      steps[d] = fetch(iteration, d, false);
+    }
+  }
+  UNROLL
+  for (int d = 0; d < Depth; ++d) {
+    consume(steps[d]);
+  }
+}
+
+}  // namespace vllm_rocm

@@ -1,0 +1,223 @@
+#include "gemm/plan.h"
+
+#include <cstdio>
+
+namespace vllm_rocm {
+namespace {
+
+constexpr int kTileCount = std::size(kGemmTiles);
+constexpr int kMaxSplitsLog2 = 6;
+
+int lds_per_wave(const GemmTile& tile) { return tile.tokens * partial_pitch(tile.rows) * 4; }
+
+// The length of k that one wave covers in one step of its pipeline.
+int k_per_step(const GemmTile& tile, const Arch& arch, DType dtype) {
+  const int load = weights_per_load(tile, dtype);
+  return tile.is_dot() ? load * arch.wave : std::max(load * arch.k_groups, 32);
+}
+
+// Whether the same main loop has a usable tile with wider loads, or with a token count nearer to n.
+bool is_dominated(const GemmTile& tile, const Arch& arch, const GemmProblem& problem) {
+  return std::ranges::any_of(kGemmTiles, [&](const GemmTile& other) {
+    if (other.loop != tile.loop || !tile_supports(other, arch, problem)) {
+      return false;
+    }
+    if (other.words != tile.words) {
+      return other.words > tile.words;
+    }
+    if (tile.tokens < problem.n) {
+      return other.tokens > tile.tokens;
+    }
+    return other.tokens >= problem.n && other.tokens < tile.tokens;
+  });
+}
+
+std::string kernel_name(const GemmTile& tile, DType dtype) {
+  constexpr std::string_view kLoops[] = {"dot", "matrix", "column", "exchange"};
+  const std::string name = concat(tile.format.prefix, kLoops[static_cast<int>(tile.loop)], "_gemm");
+  if (tile.format.has_groups) {
+    return template_name(name, dtype, tile.tokens, tile.rows, tile.depth, tile.words);
+  }
+  return template_name(name, dtype, tile.tokens, tile.rows, tile.depth);
+}
+
+// Tuning tables store this text. "slices" is their word for the splits of split-K.
+std::string detail_of(const GemmChoice& choice) {
+  return concat("k_waves=", 1 << choice.k_waves_log2, " teams=", 1 << choice.teams_log2,
+                " slices=", 1 << choice.splits_log2);
+}
+
+// The inverse of detail_of, for any tile.
+std::optional<GemmChoice> parse_detail(const std::string& detail) {
+  int counts[3] = {};
+  std::sscanf(detail.c_str(), "k_waves=%4d teams=%4d slices=%4d", &counts[0], &counts[1], &counts[2]);
+  const GemmChoice choice{0, floor_log2(counts[0]), floor_log2(counts[1]), floor_log2(counts[2])};
+  return detail_of(choice) == detail ? std::optional(choice) : std::nullopt;
+}
+
+}  // namespace
+
+int weights_per_load(const GemmTile& tile, DType dtype) {
+  return 32 * tile.words / (tile.format.weight_bits ? tile.format.weight_bits : 8 * size_of(dtype));
+}
+
+int k_tile_of(const GemmTile& tile, const Arch& arch, DType dtype) {
+  return weights_per_load(tile, dtype) * (tile.loop == MainLoop::kMatrix ? arch.k_groups : 1);
+}
+
+bool tile_supports(const GemmTile& tile, const Arch& arch, const GemmProblem& p) {
+  if (tile.format != p.op().format || !tile.takes(p.dtype) || !tile_runs_on(tile, arch)) {
+    return false;
+  }
+  if (p.op().dot_only && !tile.is_dot()) {
+    return false;
+  }
+  if (!tile.format.has_groups) {
+    return true;
+  }
+  if (tile.loop == MainLoop::kColumns && p.n > tile.tokens) {
+    return false;
+  }
+  if (tile.loop == MainLoop::kExchange && p.k % k_per_step(tile, arch, p.dtype)) {
+    return false;
+  }
+  return p.group_size % k_tile_of(tile, arch, p.dtype) == 0 && 4 * tile.words <= p.w_alignment;
+}
+
+int k_per_iteration(const GemmTile& tile, const Arch& arch, DType dtype) {
+  return pipeline_depth(tile, arch) * k_per_step(tile, arch, dtype);
+}
+
+int64_t k_iterations(const GemmTile& tile, const Arch& arch, const GemmProblem& problem) {
+  return ceil_div(problem.k, k_per_iteration(tile, arch, problem.dtype));
+}
+
+int64_t output_tiles(const GemmTile& tile, const GemmProblem& problem) {
+  return ceil_div(problem.m, tile.rows) << ceil_log2(ceil_div(problem.n, tile.tokens));
+}
+
+int max_waves_log2(const GemmTile& tile, const Arch& arch) {
+  return floor_log2(std::min(tile.max_threads / arch.wave, arch.lds_bytes / lds_per_wave(tile)));
+}
+
+std::optional<GemmPlan> plan_gemm(const Arch& arch, const GemmProblem& problem, const GemmChoice& choice) {
+  if (choice.tile < 0 || choice.tile >= kTileCount || choice.splits_log2 > kMaxSplitsLog2) {
+    return std::nullopt;
+  }
+  const GemmTile& tile = kGemmTiles[choice.tile];
+  const int waves_log2 = choice.k_waves_log2 + choice.teams_log2;
+  if (!tile_supports(tile, arch, problem) || waves_log2 > max_waves_log2(tile, arch)) {
+    return std::nullopt;
+  }
+  const int64_t tiles = output_tiles(tile, problem);
+  if (tiles > kMaxBlocks) {
+    return std::nullopt;
+  }
+  const int splits = 1 << choice.splits_log2;
+  const Geometry geometry{ceil_div(tiles, 1 << choice.teams_log2), splits, arch.wave << waves_log2,
+                          lds_per_wave(tile) << waves_log2};
+  const int64_t partial_floats = splits > 1 ? splits * problem.n * problem.m : 0;
+  return GemmPlan{choice, ceil_log2(ceil_div(problem.n, tile.tokens)), geometry, partial_floats};
+}
+
+GemmPlan plan_gemm(const Arch& arch, const GemmProblem& problem) {
+  if (const auto plan = plan_gemm(arch, problem, default_choice(arch, problem))) {
+    return *plan;
+  }
+  throw std::runtime_error(concat("no plan for a product of ", problem.n, " x ", problem.m, " x ", problem.k));
+}
+
+std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& problem) {
+  std::vector<GemmPlan> plans{plan_gemm(arch, problem)};
+  const int64_t default_code = plans[0].choice.code();
+  for (int index = 0; index < kTileCount; ++index) {
+    const GemmTile& tile = kGemmTiles[index];
+    if (!tile_supports(tile, arch, problem) || is_dominated(tile, arch, problem)) {
+      continue;
+    }
+    const int waves_log2 = max_waves_log2(tile, arch);
+    const int iterations_log2 = ceil_log2(k_iterations(tile, arch, problem));
+    for (int k_waves = 0; k_waves <= std::min(waves_log2, iterations_log2); ++k_waves) {
+      for (int teams = 0; k_waves + teams <= waves_log2; ++teams) {
+        for (int splits = 0; splits <= std::min(kMaxSplitsLog2, iterations_log2 - k_waves); ++splits) {
+          const auto plan = plan_gemm(arch, problem, {index, k_waves, teams, splits});
+          if (!plan || (splits && (plan->geometry.blocks << splits) > 2 * arch.compute_units)) {
+            break;
+          }
+          if (plan->choice.code() != default_code) {
+            plans.push_back(*plan);
+          }
+        }
+      }
+    }
+  }
+  return plans;
+}
+
+std::vector<PlannedLaunch> describe(const GemmPlan& plan, const GemmProblem& problem) {
+  std::vector<PlannedLaunch> launches{{plan.geometry, kernel_name(plan.tile(), problem.dtype), detail_of(plan.choice)}};
+  if (plan.partial_floats) {
+    launches.push_back({plan_reduce_split_k(problem.n, problem.m), "reduce_split_k"});
+  }
+  return launches;
+}
+
+std::optional<GemmPlan> gemm_plan_named(const Arch& arch, const GemmProblem& problem, const std::string& name) {
+  const size_t kernel_end = name.rfind("> ");
+  auto choice = kernel_end == std::string::npos ? std::nullopt : parse_detail(name.substr(kernel_end + 2));
+  if (!choice) {
+    throw std::invalid_argument("it is not a plan");
+  }
+  for (choice->tile = 0; choice->tile < kTileCount; ++choice->tile) {
+    if (kernel_name(kGemmTiles[choice->tile], problem.dtype) == name.substr(0, kernel_end + 1)) {
+      return plan_gemm(arch, problem, *choice);
+    }
+  }
+  return std::nullopt;
+}
+
+Llmm1Plan plan_llmm1(const Arch& arch, int64_t m, int64_t k, int64_t rows_per_block) {
+  const int rows = contains(kLlmm1Rows, rows_per_block) ? static_cast<int>(rows_per_block) : 4;
+  const int64_t threads = std::clamp<int64_t>(k / 8, rows * kLlmm1LanesPerRow, kLlmm1MaxThreads);
+  const int waves = static_cast<int>(ceil_div(threads, arch.wave));
+  return {static_cast<int>(index_of(kLlmm1Rows, rows)), {ceil_div(m, rows), 1, waves * arch.wave, rows * waves * 4}};
+}
+
+PlannedLaunch describe(const Llmm1Plan& plan, DType dtype) {
+  const int rows = kLlmm1Rows[plan.rows_index];
+  return {plan.geometry, template_name("LLGemm1_kernel", dtype, rows), concat("rows_per_block=", rows)};
+}
+
+Geometry plan_reduce_split_k(int64_t n, int64_t m) {
+  return {ceil_div(m, kReduceSplitKThreads), static_cast<int>(n), kReduceSplitKThreads, 0};
+}
+
+Geometry plan_dequantize(int64_t m, int64_t k) {
+  return {m * ceil_div(k / 8, kDequantizeThreads), 1, kDequantizeThreads, 0};
+}
+
+PlannedLaunch describe_dequantize(const GemmProblem& problem) {
+  return {plan_dequantize(problem.m, problem.k), template_name(problem.op().name, problem.dtype)};
+}
+
+std::vector<KernelDemand> gemm_demands(const Arch& arch) {
+  std::vector<KernelDemand> demands{{"reduce_split_k", kReduceSplitKThreads, 0}};
+  for (const DType dtype : kGemmDtypes) {
+    for (const GemmTile& tile : kGemmTiles) {
+      if (!tile.takes(dtype) || !tile_runs_on(tile, arch)) {
+        continue;
+      }
+      const int waves_log2 = max_waves_log2(tile, arch);
+      demands.push_back({kernel_name(tile, dtype), arch.wave << waves_log2, lds_per_wave(tile) << waves_log2});
+    }
+  }
+  for (const DType dtype : {DType::kF16, DType::kBf16}) {
+    demands.push_back(describe_dequantize({kInt4Dequantize, dtype, 0, 1, 8}).demand());
+    for (const int rows : kLlmm1Rows) {
+      demands.push_back(describe(plan_llmm1(arch, 1, kMaxExtent, rows), dtype).demand());
+    }
+  }
+  return demands;
+}
+
+}  // namespace vllm_rocm

@@ -1,0 +1,88 @@
+// Plans for Y = X W^T with few rows in X.
+//
+// A team of waves computes one tile of Y, and splits its k between them. A workgroup holds one or more teams. When the
+// tiles are too few to fill the card, k is also split across workgroups (split-K), and a second kernel adds their fp32
+// partial sums in order.
+#pragma once
+
+#include "gemm/support.h"
+
+namespace vllm_rocm {
+
+// Each count is a power of two, so that a wave finds its work without dividing.
+struct GemmChoice {
+  int tile = 0;  // A row of kGemmTiles.
+  int k_waves_log2 = 0;
+  int teams_log2 = 0;
+  int splits_log2 = 0;
+
+  // As one integer, to pass through an op's schema.
+  constexpr int64_t code() const { return tile | k_waves_log2 << 8 | teams_log2 << 12 | splits_log2 << 16; }
+  static constexpr GemmChoice from_code(int64_t code) {
+    const auto field = [&](int shift, int mask) { return static_cast<int>(code >> shift & mask); };
+    return {field(0, 255), field(8, 15), field(12, 15), field(16, 15)};
+  }
+};
+
+struct GemmPlan {
+  GemmChoice choice;
+  int token_tiles_log2;
+  Geometry geometry;
+  int64_t partial_floats;  // Zero without split-K.
+
+  const GemmTile& tile() const { return kGemmTiles[choice.tile]; }
+};
+
+// Whether the tile's kernel computes this problem correctly on this arch.
+bool tile_supports(const GemmTile& tile, const Arch& arch, const GemmProblem& problem);
+
+// The weights in one load of W.
+int weights_per_load(const GemmTile& tile, DType dtype);
+
+// The length of k that is summed before one scale multiplies it. It must not straddle two groups.
+int k_tile_of(const GemmTile& tile, const Arch& arch, DType dtype);
+
+// The length of k that a wave covers in one iteration of its main loop.
+int k_per_iteration(const GemmTile& tile, const Arch& arch, DType dtype);
+
+// The iterations of a wave that has all of k to itself.
+int64_t k_iterations(const GemmTile& tile, const Arch& arch, const GemmProblem& problem);
+
+int64_t output_tiles(const GemmTile& tile, const GemmProblem& problem);
+int max_waves_log2(const GemmTile& tile, const Arch& arch);
+
+// The rules, which are in rules.cpp.
+GemmChoice default_choice(const Arch& arch, const GemmProblem& problem);
+
+// The problem must be supported, and n, m and k positive.
+GemmPlan plan_gemm(const Arch& arch, const GemmProblem& problem);
+
+// Empty unless `choice` is right for this problem and fits this arch.
+std::optional<GemmPlan> plan_gemm(const Arch& arch, const GemmProblem& problem, const GemmChoice& choice);
+
+// Every plan worth timing for this problem, with the default first.
+std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& problem);
+
+// A plan's kernel and detail, joined by a space, are its name in a tuning table.
+std::vector<PlannedLaunch> describe(const GemmPlan& plan, const GemmProblem& problem);
+
+struct Llmm1Plan {
+  int rows_index;  // Into kLlmm1Rows.
+  Geometry geometry;
+};
+
+// A `rows_per_block` that is not in kLlmm1Rows acts as 4.
+Llmm1Plan plan_llmm1(const Arch& arch, int64_t m, int64_t k, int64_t rows_per_block);
+PlannedLaunch describe(const Llmm1Plan& plan, DType dtype);
+
+Geometry plan_reduce_split_k(int64_t n, int64_t m);
+Geometry plan_dequantize(int64_t m, int64_t k);
+PlannedLaunch describe_dequantize(const GemmProblem& problem);
+
+// The plan with this name, if it is right for this problem. Throws std::invalid_argument if `name` names no plan at
+// all.
+std::optional<GemmPlan> gemm_plan_named(const Arch& arch, const GemmProblem& problem, const std::string& name);
+
+std::vector<KernelDemand> gemm_demands(const Arch& arch);
+
+}  // namespace vllm_rocm

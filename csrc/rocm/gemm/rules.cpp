@@ -1,0 +1,186 @@
+// The default tile and split for a GEMM. The rules were fitted on an H100, in terms of the arch table's numbers.
+//
+// Most of them read the 16 x 32 tiles of Y for each compute unit. With up to four, every workgroup should be resident
+// at once, because a second batch of them would leave the card half empty. With many, short-lived workgroups balance
+// the card best.
+#include <tuple>
+
+#include "gemm/plan.h"
+
+namespace vllm_rocm {
+namespace {
+
+// A tile, and the threads that should split its k between them.
+struct TileAndThreads {
+  GemmTile tile;
+  int k_threads;
+};
+
+int tile_tokens(const GemmProblem& p, int min_tokens, int max_tokens) {
+  return std::clamp(1 << ceil_log2(p.n), min_tokens, max_tokens);
+}
+
+double tiles_per_cu(const Arch& arch, const GemmProblem& p) {
+  return static_cast<double>(ceil_div(p.m, 16) * ceil_div(p.n, 32)) / arch.compute_units;
+}
+
+// Many short-lived workgroups keep memory busiest, so a wave gets one iteration, or two once the card is full.
+TileAndThreads dense_dot_rule(const Arch& arch, const GemmProblem& p) {
+  constexpr int64_t kThreadsThatFillACu = 2048;
+  const int tokens = tile_tokens(p, 1, 8);
+  const GemmTile tile{kDense, MainLoop::kDot, tokens, tokens <= 2 ? 2 : 4, tokens <= 2 ? 2 : 1};
+  const int64_t iterations = k_iterations(tile, arch, p);
+  const bool fills_card = output_tiles(tile, p) * iterations * arch.wave > kThreadsThatFillACu * arch.compute_units;
+  const int64_t wanted_waves = fills_card ? ceil_div(iterations, 2) : iterations;
+  int waves = 1 << std::min(ceil_log2(wanted_waves), floor_log2(512 / arch.wave));
+  // When the iterations don't divide evenly, the waves that have finished keep their slots while the rest work.
+  const bool uneven = iterations > waves && 4 * iterations < 3 * ceil_div(iterations, waves) * waves;
+  if (fills_card && uneven) {
+    waves /= 2;
+  }
+  return {tile, std::max(waves, 1) * arch.wave};
+}
+
+TileAndThreads dense_matrix_rule(const Arch& arch, const GemmProblem& p) {
+  const double tiles = tiles_per_cu(arch, p);
+  const auto choose = [&](int rows, int depth, int k_threads) {
+    return TileAndThreads{{kDense, MainLoop::kMatrix, tile_tokens(p, 8, 32), rows, depth}, k_threads};
+  };
+  const int k_threads = tiles <= 1 || tiles >= 12 ? 512 : 256;
+  if (p.n <= 8) {
+    const bool is_small = tiles <= 1 && p.k < 2048;
+    return choose(16, is_small ? 2 : 4, k_threads);
+  }
+  if (tiles > 4 && tiles <= 8) {
+    // At half the size, all the workgroups are still resident.
+    return choose(p.n <= 16 ? 16 : 32, 2, 128);
+  }
+  if (p.n <= 16) {
+    const bool shallow = tiles <= 1 || (tiles > 2 && tiles <= 4);
+    return choose(16, shallow ? 2 : 4, k_threads);
+  }
+  if (tiles > 1 && tiles <= 1.5) {
+    // One workgroup for each CU, where with 16 rows some would have had two.
+    return choose(32, 2, 512);
+  }
+  if (tiles <= 2) {
+    return choose(16, 2, k_threads);
+  }
+  // With one or two waves in each, up to 16 workgroups are resident at once.
+  const bool resident_if_narrow = tiles > 8 && tiles < 16;
+  return choose(32, 2, resident_if_narrow ? 64 : 256);
+}
+
+TileAndThreads dense_rule(const Arch& arch, const GemmProblem& p) {
+  const bool needs_dot = p.op().dot_only || is_fp8(p.dtype) || !arch.has_matrix();
+  return needs_dot || p.n <= arch.max_dot_tokens ? dense_dot_rule(arch, p) : dense_matrix_rule(arch, p);
+}
+
+// Of this main loop's tiles, the one with the widest loads that the group size and the alignment allow, and then the
+// nearest to these tokens and rows.
+std::optional<GemmTile> nearest_tile(MainLoop loop, int tokens, int rows, const Arch& arch, const GemmProblem& p) {
+  const auto distance = [&](const GemmTile& tile) {
+    return std::tuple(-tile.words, tile.tokens - tokens, std::abs(tile.rows - rows));
+  };
+  std::optional<GemmTile> best;
+  for (const GemmTile& tile : kGemmTiles) {
+    if (tile.loop != loop || tile.tokens < tokens || !tile_supports(tile, arch, p)) {
+      continue;
+    }
+    if (!best || distance(tile) < distance(*best)) {
+      best = tile;
+    }
+  }
+  return best;
+}
+
+// The tile on the matrix unit, if there is one. Groups too small for a whole step have main loops of their own.
+std::optional<GemmTile> grouped_matrix_tile(const Arch& arch, const GemmProblem& p) {
+  const double tiles = tiles_per_cu(arch, p);
+  const int tokens = tile_tokens(p, 8, 32);
+  // With at most one tile for each CU, 16 rows keep more CUs busy.
+  const int wide_x_rows = tiles <= 1 ? 16 : 32;
+  // They also spread a narrow X more evenly, because more such workgroups are resident at once. That holds only where a
+  // lane's own rows give it enough loads. Elsewhere the pipeline is deeper, and takes more registers than 32 rows do.
+  const bool small_tile_is_lean = arch.rows_per_lane >= arch.loads_in_flight;
+  const int narrow_x_rows = small_tile_is_lean && tiles > 2 && tiles <= 3 ? 16 : wide_x_rows;
+  int rows = wide_x_rows;
+  if (tokens == 8) {
+    // About seven workgroups of the smallest tile fit on a CU, which evens out a moderate number of tiles.
+    rows = small_tile_is_lean && tiles > 4 && tiles < 24 ? 16 : narrow_x_rows;
+  } else if (tokens == 32 && tiles > 2) {
+    rows = 64;
+  }
+  const auto plain = nearest_tile(MainLoop::kMatrix, tokens, rows, arch, p);
+  if (plain && plain->words == 4) {
+    return plain;
+  }
+
+  // The column loop gives each token four columns, which are free while they fit one instruction.
+  const int free_tokens = arch.matrix_columns / 4;
+  const auto columns = nearest_tile(MainLoop::kColumns, free_tokens, narrow_x_rows, arch, p);
+  if (columns && p.n <= free_tokens) {
+    return columns;
+  }
+  if (const auto exchange = nearest_tile(MainLoop::kExchange, tokens, wide_x_rows, arch, p)) {
+    return exchange;
+  }
+  return columns ? columns : plain;
+}
+
+// For a format whose groups have scales. Both loops get as many threads as leave every workgroup resident at once.
+TileAndThreads grouped_rule(const Arch& arch, const GemmProblem& p) {
+  const double tiles = tiles_per_cu(arch, p);
+  const auto matrix = grouped_matrix_tile(arch, p);
+  // Where the matrix instructions take the vector ALU's cycles, dot2 does one or two tokens in fewer. Elsewhere the dot
+  // loop wins only when there are too few rows to give every CU a matrix tile, and the ALU keeps up with memory.
+  // Without dot2, that takes 128 lanes a CU.
+  const bool has_dot2 = p.dtype == DType::kF16 ? arch.dot2_f16 : arch.dot2_bf16;
+  const bool wins_on_few_rows = p.n * tiles <= 1 && (has_dot2 || arch.vector_lanes >= 128);
+  const bool dot_wins = p.n <= arch.max_dot_tokens && (!arch.separate_matrix_unit || wins_on_few_rows);
+  if (!matrix || dot_wins) {
+    // A lane has one load in flight for each row.
+    const int rows = tiles <= 1 ? arch.loads_in_flight : 4;
+    const GemmTile dot = *nearest_tile(MainLoop::kDot, tile_tokens(p, 1, 4), rows, arch, p);
+    const int64_t resident_threads = int64_t{arch.resident_waves} * arch.wave * arch.compute_units;
+    return {dot, 1 << floor_log2(std::min<int64_t>(resident_threads / output_tiles(dot, p), 512))};
+  }
+  if (tiles <= 2) {
+    return {*matrix, 512};
+  }
+  if (tiles <= 4) {
+    return {*matrix, 256};
+  }
+  // Wide tiles take more registers, so fewer threads are resident. Small groups measured no gain below 128 threads.
+  const bool is_wide = p.n > 16 || (p.n > 8 && tiles <= 12);
+  const bool narrows = tiles > 8 && is_wide && k_tile_of(*matrix, arch, p.dtype) >= 128;
+  return {*matrix, narrows ? 64 : 128};
+}
+
+}  // namespace
+
+GemmChoice default_choice(const Arch& arch, const GemmProblem& p) {
+  const TileAndThreads rule = p.op().format.has_groups ? grouped_rule(arch, p) : dense_rule(arch, p);
+  if (!contains(kGemmTiles, rule.tile)) {
+    throw std::logic_error("a rule names a GEMM tile that is not in the list");
+  }
+  GemmChoice choice{static_cast<int>(index_of(kGemmTiles, rule.tile))};
+  const GemmTile& tile = kGemmTiles[choice.tile];
+  const int64_t tiles = output_tiles(tile, p);
+  const int64_t iterations = k_iterations(tile, arch, p);
+  const int waves_log2 = max_waves_log2(tile, arch);
+  choice.k_waves_log2 = std::min({ceil_log2(ceil_div(rule.k_threads, arch.wave)), ceil_log2(iterations), waves_log2});
+
+  // A second launch costs as much as a few iterations, so split-K pays only when most of the card would idle for
+  // longer.
+  const int64_t iterations_per_wave = iterations >> choice.k_waves_log2;
+  if (3 * tiles <= arch.compute_units && iterations_per_wave >= 3) {
+    choice.splits_log2 = std::min({floor_log2(arch.compute_units / tiles), ceil_log2(iterations_per_wave), 5});
+  }
+  // Workgroups of a single wave would reach the limit on workgroups before they filled a CU.
+  const int missing_waves_log2 = std::min(ceil_log2(128 / arch.wave), waves_log2) - choice.k_waves_log2;
+  choice.teams_log2 = std::clamp(floor_log2(tiles / arch.compute_units), 0, std::max(missing_waves_log2, 0));
+  return choice;
+}
+
+}  // namespace vllm_rocm

@@ -1,0 +1,67 @@
+#include "gemm/support.h"
+
+namespace vllm_rocm {
+namespace {
+
+UnsupportedReason x_dtype_reason(const GemmProblem& p) {
+  const GemmOp& op = p.op();
+  if (op.dtypes == GemmDtypes::kFp8) {
+    return dtype_reason(op.x_name, p.dtype, {DType::kE4m3fn, DType::kE4m3fnuz});
+  }
+  if (op.dtypes == GemmDtypes::kF16) {
+    return dtype_reason(op.x_name, p.dtype, {DType::kF16});
+  }
+  return dtype_reason(op.x_name, p.dtype, {DType::kF16, DType::kBf16});
+}
+
+UnsupportedReason size_reason(const GemmProblem& p) {
+  const GemmOp& op = p.op();
+  if (p.n < op.min_tokens || p.n > op.max_tokens) {
+    return concat(op.x_name, " has n = ", p.n, " tokens; expected ",
+                  op.min_tokens == op.max_tokens ? "exactly " : "at most ", op.max_tokens);
+  }
+  if (p.k % op.k_multiple || p.k > kMaxExtent) {
+    return concat(op.w_name, " has k = ", p.k, "; expected a multiple of ", op.k_multiple, " up to 2^30");
+  }
+  if (p.m % op.m_multiple || p.m > kMaxExtent) {
+    return concat(op.w_name, " has m = ", p.m, "; expected a multiple of ", op.m_multiple, " up to 2^30");
+  }
+  return std::nullopt;
+}
+
+UnsupportedReason weight_reason(const GemmProblem& p) {
+  const GemmOp& op = p.op();
+  if (!op.format.has_groups) {
+    return alignment_reason(op.w_name, p.w_alignment, 16);
+  }
+  if (p.k == 0) {
+    return concat(op.w_name, " has k = 0; expected at least one group");
+  }
+  if (!is_group_size(p.group_size, p.k)) {
+    return concat("group_size is ", p.group_size, "; expected k = ", p.k,
+                  " or a power of two from 8 up that divides it");
+  }
+  if (auto reason = dtype_reason("scales", p.scale_dtype, {DType::kF16, DType::kBf16})) {
+    return reason;
+  }
+  return alignment_reason(op.w_name, p.w_alignment, 4);
+}
+
+}  // namespace
+
+UnsupportedReason gemm_unsupported(const Arch& arch, const GemmProblem& problem) {
+  if (problem.op_id == kWvSplitK && arch.refuses_wv_split_k) {
+    return "wvSplitK is not built for gfx10 (RDNA2); use gemv_f16_rdna2";
+  }
+  if (problem.op_id == kWvSplitKrc && !arch.has_matrix()) {
+    return concat("wvSplitKrc needs matrix instructions, and has no kernel for ", arch.id, "; use skinny_gemm");
+  }
+  for (const auto check : {x_dtype_reason, size_reason, weight_reason}) {
+    if (const auto reason = check(problem)) {
+      return concat(problem.op().name, ": ", *reason);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace vllm_rocm

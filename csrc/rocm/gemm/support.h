@@ -1,0 +1,82 @@
+// The GEMM ops and their limits. The ops enforce these limits, and Python asks them when it routes a call.
+#pragma once
+
+#include "gemm/kernel_list.h"
+
+namespace vllm_rocm {
+
+enum class GemmDtypes { kHalves, kF16, kFp8 };
+
+struct GemmOp {
+  std::string_view name;
+  const char* x_name = "x";
+  const char* w_name = "w";
+  const char* bias_name = "bias";  // Null if the op has no bias.
+  WeightFormat format = kDense;
+  GemmDtypes dtypes = GemmDtypes::kHalves;
+  int min_tokens = 0;
+  int64_t max_tokens;
+  int k_multiple = 8;
+  int m_multiple = 1;
+  bool bias_wraps = false;  // A [By, Bx] bias repeats over Y.
+  bool dot_only = false;    // Runs the kernel that an arch without a matrix unit would.
+};
+
+enum GemmOpId {
+  kLlmm1,
+  kWvSplitK,
+  kWvSplitKrc,
+  kGemvF16Rdna2,
+  kRdnaGemmSmallm,
+  kSkinnyGemm,
+  kWvSplitKQ,
+  kWvSplitKInt4G,
+  kInt4Gemm,
+  kInt4Dequantize,
+};
+
+// In the order of GemmOpId.
+// clang-format off
+inline constexpr GemmOp kGemmOps[] = {
+    {.name = "LLMM1", .x_name = "in_b", .w_name = "in_a", .bias_name = nullptr, .min_tokens = 1, .max_tokens = 1},
+    {.name = "wvSplitK", .x_name = "in_b", .w_name = "in_a", .bias_name = "in_bias", .max_tokens = 5,
+     .bias_wraps = true},
+    {.name = "wvSplitKrc", .x_name = "in_a", .w_name = "in_b", .bias_name = "in_bias", .max_tokens = 128,
+     .bias_wraps = true},
+    {.name = "gemv_f16_rdna2", .dtypes = GemmDtypes::kF16, .max_tokens = 32, .dot_only = true},
+    {.name = "rdna_gemm_smallm", .bias_name = nullptr, .dtypes = GemmDtypes::kF16, .max_tokens = 32, .k_multiple = 32,
+     .m_multiple = 4, .dot_only = true},
+    {.name = "skinny_gemm", .max_tokens = 128},
+    {.name = "wvSplitKQ", .x_name = "in_b", .w_name = "in_a", .bias_name = "in_bias", .dtypes = GemmDtypes::kFp8,
+     .max_tokens = 4, .k_multiple = 16, .bias_wraps = true},
+    {.name = "wvSplitK_int4_g", .x_name = "in_b", .w_name = "in_a", .bias_name = "in_bias", .format = kInt4,
+     .max_tokens = 32, .bias_wraps = true},
+    {.name = "int4_gemm", .format = kInt4, .max_tokens = 32},
+    {.name = "int4_dequantize", .x_name = "out", .bias_name = nullptr, .format = kInt4, .max_tokens = INT64_MAX},
+};
+// clang-format on
+
+// Y = X W^T, with X [n, k] and W [m, k].
+struct GemmProblem {
+  GemmOpId op_id;
+  DType dtype;  // Of X.
+  int64_t n;
+  int64_t m;
+  int64_t k;
+  int w_alignment = 16;    // Of W's rows, in bytes.
+  int64_t group_size = 0;  // This and the next apply to a format with groups.
+  DType scale_dtype = DType::kF16;
+
+  constexpr const GemmOp& op() const { return kGemmOps[op_id]; }
+};
+
+// Kernels find a group by a shift, so its size must be a power of two unless it is the whole row.
+constexpr bool is_group_size(int64_t size, int64_t k) {
+  const bool tiles_the_row = size >= 8 && std::has_single_bit(static_cast<uint64_t>(size)) && k % size == 0;
+  return k > 0 && k % 8 == 0 && (size == k || tiles_the_row);
+}
+
+// The reason starts with the op's name.
+UnsupportedReason gemm_unsupported(const Arch& arch, const GemmProblem& problem);
+
+}  // namespace vllm_rocm

@@ -1,0 +1,38 @@
+// The norm kernels' arguments, and their launcher. It takes checked arguments and never sees torch.
+#pragma once
+
+#include "norm/plan.h"
+#include "platform/device.h"
+
+namespace vllm_rocm {
+
+inline constexpr int kNormOuterDims = 3;
+
+struct NormRows {
+  char* data;
+  int64_t stride[kNormOuterDims];  // In bytes, innermost first.
+};
+
+struct NormArgs {
+  uint32_t rows;
+  int width;
+  uint32_t inner_size;  // Of the outer dimensions, as is the next. Zero when there is only one of them.
+  uint32_t middle_size;
+  int lanes;       // For each row.
+  int lanes_log2;  // Rounded up.
+  uint32_t rows_per_block;
+  uint32_t rows_per_pass;
+  float inverse_width;
+  float epsilon;
+  float weight_offset;
+  bool sigmoid;
+  const char* weight;  // May be null.
+  NormRows x;
+  NormRows out;
+  NormRows other;  // The residual or the gate.
+  float* rstd;     // May be null.
+};
+
+void launch_norm(const NormProblem& problem, NormArgs args, const Queue& queue);
+
+}  // namespace vllm_rocm

@@ -1,0 +1,71 @@
+// Typed loads and stores of a few adjacent elements.
+#pragma once
+
+#include "platform/memory.h"
+#include "platform/numerics.h"
+
+namespace vllm_rocm {
+
+// N adjacent elements as they lie in memory: one, or whole 16-byte vectors. They stay packed until they are used.
+template <class T, int N>
+struct Elements {
+  static constexpr int kPerVector = 16 / sizeof(T);
+  static constexpr int kVectors = N / kPerVector;
+  Bytes16 vectors[kVectors];
+
+  static DEVICE Elements read(const char* base, uint32_t index) {
+    Elements out;
+    UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      out.vectors[i] = load<Bytes16>(base + size_t{index} * sizeof(T) + 16 * i);
+    }
+    return out;
+  }
+
+  DEVICE void write(char* base, uint32_t index) const {
+    UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      store(base + size_t{index} * sizeof(T) + 16 * i, vectors[i]);
+    }
+  }
+
+  DEVICE float operator[](int i) const {
+    const uint32_t word = vectors[i / kPerVector].word[i % kPerVector * sizeof(T) / 4];
+    if constexpr (sizeof(T) == 4) {
+      return bit_cast<float>(word);
+    } else {
+      return i % 2 ? widen_pair<T>(word).high : widen_pair<T>(word).low;
+    }
+  }
+
+  // Element i is f(i), rounded.
+  template <class F>
+  static DEVICE Elements from(F f) {
+    Elements out;
+    UNROLL
+    for (int w = 0; w < 4 * kVectors; ++w) {
+      if constexpr (sizeof(T) == 4) {
+        out.vectors[w / 4].word[w % 4] = bit_cast<uint32_t>(f(w));
+      } else {
+        out.vectors[w / 4].word[w % 4] = narrow_pair<T>(f(2 * w), f(2 * w + 1));
+      }
+    }
+    return out;
+  }
+};
+
+template <class T>
+struct Elements<T, 1> {
+  T value;
+
+  static DEVICE Elements read(const char* base, uint32_t index) { return {load<T>(base + size_t{index} * sizeof(T))}; }
+  DEVICE void write(char* base, uint32_t index) const { store(base + size_t{index} * sizeof(T), value); }
+  DEVICE float operator[](int) const { return widen(value); }
+
+  template <class F>
+  static DEVICE Elements from(F f) {
+    return {narrow<T>(f(0))};
+  }
+};
+
+}  // namespace vllm_rocm

@@ -1,0 +1,68 @@
+"""Gathers the distinct GEMM plans, and gives each a small ragged shape that keeps all of its waves busy."""
+
+import re
+from dataclasses import dataclass
+
+from vllm_rocm import _plan
+
+ROWS = (1, 16, 100, 256, 1024, 2048, 4096, 6144, 8192, 16384, 28672, 128256)
+
+
+def plans_of(op, arch, dtype, n, m, k, **weight):
+    """The default first."""
+    return _plan.gemm_plans(arch, _plan.GemmProblem(op, dtype, n, m, k, **weight))
+
+
+def op_id(op):
+    return _plan.GemmProblem(op, "float16", 1, 1, 1).op_id
+
+
+def plan_name(plan):
+    """As a tuning table has it."""
+    return repr(plan.launches[0])
+
+
+@dataclass(frozen=True)
+class Case:
+    plan: _plan.GemmPlan
+    kernel: str
+    k_waves: int
+    teams: int
+    splits: int
+    tokens: int
+    rows: int
+
+    @classmethod
+    def of(cls, plan):
+        launch = plan.launches[0]
+        counts = map(int, re.findall(r"=(\d+)", launch.detail))
+        tokens, rows = map(int, re.findall(r", (\d+)", launch.kernel)[:2])
+        return cls(plan, launch.kernel, *counts, tokens, rows)
+
+    @property
+    def m(self):
+        return self.rows * self.teams + 3
+
+    def k(self, iteration_length, multiple):
+        """Two iterations and a bit for each wave, as far as a test can afford."""
+        return min(2 * self.k_waves * self.splits * iteration_length, 16384 if self.rows < 16 else 4096) + multiple
+
+
+def distinct(candidate_lists, every_candidate=False):
+    """Every default. Of the other candidates, each workgroup shape and each split count of each kernel."""
+    found = {}
+    for default, *others in candidate_lists:
+        found[default.launches[0].kernel, default.launches[0].detail] = default
+        for plan in others:
+            launch = plan.launches[0]
+            key = launch.detail if every_candidate or launch.splits == 1 else launch.splits
+            found.setdefault((launch.kernel, key), plan)
+    return [Case.of(plan) for plan in found.values()]
+
+
+def assert_launched_as_planned(launches, plan):
+    """The plan may have been made for another shape, so the number of workgroups is not compared."""
+    first = launches[0]
+    planned = plan.launches[0]
+    assert (first.threads, first.splits, first.lds_bytes) == (planned.threads, planned.splits, planned.lds_bytes)
+    assert [launch.kernel for launch in launches] == [launch.kernel for launch in plan.launches]

@@ -1,0 +1,85 @@
+"""The simulator's own checks and the device layer, through small C++ programs."""
+
+import subprocess
+
+import pytest
+
+from tests.support import ROOT
+
+
+def compiled(folder, *sources):
+    flags = [
+        "-std=c++20",
+        "-O1",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        "-pthread",
+        "-Icsrc",
+        "-Icsrc/rocm",
+        '-DVLLM_ROCM_ARCHS="gfx942 gfx1030"',
+    ]
+    subprocess.run(["c++", *flags, *sources, "-o", folder / "program"], cwd=ROOT, check=True)
+    return lambda *arguments: (
+        subprocess.run([folder / "program", *arguments], capture_output=True, text=True, check=True).stdout
+    )
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    sources = (
+        "tests/native/faulty_kernels.cpp",
+        "csrc/sim/fiber.cpp",
+        "csrc/sim/workgroup.cpp",
+        "csrc/rocm/platform/launch_log.cpp",
+    )
+    return compiled(tmp_path_factory.mktemp("faulty"), *sources)
+
+
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [
+        ("none", "127 127"),
+        ("race", "NaN 127"),
+        ("deadlock", "kernel faulty on gfx1100: deadlock"),
+        ("divergence", "divergence: the lanes of wave 0"),
+        ("misaligned", "thread 0 made a misaligned access"),
+        ("mirror", "lanes 16-31 do not repeat lanes 0-15"),
+        ("overrun", "wrote LDS up to byte 1020, past the 512 planned"),
+        ("bound", "a block of 256 exceeds the launch bound of 128"),
+        ("cap", "65540 bytes of LDS exceed the cap of 65536"),
+        ("grid", "a grid of 1 x 65536 is outside the limits"),
+    ],
+)
+def test_the_simulator_reports(faulty, fault, report):
+    assert report in faulty(fault)
+
+
+def test_each_launch_gets_its_own_devices_stream_and_wave_size(tmp_path):
+    program = compiled(
+        tmp_path,
+        "tests/native/two_devices.cpp",
+        "csrc/rocm/platform/device.cpp",
+        "csrc/rocm/gemm/plan.cpp",
+        "csrc/rocm/gemm/rules.cpp",
+    )
+    failure = (
+        "a failed launch. GPU 2 is gfx1100, which vllm_rocm was not built for, and that can stop its kernels on the "
+        "others too. Add it to PYTORCH_ROCM_ARCH, or hide it with HIP_VISIBLE_DEVICES"
+    )
+    on_second = "launch on 1, stream b, 32 threads"
+    after_second = "72 units, back on 0"
+    on_first = ["launch on 0, stream a, 64 threads", "304 units, back on 0"]
+    assert program().splitlines() == [
+        "query 1",
+        on_second,
+        "query 0",
+        "query 2",
+        failure,
+        after_second,
+        *on_first,
+        on_second,
+        "a failed launch",
+        after_second,
+        "gfx1100 is not built",
+    ]

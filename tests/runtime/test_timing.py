@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from vllm_rocm._runtime import cards, timing
+
+MIB = 2**20
+
+
+@pytest.mark.parametrize(
+    ("arch", "nbytes", "copies"),
+    [
+        ("gfx942", 32 * MIB, 32),
+        ("gfx950", 32 * MIB, 32),
+        ("gfx1030", 32 * MIB, 16),
+        ("sm_90", 32 * MIB, 9),
+        ("gfx942", 4096 * MIB, 2),
+        ("gfx942", 1024, 200),
+    ],
+)
+def test_the_rotation_outgrows_the_cards_cache(monkeypatch, arch, nbytes, copies):
+    monkeypatch.setattr(torch.cuda, "current_device", int)
+    monkeypatch.setattr(cards, "gpu", lambda _: cards.Card(cards.ARCHS[arch], arch))
+    assert timing.copies_for(nbytes) == copies

@@ -1,0 +1,111 @@
+"""The audit's estimates, on listings small enough to count by hand."""
+
+import dataclasses
+
+import pytest
+
+from vllm_rocm._runtime.cards import ARCHS
+
+pytest.importorskip("elftools")
+
+from tools.audit import hot_loops
+from tools.audit.code_objects import Instruction, Kernel
+
+LOAD = "global_load_dwordx4 v[0:3], v[4:5], off"
+
+
+def kernel_of(*lines, registers=100):
+    """Instruction i has address i. A branch names its target's address."""
+    instructions = []
+    for address, line in enumerate(lines):
+        mnemonic, _, operands = line.partition(" ")
+        instructions.append(Instruction(address, mnemonic, operands, int(operands) if "branch" in mnemonic else None))
+    return Kernel("kernel", {".vgpr_count": registers}, instructions)
+
+
+def test_only_a_backward_branch_makes_a_loop():
+    kernel = kernel_of("s_cbranch_scc0 4", "v_add_f32", "v_mul_f32", "s_cbranch_scc1 1", "s_endpgm")
+    assert [[i.address for i in body] for body in hot_loops.loops(kernel)] == [[1, 2, 3]]
+
+
+def test_a_dual_issue_instruction_counts_twice():
+    body = kernel_of("v_dual_fmac_f32 v0, v1, v2 :: v_dual_mov_b32 v3, v4", "v_fmac_f32_e32", "s_nop 0").instructions
+    assert hot_loops.count(body, "v_") == 3
+    assert hot_loops.count(body, "v_fmac_f32") == 2
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([LOAD, "s_waitcnt vmcnt(0)", LOAD, "s_waitcnt vmcnt(0)"], 1),
+        (["s_waitcnt vmcnt(2)", LOAD, LOAD], 4),
+        (["s_wait_loadcnt 0x2", "global_load_b128", "global_load_b128"], 4),
+        (["s_waitcnt vmcnt(2)", LOAD, LOAD, "global_load_ushort", "global_load_dword"], 2),
+        (["s_waitcnt lgkmcnt(0)", LOAD, "s_waitcnt vmcnt(1) lgkmcnt(0)"], 2),
+    ],
+)
+def test_loads_in_flight(lines, expected):
+    assert hot_loops.max_loads_in_flight(kernel_of(*lines).instructions) == expected
+
+
+def int4_loop(alu):
+    """Each lane reads 128 weights in four loads, and as many loads of X. A longer loop without loads follows."""
+    body = [*[LOAD] * 8, *["v_and_b32"] * alu, *["v_mfma_f32_16x16x16_f16"] * 7, "s_waitcnt vmcnt(0)", "s_branch 0"]
+    kernel = kernel_of(*body, *["v_mov_b32"] * 1000, f"s_branch {len(body)}")
+    return hot_loops.measure_gemm(ARCHS["gfx942"], "int4", "bfloat16", kernel, 128 * 64)
+
+
+def test_the_figures_of_a_gemm_loop():
+    loop = int4_loop(192)
+    assert loop == hot_loops.GemmLoop("int4", "bfloat16", "kernel", 1.5, 209 / 64, 4, 100, 4, 0)
+    # 5.3e12 bytes a second at 0.5195 bytes a weight, over 304 CUs of 64 lanes at 2.1 GHz.
+    assert hot_loops.issue_share(ARCHS["gfx942"], loop) == pytest.approx(0.3745, abs=1e-3)
+    assert list(hot_loops.gemm_faults(ARCHS["gfx942"], loop)) == []
+
+
+@pytest.mark.parametrize(
+    ("arch", "changes", "fault"),
+    [
+        ("gfx1030", {"alu_per_weight": 4.01}, "spends 4.01 instructions a weight, over 4.0"),
+        ("gfx1030", {"alu_per_weight": 2.6, "dtype": "float16"}, "over 2.5"),
+        ("gfx942", {"alu_per_weight": 3.1, "format": "dense"}, "over 3.0"),
+        ("gfx942", {"alu_per_weight": 3.3}, "needs 82% of the MI300X's issue rate"),
+        ("gfx942", {"loads_in_flight": 3.9}, "has 3.9 loads of weights in flight"),
+        ("gfx942", {"lds_shuffles": 1}, "reduces through LDS"),
+    ],
+)
+def test_each_bound_of_a_gemm_loop(arch, changes, fault):
+    (found,) = hot_loops.gemm_faults(ARCHS[arch], dataclasses.replace(int4_loop(192), **changes))
+    assert fault in found
+
+
+def attention_findings(arch, lines):
+    from vllm_rocm import _plan
+
+    keys = _plan.fit_prefill(ARCHS[arch], 256, ARCHS[arch].lds_bytes).keys
+    names = [_plan.prefill_kernel(dtype, dtype, 256, keys) for dtype in ("float16", "bfloat16")]
+    return list(hot_loops.attention_findings(_plan, ARCHS[arch], dict.fromkeys(names, kernel_of(*lines))))
+
+
+@pytest.mark.parametrize(("others", "share", "meets_bound"), [(40, "80%", True), (240, "40%", False)])
+def test_the_share_of_products_counts_the_inner_loop_eight_times(others, share, meets_bound):
+    lines = [
+        "s_barrier",
+        *["v_dot2_f32_f16"] * 20,
+        "s_cbranch_scc1 1",
+        *["v_mov_b32"] * others,
+        "s_barrier",
+        "s_branch 0",
+    ]
+    findings = attention_findings("gfx1030", lines)
+    assert [(share in finding.text, finding.meets_bound) for finding in findings] == [(True, meets_bound)] * 2
+
+
+@pytest.mark.parametrize(
+    ("order", "share", "meets_bound"),
+    [("MeeeMe", "75%", True), ("eMeMee", "25%", False), ("MM|eee|MM", "0%", False)],
+)
+def test_the_share_of_exponentials_between_matrix_instructions(order, share, meets_bound):
+    lines = [{"M": "v_mfma_f32_16x16x16_f16", "e": "v_exp_f32", "|": "s_barrier"}[letter] for letter in order]
+    findings = attention_findings("gfx942", lines)
+    assert [(f" {share}" in finding.text, finding.meets_bound) for finding in findings] == [(True, meets_bound)] * 2

@@ -1,0 +1,109 @@
+import copy
+import pickle
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+import vllm_rocm
+from tests.models import FAMILIES, error, tiny
+from tests.support import assert_exact, launching
+from vllm_rocm import Int4Weight, accelerate, trace
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_linear_and_norm_runs_on_our_kernels(one_backend, family):
+    model = tiny(family, device=one_backend.device)
+    ids = torch.randint(96, (2, 9), device=one_backend.device)
+    exact = copy.deepcopy(model).float()(ids).logits
+    stock = model(ids).logits
+    keys = list(model.state_dict())
+    norms = sum("RMSNorm" in type(module).__name__ for module in model.modules())
+    assert accelerate(accelerate(model)) is model
+    with trace() as calls, launching():
+        ours = model(ids).logits
+    counts = Counter(call.op for call in calls)
+    assert counts["rms_norm"] == norms and "torch" not in counts
+    assert (
+        sum(count for op, count in counts.items() if "norm" not in op and "attention" not in op and "cache" not in op)
+        == 15
+    )
+    assert error(ours, exact) <= 1.5 * error(stock, exact)
+    assert list(model.state_dict()) == keys
+    assert_exact(pickle.loads(pickle.dumps(model))(ids).logits, ours)
+
+
+def test_ties_hooks_and_subclasses(one_backend):
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), Doubled(8, 8)).half().to(one_backend.device)
+    model[1].weight = model[0].weight
+    seen = []
+    model[0].register_forward_hook(lambda *_: seen.append(True))
+    with torch.no_grad(), trace() as calls:
+        accelerate(model)(one_backend.ints(1, 8, dtype=torch.float16))
+    assert len(calls) == 2 and seen and model[1].weight is model[0].weight and type(model[2]) is Doubled
+
+
+def test_a_misaligned_weight_is_moved_once(one_backend):
+    layer = nn.Linear(8, 16, bias=False)
+    layer.weight = nn.Parameter(one_backend.ints(129, dtype=torch.float16)[1:].view(16, 8), requires_grad=False)
+    with launching():
+        accelerate(layer)(one_backend.ints(1, 8, dtype=torch.float16))
+
+
+def test_a_norm_with_another_formula_is_left_alone(one_backend, monkeypatch):
+    model = tiny("Llama", device=one_backend.device)
+    kind = type(model.model.norm)
+    original = kind.forward
+    monkeypatch.setattr(kind, "forward", lambda self, x: original(self, x - x.mean(-1, keepdim=True)))
+    assert type(accelerate(model).model.norm) is kind
+
+
+def test_qwen3_nexts_gated_norm(one_backend):
+    from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextRMSNormGated
+
+    norm = Qwen3NextRMSNormGated(64).to(one_backend.device).requires_grad_(False)
+    norm.weight.normal_()
+    x, gate = one_backend.randn(2, 3, 64, dtype=torch.float32)
+    expected = norm(x, gate)
+    with trace() as calls:
+        torch.testing.assert_close(accelerate(norm)(x, gate), expected)
+    assert [call.op for call in calls] == ["gated_rms_norm"]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_int4(one_backend, tied):
+    model = tiny("Qwen2", device=one_backend.device, tie_word_embeddings=tied)
+    ids = torch.randint(96, (1, 5), device=one_backend.device)
+    dense = copy.deepcopy(model)
+    accelerate(accelerate(model, int4=True), int4=True)
+    weights = {name: module for name, module in model.named_modules() if isinstance(module, Int4Weight)}
+    assert len(weights) == 15 - tied
+    for name, weight in weights.items():
+        assert weight.group_size == (32 if "down_proj" in name else 128)
+        dense.get_parameter(name).copy_(weight.dequantize())
+    with trace() as calls:
+        ours = model(ids).logits
+    assert Counter(call.op for call in calls)["wvSplitK_int4_g"] == len(weights)
+    stock = dense(ids).logits
+    exact = dense.float()(ids).logits
+    assert error(ours, exact) <= 1.5 * error(stock, exact)
+    assert not any(name in weights for name, _ in model.named_parameters())
+
+
+def test_int4_leaves_a_ragged_layer_dense_and_a_refused_model_unchanged():
+    model = nn.Sequential(nn.Linear(64, 40), nn.Linear(40, 64), nn.Linear(64, 8))
+    broken = copy.deepcopy(model)
+    broken[2].weight.data[0, 0] = torch.nan
+    with pytest.raises(ValueError, match="can't quantize 2: weight holds NaN"):
+        accelerate(broken, int4=True)
+    assert all(type(layer) is nn.Linear for layer in broken)
+    assert [isinstance(layer.weight, vllm_rocm.Int4Weight) for layer in accelerate(model, int4=True)] == [
+        True,
+        False,
+        True,
+    ]

@@ -1,1 +1,0 @@
-"""Puts the layers of whole models on our kernels."""

@@ -1,0 +1,54 @@
+"""A model's layers as sizes. Each op says which call, if any, a layer makes of it."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class LinearLayer:
+    name: str
+    m: int
+    k: int
+    bias: bool = False
+    int4_group: int = 0  # Zero for dense weights.
+
+    @property
+    def shape(self) -> str:
+        return f"{self.m} x {self.k}" + (f", groups of {self.int4_group}" if self.int4_group else "")
+
+
+@dataclass(frozen=True)
+class NormLayer:
+    name: str
+    width: int
+
+    @property
+    def shape(self) -> str:
+        return str(self.width)
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """Attention over one sequence of `context` keys."""
+
+    name: str
+    q_heads: int
+    kv_heads: int
+    head: int
+    context: int
+
+    @property
+    def shape(self) -> str:
+        return f"{self.q_heads}/{self.kv_heads} heads of {self.head}"
+
+
+Layer = LinearLayer | NormLayer | AttentionLayer
+
+
+def random(*shape: int, dtype: torch.dtype, device: str = "cpu") -> Tensor:
+    """Normal values, in any float dtype. On the meta device it costs nothing, whatever the size."""
+    if device == "meta":
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.randn(shape, dtype=dtype if dtype.itemsize > 1 else None, device=device).to(dtype)

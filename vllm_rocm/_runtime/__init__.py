@@ -1,0 +1,1 @@
+"""What every op needs at run time: the library, the cards, the trace and the tuning table."""

@@ -1,0 +1,49 @@
+"""Which op each call went to, and why."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+TORCH = "torch"
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a call went.
+
+    Attributes:
+        op: The name of a `torch.ops._rocm_C` op, or "torch" for a fallback.
+        reason: Why, in words that may change between releases.
+    """
+
+    op: str
+    reason: str
+
+
+class _Traces(threading.local):
+    open: tuple[list[Route], ...] = ()
+
+
+_traces = _Traces()
+
+
+@contextmanager
+def trace() -> Iterator[list[Route]]:
+    """A context that records the calls that this thread makes to vllm_rocm's functions. Contexts nest.
+
+    Yields:
+        A list that gains a Route at each call. The replay of a captured graph makes no call, and adds none.
+    """
+    calls: list[Route] = []
+    before = _traces.open
+    _traces.open = (*before, calls)
+    try:
+        yield calls
+    finally:
+        _traces.open = before
+
+
+def record(route: Route) -> None:
+    for calls in _traces.open:
+        calls.append(route)

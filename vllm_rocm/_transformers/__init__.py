@@ -1,0 +1,1 @@
+"""Puts the layers of transformers models on our kernels."""

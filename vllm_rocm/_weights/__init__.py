@@ -1,0 +1,1 @@
+"""The weight formats, and the checkpoint layouts that convert to them."""

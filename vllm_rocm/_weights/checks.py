@@ -1,0 +1,33 @@
+"""Checks on the tensors that a quantized weight is made from."""
+
+import torch
+from torch import Tensor
+
+from vllm_rocm import _plan
+from vllm_rocm._runtime.dtypes import HALVES, dtype_name
+
+INT32S = (torch.int32,)
+FLOATS = (*HALVES, torch.float32)
+
+
+def require(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], shape: tuple[int | None, ...]) -> Tensor:
+    """A None in `shape` stands for any positive size."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; expected a tensor")
+    if tensor.dtype not in dtypes:
+        raise ValueError(
+            f"{name} has dtype {dtype_name(tensor.dtype)}; expected {' or '.join(map(dtype_name, dtypes))}"
+        )
+    sizes = zip(tensor.shape, shape, strict=False)
+    if tensor.dim() != len(shape) or any(got < 1 if wanted is None else got != wanted for got, wanted in sizes):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{wanted}]")
+    return tensor.detach()
+
+
+def require_groups(k: int, groups: int) -> None:
+    if k % groups or not _plan.is_group_size(k // groups, k):
+        raise ValueError(
+            f"{groups} groups over k = {k} are ragged, or of a size that has no kernel; the group size must be k, or a "
+            "power of two from 8 up that divides k. Weights of another bit width than 4 look like this too"
+        )

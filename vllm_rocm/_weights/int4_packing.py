@@ -1,0 +1,117 @@
+"""Packs floats, and each checkpoint layout, into the tensors of an Int4Weight. Checkpoints convert without loss."""
+
+import operator
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from vllm_rocm import _plan
+from vllm_rocm._runtime.dtypes import HALVES
+from vllm_rocm._weights.checks import FLOATS, INT32S, require, require_groups
+from vllm_rocm._weights.nibbles import EVEN_FIRST, IN_ORDER, pack, pack_zeros, slabs, unpack, words_of
+
+# The fields of Int4Tensors.
+Packed = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+
+
+def from_float(weight: Tensor, group_size: int, symmetric: bool) -> Packed:
+    weight = require("weight", weight, (*FLOATS, torch.float64), (None, None))
+    m, k = weight.shape
+    group = k if group_size == -1 else operator.index(group_size)
+    if not _plan.is_group_size(group, k):
+        raise ValueError(
+            f"a group size of {group} over k = {k} is ragged, or has no kernel; k must be a multiple of 8, and the "
+            "group size k, or a power of two from 8 up that divides k"
+        )
+    largest = float(torch.stack(weight.aminmax()).abs().max())
+    if not largest <= torch.finfo(torch.bfloat16).max:
+        raise ValueError("weight holds NaN or infinity")
+    # The kernels read 16-bit scales. fp16's are finer, where its range will do.
+    dtype = weight.dtype if weight.dtype in HALVES else torch.float16 if 2**-8 <= largest <= 2**15 else torch.bfloat16
+
+    packed = []
+    scales = []
+    zeros = []
+    for slab in slabs(m, k):
+        groups = weight[slab].float().unflatten(1, (-1, group))
+        low = groups.amin(-1).clamp(max=0)
+        high = groups.amax(-1).clamp(min=0)
+        scale = _rounded_up(torch.maximum(-low, high) / 7.5 if symmetric else high / 15 - low / 15, dtype)
+        step = torch.where(scale > 0, scale.float(), 1.0)
+        zero = torch.full_like(step, 8) if symmetric else (-low / step).round().clamp(0, 15)
+        # Next to the dtype's largest value, the nearest step may lie beyond it.
+        max_steps = (torch.finfo(dtype).max / step).floor()[..., None]
+        steps = (groups / step[..., None]).round().clamp(-max_steps, max_steps)
+        packed.append(pack((steps + zero[..., None]).clamp(0, 15).flatten(1), EVEN_FIRST))
+        scales.append(scale)
+        zeros.append(zero.to(torch.uint8))
+    return (torch.cat(packed), torch.cat(scales), None if symmetric else pack_zeros(torch.cat(zeros)), None)
+
+
+def from_gptq(qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None, v2: bool) -> Packed:
+    qweight = require("qweight", qweight, INT32S, (None, None))
+    k = 8 * len(qweight)
+    m = qweight.shape[1]
+    scales = require("scales", scales, FLOATS, (None, m))
+    zeros = unpack(require("qzeros", qzeros, INT32S, (len(scales), -(-m // 8))), IN_ORDER)[:, :m]
+    zeros = zeros if v2 else (zeros + 1) % 16
+    return _assemble(k, lambda slab: unpack(qweight[:, slab].T, IN_ORDER), scales.T, zeros.T, g_idx)
+
+
+def from_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Packed:
+    qweight = require("qweight", qweight, INT32S, (None, None))
+    k, words = qweight.shape
+    scales = require("scales", scales, FLOATS, (None, 8 * words))
+    zeros = unpack(require("qzeros", qzeros, INT32S, (len(scales), words)), EVEN_FIRST)
+    return _assemble(k, lambda slab: unpack(qweight[:, words_of(slab)], EVEN_FIRST).T, scales.T, zeros.T, None)
+
+
+def from_compressed_tensors(packed: Tensor, scales: Tensor, zeros: Tensor | None, g_idx: Tensor | None) -> Packed:
+    packed = require("weight_packed", packed, INT32S, (None, None))
+    m = len(packed)
+    k = 8 * packed.shape[1]
+    scales = require("weight_scale", scales, FLOATS, (m, None))
+    if zeros is not None:
+        zeros = unpack(require("weight_zero_point", zeros, INT32S, (-(-m // 8), scales.shape[1])).T, IN_ORDER).T[:m]
+    if isinstance(g_idx, Tensor) and g_idx.shape == (k,) and bool((g_idx == -1).all()):  # That format's "not set".
+        g_idx = None
+    return _assemble(k, lambda slab: unpack(packed[slab], IN_ORDER), scales, zeros, g_idx)
+
+
+def _assemble(
+    k: int, read: Callable[[slice], Tensor], scales: Tensor, zeros: Tensor | None, g_idx: Tensor | None
+) -> Packed:
+    """`read` gives a slab of the [m, k] nibbles. Scales and zeros are [m, groups]."""
+    m, groups = scales.shape
+    require_groups(k, groups)
+    order = None if g_idx is None else _column_order(g_idx, k, groups)
+    order = None if order is None else order.to(scales.device)
+    packed = [pack(read(slab) if order is None else read(slab)[:, order], EVEN_FIRST) for slab in slabs(m, k)]
+    zeros = None if zeros is None or bool((zeros == 8).all()) else pack_zeros(zeros)
+    return (torch.cat(packed), _narrowest(scales), zeros, order)
+
+
+def _column_order(g_idx: Tensor, k: int, groups: int) -> Tensor | None:
+    """The order that makes each group's columns adjacent, or None when they are already."""
+    g_idx = require("g_idx", g_idx, (torch.int32, torch.int64, torch.int16), (k,)).long()
+    if g_idx.min() < 0 or g_idx.max() >= groups:
+        raise ValueError(f"g_idx holds {int(g_idx.min())} to {int(g_idx.max())}; expected groups 0 to {groups - 1}")
+    counts = torch.bincount(g_idx, minlength=groups)
+    if (counts != k // groups).any():
+        group = int((counts != k // groups).nonzero()[0])
+        raise ValueError(f"g_idx gives group {group} {int(counts[group])} columns; every group must have {k // groups}")
+    return None if (g_idx.diff() >= 0).all() else g_idx.argsort(stable=True).int()
+
+
+def _narrowest(scales: Tensor) -> Tensor:
+    """A copy, in a 16-bit type if one holds every value."""
+    dtypes = HALVES if scales.dtype == torch.float32 else ()
+    dtype = next((dtype for dtype in dtypes if torch.equal(scales.to(dtype).float(), scales)), scales.dtype)
+    return scales.to(dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _rounded_up(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """A scale rounded down would clip its group's extremes."""
+    nearest = values.to(dtype)
+    return (nearest.view(torch.int16) + (nearest.float() * (1 + 2**-20) < values)).view(dtype)
