@@ -13,7 +13,7 @@ from tests.support import launching, needs_gpu, needs_simulator, run_python
 from vllm_rocm._cli import bench, install_faults, shapes, tune
 from vllm_rocm._cli.app import app
 from vllm_rocm._ops import OPS
-from vllm_rocm._runtime import hip, library, tuning
+from vllm_rocm._runtime import cards, hip, library, tuning
 
 F16 = torch.float16
 QWEN3 = {
@@ -80,6 +80,10 @@ def test_check_names_install_faults(monkeypatch, target, rocm, cuda, fault):
     monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "10.3.0")
     report = run("check", code=1)
     assert fault in report and "two HIP runtimes" in report and "HSA_OVERRIDE_GFX_VERSION=10.3.0" in report
+
+
+def test_an_arch_without_kernels_is_not_sent_to_reinstall():
+    assert "Reinstall" in cards.cure_for("gfx1100") and "Reinstall" not in cards.cure_for("gfx90c")
 
 
 def test_explain_names_what_runs(one_backend):

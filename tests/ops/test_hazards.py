@@ -240,3 +240,35 @@ def test_the_compiled_path_and_the_eager_one_agree_under_a_gradient(one_backend)
     assert compiled.isfinite().all()
     assert compiled.requires_grad
     assert_exact(compiled, vllm_rocm.int4_linear(x, weight))
+
+
+def test_memory_that_two_storages_share_counts_as_shared(one_backend):
+    x = torch.ones(2, 8, dtype=torch.float64)
+    with pytest.raises(ValueError, match="overlaps"):
+        vllm_rocm.fused_add_rms_norm(x, torch.from_dlpack(x))
+    k_cache, v_cache = (one_backend.ints(2, 4, 1, 8, dtype=F16) for _ in "kv")
+    k = k_cache[0].clone()
+    slots = torch.arange(1, 5, device=k.device)
+    with launching():
+        vllm_rocm.write_kv_cache(torch.from_dlpack(k_cache[0]), k, k_cache, v_cache, slots)
+    assert torch.equal(k_cache.flatten(0, 1)[1:5], k)
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("out", lambda q: q.int(), "out has dtype int32"),
+        ("k_scale", lambda q: q.new_ones(2), r"k_scale has shape \[2\]"),
+        ("v_scale", lambda q: q.new_ones(40, 1, 1), r"v_scale has shape \[40, 1, 1\]"),
+    ],
+)
+def test_the_attention_fallback_names_bad_input(one_backend, name, make, message):
+    tensors = Batch(one_backend, [(5, 40)], (4, 2), head=64, dtype=F16, kv_dtype=torch.float8_e4m3fn).tensors()
+    with pytest.raises(ValueError, match=message):
+        vllm_rocm.paged_attention(*tensors, **{name: make(tensors[0])})
+
+
+def test_a_scale_of_one_number_may_have_any_rank(one_backend):
+    batch = Batch(one_backend, [(5, 40)], (4, 2), head=40, dtype=F16, kv_dtype=torch.float8_e4m3fn)
+    tensors = batch.tensors()
+    assert_attends(vllm_rocm.paged_attention(*tensors, k_scale=tensors[0].new_ones(1, 1, 1, 1)), batch.exact())

@@ -137,7 +137,23 @@ def test_a_later_compiler_serves_a_card_that_the_first_does_not_know(machine):
     machine.install_sdk(unknown="gfx950")
     system = fake_rocm(toolchain.SYSTEM_ROCM)
     machine.driver_lists(90500)
-    assert config.choose(machine.rocm_torch) == config.Config("hip", ("gfx950",), system)
+    chosen = config.choose(machine.rocm_torch)
+    assert (chosen.archs, chosen.toolchain) == (("gfx950",), system)
+    assert f"used {system.compiler}, because" in chosen.notices[0] and "_rocm_sdk_core" in chosen.notices[0]
+
+
+def test_a_mistyped_rocm_path_gives_a_notice(machine, monkeypatch):
+    machine.install_sdk()
+    monkeypatch.setenv("ROCM_PATH", "/no/such/rocm")
+    (notice,) = config.choose(machine.rocm_torch).notices
+    assert "/no/such/rocm has no clang" in notice
+
+
+def test_a_named_compiler_brings_its_own_headers(machine, monkeypatch):
+    machine.install_sdk()
+    other = fake_rocm(machine.folder / "rocm-7.2")
+    monkeypatch.setenv("HIP_CLANG_PATH", str(other.compiler.parent))
+    assert config.choose(machine.rocm_torch).toolchain == other
 
 
 def test_an_inherited_list_gains_the_machines_card_and_loses_what_cannot_be_built(machine, monkeypatch):
@@ -178,7 +194,7 @@ def test_early_failures_say_what_to_do(machine, monkeypatch):
 def test_setup_stops_at_a_list_with_no_usable_arch(machine, monkeypatch):
     monkeypatch.setenv("PYTORCH_ROCM_ARCH", "gfx900;gfx9999")
     done = subprocess.run([sys.executable, "setup.py", "--name"], cwd=ROOT, capture_output=True, text=True, check=False)
-    assert done.returncode == 1 and "names 'gfx900', 'gfx9999'" in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode == 1 and "for: ['gfx900', 'gfx9999']" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_any_notice_survives_the_way_into_the_library(tmp_path):

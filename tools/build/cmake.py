@@ -53,7 +53,10 @@ def write_record(config: Config, header: Path) -> None:
     """The library carries this record, because pip hides what a build prints."""
     banner = output_of([str(config.toolchain.compiler), "--version"]) if config.toolchain else ""
     compiler = next((line for line in banner.splitlines() if "version" in line or "release" in line), "")
-    record = json.dumps({"compiler": compiler, "notices": config.notices})
+    # Users publish the notices in reports, so their home folder stays out.
+    home = os.path.expanduser("~").rstrip("/")  # noqa: PTH111 (Path.home raises for a user with none.)
+    notices = [notice.replace(f" {home}/", " ~/") if home else notice for notice in config.notices]
+    record = json.dumps({"compiler": compiler, "notices": notices})
     text = f"#define VLLM_ROCM_BUILD_RECORD {json.dumps(record)}\n"  # The JSON of an ASCII string is a C literal.
     if not header.exists() or header.read_text() != text:
         header.parent.mkdir(parents=True, exist_ok=True)

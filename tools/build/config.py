@@ -44,50 +44,51 @@ def choose(torch: Torch | None) -> Config:
 
 
 def _choose_hip(target: str, typed: str, cards: list[str], torch: Torch | None) -> Config:
-    wanted, notices = _wanted_archs(typed, cards)
+    known = archs.known()
+    named = archs.split(typed)
+    # With no card in sight, as in an image build, the library must serve whichever it meets later.
+    wanted = _wanted_archs(named, cards) if typed else _supported(cards, "gfx") or known
     obstacles = {
         found: {arch: obstacle for arch in wanted if (obstacle := _obstacle(found, arch))}
         for found in toolchain.hip_toolchains(torch)
     }
 
     def cost(found: Toolchain) -> tuple[int, int, int]:
-        # gfx1250 alone is no reason to pass over the compiler of the user's own ROCm, unless the machine has one.
+        # An arch that nobody asked for by name is no reason to pass over the compiler of the user's own ROCm.
         missing = obstacles[found].keys()
-        return len(missing & set(cards)), len(missing - {"gfx1250"}), len(missing) == len(wanted)
+        return len(missing & set(cards)), len(missing & set(named) - {"gfx1250"}), len(missing) == len(wanted)
 
     hip = min(obstacles, key=cost)
     left_out = [f"{arch} was left out: {obstacle}." for arch, obstacle in obstacles[hip].items()]
     built = tuple(arch for arch in wanted if arch not in obstacles[hip])
     if not built:
-        raise BuildError(f"No arch is left to build. {' '.join(left_out)} {toolchain.GET_HIP}")
-    return Config(target, built, hip, (*notices, *left_out))
+        cure = "Name a newer ROCm in ROCM_PATH, or a newer compiler's folder in HIP_CLANG_PATH."
+        raise BuildError(f"No arch is left to build. {' '.join(left_out)} {cure}")
 
-
-def _wanted_archs(typed: str, cards: list[str]) -> tuple[Sequence[str], list[str]]:
-    """The archs to build, and a notice for each difference from what the variable and the machine ask for."""
-    known = archs.known()
     notices = [
         f"This machine's {card} was left out: vllm_rocm has no kernels for it." for card in cards if card not in known
     ]
-    if not typed:
-        # With no card in sight, as in an image build, the library must serve whichever it meets later.
-        return _supported(cards, "gfx") or known, notices
-
-    names = archs.split(typed)
-    named = [name for name in names if name in known]
-    unknown = ", ".join(repr(name) for name in names if name not in known)
-    if not named:
-        raise BuildError(
-            f"PYTORCH_ROCM_ARCH names {unknown or 'no arch'}, and none that vllm_rocm has kernels for. Unset it to "
-            f"build for this machine's cards, or choose from {', '.join(known)}."
+    if unknown := [repr(name) for name in named if name not in known]:
+        notices.append(f"PYTORCH_ROCM_ARCH named {', '.join(unknown)}, which vllm_rocm has no kernels for.")
+    if typed and (added := [arch for arch in built if arch not in named]):
+        notices.append(f"PYTORCH_ROCM_ARCH did not name this machine's {', '.join(added)}, so the build added it.")
+    if (rocm := toolchain.users_rocm(torch)) and not hip.compiler.is_relative_to(rocm):
+        notices.append(
+            f"The build used {hip.compiler}, because {rocm} has no clang {toolchain.OLDEST_CLANG} or later that can "
+            "build these archs."
         )
-    if unknown:
-        notices.append(f"PYTORCH_ROCM_ARCH named {unknown}, which vllm_rocm has no kernels for.")
-    # The variable is often inherited from an image that was made for other cards.
-    own = [card for card in cards if card in known and card not in named]
-    if own:
-        notices.append(f"PYTORCH_ROCM_ARCH did not name this machine's {', '.join(own)}, so the build added it.")
-    return named + own, notices
+    return Config(target, built, hip, (*notices, *left_out))
+
+
+def _wanted_archs(named: list[str], cards: list[str]) -> Sequence[str]:
+    """The variable is often inherited from an image that was made for other cards, so the machine's own join it."""
+    known = archs.known()
+    if not set(named) & set(known):
+        raise BuildError(
+            f"PYTORCH_ROCM_ARCH names no arch that vllm_rocm has kernels for: {named}. Unset it to build for this "
+            f"machine's cards, or choose from {', '.join(known)}."
+        )
+    return [arch for arch in dict.fromkeys(named + cards) if arch in known]
 
 
 def _obstacle(hip: Toolchain, arch: str) -> str | None:

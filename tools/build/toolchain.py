@@ -65,15 +65,27 @@ def hip_toolchains(torch: Torch | None) -> list[Toolchain]:
     compilers = [path for path in _clangs(roots) if clang_version(path) >= OLDEST_CLANG]
     if not compilers:
         raise BuildError(f"Found no clang {OLDEST_CLANG} or later to compile for AMD GPUs. {GET_HIP}")
-    with_headers = [root for root in [*roots, Path("/usr")] if (root / "include/hip/hip_runtime_api.h").exists()]
-    if not with_headers:
+    found = [Toolchain(compiler, root) for compiler in compilers if (root := _headers_for(compiler, roots))]
+    if not found:
         raise BuildError(f"Found no HIP headers (hip/hip_runtime_api.h). {GET_HIP}")
+    return found
 
-    def headers_of(compiler: Path) -> Path:
-        own = (root for root in with_headers if root in roots and compiler.is_relative_to(root))
-        return next(own, with_headers[0])
 
-    return [Toolchain(compiler, headers_of(compiler)) for compiler in compilers]
+def _headers_for(compiler: Path, roots: Sequence[Path]) -> Path | None:
+    """The ROCm that the compiler is part of, or else the first one. The system's headers come last."""
+    system = Path("/usr")
+    own = [folder for folder in (*compiler.parents, *compiler.resolve().parents) if folder != system]
+    return next((root for root in (*own, *roots, system) if (root / "include/hip/hip_runtime_api.h").exists()), None)
+
+
+def users_rocm(torch: Torch | None) -> Path | None:
+    """The ROCm that the user would expect to be used: the one they named, or else the first that is installed."""
+    if os.environ.get("HIP_CLANG_PATH"):
+        return None
+    roots = rocm_roots(torch)
+    if os.environ.get("ROCM_PATH") or os.environ.get("HIP_PATH"):
+        return roots[0]
+    return next((root for root in roots if root.exists()), None)
 
 
 def find_hip(archs: Sequence[str]) -> Toolchain:
@@ -144,8 +156,9 @@ def _clangs(roots: Sequence[Path]) -> list[Path]:
     if folder := os.environ.get("HIP_CLANG_PATH"):
         if not (Path(folder) / "clang++").exists():
             raise BuildError(f"HIP_CLANG_PATH={folder} holds no clang++. Correct it or unset it.")
-        return [Path(folder) / "clang++"]
-    in_rocm = [str(root / folder / "clang++") for root in roots for folder in ("lib/llvm/bin", "llvm/bin")]
+        return [Path(folder).absolute() / "clang++"]
+    places = ("lib/llvm/bin/clang++", "llvm/bin/clang++", "lib/llvm/bin/amdclang++")
+    in_rocm = [str(root / place) for root in roots for place in places]
     on_path = ["amdclang++", *(f"clang++-{version}" for version in range(30, OLDEST_CLANG - 1, -1)), "clang++"]
     return [Path(found) for found in map(shutil.which, in_rocm + on_path) if found]
 

@@ -85,7 +85,7 @@ def backends(simulate: Sequence[str] | None, without_gpu: Sequence[str]) -> list
         try:
             card = cards.gpu(torch.cuda.current_device())
         except UnsupportedError as error:
-            fail(f"{error}. {cards.how_to_rebuild()}")
+            fail(f"{error}. `vllm-rocm check` says what to do.")
         return [Backend("cuda", card.arch.id, f"{card.name} ({card.arch.id})")]
     found = []
     for name in simulate or without_gpu:

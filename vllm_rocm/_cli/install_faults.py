@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from vllm_rocm._runtime import hip, library
+from vllm_rocm._runtime import cards, hip, library
 
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _GET_ROCM_TORCH = "Install torch's ROCm build (the README links AMD's guide), then reinstall vllm_rocm."
@@ -40,10 +40,8 @@ def faults() -> Iterator[str]:
         for index in range(torch.cuda.device_count()):
             arch, units = library.query_device(index)
             if not units:
-                yield (
-                    f"GPU {index} is {arch}, and vllm_rocm was built for {', '.join(library.BUILT_ARCHS)}. "
-                    f"Reinstall it with {arch} in PYTORCH_ROCM_ARCH, or hide that card with HIP_VISIBLE_DEVICES."
-                )
+                built = ", ".join(library.BUILT_ARCHS)
+                yield f"GPU {index} is {arch}, and vllm_rocm was built for {built}. {cards.cure_for(arch)}"
     if len(copies := hip.mapped()) > 1:
         yield hip.two_copies(copies)
 

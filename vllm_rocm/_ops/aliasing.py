@@ -11,8 +11,6 @@ from vllm_rocm import _plan
 from vllm_rocm._ops.eligibility import is_plain
 from vllm_rocm._runtime.errors import ArgumentError
 
-_share_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
-
 
 def have_addresses(arguments: Sequence[Any]) -> bool:
     """Whether the functions below can look at these tensors. Those that reach a kernel always pass."""
@@ -27,7 +25,8 @@ def _layout(tensor: Tensor) -> tuple[int, int, Sequence[int], Sequence[int]]:
 
 
 def overlap(a: Tensor, b: Tensor) -> bool:
-    return _share_storage(a, b) and _plan.overlap(_layout(a), _layout(b))
+    """By address, because two storages may hold the same memory, as after `from_dlpack`."""
+    return a.device == b.device and _plan.overlap(_layout(a), _layout(b))
 
 
 def separate_inputs(arguments: Sequence[Any], output_positions: Sequence[int]) -> list[Any]:

@@ -18,6 +18,7 @@ from vllm_rocm._ops.kv_cache import (
     cache_layout,
     cache_signature,
     check_caches,
+    check_scales,
     check_tensor,
     is_integer,
     kernel_scale,
@@ -28,7 +29,7 @@ from vllm_rocm._ops.layers import AttentionLayer, Layer, random
 from vllm_rocm._ops.layout import MAX_ALIGNMENT, aligned_copy, row_alignment, with_adjacent_elements
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._runtime.cards import Card, find_arch
-from vllm_rocm._runtime.dtypes import HALVES
+from vllm_rocm._runtime.dtypes import HALVES, dtype_name
 from vllm_rocm._runtime.errors import ArgumentError
 from vllm_rocm._runtime.trace import Route
 
@@ -199,9 +200,10 @@ class PagedAttention(Op):
         return _decide(q.dtype, q.shape, table.shape, cache_signature(k_cache, v_cache, k_scale, v_scale), softcap)
 
     def validate(self, out: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> None:
-        block_table, cu_seqlens_q, seq_lens, max_seqlen_q, max_seqlen_k, scale, *_, sinks, _, _ = rest
+        block_table, cu_seqlens_q, seq_lens, max_seqlen_q, max_seqlen_k, scale, *_, sinks, k_scale, v_scale = rest
         name = self.name
         check_caches(name, "q", q, k_cache, v_cache)
+        check_scales(name, k_cache, v_cache, k_scale, v_scale)
         tokens, heads, _ = q.shape
         if heads == 0 or heads % k_cache.shape[2]:
             raise ArgumentError(f"{name}: q has {heads} heads; expected a multiple of the caches' {k_cache.shape[2]}")
@@ -218,6 +220,8 @@ class PagedAttention(Op):
         if sinks is not None:
             check_tensor(name, "sinks", sinks, (heads,), q)
         check_tensor(name, "out", out, q.shape, q)
+        if not out.is_floating_point():
+            raise ArgumentError(f"{name}: out has dtype {dtype_name(out.dtype)}; expected floats")
         if max_seqlen_q < 0 or (max_seqlen_q == 0 and tokens > 0 and sequences > 0):
             raise ArgumentError(f"{name}: max_seqlen_q is {max_seqlen_q}; expected the most queries in a sequence")
         if max_seqlen_k < 0:

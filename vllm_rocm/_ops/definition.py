@@ -57,7 +57,7 @@ class Op(ABC):
     raw_ops: ClassVar[tuple[RawOp, ...]] = ()  # The ops of torch_bindings.cpp that belong to it.
 
     def __init__(self) -> None:
-        parameters = inspect.signature(self.reference).parameters
+        parameters = inspect.signature(self.reference, eval_str=True).parameters
         self.argument_names = list(parameters)
         tensor_positions = [i for i, one in enumerate(parameters.values()) if one.annotation in (Tensor, Tensor | None)]
         # With a single position, an itemgetter would not return a tuple.

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -76,9 +77,26 @@ def check_caches(op: str, name: str, tokens: Tensor, k_cache: Tensor, v_cache: T
             raise ArgumentError(f"{op}: {cache_name} has dtype {dtype_name(cache.dtype)}; expected floats")
 
 
+def check_scales(op: str, k_cache: Tensor, v_cache: Tensor, k_scale: Tensor | None, v_scale: Tensor | None) -> None:
+    """The kernels take one number. torch also serves a scale for each head or channel."""
+    token = (1, *k_cache.shape[2:])
+    for name, cache, scale in (("k_scale", k_cache, k_scale), ("v_scale", v_cache, v_scale)):
+        if scale is None or cache.element_size() != 1 or scale.numel() == 1:
+            continue
+        sizes = zip(reversed(scale.shape), reversed(token), strict=False)
+        if scale.dim() > len(token) or any(size not in (1, wanted) for size, wanted in sizes):
+            raise ArgumentError(
+                f"{op}: {name} has shape {list(scale.shape)}; expected one number, or a shape that broadcasts to "
+                f"{list(token[1:])}"
+            )
+
+
 def scale_on_device(scale: Tensor | float | None, like: Tensor) -> Tensor | None:
-    if scale is None or isinstance(scale, Tensor):
-        return scale
+    if scale is None:
+        return None
+    if isinstance(scale, Tensor):
+        # The fallback broadcasts it, so spare dimensions would end up in its result.
+        return scale.reshape(()) if scale.dim() > 1 and scale.numel() == 1 else scale
     return like.new_full((), scale, dtype=torch.float32)
 
 
@@ -163,9 +181,10 @@ class WriteKvCache(Op):
     ) -> Decision:
         return _decide(k.dtype, v.dtype, slots.numel(), cache_signature(k_cache, v_cache, *scales))
 
-    def validate(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *_: object) -> None:
+    def validate(self, k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, *scales: Any) -> None:
         name = self.name
         check_caches(name, "k", k, k_cache, v_cache)
+        check_scales(name, k_cache, v_cache, *scales)
         if k.shape[1] != k_cache.shape[2]:
             raise ArgumentError(f"{name}: k has shape {list(k.shape)}; expected the caches' {k_cache.shape[2]} heads")
         check_tensor(name, "v", v, k.shape, k)

@@ -43,24 +43,31 @@ def gpu(index: int) -> Card:
     """The card with this index. If our kernels can't run on it, this warns once and raises UnsupportedError."""
     if library.TARGET == "sim":
         reason = "this build of vllm_rocm is the CPU simulator alone"
+        cure = "Reinstall it with your card's arch in PYTORCH_ROCM_ARCH."
     else:
         name, compute_units = library.query_device(index)
         if compute_units:
             model = name if library.TARGET == "hip-host" else torch.cuda.get_device_name(index)
             return Card(ARCHS[name].with_compute_units(compute_units), model)
         reason = f"vllm_rocm was not built for {name}, only for {', '.join(library.BUILT_ARCHS)}"
-    _warn_once(reason)
+        cure = cure_for(name)
+    _warn_once(reason, cure)
     raise UnsupportedError(reason)
 
 
-def how_to_rebuild() -> str:
-    """The build's notices may say why an arch is missing, and nobody saw them if pip ran the build."""
-    return " ".join(["Reinstall it with your card's arch in PYTORCH_ROCM_ARCH.", *library.BUILD_NOTICES])
+def cure_for(arch: str) -> str:
+    """What to do about a card that the library has no code for."""
+    hide = "hide that card with HIP_VISIBLE_DEVICES"
+    if arch not in ARCHS:
+        return f"It has no kernels for {arch}; {hide}."
+    return f"Reinstall it with {arch} in PYTORCH_ROCM_ARCH, or {hide}."
 
 
 @functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(f"{reason}, so its functions fall back to torch. {how_to_rebuild()}", stacklevel=8)
+def _warn_once(reason: str, cure: str) -> None:
+    # The build's notices may say why an arch is missing, and nobody saw them if pip ran the build.
+    sentences = f"{reason}, so its functions fall back to torch.", cure, *library.BUILD_NOTICES
+    warnings.warn(" ".join(sentences), stacklevel=8)
 
 
 @functools.cache

@@ -55,10 +55,14 @@ constexpr AttentionShape attention_shape(const Simd& simd, int head, bool decode
   if (simd.registers >= 512) {
     // Half a row for each lane gives every wave size the same accumulators.
     const int wave_rows = simd.wave / 2;
-    return {.row_waves = 128 / wave_rows,
+    const int row_waves = 128 / wave_rows;
+    // With more than four waves, two share a SIMD's registers. A large head then has none for a second tile of scores,
+    // and one wave's softmax runs beside the other's matrix instructions anyway.
+    const bool has_spare_registers = !large || row_waves <= 4;
+    return {.row_waves = row_waves,
             .wave_rows = wave_rows,
-            .keys = large && simd.registers < 1024 ? 32 : 64,
-            .looks_ahead = simd.separate_matrix_unit};
+            .keys = large ? 32 : 64,
+            .looks_ahead = simd.separate_matrix_unit && has_spare_registers};
   }
   if (simd.async_lds_copy) {
     // The registers that would stage K and V hold more rows.

@@ -60,6 +60,10 @@ class MatrixProducts {
         } else {
           q_[i][step - kStepsInLds] = q;
         }
+        // With a single lane group, a whole row of 256 on its way to LDS would take half of the registers.
+        if (Tile::kGroups == 1 && step % 4 == 3) {
+          scheduling_barrier();
+        }
       }
     }
   }

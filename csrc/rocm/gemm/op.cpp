@@ -171,8 +171,13 @@ void launch_planned(CheckedGemm& gemm, const Argument& x, int64_t choice) {
     partials = x.new_floats(plan->partial_floats);
     args.out.partials = static_cast<float*>(partials->mutable_data_ptr());
   }
-  const auto launch_gemm = problem.op().format == kInt4 ? launch_int4_gemm : launch_dense_gemm;
-  launch_gemm(*plan, problem.dtype, args, queue);
+  if (problem.op().format == kDense) {
+    launch_dense_gemm(*plan, problem.dtype, args, queue);
+  } else if (problem.op().format == kInt4) {
+    launch_int4_gemm(*plan, problem.dtype, args, queue);
+  } else {
+    throw std::logic_error("a weight format has no launcher");
+  }
   if (partials) {
     launch_reduce_split_k(*plan, args.out, queue);
   }

@@ -32,7 +32,8 @@ struct MatrixTile {
     float at[kRows][kCols];
   };
 
-  static DEVICE int row(int r) { return kQuads ? lane_index<G>() / 4 + 8 * r : lane_index<G>() % 16; }
+  // A mask, because LLVM turns the remainder of a 32-lane index into a select, whose operand then holds a register.
+  static DEVICE int row(int r) { return kQuads ? lane_index<G>() / 4 + 8 * r : lane_index<G>() & 15; }
 
   // The lane group, which decides the part of k that this lane holds.
   static DEVICE int group() { return kQuads ? lane_index<G>() % 4 : lane_index<G>() / 16 % kGroups; }
