@@ -180,7 +180,9 @@ def fake_clock(monkeypatch, card, one_backend):
 
 def test_the_fields_of_bench_and_tune(fake_clock, monkeypatch, card):
     monkeypatch.setattr(bench, "real_card", lambda _: card)
-    (row,) = run("bench", "--shape", "16x64", "--int4", 32, "-n", 2, "--json")["rows"]
+    report = run("bench", "--shape", "16x64", "--int4", 32, "-n", 2, "--json")
+    assert card.arch.id in report["card"] and report["rotation"]["wanted_bytes"] >= 4 * report["cache_mib"] * 2**20
+    (row,) = report["rows"]
     times = {"read_us": 10.0, "ours_us": 10.0, "torch_us": 10.0, "vllm_us": None}
     assert row == {"shape": "16 x 64", "n": 2, "int4_group": 32, **times}
     (row,) = run("tune", "--shape", "16x64", "--int4", 32, "-n", 2, "--json")["rows"]

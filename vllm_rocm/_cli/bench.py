@@ -46,7 +46,9 @@ def bench(
         "card": tuning.card_key(card),
         "dtype": dtype.value,
         "tuned": tuning.is_tuned(card),
+        # With these, a reader can tell whether a small weight's copies fitted in the cache.
         "cache_mib": card.arch.cache_mib,
+        "rotation": {"wanted_bytes": timing.rotation_bytes(card), "max_copies": timing.MAX_COPIES},
     }
     show(f"{title}, microseconds", rows, as_json, **facts)
     if plot:
@@ -61,10 +63,7 @@ def _row(work: Workload) -> dict[str, object]:
     else:
         shape = work.layer.shape
         group = None
-    row = {"shape": shape, "n": work.tokens, "int4_group": group, **dict(zip(_SERIES, times, strict=True))}
-    # A small weight's copies may still fit in a large cache, and this lets a reader see that.
-    nbytes = work.op.weight_bytes(work.arguments)
-    return {**row, "rotation_mb": nbytes * timing.copies_for(nbytes) / 1e6}
+    return {"shape": shape, "n": work.tokens, "int4_group": group, **dict(zip(_SERIES, times, strict=True))}
 
 
 def draw(title: str, rows: Rows, path: Path) -> None:
