@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from vllm_rocm._runtime import cards, timing
 
@@ -17,7 +16,5 @@ MIB = 2**20
         ("gfx942", 1024, 200),
     ],
 )
-def test_the_rotation_outgrows_the_cards_cache(monkeypatch, arch, nbytes, copies):
-    monkeypatch.setattr(torch.cuda, "current_device", int)
-    monkeypatch.setattr(cards, "gpu", lambda _: cards.Card(cards.ARCHS[arch], arch))
-    assert timing.copies_for(nbytes) == copies
+def test_the_rotation_outgrows_the_cards_cache(arch, nbytes, copies):
+    assert timing.copies_for(nbytes, cards.Card(cards.ARCHS[arch], arch)) == copies

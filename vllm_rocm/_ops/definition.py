@@ -20,7 +20,7 @@ from vllm_rocm._ops.eligibility import can_stay_opaque, card_for
 from vllm_rocm._ops.layers import Layer
 from vllm_rocm._ops.raw import RawOp
 from vllm_rocm._runtime import timing
-from vllm_rocm._runtime.cards import Card
+from vllm_rocm._runtime.cards import Card, card_of
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import TORCH, Route, record
 
@@ -189,7 +189,9 @@ class TunableOp(Op):
             named = zip(self.argument_names, arguments, strict=True)
             return tuple(a.clone() if name in self.weights and a is not None else a for name, a in named)
 
-        return [arguments, *(with_fresh_weights() for _ in range(timing.copies_for(self.weight_bytes(arguments)) - 1))]
+        card = card_of(arguments[self.argument_names.index(self.weights[0])])
+        copies = timing.copies_for(self.weight_bytes(arguments), card)
+        return [arguments, *(with_fresh_weights() for _ in range(copies - 1))]
 
 
 OPS: list[Op] = []

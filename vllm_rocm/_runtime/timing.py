@@ -23,14 +23,15 @@ def rotation_bytes(card: cards.Card) -> int:
     return max(MIN_ROTATION_BYTES, CACHES_PER_ROTATION * card.arch.cache_mib * 2**20)
 
 
-def copies_for(nbytes: int) -> int:
-    """How many copies of an input keep it out of the current card's last-level cache."""
-    card = cards.gpu(torch.cuda.current_device())
+def copies_for(nbytes: int, card: cards.Card | None = None) -> int:
+    """How many copies of an input keep it out of a card's last-level cache. The default is the current GPU."""
+    card = card or cards.gpu(torch.cuda.current_device())
     return min(MAX_COPIES, max(2, math.ceil(rotation_bytes(card) / nbytes)))
 
 
 def rotation(tensor: Tensor) -> list[Tensor]:
-    return [tensor, *(tensor.clone() for _ in range(copies_for(tensor.nbytes) - 1))]
+    copies = copies_for(tensor.nbytes, cards.card_of(tensor))
+    return [tensor, *(tensor.clone() for _ in range(copies - 1))]
 
 
 @functools.cache
