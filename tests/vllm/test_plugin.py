@@ -45,7 +45,7 @@ def test_machine_code_that_never_ran_takes_nothing_even_when_tuned(card, start):
     tuning.save(cards.simulation.card, {tuning.call_key("float16", 1, 64, 64): "torch"})
     (line,) = start()
     assert line.startswith("INFO vllm_rocm took over nothing: our machine code for gfx1250 has never run")
-    assert not op_registry_oot and not AttentionBackendEnum.CUSTOM.is_overridden()
+    assert not op_registry_oot and not envs.environment_variables["VLLM_ROCM_PLUGIN"]()
 
 
 @pytest.mark.parametrize("card", ["gfx1250"], indirect=True)
