@@ -6,28 +6,67 @@ import transformers
 FAMILIES = ["Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3Text"]
 
 
+SIZES = {
+    "vocab_size": 96,
+    "hidden_size": 128,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+# What some families need beyond SIZES. Every expert is chosen, so that rounding can't change the choice.
+EXTRAS = {
+    "GptOss": {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 5},
+    "Qwen3_5Text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+    },
+}
+
+
 def tiny(family, dtype=torch.bfloat16, device="cpu", attn_implementation=None, **changes):
-    sizes = {
-        "vocab_size": 96,
-        "hidden_size": 128,
-        "intermediate_size": 160,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "head_dim": 64,
-        "initializer_range": 0.1,
-        "pad_token_id": 0,
-        "bos_token_id": 1,
-        "eos_token_id": None,
-    }
-    config = getattr(transformers, f"{family}Config")(**sizes | changes)
+    config = getattr(transformers, f"{family}Config")(**SIZES | EXTRAS.get(family, {}) | changes)
     # Only eager attention applies Gemma 2's softcap.
     implementation = attn_implementation or ("eager" if family == "Gemma2" else None)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
     for name, parameter in model.named_parameters():
-        if "norm" in name:
+        if "norm" in name or "sinks" in name:
             parameter.data += 0.3 * torch.randn_like(parameter)
     return model.to(device, dtype).eval().requires_grad_(False)
+
+
+def multimodal(family):
+    tower = {"hidden_size": 32, "intermediate_size": 32}
+    towers = {
+        "Gemma3": tower | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 2},
+        "Qwen3_5": tower | {"depth": 1, "num_heads": 2, "out_hidden_size": 128},
+    }
+    text = SIZES | EXTRAS.get(f"{family}Text", {})
+    config = getattr(transformers, f"{family}Config")(text_config=text, vision_config=towers[family])
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float16)
+    return model.eval().requires_grad_(False)
+
+
+def logits_in_pieces(model, ids, static=False, pieces=(3, 1, 4, 1, 1, 2), mask=None, decode=None):
+    if static:
+        cache = transformers.StaticCache(config=model.config, max_cache_len=ids.shape[1] + 4)
+    else:
+        cache = transformers.DynamicCache(config=model.config)
+    logits = []
+    end = 0
+    for piece in ids.split(pieces, 1):
+        end += piece.shape[1]
+        forward = decode if decode is not None and piece.shape[1] == 1 else model
+        logits.append(forward(piece, past_key_values=cache, attention_mask=None if mask is None else mask[:, :end])[0])
+    return torch.cat(logits, 1)
 
 
 def error(logits, exact):

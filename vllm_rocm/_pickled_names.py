@@ -10,9 +10,9 @@ _MOVED = {
     "_int4": "_weights",
     "_int4.weight": "_weights.int4",
     "_models": "_transformers",
-    "_models.attention": "_transformers.attention",
+    "_models.attention": "_transformers.released_pickles",
     "_models.linears": "_transformers.linears",
-    "_models.norms": "_transformers.norms",
+    "_models.norms": "_transformers.released_pickles",
     "_tracing": "_runtime.trace",
 }
 

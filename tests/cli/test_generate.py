@@ -3,12 +3,12 @@
 import json
 
 import pytest
-import tokenizers
-import transformers
+import torch
 from typer.testing import CliRunner
 
-from tests.support import needs_simulator
-from tests.transformers.test_checkpoints import edit_config, write_checkpoint
+from tests.checkpoints import edit_config, edit_tensors, write_checkpoint, write_tokenizer
+from tests.models import tiny
+from tests.support import needs_simulator, run_python
 from vllm_rocm._cli.app import app
 
 pytestmark = needs_simulator
@@ -42,12 +42,11 @@ def test_smollm2_decodes_in_int4():
 
 def test_a_quantized_folder(tmp_path):
     write_checkpoint(tmp_path, "awq", shards=2, tie_word_embeddings=True)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(96)}, "w2"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
     arguments = "--model", str(tmp_path), "--prompt", "w5 w9 w7", "--max-new-tokens", "5", "--simulate", "gfx1151"
     (run,) = generate(*arguments)
     assert run["decode_calls"]["wvSplitK_int4_g"] == 4 * 14 and "torch" not in run["decode_calls"]
+    assert run["coverage"]["share"] == 1 and "the same int4 values" in run["compared_with"]
     assert 0 < run["logit_error"]["ours"] <= 1.5 * run["logit_error"]["stock"]
 
     edit_config(tmp_path, quantization_config={"quant_method": "awq", "bits": 8})
@@ -62,3 +61,39 @@ def test_a_quantized_folder(tmp_path):
 def test_bad_arguments(arguments, code, message):
     result = CliRunner().invoke(app, ["generate", *arguments])
     assert result.exit_code == code and message in result.output
+
+
+def truncate(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: edit_tensors(folder, {"model.norm.weight": None}), "model.norm.weight is missing"),
+        (truncate, "model.safetensors is damaged or incomplete"),
+        (lambda folder: [path.unlink() for path in folder.glob("tokenizer*")], "no tokenizer files"),
+        (lambda folder: (folder / "tokenizer.json").write_text("{}"), "its tokenizer can't be loaded"),
+        (lambda folder: write_tokenizer(folder, 200), "gives token 150, and the model has only 96"),
+        (lambda folder: edit_config(folder, model_type="\x1b[2J"), r"\x1b[2J"),
+    ],
+)
+def test_a_bad_folder_fails_with_one_line(tmp_path, damage, message):
+    tiny("Llama").save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    damage(tmp_path)
+    result = CliRunner().invoke(app, ["generate", "--verify", "--model", str(tmp_path), "--prompt", "w150"])
+    (line,) = result.output.splitlines()
+    assert result.exit_code == 1 and message in line
+
+
+def test_what_is_left_to_torch_is_named_and_a_files_text_stays_text(tmp_path):
+    tiny("Gemma2", attn_logit_softcapping=1.0, head_dim=32).save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    edit_tensors(tmp_path, {"\x1b[2J": torch.ones(1)})
+    arguments = "--model", tmp_path, "--prompt", "w5", "--max-new-tokens", "2", "--simulate", "gfx1030"
+    done = run_python("from vllm_rocm.__main__ import main; main()", "generate", "--verify", *arguments)
+    assert done.returncode == 0 and "\x1b[2J" not in done.stderr and r"such as \x1b[2J" in done.stderr
+    assert "100.0% of a token's" in done.stdout and "left to torch: self_attn: the head size is 32" in done.stdout
+    assert "compared with stock transformers in fp32" in done.stdout

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import vllm_rocm
 from tests.released import surface
@@ -90,6 +91,12 @@ def test_a_pickled_weight_opens_in_a_fresh_process_and_as_a_safe_global():
 @pytest.mark.parametrize(("module", "name"), RELEASED["names_in_pickled_models"])
 def test_the_names_in_a_pickled_transformers_model(module, name):
     assert callable(pickle.Unpickler(io.BytesIO()).find_class(module, name))
+
+
+def test_an_int4_model_that_save_pretrained_wrote():
+    folder = DATA / "int4_model_0.1.0"
+    state = vllm_rocm.load_quantized(folder).state_dict()
+    torch.testing.assert_close(dict(state), load_file(folder / "model.safetensors"), rtol=0, atol=0)
 
 
 FOLLOW_TABLE = """

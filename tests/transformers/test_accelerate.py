@@ -1,9 +1,11 @@
 import copy
 import pickle
+import warnings
 from collections import Counter
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import vllm_rocm
@@ -95,6 +97,7 @@ def test_int4(one_backend, tied):
     assert not any(name in weights for name, _ in model.named_parameters())
 
 
+@pytest.mark.filterwarnings("ignore:vllm_rocm. only")
 def test_int4_leaves_a_ragged_layer_dense_and_a_refused_model_unchanged():
     model = nn.Sequential(nn.Linear(64, 40), nn.Linear(40, 64), nn.Linear(64, 8))
     broken = copy.deepcopy(model)
@@ -107,3 +110,47 @@ def test_int4_leaves_a_ragged_layer_dense_and_a_refused_model_unchanged():
         False,
         True,
     ]
+
+
+@pytest.mark.parametrize("family", ["Phi3", "Glm4", "GptOss", "Olmo2", "Granite"])
+@pytest.mark.filterwarnings("ignore:vllm_rocm. only")
+def test_the_norms_of_other_families(one_backend, family):
+    model = tiny(family, device=one_backend.device)
+    ids = torch.randint(96, (1, 5), device=one_backend.device)
+    exact, stock = (each(ids).logits for each in (copy.deepcopy(model).float(), model))
+    with trace() as calls:
+        ours = accelerate(model)(ids).logits
+    assert sum(call.op == "rms_norm" for call in calls) == sum("RMSNorm" in type(m).__name__ for m in model.modules())
+    assert error(ours, exact) <= 1.5 * error(stock, exact)
+
+
+@pytest.mark.parametrize("affine", [False, True])
+def test_torchs_norm(one_backend, affine):
+    norm = nn.RMSNorm(40, 1e-5, affine, one_backend.device).requires_grad_(False)
+    x = one_backend.randn(3, 40, dtype=torch.float32)
+    expected = norm(x)
+    with trace() as calls:
+        torch.testing.assert_close(accelerate(norm)(x), expected)
+    assert [call.op for call in calls] == ["rms_norm"]
+
+
+def test_a_warning_when_most_bytes_are_left_to_torch():
+    with pytest.warns(UserWarning, match=r"only 2\d.\d% .* left to torch is mlp.experts: we have no kernel"):
+        accelerate(tiny("Mixtral", intermediate_size=512, num_local_experts=8))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        accelerate(tiny("Llama"))
+
+
+def test_a_warning_for_attention_that_has_no_interface():
+    config = transformers.BloomConfig(vocab_size=96, hidden_size=128, n_head=2)
+    with pytest.warns(UserWarning, match="BloomAttention does not use transformers' AttentionInterface"):
+        accelerate(transformers.BloomForCausalLM(config).bfloat16())
+
+
+def test_whole_models_get_the_ranges_of_least_error():
+    layer = nn.Linear(512, 64).bfloat16()
+    weight = layer.weight.detach().normal_().float()
+    plain = Int4Weight.from_float(weight.bfloat16())
+    errors = [(w.dequantize() - weight).square().sum() for w in (accelerate(layer, int4=True).weight, plain)]
+    assert errors[0] < 0.95 * errors[1]

@@ -5,10 +5,10 @@ import pytest
 import torch
 import transformers
 
-from tests.models import FAMILIES, error, tiny
+from tests.models import FAMILIES, error, logits_in_pieces, tiny
 from tests.support import assert_exact, launching, needs_gpu
 from vllm_rocm import accelerate, trace
-from vllm_rocm._transformers.attention import swap_attention
+from vllm_rocm._transformers.models import swap_models
 
 # Recent releases call it `cache`; this name works in all of them.
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
@@ -26,6 +26,10 @@ MODELS = {
     "Mixtral": ("Mixtral", {"num_local_experts": 2}),
     "Qwen2Moe": ("Qwen2Moe", {**EXPERTS, "shared_expert_intermediate_size": 32}),
     "Qwen3Moe": ("Qwen3Moe", EXPERTS),
+    "Phi": ("Phi", {}),
+    "Phi3": ("Phi3", {}),
+    "Glm4": ("Glm4", {}),
+    "sinks": ("GptOss", {}),
 }
 
 
@@ -34,27 +38,10 @@ def build(name, device):
     return tiny(family, device=device, **changes)
 
 
-def cache_for(model, static):
-    if static:
-        return transformers.StaticCache(config=model.config, max_cache_len=16)
-    return transformers.DynamicCache(config=model.config)
-
-
-def in_pieces(model, ids, static, pieces=(3, 1, 4, 1, 1, 2), mask=None, decode=None):
-    cache = cache_for(model, static)
-    logits = []
-    end = 0
-    for piece in ids.split(pieces, 1):
-        end += piece.shape[1]
-        forward = decode if decode is not None and piece.shape[1] == 1 else model
-        logits.append(forward(piece, past_key_values=cache, attention_mask=None if mask is None else mask[:, :end])[0])
-    return torch.cat(logits, 1)
-
-
 def attention_only(model):
     """Every other layer stays stock, so a call that attention defers must give stock's bits."""
     model = copy.deepcopy(model)
-    swap_attention(model)
+    swap_models(model)
     return model
 
 
@@ -64,9 +51,9 @@ def test_prefill_chunks_and_decode(one_backend, name, static):
     model = build(name, one_backend.device)
     ids = torch.randint(96, (2, 12), device=one_backend.device)
     exact = copy.deepcopy(model).float()(ids).logits
-    stock = in_pieces(model, ids, static)
+    stock = logits_in_pieces(model, ids, static)
     with trace() as calls, launching("decode_attention"):
-        ours = in_pieces(attention_only(model), ids, static)
+        ours = logits_in_pieces(attention_only(model), ids, static)
     assert [call.op for call in calls] == [OP] * 12
     assert error(ours, exact) <= 1.5 * error(stock, exact)
 
@@ -80,19 +67,49 @@ def test_a_long_prompt_through_a_window(one_backend):
 
 
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
-@pytest.mark.parametrize("name", ["Llama", "softcap"])
-def test_padding_defers_the_prefill_and_not_the_decode(one_backend, name, static):
+@pytest.mark.parametrize("name", ["Llama", "softcap", "sinks"])
+def test_a_padded_batch_prefills_and_decodes_on_our_kernel(one_backend, name, static):
     model = build(name, one_backend.device)
-    ids = torch.randint(96, (3, 9), device=one_backend.device)
+    ids = torch.randint(96, (4, 43), device=one_backend.device)
     mask = torch.ones_like(ids)
-    pieces = (6, 1, 1, 1)
-    mask[0, :4] = mask[2, 3:5] = 0
-    exact, stock = (in_pieces(m, ids, static, pieces, mask) for m in (copy.deepcopy(model).float(), model))
+    pieces = (40, 1, 1, 1)
+    mask[0, :4] = mask[2, 3:5] = mask[3, 30:40] = 0
+    exact, stock = (logits_in_pieces(m, ids, static, pieces, mask) for m in (copy.deepcopy(model).float(), model))
+    with trace() as calls, launching("prefill_attention"):
+        ours = logits_in_pieces(attention_only(model), ids, static, pieces, mask)
+    assert {call.op for call in calls} == {OP}
+    assert error(ours, exact) <= 1.5 * error(stock, exact)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"attention_mask": torch.ones(1, 1, 6, 6, dtype=torch.bool)},
+        {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False},
+        {"is_causal": False},
+    ],
+    ids=["full mask", "packed", "not causal"],
+)
+def test_other_masks_than_the_causal_one(one_backend, arguments):
+    model = tiny("Llama", device=one_backend.device)
+    ids = torch.randint(96, (1, 6), device=one_backend.device)
+    arguments = {name: value.to(ids.device) if torch.is_tensor(value) else value for name, value in arguments.items()}
+    exact, stock = (m(ids, **arguments).logits for m in (copy.deepcopy(model).float(), model))
     with trace() as calls:
-        ours = in_pieces(attention_only(model), ids, static, pieces, mask)
-    assert [call.op for call in calls] == ["torch"] * 2 + [OP] * 6
-    assert_exact(ours[:, :6], stock[:, :6])
-    assert error(ours[:, 6:], exact[:, 6:]) <= 1.5 * error(stock[:, 6:], exact[:, 6:])
+        ours = attention_only(model)(ids, **arguments).logits
+    assert [call.op for call in calls] == [OP] * 2
+    assert error(ours, exact) <= 1.5 * error(stock, exact)
+
+
+def test_the_gated_layers_of_a_hybrid(one_backend):
+    model = tiny("Qwen3_5Text", device=one_backend.device)
+    ids = torch.randint(96, (2, 8), device=one_backend.device)
+    exact, stock = (logits_in_pieces(m, ids, pieces=(6, 1, 1)) for m in (copy.deepcopy(model).float(), model))
+    with trace() as calls:
+        ours = logits_in_pieces(accelerate(model), ids, pieces=(6, 1, 1))
+    counts = Counter(call.op for call in calls)
+    assert (counts[OP], counts["gated_rms_norm"], counts["torch"]) == (3, 3, 0)
+    assert error(ours, exact) <= 1.5 * error(stock, exact)
 
 
 @pytest.mark.parametrize(
@@ -102,11 +119,10 @@ def test_padding_defers_the_prefill_and_not_the_decode(one_backend, name, static
         ({"dtype": torch.float32}, {}, "float16"),
         ({"attention_dropout": 0.5}, {}, "dropout"),
         ({"attn_implementation": "eager"}, {"output_attentions": True}, "weights"),
-        ({}, {"attention_mask": torch.ones(1, 1, 6, 6, dtype=torch.bool)}, "not causal"),
+        ({}, {"attention_mask": torch.eye(6).bool().logical_or(torch.arange(6) == 0)[None, None]}, "gaps"),
         ({}, {"attention_mask": torch.ones(1, 4, 6, 6, dtype=torch.bool).tril()}, "[batch, 1"),
         ({}, {"attention_mask": torch.full((1, 1, 6, 6), -2.0).triu(1).bfloat16()}, "bias"),
-        ({}, {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]), "use_cache": False}, "not causal"),
-        ({}, {"is_causal": False}, "is_causal"),
+        ({}, {"a_new_option": 1}, "a_new_option"),
     ],
 )
 def test_what_the_kernel_cannot_compute_is_stock(one_backend, changes, arguments, reason):
@@ -133,14 +149,6 @@ def test_gradients_are_stock(one_backend):
     torch.testing.assert_close(*gradients)
 
 
-def test_a_layer_with_another_formula_is_left_alone(monkeypatch):
-    model = tiny("Llama")
-    kind = type(model.model.layers[0].self_attn)
-    original = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda self, **kwargs: (2 * original(self, **kwargs)[0], None))
-    assert type(accelerate(model).model.layers[0].self_attn) is kind
-
-
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("name", ["Llama", "softcap"])
 def test_generate(one_backend, name, cache):
@@ -163,7 +171,7 @@ def test_compiles_whole_with_a_static_cache(one_backend, name, compiler):
     torch.compiler.reset()
     compiled = torch.compile(accelerate(model), fullgraph=True, backend=compiler)
     with torch.no_grad(), trace() as calls:
-        ours = in_pieces(model, ids, True, (4, 1, 1, 1), decode=compiled)
+        ours = logits_in_pieces(model, ids, True, (4, 1, 1, 1), decode=compiled)
     assert Counter(call.op for call in calls)[OP] == 8
     assert error(ours[:, 4:], exact[:, 4:]) <= 1.5 * error(stock[:, 4:], exact[:, 4:])
 
@@ -173,8 +181,8 @@ def test_compiles_whole_with_a_static_cache(one_backend, name, compiler):
 def test_a_captured_step_follows_the_cache(name):
     model = accelerate(build(name, "cuda"))
     ids = torch.randint(96, (2, 9), device="cuda")
-    expected = in_pieces(model, ids, True, (4, 1, 1, 1, 1, 1))
-    cache = cache_for(model, True)
+    expected = logits_in_pieces(model, ids, True, (4, 1, 1, 1, 1, 1))
+    cache = transformers.StaticCache(config=model.config, max_cache_len=13)
     token = ids[:, :1].clone()
     graph = torch.cuda.CUDAGraph()
     model(ids[:, :4], past_key_values=cache)

@@ -1,84 +1,25 @@
-import json
+"""`load_quantized`: what loads."""
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from torch import nn
+import transformers
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.checkpoints import (
+    GPTQ,
+    LAYER,
+    SETTINGS,
+    assert_same_weights,
+    edit_config,
+    edit_tensors,
+    packed,
+    write_checkpoint,
+)
 from tests.int4_formats import Quantized
-from tests.models import FAMILIES, error, tiny
-from tests.support import assert_exact, launching
+from tests.models import FAMILIES, error, multimodal
+from tests.support import assert_exact, launching, run_python
 from vllm_rocm import Int4Weight, load_quantized, trace
-
-GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False}
-AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
-LAYER = "model.layers.1.mlp.up_proj"
-
-
-def compressed(group=(), **weights):
-    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32} | weights
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights, "input_activations": None, **dict(group)}}
-    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
-
-
-SETTINGS = {
-    "gptq": GPTQ,
-    "gptq_v2": GPTQ | {"checkpoint_format": "gptq_v2"},
-    "gptq_act_order": GPTQ | {"desc_act": True},
-    "awq": AWQ,
-    "compressed_symmetric": compressed(),
-    "compressed_act_order": compressed(symmetric=False, actorder="group"),
-}
-
-
-def packed(kind, q):
-    if kind == "awq":
-        return dict(zip(("qweight", "qzeros", "scales"), q.awq(), strict=True))
-    if kind.startswith("gptq"):
-        return dict(zip(("qweight", "qzeros", "scales", "g_idx"), q.gptq(kind == "gptq_v2"), strict=True))
-    names = "weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape"
-    return dict(zip(names, (*q.compressed_tensors(), torch.tensor(q.q.shape)), strict=True))
-
-
-def write_checkpoint(folder, kind, family="Llama", shards=1, **changes):
-    """Returns the dense model that the folder describes."""
-    model = tiny(family, torch.float16, **changes)
-    tensors = dict(model.named_parameters())
-    for name, layer in model.model.named_modules(prefix="model"):
-        if isinstance(layer, nn.Linear):
-            q = Quantized.random(*layer.weight.shape, 32, torch.float16, zeros="symmetric" not in kind)
-            q.scales /= 32
-            q.g_idx = (torch.randperm(layer.in_features) // 32).int() if "act_order" in kind else None
-            tensors.pop(f"{name}.weight").copy_(q.dense())
-            tensors |= {f"{name}.{part}": t for part, t in packed(kind, q).items() if t is not None}
-    files = [f"model-{i}.safetensors" for i in range(shards)] if shards > 1 else ["model.safetensors"]
-    places = {name: files[i % shards] for i, name in enumerate(tensors)}
-    for file in files:
-        save_file({name: t for name, t in tensors.items() if places[name] == file}, folder / file)
-    if shards > 1:
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    config = model.config.to_dict() | {"quantization_config": SETTINGS[kind]}
-    (folder / "config.json").write_text(json.dumps(config))
-    return model
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def edit_tensors(folder, changes):
-    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()} | changes
-    save_file({name: t for name, t in tensors.items() if t is not None}, folder / "model.safetensors")
-
-
-def assert_same_weights(model, dense):
-    for name, expected in dense.named_parameters():
-        owner, _, attribute = name.rpartition(".")
-        weight = getattr(model.get_submodule(owner), attribute)
-        assert isinstance(weight, Int4Weight) == name.endswith("proj.weight")
-        assert_exact((weight.dequantize() if isinstance(weight, Int4Weight) else weight).cpu(), expected)
 
 
 @pytest.mark.parametrize("shards", [1, 3])
@@ -130,75 +71,113 @@ def test_an_old_gptq_folder(tmp_path):
     assert_same_weights(load_quantized(tmp_path), dense)
 
 
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        (None, "no quantization_config"),
-        ("gptq", "expected a JSON object"),
-        ({"quant_method": "fp8"}, "quant_method is 'fp8'"),
-        (GPTQ | {"bits": 8}, "bits is 8; only 4-bit"),
-        (GPTQ | {"checkpoint_format": "marlin"}, "is marlin"),
-        (GPTQ | {"desc_act": True}, "g_idx is missing"),
-        (GPTQ | {"desc_act": "no"}, "expected true or false"),
-        (AWQ | {"bits": 3}, "bits is 3"),
-        (AWQ | {"version": "gemv"}, "version is 'gemv'"),
-        (AWQ, "q_proj: scales has shape"),
-        (compressed(num_bits=8), "num_bits is 8"),
-        (compressed(type="float"), "type 'float'"),
-        (compressed({"input_activations": {"num_bits": 8}}), "quantizes activations"),
-        (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
-    ],
-)
-def test_settings_that_are_refused(tmp_path, settings, message):
-    write_checkpoint(tmp_path, "gptq")
-    edit_config(tmp_path, quantization_config=settings)
-    with pytest.raises(ValueError, match=message):
-        load_quantized(tmp_path)
+def test_a_zero_point_of_0_borrows_in_gptqmodels_files(tmp_path):
+    dense = write_checkpoint(tmp_path, "gptq_v2")
+    stored = load_file(tmp_path / "model.safetensors")
+    edit_tensors(tmp_path, {name: t - 0x11111111 for name, t in stored.items() if name.endswith("qzeros")})
+    edit_config(tmp_path, quantization_config=GPTQ | {"meta": {"quantizer": ["gptqmodel:7.7.0"]}})
+    assert_same_weights(load_quantized(tmp_path), dense)
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({f"{LAYER}.weight_zero_point": None}, "up_proj.weight_zero_point is missing"),
-        ({"model.norm.weight": None}, "model.norm.weight is missing"),
-        ({"model.norm.weight": torch.ones(3)}, r"is float32 \[3\]"),
-        ({"model.norm.weight": torch.full((128,), 1e6)}, "NaN or infinity as float16"),
-        ({f"{LAYER}.weight_scale": torch.full((160, 4), torch.nan)}, "up_proj: scales holds NaN"),
-        ({f"{LAYER}.bias": torch.ones(160)}, "has a bias"),
-        ({"model.layers.2.input_layernorm.weight": torch.ones(128)}, "no place for 1"),
-        (
-            {
-                f"{LAYER}.weight_packed": torch.ones(160, 32, dtype=torch.int32),
-                f"{LAYER}.weight_g_idx": torch.arange(256) // 64,
-            },
-            "another bit width",
-        ),
-    ],
-)
-def test_tensors_that_are_refused(tmp_path, changes, message):
-    write_checkpoint(tmp_path, "compressed_act_order")
+def test_a_layer_is_quantized_if_its_packed_tensors_are_there(tmp_path):
+    dense = write_checkpoint(tmp_path, "awq", tie_word_embeddings=True)
+    head = Quantized.random(96, 128, 32, torch.float16)
+    changes = {f"{LAYER}.{part}": None for part in ("qweight", "qzeros", "scales")}
+    changes[f"{LAYER}.weight"] = dense.get_submodule(LAYER).weight
+    edit_tensors(tmp_path, changes | {f"lm_head.{part}": t for part, t in packed("awq", head).items()})
+    model = load_quantized(tmp_path)
+    assert_exact(model.get_submodule(LAYER).weight, dense.get_submodule(LAYER).weight)
+    assert_exact(model.lm_head.weight.dequantize(), head.dense())
+    assert_exact(model.model.embed_tokens.weight, dense.model.embed_tokens.weight)
+
+
+def test_settings_that_are_harmless(tmp_path):
+    dense = write_checkpoint(tmp_path, "gptq")
+    theirs = transformers.GPTQConfig(bits=4, group_size=32, dataset="c4", sym=False).to_dict()
+    edit_config(tmp_path, quantization_config=theirs | {"rotation": None, "dynamic": {"-:.*mtp.*": {}}})
+    assert_same_weights(load_quantized(tmp_path), dense)
+
+
+def test_fp16_is_not_chosen_for_a_model_that_outgrows_it(one_backend, tmp_path):
+    write_checkpoint(tmp_path, "gptq", "Gemma3Text")
+    edit_config(tmp_path, dtype="float32")
+    assert load_quantized(tmp_path).dtype == torch.float16
+    edit_tensors(tmp_path, {"model.layers.0.post_feedforward_layernorm.weight": torch.full((128,), 5e4)})
+    model = load_quantized(tmp_path, device=one_backend.device)
+    assert model(torch.randint(96, (1, 5), device=model.device)).logits.isfinite().all()
+
+
+def test_packed_words_survive_a_layer_that_transformers_keeps_in_fp32(tmp_path, monkeypatch):
+    dense = write_checkpoint(tmp_path, "gptq")
+    monkeypatch.setattr(type(dense), "_keep_in_fp32_modules_strict", ["mlp.up_proj", "model.norm"], raising=False)
+    model = load_quantized(tmp_path)
+    assert_exact(model.get_submodule(LAYER).weight.dequantize(), dense.get_submodule(LAYER).weight)
+    assert model.model.norm.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize("family", ["Gemma3", "Qwen3_5"])
+def test_a_multimodal_checkpoint_with_renamed_tensors(one_backend, tmp_path, family):
+    dense = multimodal(family)
+    text = {layer.weight for layer in dense.get_decoder().modules() if type(layer) is torch.nn.Linear}
+    weights = [(weight, Quantized.random(*weight.shape, 32, torch.float16)) for weight in text if len(weight) % 8 == 0]
+    for weight, q in weights:
+        q.scales /= 32
+        weight.copy_(q.dense())
+    dense.save_pretrained(tmp_path)  # Under the names that published checkpoints have.
+    changes = {}
+    for name, stored in load_file(tmp_path / "model.safetensors").items():
+        for q in (q for weight, q in weights if torch.equal(stored, weight)):
+            changes |= {name: None} | {name.removesuffix("weight") + part: t for part, t in packed("awq", q).items()}
     edit_tensors(tmp_path, changes)
-    with pytest.raises(ValueError, match=message):
-        load_quantized(tmp_path)
+    edit_config(tmp_path, quantization_config=SETTINGS["awq"])
+    model = load_quantized(tmp_path, device=one_backend.device)
+    assert sum(isinstance(module, Int4Weight) for module in model.modules()) == len(weights)
+    ids = torch.randint(3, 90, (1, 9))
+    stock = dense(ids).logits
+    exact = dense.float()(ids).logits
+    assert error(model(ids.to(model.device)).logits.cpu(), exact) <= 1.5 * error(stock, exact)
 
 
-@pytest.mark.parametrize(
-    ("name", "damage", "message"),
-    [
-        ("model-1.safetensors", lambda data: data[:-1], "model-1.safetensors is damaged"),
-        ("model-1.safetensors", None, "lists model-1.safetensors"),
-        ("model.safetensors.index.json", lambda data: b"{}", "no weight_map"),
-        ("config.json", lambda data: data[:-1], "config.json is not valid JSON"),
-        ("config.json", lambda data: data.replace(b'"llama"', b'"lama"'), "model_type is 'lama'"),
-        ("config.json", lambda data: data.replace(b": 160", b': "many"'), "can't build"),
-        ("config.json", lambda data: data.replace(b'"silu"', b'"SILU"'), "does not know 'SILU'"),
-    ],
-)
-def test_damaged_files(tmp_path, name, damage, message):
-    write_checkpoint(tmp_path, "gptq", shards=2)
-    data = (tmp_path / name).read_bytes()
-    (tmp_path / name).unlink()
-    if damage:
-        (tmp_path / name).write_bytes(damage(data))
-    with pytest.raises(ValueError, match=message):
-        load_quantized(tmp_path)
+def test_a_hub_name(tmp_path):
+    """The hub's client reads its cache, so this needs no network."""
+    repository = tmp_path / "models--someone--tiny-awq"
+    snapshot = repository / "snapshots" / ("a" * 40)
+    snapshot.mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(snapshot.name)
+    write_checkpoint(snapshot, "awq", shards=2)
+    code = "import vllm_rocm; print(vllm_rocm.load_quantized('someone/tiny-awq').model.layers[0].mlp.up_proj.weight)"
+    done = run_python(code, HF_HUB_CACHE=str(tmp_path), HF_HUB_OFFLINE="1")
+    assert done.stdout.startswith("Int4Weight(shape=(160, 128)"), done.stderr
+
+
+def test_without_the_accelerate_library_and_without_touching_other_loaders(tmp_path):
+    write_checkpoint(tmp_path, "gptq")
+    code = """
+import sys
+sys.modules["accelerate"] = None
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING as quantizers
+before = dict(quantizers)
+import vllm_rocm
+print(vllm_rocm.load_quantized(sys.argv[1], device="cpu").device, before.items() <= quantizers.items())
+"""
+    done = run_python(code, tmp_path)
+    assert done.stdout == "cpu True\n" and "Loading weights" in done.stderr, done.stderr
+
+
+def test_the_model_does_not_depend_on_its_files(tmp_path):
+    dense = write_checkpoint(tmp_path, "awq")
+    model = load_quantized(tmp_path)
+    with (tmp_path / "model.safetensors").open("r+b") as file:
+        file.write(bytes((tmp_path / "model.safetensors").stat().st_size))
+    assert_same_weights(model, dense)
+
+
+def test_each_file_is_opened_once_however_many_layers_it_holds(tmp_path, monkeypatch):
+    import safetensors
+
+    write_checkpoint(tmp_path, "awq", num_hidden_layers=12)
+    opened = []
+    safe_open = safetensors.safe_open
+    monkeypatch.setattr(safetensors, "safe_open", lambda *args, **kw: opened.append(args) or safe_open(*args, **kw))
+    assert len(load_quantized(tmp_path).model.layers) == 12 and len(opened) == 1

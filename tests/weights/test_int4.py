@@ -174,5 +174,19 @@ def test_any_bias_is_added_before_the_one_rounding(one_backend):
     assert calls[0].op == "wvSplitK_int4_g"
 
 
+@pytest.mark.parametrize("symmetric", [False, True])
+@pytest.mark.parametrize("scale", [1e-20, 1.0, 1e30])
+def test_least_error_makes_no_group_worse(symmetric, scale):
+    weight = (torch.randn(64, 512) * scale).bfloat16()
+    weight[0] = 0
+    errors = []
+    for least_error in (False, True):
+        values = (
+            Int4Weight.from_float(weight, 128, symmetric, least_error=least_error)._tensors().dequantize(torch.float32)
+        )
+        errors.append((values.double() - weight).view(-1, 128).square().sum(1))
+    assert (errors[1] <= errors[0] * (1 + 1e-5)).all() and errors[1].sum() < 0.95 * errors[0].sum()
+
+
 def test_from_float_stays_finite():
     assert Int4Weight.from_float(torch.tensor([[65504.0] + [0.0] * 7]).half(), 8).dequantize().isfinite().all()

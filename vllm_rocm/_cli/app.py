@@ -9,6 +9,7 @@ from vllm_rocm._cli.bench import bench
 from vllm_rocm._cli.check import check
 from vllm_rocm._cli.explain import explain
 from vllm_rocm._cli.generate import generate
+from vllm_rocm._cli.quantize import quantize
 from vllm_rocm._cli.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -27,5 +28,5 @@ def _root(
     """LLM inference kernels for AMD GPUs. Exit codes: 0 done, 1 failed, 2 bad arguments, 130 interrupted."""
 
 
-for _command in (generate, check, explain, bench, tune):
+for _command in (generate, quantize, check, explain, bench, tune):
     app.command()(_command)

@@ -9,7 +9,8 @@ import typer
 
 from vllm_rocm import __version__
 from vllm_rocm._cli import shapes as options
-from vllm_rocm._cli.common import Half, Json, Rows, fail, progress, show
+from vllm_rocm._cli.common import Half, Json, Rows, progress, show
+from vllm_rocm._cli.messages import bad_parameter, fail
 from vllm_rocm._cli.workload import Workload, WrongResultError, distinct_layers, real_card, workloads
 from vllm_rocm._ops.layers import LinearLayer
 from vllm_rocm._runtime import timing, tuning
@@ -29,7 +30,7 @@ def bench(
     """Time our kernels, torch's, vLLM's if present, and the read limit. The default shapes are Llama-3-8B's."""
     layers = options.gather(config, shapes, group, default=options.LLAMA_3_8B)
     if plot and (plot.suffix.lower() not in (".png", ".svg") or not plot.parent.is_dir()):
-        raise typer.BadParameter(f"{plot} is not a .png or .svg file in a folder that exists", param_hint="--plot")
+        raise bad_parameter(f"{plot} is not a .png or .svg file in a folder that exists", "--plot")
     if plot and importlib.util.find_spec("matplotlib") is None:
         fail("--plot needs matplotlib. In vllm_rocm's checkout, run: pip install '.[plot]'")
     card = real_card("bench")

@@ -1,11 +1,11 @@
-"""What the commands share: where to run, options and failure."""
+"""What the commands share: where to run, options and tables."""
 
 import enum
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Annotated, Any, NoReturn, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import torch
 import typer
@@ -13,8 +13,10 @@ from rich.console import Console
 from rich.progress import track
 from rich.table import Column, Table
 
+from vllm_rocm._cli.messages import bad_parameter, fail
 from vllm_rocm._runtime import cards, library
 from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._runtime.text import printable
 
 Item = TypeVar("Item")
 Rows = list[dict[str, Any]]
@@ -33,11 +35,6 @@ class Half(str, enum.Enum):
         return getattr(torch, self.value)
 
 
-def fail(message: str) -> NoReturn:
-    typer.echo(f"vllm-rocm: {message}", err=True)
-    raise typer.Exit(1)
-
-
 def progress(items: Sequence[Item], label: str) -> Iterable[Item]:
     console = Console(stderr=True)
     return track(items, label, console=console, transient=True, disable=not console.is_terminal)
@@ -51,13 +48,17 @@ def show(title: str, rows: Rows, as_json: bool, **facts: object) -> None:
     keys = [key for key in (rows[0] if rows else ()) if any(row[key] is not None for row in rows)]
     table = Table(*(Column(key, overflow="fold") for key in keys), box=None)
     for row in rows:
-        table.add_row(
-            *(f"{v:.1f}" if isinstance(v, float) else "" if v is None else str(v) for v in map(row.get, keys))
-        )
-    typer.echo(title)
+        table.add_row(*(_cell(row[key]) for key in keys))
+    typer.echo(printable(title))
     console = Console(markup=False, emoji=False, highlight=False)  # Names come from users, and stay text.
     console.width = console.width if console.is_terminal else 250
     console.print(table)
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    return f"{value:.1f}" if isinstance(value, float) else printable(str(value))
 
 
 @dataclass(frozen=True)
@@ -93,5 +94,5 @@ def backends(simulate: Sequence[str] | None, without_gpu: Sequence[str]) -> list
             with cards.simulate(name):
                 found.append(Backend("cpu", cards.plain_name(name), f"simulated {cards.plain_name(name)}"))
         except (ValueError, RuntimeError) as error:
-            raise typer.BadParameter(str(error), param_hint="--simulate") from None
+            raise bad_parameter(str(error), "--simulate") from None
     return found

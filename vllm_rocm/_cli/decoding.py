@@ -1,20 +1,30 @@
 """Runs a transformers model for `generate`, and accounts for its calls."""
 
+import copy
+import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from vllm_rocm import Int4Weight, Route, accelerate, load_quantized, trace
+from vllm_rocm import Int4Weight, Route, trace
+from vllm_rocm._cli.card_coverage import coverage_on
 from vllm_rocm._cli.common import Backend
+from vllm_rocm._runtime import cards
+from vllm_rocm._runtime.text import printable
 from vllm_rocm._runtime.trace import TORCH
-from vllm_rocm._transformers.checkpoints import skeleton
-from vllm_rocm._transformers.folders import is_quantized, read_config
+from vllm_rocm._transformers.accelerate import swap_layers
+from vllm_rocm._transformers.attention_choice import restore_attention
+from vllm_rocm._transformers.attention_parts import attention_parts
+from vllm_rocm._transformers.configs import read_config
+from vllm_rocm._transformers.coverage import Coverage, parts_of
+from vllm_rocm._transformers.folders import TOKENIZER_FILES, Folder
+from vllm_rocm._transformers.linears import install_dense, quantize_weight
+from vllm_rocm._transformers.loading import load
 
 
 @dataclass
@@ -26,7 +36,9 @@ class Report:
     prefill_calls: dict[str, int]
     decode_calls: dict[str, int]
     fallbacks: dict[str, int]
+    coverage: Coverage
     logit_error: dict[str, float] | None
+    compared_with: str | None
 
 
 class _Progress(transformers.TextStreamer):
@@ -45,47 +57,48 @@ class _Progress(transformers.TextStreamer):
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         if self.prints:
-            super().on_finalized_text(text, stream_end)
+            super().on_finalized_text(printable(text, keep="\n\t"), stream_end)
 
 
 class Session:
     def __init__(self, name: str, prompt: str, dtype: torch.dtype, device: str, int4: bool) -> None:
-        transformers.utils.logging.disable_progress_bar()
-        self.name = name
+        if not sys.stderr.isatty():
+            transformers.utils.logging.disable_progress_bar()
+        self.folder = Folder(name)
         self.dtype = dtype
-        self.device = device
-        self.quantized = is_quantized(Path(name))
-        if self.quantized and int4:
+        self.device = torch.empty(0, device=device).device
+        if int4 and read_config(self.folder).quantization is not None:
             raise ValueError("its weights are quantized already; leave out --int4")
-        self.model = load_quantized(name, dtype, device) if self.quantized else accelerate(self._load(dtype), int4)
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=self.model.config)
-        if self.tokenizer.chat_template:
-            chat = [{"role": "user", "content": prompt}]
-            ids = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
-        else:
-            ids = self.tokenizer(prompt)["input_ids"]
-        if not ids:
-            raise ValueError("the prompt has no tokens")
+        self.model = load(self.folder, dtype, self.device, rounding=quantize_weight if int4 else None)
+        self.is_rounded_here = int4
+        transformers.utils.logging.disable_progress_bar()  # The references load without one.
+        swap_layers(self.model)
+        self.tokenizer = _tokenizer(self.folder, self.model.config)
+        ids = _prompt_ids(self.tokenizer, prompt)
+        if max(ids) >= (vocabulary := len(self.model.get_input_embeddings().weight)):
+            raise ValueError(f"its tokenizer gives token {max(ids)}, and the model has only {vocabulary} tokens")
         self.prompt = torch.tensor([ids], device=device)
 
-    def _load(self, dtype: torch.dtype) -> Any:
-        return transformers.AutoModelForCausalLM.from_pretrained(self.name, dtype=dtype).to(self.device).eval()
+    def _int4_weights(self) -> dict[str, Int4Weight]:
+        return {name: module for name, module in self.model.named_modules() if isinstance(module, Int4Weight)}
 
     def _stock(self, dtype: torch.dtype) -> Any:
         """The same weights, int4 ones dequantized, in a model that uses none of our kernels."""
-        weights = {
-            name: module._tensors().dequantize(dtype)
-            for name, module in self.model.named_modules()
-            if isinstance(module, Int4Weight)
-        }
-        if self.quantized:  # transformers can't read these folders without other libraries.
-            stock = skeleton(read_config(Path(self.name))[0], dtype, torch.device(self.device))
-            ours = self.model.state_dict()
-            weights |= {name: ours[name].to(t.dtype) for name, t in stock.state_dict().items() if name not in weights}
+        weights = self._int4_weights()
+        if weights and not self.is_rounded_here:
+            stock = load(self.folder, dtype, self.device)  # transformers needs other libraries for these files.
         else:
-            stock = self._load(dtype)
-        stock.load_state_dict(weights, strict=self.quantized, assign=True)
+            config = copy.deepcopy(self.model.config)
+            stock = self.model._original.from_pretrained(self.folder.name, config=config, dtype=dtype).to(self.device)
+            restore_attention(stock)
+        for name, weight in weights.items():
+            install_dense(stock.get_submodule(name.removesuffix(".weight")), weight._tensors().dequantize(dtype))
         return stock
+
+    def _reference(self) -> str:
+        if self._int4_weights():
+            return "stock transformers in fp32 on the same int4 values, so quantization's own error is not included"
+        return "stock transformers in fp32"
 
     @torch.no_grad()
     def run(self, backend: Backend, max_new_tokens: int, *, verify: bool, stream: bool) -> Report:
@@ -96,10 +109,14 @@ class Session:
                 attention_mask=torch.ones_like(self.prompt),
                 max_new_tokens=max_new_tokens,
                 do_sample=False,
+                num_beams=1,
+                num_return_sequences=1,
                 streamer=progress,
                 output_logits=verify,
                 return_dict_in_generate=True,
             )
+            card = cards.card_of(self.prompt)
+        parts = (*parts_of(self.model), *attention_parts(self.model, output.sequences.shape[1]))
         new = output.sequences[0, self.prompt.shape[1] :]
         (start, prefill_end) = progress.marks[0]
         (end, _) = progress.marks[-1]
@@ -111,7 +128,9 @@ class Session:
             prefill_calls=dict(Counter(call.op for call in calls[:prefill_end])),
             decode_calls=dict(Counter(call.op for call in calls[prefill_end:])),
             fallbacks=dict(Counter(call.reason for call in calls if call.op == TORCH)),
+            coverage=coverage_on(card, parts, self.dtype),
             logit_error=self._errors(output.sequences, torch.cat(output.logits)) if verify else None,
+            compared_with=self._reference() if verify else None,
         )
 
     def _errors(self, tokens: Tensor, ours: Tensor) -> dict[str, float]:
@@ -123,3 +142,27 @@ class Session:
             name: float((got.float() - exact).square().mean().sqrt())
             for name, got in (("ours", ours), ("stock", stock))
         }
+
+
+def _tokenizer(folder: Folder, config: Any) -> Any:
+    # Without any of these, transformers may build an empty tokenizer.
+    if not any(map(folder.find, TOKENIZER_FILES)):
+        raise ValueError("it has no tokenizer files, such as tokenizer.json")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(folder.name, config=config, trust_remote_code=False)
+    except Exception as error:  # A damaged file raises whatever the line that first uses it does.
+        raise ValueError(f"its tokenizer can't be loaded: {error}") from error
+
+
+def _prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
+    try:
+        if tokenizer.chat_template:
+            chat = [{"role": "user", "content": prompt}]
+            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+        else:
+            ids = tokenizer(prompt)["input_ids"]
+    except Exception as error:  # A chat template is a program.
+        raise ValueError(f"its tokenizer or chat template failed on the prompt: {error}") from error
+    if not ids:
+        raise ValueError("the prompt has no tokens")
+    return ids

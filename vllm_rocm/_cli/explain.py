@@ -1,13 +1,16 @@
 """`vllm-rocm explain`."""
 
 import contextlib
+import dataclasses
 from typing import Annotated
 
 import torch
 import typer
 
 from vllm_rocm._cli import shapes as options
+from vllm_rocm._cli.card_coverage import coverage_on
 from vllm_rocm._cli.common import Half, Json, Rows, show
+from vllm_rocm._cli.messages import bad_parameter
 from vllm_rocm._ops.definition import Arguments, Op, layer_calls
 from vllm_rocm._runtime import cards, library
 from vllm_rocm._runtime.cards import Card
@@ -29,15 +32,22 @@ def explain(
 ) -> None:
     """Say which op and plan each layer gets, and why. Needs no GPU."""
     card = _card(arch)
-    layers = options.gather(config, shapes, group, context)
+    layers, model = options.select(config, shapes, group, context)
     rows: Rows = []
     for n in tokens or [1]:
         if n > 2**20:
-            raise typer.BadParameter(f"{n} is above 2^20", param_hint="--tokens")
+            raise bad_parameter(f"{n} is above 2^20", "--tokens")
         for layer in layers:
             for op, call in layer_calls(layer, n, dtype.dtype, "meta"):
                 rows.append({"layer": call.name, "n": n, "shape": layer.shape, **_routed(card, op, call.arguments)})
-    show(f"{card.arch.id}, {card.arch.compute_units} compute units, {dtype.value}", rows, as_json)
+    title = f"{card.arch.id}, {card.arch.compute_units} compute units, {dtype.value}"
+    if model is None:
+        show(title, rows, as_json)
+        return
+    coverage = coverage_on(card, model.parts, dtype.dtype)
+    show(title, rows, as_json, coverage=dataclasses.asdict(coverage), notices=model.notices)
+    if not as_json:
+        typer.echo("\n".join(coverage.lines()))
 
 
 def _routed(card: Card, op: Op, arguments: Arguments) -> dict[str, str]:
@@ -55,8 +65,8 @@ def _card(arch: str | None) -> Card:
         if library.TARGET != "sim" and torch.cuda.is_available():
             with contextlib.suppress(UnsupportedError):
                 return cards.gpu(0)
-        raise typer.BadParameter("there is no GPU to ask; name an arch, such as gfx1100", param_hint="--arch")
+        raise bad_parameter("there is no GPU to ask; name an arch, such as gfx1100", "--arch")
     try:
         return Card(cards.find_arch(arch), "typical card", is_simulated=True)
     except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--arch") from None
+        raise bad_parameter(str(error), "--arch") from None

@@ -1,11 +1,15 @@
 """`vllm-rocm generate`."""
 
+import dataclasses
 import json
 from typing import TYPE_CHECKING, Annotated
 
+import torch
 import typer
 
-from vllm_rocm._cli.common import Half, Json, Simulate, backends, fail
+from vllm_rocm._cli.common import Half, Json, Simulate, backends
+from vllm_rocm._cli.messages import fail, fail_without, transformers_as_text
+from vllm_rocm._runtime.text import printable
 
 if TYPE_CHECKING:
     from vllm_rocm._cli.decoding import Report
@@ -30,21 +34,23 @@ def generate(
     try:
         from vllm_rocm._cli import decoding
     except ModuleNotFoundError as error:
-        fail(f"generate needs {error.name}. In vllm_rocm's checkout, run: pip install '.[transformers]'")
-    try:
-        session = decoding.Session(model, prompt, dtype.dtype, chosen[0].device, int4)
-    except (OSError, ValueError) as error:
-        fail(f"can't run {model}: {error}")
+        fail_without(error, "generate")
 
     reports = []
-    for backend in chosen:
-        if not as_json:
-            typer.echo(f"== {model}, {dtype.value}{', int4' if int4 else ''}, on {backend.label}")
-        reports.append(session.run(backend, max_new_tokens, verify=verify, stream=not as_json))
-        if not as_json:
-            _print(reports[-1])
+    try:
+        with transformers_as_text():
+            session = decoding.Session(model, prompt, dtype.dtype, chosen[0].device, int4)
+            for backend in chosen:
+                if not as_json:
+                    typer.echo(f"== {printable(model)}, {dtype.value}{', int4' if int4 else ''}, on {backend.label}")
+                reports.append(session.run(backend, max_new_tokens, verify=verify, stream=not as_json))
+                if not as_json:
+                    _print(reports[-1])
+    except (OSError, ValueError, torch.OutOfMemoryError) as error:
+        fail(f"can't run {model}: {error}")
     if as_json:
-        typer.echo(json.dumps({"model": model, "dtype": dtype.value, "runs": [vars(r) for r in reports]}, indent=2))
+        runs = [dataclasses.asdict(report) for report in reports]
+        typer.echo(json.dumps({"model": model, "dtype": dtype.value, "runs": runs}, indent=2))
     for report in reports:
         errors = report.logit_error
         if errors and not errors["ours"] <= ERROR_BOUND * errors["stock"]:
@@ -58,6 +64,8 @@ def _print(report: "Report") -> None:
         typer.echo(f"{phase} calls: {', '.join(f'{op} {count}' for op, count in counts.items()) or 'none'}")
     for reason, count in report.fallbacks.items():
         typer.echo(f"  {count} went to torch: {reason}")
+    typer.echo("\n".join(report.coverage.lines()))
     if error := report.logit_error:
         typer.echo(f"RMS error of the logits against fp32: ours {error['ours']:.4f}, stock {error['stock']:.4f}")
+        typer.echo(f"  compared with {report.compared_with}")
     typer.echo()

@@ -1,16 +1,23 @@
 """The shapes that `explain`, `bench` and `tune` work on: typed in, or read from a model's config.json."""
 
-import json
 import re
+import reprlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, NamedTuple
 
 import typer
 
-from vllm_rocm._ops.layers import AttentionLayer, Layer, LinearLayer, NormLayer
+from vllm_rocm._cli.layer_rows import distinct_rows
+from vllm_rocm._cli.messages import bad_parameter, fail_without, notice, transformers_as_text
+from vllm_rocm._ops.layers import MAX_SIZE, Layer, LinearLayer
+from vllm_rocm._transformers import configs
+from vllm_rocm._transformers.configs import read_config, split_config
+from vllm_rocm._transformers.folders import MAX_CONFIG_BYTES, Folder, parse_json
+from vllm_rocm._transformers.inventory import Inventory, inventory
+from vllm_rocm._transformers.linears import fitting_group
 
-Config = Annotated[Path | None, typer.Option("--config", help="A model's config.json, or its folder.")]
+Config = Annotated[str | None, typer.Option("--config", help="A model's config.json, its folder or its hub name.")]
 Shapes = Annotated[list[str] | None, typer.Option("--shape", metavar="MxK", help="A weight's shape. May be repeated.")]
 Tokens = Annotated[list[int] | None, typer.Option("--tokens", "-n", min=1, help="A token count. May be repeated.")]
 Int4 = Annotated[
@@ -18,8 +25,6 @@ Int4 = Annotated[
 ]
 
 DEFAULT_CONTEXT = 4096
-_MAX_SIZE = 2**30
-_MAX_CONFIG_BYTES = 1 << 24
 LLAMA_3_8B = {
     "hidden_size": 4096,
     "intermediate_size": 14336,
@@ -29,85 +34,65 @@ LLAMA_3_8B = {
 }
 
 
+class Selection(NamedTuple):
+    layers: list[Layer]  # With the linear ones first.
+    model: Inventory | None
+
+
 def gather(
-    config: Path | None,
-    shapes: Sequence[str] | None,
-    group: int,
-    context: int = DEFAULT_CONTEXT,
-    default: dict[str, int] | None = None,
+    config: str | None, shapes: Sequence[str] | None, group: int, default: dict[str, int] | None = None
 ) -> list[Layer]:
-    """The layers that the options name, with the linear ones first. A `group` above 0 makes those int4."""
+    return select(config, shapes, group, DEFAULT_CONTEXT, default).layers
+
+
+def select(
+    config: str | None, shapes: Sequence[str] | None, group: int, context: int, default: dict[str, int] | None = None
+) -> Selection:
+    """The layers that the options name. A `group` above 0 makes the linear ones int4."""
     if group and (group < 8 or group & (group - 1)):
-        raise typer.BadParameter(f"{group} is not a power of two from 8 up", param_hint="--int4")
-    typed: list[Layer] = [_linear(text, *_parse_shape(text), group) for text in shapes or ()]
-    if config is None and not typed and default is None:
-        raise typer.BadParameter("give --shape MxK or --config config.json")
-    if config is None:
-        return typed or _model_layers(default or {}, group, context)
+        raise bad_parameter(f"{group} is not a power of two from 8 up", "--int4")
+    typed: list[Layer] = [_typed_layer(text, group) for text in shapes or ()]
+    if config is None and typed:
+        return Selection(typed, None)
+    if config is None and default is None:
+        raise bad_parameter("give --shape MxK or --config config.json")
     try:
-        model = _model_layers(_read(config / "config.json" if config.is_dir() else config), group, context)
+        with transformers_as_text():
+            model = inventory(split_config(dict(default or {})) if config is None else _read(config), group, context)
+        rows = distinct_rows(model.parts)
+        _require_small(rows)
     except (OSError, ValueError, RecursionError) as error:
-        raise typer.BadParameter(f"{config}: {error}", param_hint="--config") from None
-    return sorted(model + typed, key=lambda layer: not isinstance(layer, LinearLayer))
+        raise bad_parameter(f"{config}: {error}", "--config") from None
+    except ModuleNotFoundError as error:
+        fail_without(error, f"--config {config}")
+    for message in model.notices:
+        notice(message)
+    return Selection(sorted(rows + typed, key=lambda layer: not isinstance(layer, LinearLayer)), model)
 
 
-def _linear(name: str, m: int, k: int, group: int, bias: bool = False) -> LinearLayer:
-    """Where `group` does not divide k, the layer gets a smaller group that does, or stays dense."""
-    if m > _MAX_SIZE:
-        raise ValueError(f"{name} has {m} rows; expected up to 2^30")
-    sizes = (size for size in (group, 128, 64, 32) if 0 < size <= group and k % size == 0)
-    return LinearLayer(name, m, k, bias, next(sizes, 0))
+def _typed_layer(text: str, group: int) -> LinearLayer:
+    found = re.fullmatch(r"\s*0*([0-9]{1,10})\s*[x\u00d7*,]\s*0*([0-9]{1,10})\s*", text, re.IGNORECASE)
+    if not found or not all(0 < int(size) <= MAX_SIZE for size in found.groups()):
+        raise bad_parameter(f"{reprlib.repr(text)} is not two positive sizes up to 2^30, such as 4096x14336", "--shape")
+    m, k = map(int, found.groups())
+    return LinearLayer(text, m, k, False, fitting_group(k, group))
 
 
-def _parse_shape(text: str) -> tuple[int, int]:
-    found = re.fullmatch(r"\s*([0-9]+)\s*[x\u00d7*,]\s*([0-9]+)\s*", text, re.IGNORECASE)
-    if not found or not all(0 < int(size) <= _MAX_SIZE for size in found.groups()):
-        raise typer.BadParameter(f"{text!r} is not two positive sizes, such as 4096x14336", param_hint="--shape")
-    return int(found[1]), int(found[2])
+def _require_small(layers: list[Layer]) -> None:
+    for layer in layers:
+        if any(type(size) is int and size > MAX_SIZE for size in vars(layer).values()):
+            raise ValueError(f"{layer.name} is {layer.shape}; expected sizes up to 2^30")
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(name: str) -> configs.Config:
+    path = Path(name)
+    if path.name == "config.json" and path.is_file():
+        return read_config(Folder(path.parent))  # The quantization's settings may lie beside it.
+    if path.is_dir() or path.suffix.lower() == ".gguf" or not (path.exists() or path.suffix == ".json"):
+        return read_config(Folder(name))
     # It may be a pipe, as in `--config <(...)`, so only the limit ends a read.
     with path.open("rb") as stream:
-        content = stream.read(_MAX_CONFIG_BYTES + 1)
-    if len(content) > _MAX_CONFIG_BYTES:
-        raise ValueError(f"it is over the limit of {_MAX_CONFIG_BYTES} bytes")
-    config = json.loads(content)
-    if not isinstance(config, dict):
-        raise ValueError("it is not a JSON object")
-    text_config = config.get("text_config")
-    return config | text_config if isinstance(text_config, dict) else config
-
-
-def _model_layers(config: dict[str, Any], group: int, context: int) -> list[Layer]:
-    def size(key: str, default: int | None = None) -> int:
-        value = default if config.get(key) is None else config[key]
-        if isinstance(value, bool) or not isinstance(value, int) or not 0 < value <= _MAX_SIZE:
-            raise ValueError(f"{key} is {value!r}; a Llama-style config has a positive integer there")
-        return value
-
-    hidden = size("hidden_size")
-    inner = size("intermediate_size")
-    q_heads = size("num_attention_heads")
-    kv_heads = size("num_key_value_heads", q_heads)
-    head = size("head_dim", hidden // q_heads)
-    if q_heads % kv_heads:
-        raise ValueError(f"num_attention_heads, {q_heads}, is not a multiple of num_key_value_heads, {kv_heads}")
-    kind = str(config.get("model_type"))
-    o_bias = config.get("attention_bias") is True
-    qkv_bias = o_bias or kind.startswith("qwen2")
-    mlp_bias = config.get("mlp_bias") is True
-    tied = config.get("tie_word_embeddings", kind.startswith("gemma")) is True
-    return [
-        _linear("q_proj", q_heads * head, hidden, group, qkv_bias),
-        _linear("k_proj, v_proj", kv_heads * head, hidden, group, qkv_bias),
-        _linear("qkv_proj (vLLM)", (q_heads + 2 * kv_heads) * head, hidden, group, qkv_bias),
-        _linear("o_proj", hidden, q_heads * head, group, o_bias),
-        _linear("gate_proj, up_proj", inner, hidden, group, mlp_bias),
-        _linear("gate_up_proj (vLLM)", 2 * inner, hidden, group, mlp_bias),
-        _linear("down_proj", hidden, inner, group, mlp_bias),
-        _linear("lm_head", size("vocab_size"), hidden, 0 if tied else group),
-        NormLayer("layer norms", hidden),
-        *([NormLayer("q_norm, k_norm", head)] if kind.startswith(("qwen3", "gemma3")) else []),
-        AttentionLayer("attention", q_heads, kv_heads, head, context),
-    ]
+        content = stream.read(MAX_CONFIG_BYTES + 1)
+    if len(content) > MAX_CONFIG_BYTES:
+        raise ValueError(f"it is over the limit of {MAX_CONFIG_BYTES} bytes")
+    return split_config(parse_json("it", content))

@@ -7,7 +7,8 @@ import torch
 import typer
 
 from vllm_rocm._cli import shapes as options
-from vllm_rocm._cli.common import Half, Json, Rows, fail, progress, show
+from vllm_rocm._cli.common import Half, Json, Rows, progress, show
+from vllm_rocm._cli.messages import bad_parameter, fail
 from vllm_rocm._cli.workload import Workload, WrongResultError, distinct_layers, real_card, workloads
 from vllm_rocm._ops.dense import MAX_TOKENS
 from vllm_rocm._runtime import tuning
@@ -35,7 +36,7 @@ def tune(
     """Time every plan for a model's shapes, and save a table that the dispatcher then follows on this card."""
     layers = options.gather(config, shapes, group)
     if tokens and max(tokens) > MAX_TOKENS:
-        raise typer.BadParameter(f"the kernels take up to {MAX_TOKENS} tokens", param_hint="--tokens")
+        raise bad_parameter(f"the kernels take up to {MAX_TOKENS} tokens", "--tokens")
     counts = sorted({1 << (n - 1).bit_length() for n in tokens or (1, 2, 4, 8, 16, 32)})
     card = real_card("tune")
     path = tuning.path()

@@ -7,7 +7,8 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from vllm_rocm._cli.common import backends, fail
+from vllm_rocm._cli.common import backends
+from vllm_rocm._cli.messages import fail
 from vllm_rocm._ops import raw, verify
 from vllm_rocm._ops.definition import Arguments, Decision, TunableOp, layer_calls
 from vllm_rocm._ops.dense import LINEAR

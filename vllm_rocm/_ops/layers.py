@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+MAX_SIZE = 2**30
+
 
 @dataclass(frozen=True)
 class LinearLayer:
@@ -23,10 +25,11 @@ class LinearLayer:
 class NormLayer:
     name: str
     width: int
+    gated: bool = False
 
     @property
     def shape(self) -> str:
-        return str(self.width)
+        return f"{self.width}, gated" if self.gated else str(self.width)
 
 
 @dataclass(frozen=True)

@@ -268,7 +268,8 @@ class Norm(Op):
         if not isinstance(layer, NormLayer):
             return None
         x = random(tokens, layer.width, dtype=dtype, device=device)
-        return LayerCall(layer.name, (x, None, random(layer.width, dtype=dtype, device=device), 1e-6, 0.0, 0, False))
+        gate = random(tokens, layer.width, dtype=dtype, device=device) if layer.gated else None
+        return LayerCall(layer.name, (x, gate, random(layer.width, dtype=dtype, device=device), 1e-6, 0.0, 0, False))
 
 
 class AddNorm(Op):

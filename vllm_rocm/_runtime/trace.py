@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+import torch
+
 TORCH = "torch"
 
 
@@ -47,3 +49,9 @@ def trace() -> Iterator[list[Route]]:
 def record(route: Route) -> None:
     for calls in _traces.open:
         calls.append(route)
+
+
+def record_fallback(reason: str) -> None:
+    """For code that torch.compile may trace. A compiled graph keeps no record."""
+    if not torch.compiler.is_compiling():
+        record(Route(TORCH, reason))

@@ -1,12 +1,15 @@
 """`accelerate`."""
 
+import warnings
 from typing import TypeVar
 
 from torch import nn
 
-from vllm_rocm._transformers.attention import swap_attention
+from vllm_rocm._transformers import pages  # noqa: F401  (An exported program needs its ops.)
+from vllm_rocm._transformers.coverage import Coverage, parts_of
 from vllm_rocm._transformers.linears import quantize_linears, swap_linears
 from vllm_rocm._transformers.norms import swap_norms
+from vllm_rocm._transformers.presence import has_transformers_code, why_transformers_is_too_old
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -14,12 +17,13 @@ Model = TypeVar("Model", bound=nn.Module)
 def accelerate(model: Model, int4: bool = False) -> Model:
     """Puts a model's layers on our kernels, in place. It is safe to call twice.
 
-    Every plain `nn.Linear` is swapped, and so are the norms and attention of Llama, Qwen, Gemma and Mistral models.
-    Ties, hooks and `state_dict` keys stay as they are, except for the weights that `int4` replaces.
+    It takes every plain `nn.Linear`, every RMS norm whose formula our ops compute, and the attention of any model
+    that uses transformers' AttentionInterface. Ties, hooks and `state_dict` keys stay as they are, except for the
+    weights that `int4` replaces. It warns if most of a token's weight bytes are left to torch.
 
     Args:
         model: Any torch module, usually a transformers model.
-        int4: Replaces each untied linear weight with an `Int4Weight`, rounding to nearest.
+        int4: Replaces each untied linear weight with an `Int4Weight`, whose groups have the ranges of least error.
 
     Returns:
         `model` itself.
@@ -30,9 +34,29 @@ def accelerate(model: Model, int4: bool = False) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate: model is a {type(model).__name__}; expected a torch.nn.Module")
-    if int4:
-        quantize_linears(model)
+    offloaded = quantize_linears(model) if int4 else []
+    for reason in swap_layers(model):
+        _warn(f"attention stays transformers' own: {reason}")
+    if offloaded:
+        _warn(f"{len(offloaded)} layers, such as {offloaded[0]}, stay dense because their weights are offloaded")
+    coverage = Coverage.of(parts_of(model))
+    if coverage.share < 0.5:
+        _warn(coverage.summary())
+    return model
+
+
+def swap_layers(model: nn.Module) -> list[str]:
+    """Returns the reasons why the attention of some layers stays as it is."""
     swap_linears(model)
     swap_norms(model)
-    swap_attention(model)
-    return model
+    if not has_transformers_code(model):
+        return []
+    if reason := why_transformers_is_too_old():
+        return [reason]
+    from vllm_rocm._transformers.models import swap_models
+
+    return swap_models(model)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"vllm_rocm: {message}", stacklevel=3)

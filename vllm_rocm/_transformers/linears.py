@@ -1,5 +1,6 @@
-"""Linear layers. Each changes class in place, so hooks, ties and references to it keep working."""
+"""Linear layers."""
 
+import re
 from collections import Counter
 
 import torch
@@ -8,13 +9,20 @@ from torch import Tensor, nn
 from vllm_rocm._ops.dense import linear
 from vllm_rocm._ops.int4 import int4_linear
 from vllm_rocm._ops.layout import aligned_copy
+from vllm_rocm._runtime.trace import record_fallback
+from vllm_rocm._transformers.classes import change_class, has_own_forward, methods_of
 from vllm_rocm._weights.int4 import Int4Weight
 
-_GROUP_SIZES = (128, 64, 32)
+GROUP_SIZES = (128, 64, 32)
+_SETS_UP = re.compile("init|reset|resize")
+_TORCHS_FORWARD = nn.Linear.forward
 
 
 class AcceleratedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
+        if nn.Linear.forward is not _TORCHS_FORWARD:
+            record_fallback("nn.Linear.forward has been replaced")
+            return super().forward(input)
         return linear(input, self.weight, self.bias)
 
 
@@ -28,41 +36,94 @@ class Int4Linear(nn.Module):
         return int4_linear(input, self.weight, self.bias)
 
 
+def why_linear_stays(module: nn.Module) -> str | None:
+    if type(module) not in (nn.Linear, AcceleratedLinear, Int4Linear):
+        return f"{type(module).__name__} is not a plain nn.Linear"
+    if has_own_forward(module):
+        return "the layer's forward has been replaced"
+    return None
+
+
 def swap_linears(model: nn.Module) -> None:
     for module in model.modules():
-        if type(module) is nn.Linear:  # A subclass may compute something else.
-            module.__class__ = AcceleratedLinear
+        if type(module) is nn.Linear:
+            change_class(module, AcceleratedLinear)
             align(module.weight)
 
 
-def quantize_linears(model: nn.Module) -> None:
-    """A tied weight stays dense, and so does one whose k no group size divides."""
+def untied_linears(model: nn.Module) -> dict[str, nn.Linear]:
+    """The layers whose weight can be replaced."""
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    written = set().union(*map(_names_beside_a_write, {type(module) for module in model.modules()}))
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear) and not why_linear_stays(module) and name.rpartition(".")[2] not in written
+        if _is_plain(module.weight) and module.weight.numel() and owners[id(module.weight)] == 1
+    }
+
+
+def _names_beside_a_write(kind: type) -> set[str]:
+    """RWKV rescales some of its layers' weights in place as it runs, so those must stay tensors."""
+    methods = (method for method in methods_of(kind) if not _SETS_UP.search(method.__name__))
+    used = (set(method.__code__.co_names) for method in methods)
+    return set().union(*(names for names in used if "weight" in names and names & {"mul_", "div_", "add_", "sub_"}))
+
+
+def fitting_group(k: int, wanted: int = GROUP_SIZES[0]) -> int:
+    """Where `wanted` does not divide k, a smaller group that does. 0 means that the layer stays dense."""
+    return next((size for size in (wanted, *GROUP_SIZES) if 0 < size <= wanted and k % size == 0), 0)
+
+
+def int4_bytes(group_size: int) -> float:
+    """For one weight, with its share of a scale and a zero point."""
+    return 0.5 + 2.5 / group_size
+
+
+def int4_groups(model: nn.Module) -> dict[str, int]:
+    """The group size of each layer that int4 can take."""
+    return {name: group for name, m in untied_linears(model).items() if (group := fitting_group(m.in_features))}
+
+
+def quantize_weight(weight: Tensor, group_size: int) -> Int4Weight:
+    return Int4Weight.from_float(weight, group_size, least_error=True)
+
+
+def quantize_linears(model: nn.Module) -> list[str]:
+    """Returns the layers that stay dense only because their weights are offloaded."""
     quantized = {}
-    for name, module in model.named_modules():
-        if not isinstance(module, nn.Linear) or type(module) not in (nn.Linear, AcceleratedLinear):
+    offloaded = []
+    for name, group_size in int4_groups(model).items():
+        weight = model.get_submodule(name).get_parameter("weight")
+        if weight.is_meta:
+            offloaded.append(name)
             continue
-        group = next((size for size in _GROUP_SIZES if module.in_features % size == 0), None)
-        if group and _is_plain(module.weight) and module.weight.numel() and owners[id(module.weight)] == 1:
-            try:
-                quantized[module] = Int4Weight.from_float(module.weight, group)
-            except ValueError as error:
-                raise ValueError(f"can't quantize {name or 'the layer'}: {error}") from None
-    for module, weight in quantized.items():  # Only now, so that a refusal leaves the model as it was.
-        install_int4(module, weight)
+        try:
+            quantized[name] = quantize_weight(weight, group_size)
+        except ValueError as error:
+            raise ValueError(f"can't quantize {name or 'the layer'}: {error}") from None
+    for name, int4 in quantized.items():  # Only now, so that a refusal leaves the model as it was.
+        install_int4(model.get_submodule(name), int4)
+    return offloaded
 
 
 def install_int4(module: nn.Module, weight: Int4Weight) -> None:
-    del module.weight
-    module.__class__ = Int4Linear
+    module._parameters.pop("weight", None)
+    change_class(module, Int4Linear)
     module.add_module("weight", weight)
+
+
+def install_dense(module: nn.Module, weight: Tensor) -> None:
+    module._modules.pop("weight", None)
+    change_class(module, nn.Linear)
+    module.register_parameter("weight", nn.Parameter(weight, requires_grad=False))
 
 
 def align(weight: Tensor) -> None:
     """A weight mapped from a safetensors file may start anywhere. Moving it once spares a slow path on every call."""
-    if _is_plain(weight) and weight.data_ptr() & 15:
+    if _is_plain(weight) and not weight.is_meta and weight.data_ptr() & 15:
         weight.data = aligned_copy(weight.data)
 
 
 def _is_plain(weight: Tensor) -> bool:
-    return type(weight) is nn.Parameter and weight.layout is torch.strided and not weight.is_meta
+    return type(weight) is nn.Parameter and weight.layout is torch.strided

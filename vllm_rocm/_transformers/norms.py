@@ -1,105 +1,175 @@
-"""transformers' norm layers. Their formulas differ between models and releases, so each is probed first."""
+"""RMS norm layers. Their formulas differ between models and releases, so each is probed first."""
 
 import copy
-import functools
 import inspect
-import re
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from vllm_rocm._ops.norm import gated_rms_norm, rms_norm
-from vllm_rocm._runtime.trace import TORCH, Route, record
+from vllm_rocm._runtime.trace import record_fallback
+from vllm_rocm._transformers.classes import Subclassed, extend_class, methods_of
 from vllm_rocm._transformers.linears import align
 
-_FAMILIES = re.compile(r"transformers\.models\.(llama|qwen|gemma|mistral|ministral|mixtral)\w*\.modeling_\w+")
+_EPSILON_NAMES = ("variance_epsilon", "eps", "epsilon")
+_MAX_WIDTH = 1 << 20
+_WEIGHTLESS_WIDTH = 96
+
+# A probe can't see a side effect, or a branch that it did not take. Code that uses only these names has neither.
+_ARITHMETIC = {
+    *_EPSILON_NAMES, "torch", "nn", "F", "functional", "weight", "dtype", "float", "float32", "to", "type_as", "shape",
+    "size", "pow", "square", "mean", "sqrt", "rsqrt", "silu", "sigmoid", "rms_norm", "normalized_shape", "_norm",
+}  # fmt: skip
 
 
-class _Norm(nn.Module):
-    """Goes before the original class, whose name and attributes the layer keeps."""
+class Norm(Subclassed):
+    """Each subclass is one formula of our ops."""
 
-    weight: Tensor
-    _original: type[nn.Module]
-    _offset: float
+    inputs: ClassVar[int] = 1
+    _probed_forward: ClassVar[Any]
 
-    def _epsilon(self) -> float:
-        return _epsilon_of(self)
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "_original" in vars(cls):
+            cls._probed_forward = staticmethod(cls._original.forward)
 
-    def _defers(self, x: Tensor) -> bool:
-        """With another dtype in the weight, the classes disagree on the result's."""
-        if self.weight.dtype != x.dtype and not torch.compiler.is_compiling():
-            record(Route(TORCH, "the norm's weight has another dtype than its input"))
-        return self.weight.dtype != x.dtype
+    @staticmethod
+    def compute(x: Tensor, *rest: Any) -> Tensor:
+        """Takes the inputs, the weight and epsilon."""
+        raise NotImplementedError
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, (type(self).__bases__[0], self._original, self._offset), self.__dict__
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        weight = getattr(self, "weight", None)
+        if reason := self._why_stock(args, kwargs, weight):
+            record_fallback(reason)
+            return self._original.forward(self, *args, **kwargs)
+        return self.compute(*args, *kwargs.values(), weight, _epsilon_of(self))
+
+    def _why_stock(self, args: tuple[Any, ...], kwargs: dict[str, Any], weight: Tensor | None) -> str | None:
+        inputs = (*args, *kwargs.values())
+        if len(inputs) != self.inputs or len(kwargs) > 1 or not all(isinstance(t, Tensor) for t in inputs):
+            return "the norm was given other arguments than it was probed with"
+        if self._original.forward is not self._probed_forward:
+            return "the norm's forward has been replaced"
+        if weight is None:
+            return None
+        # The classes disagree on the result's dtype then.
+        if weight.dtype != inputs[0].dtype:
+            return "the norm's weight has another dtype than its input"
+        return None if weight.shape == inputs[0].shape[-1:] else "the norm's weight is not as wide as its input"
 
 
-class _PlainNorm(_Norm):
-    def forward(self, hidden_states: Tensor) -> Any:
-        if self._defers(hidden_states):
-            return self._original.forward(self, hidden_states)
-        return rms_norm(hidden_states, self.weight, self._epsilon(), weight_offset=self._offset)
+class PlainNorm(Norm):
+    @staticmethod
+    def compute(x: Tensor, *rest: Any) -> Tensor:
+        return rms_norm(x, *rest)
 
 
-class _GatedNorm(_Norm):
-    def forward(self, hidden_states: Tensor, gate: Tensor) -> Any:
-        if self._defers(hidden_states):
-            return self._original.forward(self, hidden_states, gate)
-        return gated_rms_norm(hidden_states, gate, self.weight, self._epsilon())
+class OffsetNorm(Norm):
+    @staticmethod
+    def compute(x: Tensor, *rest: Any) -> Tensor:
+        return rms_norm(x, *rest, weight_offset=1.0)
+
+
+class SiluGatedNorm(Norm):
+    inputs = 2
+
+    @staticmethod
+    def compute(x: Tensor, *rest: Any) -> Tensor:
+        return gated_rms_norm(x, *rest)
+
+
+class SigmoidGatedNorm(Norm):
+    inputs = 2
+
+    @staticmethod
+    def compute(x: Tensor, *rest: Any) -> Tensor:
+        return gated_rms_norm(x, *rest, activation="sigmoid")
 
 
 def swap_norms(model: nn.Module) -> None:
     for module in model.modules():
-        kind: type = type(module)
-        if _FAMILIES.fullmatch(kind.__module__) and "RMSNorm" in kind.__name__ and (found := _formula(module)):
-            module.__class__ = _swapped(found[0], kind, found[1])
-            align(module.get_parameter("weight"))
+        if not isinstance(module, Norm) and _may_be_norm(module) and (formula := _formula_of(module)):
+            extend_class(module, formula)
+            for weight in module.parameters():
+                align(weight)
 
 
-@functools.cache
-def _swapped(ours: type, original: type, offset: float) -> Any:
-    return type(original.__name__, (ours, original), {"_original": original, "_offset": offset, "__module__": __name__})
-
-
-def _blank(ours: type, original: type, offset: float) -> Any:
-    return object.__new__(_swapped(ours, original, offset))
-
-
-def _epsilon_of(module: nn.Module) -> Any:
+def _epsilon_of(module: Any) -> Any:
     state = module.__dict__
-    return state["variance_epsilon"] if "variance_epsilon" in state else state.get("eps")
+    for name in _EPSILON_NAMES:
+        if name in state:
+            return state[name]
+    return None
 
 
-def _formula(module: nn.Module) -> tuple[type, float] | None:
+def _width_of(module: Any) -> int:
+    """0 for a norm over several dimensions."""
+    weight = getattr(module, "weight", None)
+    shape = getattr(module, "normalized_shape", (_WEIGHTLESS_WIDTH,)) if weight is None else weight.shape
+    return shape[0] if isinstance(shape, tuple) and len(shape) == 1 else 0
+
+
+def _may_be_norm(module: nn.Module) -> bool:
+    parameters = dict(module.named_parameters(recurse=False))
+    weight = parameters.pop("weight", None)
+    if parameters or module._modules or module._buffers or not isinstance(_epsilon_of(module), float):
+        return False
+    if weight is not getattr(module, "weight", None):
+        return False
+    if not 1 < _width_of(module) <= _MAX_WIDTH:
+        return False
+    return all(
+        function.__module__.startswith(("transformers.", "torch.nn."))
+        or function.__name__ in ("extra_repr", "reset_parameters")
+        or (not function.__closure__ and _ARITHMETIC.issuperset(function.__code__.co_names))
+        for function in methods_of(type(module))
+    )
+
+
+def _formula_of(module: nn.Module) -> type[Norm] | None:
     """Which of our formulas the layer computes, if any."""
-    weight = module._parameters.get("weight")
-    epsilon = _epsilon_of(module)
     arguments = list(inspect.signature(type(module).forward).parameters)[1:]
     gated = arguments[1:] == ["gate"]
-    if weight is None or weight.dim() != 1 or not isinstance(epsilon, float) or len(arguments) != 1 + gated:
-        return None
+    for formula in (SiluGatedNorm, SigmoidGatedNorm) if gated else (PlainNorm, OffsetNorm):
+        if all(_agrees(module, formula, rank) for rank in (3, 4)):
+            return formula
+    return None
 
+
+def _agrees(module: nn.Module, formula: type[Norm], rank: int) -> bool:
     def random(*shape: int) -> Tensor:
         return torch.randn(*shape, generator=generator, dtype=torch.float32, device="cpu")
 
+    def theirs(dtype: torch.dtype) -> Any:
+        probe = copy.copy(module)
+        if weight is not None:
+            probe._parameters = {**module._parameters, "weight": nn.Parameter(weight.to(dtype), requires_grad=False)}
+        return type(module).forward(probe, *(t.to(dtype) for t in inputs))
+
     generator = torch.Generator().manual_seed(0)
-    # The second row is small enough for epsilon to matter, and the third has a mean.
-    x = random(1, 3, len(weight))
-    x[:, 1] *= max(epsilon, 1e-12) ** 0.5
-    x[:, 2] += 3
+    epsilon = _epsilon_of(module)
+    width = _width_of(module)
+    weight = None if module._parameters.get("weight") is None else random(width)
+    # The second row is small enough for epsilon to matter, the third has a mean, and the fourth an outlier.
+    x = random(4, width)
+    x[1] *= max(epsilon, 1e-12) ** 0.5
+    x[2] += 3
+    x[3, 0] = 1e4
+    x = x.view(*[1] * (rank - 2), 4, width)
     gate = random(*x.shape)
-    probe_weight = random(len(weight))
-    probe = copy.copy(module)
-    probe._parameters = {**module._parameters, "weight": nn.Parameter(probe_weight, requires_grad=False)}
+    inputs = (x, gate)[: formula.inputs]
     try:
-        theirs = type(module).forward(probe, *(x, gate)[: 1 + gated])
-    except (RuntimeError, TypeError):
-        return None
-    normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
-    for offset in (0.0,) if gated else (0.0, 1.0):
-        ours = normed * (probe_weight + offset) * (nn.functional.silu(gate) if gated else 1)
-        if isinstance(theirs, Tensor) and theirs.shape == ours.shape and torch.allclose(theirs, ours, 1e-4, 1e-5):
-            return _GatedNorm if gated else _PlainNorm, offset
-    return None
+        wide = theirs(torch.float32)
+        narrow = theirs(torch.bfloat16)
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+        return False
+    if not isinstance(wide, Tensor) or wide.shape != x.shape or narrow.dtype != torch.bfloat16:
+        return False
+    expected = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + epsilon)
+    if weight is not None:
+        expected *= weight + (formula is OffsetNorm)
+    if formula.inputs == 2:
+        expected *= gate.sigmoid() * (gate if formula is SiluGatedNorm else 1)
+    return torch.allclose(wide, expected, 1e-4, 1e-5)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vllm_rocm._weights import int4_packing, nibbles
 from vllm_rocm._weights.checks import FLOATS, INT32S, require, require_groups
+from vllm_rocm._weights.reads_as_tensor import ReadsAsTensor
 
 FORMAT_VERSION = 1
 
@@ -64,7 +65,7 @@ def validated(tensors: Int4Tensors) -> Int4Tensors:
     return Int4Tensors(packed.contiguous(), scales.contiguous(), zeros, order)
 
 
-class Int4Weight(nn.Module):
+class Int4Weight(ReadsAsTensor):
     """An [m, k] matrix of 4-bit values with a scale, and optionally a zero point, for each group of a row.
 
     Make one with a `from_*` method. It is a module, so it moves with `.to()` and lives in its parent's `state_dict`.
@@ -82,18 +83,22 @@ class Int4Weight(nn.Module):
             self.register_buffer(name, tensor)
 
     @classmethod
-    def from_float(cls, weight: Tensor, group_size: int = 128, symmetric: bool = False) -> "Int4Weight":
+    def from_float(
+        cls, weight: Tensor, group_size: int = 128, symmetric: bool = False, *, least_error: bool = False
+    ) -> "Int4Weight":
         """Quantizes a matrix, rounding to nearest.
 
         Args:
             weight: `[m, k]` finite floats, with k a multiple of 8.
             group_size: A power of two from 8 up that divides k. k itself, or -1, means a whole row.
             symmetric: Fixes every zero point at 8.
+            least_error: Tries narrower ranges for each group, which clip its extremes, and keeps the one with the
+                least squared error. Without it, a group's range spans all its values.
 
         Raises:
             ValueError: if the shape, the dtype or the group size does not fit, or a value is not finite.
         """
-        return cls(Int4Tensors(*int4_packing.from_float(weight, group_size, symmetric)))
+        return cls(Int4Tensors(*int4_packing.from_float(weight, group_size, symmetric, least_error)))
 
     @classmethod
     def from_gptq(
@@ -188,6 +193,9 @@ class Int4Weight(nn.Module):
 
     def extra_repr(self) -> str:
         return f"shape={tuple(self.shape)}, group_size={self.group_size}, scales={self.dtype}"
+
+    def _dense(self, dtype: torch.dtype | None) -> Tensor:
+        return self._tensors().dequantize(dtype or self.dtype)
 
     def _tensors(self) -> Int4Tensors:
         held: Any = self._buffers  # Spares every eager call nn.Module's slow attribute look-up.

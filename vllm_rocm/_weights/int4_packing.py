@@ -1,13 +1,14 @@
 """Packs floats, and each checkpoint layout, into the tensors of an Int4Weight. Checkpoints convert without loss."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from vllm_rocm import _plan
 from vllm_rocm._runtime.dtypes import HALVES
+from vllm_rocm._weights import int4_rounding
 from vllm_rocm._weights.checks import FLOATS, INT32S, require, require_groups
 from vllm_rocm._weights.nibbles import EVEN_FIRST, IN_ORDER, pack, pack_zeros, slabs, unpack, words_of
 
@@ -15,9 +16,9 @@ from vllm_rocm._weights.nibbles import EVEN_FIRST, IN_ORDER, pack, pack_zeros, s
 Packed = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 
 
-def from_float(weight: Tensor, group_size: int, symmetric: bool) -> Packed:
+def from_float(weight: Tensor, group_size: int, symmetric: bool, least_error: bool) -> Packed:
     weight = require("weight", weight, (*FLOATS, torch.float64), (None, None))
-    m, k = weight.shape
+    k = weight.shape[1]
     group = k if group_size == -1 else operator.index(group_size)
     if not _plan.is_group_size(group, k):
         raise ValueError(
@@ -33,19 +34,12 @@ def from_float(weight: Tensor, group_size: int, symmetric: bool) -> Packed:
     packed = []
     scales = []
     zeros = []
-    for slab in slabs(m, k):
+    for slab in _working_slabs(weight, k):
         groups = weight[slab].float().unflatten(1, (-1, group))
-        low = groups.amin(-1).clamp(max=0)
-        high = groups.amax(-1).clamp(min=0)
-        scale = _rounded_up(torch.maximum(-low, high) / 7.5 if symmetric else high / 15 - low / 15, dtype)
-        step = torch.where(scale > 0, scale.float(), 1.0)
-        zero = torch.full_like(step, 8) if symmetric else (-low / step).round().clamp(0, 15)
-        # Next to the dtype's largest value, the nearest step may lie beyond it.
-        max_steps = (torch.finfo(dtype).max / step).floor()[..., None]
-        steps = (groups / step[..., None]).round().clamp(-max_steps, max_steps)
-        packed.append(pack((steps + zero[..., None]).clamp(0, 15).flatten(1), EVEN_FIRST))
-        scales.append(scale)
-        zeros.append(zero.to(torch.uint8))
+        grid = (int4_rounding.least_error_grid if least_error else int4_rounding.full_grid)(groups, dtype, symmetric)
+        packed.append(pack(grid.codes(groups).flatten(1), EVEN_FIRST))
+        scales.append(grid.scale[..., 0])
+        zeros.append(grid.zero[..., 0].to(torch.uint8))
     return (torch.cat(packed), torch.cat(scales), None if symmetric else pack_zeros(torch.cat(zeros)), None)
 
 
@@ -79,6 +73,24 @@ def from_compressed_tensors(packed: Tensor, scales: Tensor, zeros: Tensor | None
     return _assemble(k, lambda slab: unpack(packed[slab], IN_ORDER), scales, zeros, g_idx)
 
 
+def to_compressed_tensors(packed: Tensor, scales: Tensor, zeros: Tensor | None, in_place: bool) -> dict[str, Tensor]:
+    """By that format's names, on the CPU. Its zero points are packed as ours are."""
+    m = len(packed)
+    k = 8 * packed.shape[1]
+    words = packed if in_place else torch.empty_like(packed, device="cpu")
+    for slab in _working_slabs(packed, k):
+        words[slab] = pack(unpack(packed[slab], EVEN_FIRST), IN_ORDER)
+    # safetensors refuses tensors that share memory, as those of a layer with two names would.
+    small = {"weight_scale": scales, "weight_zero_point": zeros, "weight_shape": torch.tensor([m, k], device="cpu")}
+    present = {name: t.to("cpu", copy=not in_place) for name, t in small.items() if t is not None}
+    return {"weight_packed": words, **present}
+
+
+def _working_slabs(rows: Tensor, k: int) -> Iterator[slice]:
+    """Small slabs stay in a CPU's cache over many passes. A GPU needs large ones to hide its launches."""
+    return slabs(len(rows), k, 1 << 19) if rows.is_cpu else slabs(len(rows), k)
+
+
 def _assemble(
     k: int, read: Callable[[slice], Tensor], scales: Tensor, zeros: Tensor | None, g_idx: Tensor | None
 ) -> Packed:
@@ -109,9 +121,3 @@ def _narrowest(scales: Tensor) -> Tensor:
     dtypes = HALVES if scales.dtype == torch.float32 else ()
     dtype = next((dtype for dtype in dtypes if torch.equal(scales.to(dtype).float(), scales)), scales.dtype)
     return scales.to(dtype, copy=True, memory_format=torch.contiguous_format)
-
-
-def _rounded_up(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """A scale rounded down would clip its group's extremes."""
-    nearest = values.to(dtype)
-    return (nearest.view(torch.int16) + (nearest.float() * (1 + 2**-20) < values)).view(dtype)

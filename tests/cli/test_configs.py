@@ -1,0 +1,97 @@
+"""`--config`: the layers of the real model."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from tests.checkpoints import GPTQ, compressed
+from tests.cli.test_commands import QWEN3, run
+from tests.support import run_python
+
+MAIN = "from vllm_rocm.__main__ import main; main()"
+WITHOUT_TRANSFORMERS = f"import sys; sys.modules['transformers'] = None; {MAIN}"
+
+
+@pytest.fixture
+def explain(tmp_path):
+    def explained(config, *arguments, code=0):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return run("explain", "--arch", "gfx1151", "--config", tmp_path, *arguments, code=code)
+
+    return explained
+
+
+def shapes_of(report):
+    return {row["layer"]: row["shape"] for row in report["rows"]}
+
+
+@pytest.mark.parametrize("kind", ["qwen3_next", "deepseek_v3", "gpt_oss", "phi3"])
+def test_the_rows_are_the_real_models_layers(explain, kind):
+    config = transformers.CONFIG_MAPPING[kind]()
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    real = {f"{m.out_features} x {m.in_features}" for m in model.modules() if isinstance(m, torch.nn.Linear)}
+    rows = explain(config.to_dict(), "--json")["rows"]
+    assert {row["shape"] for row in rows if " x " in row["shape"] and "vLLM" not in row["layer"]} == real
+
+
+def test_the_share_of_a_mixture_of_experts(explain):
+    sizes = {"hidden_size": 2048, "head_dim": 128, "num_key_value_heads": 4, "num_hidden_layers": 48}
+    config = transformers.Qwen3MoeConfig(**sizes).to_dict()
+    experts = 48 * 8 * 3 * 768 * 2048 * 2
+    coverage = explain(config, "--json")["coverage"]
+    left = coverage["left_to_torch"][0]
+    assert left["layers"] == "mlp.experts" and left["share"] == pytest.approx(experts / coverage["token_bytes"])
+    assert coverage["share"] == pytest.approx(0.40, abs=0.01)
+    assert "left to torch: mlp.experts (59.6%): we have no kernel for experts" in explain(config)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [GPTQ | {"dynamic": {"-:.*down_proj": {}}}, compressed() | {"ignore": ["lm_head", "re:.*down_proj"]}],
+    ids=["gptq", "compressed-tensors"],
+)
+def test_the_quantization_config_is_followed(explain, settings):
+    shapes = shapes_of(explain(QWEN3 | {"tie_word_embeddings": False, "quantization_config": settings}, "--json"))
+    assert shapes["qkv_proj (vLLM)"] == "4096 x 1024, groups of 32"
+    assert (shapes["down_proj"], shapes["lm_head"]) == ("1024 x 3072", "151936 x 1024")
+
+
+def test_an_unsupported_quantization_is_named(explain):
+    assert "quant_method is 'hqq', which is unsupported" in explain(
+        QWEN3 | {"quantization_config": {"quant_method": "hqq"}}
+    )
+
+
+@pytest.mark.parametrize("options", [[], ["--int4", "128"]])
+def test_the_formulas_agree_with_the_real_model(explain, tmp_path, options):
+    real = explain(QWEN3, *options, "--json")
+    arguments = "explain", "--arch", "gfx1151", "--config", tmp_path, *options, "--json"
+    by_formulas = json.loads(run_python(WITHOUT_TRANSFORMERS, *arguments).stdout)
+    assert by_formulas["rows"] == real["rows"]
+    assert by_formulas["coverage"]["token_bytes"] == pytest.approx(real["coverage"]["token_bytes"], rel=1e-4)
+
+
+def test_other_types_need_transformers_and_a_model_type(explain, tmp_path):
+    assert shapes_of(explain(QWEN3 | {"model_type": None}, "--json"))["gate_up_proj (vLLM)"] == "6144 x 1024"
+    assert "taken to be Llama-style" in explain(QWEN3 | {"model_type": "new"})
+    assert "it has num_experts" in explain(QWEN3 | {"model_type": None, "num_experts": 8}, code=2)
+    explain(transformers.Qwen3NextConfig().to_dict())
+    done = run_python(WITHOUT_TRANSFORMERS, "explain", "--arch", "gfx942", "--config", tmp_path)
+    assert done.returncode == 2 and "'qwen3_next' is not Llama-style" in done.stderr
+
+
+def test_a_hub_name():
+    report = run("explain", "--arch", "gfx942", "--config", "HuggingFaceTB/SmolLM2-135M-Instruct", "--json")
+    assert shapes_of(report)["attention"] == "9/3 heads of 64"
+
+
+def test_sizes_have_limits(explain, tmp_path):
+    assert "over the limit of 4096" in explain(QWEN3 | {"num_hidden_layers": 10**6}, code=2)
+    assert "up to 2^30" in explain(QWEN3 | {"vocab_size": 2**31}, code=2)
+    assert len(run("explain", "--arch", "gfx942", "--shape", "9" * 5000 + "x8", code=2)) < 300
+    with (tmp_path / "large").open("wb") as file:
+        file.truncate(8 << 30)
+    assert "over the limit" in run("explain", "--arch", "gfx942", "--config", tmp_path / "large", code=2)

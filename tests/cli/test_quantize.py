@@ -1,0 +1,71 @@
+"""`vllm-rocm quantize`."""
+
+import weakref
+
+import pytest
+import torch
+import transformers
+
+from tests.checkpoints import edit_tensors, write_checkpoint, write_tokenizer
+from tests.cli.test_commands import run
+from tests.models import tiny
+from vllm_rocm import accelerate, load_quantized
+from vllm_rocm._cli import quantize
+
+
+@pytest.fixture
+def dense(tmp_path):
+    folder = tmp_path / "dense"
+    tiny("Qwen2").save_pretrained(folder)
+    write_tokenizer(folder)
+    (folder / "generation_config.json").write_text('{"eos_token_id": 7, "temperature": 0.5}')
+    return folder
+
+
+def test_the_result_is_accelerates(dense, tmp_path):
+    out = tmp_path / "new/int4"
+    assert "Loading weights" in run("quantize", dense, "--out", tmp_path / "other")
+    assert run("quantize", dense, "--out", out, "--json")["int4_layers"] == 15
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    expected = accelerate(transformers.AutoModelForCausalLM.from_pretrained(dense).to(device), int4=True)
+    model = load_quantized(out, device=device)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert model.generation_config.eos_token_id == 7
+    assert (out / "tokenizer.json").read_bytes() == (dense / "tokenizer.json").read_bytes()
+    assert list(out.parent.iterdir()) == [out]
+
+
+def test_one_dense_layer_is_held_at_a_time(dense, tmp_path, monkeypatch):
+    from vllm_rocm._transformers.stored import StoredTensor
+
+    read = StoredTensor.__getitem__
+    layers = []
+    held = []
+
+    def watched(self, index):
+        tensor = read(self, index)
+        if self.name.endswith("proj.weight"):
+            layers.append(weakref.ref(tensor.untyped_storage()))
+            held.append(sum(layer() is not None for layer in layers))
+        return tensor
+
+    monkeypatch.setattr(StoredTensor, "__getitem__", watched)
+    run("quantize", dense, "--out", tmp_path / "out")
+    assert len(held) == 14 and max(held) == 1
+
+
+def test_a_failure_leaves_nothing(dense, tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError("the disk is full")
+
+    monkeypatch.setattr(quantize.shutil, "copyfile", full_disk)
+    assert "the disk is full" in run("quantize", dense, "--out", tmp_path / "out", code=1)
+    edit_tensors(dense, {"lm_head.weight": torch.full((96, 128), torch.nan)})
+    assert "lm_head" in run("quantize", dense, "--out", tmp_path / "out", code=1)
+    assert list(tmp_path.iterdir()) == [dense]
+
+
+def test_what_is_refused(dense, tmp_path):
+    assert "not an empty folder" in run("quantize", dense, "--out", dense, code=2)
+    write_checkpoint(tmp_path, "awq")
+    assert "quantized already" in run("quantize", tmp_path, "--out", tmp_path / "out", code=1)

@@ -1,0 +1,68 @@
+"""Changes a module's class in place, so that hooks, ties and references to the module keep working."""
+
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+# Where an instance may hold its class's `forward`: the accelerate library's hooks keep it in `_old_forward`.
+_FORWARD_SLOTS = ("forward", "_old_forward")
+
+
+class Subclassed:
+    """Goes before a module's original class, whose name and attributes the module keeps."""
+
+    _original: Any
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # pickle can't find by name a class that was made at run time.
+        return blank, type(self).__bases__, self.__getstate__()  # type: ignore[attr-defined]
+
+
+@functools.cache
+def subclass(ours: Any, original: Any) -> Any:
+    # transformers reads a model's `__module__` to tell its own code from custom code.
+    return type(original.__name__, (ours, original), {"_original": original, "__module__": original.__module__})
+
+
+def blank(ours: type, original: type) -> Any:
+    return object.__new__(subclass(ours, original))
+
+
+def extend_class(module: Any, ours: Any) -> None:
+    change_class(module, subclass(ours, module.__class__))
+
+
+def change_class(module: nn.Module, new: Any) -> None:
+    stale = [slot for slot in _FORWARD_SLOTS if _is_class_forward(module, module.__dict__.get(slot))]
+    module.__class__ = new
+    for slot in stale:
+        module.__dict__[slot] = types.MethodType(new.forward, module)
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether someone has replaced `forward` on this instance, so that its class no longer decides what it computes."""
+    state = module.__dict__
+    hook = getattr(state.get("forward"), "func", None)
+    is_device_hook = "_old_forward" in state and getattr(hook, "__module__", "").startswith("accelerate.")
+    forward = state.get("_old_forward" if is_device_hook else "forward")
+    return forward is not None and not _is_class_forward(module, forward)
+
+
+def _is_class_forward(module: nn.Module, method: object) -> bool:
+    return (
+        isinstance(method, types.MethodType) and method.__self__ is module and method.__func__ is type(module).forward
+    )
+
+
+def methods_of(kind: type, base: type = nn.Module) -> Iterator[types.FunctionType]:
+    """The undecorated functions that a class adds to `base`, apart from its constructors."""
+    for owner in kind.__mro__:
+        for name, member in vars(owner).items() if owner not in base.__mro__ else ():
+            function = getattr(member, "__func__", member)
+            while isinstance(function, types.FunctionType) and hasattr(function, "__wrapped__"):
+                function = function.__wrapped__
+            if isinstance(function, types.FunctionType) and name != "__init__":
+                yield function

@@ -1,0 +1,69 @@
+"""Reads a checkpoint's settings: the model's, and apart from them the quantization's."""
+
+import re
+from typing import Any, NamedTuple
+
+from vllm_rocm._transformers.folders import Folder
+from vllm_rocm._transformers.settings import word
+
+# transformers makes a Python object for each of these, before any tensor can show that the number is wrong.
+MAX_COUNT = 4096
+_COUNT_KEY = re.compile(r"(^|_)(layers|n_layer|depths?|(n|num)_\w{0,40}(layer|blocks|experts|heads?|codebooks))$")
+
+# Older tools wrote their settings beside config.json, and left the method out.
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+
+# The tensors can't show which of two files is right about these. Each entry lists the names of one setting.
+_DECISIVE = (("quant_method", "method"), ("bits", "w_bit"), ("checkpoint_format", "format", "version"), ("pack_dtype",))
+
+
+class Config(NamedTuple):
+    model: dict[str, Any]
+    quantization: object  # None for a dense model.
+
+
+def read_config(folder: Folder) -> Config:
+    settings = folder.read_json("config.json")
+    if settings is None:
+        cause = "it holds GGUF files, which are unsupported" if folder.glob("*.gguf") else "it has no config.json"
+        raise ValueError(cause)
+    model, quantization = split_config(settings)
+    source = "config.json"
+    for file, method in SIDE_FILES.items():
+        if isinstance(quantization, dict | None) and (side := folder.read_json(file)) is not None:
+            quantization = {"quant_method": method} | _merged(source, quantization or {}, file, side)
+            source = f"{source} or {file}"
+    return Config(model, quantization)
+
+
+def split_config(settings: dict[str, Any]) -> Config:
+    """Takes the quantization's settings out of `settings`."""
+    text = settings.get("text_config")
+    holders = (settings, text) if isinstance(text, dict) else (settings,)
+    found = [holder.pop(key, None) for holder in holders for key in ("quantization_config", "compression_config")]
+    _require_small_counts(settings)
+    return Config(settings, next((value for value in found if value is not None), None))
+
+
+def _merged(first_file: str, first: dict[str, Any], second_file: str, second: dict[str, Any]) -> dict[str, Any]:
+    for names in _DECISIVE:
+        ours, theirs = ({word(s[name]) for name in names if s.get(name) is not None} for s in (first, second))
+        if ours and theirs and ours != theirs:
+            raise ValueError(
+                f"{first_file} says that the {names[0]} is {' and '.join(sorted(ours))}, and {second_file} says "
+                f"{' and '.join(sorted(theirs))}; correct the one that is wrong"
+            )
+    # A setting that one file switches on stays on.
+    return first | second | {key: value for key, value in first.items() if value}
+
+
+def _require_small_counts(settings: dict[str, Any]) -> None:
+    pending: list[tuple[str, object]] = list(settings.items())
+    while pending:
+        key, value = pending.pop()
+        if isinstance(value, dict):
+            pending += value.items()
+        elif isinstance(value, list):
+            pending += ((key, item) for item in value)
+        elif isinstance(value, int | float) and value > MAX_COUNT and _COUNT_KEY.search(key):
+            raise ValueError(f"{key} is {value}, which is over the limit of {MAX_COUNT}")

@@ -1,0 +1,133 @@
+"""Which of the weights that a token reads go through our kernels, and why the others do not."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from vllm_rocm._ops.layers import Layer, LinearLayer, NormLayer
+from vllm_rocm._runtime.dtypes import HALVES, dtype_name
+from vllm_rocm._transformers.linears import Int4Linear, why_linear_stays
+from vllm_rocm._transformers.norms import Norm
+from vllm_rocm._weights.int4 import Int4Weight
+
+_TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "num_selected_experts", "moe_topk", "moe_top_k", "moe_k")
+
+
+@dataclass(frozen=True)
+class Part:
+    """A module's own weights. `layer` is the call that it makes of our ops, and `reason` says why it makes none."""
+
+    name: str
+    token_bytes: float
+    layer: Layer | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Left:
+    layers: str
+    share: float
+    reason: str
+
+    def __str__(self) -> str:
+        share = "" if not self.share else " (under 0.1%)" if self.share < 0.001 else f" ({self.share:.1%})"
+        return f"left to torch: {self.layers}{share}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Coverage:
+    token_bytes: int
+    share: float
+    left_to_torch: list[Left]
+
+    @classmethod
+    def of(cls, parts: Iterable[Part], why_not: Callable[[Layer], str | None] = lambda _: None) -> "Coverage":
+        """`why_not` gives the reason why a card sends a layer to torch."""
+        total = 0.0
+        left: Counter[str] = Counter()
+        names: dict[str, dict[str, None]] = {}
+        for part in parts:
+            total += part.token_bytes
+            if reason := part.reason or (part.layer and why_not(part.layer)):
+                left[reason] += part.token_bytes  # type: ignore[assignment]
+                names.setdefault(reason, {})[short_name(part.name)] = None
+        rows = [Left(", ".join(names[reason]), size / (total or 1), reason) for reason, size in left.most_common()]
+        return cls(round(total), 1 - left.total() / (total or 1), rows)
+
+    def headline(self) -> str:
+        return f"{self.share:.1%} of a token's {self.token_bytes / 1e6:,.1f} MB of weights go through our kernels"
+
+    def lines(self) -> list[str]:
+        return [self.headline(), *(f"  {left}" for left in self.left_to_torch)]
+
+    def summary(self) -> str:
+        largest = self.left_to_torch[0]
+        return f"only {self.headline()}. The largest part left to torch is {largest.layers}: {largest.reason}"
+
+
+def short_name(name: str) -> str:
+    """What follows the last index in a module's name."""
+    steps = name.split(".")
+    indices = [i for i, step in enumerate(steps[:-1]) if step.isdigit()]
+    return ".".join(steps[indices[-1] + 1 :] if indices else steps[-1:]) or "the model"
+
+
+def text_modules(model: Any) -> dict[str, nn.Module]:
+    """Without the towers of a multimodal model, which a token does not pass through."""
+    modules = dict(model.named_modules())
+    config = getattr(model, "config", None)
+    if not getattr(config, "sub_configs", None) or "text_config" not in config.sub_configs:  # type: ignore[union-attr]
+        return modules
+    text = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    return {name: module for name, module in modules.items() if module in text}
+
+
+def parts_of(model: nn.Module) -> Iterator[Part]:
+    """The parts of an accelerated model that have weights."""
+    modules = text_modules(model)
+    fractions = {"": 1.0}
+    for name, module in modules.items():
+        fraction = fractions[name] = fractions.get(name.rpartition(".")[0], 1.0) * _active_fraction(model, name, module)
+        # A token reads one row of an embedding, and an Int4Weight counts with its layer.
+        if isinstance(module, nn.Embedding | Int4Weight):
+            continue
+        tensors = [*module.parameters(recurse=False), *(module.buffers() if isinstance(module, Int4Linear) else ())]
+        if size := sum(tensor.numel() * tensor.element_size() for tensor in tensors):
+            reason = _why_module_stays(name, module)
+            yield Part(name, fraction * size, None if reason else _layer_of(name, module), reason)
+
+
+def _why_module_stays(name: str, module: Any) -> str | None:
+    if isinstance(module, Norm):
+        return None
+    if name.endswith("experts"):
+        return "we have no kernel for experts"
+    if not isinstance(module, nn.Linear | Int4Linear):
+        return f"we have no kernel for {type(module).__name__}"
+    if isinstance(module, nn.Linear) and not why_linear_stays(module):
+        if module.weight.dtype not in HALVES:
+            return f"the weights are {dtype_name(module.weight.dtype)}; expected float16 or bfloat16"
+        if module.in_features % 8:
+            return "the layer's width is not a multiple of 8"
+    return why_linear_stays(module)
+
+
+def _layer_of(name: str, module: Any) -> Layer:
+    if isinstance(module, Norm):
+        return NormLayer(name, len(module.weight), gated=module.inputs == 2)  # type: ignore[attr-defined]
+    group_size = module.weight.group_size if isinstance(module, Int4Linear) else 0
+    return LinearLayer(name, module.out_features, module.in_features, module.bias is not None, group_size)
+
+
+def _active_fraction(model: Any, name: str, module: nn.Module) -> float:
+    """A token reads only the experts that it is routed to."""
+    if name.rpartition(".")[2] != "experts" or not hasattr(getattr(model, "config", None), "get_text_config"):
+        return 1.0
+    config = model.config.get_text_config()
+    top_k = next((value for key in _TOP_K_NAMES if type(value := getattr(config, key, None)) is int), None)
+    stacked = (len(weight) for weight in module.parameters(recurse=False) if weight.dim() == 3)
+    experts = next(stacked, len(module._modules))
+    return min(top_k / experts, 1.0) if top_k and experts else 1.0

@@ -1,0 +1,151 @@
+"""Holds a checkpoint's names and shapes against the model, before any tensor is read."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import WeightConverter
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key
+
+from vllm_rocm._runtime.dtypes import dtype_name
+from vllm_rocm._transformers.quantizer import Recipe
+from vllm_rocm._transformers.schemes import Scheme
+from vllm_rocm._transformers.stored import StoredTensor
+from vllm_rocm._weights.int4 import Int4Weight
+
+Stored = dict[str, StoredTensor]
+
+# Older releases of transformers stored these, and later ones compute them.
+_COMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
+
+
+class _Names:
+    """Renames stored tensors as `from_pretrained` will."""
+
+    def __init__(self, model: Any) -> None:
+        conversions = get_model_conversion_mapping(model)
+        self.renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        self.converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        self.prefix = model.base_model_prefix
+        self.blanks: dict[str, Tensor] = model.state_dict(keep_vars=True)
+
+    def targets_of(self, name: str) -> tuple[list[str], bool]:
+        """The keys that the tensor fills, and whether it is merged or split on the way."""
+        target, pattern = rename_source_key(name, self.renamings, self.converters, self.prefix, self.blanks)
+        if target not in self.blanks and name in self.blanks:
+            return [name], False
+        if pattern is None:
+            return [target], False
+        patterns = next(each for each in self.converters if pattern in each.source_patterns).target_patterns
+        return [target.replace(patterns[0], each) for each in patterns], True
+
+
+def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recipe]:
+    """Also drops from `stored` the biases of zeros that some GPTQ writers give every layer."""
+    names = _Names(model)
+    marker = f".{scheme.required[0]}"
+    recipes = {}
+    for stem in _in_order(name.removesuffix(marker) for name in stored if name.endswith(marker)):
+        (target, *_), is_converted = names.targets_of(f"{stem}.weight")
+        if target not in names.blanks:
+            continue
+        if is_converted:
+            raise ValueError(
+                f"{stem} is quantized, which is unsupported for a layer that transformers merges or splits as it "
+                "loads, such as an expert"
+            )
+        name = target.removesuffix(".weight")
+        layer = model.get_submodule(name)
+        if type(layer) is not nn.Linear:
+            raise ValueError(f"{name} is quantized, which is unsupported for a {type(layer).__name__}")
+        if missing := [part for part in scheme.required if f"{stem}.{part}" not in stored]:
+            raise ValueError(f"the tensor {stem}.{missing[0]} is missing")
+        bias = stored.pop(f"{stem}.bias", None) if layer.bias is None else None
+        if bias is not None and bias.read().any():
+            raise ValueError(f"{name} has a bias, and config.json gives it none")
+        keys = {part: f"{stem}.{part}" for part in (*scheme.required, *scheme.optional)}
+        parts = {part: stored[key] for part, key in keys.items() if key in stored}
+        recipes[name] = _recipe(name, layer, parts, scheme)
+    return recipes
+
+
+def _recipe(name: str, layer: nn.Linear, parts: Stored, scheme: Scheme) -> Recipe:
+    m, k = layer.weight.shape
+    words = parts[scheme.required[0]]
+    bits = 8 * words.dtype.itemsize * torch.Size(words.shape).numel() / max(m * k, 1)
+    if bits in (2, 3, 5, 6, 8) and (m in words.shape or k in words.shape):
+        notes = f"; {scheme.notes}" if scheme.notes else ""
+        raise ValueError(f"{name} has another bit width than 4: {bits:.0f} bits are unsupported{notes}")
+
+    def convert(**tensors: Tensor) -> Int4Weight:
+        weight = scheme.convert(**tensors)
+        if weight.shape != (m, k):
+            raise ValueError(
+                f"it holds {list(weight.shape)} values of 4 bits, and config.json gives it {[m, k]}; it has another "
+                "bit width, or is of another model"
+            )
+        # A short last group can leave as many scales as a smaller group size would.
+        groups = k // weight.group_size
+        for size in scheme.group_sizes:
+            if weight.group_size not in scheme.group_sizes and groups > 1 and size > 0 and -(-k // size) == groups:
+                raise ValueError(f"a group_size of {size} is ragged over k = {k}, which is unsupported")
+        return weight
+
+    blanks = {part: torch.empty(each.shape, dtype=each.dtype, device="meta") for part, each in parts.items()}
+    return Recipe(blanks, convert)
+
+
+def match(model: Any, stored: Stored) -> tuple[Stored, list[str]]:
+    """Returns the tensors that the staged model takes, and the names of those for which it has no place.
+
+    Raises:
+        ValueError: if a tensor is missing, misshapen or there twice.
+    """
+    names = _Names(model)
+    is_ignored = _any_of((*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())))
+    sources: dict[str, str] = {}
+    taken = {}
+    unexpected = []
+    for name in _in_order(stored):
+        targets, is_converted = names.targets_of(name)
+        blank = names.blanks.get(targets[0])
+        if blank is None:
+            unexpected += [] if is_ignored.search(name) or is_ignored.search(targets[0]) else [name]
+            continue
+        if not is_converted and targets[0] in sources:
+            raise ValueError(f"{sources[targets[0]]} and {name} both stand for {targets[0]}")
+        _require_like(stored[name], blank, is_converted)
+        sources |= dict.fromkeys(targets, name)
+        taken[name] = stored[name]
+        is_weight = isinstance(blank, nn.Parameter) and blank.is_floating_point()
+        taken[name].finite_as = blank.dtype if is_weight else None
+
+    ties = model.all_tied_weights_keys
+    filled = {ties.get(target, target) for target in sources}
+    may_be_missing = _any_of(model._keys_to_ignore_on_load_missing or ())
+    for target in names.blanks:
+        if ties.get(target, target) not in filled and not may_be_missing.search(target):
+            raise ValueError(f"the tensor {target} is missing")
+    return taken, unexpected
+
+
+def _require_like(tensor: StoredTensor, blank: Tensor, is_converted: bool) -> None:
+    is_wide_float = tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
+    has_fitting_dtype = tensor.dtype == blank.dtype or (is_wide_float and blank.is_floating_point())
+    if not has_fitting_dtype or not (is_converted or tensor.shape == blank.shape):
+        raise ValueError(
+            f"{tensor.name} is {dtype_name(tensor.dtype)} {list(tensor.shape)}, and config.json gives it "
+            f"{dtype_name(blank.dtype)} {list(blank.shape)}"
+        )
+
+
+def _in_order(names: Iterable[str]) -> list[str]:
+    """Some of transformers' renamings depend on the names that came before."""
+    return sorted(names, key=dot_natural_key)
+
+
+def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns) or "(?!)")

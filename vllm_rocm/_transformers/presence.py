@@ -1,0 +1,16 @@
+"""Whether transformers is in play, asked without the seconds that importing it takes."""
+
+import sys
+
+from torch import nn
+
+
+def has_transformers_code(model: nn.Module) -> bool:
+    kinds = {kind for module in model.modules() for kind in type(module).__mro__}
+    return any(kind.__module__.startswith("transformers.") for kind in kinds)
+
+
+def why_transformers_is_too_old() -> str | None:
+    """transformers must have been imported."""
+    version = sys.modules["transformers"].__version__
+    return f"transformers is {version}; expected 5 or later" if int(version.partition(".")[0]) < 5 else None

@@ -1,0 +1,117 @@
+"""Our transformers quantizer. It is registered under a name that no checkpoint has, so only `load` selects it."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from vllm_rocm._transformers.linears import GROUP_SIZES, install_int4, int4_bytes
+from vllm_rocm._weights.int4 import Int4Weight
+
+_METHOD = "vllm_rocm"
+_FP32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+
+
+class Recipe(NamedTuple):
+    """How one layer becomes int4. `convert` takes by name the tensors that `parts` describes."""
+
+    parts: dict[str, Tensor]
+    convert: Callable[..., Int4Weight]
+
+
+class _Staged(nn.Linear):
+    """A layer whose tensors are arriving. It becomes an Int4Linear with the last, so that none is held for long."""
+
+    _pending: tuple[str, Recipe]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name not in self._buffers or any(part.is_meta for part in self.buffers()):
+            return
+        layer, recipe = self._pending
+        del self._pending
+        tensors = {part: self._buffers.pop(part) for part in recipe.parts}
+        try:
+            weight = recipe.convert(**tensors)
+        except ValueError as error:
+            raise ValueError(f"{layer}: {error}") from None
+        weight.__dict__["_is_hf_initialized"] = True  # Or a parent would try to fill it with random values.
+        install_int4(self, weight)
+
+
+def stage(model: Any, recipes: dict[str, Recipe]) -> None:
+    """Gives each layer the keys that the checkpoint has for it. They are buffers, which are never offloaded."""
+    for name, recipe in recipes.items():
+        layer = model.get_submodule(name)
+        del layer.weight
+        for part, blank in recipe.parts.items():
+            layer.register_buffer(part, blank)
+        layer._pending = name, recipe
+        layer.__class__ = _Staged
+    # A head with packed tensors of its own no longer shares the embedding's.
+    ties = model.all_tied_weights_keys
+    for target in [t for t, source in ties.items() if any(k.removesuffix(".weight") in recipes for k in (t, source))]:
+        del ties[target]
+        model.config.tie_word_embeddings = False
+        model.config.get_text_config(decoder=True).tie_word_embeddings = False
+
+
+def _unpacked_keys(model: nn.Module, patterns: Iterable[str]) -> set[str]:
+    """transformers casts to fp32 whatever these patterns match, which would destroy packed words."""
+    matcher = re.compile("|".join(pattern.replace("*", ".*") for pattern in patterns))
+    staged = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, _Staged))
+    packed = {f"{name}.{part}" for name, layer in staged for part in layer._buffers if part != "weight"}
+    keys = {key for key in model.state_dict() if matcher.search(key)}
+    return keys - packed if keys & packed else set(patterns)
+
+
+class Job(QuantizationConfigMixin):
+    """What `from_pretrained` is given as its `quantization_config`."""
+
+    def __init__(self, recipes: dict[str, Recipe], device: torch.device | None) -> None:
+        self.quant_method = _METHOD
+        self.recipes = recipes
+        self.device = device
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": _METHOD}
+
+    def __deepcopy__(self, memo: object) -> "Job":
+        return self
+
+
+@register_quantizer(_METHOD)
+class _Quantizer(HfQuantizer):
+    is_trainable = False
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def update_device_map(self, device_map: Any) -> Any:
+        # from_pretrained takes a device only with the accelerate library. A quantizer may name one without it.
+        device = self.quantization_config.device
+        return device_map if device is None else {"": device}
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        layer, _, part = param_name.rpartition(".")
+        is_rounded = part == "weight" and layer in self.quantization_config.recipes
+        return int4_bytes(min(GROUP_SIZES)) if is_rounded else param.element_size()
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        stage(model, self.quantization_config.recipes)
+        self._fp32_patterns = {name: model.__dict__[name] for name in _FP32_LISTS if model.__dict__.get(name)}
+        model.__dict__.update({name: _unpacked_keys(model, each) for name, each in self._fp32_patterns.items()})
+
+    def postprocess_model(self, model: Any, **_: Any) -> None:
+        """Leaves the model as `accelerate(model, int4=True)` would have made it."""
+        model.__dict__.update(self._fp32_patterns)
+        for holder in (model, model.config):
+            for name in ("hf_quantizer", "is_quantized", "quantization_method", "quantization_config"):
+                holder.__dict__.pop(name, None)
+        for module in model.modules():
+            if isinstance(module, Int4Weight):
+                module.__dict__.pop("_is_hf_initialized", None)

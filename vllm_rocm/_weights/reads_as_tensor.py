@@ -1,0 +1,53 @@
+"""Serves code that reads a layer's `.weight` and does not call the layer, as Mamba does."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from vllm_rocm._runtime.trace import record_fallback
+
+# `data` is left out, since it is what code writes a weight through.
+_VIEWS = {
+    "T", "mT", "t", "transpose", "permute", "view", "reshape", "contiguous", "squeeze", "unsqueeze", "split", "chunk",
+    "size",
+}  # fmt: skip
+
+
+class ReadsAsTensor(nn.Module):
+    """A quantized weight that torch's functions take as its dense values, made anew at each use."""
+
+    def _dense(self, dtype: torch.dtype | None) -> Tensor:
+        raise NotImplementedError
+
+    def _read(self, dtype: torch.dtype | None = None) -> Tensor:
+        record_fallback("a quantized weight was read as a tensor, so it was dequantized")
+        return self._dense(dtype)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = function.__name__
+        in_place = name.endswith("_") and not name.endswith("__")
+        target = (args[0] if args else kwargs.get("tensor")) if in_place else kwargs.get("out")
+        if isinstance(target, ReadsAsTensor):
+            raise TypeError(f"{name} would write to a quantized weight, which is read-only")
+        floats = (t.dtype for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.is_floating_point())
+        dtype = next(floats, None)
+        args, kwargs = tree_map_only(ReadsAsTensor, lambda weight: weight._read(dtype), (args, kwargs))
+        return function(*args, **kwargs)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return self._read(other.dtype) @ other
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self._read()[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.endswith("_") and not name.startswith("_") and hasattr(Tensor, name):
+            raise AttributeError(f"{name} would write to a quantized weight, which is read-only")
+        return getattr(self._read(), name) if name in _VIEWS else super().__getattr__(name)
