@@ -124,6 +124,9 @@ GemmOpId gemm_op_named(std::string_view name) {
 // LLMM1 and the dequantizer have one plan each. LLMM1's takes 4 rows a workgroup.
 std::vector<BoundGemmPlan> gemm_plans(const Arch& arch, const GemmProblem& p) {
   require_plannable(gemm_unsupported(arch, p), {p.n, p.m, p.k});
+  if (p.normed && !has_normed_kernel(arch, p)) {
+    throw py::value_error("no kernel has the RMSNorm prologue for this problem");
+  }
   if (p.op_id == kLlmm1) {
     return {{{describe(plan_llmm1(arch, p.m, p.k, 4), p.dtype)}, 4, 0, 0, 0}};
   }
@@ -145,6 +148,13 @@ void bind_gemm(py::module_& module) {
            }),
            "op"_a, "dtype"_a, "n"_a, "m"_a, "k"_a, "w_alignment"_a = 16, "group_size"_a = 0,
            "scale_dtype"_a = "float16")
+      .def("fused",
+           [](GemmProblem p, const std::array<int64_t, kMaxParts>& part_rows, bool gated, bool normed) {
+             p.part_rows = part_rows;
+             p.gated = gated;
+             p.normed = normed;
+             return p;
+           })
       .def_property_readonly("op_id", [](const GemmProblem& p) { return static_cast<int>(p.op_id); });
   py::class_<BoundGemmPlan>(module, "GemmPlan")
       .def_readonly("launches", &BoundGemmPlan::launches)
@@ -153,6 +163,7 @@ void bind_gemm(py::module_& module) {
       .def_readonly("weights_per_load", &BoundGemmPlan::weights_per_load)
       .def_readonly("weights_per_iteration", &BoundGemmPlan::weights_per_iteration);
   module.def("gemm_unsupported", gemm_unsupported);
+  module.def("has_normed_kernel", has_normed_kernel);
   module.def("gemm_plans", gemm_plans);
   module.def("gemm_plan_named", [](const Arch& arch, const GemmProblem& p, const std::string& name) {
     require_plannable(gemm_unsupported(arch, p), {p.n, p.m, p.k});
@@ -193,6 +204,9 @@ void bind_attention(py::module_& module) {
            "dtype"_a, "cache"_a, "q_heads"_a, "sequences"_a, "tokens"_a, "max_queries"_a, "max_keys"_a,
            "table_blocks"_a, "window"_a = 0, "softcap"_a = 0.0);
   py::class_<WriteCacheProblem>(module, "WriteCacheProblem").def(py::init<DType, CacheLayout, int64_t, bool>());
+  py::class_<RopeProblem>(module, "RopeProblem").def(py::init<DType, CacheLayout, int64_t, int64_t>());
+  module.def("rope_unsupported", rope_unsupported);
+  module.def("rope_launch", plan_rope);
   module.attr("HEAD_SIZES") = std::to_array(kHeadSizes);
   module.def("attention_unsupported", attention_unsupported);
   module.def("write_cache_unsupported", write_cache_unsupported);

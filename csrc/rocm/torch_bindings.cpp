@@ -70,6 +70,15 @@ const Op kOps[] = {
     {"int4_gemm",
      "(Tensor x, Tensor w, Tensor scales, Tensor? zeros, Tensor? bias, int group_size, int op, int choice) -> Tensor",
      TORCH_BOX(&ops::int4_gemm)},
+    {"fused_linear",
+     "(Tensor x, Tensor? norm_weight, float epsilon, float offset, int activation, Tensor? residual, Tensor? w0, "
+     "Tensor? scales0, Tensor? zeros0, Tensor? bias0, Tensor? w1, Tensor? scales1, Tensor? zeros1, Tensor? bias1, "
+     "Tensor? w2, Tensor? scales2, Tensor? zeros2, Tensor? bias2, int choice) -> Tensor",
+     TORCH_BOX(&ops::fused_linear)},
+    {"rope_and_cache",
+     "(Tensor qkv, Tensor angles, bool interleaved, Tensor? q_weight, Tensor? k_weight, float epsilon, float offset, "
+     "Tensor! k_cache, Tensor! v_cache, Tensor slots) -> Tensor",
+     TORCH_BOX(&ops::rope_and_cache)},
     {"read_only", "(Tensor data, Tensor! witness, int iterations) -> ()", TORCH_BOX(&ops::read_only)},
 };
 

@@ -62,7 +62,7 @@ def int4_product(x: Tensor, weight: Int4Tensors, bias: Tensor | None) -> Tensor:
     return INT4_LINEAR(x, *weight, bias)
 
 
-def _tuning_key(dtype: torch.dtype, n: int, m: int, k: int, group_size: int) -> str:
+def tuning_key(dtype: torch.dtype, n: int, m: int, k: int, group_size: int) -> str:
     return f"{tuning.call_key(dtype, n, m, k)} int4 group={group_size}"
 
 
@@ -92,7 +92,7 @@ def _decide(
     decision = _untuned(card.arch, dtype, n, m, k, groups, scale_dtype, offset)
     if n == 0 or not isinstance(decision, GemmDecision):
         return decision
-    return decision.tuned(card, _tuning_key(dtype, n, m, k, k // groups), torch_can_win=False)
+    return decision.tuned(card, tuning_key(dtype, n, m, k, k // groups), torch_can_win=False)
 
 
 def _is_per_column(bias: Tensor, x: Tensor, m: int) -> bool:
@@ -227,7 +227,7 @@ class Int4Linear(TunableOp):
 
     def tuning_key(self, x: Tensor, packed: Tensor, scales: Tensor, *_: Tensor | None) -> str:
         n, k = x.shape
-        return _tuning_key(x.dtype, n, len(packed), k, k // scales.shape[1])
+        return tuning_key(x.dtype, n, len(packed), k, k // scales.shape[1])
 
     def candidates(
         self, card: Card, x: Tensor, packed: Tensor, scales: Tensor, *_: Tensor | None

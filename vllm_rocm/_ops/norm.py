@@ -18,6 +18,8 @@ from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import HALVES, dtype_name
 from vllm_rocm._runtime.trace import Route
 
+ADDS_GATE = 2  # In place of an activation. It serves a layer that adds its residual after a norm.
+
 _ACTIVATIONS = {"silu": 0, "swish": 0, "sigmoid": 1}
 _SAMPLE_SHAPES = ((70, 128), (3, 4096), (7, 769), (2, 20000))
 _norm = PRIVATE.norm.default
@@ -216,7 +218,9 @@ class Norm(Op):
         y = wide * rstd
         if weight is not None:
             y = y * (weight.to(wide.dtype) + offset)
-        if gate is not None:
+        if gate is not None and activation == ADDS_GATE:
+            y = y + gate
+        elif gate is not None:
             y = y * (torch.sigmoid if activation else F.silu)(gate.to(wide.dtype))
         return y.to(x.dtype), rstd.squeeze(-1).float() if with_rstd else x.new_empty(0, dtype=torch.float32)
 
@@ -229,9 +233,10 @@ class Norm(Op):
         return y.contiguous(), y.new_empty(0, dtype=torch.float32) if rstd is None else rstd.contiguous()
 
     def route(
-        self, card: Card, x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, *_: object
+        self, card: Card, x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, *rest: object
     ) -> Decision:
-        return _route("rms_norm" if gate is None else "gated_rms_norm", x, gate, weight, eps)
+        is_gated = gate is not None and rest[1] != ADDS_GATE
+        return _route("gated_rms_norm" if is_gated else "rms_norm", x, gate, weight, eps)
 
     def launch(
         self,
@@ -262,7 +267,7 @@ class Norm(Op):
             x, gate = (random(rows, width, dtype=dtype) for _ in range(2))
             weight = random(width, dtype=dtype)
             yield x, None, weight, 1e-6, float(rows == 3), 0, rows == 70
-            yield x, gate, weight, 1e-6, 0.0, rows % 2, False
+            yield x, gate, weight, 1e-6, 0.0, rows % 3, False
 
     def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
         if not isinstance(layer, NormLayer):

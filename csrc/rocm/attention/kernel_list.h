@@ -12,6 +12,8 @@ namespace vllm_rocm {
 inline constexpr int kAttentionMaxThreads = 256;
 inline constexpr int kMergeThreads = 128;
 inline constexpr int kWriteCacheThreads = 128;
+inline constexpr int kRopeMaxThreads = 64;  // One wave.
+inline constexpr int kRopeMaxHead = 256;
 
 inline constexpr int kHeadSizes[] = {64, 128, 256};
 inline constexpr int kKeyTiles[] = {64, 32, 16};
@@ -48,7 +50,7 @@ constexpr AttentionShape attention_shape(const Simd& simd, int head, bool decode
     return {.row_waves = 1,
             .wave_rows = 16,
             .value_waves = head / 64,
-            .keys = simd.async_lds_copy && !large ? 64 : 32,
+            .keys = 32,
             .q_in_lds = q_is_bulky,
             .looks_ahead = simd.separate_matrix_unit};
   }

@@ -103,9 +103,33 @@ struct WriteCacheArgs {
   DType cache_dtype;
 };
 
+struct RopeArgs {
+  HeadsView qkv;        // The heads of q, then k, then v.
+  const float* angles;  // For each token, the cosines of its rotated pairs and then their sines.
+  int64_t angles_stride;
+  const int* slots;
+  const uint16_t* q_weight;  // This and the next are null without a norm.
+  const uint16_t* k_weight;
+  int q_heads;
+  int kv_heads;
+  int head;
+  int rotated_pairs;
+  bool interleaved;  // A pair is two neighbours, and not an element from each half of what rotates.
+  DType dtype;
+  float inverse_head;
+  float epsilon;
+  float weight_offset;
+  int cache_slots;
+  Divisor block_size;
+  uint16_t* q;
+  CacheView k_cache;
+  CacheView v_cache;
+};
+
 void launch_prefill(const AttentionLaunch& plan, AttentionArgs args, const Queue& queue);
 void launch_decode(const AttentionPlan& plan, AttentionArgs args, const Queue& queue);
 
 void launch_write_cache(const WriteCachePlan& plan, const WriteCacheArgs& args, const Queue& queue);
+void launch_rope(const Geometry& geometry, const RopeArgs& args, const Queue& queue);
 
 }  // namespace vllm_rocm

@@ -1,5 +1,6 @@
 #include "attention/kernel.h"
 #include "attention/merge.h"
+#include "attention/rope.h"
 #include "attention/write_cache.h"
 
 namespace vllm_rocm {
@@ -22,6 +23,10 @@ void launch_write_cache(const WriteCachePlan& plan, const WriteCacheArgs& args, 
     constexpr WriteCacheKernel k = kWriteCacheKernels[decltype(row)::value];
     launch<write_cache<TypeOf<k.dtype>, StoredType<k.dtype, k.fp8_cache>, k.elements>>(plan.geometry, args, queue);
   });
+}
+
+void launch_rope(const Geometry& geometry, const RopeArgs& args, const Queue& queue) {
+  launch<rope_and_cache>(geometry, args, queue);
 }
 
 }  // namespace vllm_rocm

@@ -41,7 +41,14 @@ class AttentionLoop {
   DEVICE explicit AttentionLoop(const AttentionArgs& args) : args_(args) {}
 
   DEVICE void run(Block block) {
-    if (!work_.locate(args_, block)) {
+    if constexpr (Decode) {
+      expected_.read(args_, work_.decoded_sequence(args_, block), block.split * Keys);
+    }
+    const bool has_work = work_.locate(args_, block);
+    if constexpr (Decode) {
+      expected_.arrive();
+    }
+    if (!has_work) {
       return;
     }
     UNROLL
@@ -50,26 +57,73 @@ class AttentionLoop {
       row_sum_[r] = 0.0f;
     }
     if (work_.keys.begin < work_.keys.end) {
-      loop_over_keys();
+      if (Decode && work_.keys.begin + work_.key_stride(args_) >= work_.keys.end) {
+        attend_to_one_tile();
+      } else {
+        loop_over_keys();
+      }
     }
     store_rows(block.split);
   }
 
  private:
+  template <class Layout>
+  DEVICE Reader<Layout> reader(const CacheView& cache, const VectorStrides& strides) const {
+    return {args_, cache, strides, work_.sequence, work_.kv_head, work_.keys, work_.key_stride(args_), expected_};
+  }
+
+  // Without a matrix unit a padding row costs as much as a real one, so a wave that has only those just copies.
+  DEVICE bool has_rows() const { return kHasMatrix || work_.first_row + Products::first_row() < work_.rows; }
+
+  DEVICE float score_scale() const { return args_.scale * (args_.k.scale ? *args_.k.scale : 1.0f); }
+
+  DEVICE void load_queries() {
+    products_.load_queries([&](int row) INLINE_LAMBDA { return work_.row_in(args_, args_.q, work_.first_row + row); });
+  }
+
+  // A short context gives each split one tile. Its time is then all start-up, and the loop's would be half wasted.
+  DEVICE void attend_to_one_tile() {
+    auto k = reader<typename Products::KLayout>(args_.k, args_.k_strides);
+    auto v = reader<typename Products::VLayout>(args_.v, args_.v_strides);
+    char* const k_tile = lds<char>() + kKOffset;
+    char* const v_tile = lds<char>() + kVOffset;
+    k.begin(k_tile, true);
+    v.begin(v_tile, true);
+    const float scale = score_scale();
+    load_queries();
+    finish_copies(k, k_tile);
+    v.finish(v_tile);
+    block_barrier();
+    if (!has_rows()) {
+      return;
+    }
+    Scores scores;
+    Scores logits;
+    Probabilities p;
+    float rescale[kRows];
+    products_.score(k_tile, scores);
+    to_logits(logits, scores, scale, work_.keys.begin);
+    update_row_max(logits, rescale);
+    exponentiate<1>(logits, p, 0);
+    products_.accumulate(p, v_tile);
+  }
+
   DEVICE void loop_over_keys() {
-    Reader<typename Products::KLayout> k(args_, args_.k, args_.k_strides, work_.sequence, work_.kv_head, work_.keys);
-    Reader<typename Products::VLayout> v(args_, args_.v, args_.v_strides, work_.sequence, work_.kv_head, work_.keys);
+    const int key_stride = work_.key_stride(args_);
+    auto k = reader<typename Products::KLayout>(args_.k, args_.k_strides);
+    auto v = reader<typename Products::VLayout>(args_.v, args_.v_strides);
     const bool double_buffered = kCanDoubleBuffer && args_.k_buffers == 2;
     const int other_buffer = double_buffered ? kKBytes : 0;
     char* const k_tiles = lds<char>() + kKOffset;
     char* const v_tile = lds<char>() + kVOffset;
-    // Without a matrix unit a padding row costs as much as a real one, so a wave that has only those just copies.
-    const bool computes = kHasMatrix || work_.first_row + Products::first_row() < work_.rows;
-    const float scale = args_.scale * (args_.k.scale ? *args_.k.scale : 1.0f);
+    const bool computes = has_rows();
+    const float scale = score_scale();
 
     // Always two groups of copies, so that a wait's count means the same with one buffer and with two.
-    const auto begin_copies = [&](char* k_tile) INLINE_LAMBDA {
-      v.begin(v_tile);
+    const auto begin_copies = [&](char* k_tile, bool with_v) INLINE_LAMBDA {
+      if (with_v) {
+        v.begin(v_tile);
+      }
       commit_copies();
       if (double_buffered) {
         k.begin(k_tile);
@@ -80,8 +134,12 @@ class AttentionLoop {
     Scores scores = {};
     int ready = 0;  // The offset of the buffer whose K is scored next.
     k.begin(k_tiles);
+    // A split may have only a tile or two, so decode starts V's first copy without waiting for K's.
+    if constexpr (Decode) {
+      v.begin(v_tile);
+    }
     commit_copies();
-    products_.load_queries([&](int row) INLINE_LAMBDA { return work_.row_in(args_, args_.q, work_.first_row + row); });
+    load_queries();
     if constexpr (kLooksAhead) {
       finish_copies(k, k_tiles);
       block_barrier();
@@ -96,10 +154,10 @@ class AttentionLoop {
       ready = other_buffer;
       finish_copies(k, k_tiles + ready);
       block_barrier();
-      begin_copies(k_tiles);
+      begin_copies(k_tiles, !Decode);
     } else {
       k.finish(k_tiles);
-      begin_copies(k_tiles + other_buffer);
+      begin_copies(k_tiles + other_buffer, !Decode);
       wait_for_copies<2>();
       block_barrier();
     }
@@ -137,11 +195,11 @@ class AttentionLoop {
       finish_copies(k, next_k_tile);
       block_barrier();
 
-      first_key += Keys;
+      first_key += key_stride;
       if (first_key >= work_.keys.end) {
         break;
       }
-      begin_copies(k_tiles + ready);
+      begin_copies(k_tiles + ready, true);
       ready ^= other_buffer;
     }
   }
@@ -270,6 +328,7 @@ class AttentionLoop {
 
   const AttentionArgs& args_;
   AttentionWork<kShape.rows(), Keys, Decode> work_;
+  ExpectedBlocks<TileCopiers<Head, Keys, kThreads>> expected_;
   Products products_;
   float row_max_[kRows];
   float row_sum_[kRows];

@@ -12,6 +12,7 @@ struct merge_attention {
   using Args = AttentionArgs;
   static constexpr int kMaxThreads = kMergeThreads;
   static constexpr bool kUsesMatrix = false;
+  static constexpr bool kSpendsRegisters = true;
 
   template <class G>
   static DEVICE void run(const Args& args, Block block) {

@@ -89,6 +89,14 @@ AttentionArgs planned_args(const AttentionProblem& p, const AttentionPlan& plan)
   return args;
 }
 
+const uint16_t* checked_head_weight(const OptionalArgument& weight, const Argument& qkv) {
+  if (!weight) {
+    return nullptr;
+  }
+  require_vector(*weight, qkv, qkv.size(2), {qkv.dtype()});
+  return weight->data<uint16_t>();
+}
+
 }  // namespace
 
 void paged_flash_attention(const Tensor& out_tensor, const Tensor& q_tensor, const Tensor& k_tensor,
@@ -151,8 +159,9 @@ void paged_flash_attention(const Tensor& out_tensor, const Tensor& q_tensor, con
   args.v_strides = vector_strides(v);
   args.query_starts = starts.data<int>();
   args.lengths = lengths.data<int>();
-  args.table = table.data<int>();
-  args.table_stride = table.stride(0);
+  // Decode reads an entry of the table before it knows whether there are any keys.
+  args.table = plan.key_capacity ? table.data<int>() : args.lengths;
+  args.table_stride = plan.key_capacity ? table.stride(0) : 0;
   args.causal = causal || window;
   args.scale = static_cast<float>(scale);
   if (sinks) {
@@ -216,6 +225,73 @@ void write_kv_cache(const Tensor& k_tensor, const Tensor& v_tensor, const Tensor
   if (k.numel()) {
     launch_write_cache(plan_write_cache(problem), args, queue);
   }
+}
+
+Tensor rope_and_cache(const Tensor& qkv_tensor, const Tensor& angles_tensor, bool interleaved,
+                      const OptionalTensor& q_weight_tensor, const OptionalTensor& k_weight_tensor, double epsilon,
+                      double weight_offset, const Tensor& k_cache_tensor, const Tensor& v_cache_tensor,
+                      const Tensor& slot_tensor) {
+  constexpr std::string_view kOp = "rope_and_cache";
+  const Argument qkv(kOp, "qkv", qkv_tensor);
+  const Argument angles(kOp, "angles", angles_tensor);
+  const OptionalArgument q_weight = optional_argument(kOp, "q_weight", q_weight_tensor);
+  const OptionalArgument k_weight = optional_argument(kOp, "k_weight", k_weight_tensor);
+  const Argument k_cache(kOp, "k_cache", k_cache_tensor);
+  const Argument v_cache(kOp, "v_cache", v_cache_tensor);
+  const Argument slots(kOp, "slots", slot_tensor);
+  const Queue queue = queue_for(qkv);
+
+  const CacheLayout cache = checked_caches(qkv, k_cache, v_cache);
+  const RopeProblem problem{qkv.dtype(), cache, qkv.size(0), qkv.size(1)};
+  const int64_t q_heads = problem.heads - 2 * cache.kv_heads;
+  if (q_heads < 1) {
+    qkv.reject("has ", problem.heads, " heads; expected more than twice the caches' ", cache.kv_heads);
+  }
+  refuse_if(kOp, rope_unsupported(problem));
+  qkv.require_adjacent_elements();
+  v_cache.require_dtype_of(k_cache);
+  require_vector(slots, qkv, problem.tokens, {DType::kInt32});
+  angles.require_device_of(qkv);
+  angles.require_dtype({DType::kF32});
+  angles.require_rank(2, 2);
+  angles.require_adjacent_elements();
+  if (angles.size(0) != problem.tokens || angles.size(1) < 2 || angles.size(1) % 2 || angles.size(1) > cache.head) {
+    angles.reject("has shape ", angles.shape(), "; expected ", problem.tokens, " rows of an even size from 2 to ",
+                  cache.head);
+  }
+  if (!(epsilon >= 0.0 && std::isfinite(epsilon))) {
+    refuse(kOp, "epsilon is ", epsilon, "; expected a finite number that is not negative");
+  }
+  k_cache.require_writable({v_cache, qkv, angles, slots, q_weight, k_weight});
+  v_cache.require_writable({qkv, angles, slots, q_weight, k_weight});
+
+  RopeArgs args{};
+  args.qkv = heads_view(qkv, qkv.data());
+  args.angles = angles.data<float>();
+  args.angles_stride = angles.stride(0);
+  args.slots = slots.data<int>();
+  args.q_weight = checked_head_weight(q_weight, qkv);
+  args.k_weight = checked_head_weight(k_weight, qkv);
+  args.q_heads = static_cast<int>(q_heads);
+  args.kv_heads = static_cast<int>(cache.kv_heads);
+  args.head = static_cast<int>(cache.head);
+  args.rotated_pairs = static_cast<int>(angles.size(1) / 2);
+  args.interleaved = interleaved;
+  args.dtype = problem.dtype;
+  args.inverse_head = 1.0f / cache.head;
+  args.epsilon = static_cast<float>(epsilon);
+  args.weight_offset = static_cast<float>(weight_offset);
+  args.cache_slots = static_cast<int>(cache.blocks * cache.block_size);
+  args.block_size = Divisor::of(cache.block_size);
+  args.k_cache = cache_view(k_cache, k_cache.mutable_data(), std::nullopt);
+  args.v_cache = cache_view(v_cache, v_cache.mutable_data(), std::nullopt);
+  const int64_t sizes[] = {problem.tokens, q_heads, cache.head};
+  Tensor q = qkv.new_empty(sizes, 3, problem.dtype);
+  args.q = static_cast<uint16_t*>(q.mutable_data_ptr());
+  if (problem.tokens) {
+    launch_rope(plan_rope(queue.arch, problem.tokens, problem.heads), args, queue);
+  }
+  return q;
 }
 
 }  // namespace vllm_rocm::ops

@@ -15,4 +15,10 @@ void paged_flash_attention(const Tensor& out, const Tensor& q, const Tensor& k_c
 void write_kv_cache(const Tensor& k, const Tensor& v, const Tensor& k_cache, const Tensor& v_cache,
                     const Tensor& slot_mapping, const OptionalTensor& k_scale, const OptionalTensor& v_scale);
 
+// `qkv` is [tokens, heads of q, k and v, head size]. Normalises q and k if they have weights, rotates them, stores k
+// and v in their slots, and returns q. `angles` is [tokens, rotated elements], with the cosines before the sines.
+Tensor rope_and_cache(const Tensor& qkv, const Tensor& angles, bool interleaved, const OptionalTensor& q_weight,
+                      const OptionalTensor& k_weight, double epsilon, double weight_offset, const Tensor& k_cache,
+                      const Tensor& v_cache, const Tensor& slots);
+
 }  // namespace vllm_rocm::ops

@@ -9,12 +9,13 @@ constexpr int kMaxSplits = kMergeMaxLanes * kMergeDepth;
 
 int threads_of(const AttentionTile& tile, const Arch& arch) { return tile.shape.waves() * arch.wave; }
 
-// Enough workgroups to keep 64 KiB in flight on every CU, all resident at once. A split costs a round trip of partial
-// results, so it gets at least two tiles.
+// Enough workgroups to keep 64 KiB in flight on every CU, all resident at once. A tile costs a trip to memory, and so
+// does the merge, so up to two tiles are not worth splitting.
 int splits_for(const Arch& arch, const AttentionTile& tile, int head, int64_t blocks, int64_t keys) {
   const int blocks_per_cu = std::min(64 * kKiB / (4 * tile.keys * head), arch.lds_bytes / tile.footprint.bytes);
   const int64_t splits_that_fill = int64_t{arch.compute_units} * blocks_per_cu / blocks;
-  return static_cast<int>(std::clamp<int64_t>(std::min(splits_that_fill, keys / (2 * tile.keys)), 1, kMaxSplits));
+  const int64_t tiles = ceil_div(keys, tile.keys);
+  return tiles <= 2 ? 1 : static_cast<int>(std::clamp<int64_t>(std::min(splits_that_fill, tiles), 1, kMaxSplits));
 }
 
 std::string_view stored_name(DType dtype, bool fp8_cache) { return fp8_cache ? "fp8" : name_of(dtype); }
@@ -131,13 +132,17 @@ PlannedLaunch describe(const WriteCachePlan& plan) {
   return {plan.geometry, template_name("write_cache", k.dtype, stored_name(k.dtype, k.fp8_cache), k.elements)};
 }
 
+PlannedLaunch plan_rope(const Arch& arch, int64_t tokens, int64_t heads) {
+  return {{tokens, static_cast<int>(heads), arch.wave, 0}, "rope_and_cache"};
+}
+
 std::string kernel_name(const AttentionKernel& k) {
   return template_name(k.decode ? "decode_attention" : "prefill_attention", k.dtype, stored_name(k.dtype, k.fp8_cache),
                        k.head, k.keys);
 }
 
 std::vector<KernelDemand> attention_demands(const Arch& arch) {
-  std::vector<KernelDemand> demands{{"merge_attention", kMergeThreads, 0}};
+  std::vector<KernelDemand> demands{{"merge_attention", kMergeThreads, 0}, plan_rope(arch, 1, 1).demand()};
   for (const WriteCacheKernel& kernel : kWriteCacheKernels) {
     demands.push_back(describe(WriteCachePlan{kernel, {1, 1, kWriteCacheThreads, 0}}).demand());
   }

@@ -60,6 +60,8 @@ struct WriteCachePlan {
 WriteCachePlan plan_write_cache(const WriteCacheProblem& problem);
 PlannedLaunch describe(const WriteCachePlan& plan);
 
+PlannedLaunch plan_rope(const Arch& arch, int64_t tokens, int64_t heads);
+
 std::string kernel_name(const AttentionKernel& kernel);
 std::vector<KernelDemand> attention_demands(const Arch& arch);
 

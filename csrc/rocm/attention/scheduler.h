@@ -42,8 +42,15 @@ struct AttentionWork {
   int rows;
   Queries queries;
   int length;
-  KeyRange keys;      // That this workgroup reads.
+  KeyRange keys;      // This workgroup reads a tile at `begin`, and one every key_stride() up to `end`.
   KeyRange unmasked;  // A tile within it needs no mask.
+
+  // Decode's splits take turns. Without a window, where a split starts then does not depend on the sequence's length.
+  static DEVICE int key_stride(const AttentionArgs& args) { return Decode ? Keys * args.splits : Keys; }
+
+  static DEVICE int decoded_sequence(const AttentionArgs& args, Block block) {
+    return args.decode_tiles.divide(args.kv_heads.divide(block.index));
+  }
 
   // False when there is nothing to do.
   DEVICE bool locate(const AttentionArgs& args, Block block) {
@@ -51,7 +58,7 @@ struct AttentionWork {
     const int group = args.group.value;
     kv_head = block.index - tile * args.kv_heads.value;
     if constexpr (Decode) {
-      sequence = args.decode_tiles.divide(tile);
+      sequence = decoded_sequence(args, block);
       first_row = (tile - sequence * args.decode_tiles.value) * BlockRows;
     } else {
       // Late queries see the most keys, so their tiles go first. A sequence's tiles start at tile_start(sequence).
@@ -80,10 +87,7 @@ struct AttentionWork {
     keys = {first.begin, last.end};
     unmasked = {last.begin, first.end};
     if constexpr (Decode) {
-      const unsigned tiles = (max_of(keys.end - keys.begin, 0) + Keys - 1) / Keys;
-      const int begin = keys.begin;
-      keys.begin = begin + tiles * block.split / args.splits * Keys;
-      keys.end = min_of<int>(keys.end, begin + tiles * (block.split + 1) / args.splits * Keys);
+      keys.begin += block.split * Keys;
     }
     return true;
   }

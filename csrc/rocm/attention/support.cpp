@@ -67,4 +67,21 @@ UnsupportedReason write_cache_unsupported(const WriteCacheProblem& p) {
   return std::nullopt;
 }
 
+UnsupportedReason rope_unsupported(const RopeProblem& p) {
+  if (auto reason = cache_unsupported("qkv", p.dtype, p.cache)) {
+    return reason;
+  }
+  if (auto reason = dtype_reason("k_cache", p.cache.dtype, {p.dtype})) {
+    return reason;
+  }
+  if (p.cache.head % 2 || p.cache.head > kRopeMaxHead) {
+    return concat("the head size is ", p.cache.head, "; expected an even one up to ", kRopeMaxHead);
+  }
+  if (p.heads > kMaxGridYZ || std::max(p.tokens, p.cache.blocks * p.cache.block_size) > kMaxExtent) {
+    return concat("there are ", p.heads, " heads, ", p.tokens, " tokens and ", p.cache.blocks * p.cache.block_size,
+                  " slots; expected up to ", kMaxGridYZ, ", 2^30 and 2^30");
+  }
+  return std::nullopt;
+}
+
 }  // namespace vllm_rocm

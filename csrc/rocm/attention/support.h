@@ -36,8 +36,16 @@ struct WriteCacheProblem {
   bool aligned;  // The rows of K and V start on 16-byte boundaries.
 };
 
+struct RopeProblem {
+  DType dtype;
+  CacheLayout cache;
+  int64_t tokens;
+  int64_t heads;  // Of q, k and v together.
+};
+
 UnsupportedReason head_size_unsupported(int64_t head);
 UnsupportedReason attention_unsupported(const AttentionProblem& problem);
 UnsupportedReason write_cache_unsupported(const WriteCacheProblem& problem);
+UnsupportedReason rope_unsupported(const RopeProblem& problem);
 
 }  // namespace vllm_rocm

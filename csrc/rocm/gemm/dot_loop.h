@@ -32,7 +32,8 @@ class DotLoop {
   struct Step {
     Words<Format::kLoadWords> w[kRows];
     typename Format::Group groups[kRows];
-    Bytes16 x[kVectors][kTokens];
+    Bytes16 x[kVectors][kTokens];  // Unless X is in LDS. It is then read at `x_offset` when it is used.
+    uint32_t x_offset;
   };
 
  public:
@@ -41,7 +42,7 @@ class DotLoop {
       : tables_(args.groups), row_bytes_(static_cast<uint32_t>(args.k) / Format::kWeightsPerWord * 4) {
     UNROLL
     for (int r = 0; r < kRows; ++r) {
-      w_[r] = {args.w, args.groups, scheduler.row(r), Config::kPinsAddresses, false};
+      w_[r] = scheduler.template weight_row<Format>(r, Config::kPinsAddresses, false);
     }
     UNROLL
     for (int t = 0; t < kTokens; ++t) {
@@ -50,9 +51,9 @@ class DotLoop {
   }
 
   template <class Scheduler, class Sums>
-  DEVICE void run(const Scheduler& scheduler, const Sums& team_sums) {
+  DEVICE void run(const Scheduler& scheduler, const Prologue& prologue, const Sums& team_sums) {
     pipeline<kDepth>(
-        scheduler.iterations(row_bytes_, kDepth * kStepBytes),
+        scheduler.iterations(row_bytes_, kDepth * kStepBytes), prologue,
         [&](int i, int d, bool is_tail) INLINE_LAMBDA { return fetch(scheduler.k_iteration(i), d, is_tail); },
         [&](const Step& step) INLINE_LAMBDA { consume(step); });
     for_each_sum([&](int t, int r) INLINE_LAMBDA { sums_[t][r] = sum_over_lanes<G>(sums_[t][r]); });
@@ -78,17 +79,23 @@ class DotLoop {
     for (int r = 0; r < kRows; ++r) {
       step.groups[r] = w_[r].group(tables_, (offset + immediate) / 4);
     }
-    UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      UNROLL
-      for (int t = 0; t < kTokens; ++t) {
-        step.x[v][t] = x_[t].vector(kXBytesPerWByte * offset, kXBytesPerWByte * immediate + 16 * v);
-      }
+    if constexpr (Prologue::kIsInLds) {
+      step.x_offset = kXBytesPerWByte * (offset + immediate);
+    } else {
+      load_x(step, kXBytesPerWByte * offset, kXBytesPerWByte * immediate);
     }
     return step;
   }
 
-  DEVICE void consume(const Step& step) {
+  DEVICE void load_x(Step& step, uint32_t offset, int immediate) const {
+    unrolled<kVectors, kTokens>([&](int v, int t)
+                                    INLINE_LAMBDA { step.x[v][t] = x_[t].vector(offset, immediate + 16 * v); });
+  }
+
+  DEVICE void consume(Step step) {
+    if constexpr (Prologue::kIsInLds) {
+      load_x(step, step.x_offset, 0);
+    }
     Decoder decoders[kRows];
     UNROLL
     for (int r = 0; r < kRows; ++r) {

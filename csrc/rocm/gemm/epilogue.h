@@ -1,5 +1,5 @@
 // A GEMM's epilogue turns sums into Y. The waves of a team leave their sums in LDS, where any thread can total any
-// element of the tile, so an epilogue may combine several rows, as a gated activation does.
+// element of the tile, so an epilogue may combine the tiles of two teams, as a gated activation does.
 #pragma once
 
 #include "gemm/launch.h"
@@ -12,26 +12,26 @@ namespace vllm_rocm {
 template <class G, int Tokens, int Rows, int MaxThreads>
 class TeamSums {
  public:
-  DEVICE explicit TeamSums(const GemmChoice& choice)
-      : choice_(choice), own_(lds<float>() + wave_index<G>() * kWaveFloats) {}
+  DEVICE explicit TeamSums(const GemmChoice& choice) : choice_(choice) {}
 
   // A matrix tile has 16 columns even when there are fewer tokens.
   DEVICE void put(int t, int r, float sum) const {
     if (Tokens >= 16 || t < Tokens) {
-      own_[t * kPitch + r] = sum;
+      lds<float>()[wave_index<G>() * kWaveFloats + t * kPitch + r] = sum;
     }
   }
 
-  // Adds the team's waves in a fixed order. A barrier must separate this from put().
-  DEVICE float total(int t, int r) const {
-    const float* first = lds<float>() + (wave_index<G>() & -waves()) * kWaveFloats + t * kPitch + r;
+  // Adds the waves of this team, or of a later one, in a fixed order. A barrier must separate this from put().
+  DEVICE float total(int t, int r, int teams_ahead = 0) const {
+    const int first_wave = (wave_index<G>() & -waves()) + teams_ahead * waves();
+    const float* first = lds<float>() + first_wave * kWaveFloats + t * kPitch + r;
     return add_waves<1>(first[0], first);
   }
 
   // Calls f(t, r) once for each element of the tile, spread over the team's threads.
   template <class F>
   DEVICE void for_each(F f) const {
-    const int threads = waves() * G::kWave;
+    const unsigned threads = waves() * G::kWave;
     NO_UNROLL
     for (unsigned i = thread_index() & (threads - 1); i < Tokens * Rows; i += threads) {
       f(i / Rows, i % Rows);
@@ -62,38 +62,58 @@ class TeamSums {
   }
 
   const GemmChoice& choice_;
-  float* own_;
 };
 
-// Scales a finished sum, adds the bias and stores it. This is the only place where a GEMM rounds.
-DEVICE void store_result(const EpilogueArgs& out, int token, int row, float sum) {
+// Scales a finished sum and adds its bias. `data` is that of the row's part.
+DEVICE float scaled_and_biased(const EpilogueArgs& out, const uint16_t* data, int token, int row, float sum) {
   if (out.scale_a) {
     sum = sum * *out.scale_a * *out.scale_b;
   }
   const Bias& bias = out.bias;
-  if (bias.data) {
+  if (data) {
     const unsigned bias_row = bias.rows == 1 ? 0 : static_cast<unsigned>(token) % bias.rows;
     const unsigned bias_col = row < bias.cols ? row : static_cast<unsigned>(row) % bias.cols;
-    sum += widen_half(bias.data[bias_row * bias.row_stride + bias_col * bias.col_stride], out.dtype);
+    sum += widen_half(data[bias_row * bias.row_stride + bias_col * bias.col_stride], out.dtype);
   }
-  out.y[token * out.y_stride + row] = narrow_half(sum, out.dtype);
+  return sum;
 }
 
-// Under split-K it stores the sums as they are, and reduce_split_k finishes them.
-template <class Scheduler, class Sums>
-DEVICE void run_epilogue(const EpilogueArgs& out, const Scheduler& scheduler, const Sums& sums) {
+// For a W of one part.
+DEVICE void store_result(const EpilogueArgs& out, int token, int row, float sum) {
+  out.y[token * out.y_stride + row] = narrow_half(scaled_and_biased(out, out.bias.data, token, row, sum), out.dtype);
+}
+
+DEVICE float activated(Activation activation, float gate) {
+  // x (1 + tanh(u)) / 2 is x sigmoid(2u).
+  const float gelu_argument = gate * fused_multiply_add(0.0713548163f * gate, gate, 1.5957691216f);
+  return times_sigmoid(gate, activation == Activation::kSilu ? gate : gelu_argument);
+}
+
+// Adds the bias, gates, adds the residual, and rounds once. Under split-K it stores the sums as they are, and
+// reduce_split_k finishes them.
+template <class Scheduler, class Prologue, class Sums>
+DEVICE void epilogue(const GemmArgs& args, const Scheduler& scheduler, const Prologue& prologue, const Sums& sums) {
+  const EpilogueArgs& out = args.out;
+  const auto tile = scheduler.finished_tile();
   sums.for_each([&](int t, int r) INLINE_LAMBDA {
-    const int token = scheduler.first_token() + t;
-    const int row = scheduler.first_row() + r;
-    if (token >= out.n || row >= out.m) {
+    const int token = tile.first_token + t;
+    const int row = tile.first_row + r;
+    if (tile.is_up || token >= out.n || row >= tile.part.rows) {
       return;
     }
-    const float sum = sums.total(t, r);
+    const int64_t at = token * out.y_stride + (tile.part.first_column + row);
+    const uint16_t residual = out.residual ? out.residual[at] : 0;  // Now, so that the sums hide its latency.
+    float value = prologue.completed(sums.total(t, r), token);
     if (out.partials) {
-      out.partials[(int64_t{scheduler.split()} * out.n + token) * out.m + row] = sum;
-    } else {
-      store_result(out, token, row, sum);
+      out.partials[(int64_t{scheduler.split()} * out.n + token) * out.m + row] = value;
+      return;
     }
+    value = scaled_and_biased(out, tile.part.bias, token, row, value);
+    if (args.is_gated) {
+      const float up = prologue.completed(sums.total(t, r, 1), token);
+      value = activated(out.activation, value) * scaled_and_biased(out, args.later_parts[0].bias, token, row, up);
+    }
+    out.y[at] = narrow_half(out.residual ? value + widen_half(residual, out.dtype) : value, out.dtype);
   });
 }
 

@@ -10,7 +10,7 @@
 
 namespace vllm_rocm {
 
-template <class Format, MainLoop Loop, int Tokens, int Rows, int Depth>
+template <class Format, MainLoop Loop, int Tokens, int Rows, int Depth, bool Normed = false>
 struct GemmKernel {
   using Args = GemmArgs;
   static constexpr GemmTile kTile = listed({Format::kTraits, Loop, Tokens, Rows, Depth, Format::kLoadWords});
@@ -28,14 +28,17 @@ struct GemmKernel {
 
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
-    using Main = std::conditional_t<kUsesMatrix, MatrixLoop<G, Format, GemmKernel, IdentityPrologue>,
-                                    DotLoop<G, Format, GemmKernel, IdentityPrologue>>;
-    const DenseScheduler<G, Tokens, Rows> scheduler(args, block);
-    const IdentityPrologue prologue(args);
-    const TeamSums<G, Tokens, Rows, kMaxThreads> sums(args.choice);
-    Main(args, scheduler, prologue).run(scheduler, sums);
+    using Scheduler = DenseScheduler<G, Tokens, Rows>;
+    using Prologue = std::conditional_t<Normed, NormPrologue<G, typename Format::Activation>, IdentityPrologue>;
+    using Main = std::conditional_t<kUsesMatrix, MatrixLoop<G, Format, GemmKernel, Prologue>,
+                                    DotLoop<G, Format, GemmKernel, Prologue>>;
+    using Sums = TeamSums<G, Tokens, Rows, kMaxThreads>;
+    const Prologue prologue(args);
+    const Scheduler scheduler(args, block);
+    const Sums sums(args.choice);
+    Main(args, scheduler, prologue).run(scheduler, prologue, sums);
     block_barrier();
-    run_epilogue(args.out, scheduler, sums);
+    epilogue(args, scheduler, prologue, sums);
   }
 };
 

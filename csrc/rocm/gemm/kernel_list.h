@@ -25,10 +25,11 @@ struct GemmTile {
   MainLoop loop;
   int tokens;
   int rows;
-  int depth;               // Steps of k whose loads are in flight. pipeline_depth() adapts it to the arch.
-  int words = 4;           // 32-bit words in one load of W.
-  int max_threads = 0;     // The launch bound, and the largest block that is planned.
-  bool takes_fp8 = false;  // Besides fp16 and bf16.
+  int depth;                // Steps of k whose loads are in flight. pipeline_depth() adapts it to the arch.
+  int words = 4;            // 32-bit words in one load of W.
+  int max_threads = 0;      // The launch bound, and the largest block that is planned.
+  bool takes_fp8 = false;   // Besides fp16 and bf16.
+  bool has_normed = false;  // It has a second kernel, with the RMSNorm prologue.
 
   constexpr bool is_dot() const { return loop == MainLoop::kDot; }
   constexpr bool takes(DType dtype) const { return is_half(dtype) || (takes_fp8 && is_fp8(dtype)); }
@@ -43,27 +44,27 @@ struct GemmTile {
 // Tuning tables store these kernels' names, so a released row must stay.
 // clang-format off
 inline constexpr GemmTile kGemmTiles[] = {
-    // format, loop, tokens, rows, depth, words, max_threads, takes_fp8
+    // format, loop, tokens, rows, depth, words, max_threads, takes_fp8, has_normed
     {kDense, MainLoop::kDot, 1, 1, 4, 4, 512},
-    {kDense, MainLoop::kDot, 1, 2, 2, 4, 512, true},
-    {kDense, MainLoop::kDot, 2, 2, 2, 4, 512, true},
-    {kDense, MainLoop::kDot, 4, 4, 1, 4, 256, true},
+    {kDense, MainLoop::kDot, 1, 2, 2, 4, 512, true, true},
+    {kDense, MainLoop::kDot, 2, 2, 2, 4, 512, true, true},
+    {kDense, MainLoop::kDot, 4, 4, 1, 4, 256, true, true},
     {kDense, MainLoop::kDot, 8, 4, 1, 4, 256},
     {kDense, MainLoop::kMatrix, 8, 16, 2, 4, 512},
-    {kDense, MainLoop::kMatrix, 8, 16, 4, 4, 512},
+    {kDense, MainLoop::kMatrix, 8, 16, 4, 4, 512, false, true},
     {kDense, MainLoop::kMatrix, 16, 16, 2, 4, 512},
     {kDense, MainLoop::kMatrix, 16, 16, 4, 4, 512},
     {kDense, MainLoop::kMatrix, 32, 16, 2, 4, 512},
     {kDense, MainLoop::kMatrix, 32, 32, 2, 4, 512},
     {kInt4, MainLoop::kDot, 1, 2, 1, 4, 512},
-    {kInt4, MainLoop::kDot, 1, 4, 1, 4, 512},
-    {kInt4, MainLoop::kDot, 2, 4, 1, 4, 256},
-    {kInt4, MainLoop::kDot, 4, 4, 1, 4, 256},
+    {kInt4, MainLoop::kDot, 1, 4, 1, 4, 512, false, true},
+    {kInt4, MainLoop::kDot, 2, 4, 1, 4, 256, false, true},
+    {kInt4, MainLoop::kDot, 4, 4, 1, 4, 256, false, true},
     {kInt4, MainLoop::kDot, 1, 4, 1, 2, 256},
     {kInt4, MainLoop::kDot, 4, 4, 1, 2, 256},
     {kInt4, MainLoop::kDot, 4, 4, 1, 1, 256},
-    {kInt4, MainLoop::kMatrix, 8, 16, 1, 4, 512},
-    {kInt4, MainLoop::kMatrix, 8, 32, 1, 4, 512},
+    {kInt4, MainLoop::kMatrix, 8, 16, 1, 4, 512, false, true},
+    {kInt4, MainLoop::kMatrix, 8, 32, 1, 4, 512, false, true},
     {kInt4, MainLoop::kMatrix, 16, 16, 1, 4, 512},
     {kInt4, MainLoop::kMatrix, 16, 32, 1, 4, 512},
     {kInt4, MainLoop::kMatrix, 32, 32, 1, 4, 256},
@@ -75,11 +76,11 @@ inline constexpr GemmTile kGemmTiles[] = {
     {kInt4, MainLoop::kMatrix, 16, 32, 2, 1, 512},
     {kInt4, MainLoop::kMatrix, 32, 32, 2, 1, 256},
     {kInt4, MainLoop::kColumns, 2, 16, 1, 4, 512},
-    {kInt4, MainLoop::kColumns, 2, 32, 1, 4, 512},
+    {kInt4, MainLoop::kColumns, 2, 32, 1, 4, 512, false, true},
     {kInt4, MainLoop::kColumns, 4, 16, 1, 4, 512},
-    {kInt4, MainLoop::kColumns, 4, 32, 1, 4, 512},
+    {kInt4, MainLoop::kColumns, 4, 32, 1, 4, 512, false, true},
     {kInt4, MainLoop::kExchange, 8, 16, 1, 4, 512},
-    {kInt4, MainLoop::kExchange, 8, 32, 1, 4, 512},
+    {kInt4, MainLoop::kExchange, 8, 32, 1, 4, 512, false, true},
     {kInt4, MainLoop::kExchange, 16, 16, 1, 4, 512},
     {kInt4, MainLoop::kExchange, 16, 32, 1, 4, 512},
     {kInt4, MainLoop::kExchange, 32, 32, 1, 4, 256},
@@ -128,6 +129,18 @@ constexpr int pipeline_depth(const GemmTile& tile, const Simd& simd) {
 
 // Floats between two tokens of a wave's sums in LDS. The padding spreads a matrix tile's stores over the banks.
 constexpr int partial_pitch(int rows) { return rows < 16 ? rows : rows + 4; }
+
+// One launch takes up to this many weights that share their X, such as q, k and v.
+inline constexpr int kMaxParts = 3;
+
+// Every workgroup normalises all of X for itself. With more elements than this, a launch of the norm costs less.
+inline constexpr int kMaxNormedElements = 16384;
+inline constexpr int kMaxNormedTokens = 32;
+inline constexpr int kMaxNormedWaves = 16;
+
+// In LDS, a row of X is followed by one sum of squares for each wave, by its rstd, and by padding that spreads rows
+// over the banks.
+constexpr int normed_pitch(int k) { return 2 * k + 4 * kMaxNormedWaves + 16; }
 
 // LLGemm1_kernel has an instance for each of these rows a workgroup.
 inline constexpr int kLlmm1Rows[] = {2, 4, 8, 16};

@@ -21,6 +21,9 @@ struct Bias {
   int64_t col_stride = 0;
 };
 
+// What a gated product applies to its gate.
+enum class Activation { kNone, kSilu, kGeluTanh };
+
 struct EpilogueArgs {
   uint16_t* y;
   int64_t y_stride;
@@ -31,6 +34,8 @@ struct EpilogueArgs {
   const float* scale_a = nullptr;
   const float* scale_b = nullptr;
   Bias bias;
+  Activation activation = Activation::kNone;
+  const uint16_t* residual = nullptr;  // Laid out like Y.
 };
 
 // The scales and zero points of a format with groups.
@@ -42,14 +47,41 @@ struct GroupTables {
   bool has_zeros;
 };
 
+// One of the weights that a launch multiplies by the same X. They have the same strides, groups and layout of bias.
+struct WeightPart {
+  const char* w;
+  const char* scales;
+  const char* zeros;
+  const uint16_t* bias;
+  int rows;
+  int first_column;                  // In Y.
+  uint32_t first_tile = UINT32_MAX;  // Among the row tiles. No tile reaches a part that is absent.
+};
+
+struct NormPrologueArgs {
+  const char* weight;
+  float weight_offset;
+  float epsilon;
+  float inverse_k;
+  int threads;
+  int lds_offset;
+};
+
+// `w`, `rows`, `groups` and `out.bias` describe the first part. Each line of the arguments that a wave reads delays it
+// by about 0.1 us, so what only some calls need comes last.
 struct GemmArgs {
   MatrixView x;
   MatrixView w;
   int k;
   GemmChoice choice;
   int token_tiles_log2;
+  int rows;
+  uint32_t is_gated;  // This and the next are 0 or 1.
+  uint32_t has_later_parts;
   EpilogueArgs out;
   GroupTables groups;
+  WeightPart later_parts[kMaxParts - 1];
+  NormPrologueArgs norm;
 };
 
 struct DequantizeArgs {
@@ -63,6 +95,7 @@ struct DequantizeArgs {
 // Each format has a launcher in a file of its own, so that the formats compile in parallel.
 void launch_dense_gemm(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue);
 void launch_int4_gemm(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue);
+void launch_normed_gemm(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue);
 
 void launch_reduce_split_k(const GemmPlan& plan, const EpilogueArgs& out, const Queue& queue);
 void launch_int4_dequantize(const Geometry& geometry, DType dtype, const DequantizeArgs& args, const Queue& queue);

@@ -51,15 +51,16 @@ class MatrixLoop {
   static_assert(kHasGroups ? kLoads == 1 : kVectors == 1);
 
   // X takes several times the registers of the packed weights that it meets, so a wide X is loaded only when it is
-  // used.
-  static constexpr bool kPrefetchesX = kTokens * kVectors <= 32;
+  // used. So is an X in LDS, which is near.
+  static constexpr bool kPrefetchesX = kTokens * kVectors <= 32 && !Prologue::kIsInLds;
 
   struct Step {
     Words<kLoadWords> w[kRowTiles][Tile::kRows][kLoads];
     typename Format::Group groups[kRowTiles][Tile::kRows];
     Operand x[kOperands][kTokenTiles];
-    size_t x_offset;      // Of this lane's first vector in a row of X, in bytes.
-    uint32_t scale_mask;  // Zero past the end of the row.
+    size_t x_offset;                   // Of this lane's first vector in a row of X, in bytes.
+    uint32_t plain_x_offsets[kLoads];  // The same for each load, in a format without groups.
+    uint32_t scale_mask;               // Zero past the end of the row.
   };
   using Decoders = Decoder[kRowTiles][Tile::kRows];
   using Accs = Acc[kRowTiles][kTokenTiles];
@@ -70,7 +71,7 @@ class MatrixLoop {
       : tables_(args.groups), row_words_(static_cast<uint32_t>(args.k) / Format::kWeightsPerWord) {
     constexpr bool kPin = Config::kPinsAddresses;
     for_each_row([&](int i, int r) INLINE_LAMBDA {
-      w_[i][r] = {args.w, args.groups, scheduler.row(16 * i + Tile::row(r)), kPin, kPin};
+      w_[i][r] = scheduler.template weight_row<Format>(16 * i + Tile::row(r), kPin, kPin);
     });
     for_each_token([&](int j, int r) INLINE_LAMBDA {
       const int token = kOwnColumns ? Tile::col_slot(Tile::row(r)) : 16 * j + Tile::row(r);
@@ -80,7 +81,7 @@ class MatrixLoop {
   }
 
   template <class Scheduler, class Sums>
-  DEVICE void run(const Scheduler& scheduler, const Sums& team_sums) {
+  DEVICE void run(const Scheduler& scheduler, const Prologue& prologue, const Sums& team_sums) {
     const auto fetch = [&](int i, int d, bool is_tail) INLINE_LAMBDA {
       const uint32_t first_word = scheduler.k_iteration(i) * (kDepth * kStepWords) + kLoadWords * Tile::group();
       if constexpr (kHasGroups) {
@@ -89,13 +90,13 @@ class MatrixLoop {
         return fetch_plain(first_word, d, is_tail);
       }
     };
-    pipeline<kDepth>(scheduler.iterations(row_words_, kDepth * kStepWords), fetch,
+    pipeline<kDepth>(scheduler.iterations(row_words_, kDepth * kStepWords), prologue, fetch,
                      [&](const Step& step) INLINE_LAMBDA { consume(step); });
     put_sums(team_sums);
   }
 
  private:
-  // Past the end of a row, a lane's operands are zeros.
+  // Past the end of a row, a lane's weights are zeros.
   DEVICE Step fetch_plain(uint32_t first_word, int d, bool is_tail) const {
     const uint32_t offset = 4 * first_word;
     Step step{};
@@ -107,8 +108,12 @@ class MatrixLoop {
       }
       for_each_row([&](int i, int r)
                        INLINE_LAMBDA { step.w[i][r][load] = w_[i][r].template words<false>(offset, immediate); });
-      for_each_token([&](int j, int r)
-                         INLINE_LAMBDA { step.x[0][j].vector[r][load] = x_[j][r].vector(offset, immediate); });
+      if constexpr (kPrefetchesX) {
+        for_each_token([&](int j, int r)
+                           INLINE_LAMBDA { step.x[0][j].vector[r][load] = x_[j][r].vector(offset, immediate); });
+      } else {
+        step.plain_x_offsets[load] = offset + immediate;
+      }
     }
     return step;
   }
@@ -130,20 +135,24 @@ class MatrixLoop {
       for (int operand = 0; operand < kOperands; ++operand) {
         UNROLL
         for (int j = 0; j < kTokenTiles; ++j) {
-          step.x[operand][j] = load_x(step.x_offset, operand, j);
+          step.x[operand][j] = load_x(step, operand, j);
         }
       }
     }
     return step;
   }
 
-  DEVICE Operand load_x(size_t offset, int operand, int j) const {
+  DEVICE Operand load_x(const Step& step, int operand, int j) const {
     Operand x{};
     UNROLL
     for (int r = 0; r < kXRows; ++r) {
       UNROLL
       for (int v = 0; v < Tile::kVectors; ++v) {
-        x.vector[r][v] = x_[j][r].vector(offset, 16 * (kKTiles * operand * Tile::kVectors + v));
+        if constexpr (kHasGroups) {
+          x.vector[r][v] = x_[j][r].vector(step.x_offset, 16 * (kKTiles * operand * Tile::kVectors + v));
+        } else {
+          x.vector[r][v] = x_[j][r].vector(step.plain_x_offsets[v], 0);
+        }
       }
     }
     return x;
@@ -220,7 +229,7 @@ class MatrixLoop {
     });
     UNROLL
     for (int j = 0; j < kTokenTiles; ++j) {
-      const Operand loaded = kPrefetchesX ? step.x[operand][j] : load_x(step.x_offset, operand, j);
+      const Operand loaded = kPrefetchesX ? step.x[operand][j] : load_x(step, operand, j);
       const Operand x = Tile::map(loaded, [&](uint32_t word) INLINE_LAMBDA { return word & x_mask_; });
       UNROLL
       for (int i = 0; i < kRowTiles; ++i) {

@@ -1,5 +1,8 @@
 #include "gemm/op.h"
 
+#include <cmath>
+#include <tuple>
+
 #include "gemm/launch.h"
 #include "torch/queue.h"
 
@@ -8,7 +11,7 @@ namespace {
 
 GemmOpId checked_op(int64_t op, const WeightFormat& format) {
   const bool is_listed = op >= 0 && op < std::ssize(kGemmOps) && kGemmOps[op].format == format;
-  if (!is_listed || op == kWvSplitKQ || op == kInt4Dequantize) {
+  if (!is_listed || op == kWvSplitKQ || op >= kInt4Dequantize) {
     refuse("gemm", "op is ", op, "; expected the number of an op for this weight format");
   }
   return static_cast<GemmOpId>(op);
@@ -146,7 +149,23 @@ CheckedGemm checked_int4(GemmOpId op, const Argument& x, const Argument& w, cons
   return gemm;
 }
 
-// Plans, allocates the partial sums if there are any, and launches. `out` must be set.
+// Gives the parts their tiles and their columns of Y, one after the other. Up shares the gate's.
+void place_parts(GemmArgs& args, const GemmProblem& problem, const GemmTile& tile) {
+  args.rows = static_cast<int>(is_fused(problem) ? problem.part_rows[0] : problem.m);
+  args.is_gated = problem.gated;
+  args.has_later_parts = problem.part_rows[1] > 0;
+  int64_t tiles = 0;
+  int64_t columns = 0;
+  for (int index = 1; index < kMaxParts && problem.part_rows[index]; ++index) {
+    const int64_t rows_before = problem.gated ? 0 : problem.part_rows[index - 1];
+    tiles += ceil_div(rows_before, tile.rows);
+    columns += rows_before;
+    args.later_parts[index - 1].first_tile = static_cast<uint32_t>(tiles);
+    args.later_parts[index - 1].first_column = static_cast<int>(columns);
+  }
+}
+
+// Plans, allocates the partial sums if there are any, and launches. `out` must be set, and for a fused call the parts.
 void launch_planned(CheckedGemm& gemm, const Argument& x, int64_t choice) {
   auto& [queue, problem, args] = gemm;
   if (problem.n == 0 || problem.m == 0) {
@@ -166,12 +185,17 @@ void launch_planned(CheckedGemm& gemm, const Argument& x, int64_t choice) {
   }
   args.choice = plan->choice;
   args.token_tiles_log2 = plan->token_tiles_log2;
+  args.norm.threads = plan->geometry.threads;
+  args.norm.lds_offset = plan->normed_offset;
+  place_parts(args, problem, plan->tile());
   OptionalTensor partials;
   if (plan->partial_floats) {
     partials = x.new_floats(plan->partial_floats);
     args.out.partials = static_cast<float*>(partials->mutable_data_ptr());
   }
-  if (problem.op().format == kDense) {
+  if (problem.normed) {
+    launch_normed_gemm(*plan, problem.dtype, args, queue);
+  } else if (problem.op().format == kDense) {
     launch_dense_gemm(*plan, problem.dtype, args, queue);
   } else if (problem.op().format == kInt4) {
     launch_int4_gemm(*plan, problem.dtype, args, queue);
@@ -197,7 +221,127 @@ Tensor launch_into_new_tensor(CheckedGemm& gemm, const Argument& x, const Option
   return y;
 }
 
+// The tensors of one part of a fused call.
+struct PartTensors {
+  const OptionalTensor& w;
+  const OptionalTensor& scales;
+  const OptionalTensor& zeros;
+  const OptionalTensor& bias;
+};
+
+CheckedGemm checked_part(const Argument& x, const PartTensors& part) {
+  const Argument w(x.op(), "w", *part.w);
+  const OptionalArgument scales = optional_argument(x.op(), "scales", part.scales);
+  const OptionalArgument zeros = optional_argument(x.op(), "zeros", part.zeros);
+  if (scales) {
+    scales->require_rank(2, 2);
+  } else if (zeros) {
+    zeros->reject("came without scales; expected both or neither");
+  }
+  CheckedGemm gemm =
+      scales ? checked_int4(kFusedInt4, x, w, *scales, zeros, x.size(1) / std::max<int64_t>(scales->size(1), 1))
+             : checked_dense(kFusedDense, x, w);
+  if (gemm.problem.m == 0) {
+    w.reject("has no rows; expected at least one");
+  }
+  gemm.args.out.bias = checked_bias(part.bias, x, gemm.problem);
+  if (part.bias) {
+    Argument(x.op(), "bias", *part.bias).require_adjacent_elements();
+  }
+  return gemm;
+}
+
+bool have_one_layout(const CheckedGemm& a, const CheckedGemm& b) {
+  const auto layout = [](const CheckedGemm& gemm) {
+    const GroupTables& tables = gemm.args.groups;
+    return std::tuple(gemm.problem.op_id, gemm.problem.group_size, gemm.problem.scale_dtype, gemm.args.w.stride,
+                      tables.scales.stride, tables.zeros.stride, tables.has_zeros);
+  };
+  return layout(a) == layout(b);
+}
+
+CheckedGemm checked_parts(const Argument& x, const PartTensors (&parts)[kMaxParts]) {
+  if (!parts[0].w || (parts[2].w && !parts[1].w)) {
+    refuse(x.op(), "a weight is missing before one that is present; expected one to three in order");
+  }
+  CheckedGemm whole = checked_part(x, parts[0]);
+  whole.problem.part_rows[0] = whole.problem.m;
+  for (int index = 1; index < kMaxParts && parts[index].w; ++index) {
+    const CheckedGemm gemm = checked_part(x, parts[index]);
+    if (!have_one_layout(gemm, whole)) {
+      refuse(x.op(), "weight ", index, " differs from weight 0; expected the same format, groups and row strides");
+    }
+    const GemmArgs& own = gemm.args;
+    const int rows = static_cast<int>(gemm.problem.m);
+    whole.args.later_parts[index - 1] = {
+        own.w.data, own.groups.scales.data, own.groups.zeros.data, own.out.bias.data, rows, 0};
+    whole.problem.part_rows[index] = gemm.problem.m;
+    whole.problem.m += gemm.problem.m;
+    whole.problem.w_alignment = std::min(whole.problem.w_alignment, gemm.problem.w_alignment);
+  }
+  require_supported(whole.queue, whole.problem);
+  whole.args.out.bias = {.data = whole.args.out.bias.data, .cols = INT32_MAX, .col_stride = 1};
+  return whole;
+}
+
+NormPrologueArgs checked_norm(const Argument& weight, const Argument& x, double epsilon, double weight_offset) {
+  weight.require_device_of(x);
+  weight.require_dtype_of(x);
+  weight.require_shape({x.size(1)});
+  weight.require_row_alignment(16);
+  if (!(epsilon >= 0.0 && std::isfinite(epsilon))) {
+    refuse(x.op(), "epsilon is ", epsilon, "; expected a finite number that is not negative");
+  }
+  return {weight.data(), static_cast<float>(weight_offset), static_cast<float>(epsilon), 1.0f / x.size(1), 0, 0};
+}
+
 }  // namespace
+
+Tensor fused_linear(const Tensor& x_tensor, const OptionalTensor& norm_weight, double epsilon, double weight_offset,
+                    int64_t activation, const OptionalTensor& residual_tensor, const OptionalTensor& w0,
+                    const OptionalTensor& scales0, const OptionalTensor& zeros0, const OptionalTensor& bias0,
+                    const OptionalTensor& w1, const OptionalTensor& scales1, const OptionalTensor& zeros1,
+                    const OptionalTensor& bias1, const OptionalTensor& w2, const OptionalTensor& scales2,
+                    const OptionalTensor& zeros2, const OptionalTensor& bias2, int64_t choice) {
+  const Argument x("fused_linear", "x", x_tensor);
+  x.require_rank(2, 2);
+  CheckedGemm gemm =
+      checked_parts(x, {{w0, scales0, zeros0, bias0}, {w1, scales1, zeros1, bias1}, {w2, scales2, zeros2, bias2}});
+  GemmProblem& problem = gemm.problem;
+  EpilogueArgs& out = gemm.args.out;
+  if (activation < 0 || activation > static_cast<int>(Activation::kGeluTanh)) {
+    refuse(x.op(), "activation is ", activation, "; expected 0 (none), 1 (silu) or 2 (gelu_tanh)");
+  }
+  out.activation = static_cast<Activation>(activation);
+  problem.gated = out.activation != Activation::kNone;
+  if (problem.gated && (w2 || problem.part_rows[0] != problem.part_rows[1])) {
+    refuse(x.op(), "got an activation; expected it with two weights of one shape, the gate and up");
+  }
+  if (norm_weight) {
+    gemm.args.norm = checked_norm(Argument(x.op(), "norm_weight", *norm_weight), x, epsilon, weight_offset);
+    problem.normed = true;
+    if (!has_normed_kernel(gemm.queue.arch, problem)) {
+      x.reject("has shape ", x.shape(), "; with a norm, expected up to ", kMaxNormedElements,
+               " elements and a weight that loads 16 bytes at a time");
+    }
+  }
+  const int64_t sizes[] = {problem.n, problem.gated ? problem.m / 2 : problem.m};
+  if (const OptionalArgument residual = optional_argument(x.op(), "residual", residual_tensor)) {
+    residual->require_device_of(x);
+    residual->require_dtype_of(x);
+    residual->require_shape({sizes[0], sizes[1]});
+    if (!residual->is_contiguous()) {
+      residual->reject("must be contiguous");
+    }
+    out.residual = residual->data<uint16_t>();
+  }
+  Tensor y = x.new_empty(sizes, 2, x.dtype());
+  out.y = static_cast<uint16_t*>(y.mutable_data_ptr());
+  out.y_stride = sizes[1];
+  out.dtype = x.dtype();
+  launch_planned(gemm, x, choice);
+  return y;
+}
 
 Tensor dense_gemm(const Tensor& x_tensor, const Tensor& w_tensor, const OptionalTensor& bias, int64_t op_number,
                   int64_t choice) {

@@ -21,6 +21,15 @@ void fp8_gemm(const Tensor& x, const Tensor& w, const OptionalTensor& bias, cons
 Tensor int4_gemm(const Tensor& x, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros,
                  const OptionalTensor& bias, int64_t group_size, int64_t op, int64_t choice);
 
+// Multiplies x, after RMSNorm if there is a `norm_weight`, by up to three weights. A weight with scales is int4. The
+// results lie side by side, or with an Activation the first gates the second. The residual is added last.
+Tensor fused_linear(const Tensor& x, const OptionalTensor& norm_weight, double epsilon, double weight_offset,
+                    int64_t activation, const OptionalTensor& residual, const OptionalTensor& w0,
+                    const OptionalTensor& scales0, const OptionalTensor& zeros0, const OptionalTensor& bias0,
+                    const OptionalTensor& w1, const OptionalTensor& scales1, const OptionalTensor& zeros1,
+                    const OptionalTensor& bias1, const OptionalTensor& w2, const OptionalTensor& scales2,
+                    const OptionalTensor& zeros2, const OptionalTensor& bias2, int64_t choice);
+
 void int4_dequantize(const Tensor& out, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros,
                      int64_t group_size);
 

@@ -10,6 +10,12 @@ constexpr int kMaxSplitsLog2 = 6;
 
 int lds_per_wave(const GemmTile& tile) { return tile.tokens * partial_pitch(tile.rows) * 4; }
 
+// A normed X follows the sums, and must be aligned.
+int sums_lds_bytes(const GemmTile& tile, int waves_log2, bool normed) {
+  const int bytes = lds_per_wave(tile) << waves_log2;
+  return normed ? static_cast<int>(ceil_div(bytes, 16)) * 16 : bytes;
+}
+
 // The length of k that one wave covers in one step of its pipeline.
 int k_per_step(const GemmTile& tile, const Arch& arch, DType dtype) {
   const int load = weights_per_load(tile, dtype);
@@ -32,9 +38,10 @@ bool is_dominated(const GemmTile& tile, const Arch& arch, const GemmProblem& pro
   });
 }
 
-std::string kernel_name(const GemmTile& tile, DType dtype) {
+std::string kernel_name(const GemmTile& tile, DType dtype, bool normed) {
   constexpr std::string_view kLoops[] = {"dot", "matrix", "column", "exchange"};
-  const std::string name = concat(tile.format.prefix, kLoops[static_cast<int>(tile.loop)], "_gemm");
+  const std::string name =
+      concat(normed ? "normed_" : "", tile.format.prefix, kLoops[static_cast<int>(tile.loop)], "_gemm");
   if (tile.format.has_groups) {
     return template_name(name, dtype, tile.tokens, tile.rows, tile.depth, tile.words);
   }
@@ -72,6 +79,9 @@ bool tile_supports(const GemmTile& tile, const Arch& arch, const GemmProblem& p)
   if (p.op().dot_only && !tile.is_dot()) {
     return false;
   }
+  if (p.normed && (!tile.has_normed || p.n * p.k > kMaxNormedElements)) {
+    return false;
+  }
   if (!tile.format.has_groups) {
     return true;
   }
@@ -93,7 +103,14 @@ int64_t k_iterations(const GemmTile& tile, const Arch& arch, const GemmProblem& 
 }
 
 int64_t output_tiles(const GemmTile& tile, const GemmProblem& problem) {
-  return ceil_div(problem.m, tile.rows) << ceil_log2(ceil_div(problem.n, tile.tokens));
+  const auto [first, second, third] = problem.part_rows;
+  const int64_t tiles =
+      ceil_div(first ? first : problem.m, tile.rows) + ceil_div(second, tile.rows) + ceil_div(third, tile.rows);
+  return tiles << ceil_log2(ceil_div(problem.n, tile.tokens));
+}
+
+bool has_normed_kernel(const Arch& arch, const GemmProblem& problem) {
+  return std::ranges::any_of(kGemmTiles, [&](const GemmTile& tile) { return tile_supports(tile, arch, problem); });
 }
 
 int max_waves_log2(const GemmTile& tile, const Arch& arch) {
@@ -110,14 +127,16 @@ std::optional<GemmPlan> plan_gemm(const Arch& arch, const GemmProblem& problem, 
     return std::nullopt;
   }
   const int64_t tiles = output_tiles(tile, problem);
-  if (tiles > kMaxBlocks) {
+  if (tiles > kMaxBlocks || (is_fused(problem) && choice.splits_log2) || (problem.gated && !choice.teams_log2)) {
     return std::nullopt;
   }
   const int splits = 1 << choice.splits_log2;
+  const int sums_bytes = sums_lds_bytes(tile, waves_log2, problem.normed);
+  const int x_bytes = problem.normed ? static_cast<int>(problem.n) * normed_pitch(static_cast<int>(problem.k)) : 0;
   const Geometry geometry{ceil_div(tiles, 1 << choice.teams_log2), splits, arch.wave << waves_log2,
-                          lds_per_wave(tile) << waves_log2};
+                          sums_bytes + x_bytes};
   const int64_t partial_floats = splits > 1 ? splits * problem.n * problem.m : 0;
-  return GemmPlan{choice, ceil_log2(ceil_div(problem.n, tile.tokens)), geometry, partial_floats};
+  return GemmPlan{choice, ceil_log2(ceil_div(problem.n, tile.tokens)), geometry, partial_floats, sums_bytes};
 }
 
 GemmPlan plan_gemm(const Arch& arch, const GemmProblem& problem) {
@@ -155,7 +174,8 @@ std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& probl
 }
 
 std::vector<PlannedLaunch> describe(const GemmPlan& plan, const GemmProblem& problem) {
-  std::vector<PlannedLaunch> launches{{plan.geometry, kernel_name(plan.tile(), problem.dtype), detail_of(plan.choice)}};
+  std::vector<PlannedLaunch> launches{
+      {plan.geometry, kernel_name(plan.tile(), problem.dtype, problem.normed), detail_of(plan.choice)}};
   if (plan.partial_floats) {
     launches.push_back({plan_reduce_split_k(problem.n, problem.m), "reduce_split_k"});
   }
@@ -169,7 +189,7 @@ std::optional<GemmPlan> gemm_plan_named(const Arch& arch, const GemmProblem& pro
     throw std::invalid_argument("it is not a plan");
   }
   for (choice->tile = 0; choice->tile < kTileCount; ++choice->tile) {
-    if (kernel_name(kGemmTiles[choice->tile], problem.dtype) == name.substr(0, kernel_end + 1)) {
+    if (kernel_name(kGemmTiles[choice->tile], problem.dtype, problem.normed) == name.substr(0, kernel_end + 1)) {
       return plan_gemm(arch, problem, *choice);
     }
   }
@@ -208,7 +228,12 @@ std::vector<KernelDemand> gemm_demands(const Arch& arch) {
         continue;
       }
       const int waves_log2 = max_waves_log2(tile, arch);
-      demands.push_back({kernel_name(tile, dtype), arch.wave << waves_log2, lds_per_wave(tile) << waves_log2});
+      const int threads = arch.wave << waves_log2;
+      demands.push_back({kernel_name(tile, dtype, false), threads, sums_lds_bytes(tile, waves_log2, false)});
+      if (tile.has_normed && is_half(dtype)) {
+        const int x_bytes = kMaxNormedTokens * normed_pitch(kMaxNormedElements / kMaxNormedTokens);
+        demands.push_back({kernel_name(tile, dtype, true), threads, sums_lds_bytes(tile, waves_log2, true) + x_bytes});
+      }
     }
   }
   for (const DType dtype : {DType::kF16, DType::kBf16}) {

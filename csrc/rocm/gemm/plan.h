@@ -29,6 +29,7 @@ struct GemmPlan {
   int token_tiles_log2;
   Geometry geometry;
   int64_t partial_floats;  // Zero without split-K.
+  int normed_offset;       // Where X starts in LDS, for a normed problem.
 
   const GemmTile& tile() const { return kGemmTiles[choice.tile]; }
 };
@@ -48,8 +49,12 @@ int k_per_iteration(const GemmTile& tile, const Arch& arch, DType dtype);
 // The iterations of a wave that has all of k to itself.
 int64_t k_iterations(const GemmTile& tile, const Arch& arch, const GemmProblem& problem);
 
+// No tile straddles two parts of W.
 int64_t output_tiles(const GemmTile& tile, const GemmProblem& problem);
 int max_waves_log2(const GemmTile& tile, const Arch& arch);
+
+// Whether a kernel can apply the problem's norm in its prologue.
+bool has_normed_kernel(const Arch& arch, const GemmProblem& problem);
 
 // The rules, which are in rules.cpp.
 GemmChoice default_choice(const Arch& arch, const GemmProblem& problem);

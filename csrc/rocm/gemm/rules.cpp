@@ -10,6 +10,8 @@
 namespace vllm_rocm {
 namespace {
 
+constexpr int kNormedThreads = 256;  // In a workgroup with the RMSNorm prologue.
+
 // A tile, and the threads that should split its k between them.
 struct TileAndThreads {
   GemmTile tile;
@@ -22,6 +24,15 @@ int tile_tokens(const GemmProblem& p, int min_tokens, int max_tokens) {
 
 double tiles_per_cu(const Arch& arch, const GemmProblem& p) {
   return static_cast<double>(ceil_div(p.m, 16) * ceil_div(p.n, 32)) / arch.compute_units;
+}
+
+// The most threads that each tile can have while every workgroup is resident at once.
+int threads_if_all_resident(const GemmTile& tile, const Arch& arch, const GemmProblem& p) {
+  const int64_t resident_threads = int64_t{arch.resident_waves} * arch.wave * arch.compute_units;
+  // The smallest matrix tile of a format with groups takes about half the registers of the others.
+  const bool is_lean =
+      tile.format.has_groups && tile.tokens * tile.rows == 8 * 16 && arch.rows_per_lane >= arch.loads_in_flight;
+  return 1 << floor_log2(std::min<int64_t>((resident_threads << is_lean) / output_tiles(tile, p), 512));
 }
 
 // Many short-lived workgroups keep memory busiest, so a wave gets one iteration, or two once the card is full.
@@ -142,8 +153,11 @@ TileAndThreads grouped_rule(const Arch& arch, const GemmProblem& p) {
     // A lane has one load in flight for each row.
     const int rows = tiles <= 1 ? arch.loads_in_flight : 4;
     const GemmTile dot = *nearest_tile(MainLoop::kDot, tile_tokens(p, 1, 4), rows, arch, p);
-    const int64_t resident_threads = int64_t{arch.resident_waves} * arch.wave * arch.compute_units;
-    return {dot, 1 << floor_log2(std::min<int64_t>(resident_threads / output_tiles(dot, p), 512))};
+    return {dot, threads_if_all_resident(dot, arch, p)};
+  }
+  if (p.gated && p.n <= 8) {
+    // Two teams make a workgroup too large for many short-lived ones to fill the card evenly.
+    return {*matrix, std::max(threads_if_all_resident(*matrix, arch, p), 64)};
   }
   if (tiles <= 2) {
     return {*matrix, 512};
@@ -157,10 +171,57 @@ TileAndThreads grouped_rule(const Arch& arch, const GemmProblem& p) {
   return {*matrix, narrows ? 64 : 128};
 }
 
+TileAndThreads plain_rule(const Arch& arch, const GemmProblem& p) {
+  return p.op().format.has_groups ? grouped_rule(arch, p) : dense_rule(arch, p);
+}
+
+// Only a few narrow tiles have the RMSNorm prologue. This takes the nearest to what the plain rule wants.
+GemmTile normed_tile(GemmTile goal, const Arch& arch, const GemmProblem& p) {
+  // X in LDS takes no registers, which leaves the shortest tile room for the most workgroups.
+  if (goal.format.has_groups && !goal.is_dot() && arch.rows_per_lane >= arch.loads_in_flight) {
+    goal.rows = 16;
+  }
+  const auto distance = [&](const GemmTile& tile) {
+    return std::tuple(!tile_supports(tile, arch, p), tile.loop != goal.loop, tile.is_dot() != goal.is_dot(),
+                      std::abs(tile.tokens - goal.tokens), std::abs(tile.rows - goal.rows));
+  };
+  return *std::ranges::min_element(kGemmTiles, {}, distance);
+}
+
+// A workgroup reads little of W until it has normalised X. So all should be resident and pay for that at once, unless
+// the norm is cheap beside the weights, as with one token and a dense W.
+TileAndThreads normed_rule(const Arch& arch, const GemmProblem& p) {
+  GemmProblem plain = p;
+  plain.normed = false;
+  plain.n = std::min<int64_t>(p.n, 8);
+  const TileAndThreads wanted = plain_rule(arch, plain);
+  const GemmTile tile = normed_tile(wanted.tile, arch, p);
+  if (p.n == 1 && tile.is_dot() && !tile.format.has_groups) {
+    return {tile, std::min(wanted.k_threads, kNormedThreads / 2)};
+  }
+  const int least = tile.format.has_groups && !tile.is_dot() ? 64 : 1;
+  return {tile, std::clamp(threads_if_all_resident(tile, arch, p), least, kNormedThreads)};
+}
+
+// The gate's team and up's share a workgroup. Where the teams don't fit, each gets fewer waves.
+GemmChoice with_teams(GemmChoice choice, int teams_log2, const Arch& arch, const GemmProblem& p) {
+  const int waves_log2 = max_waves_log2(kGemmTiles[choice.tile], arch);
+  choice.teams_log2 = std::clamp<int>(teams_log2, p.gated, waves_log2);
+  choice.k_waves_log2 = std::min(choice.k_waves_log2, waves_log2 - choice.teams_log2);
+  return choice;
+}
+
+// Teams share the norm's work, for as long as the workgroups still spread evenly over the card.
+GemmChoice with_shared_norm(GemmChoice choice, const Arch& arch, const GemmProblem& p) {
+  const int64_t tiles = output_tiles(kGemmTiles[choice.tile], p);
+  const int spare_waves_log2 = floor_log2(kNormedThreads / arch.wave) - choice.k_waves_log2;
+  return with_teams(choice, std::min(spare_waves_log2, floor_log2(5 * tiles / (7 * arch.compute_units))), arch, p);
+}
+
 }  // namespace
 
 GemmChoice default_choice(const Arch& arch, const GemmProblem& p) {
-  const TileAndThreads rule = p.op().format.has_groups ? grouped_rule(arch, p) : dense_rule(arch, p);
+  const TileAndThreads rule = p.normed ? normed_rule(arch, p) : plain_rule(arch, p);
   if (!contains(kGemmTiles, rule.tile)) {
     throw std::logic_error("a rule names a GEMM tile that is not in the list");
   }
@@ -170,17 +231,20 @@ GemmChoice default_choice(const Arch& arch, const GemmProblem& p) {
   const int64_t iterations = k_iterations(tile, arch, p);
   const int waves_log2 = max_waves_log2(tile, arch);
   choice.k_waves_log2 = std::min({ceil_log2(ceil_div(rule.k_threads, arch.wave)), ceil_log2(iterations), waves_log2});
+  if (p.normed) {
+    return with_shared_norm(choice, arch, p);
+  }
 
   // A second launch costs as much as a few iterations, so split-K pays only when most of the card would idle for
   // longer.
   const int64_t iterations_per_wave = iterations >> choice.k_waves_log2;
-  if (3 * tiles <= arch.compute_units && iterations_per_wave >= 3) {
+  if (!is_fused(p) && 3 * tiles <= arch.compute_units && iterations_per_wave >= 3) {
     choice.splits_log2 = std::min({floor_log2(arch.compute_units / tiles), ceil_log2(iterations_per_wave), 5});
   }
   // Workgroups of a single wave would reach the limit on workgroups before they filled a CU.
   const int missing_waves_log2 = std::min(ceil_log2(128 / arch.wave), waves_log2) - choice.k_waves_log2;
   choice.teams_log2 = std::clamp(floor_log2(tiles / arch.compute_units), 0, std::max(missing_waves_log2, 0));
-  return choice;
+  return with_teams(choice, choice.teams_log2, arch, p);
 }
 
 }  // namespace vllm_rocm

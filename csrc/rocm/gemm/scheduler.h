@@ -10,28 +10,43 @@
 
 namespace vllm_rocm {
 
-// Every token meets every row of W.
+// Every token meets every row of W. A team's tile lies within one part of W. In a gated product the teams work in
+// pairs: the even one has rows of the gate, and the odd one the same rows of up.
 template <class G, int Tokens, int Rows>
 class DenseScheduler {
  public:
-  DEVICE DenseScheduler(const GemmArgs& args, Block block) : args_(args), split_(block.split) {
+  DEVICE DenseScheduler(const GemmArgs& args, Block block) : args_(args), block_(block) {
     const GemmChoice& choice = args.choice;
     const int wave = wave_index<G>();
-    // Neighbouring teams take the same rows for other tokens, so that W is still in the cache.
-    const uint32_t team = (block.index << choice.teams_log2) + (wave >> choice.k_waves_log2);
-    first_token_ = (team & ((1 << args.token_tiles_log2) - 1)) * Tokens;
-    first_row_ = (team >> args.token_tiles_log2) * Rows;
     first_iteration_ = (block.split << choice.k_waves_log2) + (wave & ((1 << choice.k_waves_log2) - 1));
     iteration_stride_log2_ = choice.k_waves_log2 + choice.splits_log2;
+    tile_ = tile_of(wave);
   }
 
-  DEVICE int first_token() const { return first_token_; }
-  DEVICE int first_row() const { return first_row_; }
-  DEVICE int split() const { return split_; }
+  struct Tile {
+    WeightPart part;
+    int first_row;  // In its part. It may be past the end.
+    int first_token;
+    bool is_up;
+  };
+
+  // For after the main loop. It is worked out afresh, so that none of it holds a register until then.
+  DEVICE Tile finished_tile() const { return tile_of(wave_index<G>()); }
+
+  DEVICE int split() const { return block_.split; }
 
   // Past the edge of Y a tile repeats the last row or token. That costs less than a branch around each load.
-  DEVICE uint32_t row(int r) const { return min_of(first_row_ + r, args_.out.m - 1); }
-  DEVICE uint32_t token(int t) const { return min_of(first_token_ + t, args_.out.n - 1); }
+  template <class Format>
+  DEVICE typename Format::Row weight_row(int r, bool pin, bool pin_tables) const {
+    const WeightPart& part = tile_.part;
+    GroupTables tables = args_.groups;
+    tables.scales.data = part.scales;
+    tables.zeros.data = part.zeros;
+    const uint32_t row = min_of(tile_.first_row + r, part.rows - 1);
+    return {{part.w, args_.w.stride}, tables, row, pin, pin_tables};
+  }
+
+  DEVICE uint32_t token(int t) const { return min_of(tile_.first_token + t, args_.out.n - 1); }
 
   // Where along k this wave's iteration i is. Waves take turns, so that together they read adjacent bytes.
   DEVICE uint32_t k_iteration(int i) const { return first_iteration_ + (i << iteration_stride_log2_); }
@@ -39,15 +54,44 @@ class DenseScheduler {
   // This wave's iterations. The two lengths may be in any one unit.
   DEVICE int iterations(uint32_t row_length, uint32_t iteration_length) const {
     const int in_row = static_cast<int>((row_length + iteration_length - 1) / iteration_length);
-    const int last = first_token_ < args_.out.n ? in_row - 1 : -1;
+    const int last = tile_.first_token < args_.out.n ? in_row - 1 : -1;
     return ((last - first_iteration_) >> iteration_stride_log2_) + 1;
   }
 
  private:
+  // Indexing the arguments at run time would make one read of them wait for another, and choosing between whole
+  // structs would put them in scratch.
+  static DEVICE void take_if(bool chosen, const WeightPart& other, WeightPart& part) {
+    const auto take = [&](auto& field, auto value) INLINE_LAMBDA { field = chosen ? value : field; };
+    take(part.w, other.w);
+    take(part.scales, other.scales);
+    take(part.zeros, other.zeros);
+    take(part.bias, other.bias);
+    take(part.rows, other.rows);
+    take(part.first_column, other.first_column);
+    take(part.first_tile, other.first_tile);
+  }
+
+  // Neighbouring teams take the same rows for other tokens, so that W is still in the cache.
+  DEVICE Tile tile_of(uint32_t wave) const {
+    const uint32_t team = (block_.index << args_.choice.teams_log2) + (wave >> args_.choice.k_waves_log2);
+    const uint32_t is_up = team & args_.is_gated;
+    const uint32_t tile = team >> args_.is_gated;
+    const uint32_t row_tile = tile >> args_.token_tiles_log2;
+    WeightPart part{
+        args_.w.data, args_.groups.scales.data, args_.groups.zeros.data, args_.out.bias.data, args_.rows, 0, 0};
+    if (args_.has_later_parts) {
+      take_if(args_.is_gated ? is_up : row_tile >= args_.later_parts[0].first_tile, args_.later_parts[0], part);
+      take_if(row_tile >= args_.later_parts[1].first_tile, args_.later_parts[1], part);
+    }
+    const int first_row = (row_tile - part.first_tile) * Rows;
+    const int first_token = (tile & ((1 << args_.token_tiles_log2) - 1)) * Tokens;
+    return {part, first_row, first_token, is_up != 0};
+  }
+
   const GemmArgs& args_;
-  int split_;
-  int first_token_;
-  int first_row_;
+  Block block_;
+  Tile tile_;
   int first_iteration_;
   int iteration_stride_log2_;
 };

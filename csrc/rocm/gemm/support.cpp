@@ -26,6 +26,9 @@ UnsupportedReason size_reason(const GemmProblem& p) {
   if (p.m % op.m_multiple || p.m > kMaxExtent) {
     return concat(op.w_name, " has m = ", p.m, "; expected a multiple of ", op.m_multiple, " up to 2^30");
   }
+  if (is_fused(p) && p.k == 0) {
+    return concat(op.w_name, " has k = 0; expected at least 8");
+  }
   return std::nullopt;
 }
 

@@ -1,6 +1,8 @@
 // The GEMM ops and their limits. The ops enforce these limits, and Python asks them when it routes a call.
 #pragma once
 
+#include <array>
+
 #include "gemm/kernel_list.h"
 
 namespace vllm_rocm {
@@ -33,6 +35,8 @@ enum GemmOpId {
   kWvSplitKInt4G,
   kInt4Gemm,
   kInt4Dequantize,
+  kFusedDense,
+  kFusedInt4,
 };
 
 // In the order of GemmOpId.
@@ -53,6 +57,8 @@ inline constexpr GemmOp kGemmOps[] = {
      .max_tokens = 32, .bias_wraps = true},
     {.name = "int4_gemm", .format = kInt4, .max_tokens = 32},
     {.name = "int4_dequantize", .x_name = "out", .bias_name = nullptr, .format = kInt4, .max_tokens = INT64_MAX},
+    {.name = "fused_linear", .max_tokens = 32},
+    {.name = "fused_int4_linear", .format = kInt4, .max_tokens = 32},
 };
 // clang-format on
 
@@ -66,9 +72,17 @@ struct GemmProblem {
   int w_alignment = 16;    // Of W's rows, in bytes.
   int64_t group_size = 0;  // This and the next apply to a format with groups.
   DType scale_dtype = DType::kF16;
+  std::array<int64_t, kMaxParts> part_rows = {};  // For a W of several parts. They add up to m.
+  bool gated = false;                             // Two equal parts, the gate and then up, make one Y.
+  bool normed = false;                            // X passes through RMSNorm first.
 
   constexpr const GemmOp& op() const { return kGemmOps[op_id]; }
 };
+
+// A fused call is always one launch.
+constexpr bool is_fused(const GemmProblem& problem) {
+  return problem.op_id == kFusedDense || problem.op_id == kFusedInt4;
+}
 
 // Kernels find a group by a shift, so its size must be a power of two unless it is the whole row.
 constexpr bool is_group_size(int64_t size, int64_t k) {

@@ -13,6 +13,9 @@ struct NormRows {
   int64_t stride[kNormOuterDims];  // In bytes, innermost first.
 };
 
+// How the gated mode joins z to the normalised value. The last is for a layer that adds its residual after a norm.
+enum class Gating { kSilu, kSigmoid, kAdd };
+
 struct NormArgs {
   uint32_t rows;
   int width;
@@ -25,7 +28,7 @@ struct NormArgs {
   float inverse_width;
   float epsilon;
   float weight_offset;
-  bool sigmoid;
+  Gating gating;
   const char* weight;  // May be null.
   NormRows x;
   NormRows out;

@@ -85,7 +85,8 @@ Tensor run(const Call& call) {
   const Queue queue = queue_for(x);
   x.require_rank(2, 4);
   x.require_adjacent_elements();
-  if (call.activation != 0 && call.activation != 1) {
+  const Gating last_gating = call.out ? Gating::kSigmoid : Gating::kAdd;  // Only the private op adds.
+  if (call.activation < 0 || call.activation > static_cast<int>(last_gating)) {
     refuse(op, "activation is ", call.activation, "; expected 0 (silu) or 1 (sigmoid)");
   }
   const OptionalArgument weight = checked_weight(call, x);
@@ -114,7 +115,7 @@ Tensor run(const Call& call) {
   }
 
   args.epsilon = static_cast<float>(call.epsilon);
-  args.sigmoid = call.activation == 1;
+  args.gating = static_cast<Gating>(call.activation);
   args.weight_offset = 1.0f;
   if (weight) {
     args.weight = weight->data();

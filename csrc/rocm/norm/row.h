@@ -88,16 +88,6 @@ class NormRow {
 };
 
 template <class T, int N>
-DEVICE float sum_of_squares(const Elements<T, N>& x) {
-  float sum = x[0] * x[0];
-  UNROLL
-  for (int i = 1; i < N; ++i) {
-    sum += x[i] * x[i];
-  }
-  return sum;
-}
-
-template <class T, int N>
 DEVICE Elements<T, N> rounded_sum(const Elements<T, N>& a, const Elements<T, N>& b) {
   return Elements<T, N>::from([&](int i) INLINE_LAMBDA { return a[i] + b[i]; });
 }
@@ -111,13 +101,6 @@ DEVICE Elements<W, N> read_weight(const NormArgs& args, int index) {
   return {};
 }
 
-// value * sigmoid(z). exp(-|z|) is applied in two halves: alone, it would underflow before the product does.
-DEVICE float times_sigmoid(float value, float z) {
-  constexpr float kHalfLog2E = 0.72134752044448170f;
-  const float root = fast_exp2(-kHalfLog2E * (z < 0.0f ? -z : z));
-  return (z < 0.0f ? value * root * root : value) * fast_reciprocal(1.0f + root * root);
-}
-
 // `gate` is read in the gated mode alone.
 template <class Mode, class T, class W, int N>
 DEVICE Elements<T, N> normalised(const NormArgs& args, const Elements<T, N>& x, float rstd,
@@ -125,7 +108,8 @@ DEVICE Elements<T, N> normalised(const NormArgs& args, const Elements<T, N>& x, 
   return Elements<T, N>::from([&](int i) INLINE_LAMBDA {
     const float value = x[i] * fused_multiply_add(weight[i], rstd, args.weight_offset * rstd);
     if constexpr (std::is_same_v<Mode, gated>) {
-      return times_sigmoid(args.sigmoid ? value : value * gate[i], gate[i]);
+      const float gated_value = times_sigmoid(args.gating == Gating::kSigmoid ? value : value * gate[i], gate[i]);
+      return args.gating == Gating::kAdd ? value + gate[i] : gated_value;
     } else {
       return value;
     }

@@ -68,4 +68,14 @@ struct Elements<T, 1> {
   }
 };
 
+template <class T, int N>
+DEVICE float sum_of_squares(const Elements<T, N>& x) {
+  float sum = x[0] * x[0];
+  UNROLL
+  for (int i = 1; i < N; ++i) {
+    sum += x[i] * x[i];
+  }
+  return sum;
+}
+
 }  // namespace vllm_rocm

@@ -4,6 +4,7 @@
 //   kMaxThreads             its launch bound: the constant that its planner sizes blocks by
 //   kUsesMatrix             whether it depends on more of the GPU than the wave size
 //   kRunsOn<G>              optional: false where no planner picks it, so that no code is generated there
+//   kSpendsRegisters        optional: its workgroups are few, so loads must not wait for each other to save registers
 //   run<G>(args, block)     its body
 #pragma once
 
@@ -72,13 +73,16 @@ sim::Body simulated_body(const Simd& simd) {
 using DeviceGpu = Gpu<kDevice.wave, kDevice.matrix>;
 
 #if VLLM_ROCM_NVIDIA
-#define VLLM_ROCM_ENTRY(threads) __launch_bounds__(threads)
+// Zero leaves it to ptxas, which aims for as many as it can.
+template <class Kernel>
+inline constexpr int kResidentWorkgroups = requires { Kernel::kSpendsRegisters; } ? 1 : 0;
+#define VLLM_ROCM_ENTRY(Kernel) __launch_bounds__(Kernel::kMaxThreads, kResidentWorkgroups<Kernel>)
 #else
-#define VLLM_ROCM_ENTRY(threads) __attribute__((amdgpu_flat_work_group_size(1, threads)))
+#define VLLM_ROCM_ENTRY(Kernel) __attribute__((amdgpu_flat_work_group_size(1, Kernel::kMaxThreads)))
 #endif
 
 template <class Kernel>
-__global__ VLLM_ROCM_ENTRY(Kernel::kMaxThreads) void entry(const typename Kernel::Args args, const uint32_t blocks) {
+__global__ VLLM_ROCM_ENTRY(Kernel) void entry(const typename Kernel::Args args, const uint32_t blocks) {
 #if VLLM_ROCM_AMD
   const uint32_t x = __builtin_amdgcn_workgroup_id_x();
   const uint32_t y = __builtin_amdgcn_workgroup_id_y();

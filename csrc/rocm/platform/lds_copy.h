@@ -21,9 +21,10 @@ class LdsCopy {
       asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
       // Given a policy and an address with a uniform part, CUDA 13.0's ptxas makes an illegal instruction. threadIdx.y
       // is zero, and hides that part.
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address ^ threadIdx.y << 4),
-                   "l"(from), "r"(size), "l"(policy)
-                   : "memory");
+      asm volatile(
+          "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2, %3;" ::"r"(address ^ threadIdx.y << 4),
+          "l"(from), "r"(size), "l"(policy)
+          : "memory");
     } else {
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(size) : "memory");
     }

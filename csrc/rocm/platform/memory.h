@@ -75,6 +75,15 @@ DEVICE Bytes16 load_streaming(const void* from) {
 #endif
 }
 
+// A load whose value may go unused, and that must start here all the same. ptxas sinks any other below a branch.
+DEVICE uint32_t load_ahead(const int* from) {
+#if VLLM_ROCM_NVIDIA
+  return *static_cast<const volatile int*>(from);
+#else
+  return load<uint32_t>(from);
+#endif
+}
+
 // Keeps a global address in registers. To save them, nvcc would recompute it in every iteration of a loop.
 DEVICE const char* pin_address(const char* address, [[maybe_unused]] bool pin) {
 #if VLLM_ROCM_NVIDIA

@@ -117,6 +117,13 @@ DEVICE float fast_reciprocal(float x) { return 1.0f / x; }
 DEVICE float fast_exp2(float x) { return __builtin_exp2f(x); }
 #endif
 
+// value * sigmoid(z). exp(-|z|) is applied in two halves: alone, it would underflow before the product does.
+DEVICE float times_sigmoid(float value, float z) {
+  constexpr float kHalfLog2E = 0.72134752044448170f;
+  const float root = fast_exp2(-kHalfLog2E * (z < 0.0f ? -z : z));
+  return (z < 0.0f ? value * root * root : value) * fast_reciprocal(1.0f + root * root);
+}
+
 // sum + a.low * b.low + a.high * b.high, with fp32 products.
 template <class T>
 DEVICE float dot2(uint32_t a, uint32_t b, float sum) {

@@ -34,6 +34,7 @@ def test_every_kernel_and_every_step_of_the_ladder(backend, dtype, head):
         tensors = batch.tensors()
         exact = batch.exact()
         tensors[:6] = map(before_unmapped_page, tensors[:6])
+        tensors[7] = 96  # Of three splits, two then loop over tiles, and one has a single tile.
         for step in _plan.prefill_ladder(backend.arch, head):
             if step.lds_bytes > backend.arch.lds_bytes:
                 continue
@@ -97,7 +98,10 @@ def test_options_on_a_batch_that_mixes_prefill_and_decode(backend, options):
         "prefill_attention",
         "decode_attention",
     ]
-    assert_attends(out, batch.exact(**options))
+    exact = batch.exact(**options)
+    assert_attends(out, exact)
+    # A low bound on the keys leaves decode few splits, which must then loop.
+    assert_attends(batch.run([*batch.tensors()[:7], 96 if "window" not in options else 1], **options), exact)
 
 
 @pytest.mark.parametrize(
