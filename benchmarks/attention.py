@@ -14,6 +14,8 @@ from vllm_rocm._runtime.timing import copies_for, microseconds, read_limit
 
 # Sequences, keys in each, query heads, KV heads, head size.
 DECODES = (
+    (1, 1024, 32, 8, 128),
+    (8, 1024, 32, 8, 128),
     (1, 32768, 16, 2, 256),
     (1, 131072, 16, 2, 256),
     (32, 1024, 16, 2, 256),

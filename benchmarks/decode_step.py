@@ -1,108 +1,185 @@
-"""A whole decode step of a Llama-3-8B-shaped model with random weights, against stock transformers."""
+"""`model.generate`, timed as a user calls it, on models with random weights and published shapes."""
 
 import copy
 import functools
+import statistics
+import time
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
-from benchmarks.common import check, table
+from benchmarks.common import MB, table
 from vllm_rocm import Int4Weight, accelerate, trace
-from vllm_rocm._runtime.timing import microseconds
+from vllm_rocm._runtime.timing import read_rate
 
-CONTEXT = 1024
-SHAPE = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-}
+PROMPT = 1024
+STEPS = 100
+STOCK_STEPS = 16
+COMPILED_STEPS = 48
+CHECKED_STEPS = 8
 ERROR_BOUND = 1.5
+COMPILED = {"cache_implementation": "static", "max_cache_len": PROMPT + 64}  # One size, so one compilation.
+SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
+
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim")
+MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "Llama-3-8B": ("llama", (128256, 4096, 14336, 32, 32, 128), {}),
+    "Qwen3-4B": ("qwen3", (151936, 2560, 9728, 36, 32, 128), {"tie_word_embeddings": True}),
+    "Gemma-3-12B": ("gemma3_text", (262208, 3840, 15360, 48, 16, 256), {"sliding_window": 1024}),
+}
 
 
-class Step:
-    """Decodes the token after CONTEXT others, again and again."""
-
-    def __init__(self, model: Any, tokens: Tensor) -> None:
-        self.model = model
-        self.token = tokens[:, CONTEXT:]
-        self.cache = transformers.StaticCache(config=model.config, max_cache_len=CONTEXT + 64)
-        model(tokens[:, :CONTEXT], past_key_values=self.cache, logits_to_keep=1)
-        # As views of one tensor, the layers' lengths rewind in one launch.
-        self.lengths = tokens.new_full((len(self.cache.layers),), CONTEXT)
-        for layer, length in zip(self.cache.layers, self.lengths, strict=True):
-            layer.cumulative_length = length
-
-    def __call__(self, _: object = None) -> Tensor:
-        self.lengths.fill_(CONTEXT)
-        self.logits = self.model(self.token, past_key_values=self.cache).logits[0, 0]
-        return self.logits
-
-    def measure(self, exact: Tensor) -> tuple[float, float]:
-        """Milliseconds, and the relative error of the logits that the last replay left."""
-        milliseconds = microseconds(self, [None], 7) / 1000
-        return milliseconds, float((self.logits.float() - exact).norm() / exact.norm())
+def build(name: str) -> Any:
+    model_type, sizes, options = MODELS[name]
+    options = options | dict(zip(_SIZES, sizes, strict=True))
+    config = transformers.AutoConfig.for_model(
+        model_type, num_key_value_heads=8, max_position_embeddings=8192, **options
+    )
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+    model.generation_config.eos_token_id = None  # Every call then runs to its full length.
+    return model.eval().requires_grad_(False)
 
 
 def sharing_weights(model: Any) -> Any:
     return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
-def fp32_logits(model: Any, tokens: Tensor) -> Tensor:
-    return copy.deepcopy(model).float()(tokens, logits_to_keep=1, use_cache=False).logits[0, 0]
+def prompts(model: Any, sequences: int, length: int = PROMPT) -> Tensor:
+    return torch.randint(3, model.config.vocab_size, (sequences, length), device="cuda")
 
 
-def compile_layers(step: Step) -> None:
-    """Each layer gets a cache of its own and the index 0, so that one compilation serves them all."""
-
-    def with_cache(forward: Any, cache: Any, *args: Any, **kwargs: Any) -> Any:
-        return forward(*args, **{name: cache if value is step.cache else value for name, value in kwargs.items()})
-
-    for layer, held in zip(step.model.model.layers, step.cache.layers, strict=True):
-        own = copy.copy(step.cache)
-        own.layers = [held]
-        layer.self_attn.layer_idx = 0
-        layer.forward = functools.partial(with_cache, torch.compile(layer.forward, fullgraph=True, dynamic=False), own)
+def call_ms(model: Any, ids: Tensor, tokens: int, **options: Any) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    output = model.generate(ids, max_new_tokens=tokens, **options)
+    torch.cuda.synchronize()
+    assert output.shape[1] == PROMPT + tokens
+    return 1000 * (time.perf_counter() - start)
 
 
-def ours(model: Any, tokens: Tensor, exact: Tensor, stock_error: float) -> tuple[float, float]:
-    step = Step(model, tokens)
+def first_token_ms(model: Any, ids: Tensor, **options: Any) -> float:
+    return statistics.median(call_ms(model, ids, 1, **options) for _ in range(7))
+
+
+def token_ms(model: Any, ids: Tensor, steps: int = STEPS, **options: Any) -> float:
+    """What one more token adds to a call. The first call is not timed."""
+    call_ms(model, ids, 2 + steps, **options)
+    long, short = (
+        statistics.median(call_ms(model, ids, 2 + count, **options) for _ in range(3)) for count in (steps, 0)
+    )
+    return (long - short) / steps
+
+
+def logits_of(model: Any, tokens: Tensor) -> Tensor:
+    """Of the decode steps, with the model made to choose these tokens."""
+
+    def choose(ids: Tensor, scores: Tensor) -> Tensor:
+        return scores.scatter(1, tokens[:, ids.shape[1], None], torch.inf)
+
+    options = {"logits_processor": [choose], "return_dict_in_generate": True, "output_logits": True}
+    return torch.cat(model.generate(tokens[:, :PROMPT], max_length=tokens.shape[1], **options).logits[1:])
+
+
+def extra_memory_mb(model: Any, ids: Tensor) -> float:
+    """The most that is allocated while decoding, beyond the weights and the keys and values of the call's tokens."""
+
+    def start_measuring(ids: Tensor, scores: Tensor) -> Tensor:
+        if ids.shape[1] == PROMPT + 1:
+            torch.cuda.reset_peak_memory_stats()
+        return scores
+
+    model.to(model.device)  # This drops the decoder's workspace, which then counts.
+    before = torch.cuda.memory_allocated()
+    model.generate(ids, max_new_tokens=1 + STEPS, logits_processor=[start_measuring])
+    layers = transformers.DynamicCache(config=model.config).layers
+    positions = sum(min(PROMPT + STEPS, getattr(layer, "sliding_window", PROMPT + STEPS)) for layer in layers)
+    cache = positions * len(ids) * model.config.num_key_value_heads * model.config.head_dim * 2 * 2
+    return (torch.cuda.max_memory_allocated() - before - cache) / MB
+
+
+def reading_ms(model: Any) -> float:
+    """The weights of a token, at the rate at which the card reads memory."""
+    layers = (module for module in model.modules() if hasattr(module, "in_features"))
+    nbytes = sum(tensor.nbytes for layer in layers for tensor in layer.state_dict().values())
+    return 1000 * nbytes / read_rate(model.device)
+
+
+def row_of(model: Any, tokens: Tensor, exact: Tensor, steps: int) -> dict[str, Any]:
+    one = prompts(model, 1)
+    eight = prompts(model, 8)
+    first_call = call_ms(model, one, 2 + steps)
+    row: dict[str, Any] = {"read": reading_ms(model), "token": token_ms(model, one, steps)}
+    row["first token"] = round(first_token_ms(model, one), 1)
+    row["two tokens"] = round(statistics.median(call_ms(model, one, 2) for _ in range(3)), 1)
+    row["first call, extra"] = round(first_call - call_ms(model, one, 2 + steps))
+    row["8 sequences"] = token_ms(model, eight, steps)
+    row["error"] = float((logits_of(model, tokens) - exact).norm() / exact.norm())
+    return row
+
+
+def fused_row(model: Any, tokens: Tensor, exact: Tensor, stock_error: float) -> dict[str, Any]:
+    row = row_of(model, tokens, exact, STEPS)
+    row["sampled"] = token_ms(model, prompts(model, 1), **SAMPLING)
     with trace() as calls:
-        check(step(), exact, ERROR_BOUND * stock_error)
-    if reasons := {call.reason for call in calls if call.op == "torch"}:
-        print(f"Some calls went to torch: {'; '.join(sorted(reasons))}")
-    result = step.measure(exact)
-    check(step.logits, exact, ERROR_BOUND * stock_error)
-    return result
+        row["MB besides"] = round(max(extra_memory_mb(model, prompts(model, count)) for count in (1, 8)))
+    if reasons := {call.reason for call in calls if call.op == "decode_by_layer"}:
+        raise SystemExit(f"the step was not fused: {'; '.join(reasons)}")
+    if not row["error"] <= ERROR_BOUND * stock_error:
+        raise SystemExit(f"the logits' error is {row['error']}, and stock's {stock_error}")
+    return row
+
+
+def fp32_logits(stock: Any, tokens: Tensor) -> Tensor:
+    """Of the decode steps. Each module is widened only while it runs."""
+
+    def cast(dtype: torch.dtype, module: nn.Module, *_: object) -> None:
+        for parameter in module.parameters(recurse=False):
+            parameter.data = parameter.data.to(dtype)
+
+    hooks = nn.modules.module
+    widen, narrow = (functools.partial(cast, dtype) for dtype in (torch.float32, torch.bfloat16))
+    with hooks.register_module_forward_pre_hook(widen), hooks.register_module_forward_hook(narrow):
+        return stock(tokens[:, :-1], logits_to_keep=CHECKED_STEPS, use_cache=False).logits[0]
+
+
+class Contenders:
+    """One model's forms. All get weights that int4 holds, so that one fp32 run is the reference for all."""
+
+    def __init__(self, name: str) -> None:
+        self.stock = build(name)
+        self.int4 = accelerate(sharing_weights(self.stock), int4=True)
+        for path, module in self.int4.named_modules():
+            if isinstance(module, Int4Weight):
+                self.stock.get_parameter(path).copy_(module.dequantize())
+        self.tokens = prompts(self.stock, 1, PROMPT + 1 + CHECKED_STEPS)
+        self.exact = fp32_logits(self.stock, self.tokens)
+
+    def rows(self) -> dict[str, dict[str, Any]]:
+        rows = {"stock": row_of(self.stock, self.tokens, self.exact, STOCK_STEPS)}
+        for label, model in (("accelerate", accelerate(sharing_weights(self.stock))), ("accelerate, int4", self.int4)):
+            rows[label] = fused_row(model, self.tokens, self.exact, rows["stock"]["error"])
+        return rows
+
+    def compiled_row(self) -> dict[str, Any]:
+        """On a static cache, `generate` compiles the model and replays it from a graph."""
+        ids = self.tokens[:, :PROMPT]
+        return {"token": token_ms(self.stock, ids, COMPILED_STEPS, **COMPILED)}
+
+
+def show(name: str, rows: dict[str, dict[str, Any]]) -> None:
+    header = list(rows["accelerate"])
+    for row in rows.values():
+        row["error"] = f"{row['error']:.3f}" if "error" in row else ""
+    title = f"{name}'s shape, milliseconds, a prompt of {PROMPT}, transformers {transformers.__version__}"
+    table(title, ["model", *header], [[label, *(row.get(key, "") for key in header)] for label, row in rows.items()])
 
 
 def main() -> None:
-    with torch.device("cuda"):
-        config = transformers.LlamaConfig(**SHAPE)
-        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
-        tokens = torch.randint(config.vocab_size, (1, CONTEXT + 1))
-    stock.eval().requires_grad_(False)
-    # All sides get weights that int4 holds, so that one fp32 run is the reference for all.
-    int4 = accelerate(sharing_weights(stock), int4=True)
-    for name, module in int4.named_modules():
-        if isinstance(module, Int4Weight):
-            stock.get_parameter(name).copy_(module.dequantize())
-    exact = fp32_logits(stock, tokens)
-
-    baseline, stock_error = Step(stock, tokens).measure(exact)
-    results = {"stock": (baseline, stock_error)}
-    results["accelerate"] = ours(accelerate(sharing_weights(stock)), tokens, exact, stock_error)
-    results["accelerate, int4"] = ours(int4, tokens, exact, stock_error)
-    compiled = Step(sharing_weights(stock), tokens)
-    compile_layers(compiled)
-    results["stock, each layer under torch.compile"] = compiled.measure(exact)
-    check(compiled.logits, exact, ERROR_BOUND * stock_error)
-
-    rows = [[name, time, f"{baseline / time:.2f}x", f"{error:.4f}"] for name, (time, error) in results.items()]
-    title = f"Decode step, Llama-3-8B's shape, bf16, {CONTEXT} tokens cached, transformers {transformers.__version__}"
-    table(title, ["model", "milliseconds", "over stock", "logits' error against fp32"], rows)
+    for name in MODELS:
+        contenders = Contenders(name)
+        show(name, contenders.rows() | {"stock, compiled": contenders.compiled_row()})
+        del contenders
+        torch.compiler.reset()

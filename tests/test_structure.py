@@ -10,7 +10,7 @@ import vllm_rocm
 from tests.support import ROOT
 
 # A folder may import only itself and those before it.
-LAYERS = ["_runtime", "_weights", "_ops", "_transformers", "_vllm", "_cli"]
+LAYERS = ["_runtime", "_weights", "_ops", "_decode", "_transformers", "_vllm", "_cli"]
 
 
 @pytest.mark.parametrize("folder", LAYERS)

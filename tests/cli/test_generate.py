@@ -24,18 +24,16 @@ def generate(*arguments):
 def test_smollm2_decodes_through_our_kernels():
     runs = generate("--max-new-tokens", "12")
     assert [run["place"] for run in runs] == ["simulated gfx1030", "simulated gfx942"]
-    for run, op in zip(runs, ("skinny_gemm", "wvSplitK"), strict=True):
+    for run in runs:
         assert run["new_tokens"] == 12 and "GPU" in run["text"]
-        assert run["decode_calls"][op] == 11 * (7 * LAYERS + 1) and run["decode_calls"]["rms_norm"] == 11 * (
-            2 * LAYERS + 1
-        )
+        assert run["decode_calls"]["fused_linear"] == 11 * (4 * LAYERS + 1) and not run["decode_by_layer"]
         assert run["decode_calls"]["paged_flash_attention"] == 11 * LAYERS and "torch" not in run["decode_calls"]
         assert run["logit_error"]["ours"] <= 1.5 * run["logit_error"]["stock"]
 
 
 def test_smollm2_decodes_in_int4():
     (run,) = generate("--int4", "--max-new-tokens", "4")
-    assert run["place"] == "simulated gfx1151" and run["decode_calls"]["wvSplitK_int4_g"] == 3 * 7 * LAYERS
+    assert run["place"] == "simulated gfx1151" and run["decode_calls"]["fused_linear"] == 3 * (4 * LAYERS + 1)
     assert "torch" not in run["decode_calls"]
     assert run["logit_error"]["ours"] <= 1.5 * run["logit_error"]["stock"]
 
@@ -45,7 +43,8 @@ def test_a_quantized_folder(tmp_path):
     write_tokenizer(tmp_path)
     arguments = "--model", str(tmp_path), "--prompt", "w5 w9 w7", "--max-new-tokens", "5", "--simulate", "gfx1151"
     (run,) = generate(*arguments)
-    assert run["decode_calls"]["wvSplitK_int4_g"] == 4 * 14 and "torch" not in run["decode_calls"]
+    assert run["prefill_calls"]["wvSplitK_int4_g"] == 14
+    assert run["decode_calls"] == {"fused_linear": 36, "rope_and_cache": 8, "paged_flash_attention": 8, "rms_norm": 4}
     assert run["coverage"]["share"] == 1 and "the same int4 values" in run["compared_with"]
     assert 0 < run["logit_error"]["ours"] <= 1.5 * run["logit_error"]["stock"]
 
@@ -56,11 +55,31 @@ def test_a_quantized_folder(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "code", "message"),
-    [(["--simulate", "gfx1"], 2, "unknown arch 'gfx1'"), (["--model", "."], 1, "can't run .")],
+    [
+        (["--temperature", "inf"], 2, "not a finite number"),
+        (["--top-p", "2"], 2, "--top-p"),
+        (["--simulate", "gfx1"], 2, "unknown arch 'gfx1'"),
+        (["--model", "."], 1, "can't run ."),
+    ],
 )
 def test_bad_arguments(arguments, code, message):
     result = CliRunner().invoke(app, ["generate", *arguments])
     assert result.exit_code == code and message in result.output
+
+
+def test_sampling_and_a_system_message(tmp_path):
+    def text(*options):
+        return generate("--model", str(tmp_path), "--prompt", "w5", "--simulate", "gfx1030", *options)[0]["text"]
+
+    tiny("Llama").save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    result = CliRunner().invoke(app, ["generate", "--model", str(tmp_path), "--system", "w9"])
+    assert result.exit_code == 1 and "no chat template" in result.output
+    (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }} {% endfor %}")
+    greedy = text()
+    assert greedy == text("--top-p", "0") == text("--temperature", "0", "--top-p", "0.9") != text("--system", "w9")
+    sampled = [text("--temperature", "2", "--seed", seed) for seed in "112"]
+    assert greedy != sampled[0] == sampled[1] != sampled[2]
 
 
 def truncate(folder):
@@ -96,4 +115,5 @@ def test_what_is_left_to_torch_is_named_and_a_files_text_stays_text(tmp_path):
     done = run_python("from vllm_rocm.__main__ import main; main()", "generate", "--verify", *arguments)
     assert done.returncode == 0 and "\x1b[2J" not in done.stderr and r"such as \x1b[2J" in done.stderr
     assert "100.0% of a token's" in done.stdout and "left to torch: self_attn: the head size is 32" in done.stdout
+    assert "the decode step is not fused: the head size is 32" in done.stdout
     assert "compared with stock transformers in fp32" in done.stdout

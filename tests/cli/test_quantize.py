@@ -5,11 +5,12 @@ import weakref
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from tests.checkpoints import edit_tensors, write_checkpoint, write_tokenizer
 from tests.cli.test_commands import run
-from tests.models import tiny
-from vllm_rocm import accelerate, load_quantized
+from tests.models import multimodal, tiny
+from vllm_rocm import Int4Weight, accelerate, load_quantized
 from vllm_rocm._cli import quantize
 
 
@@ -33,6 +34,30 @@ def test_the_result_is_accelerates(dense, tmp_path):
     assert model.generation_config.eos_token_id == 7
     assert (out / "tokenizer.json").read_bytes() == (dense / "tokenizer.json").read_bytes()
     assert list(out.parent.iterdir()) == [out]
+
+
+def test_named_templates_are_copied_and_the_weights_are_as_readable_as_the_rest(dense, tmp_path):
+    template = "additional_chat_templates/tool_use.jinja"
+    (dense / template).parent.mkdir()
+    (dense / template).write_text("{{ messages }}")
+    run("quantize", dense, "--out", tmp_path / "out")
+    assert (tmp_path / "out" / template).read_text() == "{{ messages }}"
+    assert len({path.stat().st_mode for path in (tmp_path / "out").glob("*.*")}) == 1
+
+
+def test_a_vision_tower_is_kept(tmp_path):
+    multimodal("Qwen3_5").save_pretrained(tmp_path / "dense")
+    run("quantize", tmp_path / "dense", "--out", tmp_path / "out")
+    assert any("visual" in name for name in load_file(tmp_path / "out/model.safetensors"))
+    assert load_quantized(tmp_path / "out").can_generate()
+
+
+@pytest.mark.skipif(not hasattr(transformers, "SarvamMoeConfig"), reason="needs a later transformers")
+def test_layers_that_transformers_splits_as_it_loads(tmp_path):
+    experts = {"moe_intermediate_size": 64, "num_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    tiny("SarvamMoe", **experts).save_pretrained(tmp_path / "dense")
+    run("quantize", tmp_path / "dense", "--out", tmp_path / "out")
+    assert isinstance(load_quantized(tmp_path / "out").model.layers[0].self_attn.q_proj.weight, Int4Weight)
 
 
 def test_one_dense_layer_is_held_at_a_time(dense, tmp_path, monkeypatch):
@@ -65,7 +90,10 @@ def test_a_failure_leaves_nothing(dense, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [dense]
 
 
-def test_what_is_refused(dense, tmp_path):
+def test_what_is_refused(dense, tmp_path, monkeypatch):
+    (tmp_path / "empty").mkdir()
+    monkeypatch.chdir(tmp_path / "empty")
+    assert "current folder" in run("quantize", dense, "--out", ".", code=2)
     assert "not an empty folder" in run("quantize", dense, "--out", dense, code=2)
     write_checkpoint(tmp_path, "awq")
     assert "quantized already" in run("quantize", tmp_path, "--out", tmp_path / "out", code=1)

@@ -1,5 +1,7 @@
 """`load_quantized`: what loads."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -181,3 +183,12 @@ def test_each_file_is_opened_once_however_many_layers_it_holds(tmp_path, monkeyp
     safe_open = safetensors.safe_open
     monkeypatch.setattr(safetensors, "safe_open", lambda *args, **kw: opened.append(args) or safe_open(*args, **kw))
     assert len(load_quantized(tmp_path).model.layers) == 12 and len(opened) == 1
+
+
+def test_the_writer_that_only_the_side_file_names(tmp_path):
+    dense = write_checkpoint(tmp_path, "gptq_v2")
+    stored = load_file(tmp_path / "model.safetensors")
+    edit_tensors(tmp_path, {name: words - 0x11111111 for name, words in stored.items() if name.endswith("qzeros")})
+    edit_config(tmp_path, quantization_config=GPTQ | {"meta": {"quantizer": ["optimum:1.24"]}})
+    (tmp_path / "quantize_config.json").write_text(json.dumps(GPTQ | {"meta": {"quantizer": "gptqmodel:2.2.0"}}))
+    assert_same_weights(load_quantized(tmp_path), dense)

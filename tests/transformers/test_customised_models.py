@@ -1,6 +1,7 @@
 """Every way of customising a model gives stock's result."""
 
 import copy
+import functools
 import sys
 
 import pytest
@@ -98,6 +99,62 @@ def test_a_replaced_forward(one_backend, monkeypatch, name, on_class):
     assert_like_stock(model, customise)
 
 
+@pytest.mark.parametrize("on_class", [False, True])
+def test_a_replaced_helper_of_a_norm(one_backend, monkeypatch, on_class):
+    model = tiny("Gemma", device=one_backend.device)
+    kind = type(model.model.norm)
+
+    def customise(each):
+        if on_class:
+            monkeypatch.setattr(kind, "_norm", lambda _, x: x.tanh())
+        else:
+            each.model.norm._norm = torch.tanh
+
+    assert_like_stock(model, customise)
+
+
+def test_a_wrapper_that_was_switched_off_during_the_probe(one_backend, monkeypatch):
+    model = tiny("Mistral", device=one_backend.device)
+    kind = type(type(model.model.norm).__name__, (type(model.model.norm),), {})
+    forward = kind.forward
+    kind.forward = functools.wraps(forward)(lambda norm, x: forward(norm, x) * getattr(norm, "factor", 1))
+    model.model.norm.__class__ = kind
+    assert_like_stock(model, lambda each: setattr(each.model.norm, "factor", 2))
+
+
+def test_a_function_in_place_of_torchs_sdpa(one_backend, monkeypatch):
+    stock = nn.functional.scaled_dot_product_attention
+
+    def customise(_):
+        monkeypatch.setattr(nn.functional, "scaled_dot_product_attention", lambda *a, **k: stock(*a, **k) / 2)
+
+    assert_like_stock(tiny("Llama", device=one_backend.device), customise)
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+def test_code_around_eager_attention_gets_its_weights(one_backend, on_class):
+    model = tiny("Llama", device=one_backend.device, attn_implementation="eager")
+    kind = type(model.model.layers[0].self_attn)
+
+    def forward(self, *args, **kwargs):
+        output, weights = kind.forward(self, *args, **kwargs)
+        return output if weights is None else 2 * output, weights
+
+    def customise(each):
+        layer = each.model.layers[0].self_attn
+        if on_class:
+            layer.__class__ = type("Reader", (kind,), {"forward": forward})
+        else:
+            layer.forward = forward.__get__(layer)
+
+    assert_like_stock(model, customise)
+
+
+def test_quantizing_part_of_a_model_warns_of_its_saving():
+    with pytest.warns(UserWarning, match="LlamaModel may be part of a larger model"):
+        accelerate(tiny("Llama").model, int4=True)
+
+
 def test_a_changed_epsilon_and_scale(one_backend):
     def customise(model):
         model.model.norm.variance_epsilon = 3.0
@@ -145,6 +202,11 @@ def test_a_quantized_weight_is_read_only():
         weight.mul_(2)
     with pytest.raises(TypeError, match="read-only"):
         nn.init.normal_(weight)
+    with pytest.raises(TypeError, match="read-only"):
+        weight[:, :4].zero_()
+    with pytest.raises(TypeError, match="read-only"):
+        weight.view(8, 4, 8)[:, 0] = 0
+    assert type(weight.T * 2) is torch.Tensor
 
 
 @pytest.mark.parametrize("tied", [False, True])

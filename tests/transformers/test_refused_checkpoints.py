@@ -4,10 +4,13 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from tests.checkpoints import AWQ, GPTQ, LAYER, compressed, edit_config, edit_tensors, write_checkpoint
-from vllm_rocm import load_quantized
+from tests.models import tiny
+from vllm_rocm import accelerate, load_quantized
+from vllm_rocm._transformers import skeleton
 
 
 @pytest.mark.parametrize(
@@ -27,6 +30,9 @@ from vllm_rocm import load_quantized
         (compressed(type="float"), "type 'float'"),
         (compressed({"input_activations": {"num_bits": 8}}), "quantizes activations"),
         (GPTQ | {"rotation": "hadamard"}, "the setting rotation is unsupported"),
+        (GPTQ | {"meta": {"rotation": "hadamard"}}, "the setting meta.rotation is unsupported"),
+        (GPTQ | {"act_bits": 8}, "act_bits is 8"),
+        (compressed(), "qweight is quantized, and config.json's quantization_config does not describe it"),
         (GPTQ | {"adapter": {"rank": 8}}, "the setting adapter is unsupported"),
         (GPTQ | {"pack_dtype": "int16"}, "pack_dtype is 'int16', which is unsupported"),
         (GPTQ | {"dynamic": {"+:.*": {"rotation": "random"}}}, "rotation is unsupported"),
@@ -143,3 +149,27 @@ def test_arguments(tmp_path):
         load_quantized(tmp_path, device="cpu", device_map="auto")
     with pytest.raises(ValueError, match="dtype is torch.int8"):
         load_quantized(tmp_path, torch.int8)
+
+
+def test_a_classifier_is_unsupported_and_not_damaged(tmp_path):
+    accelerate(transformers.LlamaForSequenceClassification(tiny("Llama").config), int4=True).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="LlamaForSequenceClassification, which is unsupported"):
+        load_quantized(tmp_path)
+
+
+def test_counts_of_labels_and_of_modules_have_limits(tmp_path, monkeypatch):
+    write_checkpoint(tmp_path, "gptq")
+    monkeypatch.setattr(skeleton, "MAX_MODULES", 20)
+    with pytest.raises(ValueError, match="more modules than the limit of 20"):
+        load_quantized(tmp_path)
+    edit_config(tmp_path, num_labels=5000)
+    with pytest.raises(ValueError, match="num_labels is 5000"):
+        load_quantized(tmp_path)
+
+
+@pytest.mark.parametrize(("key", "value"), [("no_repeat_ngram_size", "2"), ("suppress_tokens", "a"), ("min_p", [1])])
+def test_a_generation_setting_of_the_wrong_type(tmp_path, key, value):
+    write_checkpoint(tmp_path, "gptq")
+    (tmp_path / "generation_config.json").write_text(json.dumps({key: value}))
+    with pytest.raises(ValueError, match=f"generation_config.json's {key}"):
+        load_quantized(tmp_path)

@@ -4,6 +4,7 @@ import copy
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,15 +15,17 @@ from torch import Tensor
 from vllm_rocm import Int4Weight, Route, trace
 from vllm_rocm._cli.card_coverage import coverage_on
 from vllm_rocm._cli.common import Backend
-from vllm_rocm._runtime import cards
+from vllm_rocm._cli.messages import notice
+from vllm_rocm._runtime import cards, timing
 from vllm_rocm._runtime.text import printable
 from vllm_rocm._runtime.trace import TORCH
 from vllm_rocm._transformers.accelerate import swap_layers
 from vllm_rocm._transformers.attention_choice import restore_attention
 from vllm_rocm._transformers.attention_parts import attention_parts
 from vllm_rocm._transformers.configs import read_config
-from vllm_rocm._transformers.coverage import Coverage, parts_of
+from vllm_rocm._transformers.coverage import Coverage, Part, parts_of
 from vllm_rocm._transformers.folders import TOKENIZER_FILES, Folder
+from vllm_rocm._transformers.generation import BY_LAYER
 from vllm_rocm._transformers.linears import install_dense, quantize_weight
 from vllm_rocm._transformers.loading import load
 
@@ -33,9 +36,11 @@ class Report:
     text: str
     new_tokens: int
     tokens_per_second: float | None  # Of the decode steps.
+    read_limit_tokens_per_second: float | None  # If a step did nothing but read its weights.
     prefill_calls: dict[str, int]
     decode_calls: dict[str, int]
     fallbacks: dict[str, int]
+    decode_by_layer: list[str]  # Why steps did not take the fused decoder.
     coverage: Coverage
     logit_error: dict[str, float] | None
     compared_with: str | None
@@ -55,13 +60,18 @@ class _Progress(transformers.TextStreamer):
             self.marks.append((time.perf_counter(), len(self.calls)))
         super().put(value)
 
+    def tokens_per_second(self) -> float | None:
+        """The first step sets the decoder up, so it counts only if it is the only one."""
+        times = [when for when, _ in self.marks[len(self.marks) > 2 :]]
+        return (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else None
+
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         if self.prints:
             super().on_finalized_text(printable(text, keep="\n\t"), stream_end)
 
 
 class Session:
-    def __init__(self, name: str, prompt: str, dtype: torch.dtype, device: str, int4: bool) -> None:
+    def __init__(self, name: str, prompt: str, system: str | None, dtype: torch.dtype, device: str, int4: bool) -> None:
         if not sys.stderr.isatty():
             transformers.utils.logging.disable_progress_bar()
         self.folder = Folder(name)
@@ -71,10 +81,11 @@ class Session:
             raise ValueError("its weights are quantized already; leave out --int4")
         self.model = load(self.folder, dtype, self.device, rounding=quantize_weight if int4 else None)
         self.is_rounded_here = int4
+        self.model.generation_config.cache_implementation = None  # The fused decoder takes the default one.
         transformers.utils.logging.disable_progress_bar()  # The references load without one.
         swap_layers(self.model)
         self.tokenizer = _tokenizer(self.folder, self.model.config)
-        ids = _prompt_ids(self.tokenizer, prompt)
+        ids = _prompt_ids(self.tokenizer, prompt, system)
         if max(ids) >= (vocabulary := len(self.model.get_input_embeddings().weight)):
             raise ValueError(f"its tokenizer gives token {max(ids)}, and the model has only {vocabulary} tokens")
         self.prompt = torch.tensor([ids], device=device)
@@ -101,14 +112,17 @@ class Session:
         return "stock transformers in fp32"
 
     @torch.no_grad()
-    def run(self, backend: Backend, max_new_tokens: int, *, verify: bool, stream: bool) -> Report:
+    def run(
+        self, backend: Backend, max_new_tokens: int, sampling: dict[str, Any], *, verify: bool, stream: bool
+    ) -> Report:
         with backend.entered(), trace() as calls:
             progress = _Progress(self.tokenizer, calls, stream)
             output = self.model.generate(
                 self.prompt,
                 attention_mask=torch.ones_like(self.prompt),
                 max_new_tokens=max_new_tokens,
-                do_sample=False,
+                **sampling,
+                tokenizer=self.tokenizer,
                 num_beams=1,
                 num_return_sequences=1,
                 streamer=progress,
@@ -118,17 +132,19 @@ class Session:
             card = cards.card_of(self.prompt)
         parts = (*parts_of(self.model), *attention_parts(self.model, output.sequences.shape[1]))
         new = output.sequences[0, self.prompt.shape[1] :]
-        (start, prefill_end) = progress.marks[0]
-        (end, _) = progress.marks[-1]
+        _, prefill_end = progress.marks[0]
+        coverage = coverage_on(card, parts, self.dtype)
         return Report(
             place=backend.label,
             text=self.tokenizer.decode(new, skip_special_tokens=True),
             new_tokens=len(new),
-            tokens_per_second=(len(new) - 1) / (end - start) if len(new) > 1 else None,
-            prefill_calls=dict(Counter(call.op for call in calls[:prefill_end])),
-            decode_calls=dict(Counter(call.op for call in calls[prefill_end:])),
+            tokens_per_second=progress.tokens_per_second(),
+            read_limit_tokens_per_second=_read_limit(parts, self.device),
+            prefill_calls=_counts(calls[:prefill_end]),
+            decode_calls=_counts(calls[prefill_end:]),
             fallbacks=dict(Counter(call.reason for call in calls if call.op == TORCH)),
-            coverage=coverage_on(card, parts, self.dtype),
+            decode_by_layer=[call.reason for call in calls if call.op == BY_LAYER],
+            coverage=coverage,
             logit_error=self._errors(output.sequences, torch.cat(output.logits)) if verify else None,
             compared_with=self._reference() if verify else None,
         )
@@ -144,6 +160,20 @@ class Session:
         }
 
 
+def _counts(calls: list[Route]) -> dict[str, int]:
+    return dict(Counter(call.op for call in calls if call.op != BY_LAYER))
+
+
+def _read_limit(parts: Iterable[Part], device: torch.device) -> float | None:
+    if device.type != "cuda":
+        return None
+    try:
+        return timing.read_rate(device) / sum(part.token_bytes for part in parts)
+    except torch.OutOfMemoryError:
+        notice("the card has too little memory left to measure its read limit")
+        return None
+
+
 def _tokenizer(folder: Folder, config: Any) -> Any:
     # Without any of these, transformers may build an empty tokenizer.
     if not any(map(folder.find, TOKENIZER_FILES)):
@@ -154,10 +184,13 @@ def _tokenizer(folder: Folder, config: Any) -> Any:
         raise ValueError(f"its tokenizer can't be loaded: {error}") from error
 
 
-def _prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
+def _prompt_ids(tokenizer: Any, prompt: str, system: str | None) -> list[int]:
+    if system is not None and not tokenizer.chat_template:
+        raise ValueError("its tokenizer has no chat template, so it takes no --system")
     try:
         if tokenizer.chat_template:
-            chat = [{"role": "user", "content": prompt}]
+            chat = [{"role": "system", "content": system}] * (system is not None)
+            chat.append({"role": "user", "content": prompt})
             ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
         else:
             ids = tokenizer(prompt)["input_ids"]

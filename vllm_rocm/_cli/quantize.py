@@ -38,6 +38,8 @@ def quantize(
         target = out.resolve()
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise bad_parameter(f"{out} exists, and is not an empty folder", "--out")
+        if target == Path.cwd():
+            raise bad_parameter("the current folder can't be replaced; name a new one", "--out")
         source = Folder(model)
         target.parent.mkdir(parents=True, exist_ok=True)
         # Written beside its place and then renamed, so that no failure leaves half a checkpoint.
@@ -62,7 +64,7 @@ def _write(source: Folder, folder: Path, dtype: torch.dtype | None) -> dict[str,
     from vllm_rocm._transformers.loading import load
 
     transformers.utils.logging.enable_progress_bar()
-    model = load(source, dtype, torch.device("cpu"), rounding=_round)
+    model = load(source, dtype, torch.device("cpu"), rounding=_round, whole=True)
     layers = sum(isinstance(module, Int4Linear) for module in model.modules())
     if not layers:
         raise ValueError("it has no untied nn.Linear whose width is a multiple of 32")
@@ -75,8 +77,11 @@ def _write(source: Folder, folder: Path, dtype: torch.dtype | None) -> dict[str,
         model.save_pretrained(folder, max_shard_size=_SHARD_SIZE, _in_place=True)
     except safetensors.SafetensorError as error:
         raise OSError(f"the weights can't be written: {error}") from error
-    for name in _COPIED_FILES:
+    for shard in folder.glob("*.safetensors"):
+        shutil.copymode(folder / "config.json", shard)  # safetensors lets only the owner read them.
+    for name in (*_COPIED_FILES, *source.chat_templates()):
         if (path := source.find(name)) and path.is_file():
+            (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         notice(f"{source.name} has no tokenizer files, so the result has none")

@@ -78,3 +78,9 @@ def read_limit(copies: Sequence[Tensor]) -> float:
         return microseconds(lambda data: torch.ops._vllm_rocm.read_only(data, witness, iterations), flat)
 
     return min(map(with_iterations, (1, 2, 4, 8)))
+
+
+def read_rate(device: torch.device) -> float:
+    """The bytes a second at which the card reads memory that is not in its cache."""
+    data = torch.zeros(rotation_bytes(cards.gpu(device.index)), dtype=torch.uint8, device=device)
+    return data.nbytes / read_limit([data]) * 1e6

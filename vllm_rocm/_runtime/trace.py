@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +15,8 @@ class Route:
     """Where a call went.
 
     Attributes:
-        op: The name of a `torch.ops._rocm_C` op, or "torch" for a fallback.
+        op: The name of one of our ops, or "torch" for a fallback. "decode_by_layer" says that a model's `generate`
+            could not use the fused decoder.
         reason: Why, in words that may change between releases.
     """
 
@@ -35,11 +36,23 @@ def trace() -> Iterator[list[Route]]:
     """A context that records the calls that this thread makes to vllm_rocm's functions. Contexts nest.
 
     Yields:
-        A list that gains a Route at each call. The replay of a captured graph makes no call, and adds none.
+        A list that gains a Route at each call. `generate` lists the calls of each step that it replays. The replay of
+        any other graph makes no call, and adds none.
     """
+    with _recording(beside=_traces.open) as calls:
+        yield calls
+
+
+def withheld() -> AbstractContextManager[list[Route]]:
+    """Like `trace`, except that the open traces see none of the calls."""
+    return _recording(beside=())
+
+
+@contextmanager
+def _recording(beside: tuple[list[Route], ...]) -> Iterator[list[Route]]:
     calls: list[Route] = []
     before = _traces.open
-    _traces.open = (*before, calls)
+    _traces.open = (*beside, calls)
     try:
         yield calls
     finally:

@@ -9,7 +9,7 @@ from vllm_rocm._transformers import pages  # noqa: F401  (An exported program ne
 from vllm_rocm._transformers.coverage import Coverage, parts_of
 from vllm_rocm._transformers.linears import quantize_linears, swap_linears
 from vllm_rocm._transformers.norms import swap_norms
-from vllm_rocm._transformers.presence import has_transformers_code, why_transformers_is_too_old
+from vllm_rocm._transformers.presence import has_transformers_code, is_part_of_a_model, why_transformers_is_too_old
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -39,6 +39,11 @@ def accelerate(model: Model, int4: bool = False) -> Model:
         _warn(f"attention stays transformers' own: {reason}")
     if offloaded:
         _warn(f"{len(offloaded)} layers, such as {offloaded[0]}, stay dense because their weights are offloaded")
+    if int4 and is_part_of_a_model(model):
+        _warn(
+            f"{type(model).__name__} may be part of a larger model. Call accelerate on that too before its "
+            "save_pretrained, or it writes a checkpoint that only load_quantized can read"
+        )
     coverage = Coverage.of(parts_of(model))
     if coverage.share < 0.5:
         _warn(coverage.summary())

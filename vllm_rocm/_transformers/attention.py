@@ -16,6 +16,7 @@ from vllm_rocm._ops.eligibility import card_for, needs_gradient
 from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import record_fallback
+from vllm_rocm._transformers.classes import has_own_forward
 from vllm_rocm._transformers.mask_interface import build_mask, plan_for
 from vllm_rocm._transformers.masks import Sizes
 from vllm_rocm._transformers.pages import attend
@@ -28,7 +29,7 @@ _KNOWN_KEYWORDS = {
     "dropout", "scaling", "is_causal", "softcap", "s_aux", "sinks", "output_attentions", "sliding_window",
     "position_ids", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx",
     "deterministic", "use_cache", "return_dict", "logits_to_keep", "labels", "num_items_in_batch",
-    "output_hidden_states", "output_router_logits",
+    "output_hidden_states", "output_router_logits", "tokenizer",
 }  # fmt: skip
 
 
@@ -54,6 +55,8 @@ def why_not_stock(binding: Binding) -> str | None:
     is_stock = binding.site.is_stock_eager(function) if is_eager else function is sdpa_attention_forward
     if not is_stock:
         return f"another function has been put in place of {binding.previous} attention"
+    if not is_eager and nn.functional.scaled_dot_product_attention is not torch._C._nn.scaled_dot_product_attention:
+        return "another function has been put in place of torch's scaled_dot_product_attention"
     if is_eager and binding.site.eager_formula is None:
         return "the model's eager attention has a formula of its own"
     return None
@@ -83,6 +86,7 @@ def _on_our_kernel(
         why_not_stock(binding)
         or ("the attention function was given its options by position" if more else None)
         or _why_not_options(layer, is_eager, options)
+        or (_who_may_read_weights(layer, binding.site) if is_eager else None)
         or _why_not_tensors(query, key, value, attention_mask, is_eager)
     )
     if reason:
@@ -123,13 +127,19 @@ def _why_not_options(layer: Any, is_eager: bool, options: dict[str, Any]) -> str
         return "the attention weights are asked for"
     if not isinstance(options.get("scaling"), float | int) and (is_eager or options.get("scaling") is not None):
         return "the scale of the scores is not a number"
-    if is_eager:
-        # transformers' own hooks collect the weights only when they are asked for.
-        for hook in layer._forward_hooks.values():
-            if not getattr(hook, "__module__", "").startswith("transformers."):
-                return "a hook on the layer may read the attention weights"
-    elif any(options.get(name) is not None for name in ("softcap", "s_aux", "sinks")):
+    if not is_eager and any(options.get(name) is not None for name in ("softcap", "s_aux", "sinks")):
         return "transformers' sdpa attention has no softcap or sinks; load the model with attn_implementation='eager'"
+    return None
+
+
+def _who_may_read_weights(layer: nn.Module, site: CallSite) -> str | None:
+    """Eager attention returns its weights, and ours has none to return."""
+    # transformers' own hooks collect them only when they are asked for.
+    for hook in (*layer._forward_hooks.values(), *nn.modules.module._global_forward_hooks.values()):
+        if not getattr(hook, "__module__", "").startswith("transformers."):
+            return "a hook on the layer may read the attention weights"
+    if has_own_forward(layer) or type(layer).forward.__module__ != site.module_name:
+        return "code around the layer's forward may read the attention weights"
     return None
 
 

@@ -24,7 +24,7 @@ def choose_our_attention(model: nn.Module) -> None:
     """The model must own its configs."""
     for config, holders in _configs(model):
         if any(map(is_attention_layer, holders)) and not _why_config_stays(config, holders):
-            previous = _previous_name(config)
+            previous = previous_name(config)
             for layer in filter(is_attention_layer, holders):
                 bind(layer, previous)
             _set_name(config, OUR_NAMES[previous])
@@ -34,7 +34,7 @@ def restore_attention(model: nn.Module) -> bool:
     """Returns whether any attention was ours."""
     ours = [config for config, _ in _configs(model) if config._attn_implementation in _PREVIOUS_NAMES]
     for config in ours:
-        _set_name(config, _previous_name(config))
+        _set_name(config, previous_name(config))
     return bool(ours)
 
 
@@ -45,7 +45,7 @@ def why_attention_stays(model: nn.Module) -> dict[nn.Module, str | None]:
         layers = list(filter(is_attention_layer, holders))
         reason = _why_config_stays(config, holders) if layers else None
         for layer in layers:
-            reasons[layer] = reason or why_not_stock(bind(layer, _previous_name(config)))
+            reasons[layer] = reason or why_not_stock(bind(layer, previous_name(config)))
     for module in filter(_is_named_attention, model.modules()):
         inner = [each for each in module.modules() if each is not module]
         if module not in reasons and not any(each in reasons or _is_named_attention(each) for each in inner):
@@ -74,16 +74,17 @@ def _configs(model: nn.Module) -> Iterator[tuple[Any, list[nn.Module]]]:
     return ((modules[0].config, modules) for modules in holders.values())
 
 
-def _previous_name(config: Any) -> Any:
+def previous_name(config: Any) -> Any:
     return _PREVIOUS_NAMES.get(config._attn_implementation, config._attn_implementation)
 
 
 def _set_name(config: Any, name: str) -> None:
-    config._attn_implementation = {"": name}  # In this form, the configs inside it keep theirs.
+    """In this form, the configs inside it keep theirs. A subclass's setter may not know the form."""
+    vars(PreTrainedConfig)["_attn_implementation"].fset(config, {"": name})
 
 
 def _why_config_stays(config: Any, holders: list[nn.Module]) -> str | None:
-    previous = _previous_name(config)
+    previous = previous_name(config)
     if previous not in OUR_NAMES:
         return f"the model's attention is {previous}, not sdpa or eager"
     if config.output_attentions:

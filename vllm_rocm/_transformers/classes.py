@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+_STOCK_PACKAGES = ("torch", "transformers", "kernels", "vllm_rocm")  # transformers takes decorators from kernels.
+
 # Where an instance may hold its class's `forward`: the accelerate library's hooks keep it in `_old_forward`.
 _FORWARD_SLOTS = ("forward", "_old_forward")
 
@@ -55,6 +57,27 @@ def _is_class_forward(module: nn.Module, method: object) -> bool:
     return (
         isinstance(method, types.MethodType) and method.__self__ is module and method.__func__ is type(module).forward
     )
+
+
+def is_stock(function: Any) -> bool:
+    """Whether the function, and each one that it wraps, is torch's, transformers' or ours."""
+    if isinstance(function, nn.Module):
+        function = function.forward
+    return all(map(is_stock_code, wrapped_functions(function)))
+
+
+def is_stock_code(function: Any) -> bool:
+    """A wrapper may copy a function's name and module, and never has its globals."""
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    return module.partition(".")[0] in _STOCK_PACKAGES
+
+
+def wrapped_functions(function: Any) -> Iterator[Any]:
+    """The function, and then each one that it wraps."""
+    function = getattr(function, "__func__", function)
+    while function is not None:
+        yield function
+        function = getattr(function, "__wrapped__", None)
 
 
 def methods_of(kind: type, base: type = nn.Module) -> Iterator[types.FunctionType]:

@@ -4,11 +4,13 @@ import re
 from typing import Any, NamedTuple
 
 from vllm_rocm._transformers.folders import Folder
-from vllm_rocm._transformers.settings import word
+from vllm_rocm._transformers.settings import Settings, word
 
 # transformers makes a Python object for each of these, before any tensor can show that the number is wrong.
 MAX_COUNT = 4096
-_COUNT_KEY = re.compile(r"(^|_)(layers|n_layer|depths?|(n|num)_\w{0,40}(layer|blocks|experts|heads?|codebooks))$")
+_COUNT_KEY = re.compile(
+    r"(^|_)(layers|n_layer|depths?|(n|num)_\w{0,40}(layer|blocks|experts|heads?|codebooks|labels))$"
+)
 
 # Older tools wrote their settings beside config.json, and left the method out.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -54,7 +56,16 @@ def _merged(first_file: str, first: dict[str, Any], second_file: str, second: di
                 f"{' and '.join(sorted(theirs))}; correct the one that is wrong"
             )
     # A setting that one file switches on stays on.
-    return first | second | {key: value for key, value in first.items() if value}
+    merged = first | second | {key: value for key, value in first.items() if value}
+    if isinstance(first.get("meta"), dict) and isinstance(second.get("meta"), dict):
+        # Either file may name the writer that decides what the zero points mean.
+        writers = [
+            name
+            for one in (first, second)
+            for name in Settings("meta", one["meta"], "meta.", may_be_empty=True).names("quantizer")
+        ]
+        merged["meta"] = second["meta"] | first["meta"] | {"quantizer": writers}
+    return merged
 
 
 def _require_small_counts(settings: dict[str, Any]) -> None:

@@ -50,6 +50,16 @@ class Folder:
     def glob(self, pattern: str) -> list[Path]:
         return [] if self.local is None else sorted(self.local.glob(pattern))
 
+    def chat_templates(self) -> list[str]:
+        """The files of the templates that have names, such as that for tools."""
+        from transformers.utils import CHAT_TEMPLATE_DIR, list_repo_templates
+
+        if self.local is not None:
+            names = [path.name for path in self.glob(f"{CHAT_TEMPLATE_DIR}/*.jinja")]
+        else:
+            names = list_repo_templates(self.name, local_files_only=False)
+        return [f"{CHAT_TEMPLATE_DIR}/{Path(name).name.removesuffix('.jinja')}.jinja" for name in names]
+
     def read_json(self, file: str, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any] | None:
         """None if there is no such file."""
         path = self.find(file)

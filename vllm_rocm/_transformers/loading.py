@@ -4,21 +4,23 @@ import shutil
 import tempfile
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
+from transformers.models.auto import modeling_auto
 
 from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._runtime.text import one_line
 from vllm_rocm._transformers import released_folders
 from vllm_rocm._transformers.configs import read_config
 from vllm_rocm._transformers.folders import Folder
-from vllm_rocm._transformers.linears import Int4Linear, int4_groups
-from vllm_rocm._transformers.matching import Stored, match, packed_layers
+from vllm_rocm._transformers.linears import Int4Linear, install_int4, int4_groups
+from vllm_rocm._transformers.matching import Stored, converted_keys, match, packed_layers
 from vllm_rocm._transformers.quantizer import Job, Recipe, stage
 from vllm_rocm._transformers.saving import PRODUCER
 from vllm_rocm._transformers.schemes import Scheme, scheme_of
@@ -31,6 +33,10 @@ Rounding = Callable[[Tensor, int], Int4Weight]
 # A norm's result reaches its largest weight times the root of its width. This leaves room for a few such in a sum.
 _MAX_FP16_NORM = 2.0**14
 
+_LANGUAGE_MODELS = tree_leaves(
+    [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES]
+)
+
 
 def load(
     folder: Folder,
@@ -40,8 +46,11 @@ def load(
     *,
     only_quantized: bool = False,
     rounding: Rounding | None = None,
+    whole: bool = False,
 ) -> Any:
     """The model, not yet accelerated. With `rounding`, a dense checkpoint's layers become int4 as they arrive.
+
+    Some multimodal checkpoints load as their text model alone, unless the `whole` is asked for.
 
     Raises:
         ValueError: if the checkpoint is damaged or unsupported.
@@ -62,8 +71,13 @@ def load(
         # What we saved, or are about to, keeps its dtype.
         keeps_dtype = not isinstance(quantization, dict) or quantization.get("producer") == PRODUCER
         dtype = dtype or _default_dtype(config, stored, keeps_dtype)
-        skeleton, recipes, taken = _plan(config, dtype, stored, scheme, rounding)
+        skeleton, recipes, taken = _plan(skeletons(config, dtype, whole), stored, scheme, rounding)
         model = _from_pretrained(skeleton, taken, dtype, Job(recipes, device), device_map)
+    if rounding is not None:
+        # These are the layers that transformers had to split or merge first.
+        for name, group_size in int4_groups(model).items():
+            layer = model.get_submodule(name)
+            install_int4(layer, rounding(layer.weight.detach(), group_size))
     model.name_or_path = model.config.name_or_path = folder.name
     if generation_config is not None:
         model.generation_config = generation_config
@@ -71,20 +85,22 @@ def load(
 
 
 def _plan(
-    config: Any, dtype: torch.dtype, stored: Stored, scheme: Scheme | None, rounding: Rounding | None
+    candidates: Iterable[Any], stored: Stored, scheme: Scheme | None, rounding: Rounding | None
 ) -> tuple[Any, dict[str, Recipe], Stored]:
     """The first of the config's models that has a place for every tensor."""
     plans = []
     errors = []
-    for skeleton in skeletons(config, dtype):
+    for skeleton in candidates:
         require_small_buffers(skeleton)
         left = dict(stored)
         try:
-            recipes = _rounded_layers(skeleton, rounding) if scheme is None else packed_layers(skeleton, left, scheme)
+            recipes = (
+                _rounded_layers(skeleton, left, rounding) if scheme is None else packed_layers(skeleton, left, scheme)
+            )
             stage(skeleton, recipes)
             taken, unexpected = match(skeleton, left)
         except ValueError as error:
-            errors.append(error)
+            errors.append(_other_architecture(skeleton) or error)
             continue
         if not unexpected:
             return skeleton, recipes, taken
@@ -99,7 +115,17 @@ def _plan(
     return plan
 
 
-def _rounded_layers(skeleton: Any, rounding: Rounding | None) -> dict[str, Recipe]:
+def _other_architecture(skeleton: Any) -> ValueError | None:
+    """The tensors of a classifier or of an encoder and decoder don't fit, and are not damaged."""
+    for name in map(str, skeleton.config.architectures or ()):
+        if name not in (*_LANGUAGE_MODELS, type(skeleton).__name__) and isinstance(
+            getattr(transformers, name, None), type
+        ):
+            return ValueError(f"its architecture is {name}, which is unsupported; expected a causal language model")
+    return None
+
+
+def _rounded_layers(skeleton: Any, stored: Stored, rounding: Rounding | None) -> dict[str, Recipe]:
     if rounding is None:
         return {}
 
@@ -108,9 +134,11 @@ def _rounded_layers(skeleton: Any, rounding: Rounding | None) -> dict[str, Recip
         weight.data = weight.new_empty(0)  # transformers would hold it until it had read the next one.
         return rounded
 
+    converted = converted_keys(skeleton, stored)
     return {
         name: Recipe({"weight": skeleton.get_submodule(name).weight.detach()}, partial(convert, group_size))
         for name, group_size in int4_groups(skeleton).items()
+        if f"{name}.weight" not in converted
     }
 
 
@@ -177,10 +205,15 @@ def _generation_config(folder: Folder) -> Any:
     settings = folder.read_json("generation_config.json")
     if settings is None:
         return None
-    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
-        value = settings.get(key)
-        if not all(type(each) is int for each in (value if isinstance(value, list) else [value or 0])):
+    # transformers would stumble over these only in the middle of a call.
+    defaults = transformers.GenerationConfig._get_default_generation_params()
+    for key, value in settings.items():
+        leaves = [leaf for leaf in tree_leaves(value) if leaf is not None]
+        if key.endswith(("_token_id", "_ids", "suppress_tokens")) and any(type(leaf) is not int for leaf in leaves):
             raise ValueError(f"generation_config.json's {key} is {value!r}; expected a token's number")
+        is_number = type(defaults.get(key)) in (int, float) or key.endswith(("_new_tokens", "_p", "_time"))
+        if is_number and not isinstance(value, int | float | None):
+            raise ValueError(f"generation_config.json's {key} is {value!r}; expected a number")
     try:
         return transformers.GenerationConfig.from_dict(settings)
     except Exception as error:  # A bad field raises whatever the line that first uses it does.

@@ -20,6 +20,7 @@ Stored = dict[str, StoredTensor]
 
 # Older releases of transformers stored these, and later ones compute them.
 _COMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
+_PACKED = (".qweight", ".weight_packed")
 
 
 class _Names:
@@ -41,6 +42,12 @@ class _Names:
             return [target], False
         patterns = next(each for each in self.converters if pattern in each.source_patterns).target_patterns
         return [target.replace(patterns[0], each) for each in patterns], True
+
+
+def converted_keys(model: Any, stored: Stored) -> set[str]:
+    """The model's keys that transformers fills by merging or splitting stored tensors."""
+    found = map(_Names(model).targets_of, _in_order(stored))
+    return {target for targets, is_converted in found if is_converted for target in targets}
 
 
 def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recipe]:
@@ -128,6 +135,9 @@ def match(model: Any, stored: Stored) -> tuple[Stored, list[str]]:
     may_be_missing = _any_of(model._keys_to_ignore_on_load_missing or ())
     for target in names.blanks:
         if ties.get(target, target) not in filled and not may_be_missing.search(target):
+            packed = next((name for name in unexpected if name.endswith(_PACKED)), None)
+            if packed is not None and not any(key.endswith(_PACKED) for key in names.blanks):
+                raise ValueError(f"{packed} is quantized, and config.json's quantization_config does not describe it")
             raise ValueError(f"the tensor {target} is missing")
     return taken, unexpected
 

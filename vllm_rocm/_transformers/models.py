@@ -5,21 +5,34 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
+from vllm_rocm._transformers import generation
 from vllm_rocm._transformers.attention_choice import (
     choose_our_attention,
     copy_configs,
     restore_attention,
     why_attention_stays,
 )
-from vllm_rocm._transformers.classes import Subclassed, extend_class
+from vllm_rocm._transformers.classes import Subclassed, extend_class, is_stock
 from vllm_rocm._transformers.configs import SIDE_FILES
+from vllm_rocm._transformers.families import FAMILIES
+from vllm_rocm._transformers.fused_steps import WORKSPACES
 from vllm_rocm._transformers.linears import Int4Linear
 from vllm_rocm._transformers.saving import to_compressed_tensors, would_be_converted
 
+_FUSED_MODES = ("greedy_search", "sample")
+
 
 class AcceleratedModel(Subclassed):
+    def _validate_generation_mode(self: Any, generation_mode: Any, *args: Any, **kwargs: Any) -> None:
+        """Every `generate` comes here, whichever loop it then takes."""
+        super()._validate_generation_mode(generation_mode, *args, **kwargs)  # type: ignore[misc]
+        if not isinstance(self, DecodingModel):
+            generation.record_by_layer(f"the fused decoder does not know the model type {self.config.model_type}")
+        elif generation_mode not in _FUSED_MODES:
+            generation.record_by_layer(f"the call is {generation_mode.value}; expected greedy search or sampling")
+
     def save_pretrained(
         self: Any, save_directory: Any, is_main_process: bool = True, state_dict: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
@@ -54,6 +67,38 @@ class AcceleratedModel(Subclassed):
         return super().init_continuous_batching(*args, **kwargs)  # type: ignore[misc]
 
 
+class DecodingModel(AcceleratedModel):
+    """A model of a family that the fused decoder knows."""
+
+    def _sample(
+        self: Any,
+        input_ids: Any,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **keywords: Any,
+    ) -> Any:
+        stock_loop = super()._sample  # type: ignore[misc]
+        arguments = input_ids, logits_processor, stopping_criteria, generation_config
+        if synced_gpus:
+            reason: str | None = "the model is spread over several processes"
+        elif not is_stock(stock_loop):
+            reason = "the model has a sampling loop of its own"
+        else:
+            reason = generation.why_stock_loop(self, input_ids, generation_config, keywords)
+        if reason is None:
+            return generation.sample(self, *arguments, streamer, keywords)
+        generation.record_by_layer(reason)
+        return stock_loop(*arguments, synced_gpus=synced_gpus, streamer=streamer, **keywords)
+
+    def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """A model that leaves its card must leave no memory there."""
+        WORKSPACES.pop(self, None)
+        return super()._apply(*args, **kwargs)  # type: ignore[misc]
+
+
 def swap_models(model: nn.Module) -> list[str]:
     """Selects our attention. Returns the reasons why that of some layers stays as it is."""
     if not isinstance(model, AcceleratedModel):
@@ -61,5 +106,6 @@ def swap_models(model: nn.Module) -> list[str]:
     choose_our_attention(model)
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and not isinstance(module, AcceleratedModel):
-            extend_class(module, AcceleratedModel)
+            decodes = module.config.model_type in FAMILIES and isinstance(module, GenerationMixin)
+            extend_class(module, DecodingModel if decodes else AcceleratedModel)
     return [reason for reason in dict.fromkeys(why_attention_stays(model).values()) if reason]

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from vllm_rocm._ops.norm import gated_rms_norm, rms_norm
 from vllm_rocm._runtime.trace import record_fallback
-from vllm_rocm._transformers.classes import Subclassed, extend_class, methods_of
+from vllm_rocm._transformers.classes import Subclassed, extend_class, is_stock_code, methods_of, wrapped_functions
 from vllm_rocm._transformers.linears import align
 
 _EPSILON_NAMES = ("variance_epsilon", "eps", "epsilon")
+_METHOD_NAMES = ("forward", "_norm")
 _MAX_WIDTH = 1 << 20
 _WEIGHTLESS_WIDTH = 96
 
@@ -27,12 +28,13 @@ class Norm(Subclassed):
     """Each subclass is one formula of our ops."""
 
     inputs: ClassVar[int] = 1
-    _probed_forward: ClassVar[Any]
+    _probed_methods: ClassVar[tuple[tuple[str, Any], ...]]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "_original" in vars(cls):
-            cls._probed_forward = staticmethod(cls._original.forward)
+            names = (name for name in _METHOD_NAMES if hasattr(cls._original, name))
+            cls._probed_methods = tuple((name, getattr(cls._original, name)) for name in names)
 
     @staticmethod
     def compute(x: Tensor, *rest: Any) -> Tensor:
@@ -44,14 +46,19 @@ class Norm(Subclassed):
         if reason := self._why_stock(args, kwargs, weight):
             record_fallback(reason)
             return self._original.forward(self, *args, **kwargs)
-        return self.compute(*args, *kwargs.values(), weight, _epsilon_of(self))
+        return self.compute(*args, *kwargs.values(), weight, epsilon_of(self))
+
+    def is_replaced(self) -> bool:
+        return "_norm" in self.__dict__ or any(
+            getattr(self._original, name) is not method for name, method in self._probed_methods
+        )
 
     def _why_stock(self, args: tuple[Any, ...], kwargs: dict[str, Any], weight: Tensor | None) -> str | None:
         inputs = (*args, *kwargs.values())
         if len(inputs) != self.inputs or len(kwargs) > 1 or not all(isinstance(t, Tensor) for t in inputs):
             return "the norm was given other arguments than it was probed with"
-        if self._original.forward is not self._probed_forward:
-            return "the norm's forward has been replaced"
+        if self.is_replaced():
+            return "a method of the norm has been replaced"
         if weight is None:
             return None
         # The classes disagree on the result's dtype then.
@@ -96,7 +103,7 @@ def swap_norms(model: nn.Module) -> None:
                 align(weight)
 
 
-def _epsilon_of(module: Any) -> Any:
+def epsilon_of(module: Any) -> Any:
     state = module.__dict__
     for name in _EPSILON_NAMES:
         if name in state:
@@ -114,12 +121,16 @@ def _width_of(module: Any) -> int:
 def _may_be_norm(module: nn.Module) -> bool:
     parameters = dict(module.named_parameters(recurse=False))
     weight = parameters.pop("weight", None)
-    if parameters or module._modules or module._buffers or not isinstance(_epsilon_of(module), float):
+    if parameters or module._modules or module._buffers or not isinstance(epsilon_of(module), float):
         return False
     if weight is not getattr(module, "weight", None):
         return False
     if not 1 < _width_of(module) <= _MAX_WIDTH:
         return False
+    for name in _METHOD_NAMES:
+        wrappers = [*wrapped_functions(getattr(type(module), name, None))][:-1]
+        if not all(map(is_stock_code, wrappers)):
+            return False
     return all(
         function.__module__.startswith(("transformers.", "torch.nn."))
         or function.__name__ in ("extra_repr", "reset_parameters")
@@ -149,7 +160,7 @@ def _agrees(module: nn.Module, formula: type[Norm], rank: int) -> bool:
         return type(module).forward(probe, *(t.to(dtype) for t in inputs))
 
     generator = torch.Generator().manual_seed(0)
-    epsilon = _epsilon_of(module)
+    epsilon = epsilon_of(module)
     width = _width_of(module)
     weight = None if module._parameters.get("weight") is None else random(width)
     # The second row is small enough for epsilon to matter, the third has a mean, and the fourth an outlier.

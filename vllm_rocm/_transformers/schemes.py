@@ -22,7 +22,8 @@ _GPTQ_HARMLESS = {
     "use_exllama", "disable_exllama", "exllama_config", "do_fuse", "fuse_max_seq_len", "modules_to_fuse",
     "autoround_version", "provider", "iters", "lr", "minmax_lr", "nsamples", "seqlen", "amp", "train_bs", "scale_dtype",
     "gradient_accumulate_steps", "low_gpu_mem_usage", "enable_minmax_tuning", "enable_norm_bias_tuning",
-    "enable_quanted_input", "quant_block_list", "to_quant_block_names",
+    "enable_quanted_input", "quant_block_list", "to_quant_block_names", "fail_safe", "v2_alpha",
+    "v2", "v2_memory_device", "gptaq", "gptaq_alpha", "gptaq_memory_device", "hessian_chunk_size",
 }  # fmt: skip
 _COMPRESSED_HARMLESS = ("version", "producer", "quantization_status", "global_compression_ratio")
 _COMPRESSED_WEIGHTS_HARMLESS = ("observer", "observer_kwargs", "scale_dtype", "zp_dtype")
@@ -67,7 +68,9 @@ def _gptq(settings: Settings) -> Scheme:
         found = " and ".join(sorted(layouts))
         raise ValueError(f"the checkpoint_format is {found}, which is unsupported; expected gptq or gptq_v2")
     is_v2 = "gptq_v2" in layouts
-    writers = Settings("meta", settings.get("meta", default={}), "meta.", may_be_empty=True).names("quantizer")
+    meta = Settings("meta", settings.get("meta", default={}), "meta.", may_be_empty=True)
+    writers = meta.names("quantizer")
+    meta.refuse_the_rest(meta.entries.keys() - {"rotation", "adapter"})  # The others are notes on the calibration.
     # GPTQModel subtracts from the whole word, so a zero point of 0 borrows from its neighbour.
     borrows = not is_v2 and any("gptqmodel" in word(writer) for writer in writers)
     is_symmetric = settings.flag("sym")
@@ -110,6 +113,8 @@ class _GptqLayers:
 
     def __init__(self, settings: Settings) -> None:
         settings.choice("pack_dtype", "int32", "torch.int32")
+        settings.choice("act_bits", "16", "32")
+        settings.choice("packing_format", "auto_round:auto_gptq", "auto_round:auto_awq")
         settings.choice("data_type", "int", "int_sym")
         self.group_size = settings.group_size("group_size", "q_group_size", default=128)
         self.has_head = settings.flag("lm_head")

@@ -1,12 +1,16 @@
 """Builds a config's model on the meta device."""
 
 import copy
+import itertools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
+from torch.utils.hooks import RemovableHandle
 
+MAX_MODULES = 1 << 17
 _MAX_COMPUTED_BYTES = 1 << 31
 
 
@@ -32,7 +36,7 @@ def config_of(settings: dict[str, Any]) -> Any:
     return config
 
 
-def skeletons(config: Any, dtype: torch.dtype) -> Iterator[Any]:
+def skeletons(config: Any, dtype: torch.dtype, whole_first: bool = False) -> Iterator[Any]:
     """The causal language model, and then for a multimodal config the whole model. There is at least one."""
     makers = (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText)
     fitting = [maker.from_config for maker in makers if type(config) in maker._model_mapping]
@@ -42,13 +46,25 @@ def skeletons(config: Any, dtype: torch.dtype) -> Iterator[Any]:
     fitting = fitting or [kind._from_config for kind in named if getattr(kind, "config_class", None) is type(config)]
     if not fitting:
         raise ValueError(f"the model_type {config.model_type} is unsupported: it has no causal language model")
-    for make in fitting:
+    for make in reversed(fitting) if whole_first else fitting:
         try:
-            with torch.device("meta"):
+            with torch.device("meta"), _limit_on_modules():
                 model = make(copy.deepcopy(config), dtype=dtype)
         except Exception as error:
             raise _cannot_build(error) from error
         yield model
+
+
+def _limit_on_modules() -> RemovableHandle:
+    """Any number in a config may be a count of modules, whatever its name."""
+    builder = threading.get_ident()
+    count = itertools.count(1)
+
+    def check(*_: object) -> None:
+        if threading.get_ident() == builder and next(count) > MAX_MODULES:
+            raise ValueError(f"it has more modules than the limit of {MAX_MODULES}")
+
+    return torch.nn.modules.module.register_module_module_registration_hook(check)
 
 
 def require_small_buffers(model: Any) -> None:

@@ -16,6 +16,27 @@ _VIEWS = {
 }  # fmt: skip
 
 
+def _refuse_a_write(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+    target = (args[0] if args else kwargs.get("tensor")) if in_place else kwargs.get("out")
+    if isinstance(target, ReadsAsTensor | _ReadOnly):
+        raise TypeError(f"{name} would write to a quantized weight, which is read-only")
+
+
+class _ReadOnly(Tensor):
+    """What looks like a view of the weight. It is a copy, so a write to it would be lost without a word."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        _refuse_a_write(function.__name__, args, kwargs or {})
+        if function.__name__ in (*_VIEWS, "__getitem__", "__get__"):
+            return super().__torch_function__(function, types, args, kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+
 class ReadsAsTensor(nn.Module):
     """A quantized weight that torch's functions take as its dense values, made anew at each use."""
 
@@ -31,11 +52,7 @@ class ReadsAsTensor(nn.Module):
         cls, function: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        name = function.__name__
-        in_place = name.endswith("_") and not name.endswith("__")
-        target = (args[0] if args else kwargs.get("tensor")) if in_place else kwargs.get("out")
-        if isinstance(target, ReadsAsTensor):
-            raise TypeError(f"{name} would write to a quantized weight, which is read-only")
+        _refuse_a_write(function.__name__, args, kwargs)
         floats = (t.dtype for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.is_floating_point())
         dtype = next(floats, None)
         args, kwargs = tree_map_only(ReadsAsTensor, lambda weight: weight._read(dtype), (args, kwargs))
@@ -45,9 +62,9 @@ class ReadsAsTensor(nn.Module):
         return self._read(other.dtype) @ other
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self._read()[index]
+        return self._read().as_subclass(_ReadOnly)[index]
 
     def __getattr__(self, name: str) -> Any:
         if name.endswith("_") and not name.startswith("_") and hasattr(Tensor, name):
             raise AttributeError(f"{name} would write to a quantized weight, which is read-only")
-        return getattr(self._read(), name) if name in _VIEWS else super().__getattr__(name)
+        return getattr(self._read().as_subclass(_ReadOnly), name) if name in _VIEWS else super().__getattr__(name)

@@ -1,0 +1,177 @@
+"""The fused decoder computes each family's layer, in few launches."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import vllm_rocm
+from tests.generation import (
+    RETURN_ALL,
+    assert_as_accurate,
+    assert_same_cache,
+    by_layer,
+    cache_of,
+    fused,
+    fused_steps,
+    pair,
+    prompt,
+)
+from tests.models import multimodal, tiny
+from tests.support import needs_simulator
+from vllm_rocm._runtime import library
+from vllm_rocm._transformers.families import FAMILIES
+from vllm_rocm._transformers.linears import Int4Linear, install_dense, install_int4
+
+MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+CASES = {
+    "llama": ("Llama", {"attention_bias": True, "mlp_bias": True}),
+    "mistral": ("Mistral", {"sliding_window": 9}),
+    "qwen2": ("Qwen2", {"use_sliding_window": True, **MIXED}),
+    "qwen3": ("Qwen3", {"head_dim": 128}),
+    "gemma2": ("Gemma2", {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **MIXED}),
+    "gemma3_text": ("Gemma3Text", {"head_dim": 256, "final_logit_softcapping": 3.0, **MIXED}),
+    "phi3": ("Phi3", {"hidden_size": 256, "partial_rotary_factor": 0.75, "sliding_window": 9}),
+    "glm": ("Glm", {}),
+    "glm4": ("Glm4", {}),
+}
+
+
+def with_random_biases(model):
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_()
+    return model
+
+
+def dequantized(model, stock):
+    for name, module in model.named_modules():
+        if isinstance(module, Int4Linear):
+            install_dense(stock.get_submodule(name), module.weight.dequantize().to(stock.dtype))
+    return stock
+
+
+def test_every_family_has_a_case():
+    assert {*CASES, "gemma3"} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
+@pytest.mark.parametrize("case", CASES)
+def test_logits_and_cache_are_stocks(one_backend, case, int4):
+    family, changes = CASES[case]
+    stock = with_random_biases(tiny(family, device=one_backend.device, **changes))
+    model = vllm_rocm.accelerate(copy.deepcopy(stock), int4=int4)
+    ids = prompt(one_backend.device, 3)
+    mask = torch.ones_like(ids)
+    mask[1, :3] = 0
+    output = fused(model, ids, 9, attention_mask=mask)
+    exact = assert_as_accurate(output, dequantized(model, stock), attention_mask=mask)
+    for cache in (cache_of(output), cache_of(exact)):
+        cache.batch_select_indices(torch.tensor([0, 2]))  # What padding leaves in a cache means nothing.
+    assert_same_cache(cache_of(output), cache_of(exact))
+
+
+@pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
+def test_every_arch(backend, int4):
+    stock = tiny("Qwen3", torch.float16, backend.device, num_hidden_layers=1)
+    model = vllm_rocm.accelerate(copy.deepcopy(stock), int4=int4)
+    assert_as_accurate(fused(model, prompt(backend.device), 4), dequantized(model, stock))
+
+
+def test_gemma3_with_an_image(one_backend):
+    stock = multimodal("Gemma3").to(one_backend.device)
+    stock.model.multi_modal_projector.mm_input_projection_weight.normal_()
+    stock.config.image_token_index = 95
+    ids = torch.tensor([[5, *[95] * 256, 7, 8]], device=one_backend.device)
+    options = {
+        "pixel_values": torch.randn(1, 3, 32, 32, device=ids.device),
+        "token_type_ids": (ids == 95).long(),
+        "suppress_tokens": [95],
+    }
+    assert_as_accurate(fused(vllm_rocm.accelerate(copy.deepcopy(stock)), ids, 4, **options), stock, **options)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 128},
+        {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8,
+        },
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_static_rope_scalings(one_backend, rope):
+    model, stock = pair(device=one_backend.device, rope_parameters={"rope_theta": 100.0, **rope})
+    assert_as_accurate(fused(model, prompt(one_backend.device)), stock)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Phi3"])
+def test_longrope_is_fused_on_both_sides_of_its_switch(one_backend, family):
+    factors = {"short_factor": [1.0] * 32, "long_factor": [9.0] * 32, "factor": 2.0}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 10, **factors}
+    extra = {"original_max_position_embeddings": 10} if family == "Phi3" else {}
+    sizes = {"hidden_size": 256, "max_position_embeddings": 20}
+    model, stock = pair(family, one_backend.device, rope_parameters=rope, **sizes, **extra)
+    with vllm_rocm.trace() as calls:
+        output = model.generate(prompt(one_backend.device), max_new_tokens=8, **RETURN_ALL)
+    assert_as_accurate(output, stock)
+    assert by_layer(calls)[0] == "the model changes its RoPE at this length"
+    # Phi-3 starts its cache again there. Some releases of transformers put only the last token in it.
+    is_whole = cache_of(output).get_seq_length() == 14
+    assert fused_steps(calls) == 6 or (not is_whole and family == "Phi3")
+
+
+@pytest.mark.parametrize("layout", ["one order", "two orders", "two formats"])
+def test_act_order_and_mixed_layers(one_backend, layout):
+    model, stock = pair(device=one_backend.device)
+    for layer in model.model.layers:
+        order = torch.randperm(128, device=one_backend.device).int()
+        attention = layer.self_attn
+        for module in (attention.q_proj, attention.k_proj, attention.v_proj, layer.mlp.gate_proj, layer.mlp.up_proj):
+            is_odd = module in (attention.k_proj, layer.mlp.up_proj)
+            if layout == "two formats" and is_odd:
+                continue
+            install_int4(module, vllm_rocm.Int4Weight.from_float(module.weight, 32))
+            if layout != "two formats":
+                module.weight.order = order.flip(0) if layout == "two orders" and is_odd else order.clone()
+    with vllm_rocm.trace() as calls:
+        output = fused(model, prompt(one_backend.device))
+    assert_as_accurate(output, dequantized(model, stock))
+    assert any(call.op == "torch" for call in calls) == (layout != "one order")
+
+
+class _TorchLaunches(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.count += op.namespace == "aten" and not op.is_view and "empty" not in op.name()
+        return op(*args, **kwargs or {})
+
+
+def _launches_of_a_step(family, layers, int4):
+    """Ours and torch's. Attention has room for enough keys to take its second launch."""
+    model = vllm_rocm.accelerate(tiny(family, num_hidden_layers=layers), int4=int4)
+    counts = []
+    for new_tokens in (3, 4):
+        with library.launches() as launches, _TorchLaunches() as torchs:
+            fused(copy.deepcopy(model), prompt("cpu"), new_tokens)
+        assert "merge_attention" in [launch.kernel for launch in launches]
+        counts.append(torch.tensor([len(launches), torchs.count]))
+    return counts[1] - counts[0]
+
+
+@needs_simulator
+@pytest.mark.parametrize("arch", ["gfx1030", "gfx942"])
+@pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
+@pytest.mark.parametrize(("family", "most"), [("Llama", 7), ("Qwen3", 7), ("Gemma3Text", 9)])
+def test_launches_of_a_layer(arch, int4, family, most):
+    with vllm_rocm.simulate(arch):
+        one_more_layer = _launches_of_a_step(family, 2, int4) - _launches_of_a_step(family, 1, int4)
+    assert one_more_layer.tolist() == [most, 0]

@@ -1,0 +1,56 @@
+"""Top-p, the random draw and the greedy choice, in forms that use the whole card.
+
+torch's softmax and reductions give a row of the vocabulary to one workgroup, and transformers runs several a token.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from vllm_rocm._decode.replay import CAPTURE_LOCK
+
+_SCAN_WIDTH = 1024
+
+
+class SamplingError(RuntimeError):
+    """The scores give no distribution. transformers raises a RuntimeError then too."""
+
+
+def keep_top(scores: Tensor, top_k: int | None, top_p: float, min_kept: int) -> Tensor:
+    """Keeps the `top_k` best scores with their ties, and of those the best that hold `top_p` of the probability."""
+    ascending, tokens = scores.sort(-1)
+    if top_k is not None and top_k < scores.shape[-1]:
+        ascending.masked_fill_(ascending < ascending[:, -top_k, None], -math.inf)
+    mass = _running_sums((ascending - ascending[:, -1:]).exp_())
+    dropped = mass <= (1 - top_p) * mass[:, -1:]
+    dropped[:, -min_kept:] = False
+    return torch.empty_like(scores).scatter_(1, tokens, ascending.masked_fill_(dropped, -math.inf))
+
+
+def _running_sums(rows: Tensor) -> Tensor:
+    """torch spreads a scan over the card only for a single row, or for many."""
+    if len(rows) == 1:
+        return rows.cumsum(-1)
+    width = rows.shape[1]
+    pieces = torch.nn.functional.pad(rows, (-width % _SCAN_WIDTH, 0)).unflatten(1, (-1, _SCAN_WIDTH)).cumsum(-1)
+    pieces[:, 1:] += pieces[:, :-1, -1:].cumsum(1)
+    return pieces.flatten(1)[:, -width:]
+
+
+def draw(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """Draws from each row's softmax. Returns the tokens, and for each a value that is finite if its row is valid.
+
+    It takes from the generator what `torch.multinomial` does, so a seed gives the same tokens.
+    """
+    with CAPTURE_LOCK:
+        noise = torch.empty_like(scores).exponential_()
+    return best_of(scores - noise.log_())
+
+
+def best_of(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The place of each row's first maximum, and its value."""
+    width = math.gcd(scores.shape[1], _SCAN_WIDTH)
+    maxima, places = scores.unflatten(1, (-1, width)).max(-1)
+    best, pieces = maxima.max(-1, keepdim=True)
+    return places.gather(1, pieces).add_(pieces, alpha=width)[:, 0], best

@@ -1,0 +1,157 @@
+"""The model families that the fused decoder knows, and the way from a model's modules to its description."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from vllm_rocm._decode import projection
+from vllm_rocm._decode.projection import Linear, Projection
+from vllm_rocm._decode.step import Attention, Decoder, Layer
+from vllm_rocm._ops.fused_linear import GELU_TANH, SILU, Part
+from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._transformers.attention import bind, why_not_heads, why_not_stock
+from vllm_rocm._transformers.attention_choice import previous_name
+from vllm_rocm._transformers.linears import Int4Linear, why_linear_stays
+from vllm_rocm._transformers.norms import OffsetNorm, PlainNorm, epsilon_of
+
+
+@dataclass(frozen=True)
+class Family:
+    """How a family's layer differs from Llama's. The names are those of its modules."""
+
+    folder: str  # In transformers.models.
+    body: str = "model"
+    qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
+    gate_up: tuple[str, ...] = ("gate_proj", "up_proj")
+    activation: str = "act_fn"
+    before_mlp: str = "post_attention_layernorm"
+    after_attention: str | None = None
+    after_mlp: str | None = None
+    norms_q_and_k: bool = False
+    interleaved_rope: bool = False
+    rope_by_layer_type: bool = False
+    window_in_every_layer: bool = False
+    window_by_layer_type: bool = False
+    softcaps_scores: bool = False
+    softcaps_logits: bool = False
+
+
+_GEMMA: dict[str, Any] = {
+    "before_mlp": "pre_feedforward_layernorm",
+    "after_attention": "post_attention_layernorm",
+    "after_mlp": "post_feedforward_layernorm",
+    "window_by_layer_type": True,
+}
+_GEMMA3: dict[str, Any] = {**_GEMMA, "norms_q_and_k": True, "rope_by_layer_type": True}
+_MERGED_MLP: dict[str, Any] = {"gate_up": ("gate_up_proj",), "activation": "activation_fn"}
+_GLM: dict[str, Any] = {**_MERGED_MLP, "interleaved_rope": True}
+
+FAMILIES = {
+    "llama": Family("llama"),
+    "mistral": Family("mistral", window_in_every_layer=True),
+    "qwen2": Family("qwen2", window_by_layer_type=True),
+    "qwen3": Family("qwen3", window_by_layer_type=True, norms_q_and_k=True),
+    "gemma2": Family("gemma2", **_GEMMA, softcaps_scores=True, softcaps_logits=True),
+    "gemma3_text": Family("gemma3", **_GEMMA3, softcaps_logits=True),
+    "gemma3": Family("gemma3", **_GEMMA3, body="model.language_model"),
+    "phi3": Family("phi3", **_MERGED_MLP, qkv=("qkv_proj",), window_in_every_layer=True),
+    "glm": Family("glm", **_GLM),
+    "glm4": Family("glm4", **_GLM, after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm"),
+}
+
+_ACTIVATIONS = {
+    "SiLU": SILU,
+    "SiLUActivation": SILU,
+    "GELUTanh": GELU_TANH,
+    "NewGELUActivation": GELU_TANH,
+}
+
+
+def rope_layer_types(family: Family, config: Any) -> list[str | None]:
+    """One entry for each of the model's rotations."""
+    return sorted(set(config.layer_types)) if family.rope_by_layer_type else [None]
+
+
+def describe(model: Any, family: Family) -> Decoder:
+    """Raises UnsupportedError for a layer that the decoder does not know."""
+    body = model.get_submodule(family.body)
+    config = body.config
+    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+        raise UnsupportedError("the model's attention is not causal")
+    layers = tuple(
+        _layer(module, family, config, index) for index, module in enumerate(body.layers[: config.num_hidden_layers])
+    )
+    softcap = config.final_logit_softcapping if family.softcaps_logits else None
+    return Decoder(layers, _norm(body.norm), Projection.of([_linear(model.lm_head)]), softcap)
+
+
+def _layer(layer: Any, family: Family, config: Any, index: int) -> Layer:
+    def optional_norm(name: str | None) -> projection.Norm | None:
+        return _norm(getattr(layer, name)) if name else None
+
+    attention = layer.self_attn
+    gate_up = [_linear(getattr(layer.mlp, name)) for name in family.gate_up]
+    if len(gate_up) == 1:
+        if len(gate_up[0].part.w) % 16:
+            raise UnsupportedError("the MLP's width is not a multiple of 8")
+        gate_up = gate_up[0].halves()
+    activation = type(getattr(layer.mlp, family.activation)).__name__
+    if activation not in _ACTIVATIONS:
+        raise UnsupportedError(f"the MLP's activation is {activation}; expected SiLU or GELU's tanh form")
+    return Layer(
+        qkv=Projection.of([_linear(getattr(attention, name)) for name in family.qkv], _norm(layer.input_layernorm)),
+        attention=_attention(attention, family, config, index),
+        out=Projection.of([_linear(attention.o_proj)]),
+        after_attention=optional_norm(family.after_attention),
+        gate_up=Projection.of(gate_up, optional_norm(family.before_mlp), _ACTIVATIONS[activation]),
+        down=Projection.of([_linear(layer.mlp.down_proj)]),
+        after_mlp=optional_norm(family.after_mlp),
+    )
+
+
+def _attention(module: Any, family: Family, config: Any, index: int) -> Attention:
+    previous = previous_name(module.config)
+    if previous == module.config._attn_implementation:
+        raise UnsupportedError(f"the model's attention is {previous}, and not ours")
+    binding = bind(module, previous)
+    if reason := why_not_stock(binding) or why_not_heads(module.head_dim, module.head_dim):
+        raise UnsupportedError(reason)
+    if module.layer_idx != index:
+        raise UnsupportedError(f"layer {index} uses the cache of layer {module.layer_idx}")
+    if module.training and module.attention_dropout:
+        raise UnsupportedError("attention dropout is on")
+
+    # transformers' sdpa attention drops the softcap.
+    softcap = module.attn_logit_softcapping if family.softcaps_scores and previous == "eager" else None
+    layer_type = config.layer_types[index] if family.window_by_layer_type else None
+    has_window = family.window_in_every_layer or layer_type == "sliding_attention"
+    kv_heads = config.num_key_value_heads
+    rotation = rope_layer_types(family, config).index(layer_type if family.rope_by_layer_type else None)
+    window = config.sliding_window if has_window else None
+    plain = Attention(kv_heads, module.head_dim, module.scaling, softcap, window, rotation, family.interleaved_rope)
+    if not family.norms_q_and_k:
+        return plain
+    q_norm = _norm(module.q_norm)
+    k_norm = _norm(module.k_norm)
+    if q_norm[1:] != k_norm[1:]:
+        raise UnsupportedError("the norms of q and k have different formulas")
+    return plain._replace(q_weight=q_norm.weight, k_weight=k_norm.weight, eps=q_norm.eps, offset=q_norm.offset)
+
+
+def _linear(module: Any) -> Linear:
+    """Detached tensors keep their memory alive, even if a parameter is given other data while a graph reads them."""
+    if reason := why_linear_stays(module):
+        raise UnsupportedError(reason)
+    bias = None if module.bias is None else module.bias.detach()
+    if not isinstance(module, Int4Linear):
+        return Linear(Part(module.weight.detach(), bias=bias))
+    packed, scales, zeros, order = module.weight._tensors()
+    return Linear(Part(packed, scales, zeros, bias), order)
+
+
+def _norm(module: nn.Module) -> projection.Norm:
+    weight = module._parameters.get("weight")
+    if not isinstance(module, PlainNorm | OffsetNorm) or module.is_replaced() or weight is None:
+        raise UnsupportedError(f"{type(module).__name__} is not a norm whose formula our ops compute")
+    return projection.Norm(weight.detach().contiguous(), epsilon_of(module), float(isinstance(module, OffsetNorm)))

@@ -1,0 +1,172 @@
+"""Moves a transformers cache into the fused decoder for a run of steps, and back."""
+
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from vllm_rocm._decode.replay import Queued
+from vllm_rocm._decode.run import Run
+from vllm_rocm._decode.step import Decoder
+from vllm_rocm._decode.workspace import Workspace, leaves_of
+from vllm_rocm._ops.eligibility import card_for
+from vllm_rocm._runtime.dtypes import HALVES
+from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._runtime.trace import record
+from vllm_rocm._transformers.customisation import why_customised
+from vllm_rocm._transformers.families import FAMILIES, describe, rope_layer_types
+
+# Not an attribute of the model, which must still copy and pickle. A call takes its model's entry out while it runs, so
+# a second thread, or a call from within a streamer, gets a workspace of its own.
+WORKSPACES: weakref.WeakKeyDictionary[nn.Module, Workspace] = weakref.WeakKeyDictionary()
+
+
+class FusedModel:
+    """A model that the fused decoder can stand in for. Otherwise making one raises UnsupportedError."""
+
+    def __init__(self, model: Any) -> None:
+        family = FAMILIES[model.config.model_type]
+        if reason := why_customised(model, family):
+            raise UnsupportedError(reason)
+        self.model = model
+        self.body = model.get_submodule(family.body)
+        self.decoder = describe(model, family)
+        self.layer_types = rope_layer_types(family, self.body.config)
+        if any("dynamic" in parameters["rope_type"] for parameters in self._rope_parameters()):
+            raise UnsupportedError("the model's RoPE is dynamic")
+        embeddings = self.body.embed_tokens.weight
+        card_for([embeddings, *(leaf for leaf in leaves_of(self.decoder) if isinstance(leaf, Tensor))])
+        dtypes = {parameter.dtype for part in (self.body, model.lm_head) for parameter in part.parameters()}
+        if len(dtypes) > 1 or embeddings.dtype not in HALVES:
+            raise UnsupportedError("the model's weights are not all float16 or all bfloat16")
+
+    def angles(self, positions: Tensor) -> list[Tensor]:
+        """The model's own module computes them, so any static scaling holds."""
+        in_fp32 = torch.empty(0, dtype=torch.float32, device=positions.device)
+        angles = []
+        for layer_type in self.layer_types:
+            cosines, sines = self.body.rotary_emb(in_fp32, positions, *([layer_type] if layer_type else []))
+            pairs = cosines.shape[-1] // 2
+            angles.append(torch.cat([cosines[..., :pairs], sines[..., :pairs]], -1))
+        return angles
+
+    def stops_ahead(self, visible: Tensor, rope_start: Tensor) -> Iterator[tuple[int, str]]:
+        """How many steps away each point is that a run can't pass, and why. `visible` includes the coming token."""
+        length = visible.shape[1] - 1
+        windows = [layer.attention.window for layer in self.decoder.layers if layer.attention.window]
+        # transformers counts padding as part of a window, and our tables leave it out.
+        if windows and (visible[:, :-1] & ~visible[:, 1:]).any():
+            yield max(min(windows) - length, 0), "a sliding window spans padding within a sequence"
+        reason = "the model changes its RoPE at this length"
+        if (recomputes_at := getattr(self.body.config, "original_max_position_embeddings", -1)) >= length:
+            yield recomputes_at - length, reason
+        for parameters in self._rope_parameters():
+            if parameters["rope_type"] == "longrope":
+                ahead = parameters["original_max_position_embeddings"] - int(rope_start.max())
+                if ahead >= 0:
+                    yield ahead, reason
+
+    def _rope_parameters(self) -> list[dict[str, Any]]:
+        parameters = self.body.rotary_emb.config.rope_parameters
+        return [parameters[layer_type] if layer_type else parameters for layer_type in self.layer_types]
+
+
+class FusedSteps:
+    """Making one changes nothing, and raises UnsupportedError if the next step can't be fused.
+
+    From `open` until `close`, the cache's layers are empty, so that its tokens are in memory once.
+    """
+
+    def __init__(self, fused: FusedModel, cache: Any, mask: Tensor | None, positions: Tensor, most: float) -> None:
+        """`mask` and `positions` include the coming token. No more than `most` steps will be asked for."""
+        self._fused = fused
+        self._layers = cache.layers
+        self._length = cache.get_seq_length()
+        self._limits = list(_ring_limits(fused.decoder, cache))
+        keys = self._layers[0].keys
+        sequences = len(keys)
+        if mask is None:
+            mask = torch.ones(sequences, self._length + 1, dtype=torch.bool, device=keys.device)
+        if mask.shape != (sequences, self._length + 1) or positions.dim() != 2:
+            raise UnsupportedError("the attention mask or the positions do not match the cache")
+        self._visible = mask[:, :-1].to(keys.device, torch.bool)
+        self._rope_start = positions[:, -1:].to(keys.device)
+        self.steps_left, reason = min([(most, ""), *fused.stops_ahead(mask.bool(), self._rope_start)])
+        if self.steps_left < 1:
+            raise UnsupportedError(reason)
+        self.steps_taken = 0
+        self._moved = 0  # Layers.
+        self._queued: Queued | None = None
+        self._workspace = Workspace(keys.device)
+
+    def open(self) -> None:
+        kept = WORKSPACES.pop(self._fused.model, None)
+        if kept is not None and kept.device == self._workspace.device:
+            self._workspace = kept
+        workspace = self._workspace
+        steps = int(min(self.steps_left, 2**30))
+        workspace.adapt(self._fused.decoder, [layer.keys for layer in self._layers], self._limits, self._length + steps)
+        workspace.grow(self._length + 1)
+        for layer, rings in zip(self._layers, workspace.rings, strict=True):
+            for ring, tokens in zip(rings, (layer.keys, layer.values), strict=True):
+                ring.reserve(workspace.positions)
+                ring.write(tokens, self._length)
+            self._moved += 1
+            layer.keys = layer.values = None
+        self._run = Run(self._fused.decoder, workspace, self._visible, self._rope_start, self._fused.angles, steps)
+
+    def queue(self, tokens: Tensor) -> None:
+        """Starts the step of these tokens. It counts only if `take` follows."""
+        if self._queued is None and self.steps_left:
+            self._queued = self._run.queue(self._fused.body.embed_tokens(tokens))
+
+    def take(self, tokens: Tensor) -> Tensor:
+        self.queue(tokens)
+        assert self._queued is not None
+        logits, calls = self._queued
+        self._queued = None
+        self.steps_left -= 1
+        self.steps_taken += 1
+        for call in calls:
+            record(call)
+        return logits
+
+    def close(self, *, refill: bool, failed: bool = False) -> None:
+        """With `refill`, the cache gets back its tokens and those of the steps that were taken."""
+        workspace = self._workspace
+        keeps = not failed and workspace.is_worth_keeping()
+        if not keeps:
+            workspace.forget_inputs()
+        end = self._length + self.steps_taken
+        for layer, rings in zip(self._layers[: self._moved * refill], workspace.rings, strict=False):
+            # Rings that we don't keep become the cache's own, which takes no memory even if that has run out.
+            layer.keys, layer.values = (ring.read(end, copy=keeps) for ring in rings)
+            if layer.is_sliding:
+                layer.cumulative_length = end
+            for ring in () if keeps else rings:
+                ring.release()
+        if workspace.device.type == "cuda":
+            torch.cuda.current_stream(workspace.device).synchronize()  # The next call may use another stream.
+        if not keeps:
+            workspace.clear()
+        WORKSPACES[self._fused.model] = workspace
+
+
+def _ring_limits(decoder: Decoder, cache: Any) -> Iterator[int | None]:
+    """For each layer, the window outside which its cache forgets, if it does."""
+    length = cache.get_seq_length()
+    if len(cache.layers) != len(decoder.layers) or length == 0:
+        raise UnsupportedError("the cache does not hold one layer for each of the model's")
+    for held, layer in zip(cache.layers, decoder.layers, strict=True):
+        if type(held) not in (DynamicLayer, DynamicSlidingWindowLayer) or getattr(held, "record_past", False):
+            raise UnsupportedError(f"the cache has a {type(held).__name__} that the decoder does not know")
+        limit = held.sliding_window if held.is_sliding else None
+        if limit not in (None, layer.attention.window) or limit == 1:
+            raise UnsupportedError("the cache's window is not the model's")
+        if held.get_seq_length() != length or held.keys.shape[2] != min(length, (limit or math.inf) - 1):
+            raise UnsupportedError("the cache's layers hold different numbers of tokens")
+        yield limit

@@ -1,0 +1,169 @@
+"""The loop of greedy and sampled `generate`. Its preparation and its prefill stay transformers' own.
+
+    device   | step i            | choose token i | step i + 1                       | choose token i + 1
+    host     | queues both of these               | reads token i, stops or streams
+
+Only the model's step runs ahead of the stopping criteria. Processors, the random generator and streamers see what
+they would see in transformers' loop.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.generation import GenerateDecoderOnlyOutput
+
+from vllm_rocm._ops.dense import MAX_TOKENS
+from vllm_rocm._ops.eligibility import card_for
+from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._runtime.trace import Route, record
+from vllm_rocm._transformers.fused_steps import FusedModel, FusedSteps
+from vllm_rocm._transformers.token_choice import Chooser, Stopper
+
+BY_LAYER = "decode_by_layer"
+
+_CACHE_NAMES = ("cache", "past_key_values")
+
+# The decoder follows the first of these, and the rest matter only before the first token.
+_KNOWN_KEYWORDS = {
+    *_CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep",
+    "inputs_embeds", "pixel_values", "token_type_ids", "mm_encoder_outputs", "tokenizer",
+}  # fmt: skip
+
+
+def record_by_layer(reason: str) -> None:
+    record(Route(BY_LAYER, reason))
+
+
+def why_stock_loop(model: Any, tokens: Tensor, config: Any, keywords: dict[str, Any]) -> str | None:
+    """What can be told at once. The model's layers are looked at after the first token, so as not to delay it."""
+    cache = keywords.get(_cache_name(keywords))
+    if config.output_attentions or config.output_hidden_states:
+        return "the attention weights or the hidden states are asked for"
+    if config.is_assistant:
+        return "the model drafts for another"
+    if not keywords.get("use_cache") or cache is None:
+        return "the call uses no cache"
+    if type(cache) is not DynamicCache or cache.offloading:
+        return f"the cache is a {type(cache).__name__}; expected a DynamicCache that is not offloaded"
+    for name, value in keywords.items():
+        if name not in _KNOWN_KEYWORDS and value is not None and value is not False:
+            return f"generate was given {name}"
+    if keywords.get("position_ids") is None:
+        return "the model's forward takes no position_ids"
+    if not 0 < len(tokens) <= MAX_TOKENS:
+        return f"there are {len(tokens)} sequences; expected up to {MAX_TOKENS}"
+    if torch._C._is_any_autocast_enabled():
+        return "autocast is on"
+    try:
+        card_for([tokens, next(model.parameters())])
+    except UnsupportedError as error:
+        return str(error)
+    return None
+
+
+def _cache_name(keywords: dict[str, Any]) -> str:
+    return next((name for name in _CACHE_NAMES if name in keywords), "")
+
+
+class _Steps:
+    """Gives the logits of each step: from the fused decoder wherever it can run, and otherwise from the model."""
+
+    def __init__(self, model: Any, keywords: dict[str, Any], max_length: float) -> None:
+        self.keywords = keywords
+        self._model = model
+        self._max_length = max_length
+        self._fused_model: FusedModel | None = None
+        self._refusal: str | None = None  # It holds for the whole call.
+        self._last_reason: str | None = None
+        self._run: FusedSteps | None = None
+
+    def after(self, outputs: Any) -> Tensor:
+        self.keywords = self._model._update_model_kwargs_for_generation(outputs, self.keywords)
+        return outputs.logits[:, -1]
+
+    def run_ahead(self, tokens: Tensor) -> None:
+        if self._run is not None:
+            self._run.queue(tokens)
+
+    def next_logits(self, sequences: Tensor) -> Tensor:
+        if self._run is not None and not self._run.steps_left:
+            taken = self._run.steps_taken
+            self.close(refill=True)
+            self.keywords = self._model._update_model_kwargs_for_generation({}, self.keywords, num_new_tokens=taken)
+        if self._run is None:
+            self._try_to_fuse(self._max_length - sequences.shape[1])
+        if self._run is not None:
+            return self._run.take(sequences[:, -1])
+        inputs = self._model.prepare_inputs_for_generation(sequences, next_sequence_length=1, **self.keywords)
+        return self.after(self._model(**inputs, return_dict=True))
+
+    def close(self, *, refill: bool, failed: bool = False) -> None:
+        run = self._run
+        self._run = None
+        if run is not None:
+            run.close(refill=refill, failed=failed)
+
+    def _try_to_fuse(self, most: float) -> None:
+        if self._refusal:
+            return
+        keywords = self.keywords
+        try:
+            self._fused_model = self._fused_model or FusedModel(self._model)
+            cache = keywords[_cache_name(keywords)]
+            self._run = FusedSteps(
+                self._fused_model, cache, keywords.get("attention_mask"), keywords["position_ids"], most
+            )
+        except UnsupportedError as error:
+            if str(error) != self._last_reason:
+                record_by_layer(str(error))
+            self._last_reason = str(error)
+            self._refusal = None if self._fused_model else str(error)
+            return
+        self._run.open()
+
+
+def sample(
+    model: Any, sequences: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, keywords: dict[str, Any]
+) -> Any:
+    cache_name = _cache_name(keywords)
+    returns_cache = config.return_dict_in_generate or getattr(keywords[cache_name], "_is_user_defined", False)
+    all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+    all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+    chooser = Chooser(processors, config.do_sample)
+    stopper = Stopper(criteria, config._pad_token_tensor, sequences)
+    steps = _Steps(model, keywords, criteria.max_length or math.inf)
+
+    logits = steps.after(model._prefill(sequences, config, keywords))
+    try:
+        while True:
+            logits = logits.to(sequences.device, torch.float32, copy=True)
+            scores = chooser.scores(sequences, logits)
+            if all_scores is not None:
+                all_scores += (scores,)
+            if all_logits is not None:
+                all_logits += (logits,)
+            tokens, witness = chooser.choose(scores)
+            tokens = stopper.padded(tokens)
+            sequences = torch.cat([sequences, tokens[:, None]], 1)
+            stopper.start_reading(sequences, tokens, all_scores, witness)
+            steps.run_ahead(tokens)
+            tokens_on_host = stopper.finish_reading()
+            if streamer is not None:
+                streamer.put(tokens_on_host)
+            if stopper.all_done:
+                break
+            logits = steps.next_logits(sequences)
+    except BaseException:
+        steps.close(refill=returns_cache, failed=True)
+        raise
+    steps.close(refill=returns_cache)
+
+    if streamer is not None:
+        streamer.end()
+    if not config.return_dict_in_generate:
+        return sequences
+    cache = {cache_name: steps.keywords[cache_name]}
+    return GenerateDecoderOnlyOutput(sequences=sequences, scores=all_scores, logits=all_logits, **cache)  # type: ignore[arg-type]
