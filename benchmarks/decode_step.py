@@ -20,7 +20,8 @@ STOCK_STEPS = 16
 COMPILED_STEPS = 48
 CHECKED_STEPS = 8
 ERROR_BOUND = 1.5
-COMPILED = {"cache_implementation": "static", "max_cache_len": PROMPT + 64}  # One size, so one compilation.
+# With one size of cache, it compiles once.
+COMPILED: dict[str, Any] = {"cache_implementation": "static", "max_cache_len": PROMPT + 64}
 SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 0.7, "top_p": 0.9}
 
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim")
@@ -132,6 +133,11 @@ def fused_row(model: Any, tokens: Tensor, exact: Tensor, stock_error: float) -> 
     return row
 
 
+def compiled_row(stock: Any) -> dict[str, Any]:
+    """On a static cache, `generate` compiles the model and replays it from a graph."""
+    return {"token": token_ms(stock, prompts(stock, 1), COMPILED_STEPS, **COMPILED)}
+
+
 def fp32_logits(stock: Any, tokens: Tensor) -> Tensor:
     """Of the decode steps. Each module is widened only while it runs."""
 
@@ -163,11 +169,6 @@ class Contenders:
             rows[label] = fused_row(model, self.tokens, self.exact, rows["stock"]["error"])
         return rows
 
-    def compiled_row(self) -> dict[str, Any]:
-        """On a static cache, `generate` compiles the model and replays it from a graph."""
-        ids = self.tokens[:, :PROMPT]
-        return {"token": token_ms(self.stock, ids, COMPILED_STEPS, **COMPILED)}
-
 
 def show(name: str, rows: dict[str, dict[str, Any]]) -> None:
     header = list(rows["accelerate"])
@@ -179,7 +180,6 @@ def show(name: str, rows: dict[str, dict[str, Any]]) -> None:
 
 def main() -> None:
     for name in MODELS:
-        contenders = Contenders(name)
-        show(name, contenders.rows() | {"stock, compiled": contenders.compiled_row()})
-        del contenders
+        compiled = compiled_row(build(name))
         torch.compiler.reset()
+        show(name, Contenders(name).rows() | {"stock, compiled": compiled})

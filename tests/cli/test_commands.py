@@ -8,7 +8,9 @@ import torch
 from typer.testing import CliRunner
 
 import vllm_rocm
+from tests.checkpoints import write_tokenizer
 from tests.kernels.gemm.plans import plan_name, plans_of
+from tests.models import tiny
 from tests.support import launching, needs_gpu, needs_simulator, run_python
 from vllm_rocm._cli import bench, install_faults, shapes, tune
 from vllm_rocm._cli.app import app
@@ -214,3 +216,14 @@ def test_a_failed_write_leaves_the_table_whole(card, tuning_table, monkeypatch, 
 
 def test_the_default_shapes_are_llamas():
     assert "14336 x 4096" in {layer.shape for layer in shapes.gather(None, None, 0, default=shapes.LLAMA_3_8B)}
+
+
+@needs_gpu
+def test_generate_on_a_gpu_is_longer_and_gives_the_read_limit(tmp_path):
+    tiny("Llama").save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    arguments = "generate", "--model", tmp_path, "--prompt", "w5", "--verify", "--temperature", 0.8
+    (report,) = run(*arguments, "--json")["runs"]
+    assert report["new_tokens"] == 256 and report["decode_calls"]["rope_and_cache"] == 2 * 255
+    assert report["read_limit_tokens_per_second"] > 0
+    assert "at which this card can read the weights" in run(*arguments, "--max-new-tokens", 4)

@@ -55,6 +55,7 @@ OPTIONS = {
     "several_returned": {"do_sample": True, "num_return_sequences": 2},
     "end_tokens": {"do_sample": True, "eos_token_id": list(range(2, 40)), "min_new_tokens": 2},
     "no_repeats": {"no_repeat_ngram_size": 1, "bad_words_ids": [[4], [9, 10]]},
+    "huge_scores": {"do_sample": True, "sequence_bias": [[[10], 1e9], [[20], 1e9], [[30], 1e9]]},
     "chunked_prefill": {"prefill_chunk_size": 3},
 }
 
@@ -99,6 +100,15 @@ def test_scores_that_cannot_be_sampled_are_an_error(one_backend, value):
     spoil = [lambda ids, scores: scores if ids.shape[1] < 9 else torch.full_like(scores, value)]
     with pytest.raises(RuntimeError, match="can't sample"):
         fused(model, prompt(one_backend.device), do_sample=True, top_p=0.9, logits_processor=spoil)
+
+
+def test_a_criterion_that_changes_the_last_token(one_backend):
+    def overwrite(ids, _):
+        ids[:, -1] = 42
+        return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+
+    model, stock = pair(device=one_backend.device, original_max_position_embeddings=None)
+    assert_as_accurate(fused(model, prompt(one_backend.device), stopping_criteria=[overwrite]), stock)
 
 
 def test_a_step_past_the_stop_leaves_no_mark(one_backend):

@@ -57,9 +57,11 @@ CHANGES = {
     "forward replaced": _replace_forward,
     "Adapter": lambda model: setattr(model, "lm_head", Adapter(model.lm_head)),
     "OtherMlp": lambda model: setattr(model.model.layers[0].mlp, "__class__", OtherMlp),
-    "Identity is not a layer of llama": lambda model: setattr(model.model.layers[0], "mlp", nn.Identity()),
+    "Identity does not run": lambda model: setattr(model.model.layers[0], "mlp", nn.Identity()),
     "Identity is not a norm": lambda model: setattr(model.model, "norm", nn.Identity()),
-    "activation is ReLU": lambda model: setattr(model.model.layers[0].mlp, "act_fn", nn.ReLU()),
+    "activation, ReLU,": lambda model: setattr(model.model.layers[0].mlp, "act_fn", nn.ReLU()),
+    "not of a kind": lambda model: setattr(model.model, "embed_tokens", nn.Sequential(model.model.embed_tokens)),
+    "not as wide": lambda model: setattr(model.model.norm.weight, "data", model.model.norm.weight[:1]),
     "attention is sdpa": lambda model: model.set_attn_implementation("sdpa"),
 }
 
@@ -90,6 +92,33 @@ def test_patched_code_gives_stocks_result(one_backend, monkeypatch, owner, name)
     original = getattr(owner, name)
     monkeypatch.setattr(owner, name, functools.wraps(original)(lambda *args: -original(*args)))
     assert_as_accurate(ordinary(model, prompt(one_backend.device), name), stock)
+
+
+def test_a_patched_activation_gives_stocks_result(one_backend, monkeypatch):
+    model, stock = pair(device=one_backend.device)
+    monkeypatch.setattr(nn.functional, "silu", lambda x, inplace=False: x.tanh())
+    assert_as_accurate(ordinary(model, prompt(one_backend.device), "activation"), stock)
+
+
+@pytest.mark.parametrize("owner", [transformers.DynamicCache, transformers.cache_utils.DynamicLayer])
+def test_a_patched_cache_gives_stocks_result(one_backend, monkeypatch, owner):
+    model, stock = pair(device=one_backend.device)
+    update = owner.update
+    monkeypatch.setattr(owner, "update", lambda self, k, v, *args, **kwargs: update(self, k, -v, *args, **kwargs))
+    assert_as_accurate(ordinary(model, prompt(one_backend.device), "update has been replaced"), stock)
+
+
+def test_custom_code_under_a_known_model_type(one_backend):
+    class Custom(modeling_llama.LlamaPreTrainedModel, transformers.GenerationMixin):
+        def __init__(self, config):
+            super().__init__(config)
+            self.inner = modeling_llama.LlamaForCausalLM(config)
+
+        def forward(self, input_ids, attention_mask=None, position_ids=None, **kwargs):
+            return self.inner(input_ids, attention_mask, position_ids, **kwargs)
+
+    model = Custom(tiny("Llama").config).to(one_backend.device, torch.bfloat16)
+    ordinary(vllm_rocm.accelerate(model), prompt(one_backend.device), "Custom does not run")
 
 
 def test_a_global_hook(one_backend):

@@ -78,6 +78,28 @@ def test_the_next_step_is_queued_before_a_token_is_read(monkeypatch):
     assert events[1:] == ["token", "step", "step", "token", "step", "token", "token"]
 
 
+@needs_gpu
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_capture_that_runs_out_of_memory_is_tried_again_and_then_left_out(monkeypatch, recwarn, failures):
+    model, _ = pair(device="cuda")
+    ids = prompt("cuda")
+    expected = logits_of(copy.deepcopy(model), ids)
+    step = run.step
+    captures = iter(range(100))
+
+    def short_of_memory(*args):
+        logits = step(*args)
+        if torch.cuda.is_current_stream_capturing() and next(captures) < failures:
+            torch.empty(2**50, device="cuda")
+        return logits
+
+    monkeypatch.setattr(run, "step", short_of_memory)
+    for _ in range(2):
+        assert torch.equal(logits_of(model, ids), expected)
+    assert next(captures) == failures + 1
+    assert sum("can't be captured" in str(warning.message) for warning in recwarn) == failures - 1
+
+
 def _other_weight(model):
     return torch.nn.Parameter(torch.randn_like(model.lm_head.weight), requires_grad=False)
 
@@ -163,9 +185,11 @@ def test_a_call_from_within_a_call(one_backend):
         (cache.Ring, "reserve", 10, torch.OutOfMemoryError),
         (run, "step", 1, torch.OutOfMemoryError),
         (run.Run, "queue", 4, KeyboardInterrupt),
+        (cache.Ring, "read", 2, torch.OutOfMemoryError),
     ],
-    ids=["moving the cache", "growing", "in a step", "interrupt"],
+    ids=["moving the cache", "growing", "in a step", "interrupt", "returning the cache"],
 )
+@pytest.mark.filterwarnings("ignore:vllm_rocm")
 def test_a_failure_leaves_the_users_cache_and_the_next_call_right(
     one_backend, small_growth, owner, name, survived, error
 ):
@@ -175,10 +199,11 @@ def test_a_failure_leaves_the_users_cache_and_the_next_call_right(
     original = getattr(owner, name)
     calls = iter(range(100))
 
-    def failing(*args):
-        if next(calls) == survived:
+    def failing(*args, **kwargs):
+        # A step that can't be captured is tried again.
+        if next(calls) in range(survived, survived + (3 if name == "step" else 1)):
             raise error
-        return original(*args)
+        return original(*args, **kwargs)
 
     own = transformers.DynamicCache(config=model.config)
     with pytest.MonkeyPatch.context() as patch:

@@ -45,7 +45,8 @@ def draw(scores: Tensor) -> tuple[Tensor, Tensor]:
     """
     with CAPTURE_LOCK:
         noise = torch.empty_like(scores).exponential_()
-    return best_of(scores - noise.log_())
+    _, best = best_of(scores)  # Beside large scores, the noise would be rounded away.
+    return best_of((scores - best).sub_(noise.log_()))
 
 
 def best_of(scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -44,6 +44,7 @@ class Workspace:
 
     def adapt(self, decoder: Decoder, keys: Sequence[Tensor], limits: Sequence[int | None], most: int) -> None:
         """Keeps what suits a call of at most `most` positions. `keys` are each layer's, as the prompt left them."""
+        self.replayer.has_failed = False
         shapes = [(len(layer), layer.dtype) for layer in keys]
         key = [*map(_identity, leaves_of(decoder))], shapes, list(limits), torch.is_inference_mode_enabled()
         if key != self._key or self.positions > 2 * self.room_for(most):
@@ -66,7 +67,8 @@ class Workspace:
         held = sum(k.data.nbytes + v.data.nbytes for k, v in self.rings)
         if self.device.type != "cuda":
             return held <= _GROWTH_BYTES
-        return held <= _KEPT_SHARE * torch.cuda.mem_get_info(self.device)[0]
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return held <= _KEPT_SHARE * (torch.cuda.mem_get_info(self.device)[0] + cached)
 
     def forget_inputs(self) -> None:
         self.replayer.invalidate()

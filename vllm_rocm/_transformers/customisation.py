@@ -1,7 +1,7 @@
 """Finds what a user has changed in a model. The fused decoder runs none of its modules, and would skip that."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -23,6 +23,10 @@ _STEP_FUNCTIONS = (
 def why_customised(model: Any, family: Family) -> str | None:
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return "a forward hook is registered for every module"
+    file = sys.modules.get(f"transformers.models.{family.folder}.modeling_{family.folder}")
+    home = vars(file) if file else {}
+    if reason := _why_foreign([model], home, family):
+        return reason
     body = model.get_submodule(family.body)
     modules = {"the model": model, "model": model.model}
     modules |= body.named_modules(prefix=family.body)
@@ -31,15 +35,18 @@ def why_customised(model: Any, family: Family) -> str | None:
         if reason := _why_instance_differs(module):
             return f"{name} {reason}"
 
-    home = vars(sys.modules[f"transformers.models.{family.folder}.modeling_{family.folder}"])
     for name, function in _code_of_a_step(model, body, home, {type(module) for module in modules.values()}):
         if not is_stock(function):
             return f"{name} has been replaced"
     blocks = (getattr(layer, name, layer) for layer in body.layers for name in ("", "self_attn", "mlp"))
-    for kind in {type(module) for module in (model, model.model, body, body.rotary_emb, *blocks)}:
+    return _why_foreign([model.model, body, body.rotary_emb, *blocks], home, family)
+
+
+def _why_foreign(modules: Iterable[nn.Module], home: dict[str, Any], family: Family) -> str | None:
+    for kind in {type(module) for module in modules}:
         *_, forward = wrapped_functions(kind.forward)
-        if forward.__globals__ is not home:
-            return f"{kind.__name__} is not a layer of {family.folder}"
+        if getattr(forward, "__globals__", None) is not home:
+            return f"{kind.__name__} does not run transformers' own code for {family.folder}"
     return None
 
 

@@ -1,8 +1,10 @@
 """The model families that the fused decoder knows, and the way from a model's modules to its description."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from vllm_rocm._decode import projection
@@ -60,11 +62,11 @@ FAMILIES = {
     "glm4": Family("glm4", **_GLM, after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm"),
 }
 
+# What an activation must give for these inputs, in fp32. They are written out, since torch's own may be patched.
+_PROBE = torch.linspace(-24, 24, 97, dtype=torch.float32, device="cpu")
 _ACTIVATIONS = {
-    "SiLU": SILU,
-    "SiLUActivation": SILU,
-    "GELUTanh": GELU_TANH,
-    "NewGELUActivation": GELU_TANH,
+    SILU: _PROBE * _PROBE.sigmoid(),
+    GELU_TANH: _PROBE * (1 + ((2 / math.pi) ** 0.5 * (_PROBE + 0.044715 * _PROBE**3)).tanh()) / 2,
 }
 
 
@@ -83,28 +85,30 @@ def describe(model: Any, family: Family) -> Decoder:
         _layer(module, family, config, index) for index, module in enumerate(body.layers[: config.num_hidden_layers])
     )
     softcap = config.final_logit_softcapping if family.softcaps_logits else None
-    return Decoder(layers, _norm(body.norm), Projection.of([_linear(model.lm_head)]), softcap)
+    return Decoder(layers, _norm(body.norm, config.hidden_size), Projection.of([_linear(model.lm_head)]), softcap)
 
 
 def _layer(layer: Any, family: Family, config: Any, index: int) -> Layer:
     def optional_norm(name: str | None) -> projection.Norm | None:
-        return _norm(getattr(layer, name)) if name else None
+        return _norm(getattr(layer, name), width) if name else None
 
+    width = config.hidden_size
     attention = layer.self_attn
     gate_up = [_linear(getattr(layer.mlp, name)) for name in family.gate_up]
     if len(gate_up) == 1:
         if len(gate_up[0].part.w) % 16:
             raise UnsupportedError("the MLP's width is not a multiple of 8")
         gate_up = gate_up[0].halves()
-    activation = type(getattr(layer.mlp, family.activation)).__name__
-    if activation not in _ACTIVATIONS:
-        raise UnsupportedError(f"the MLP's activation is {activation}; expected SiLU or GELU's tanh form")
     return Layer(
-        qkv=Projection.of([_linear(getattr(attention, name)) for name in family.qkv], _norm(layer.input_layernorm)),
+        qkv=Projection.of(
+            [_linear(getattr(attention, name)) for name in family.qkv], _norm(layer.input_layernorm, width)
+        ),
         attention=_attention(attention, family, config, index),
         out=Projection.of([_linear(attention.o_proj)]),
         after_attention=optional_norm(family.after_attention),
-        gate_up=Projection.of(gate_up, optional_norm(family.before_mlp), _ACTIVATIONS[activation]),
+        gate_up=Projection.of(
+            gate_up, optional_norm(family.before_mlp), _activation(getattr(layer.mlp, family.activation))
+        ),
         down=Projection.of([_linear(layer.mlp.down_proj)]),
         after_mlp=optional_norm(family.after_mlp),
     )
@@ -132,11 +136,20 @@ def _attention(module: Any, family: Family, config: Any, index: int) -> Attentio
     plain = Attention(kv_heads, module.head_dim, module.scaling, softcap, window, rotation, family.interleaved_rope)
     if not family.norms_q_and_k:
         return plain
-    q_norm = _norm(module.q_norm)
-    k_norm = _norm(module.k_norm)
+    q_norm = _norm(module.q_norm, module.head_dim)
+    k_norm = _norm(module.k_norm, module.head_dim)
     if q_norm[1:] != k_norm[1:]:
         raise UnsupportedError("the norms of q and k have different formulas")
     return plain._replace(q_weight=q_norm.weight, k_weight=k_norm.weight, eps=q_norm.eps, offset=q_norm.offset)
+
+
+def _activation(module: nn.Module) -> int:
+    if not module._parameters and not module._buffers:
+        values = module(_PROBE.clone())
+        for activation, expected in _ACTIVATIONS.items():
+            if torch.dist(values, expected, math.inf) < 1e-5:
+                return activation
+    raise UnsupportedError(f"the MLP's activation, {type(module).__name__}, is neither SiLU nor GELU's tanh form")
 
 
 def _linear(module: Any) -> Linear:
@@ -150,8 +163,10 @@ def _linear(module: Any) -> Linear:
     return Linear(Part(packed, scales, zeros, bias), order)
 
 
-def _norm(module: nn.Module) -> projection.Norm:
+def _norm(module: nn.Module, width: int) -> projection.Norm:
     weight = module._parameters.get("weight")
     if not isinstance(module, PlainNorm | OffsetNorm) or module.is_replaced() or weight is None:
         raise UnsupportedError(f"{type(module).__name__} is not a norm whose formula our ops compute")
+    if weight.shape != (width,):
+        raise UnsupportedError(f"a {type(module).__name__}'s weight is not as wide as its input")
     return projection.Norm(weight.detach().contiguous(), epsilon_of(module), float(isinstance(module, OffsetNorm)))

@@ -17,6 +17,7 @@ from vllm_rocm._ops.eligibility import card_for
 from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import record
+from vllm_rocm._transformers.classes import is_stock
 from vllm_rocm._transformers.customisation import why_customised
 from vllm_rocm._transformers.families import FAMILIES, describe, rope_layer_types
 
@@ -29,10 +30,18 @@ class FusedModel:
     """A model that the fused decoder can stand in for. Otherwise making one raises UnsupportedError."""
 
     def __init__(self, model: Any) -> None:
-        family = FAMILIES[model.config.model_type]
+        self.model = model
+        try:
+            self._inspect(model)
+        except AttributeError as error:
+            raise UnsupportedError(f"a layer is not of a kind that the decoder knows: {error}") from error
+
+    def _inspect(self, model: Any) -> None:
+        family = FAMILIES.get(model.config.model_type)
+        if family is None:
+            raise UnsupportedError("the model's model_type has been changed")
         if reason := why_customised(model, family):
             raise UnsupportedError(reason)
-        self.model = model
         self.body = model.get_submodule(family.body)
         self.decoder = describe(model, family)
         self.layer_types = rope_layer_types(family, self.body.config)
@@ -62,7 +71,8 @@ class FusedModel:
         if windows and (visible[:, :-1] & ~visible[:, 1:]).any():
             yield max(min(windows) - length, 0), "a sliding window spans padding within a sequence"
         reason = "the model changes its RoPE at this length"
-        if (recomputes_at := getattr(self.body.config, "original_max_position_embeddings", -1)) >= length:
+        # Phi-3 computes its whole cache again at this length.
+        if (recomputes_at := getattr(self.body.config, "original_max_position_embeddings", None) or -1) >= length:
             yield recomputes_at - length, reason
         for parameters in self._rope_parameters():
             if parameters["rope_type"] == "longrope":
@@ -99,7 +109,7 @@ class FusedSteps:
         if self.steps_left < 1:
             raise UnsupportedError(reason)
         self.steps_taken = 0
-        self._moved = 0  # Layers.
+        self._moved: list[int] = []  # The layers whose tokens are in the workspace alone.
         self._queued: Queued | None = None
         self._workspace = Workspace(keys.device)
 
@@ -111,11 +121,11 @@ class FusedSteps:
         steps = int(min(self.steps_left, 2**30))
         workspace.adapt(self._fused.decoder, [layer.keys for layer in self._layers], self._limits, self._length + steps)
         workspace.grow(self._length + 1)
-        for layer, rings in zip(self._layers, workspace.rings, strict=True):
+        for index, (layer, rings) in enumerate(zip(self._layers, workspace.rings, strict=True)):
             for ring, tokens in zip(rings, (layer.keys, layer.values), strict=True):
                 ring.reserve(workspace.positions)
                 ring.write(tokens, self._length)
-            self._moved += 1
+            self._moved.append(index)
             layer.keys = layer.values = None
         self._run = Run(self._fused.decoder, workspace, self._visible, self._rope_start, self._fused.angles, steps)
 
@@ -136,17 +146,23 @@ class FusedSteps:
         return logits
 
     def close(self, *, refill: bool, failed: bool = False) -> None:
-        """With `refill`, the cache gets back its tokens and those of the steps that were taken."""
+        """With `refill`, the cache gets back its tokens and those of the steps that were taken.
+
+        If this is interrupted or runs out of memory, a second call finishes the work.
+        """
         workspace = self._workspace
         keeps = not failed and workspace.is_worth_keeping()
         if not keeps:
             workspace.forget_inputs()
         end = self._length + self.steps_taken
-        for layer, rings in zip(self._layers[: self._moved * refill], workspace.rings, strict=False):
-            # Rings that we don't keep become the cache's own, which takes no memory even if that has run out.
+        while refill and self._moved:
+            layer = self._layers[self._moved[-1]]
+            rings = workspace.rings[self._moved[-1]]
+            # A ring that we don't keep becomes the cache's own, without a copy unless it has wrapped.
             layer.keys, layer.values = (ring.read(end, copy=keeps) for ring in rings)
             if layer.is_sliding:
                 layer.cumulative_length = end
+            self._moved.pop()
             for ring in () if keeps else rings:
                 ring.release()
         if workspace.device.type == "cuda":
@@ -164,6 +180,8 @@ def _ring_limits(decoder: Decoder, cache: Any) -> Iterator[int | None]:
     for held, layer in zip(cache.layers, decoder.layers, strict=True):
         if type(held) not in (DynamicLayer, DynamicSlidingWindowLayer) or getattr(held, "record_past", False):
             raise UnsupportedError(f"the cache has a {type(held).__name__} that the decoder does not know")
+        if not is_stock(held.update) or not is_stock(cache.update):
+            raise UnsupportedError("the cache's update has been replaced")
         limit = held.sliding_window if held.is_sliding else None
         if limit not in (None, layer.attention.window) or limit == 1:
             raise UnsupportedError("the cache's window is not the model's")

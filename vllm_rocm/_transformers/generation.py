@@ -101,10 +101,9 @@ class _Steps:
         return self.after(self._model(**inputs, return_dict=True))
 
     def close(self, *, refill: bool, failed: bool = False) -> None:
-        run = self._run
+        if self._run is not None:
+            self._run.close(refill=refill, failed=failed)
         self._run = None
-        if run is not None:
-            run.close(refill=refill, failed=failed)
 
     def _try_to_fuse(self, most: float) -> None:
         if self._refusal:
@@ -149,17 +148,17 @@ def sample(
             tokens = stopper.padded(tokens)
             sequences = torch.cat([sequences, tokens[:, None]], 1)
             stopper.start_reading(sequences, tokens, all_scores, witness)
-            steps.run_ahead(tokens)
+            steps.run_ahead(sequences[:, -1])  # A criterion may have changed them.
             tokens_on_host = stopper.finish_reading()
             if streamer is not None:
                 streamer.put(tokens_on_host)
             if stopper.all_done:
                 break
             logits = steps.next_logits(sequences)
+        steps.close(refill=returns_cache)
     except BaseException:
         steps.close(refill=returns_cache, failed=True)
         raise
-    steps.close(refill=returns_cache)
 
     if streamer is not None:
         streamer.end()
