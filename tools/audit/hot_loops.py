@@ -44,6 +44,7 @@ CARDS = {"gfx90a": Card("MI210", 104, 1.7e9, 1.6384e12), "gfx942": Card("MI300X"
 _MATRIX = ("v_mfma", "v_wmma")
 _PRODUCTS = ("v_dot2", "v_fma_f32", "v_fmac_f32", "v_pk_fma_f32", "v_fma_mix")
 _WIDE_LOADS = ("global_load_dwordx4", "global_load_b128")
+_LDS_WRITES = ("ds_write", "ds_store")
 _LDS_SHUFFLES = ("ds_bpermute", "ds_permute", "ds_swizzle")
 
 
@@ -94,8 +95,9 @@ def max_loads_in_flight(body: Sequence[Instruction]) -> int:
 
 
 def measure_gemm(arch: Any, format_name: str, dtype: str, kernel: Kernel, weights_per_iteration: int) -> GemmLoop:
-    """The main loop is the shortest of the loops that have the most 16-byte loads."""
-    body = max(loops(kernel), key=lambda body: (count(body, _WIDE_LOADS), -len(body)))
+    """The main loop is the shortest of the loops that have the most 16-byte loads. Only a prologue's write to LDS."""
+    candidates = (body for body in loops(kernel) if not count(body, _LDS_WRITES))
+    body = max(candidates, key=lambda body: (count(body, _WIDE_LOADS), -len(body)))
     weights = weights_per_iteration / arch.wave
     nbytes = weights * FORMATS[format_name].weight_bytes
     registers = kernel.metadata[".vgpr_count"]
@@ -114,11 +116,12 @@ def measure_gemm(arch: Any, format_name: str, dtype: str, kernel: Kernel, weight
 
 
 def gemm_loops(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> Iterator[GemmLoop]:
-    """The kernels that one token gets, over small and large matrices."""
+    """The kernels that one token gets, over small and large matrices, with and without the RMSNorm prologue."""
     for format_name, dtype in MAX_ALU_PER_WEIGHT:
         op, group_size, *_ = FORMATS[format_name]
-        problems = (planners.GemmProblem(op, dtype, 1, m, k, group_size=group_size) for m, k in SHAPES)
-        defaults = (planners.gemm_plans(arch, problem)[0] for problem in problems)
+        plain = [planners.GemmProblem(op, dtype, 1, m, k, group_size=group_size) for m, k in SHAPES]
+        normed = [problem.fused([0, 0, 0], False, True) for problem in plain]
+        defaults = (planners.gemm_plans(arch, problem)[0] for problem in (*plain, *normed))
         for name, plan in {plan.launches[0].kernel: plan for plan in defaults}.items():
             yield measure_gemm(arch, format_name, dtype, kernels[name], plan.weights_per_iteration)
 

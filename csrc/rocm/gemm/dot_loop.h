@@ -82,20 +82,22 @@ class DotLoop {
     if constexpr (Prologue::kIsInLds) {
       step.x_offset = kXBytesPerWByte * (offset + immediate);
     } else {
-      load_x(step, kXBytesPerWByte * offset, kXBytesPerWByte * immediate);
+      UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        load_x(step, v, kXBytesPerWByte * offset, kXBytesPerWByte * immediate);
+      }
     }
     return step;
   }
 
-  DEVICE void load_x(Step& step, uint32_t offset, int immediate) const {
-    unrolled<kVectors, kTokens>([&](int v, int t)
-                                    INLINE_LAMBDA { step.x[v][t] = x_[t].vector(offset, immediate + 16 * v); });
+  DEVICE void load_x(Step& step, int v, uint32_t offset, int immediate) const {
+    UNROLL
+    for (int t = 0; t < kTokens; ++t) {
+      step.x[v][t] = x_[t].vector(offset, immediate + 16 * v);
+    }
   }
 
   DEVICE void consume(Step step) {
-    if constexpr (Prologue::kIsInLds) {
-      load_x(step, step.x_offset, 0);
-    }
     Decoder decoders[kRows];
     UNROLL
     for (int r = 0; r < kRows; ++r) {
@@ -129,8 +131,10 @@ class DotLoop {
     }
   }
 
-  static DEVICE void multiply(float (&sums)[kTokens][kRows], const Step& step, const Decoder (&decoders)[kRows],
-                              int v) {
+  DEVICE void multiply(float (&sums)[kTokens][kRows], Step& step, const Decoder (&decoders)[kRows], int v) const {
+    if constexpr (Prologue::kIsInLds) {
+      load_x(step, v, step.x_offset, 0);
+    }
     Bytes16 weights[kRows];
     UNROLL
     for (int r = 0; r < kRows; ++r) {

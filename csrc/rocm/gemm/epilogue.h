@@ -94,7 +94,7 @@ DEVICE float activated(Activation activation, float gate) {
 template <class Scheduler, class Prologue, class Sums>
 DEVICE void epilogue(const GemmArgs& args, const Scheduler& scheduler, const Prologue& prologue, const Sums& sums) {
   const EpilogueArgs& out = args.out;
-  const auto tile = scheduler.finished_tile();
+  const auto& tile = scheduler.tile();
   sums.for_each([&](int t, int r) INLINE_LAMBDA {
     const int token = tile.first_token + t;
     const int row = tile.first_row + r;

@@ -35,10 +35,11 @@ struct GemmKernel {
     using Sums = TeamSums<G, Tokens, Rows, kMaxThreads>;
     const Prologue prologue(args);
     const Scheduler scheduler(args, block);
-    const Sums sums(args.choice);
-    Main(args, scheduler, prologue).run(scheduler, prologue, sums);
+    Main(args, scheduler, prologue).run(scheduler, prologue, Sums(args.choice));
     block_barrier();
-    epilogue(args, scheduler, prologue, sums);
+    // The tile is worked out afresh, so that none of it holds a register during the main loop.
+    const Args& later = reread_arguments(args);
+    epilogue(later, Scheduler(later, block), prologue, Sums(later.choice));
   }
 };
 

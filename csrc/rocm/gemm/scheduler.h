@@ -30,9 +30,7 @@ class DenseScheduler {
     bool is_up;
   };
 
-  // For after the main loop. It is worked out afresh, so that none of it holds a register until then.
-  DEVICE Tile finished_tile() const { return tile_of(wave_index<G>()); }
-
+  DEVICE const Tile& tile() const { return tile_; }
   DEVICE int split() const { return block_.split; }
 
   // Past the edge of Y a tile repeats the last row or token. That costs less than a branch around each load.

@@ -44,6 +44,20 @@ constexpr bool runs_on() {
 template <class Kernel, class G>
 inline constexpr bool kHasBody = runs_on<Kernel, G>();
 
+// A kernel's own arguments, for after a long loop. LLVM would read them all at the start, and spill scalar registers to
+// keep them.
+template <class Args>
+DEVICE const Args& reread_arguments(const Args& args) {
+#if VLLM_ROCM_AMD
+  static_cast<void>(args);
+  auto segment = __builtin_amdgcn_kernarg_segment_ptr();  // They come first in it.
+  asm volatile("" : "+s"(segment));
+  return *(const Args*)segment;  // No C++ cast leaves an address space.
+#else
+  return args;
+#endif
+}
+
 #if VLLM_ROCM_SIM
 
 template <class Kernel, int Wave, Matrix M>
