@@ -10,8 +10,9 @@ COLOURS = {"stock": "#b4b7bb", "stock, compiled": "#7d8186", "accelerate": "#c81
 
 def read_table() -> dict[str, list[dict[str, str]]]:
     """Each shape's rows. Only the first row of a shape names it."""
-    lines = (DOCS / "generate.md").read_text().partition("## Speed")[2].splitlines()
-    cells = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines if line.startswith("|"))
+    paragraphs = (DOCS / "generate.md").read_text().split("\n\n")
+    lines = next(paragraph for paragraph in paragraphs if paragraph.startswith("| Shape |")).splitlines()
+    cells = ([cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines)
     header, _, *rows = cells
     shapes: dict[str, list[dict[str, str]]] = {}
     for row in rows:
