@@ -52,10 +52,10 @@ def test_a_vision_tower_is_kept(tmp_path):
     assert load_quantized(tmp_path / "out").can_generate()
 
 
-@pytest.mark.skipif(not hasattr(transformers, "SarvamMoeConfig"), reason="needs a later transformers")
+@pytest.mark.skipif(not hasattr(transformers, "SarvamMoEConfig"), reason="needs a later transformers")
 def test_layers_that_transformers_splits_as_it_loads(tmp_path):
     experts = {"moe_intermediate_size": 64, "num_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
-    tiny("SarvamMoe", **experts).save_pretrained(tmp_path / "dense")
+    tiny("SarvamMoE", **experts).save_pretrained(tmp_path / "dense")
     run("quantize", tmp_path / "dense", "--out", tmp_path / "out")
     assert isinstance(load_quantized(tmp_path / "out").model.layers[0].self_attn.q_proj.weight, Int4Weight)
 
