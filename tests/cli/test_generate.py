@@ -77,7 +77,9 @@ def test_sampling_and_a_system_message(tmp_path):
     assert result.exit_code == 1 and "no chat template" in result.output
     (tmp_path / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }} {% endfor %}")
     greedy = text()
-    assert greedy == text("--top-p", "0") == text("--temperature", "0", "--top-p", "0.9") != text("--system", "w9")
+    assert greedy == text("--temperature", "0", "--top-p", "0.9") != text("--system", "w9")
+    # This leaves one token to draw. It need not be greedy search's, which breaks a tie the other way.
+    assert text("--top-p", "0", "--seed", "1") == text("--top-p", "0", "--seed", "2")
     sampled = [text("--temperature", "2", "--seed", seed) for seed in "112"]
     assert greedy != sampled[0] == sampled[1] != sampled[2]
 
