@@ -61,8 +61,8 @@ def call_ms(model: Any, ids: Tensor, tokens: int, **options: Any) -> float:
     return 1000 * (time.perf_counter() - start)
 
 
-def first_token_ms(model: Any, ids: Tensor, **options: Any) -> float:
-    return statistics.median(call_ms(model, ids, 1, **options) for _ in range(7))
+def first_token_ms(model: Any, ids: Tensor) -> float:
+    return statistics.median(call_ms(model, ids, 1) for _ in range(7))
 
 
 def token_ms(model: Any, ids: Tensor, steps: int = STEPS, **options: Any) -> float:

@@ -95,7 +95,8 @@ def max_loads_in_flight(body: Sequence[Instruction]) -> int:
 
 
 def measure_gemm(arch: Any, format_name: str, dtype: str, kernel: Kernel, weights_per_iteration: int) -> GemmLoop:
-    """The main loop is the shortest of the loops that have the most 16-byte loads. Only a prologue's write to LDS."""
+    """The main loop is the shortest of the loops that have the most 16-byte loads."""
+    # A loop that writes to LDS belongs to the norm's prologue.
     candidates = (body for body in loops(kernel) if not count(body, _LDS_WRITES))
     body = max(candidates, key=lambda body: (count(body, _WIDE_LOADS), -len(body)))
     weights = weights_per_iteration / arch.wave

@@ -45,7 +45,7 @@ class Ring:
         return torch.cat(spans, 2) if copy or len(spans) > 1 else spans[0]
 
     def as_blocks(self) -> Tensor:
-        """A paged cache with one token in a block. The block of a place and a sequence is `blocks_of` them."""
+        """A paged cache with one token in a block. `blocks_of` gives each position's block."""
         return self.data.flatten(0, 1)[:, None]
 
     def _spans(self, start: int, end: int) -> list[Tensor]:

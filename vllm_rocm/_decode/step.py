@@ -16,7 +16,7 @@ from vllm_rocm._ops.rope import ROPE_AND_CACHE
 
 
 class Attention(NamedTuple):
-    kv_heads: int
+    kv_heads: int  # No launch reads it, but a kept workspace is reused only if all these fields are the same.
     head: int
     scale: float
     softcap: float | None

@@ -76,7 +76,6 @@ class _Steps:
         self._model = model
         self._max_length = max_length
         self._fused_model: FusedModel | None = None
-        self._refusal: str | None = None  # It holds for the whole call.
         self._last_reason: str | None = None
         self._run: FusedSteps | None = None
 
@@ -106,7 +105,8 @@ class _Steps:
         self._run = None
 
     def _try_to_fuse(self, most: float) -> None:
-        if self._refusal:
+        # A refusal of the model itself holds for the whole call. Any other may pass with the next step.
+        if self._last_reason and self._fused_model is None:
             return
         keywords = self.keywords
         try:
@@ -119,7 +119,6 @@ class _Steps:
             if str(error) != self._last_reason:
                 record_by_layer(str(error))
             self._last_reason = str(error)
-            self._refusal = None if self._fused_model else str(error)
             return
         self._run.open()
 

@@ -133,7 +133,7 @@ constexpr int partial_pitch(int rows) { return rows < 16 ? rows : rows + 4; }
 // One launch takes up to this many weights that share their X, such as q, k and v.
 inline constexpr int kMaxParts = 3;
 
-// Every workgroup normalises all of X for itself. With more elements than this, a launch of the norm costs less.
+// Every workgroup normalises all of X for itself and keeps it in LDS, where this many elements take 32 KB.
 inline constexpr int kMaxNormedElements = 16384;
 inline constexpr int kMaxNormedTokens = 32;
 inline constexpr int kMaxNormedWaves = 16;

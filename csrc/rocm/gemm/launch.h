@@ -68,7 +68,7 @@ struct NormPrologueArgs {
 };
 
 // `w`, `rows`, `groups` and `out.bias` describe the first part. Each line of the arguments that a wave reads delays it
-// by about 0.1 us, so what only some calls need comes last.
+// by about 0.1 us on an H100, so what only some calls need comes last.
 struct GemmArgs {
   MatrixView x;
   MatrixView w;

@@ -26,7 +26,7 @@ class IdentityPrologue {
 
   DEVICE void finish() const {}
 
-  // A sum of products, as it would be with the X that the op describes.
+  // Applies any factor of a token's X that the prologue left for after the sum. A plain X has none.
   DEVICE float completed(float sum, int) const { return sum; }
 
  private:

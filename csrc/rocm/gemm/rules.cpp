@@ -26,12 +26,15 @@ double tiles_per_cu(const Arch& arch, const GemmProblem& p) {
   return static_cast<double>(ceil_div(p.m, 16) * ceil_div(p.n, 32)) / arch.compute_units;
 }
 
+// A tile of 16 rows takes few registers only where a lane's own rows give it enough loads. Elsewhere its pipeline is
+// deeper, and takes more registers than 32 rows do.
+bool small_tile_is_lean(const Arch& arch) { return arch.rows_per_lane >= arch.loads_in_flight; }
+
 // The most threads that each tile can have while every workgroup is resident at once.
 int threads_if_all_resident(const GemmTile& tile, const Arch& arch, const GemmProblem& p) {
   const int64_t resident_threads = int64_t{arch.resident_waves} * arch.wave * arch.compute_units;
   // The smallest matrix tile of a format with groups takes about half the registers of the others.
-  const bool is_lean =
-      tile.format.has_groups && tile.tokens * tile.rows == 8 * 16 && arch.rows_per_lane >= arch.loads_in_flight;
+  const bool is_lean = tile.format.has_groups && tile.tokens * tile.rows == 8 * 16 && small_tile_is_lean(arch);
   return 1 << floor_log2(std::min<int64_t>((resident_threads << is_lean) / output_tiles(tile, p), 512));
 }
 
@@ -111,14 +114,12 @@ std::optional<GemmTile> grouped_matrix_tile(const Arch& arch, const GemmProblem&
   const int tokens = tile_tokens(p, 8, 32);
   // With at most one tile for each CU, 16 rows keep more CUs busy.
   const int wide_x_rows = tiles <= 1 ? 16 : 32;
-  // They also spread a narrow X more evenly, because more such workgroups are resident at once. That holds only where a
-  // lane's own rows give it enough loads. Elsewhere the pipeline is deeper, and takes more registers than 32 rows do.
-  const bool small_tile_is_lean = arch.rows_per_lane >= arch.loads_in_flight;
-  const int narrow_x_rows = small_tile_is_lean && tiles > 2 && tiles <= 3 ? 16 : wide_x_rows;
+  // They also spread a narrow X more evenly, because more such workgroups are resident at once.
+  const int narrow_x_rows = small_tile_is_lean(arch) && tiles > 2 && tiles <= 3 ? 16 : wide_x_rows;
   int rows = wide_x_rows;
   if (tokens == 8) {
     // About seven workgroups of the smallest tile fit on a CU, which evens out a moderate number of tiles.
-    rows = small_tile_is_lean && tiles > 4 && tiles < 24 ? 16 : narrow_x_rows;
+    rows = small_tile_is_lean(arch) && tiles > 4 && tiles < 24 ? 16 : narrow_x_rows;
   } else if (tokens == 32 && tiles > 2) {
     rows = 64;
   }
@@ -178,7 +179,7 @@ TileAndThreads plain_rule(const Arch& arch, const GemmProblem& p) {
 // Only a few narrow tiles have the RMSNorm prologue. This takes the nearest to what the plain rule wants.
 GemmTile normed_tile(GemmTile goal, const Arch& arch, const GemmProblem& p) {
   // X in LDS takes no registers, which leaves the shortest tile room for the most workgroups.
-  if (goal.format.has_groups && !goal.is_dot() && arch.rows_per_lane >= arch.loads_in_flight) {
+  if (goal.format.has_groups && !goal.is_dot() && small_tile_is_lean(arch)) {
     goal.rows = 16;
   }
   const auto distance = [&](const GemmTile& tile) {
@@ -211,11 +212,12 @@ GemmChoice with_teams(GemmChoice choice, int teams_log2, const Arch& arch, const
   return choice;
 }
 
-// Teams share the norm's work, for as long as the workgroups still spread evenly over the card.
+// Teams share the norm's work, for as long as a CU still gets 1.4 workgroups on average. Fewer spread unevenly.
 GemmChoice with_shared_norm(GemmChoice choice, const Arch& arch, const GemmProblem& p) {
   const int64_t tiles = output_tiles(kGemmTiles[choice.tile], p);
   const int spare_waves_log2 = floor_log2(kNormedThreads / arch.wave) - choice.k_waves_log2;
-  return with_teams(choice, std::min(spare_waves_log2, floor_log2(5 * tiles / (7 * arch.compute_units))), arch, p);
+  const int64_t most_teams = 5 * tiles / (7 * arch.compute_units);
+  return with_teams(choice, std::min(spare_waves_log2, floor_log2(most_teams)), arch, p);
 }
 
 }  // namespace
