@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 MAX_SIZE = 2**30
+FLOAT_FORMATS = ("fp8", "fp8-block", "mxfp4")  # Plain fp8 has a scale for each row, or one for all.
 
 
 @dataclass(frozen=True)
@@ -14,11 +15,13 @@ class LinearLayer:
     m: int
     k: int
     bias: bool = False
-    int4_group: int = 0  # Zero for dense weights.
+    int4_group: int = 0  # Zero unless the weights are int4.
+    float_format: str = ""  # One of FLOAT_FORMATS, or empty.
 
     @property
     def shape(self) -> str:
-        return f"{self.m} x {self.k}" + (f", groups of {self.int4_group}" if self.int4_group else "")
+        detail = f"groups of {self.int4_group}" if self.int4_group else self.float_format
+        return f"{self.m} x {self.k}" + (f", {detail}" if detail else "")
 
 
 @dataclass(frozen=True)
