@@ -7,6 +7,7 @@ import re
 import pytest
 
 import vllm_rocm
+from tests.released import surface
 from tests.support import ROOT
 
 # A folder may import only itself and those before it.
@@ -33,9 +34,8 @@ def test_only_the_platform_layer_knows_vendors_and_archs():
 
 
 def test_every_public_function_documents_its_arguments():
-    weight = vllm_rocm.Int4Weight
     functions = [getattr(vllm_rocm, name) for name in vllm_rocm.__all__]
-    functions += [getattr(weight, name) for name in vars(weight) if not name.startswith("_")]
+    functions += [member for kind in surface.WEIGHTS for member in surface.members(kind).values()]
     for function in filter(inspect.isroutine, functions):
         for name in inspect.signature(function).parameters.keys() - {"self"}:
             assert f"    {name}: " in function.__doc__, (function, name)

@@ -17,10 +17,14 @@ from vllm_rocm._runtime.cards import simulate
 from vllm_rocm._runtime.trace import Route, trace
 from vllm_rocm._transformers.accelerate import accelerate
 from vllm_rocm._transformers.checkpoints import load_quantized
+from vllm_rocm._weights.fp8 import Fp8Weight
 from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.mxfp4 import Mxfp4Weight
 
 __all__ = [
+    "Fp8Weight",
     "Int4Weight",
+    "Mxfp4Weight",
     "Route",
     "accelerate",
     "fused_add_rms_norm",

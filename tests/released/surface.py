@@ -11,6 +11,14 @@ from typer.testing import CliRunner
 import vllm_rocm
 from vllm_rocm._cli.app import app
 
+WEIGHTS = (vllm_rocm.Int4Weight, vllm_rocm.Fp8Weight, vllm_rocm.Mxfp4Weight)
+
+
+def members(kind):
+    """The public ones that our own classes define."""
+    ours = [owner for owner in kind.__mro__ if owner.__module__.startswith("vllm_rocm.")]
+    return {name: getattr(kind, name) for owner in ours for name in vars(owner) if not name.startswith("_")}
+
 
 def parameters(function):
     return [
@@ -25,10 +33,9 @@ def signatures():
         value = getattr(vllm_rocm, name)
         if inspect.isfunction(value):
             found[name] = parameters(value)
-    for name in vars(vllm_rocm.Int4Weight):
-        value = getattr(vllm_rocm.Int4Weight, name)
-        if not name.startswith("_"):
-            found[f"Int4Weight.{name}"] = parameters(value) if callable(value) else []
+    for kind in WEIGHTS:
+        for name, value in members(kind).items():
+            found[f"{kind.__name__}.{name}"] = parameters(value) if callable(value) else []
     for kind in (vllm_rocm.Route, type(vllm_rocm.plan_attention("gfx942", 64, torch.float16))):
         found[kind.__name__] = [[field.name] for field in dataclasses.fields(kind)]
     return found

@@ -12,6 +12,7 @@ from vllm_rocm._ops.layout import aligned_copy
 from vllm_rocm._runtime.trace import record_fallback
 from vllm_rocm._transformers.classes import change_class, has_own_forward, methods_of
 from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.quantized import QuantizedWeight
 
 GROUP_SIZES = (128, 64, 32)
 _SETS_UP = re.compile("init|reset|resize")
@@ -26,18 +27,27 @@ class AcceleratedLinear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-class Int4Linear(nn.Module):
+class QuantizedLinear(nn.Module):
     in_features: int
     out_features: int
-    weight: Int4Weight
+    weight: QuantizedWeight
     bias: Tensor | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+class Int4Linear(QuantizedLinear):
+    """Released pickles name this class."""
+
+    weight: Int4Weight
 
     def forward(self, input: Tensor) -> Tensor:
         return int4_linear(input, self.weight, self.bias)
 
 
 def why_linear_stays(module: nn.Module) -> str | None:
-    if type(module) not in (nn.Linear, AcceleratedLinear, Int4Linear):
+    if type(module) not in (nn.Linear, AcceleratedLinear, QuantizedLinear, Int4Linear):
         return f"{type(module).__name__} is not a plain nn.Linear"
     if has_own_forward(module):
         return "the layer's forward has been replaced"

@@ -25,6 +25,31 @@ def require(name: str, tensor: object, dtypes: tuple[torch.dtype, ...], shape: t
     return tensor.detach()
 
 
+def require_finite_matrix(weight: object) -> tuple[Tensor, float]:
+    """Returns a matrix that is to be quantized, and its largest magnitude."""
+    matrix = require("weight", weight, (*FLOATS, torch.float64), (None, None))
+    largest = largest_magnitude(matrix)
+    if not largest <= torch.finfo(torch.bfloat16).max:
+        raise ValueError("weight holds NaN or infinity")
+    return matrix, largest
+
+
+def largest_magnitude(tensor: Tensor) -> float:
+    """It is NaN if any value is, and takes no copy of the tensor."""
+    return float(torch.stack(tensor.aminmax()).abs().max())
+
+
+def require_one_device(owner: str, *tensors: Tensor | None) -> None:
+    if len(devices := {str(tensor.device) for tensor in tensors if tensor is not None}) > 1:
+        raise ValueError(f"the tensors of {owner} are on different devices: {', '.join(sorted(devices))}")
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """The kernels load 16 bytes at a time, and a tensor that is mapped from a file may start anywhere."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
 def require_groups(k: int, groups: int) -> None:
     if k % groups or not _plan.is_group_size(k // groups, k):
         raise ValueError(

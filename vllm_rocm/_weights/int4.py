@@ -1,16 +1,13 @@
 """The int4 weight format, which docs/int4.md describes."""
 
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vllm_rocm._weights import int4_packing, nibbles
-from vllm_rocm._weights.checks import FLOATS, INT32S, require, require_groups
-from vllm_rocm._weights.reads_as_tensor import ReadsAsTensor
-
-FORMAT_VERSION = 1
+from vllm_rocm._weights.checks import FLOATS, INT32S, require, require_groups, require_one_device
+from vllm_rocm._weights.quantized import QuantizedWeight
 
 
 class Int4Tensors(NamedTuple):
@@ -43,9 +40,6 @@ class Int4Tensors(NamedTuple):
         return dense if self.order is None else dense[:, self.order.argsort()]
 
 
-_KEYS = ("format_version", *Int4Tensors._fields)
-
-
 def validated(tensors: Int4Tensors) -> Int4Tensors:
     packed = require("packed", tensors.packed, INT32S, (None, None))
     m = len(packed)
@@ -54,8 +48,7 @@ def validated(tensors: Int4Tensors) -> Int4Tensors:
     require_groups(k, scales.shape[1])
     zeros = None if tensors.zeros is None else require("zeros", tensors.zeros, INT32S, (-(-m // 8), scales.shape[1]))
     order = None if tensors.order is None else require("order", tensors.order, INT32S, (k,))
-    if len(devices := {str(t.device) for t in (packed, scales, zeros, order) if t is not None}) > 1:
-        raise ValueError(f"the tensors of an int4 weight are on different devices: {', '.join(sorted(devices))}")
+    require_one_device("an int4 weight", packed, scales, zeros, order)
     if not packed.is_meta:
         if not scales.isfinite().all():
             raise ValueError("scales holds NaN or infinity")
@@ -65,22 +58,25 @@ def validated(tensors: Int4Tensors) -> Int4Tensors:
     return Int4Tensors(packed.contiguous(), scales.contiguous(), zeros, order)
 
 
-class Int4Weight(ReadsAsTensor):
+class Int4Weight(QuantizedWeight):
     """An [m, k] matrix of 4-bit values with a scale, and optionally a zero point, for each group of a row.
 
     Make one with a `from_*` method. It is a module, so it moves with `.to()` and lives in its parent's `state_dict`.
+    It dequantizes to the dtype of its scales.
     """
 
-    format_version: Tensor
+    _FORMAT = "int4"
+    _VERSION = 1
+    _FIELDS = Int4Tensors._fields
+    _LARGEST_CODE = 15
+
     packed: Tensor
-    scales: Tensor
     zeros: Tensor  # These two are empty when absent, so that a key lost from a file can't pass for one never there.
     order: Tensor
 
     def __init__(self, _tensors: Int4Tensors) -> None:
-        super().__init__()
-        for name, tensor in _stored(validated(_tensors)).items():
-            self.register_buffer(name, tensor)
+        tensors = validated(_tensors)
+        super().__init__(*(tensors.packed.new_empty(0) if t is None else t for t in tensors))
 
     @classmethod
     def from_float(
@@ -154,113 +150,22 @@ class Int4Weight(ReadsAsTensor):
         packed = int4_packing.from_compressed_tensors(weight_packed, weight_scale, weight_zero_point, g_idx)
         return cls(Int4Tensors(*packed))
 
-    @classmethod
-    def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "") -> "Int4Weight":
-        """Rebuilds a stored weight. It shares the memory of the tensors in `state`.
-
-        Args:
-            state: A `state_dict` that holds the weight's entries.
-            prefix: What their keys start with, such as "layer.weight.".
-
-        Raises:
-            ValueError: if an entry is missing or damaged, or the format version is a later one.
-        """
-        return cls(_read(state, prefix))
-
-    @property
-    def shape(self) -> torch.Size:
-        """`[m, k]`."""
-        return torch.Size((len(self.packed), 8 * self.packed.shape[1]))
-
     @property
     def group_size(self) -> int:
         """The columns that share a scale."""
         return self._tensors().group_size
 
-    @property
-    def dtype(self) -> torch.dtype:
-        """That of the scales, which `.to()` never changes."""
-        return self.scales.dtype
-
-    @property
-    def device(self) -> torch.device:
-        """That of all its tensors."""
-        return self.packed.device
-
-    def dequantize(self) -> Tensor:
-        """Returns the values as a dense `[m, k]` in the scales' dtype, with the columns in their original order."""
-        return self._tensors().dequantize(self.dtype)
-
     def extra_repr(self) -> str:
-        return f"shape={tuple(self.shape)}, group_size={self.group_size}, scales={self.dtype}"
+        return f"{super().extra_repr()}, group_size={self.group_size}, scales={self.dtype}"
 
-    def _dense(self, dtype: torch.dtype | None) -> Tensor:
-        return self._tensors().dequantize(dtype or self.dtype)
+    @classmethod
+    def _from_stored(cls, *stored: Tensor) -> "Int4Weight":
+        return cls(_without_empties(*stored))
 
     def _tensors(self) -> Int4Tensors:
-        held: Any = self._buffers  # Spares every eager call nn.Module's slow attribute look-up.
-        zeros = held["zeros"]
-        order = held["order"]
-        return Int4Tensors(
-            held["packed"], held["scales"], zeros if zeros.numel() else None, order if order.numel() else None
-        )
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Int4Weight":
-        """A cast of the model, by `.half()`, `.to()` or `.type()`, would destroy the words and round the scales."""
-
-        def without_cast(tensor: Tensor) -> Tensor:
-            probe = fn(tensor.new_empty(0))
-            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
-
-        return super()._apply(without_cast, recurse)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        """All or nothing. The stored weight must have this one's shape, and brings its own groups and dtype."""
-        present = [key for key in state_dict if key.startswith(prefix)]
-        unexpected_keys += [key for key in present if key[len(prefix) :] not in _KEYS]
-        if not present:
-            missing_keys += [prefix + key for key in _KEYS]
-            return
-        try:
-            tensors = validated(_read(state_dict, prefix))
-            require("packed", tensors.packed, (torch.int32,), tuple(self.packed.shape))
-        except (TypeError, ValueError) as error:
-            error_msgs.append(f"int4 weight {prefix[:-1]}: {error}")
-            return
-        for name, tensor in _stored(tensors).items():
-            mine = self.get_buffer(name)
-            if local_metadata.get("assign_to_params_buffers"):
-                setattr(self, name, tensor)
-            elif (mine.shape, mine.dtype) == (tensor.shape, tensor.dtype):
-                mine.copy_(tensor)  # A captured graph keeps working.
-            else:
-                setattr(self, name, tensor.to(mine.device, copy=True))
+        held: Any = self._buffers
+        return _without_empties(held["packed"], held["scales"], held["zeros"], held["order"])
 
 
-def _stored(tensors: Int4Tensors) -> dict[str, Tensor]:
-    stored = (
-        tensors.packed.new_full((1,), FORMAT_VERSION),
-        *(tensors.packed.new_empty(0) if t is None else t for t in tensors),
-    )
-    return dict(zip(_KEYS, stored, strict=True))
-
-
-def _read(state: Mapping[str, Tensor], prefix: str) -> Int4Tensors:
-    if (key := prefix + "format_version") in state:  # First, since a later version may have other keys.
-        stored = require(key, state[key], (torch.int32,), (1,))
-        if not stored.is_meta and (version := int(stored)) != FORMAT_VERSION:
-            cure = "upgrade vllm_rocm" if version > FORMAT_VERSION else "the file is damaged"
-            raise ValueError(f"its format version is {version}, and this release reads {FORMAT_VERSION}; {cure}")
-    if missing := [prefix + key for key in _KEYS if not isinstance(state.get(prefix + key), Tensor)]:
-        raise ValueError(f"the state has no tensor {', '.join(missing)}")
-    packed, scales, zeros, order = (state[prefix + key] for key in Int4Tensors._fields)
+def _without_empties(packed: Tensor, scales: Tensor, zeros: Tensor, order: Tensor) -> Int4Tensors:
     return Int4Tensors(packed, scales, zeros if zeros.numel() else None, order if order.numel() else None)

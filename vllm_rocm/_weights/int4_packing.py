@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm_rocm import _plan
 from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._weights import int4_rounding
-from vllm_rocm._weights.checks import FLOATS, INT32S, require, require_groups
+from vllm_rocm._weights.checks import FLOATS, INT32S, require, require_finite_matrix, require_groups
 from vllm_rocm._weights.nibbles import EVEN_FIRST, IN_ORDER, pack, pack_zeros, slabs, unpack, words_of
 
 # The fields of Int4Tensors.
@@ -17,7 +17,7 @@ Packed = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 
 
 def from_float(weight: Tensor, group_size: int, symmetric: bool, least_error: bool) -> Packed:
-    weight = require("weight", weight, (*FLOATS, torch.float64), (None, None))
+    weight, largest = require_finite_matrix(weight)
     k = weight.shape[1]
     group = k if group_size == -1 else operator.index(group_size)
     if not _plan.is_group_size(group, k):
@@ -25,9 +25,6 @@ def from_float(weight: Tensor, group_size: int, symmetric: bool, least_error: bo
             f"a group size of {group} over k = {k} is ragged, or has no kernel; k must be a multiple of 8, and the "
             "group size k, or a power of two from 8 up that divides k"
         )
-    largest = float(torch.stack(weight.aminmax()).abs().max())
-    if not largest <= torch.finfo(torch.bfloat16).max:
-        raise ValueError("weight holds NaN or infinity")
     # The kernels read 16-bit scales. fp16's are finer, where its range will do.
     dtype = weight.dtype if weight.dtype in HALVES else torch.float16 if 2**-8 <= largest <= 2**15 else torch.bfloat16
 

@@ -36,14 +36,14 @@ def unpack_zeros(words: Tensor, m: int) -> Tensor:
     return unpack(words.T, IN_ORDER).T[:m]
 
 
-def slab_rows(k: int, elements: int) -> int:
-    """A multiple of 8, because eight rows share a word of zero points."""
-    return max(8, elements // k // 8 * 8)
+def slab_rows(k: int, elements: int, multiple: int = 8) -> int:
+    """`multiple` rows stay together. In int4, eight share a word of zero points."""
+    return max(multiple, elements // k // multiple * multiple)
 
 
-def slabs(m: int, k: int, elements: int = SLAB_ELEMENTS) -> Iterator[slice]:
+def slabs(m: int, k: int, elements: int = SLAB_ELEMENTS, multiple: int = 8) -> Iterator[slice]:
     """Ranges of rows, by which a conversion avoids holding a whole unpacked matrix."""
-    rows = slab_rows(k, elements)
+    rows = slab_rows(k, elements, multiple)
     return (slice(start, min(start + rows, m)) for start in range(0, m, rows))
 
 

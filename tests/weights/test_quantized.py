@@ -1,0 +1,107 @@
+"""What every format does as a module."""
+
+import copy
+import itertools
+import pickle
+
+import pytest
+import safetensors.torch
+import torch
+
+from tests.support import assert_exact
+from vllm_rocm import Fp8Weight, Int4Weight, Mxfp4Weight
+
+KINDS = (Int4Weight, Fp8Weight, Mxfp4Weight)
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def random(kind, magnitude=1.0, m=136):
+    return kind.from_float(torch.randn(m, 256) * magnitude)
+
+
+def assert_same_state(weight, state):
+    for name, tensor in weight.state_dict().items():
+        assert tensor.dtype == state[name].dtype
+        assert torch.equal(tensor.view(torch.uint8), state[name].view(torch.uint8))
+
+
+@each_kind
+def test_no_cast_changes_the_tensors(kind):
+    weight = random(kind)
+    before = copy.deepcopy(weight.state_dict())
+    torch.nn.Sequential(weight).half().to(torch.bfloat16).double().float().type(torch.int8)
+    assert_same_state(weight, before)
+
+
+@each_kind
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_state_through_safetensors(tmp_path, kind, assign):
+    source = Fp8Weight.from_float(torch.randn(136, 256) * 1e6, block=True) if kind is Fp8Weight else random(kind, 1e6)
+    safetensors.torch.save_file(source.state_dict(), tmp_path / "w.safetensors")
+    state = safetensors.torch.load_file(tmp_path / "w.safetensors")
+    target = random(kind)
+    target.load_state_dict(state, assign=assign)
+    for loaded in (target, kind.from_state_dict(state), pickle.loads(pickle.dumps(source)), copy.deepcopy(source)):
+        assert_exact(loaded.dequantize(), source.dequantize())
+        assert loaded._exceeds_fp16 is True
+
+
+@each_kind
+def test_a_weight_opens_as_a_safe_global(tmp_path, kind):
+    weight = random(kind)
+    torch.save([weight, weight.state_dict()], tmp_path / "w.pt")
+    with torch.serialization.safe_globals([kind]):
+        assert_same_state(*torch.load(tmp_path / "w.pt"))
+
+
+@each_kind
+def test_a_later_version_or_another_shape_is_refused_whole(kind):
+    target = random(kind)
+    before = copy.deepcopy(target.state_dict())
+    later = random(kind).state_dict() | {"format_version": torch.tensor([2], dtype=torch.int32)}
+    for state, message in ((later, "version is 2, .* upgrade"), (random(kind, m=8).state_dict(), r"has shape \[8, ")):
+        with pytest.raises(RuntimeError, match=message):
+            target.load_state_dict(state)
+    assert_same_state(target, before)
+
+
+@pytest.mark.parametrize(("kind", "other"), list(itertools.permutations(KINDS, 2)))
+def test_one_format_never_passes_for_another(kind, other):
+    state = random(other).state_dict()
+    with pytest.raises(ValueError, match="the state has no tensor|codes has dtype"):
+        kind.from_state_dict(state)
+    with pytest.raises(RuntimeError, match="the state has no tensor|codes has dtype"):
+        random(kind).load_state_dict(state, strict=False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "within", "beyond"), [(Int4Weight, 4366, 4367), (Fp8Weight, 146, -147), (Mxfp4Weight, 140, 141)]
+)
+def test_a_weight_knows_whether_it_could_overflow_fp16(kind, within, beyond):
+    weight = random(kind)
+    for scale, expected in ((within, False), (beyond, True)):
+        scales = weight.scales.clone() if kind is Mxfp4Weight else weight.scales.float().clone()
+        scales[-1, -1] = scale
+        weight.load_state_dict(weight.state_dict() | {"scales": scales})
+        assert weight._exceeds_fp16 is expected
+    del weight._exceeds_fp16
+    assert pickle.loads(pickle.dumps(weight))._exceeds_fp16 is True
+    blank = copy.deepcopy(weight).to("meta")
+    assert blank._exceeds_fp16 is kind.from_state_dict(blank.state_dict())._exceeds_fp16 is False
+
+
+@each_kind
+def test_dequantizing_compiles_and_needs_no_values(kind):
+    weight = Fp8Weight.from_float(torch.randn(136, 256), block=True) if kind is Fp8Weight else random(kind)
+    compiled = torch.compile(lambda: weight._tensors().dequantize(torch.float16), backend="aot_eager", fullgraph=True)
+    assert_exact(compiled(), weight._tensors().dequantize(torch.float16))
+    assert weight.to("meta").dequantize().shape == (136, 256)
+
+
+@each_kind
+def test_a_weight_reads_as_its_values_and_is_read_only(kind):
+    weight = random(kind)
+    x = torch.randn(256, 3)
+    torch.testing.assert_close(weight @ x, weight._tensors().dequantize(torch.float32) @ x)
+    with pytest.raises(TypeError, match="read-only"):
+        torch.nn.init.normal_(weight)

@@ -1,0 +1,143 @@
+"""The fp8 weight format, which docs/fp8_mxfp4.md describes."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_rocm._weights.checks import FLOATS, aligned, require, require_finite_matrix, require_one_device
+from vllm_rocm._weights.nibbles import slabs
+from vllm_rocm._weights.quantized import QuantizedWeight
+
+BLOCK = 128
+CODE_DTYPE = torch.float8_e4m3fn
+
+
+def blocks(size: int) -> int:
+    """The last one may be short."""
+    return -(-size // BLOCK)
+
+
+class Fp8Tensors(NamedTuple):
+    codes: Tensor  # e4m3fn [m, k]
+    scales: Tensor  # fp32 [m, 1], whose stride may be 0, or [m, blocks(k)], or [blocks(m), blocks(k)]
+
+    @property
+    def k(self) -> int:
+        return self.codes.shape[1]
+
+    def rows(self, slab: slice) -> "Fp8Tensors":
+        """The slab starts at a multiple of BLOCK."""
+        if len(self.scales) == len(self.codes):
+            return Fp8Tensors(self.codes[slab], self.scales[slab])
+        return Fp8Tensors(self.codes[slab], self.scales[slab.start // BLOCK : blocks(slab.stop)])
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        """Each value is a product in fp32, which is then rounded to `dtype`."""
+        dense = torch.empty(self.codes.shape, dtype=dtype, device=self.codes.device)
+        for slab in slabs(len(dense), self.k, multiple=BLOCK):
+            codes, scales = self.rows(slab)
+            dense[slab] = codes.float() * _spread(scales, codes.shape)
+        return dense
+
+
+class Fp8Weight(QuantizedWeight):
+    """An [m, k] matrix of e4m3 codes, each of which is multiplied by the scale of its tensor, row or block.
+
+    It is a module, so it moves with `.to()` and lives in its parent's `state_dict`. It dequantizes to float32.
+
+    Args:
+        codes: float8_e4m3fn `[m, k]`.
+        scales: Floats: a scalar, `[m, 1]`, `[ceil(m / 128), ceil(k / 128)]` or `[m, ceil(k / 128)]`.
+
+    Raises:
+        ValueError: if a shape or a dtype does not fit, a code is NaN, or a scale is not finite.
+    """
+
+    _FORMAT = "fp8"
+    _VERSION = 1
+    _FIELDS = Fp8Tensors._fields
+    _LARGEST_CODE = 448
+
+    codes: Tensor
+
+    def __init__(self, codes: Tensor, scales: Tensor) -> None:
+        codes = require("codes", codes, (CODE_DTYPE,), (None, None))
+        if isinstance(scales, Tensor) and scales.shape in ((), (1,)):
+            scales = scales.reshape(1, 1)
+        _require_layout(scales, *codes.shape)
+        scales = require("scales", scales, FLOATS, (None, None))
+        require_one_device("an fp8 weight", codes, scales)
+        if not codes.is_meta:
+            if not scales.isfinite().all():
+                raise ValueError("scales holds NaN or infinity")
+            # The two NaNs are the largest bytes, signed and unsigned, so finding them takes no copy.
+            if codes.view(torch.int8).amax() == 0x7F or codes.view(torch.uint8).amax() == 0xFF:
+                raise ValueError("codes holds NaN")
+        super().__init__(aligned(codes), scales.float().contiguous())
+
+    @classmethod
+    def from_float(cls, weight: Tensor, block: bool = False) -> "Fp8Weight":
+        """Quantizes a matrix, rounding to nearest. Each scale maps the largest of its values to 448.
+
+        Args:
+            weight: `[m, k]` finite floats.
+            block: Gives a scale to each block of 128 x 128. Without it, each row has one.
+
+        Raises:
+            ValueError: if the shape or the dtype does not fit, or a value is not finite.
+        """
+        weight, _ = require_finite_matrix(weight)
+        m, k = weight.shape
+        codes = torch.empty(m, k, dtype=CODE_DTYPE, device=weight.device)
+        scales = []
+        for slab in slabs(m, k, multiple=BLOCK):
+            values = weight[slab].float()
+            largest = _block_maxima(values.abs()) if block else values.abs().amax(1, keepdim=True)
+            scale = (largest / cls._LARGEST_CODE).clamp_(min=torch.finfo(torch.float32).tiny)
+            codes[slab] = values / _spread(scale, values.shape)
+            scales.append(scale)
+        return cls(codes, torch.cat(scales))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, scales={tuple(self.scales.shape)}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain pickle writes an fp8 tensor that it can't read back, so the codes travel as bytes."""
+        return _with_codes_as(torch.uint8, super().__getstate__())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_with_codes_as(CODE_DTYPE, state))
+
+    def _tensors(self) -> Fp8Tensors:
+        held: Any = self._buffers
+        codes = held["codes"]
+        scales = held["scales"]
+        return Fp8Tensors(codes, scales.expand(codes.shape[0], 1) if scales.numel() == 1 else scales)
+
+
+def _with_codes_as(dtype: torch.dtype, state: dict[str, Any]) -> dict[str, Any]:
+    buffers = state["_buffers"]
+    return state | {"_buffers": buffers | {"codes": buffers["codes"].view(dtype)}}
+
+
+def _require_layout(scales: object, m: int, k: int) -> None:
+    layouts = [(1, 1), (m, 1), (blocks(m), blocks(k)), (m, blocks(k))]
+    if isinstance(scales, Tensor) and scales.shape not in layouts:
+        expected = " or ".join(str(list(layout)) for layout in dict.fromkeys(layouts[1:]))
+        raise ValueError(f"scales has shape {list(scales.shape)}; for {[m, k]} codes, expected a scalar or {expected}")
+
+
+def _spread(scales: Tensor, shape: torch.Size) -> Tensor:
+    """Repeats the scales of blocks, so that they broadcast to `shape`."""
+    for dim, size in enumerate(shape):
+        if scales.shape[dim] not in (1, size):
+            scales = scales.repeat_interleave(BLOCK, dim).narrow(dim, 0, size)
+    return scales
+
+
+def _block_maxima(magnitudes: Tensor) -> Tensor:
+    m, k = magnitudes.shape
+    padded = F.pad(magnitudes, (0, -k % BLOCK, 0, -m % BLOCK))
+    return padded.reshape(blocks(m), BLOCK, blocks(k), BLOCK).amax((1, 3))

@@ -1,0 +1,132 @@
+"""The MXFP4 weight format, which docs/fp8_mxfp4.md describes."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_rocm._weights.checks import aligned, require, require_finite_matrix, require_one_device
+from vllm_rocm._weights.nibbles import slabs
+from vllm_rocm._weights.quantized import QuantizedWeight
+
+GROUP = 32
+
+_BIAS = 127
+_NAN_SCALE = 255
+_LARGEST_FINITE_SCALE = 252  # Under a larger one, a code of 4 or 6 overflows fp32.
+_SIGN = 8
+
+
+class Mxfp4Tensors(NamedTuple):
+    codes: Tensor  # uint8 [m, k / 2]; the low nibble is the even column
+    scales: Tensor  # uint8 [m, k / 32]: biased exponents
+
+    @property
+    def k(self) -> int:
+        return 2 * self.codes.shape[1]
+
+    def rows(self, slab: slice) -> "Mxfp4Tensors":
+        return Mxfp4Tensors(self.codes[slab], self.scales[slab])
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        """Each value is exact in fp32 and then rounded once."""
+        dense = torch.empty(len(self.codes), self.k, dtype=dtype, device=self.codes.device)
+        for slab in slabs(len(dense), self.k):
+            pairs, scales = self.rows(slab)
+            codes = torch.stack([pairs & 15, pairs >> 4], -1).reshape(*scales.shape, GROUP)
+            dense[slab] = (_decode(codes) * _powers(scales)[..., None]).flatten(1)
+        return dense
+
+
+class Mxfp4Weight(QuantizedWeight):
+    """An [m, k] matrix of e2m1 codes, with a power of two as the scale of each 32 in a row.
+
+    It is a module, so it moves with `.to()` and lives in its parent's `state_dict`. It dequantizes to bfloat16.
+
+    Args:
+        codes: uint8 `[m, k / 2]`, with the even column in the low nibble. k is a multiple of 32.
+        scales: uint8 `[m, k / 32]`. A byte s stands for 2 ** (s - 127).
+
+    Raises:
+        ValueError: if a shape or a dtype does not fit, or a scale is 255, which stands for NaN.
+    """
+
+    _FORMAT = "MXFP4"
+    _VERSION = 1
+    _FIELDS = Mxfp4Tensors._fields
+    _LARGEST_CODE = 6
+
+    codes: Tensor
+
+    def __init__(self, codes: Tensor, scales: Tensor) -> None:
+        codes = require("codes", codes, (torch.uint8,), (None, None))
+        scales = require("scales", scales, (torch.uint8,), (len(codes), _groups(2 * codes.shape[1])))
+        require_one_device("an MXFP4 weight", codes, scales)
+        if not scales.is_meta and scales.amax() == _NAN_SCALE:
+            raise ValueError(f"scales holds {_NAN_SCALE}, which stands for NaN")
+        super().__init__(aligned(codes), aligned(scales))
+
+    @classmethod
+    def from_float(cls, weight: Tensor) -> "Mxfp4Weight":
+        """Quantizes a matrix, rounding to nearest. Each scale puts its group's largest value from 3.5 to under 7.
+
+        Args:
+            weight: `[m, k]` finite floats, with k a multiple of 32.
+
+        Raises:
+            ValueError: if the shape or the dtype does not fit, or a value is not finite.
+        """
+        weight, _ = require_finite_matrix(weight)
+        m, k = weight.shape
+        scales = weight.new_empty(m, _groups(k), dtype=torch.uint8)
+        pairs = scales.new_empty(m, k // 2)
+        for slab in slabs(m, k):
+            groups = weight[slab].float().unflatten(1, (-1, GROUP))
+            scales[slab] = _fitting_scales(groups.abs().amax(-1))
+            codes = _encode(groups / _powers(scales[slab])[..., None]).flatten(1)
+            pairs[slab] = codes[:, 0::2] | codes[:, 1::2] << 4
+        return cls(pairs, scales)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of `dequantize()`, which `.to()` never changes."""
+        return torch.bfloat16
+
+    def _tensors(self) -> Mxfp4Tensors:
+        held: Any = self._buffers
+        return Mxfp4Tensors(held["codes"], held["scales"])
+
+    def _largest_scale(self) -> float:
+        return 2.0 ** (int(self.scales.amax()) - _BIAS)
+
+
+def _groups(k: int) -> int:
+    if k % GROUP:
+        raise ValueError(f"k is {k}; MXFP4 needs a multiple of {GROUP}")
+    return k // GROUP
+
+
+def _powers(scales: Tensor) -> Tensor:
+    """A scale is the exponent field of its fp32 value, except that 0 stands for a subnormal one."""
+    return (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)
+
+
+def _fitting_scales(largest: Tensor) -> Tensor:
+    """The exponent fields of `largest` / 4, rounded up from a significand of 1.75."""
+    exponents = (largest.view(torch.int32) + (1 << 21)) >> 23
+    return (exponents - 2).clamp(0, _LARGEST_FINITE_SCALE)
+
+
+def _decode(codes: Tensor) -> Tensor:
+    """0, 0.5, 1, 1.5, 2, 3, 4 and 6 lie on three lines. A table would need a copy to the device on every call."""
+    steps = (codes % _SIGN).float()
+    magnitudes = (steps / 2).maximum(steps - 2).maximum(2 * steps - 8)
+    return magnitudes.where(codes < _SIGN, -magnitudes)
+
+
+def _encode(values: Tensor) -> Tensor:
+    """Inverts `_decode`, with ties going to the even code."""
+    magnitudes = values.abs()
+    # Rounding comes before the sums, which would otherwise round a near tie into a tie.
+    steps = (2 * magnitudes).round().minimum(magnitudes.round() + 2).minimum((magnitudes / 2).round() + 4)
+    return (steps.clamp(max=7) + _SIGN * values.signbit()).to(torch.uint8)
