@@ -124,6 +124,9 @@ def test_explain_a_config(tmp_path):
         (["explain", "--arch", "[red]", "--shape", "8x8"], "unknown arch '[red]'"),
         (["explain", "--arch", "gfx942", "--shape", "8x0"], "two positive sizes"),
         (["explain", "--arch", "gfx942", "--shape", "8x8", "--int4", 48], "power of two"),
+        (["explain", "--arch", "gfx942", "--shape", "8x32", "--int4", 32, "--weights", "fp8"], "not both"),
+        (["explain", "--arch", "gfx942", "--shape", "8x48", "--weights", "mxfp4"], "a row of 48 does not divide"),
+        (["bench", "--weights", "nvfp4"], "fp8-block"),
         (["explain", "--arch", "gfx942", "--config", "pyproject.toml"], "pyproject.toml"),
         (["explain", "--arch", "gfx942", "--config", "/dev/zero"], "over the limit"),
         (["tune", "--shape", "8x8", "-n", 33], "up to 32 tokens"),
@@ -186,10 +189,25 @@ def test_the_fields_of_bench_and_tune(fake_clock, monkeypatch, card):
     assert card.arch.id in report["card"] and report["rotation"]["wanted_bytes"] >= 4 * report["cache_mib"] * 2**20
     (row,) = report["rows"]
     times = {"read_us": 10.0, "ours_us": 10.0, "torch_us": 10.0, "vllm_us": None}
-    assert row == {"shape": "16 x 64", "n": 2, "int4_group": 32, **times}
+    assert row == {"shape": "16 x 64", "n": 2, "int4_group": 32, "float_format": None, **times}
     (row,) = run("tune", "--shape", "16x64", "--int4", 32, "-n", 2, "--json")["rows"]
     assert list(row) == ["call", "plan", "default_us", "tuned_us"]
     assert row["call"] == "bfloat16 n=2 m=16 k=64 int4 group=32"
+
+
+@pytest.mark.parametrize("weights", ["fp8", "fp8-block", "mxfp4"])
+def test_bench_and_tune_take_a_float_format(fake_clock, monkeypatch, card, weights):
+    monkeypatch.setattr(bench, "real_card", lambda _: card)
+    arguments = "--shape", "16x256", "--weights", weights, "-n", 2, "--json"
+    (row,) = run("bench", *arguments)["rows"]
+    assert (row["float_format"], row["int4_group"], row["torch_us"]) == (weights, None, 10.0)
+    (row,) = run("tune", *arguments)["rows"]
+    assert row["call"].startswith("bfloat16 n=2 m=16 k=256") and weights.removesuffix("-block") in row["call"]
+
+
+def test_tune_takes_many_tokens_for_a_quantized_layer_alone(fake_clock):
+    rows = run("tune", "--shape", "16x64", "--shape", "16x40", "--int4", 32, "-n", 40, "--json")["rows"]
+    assert [row["call"] for row in rows] == ["bfloat16 n=64 m=16 k=64 int4 group=32"]
 
 
 def test_tune_keeps_the_default_against_a_lucky_timing(fake_clock, card):

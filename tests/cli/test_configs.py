@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from tests.checkpoints import GPTQ, compressed
+from tests.checkpoints import FLOAT_SETTINGS, FP8, GPTQ, MXFP4, compressed
 from tests.cli.test_commands import QWEN3, run
 from tests.support import run_python
 
@@ -59,13 +59,38 @@ def test_the_quantization_config_is_followed(explain, settings):
     assert (shapes["down_proj"], shapes["lm_head"]) == ("1024 x 3072", "151936 x 1024")
 
 
+@pytest.mark.parametrize(
+    ("settings", "name", "op"),
+    [
+        (FP8 | {"modules_to_not_convert": ["down_proj"]}, "fp8-block", "fp8_weight_gemm"),
+        (FLOAT_SETTINGS["fp8_tensor"] | {"ignored_layers": ["model.layers.*.mlp.down_proj"]}, "fp8", "fp8_weight_gemm"),
+        (MXFP4 | {"ignore": ["lm_head", "re:.*down_proj"]}, "mxfp4", "mxfp4_gemm"),
+    ],
+    ids=["fp8-block", "fp8", "mxfp4"],
+)
+def test_a_float_format_is_followed_unless_an_option_names_another(explain, settings, name, op):
+    config = QWEN3 | {"tie_word_embeddings": False, "quantization_config": settings}
+    report = explain(config, "--json")
+    shapes = shapes_of(report)
+    assert (shapes["qkv_proj (vLLM)"], report["rows"][0]["op"]) == (f"4096 x 1024, {name}", op)
+    assert (shapes["down_proj"], shapes["lm_head"]) == ("1024 x 3072", "151936 x 1024")
+    assert report["coverage"]["share"] == 1
+    assert shapes_of(explain(config, "--weights", "fp8", "--json"))["down_proj"] == "1024 x 3072, fp8"
+
+
+def test_a_skipped_module_is_matched_by_whole_steps_of_its_name(explain):
+    settings = FP8 | {"modules_to_not_convert": ["model.language_model.layers.0.self_attn", "model.layers.0.mlp.gate"]}
+    shapes = shapes_of(explain(QWEN3 | {"num_hidden_layers": 1, "quantization_config": settings}, "--json"))
+    assert (shapes["q_proj"], shapes["gate_proj, up_proj"]) == ("2048 x 1024", "3072 x 1024, fp8-block")
+
+
 def test_an_unsupported_quantization_is_named(explain):
     assert "quant_method is 'hqq', which is unsupported" in explain(
         QWEN3 | {"quantization_config": {"quant_method": "hqq"}}
     )
 
 
-@pytest.mark.parametrize("options", [[], ["--int4", "128"]])
+@pytest.mark.parametrize("options", [[], ["--int4", "128"], ["--weights", "fp8-block"], ["--weights", "mxfp4"]])
 def test_the_formulas_agree_with_the_real_model(explain, tmp_path, options):
     real = explain(QWEN3, *options, "--json")
     arguments = "explain", "--arch", "gfx1151", "--config", tmp_path, *options, "--json"

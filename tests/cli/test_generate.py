@@ -54,6 +54,25 @@ def test_a_quantized_folder(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("kind", "name", "op", "bits", "notices"),
+    [("fp8_block", "fp8", "fp8_weight_gemm", 8, 1), ("mxfp4", "MXFP4", "mxfp4_gemm", 4.25, 0)],
+)
+def test_a_folder_of_a_float_format(tmp_path, kind, name, op, bits, notices):
+    dense = write_checkpoint(tmp_path, kind, hidden_size=256)
+    write_tokenizer(tmp_path)
+    arguments = "--model", str(tmp_path), "--prompt", "w5 w9 w7", "--max-new-tokens", "3", "--simulate", "gfx1151"
+    result = CliRunner().invoke(app, ["generate", "--verify", "--json", *arguments])
+    assert result.exit_code == 0 and result.stderr.count("runs at 16 bits") == notices == result.stderr.count("runs at")
+    (run,) = json.loads(result.stdout)["runs"]
+    assert run["prefill_calls"][op] == 14 and not run["fallbacks"] and not run["decode_by_layer"]
+    assert f"the same {name} values" in run["compared_with"]
+    assert 0 < run["logit_error"]["ours"] <= 1.5 * run["logit_error"]["stock"]
+    read = {key: p.numel() for key, p in dense.named_parameters() if "embed" not in key}
+    token_bytes = sum(size * (bits / 8 if "proj" in key else 2) for key, size in read.items())
+    assert run["coverage"]["token_bytes"] == pytest.approx(token_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize(
     ("arguments", "code", "message"),
     [
         (["--temperature", "inf"], 2, "not a finite number"),

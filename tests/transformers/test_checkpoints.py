@@ -49,15 +49,16 @@ def test_a_loaded_model_runs_on_our_kernels(one_backend, tmp_path, family):
     assert model.generation_config.eos_token_id == 7 and not model.training
 
 
-def test_no_dense_copy_is_made(tmp_path):
+@pytest.mark.parametrize("kind", ["awq", "compressed_block", "mxfp4"])
+def test_no_dense_copy_is_made(tmp_path, kind):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             result = func(*args, **kwargs or {})
-            if torch.is_tensor(result) and result.is_floating_point() and not result.is_meta:
+            if torch.is_tensor(result) and result.is_floating_point() and result.itemsize > 1 and not result.is_meta:
                 sizes.append(result.numel())
             return result
 
-    write_checkpoint(tmp_path, "awq")
+    write_checkpoint(tmp_path, kind)
     sizes = []
     with Watch():
         model = load_quantized(tmp_path, torch.bfloat16)

@@ -62,8 +62,9 @@ def test_offloaded_layers(device, tmp_path):
     assert Counter(call.op for call in calls)["wvSplitK_int4_g"] == 8
 
 
-def test_load_quantized_with_a_map(device, tmp_path):
-    write_checkpoint(tmp_path, "gptq_act_order")
+@pytest.mark.parametrize("kind", ["gptq_act_order", "compressed_block", "mxfp4"])
+def test_load_quantized_with_a_map(device, tmp_path, kind):
+    write_checkpoint(tmp_path, kind)
     plain = load_quantized(tmp_path, device=device)
     assert_same_calls_and_logits(load_quantized(tmp_path, device_map="auto"), plain)
     with pytest.warns(UserWarning, match="offloads only the dense weights"):

@@ -18,7 +18,8 @@ from vllm_rocm._transformers import skeleton
     [
         (None, "no quantization_config"),
         ("gptq", "expected a JSON object"),
-        ({"quant_method": "fp8"}, "quant_method is 'fp8'"),
+        ({"quant_method": "hqq"}, "quant_method is 'hqq'"),
+        ({"quant_method": "fp8"}, "qweight is quantized, and config.json's quantization_config does not describe it"),
         (GPTQ | {"bits": 8}, "bits is 8; only 4-bit"),
         (GPTQ | {"checkpoint_format": "marlin"}, "is marlin"),
         (GPTQ | {"desc_act": True}, "g_idx is missing"),
@@ -27,7 +28,7 @@ from vllm_rocm._transformers import skeleton
         (AWQ | {"version": "gemv"}, "version is 'gemv'"),
         (AWQ, "_proj: scales has shape"),
         (compressed(num_bits=8), "num_bits is 8"),
-        (compressed(type="float"), "type 'float'"),
+        (compressed(type="float"), "pack-quantized, which is unsupported for its weights of type 'float'"),
         (compressed({"input_activations": {"num_bits": 8}}), "quantizes activations"),
         (GPTQ | {"rotation": "hadamard"}, "the setting rotation is unsupported"),
         (GPTQ | {"meta": {"rotation": "hadamard"}}, "the setting meta.rotation is unsupported"),

@@ -24,11 +24,12 @@ def bench(
     tokens: options.Tokens = None,
     dtype: Half = Half.bfloat16,
     group: options.Int4 = 0,
+    weights: options.Weights = None,
     plot: Annotated[Path | None, typer.Option(help="Also draw the figures into this .png or .svg file.")] = None,
     as_json: Json = False,
 ) -> None:
     """Time our kernels, torch's, vLLM's if present, and the read limit. The default shapes are Llama-3-8B's."""
-    layers = options.gather(config, shapes, group, default=options.LLAMA_3_8B)
+    layers = options.gather(config, shapes, group, weights, default=options.LLAMA_3_8B)
     if plot and (plot.suffix.lower() not in (".png", ".svg") or not plot.parent.is_dir()):
         raise bad_parameter(f"{plot} is not a .png or .svg file in a folder that exists", "--plot")
     if plot and importlib.util.find_spec("matplotlib") is None:
@@ -58,13 +59,13 @@ def bench(
 
 def _row(work: Workload) -> dict[str, object]:
     times = work.read_time(), work.our_time(), work.torch_time(), work.vllm_time()
-    if isinstance(work.layer, LinearLayer):
-        shape = f"{work.layer.m} x {work.layer.k}"
-        group = work.layer.int4_group or None
-    else:
-        shape = work.layer.shape
-        group = None
-    return {"shape": shape, "n": work.tokens, "int4_group": group, **dict(zip(_SERIES, times, strict=True))}
+    layer = work.layer
+    row: dict[str, object] = {"shape": layer.shape, "n": work.tokens, "int4_group": None, "float_format": None}
+    if isinstance(layer, LinearLayer):
+        row["shape"] = f"{layer.m} x {layer.k}"
+        row["int4_group"] = layer.int4_group or None
+        row["float_format"] = layer.float_format or None
+    return row | dict(zip(_SERIES, times, strict=True))
 
 
 def draw(title: str, rows: Rows, path: Path) -> None:

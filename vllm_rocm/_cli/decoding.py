@@ -3,6 +3,7 @@
 import copy
 import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from vllm_rocm import Int4Weight, Route, trace
+from vllm_rocm import Route, trace
 from vllm_rocm._cli.card_coverage import coverage_on
 from vllm_rocm._cli.common import Backend
 from vllm_rocm._cli.messages import notice
@@ -26,7 +27,7 @@ from vllm_rocm._transformers.configs import read_config
 from vllm_rocm._transformers.coverage import Coverage, Part, parts_of
 from vllm_rocm._transformers.folders import TOKENIZER_FILES, Folder
 from vllm_rocm._transformers.generation import BY_LAYER
-from vllm_rocm._transformers.linears import install_dense, quantize_weight
+from vllm_rocm._transformers.linears import formats_of, install_dense, quantize_weight, quantized_weights
 from vllm_rocm._transformers.loading import load
 
 
@@ -90,25 +91,26 @@ class Session:
             raise ValueError(f"its tokenizer gives token {max(ids)}, and the model has only {vocabulary} tokens")
         self.prompt = torch.tensor([ids], device=device)
 
-    def _int4_weights(self) -> dict[str, Int4Weight]:
-        return {name: module for name, module in self.model.named_modules() if isinstance(module, Int4Weight)}
-
     def _stock(self, dtype: torch.dtype) -> Any:
-        """The same weights, int4 ones dequantized, in a model that uses none of our kernels."""
-        weights = self._int4_weights()
+        """The same weights, quantized ones made dense, in a model that uses none of our kernels."""
+        weights = quantized_weights(self.model)
         if weights and not self.is_rounded_here:
-            stock = load(self.folder, dtype, self.device)  # transformers needs other libraries for these files.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "vllm_rocm: ")  # The first load gave these.
+                stock = load(self.folder, dtype, self.device)  # transformers needs other libraries for these files.
         else:
             config = copy.deepcopy(self.model.config)
             stock = self.model._original.from_pretrained(self.folder.name, config=config, dtype=dtype).to(self.device)
             restore_attention(stock)
         for name, weight in weights.items():
-            install_dense(stock.get_submodule(name.removesuffix(".weight")), weight._tensors().dequantize(dtype))
+            install_dense(stock.get_submodule(name), weight._tensors().dequantize(dtype))
         return stock
 
     def _reference(self) -> str:
-        if self._int4_weights():
-            return "stock transformers in fp32 on the same int4 values, so quantization's own error is not included"
+        if formats := formats_of(quantized_weights(self.model).values()):
+            return (
+                f"stock transformers in fp32 on the same {formats} values, so quantization's own error is not included"
+            )
         return "stock transformers in fp32"
 
     @torch.no_grad()

@@ -25,6 +25,7 @@ def explain(
     tokens: options.Tokens = None,
     dtype: Half = Half.bfloat16,
     group: options.Int4 = 0,
+    weights: options.Weights = None,
     context: Annotated[
         int, typer.Option(min=1, max=2**29, help="The keys that attention sees.")
     ] = options.DEFAULT_CONTEXT,
@@ -32,7 +33,7 @@ def explain(
 ) -> None:
     """Say which op and plan each layer gets, and why. Needs no GPU."""
     card = _card(arch)
-    layers, model = options.select(config, shapes, group, context)
+    layers, model = options.select(config, shapes, group, weights, context)
     rows: Rows = []
     for n in tokens or [1]:
         if n > 2**20:

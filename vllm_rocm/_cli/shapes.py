@@ -1,5 +1,6 @@
 """The shapes that `explain`, `bench` and `tune` work on: typed in, or read from a model's config.json."""
 
+import enum
 import re
 import reprlib
 from collections.abc import Sequence
@@ -10,12 +11,12 @@ import typer
 
 from vllm_rocm._cli.layer_rows import distinct_rows
 from vllm_rocm._cli.messages import bad_parameter, fail_without, notice, transformers_as_text
-from vllm_rocm._ops.layers import MAX_SIZE, Layer, LinearLayer
+from vllm_rocm._ops.layers import FLOAT_FORMATS, MAX_SIZE, Layer, LinearLayer
 from vllm_rocm._transformers import configs
 from vllm_rocm._transformers.configs import read_config, split_config
 from vllm_rocm._transformers.folders import MAX_CONFIG_BYTES, Folder, parse_json
-from vllm_rocm._transformers.inventory import Inventory, inventory
-from vllm_rocm._transformers.linears import fitting_group
+from vllm_rocm._transformers.inventory import Inventory, fitted, inventory
+from vllm_rocm._transformers.storage import Storage
 
 Config = Annotated[str | None, typer.Option("--config", help="A model's config.json, its folder or its hub name.")]
 Shapes = Annotated[list[str] | None, typer.Option("--shape", metavar="MxK", help="A weight's shape. May be repeated.")]
@@ -23,6 +24,8 @@ Tokens = Annotated[list[int] | None, typer.Option("--tokens", "-n", min=1, help=
 Int4 = Annotated[
     int, typer.Option("--int4", metavar="GROUP", min=0, help="Take the weights as int4 in groups of this size.")
 ]
+FloatFormat = enum.Enum("FloatFormat", {name: name for name in FLOAT_FORMATS})  # type: ignore[misc]
+Weights = Annotated[FloatFormat | None, typer.Option("--weights", help="Take the weights as this float format.")]
 
 DEFAULT_CONTEXT = 4096
 LLAMA_3_8B = {
@@ -40,25 +43,37 @@ class Selection(NamedTuple):
 
 
 def gather(
-    config: str | None, shapes: Sequence[str] | None, group: int, default: dict[str, int] | None = None
+    config: str | None,
+    shapes: Sequence[str] | None,
+    group: int,
+    weights: FloatFormat | None = None,
+    default: dict[str, int] | None = None,
 ) -> list[Layer]:
-    return select(config, shapes, group, DEFAULT_CONTEXT, default).layers
+    return select(config, shapes, group, weights, DEFAULT_CONTEXT, default).layers
 
 
 def select(
-    config: str | None, shapes: Sequence[str] | None, group: int, context: int, default: dict[str, int] | None = None
+    config: str | None,
+    shapes: Sequence[str] | None,
+    group: int,
+    weights: FloatFormat | None,
+    context: int,
+    default: dict[str, int] | None = None,
 ) -> Selection:
-    """The layers that the options name. A `group` above 0 makes the linear ones int4."""
+    """The layers that the options name. A `group` above 0 makes the linear ones int4, and `weights` a float format."""
     if group and (group < 8 or group & (group - 1)):
         raise bad_parameter(f"{group} is not a power of two from 8 up", "--int4")
-    typed: list[Layer] = [_typed_layer(text, group) for text in shapes or ()]
+    if group and weights:
+        raise bad_parameter("give --int4 or --weights, not both")
+    wanted = Storage(group, weights.value if weights else "")
+    typed: list[Layer] = [_typed_layer(text, wanted) for text in shapes or ()]
     if config is None and typed:
         return Selection(typed, None)
     if config is None and default is None:
         raise bad_parameter("give --shape MxK or --config config.json")
     try:
         with transformers_as_text():
-            model = inventory(split_config(dict(default or {})) if config is None else _read(config), group, context)
+            model = inventory(split_config(dict(default or {})) if config is None else _read(config), wanted, context)
         rows = distinct_rows(model.parts)
         _require_small(rows)
     except (OSError, ValueError, RecursionError) as error:
@@ -70,12 +85,14 @@ def select(
     return Selection(sorted(rows + typed, key=lambda layer: not isinstance(layer, LinearLayer)), model)
 
 
-def _typed_layer(text: str, group: int) -> LinearLayer:
+def _typed_layer(text: str, wanted: Storage) -> LinearLayer:
     found = re.fullmatch(r"\s*0*([0-9]{1,10})\s*[x\u00d7*,]\s*0*([0-9]{1,10})\s*", text, re.IGNORECASE)
     if not found or not all(0 < int(size) <= MAX_SIZE for size in found.groups()):
         raise bad_parameter(f"{reprlib.repr(text)} is not two positive sizes up to 2^30, such as 4096x14336", "--shape")
     m, k = map(int, found.groups())
-    return LinearLayer(text, m, k, False, fitting_group(k, group))
+    if wanted.float_format and not wanted.holds(k):
+        raise bad_parameter(f"a row of {k} does not divide into the groups of {wanted.float_format}", "--shape")
+    return LinearLayer(text, m, k, False, *fitted(wanted, k))
 
 
 def _require_small(layers: list[Layer]) -> None:

@@ -9,14 +9,17 @@ import typer
 from vllm_rocm._cli import shapes as options
 from vllm_rocm._cli.common import Half, Json, Rows, progress, show
 from vllm_rocm._cli.messages import bad_parameter, fail
-from vllm_rocm._cli.workload import Workload, WrongResultError, distinct_layers, real_card, workloads
+from vllm_rocm._cli.workload import Workload, WrongResultError, distinct_layers, is_quantized, real_card, workloads
 from vllm_rocm._ops.dense import MAX_TOKENS
+from vllm_rocm._ops.layers import Layer
 from vllm_rocm._runtime import tuning
 
 # The best of many timings is partly luck, so a winner is timed afresh, and must beat the default by more than noise.
 FINALISTS = 3
 ROUNDS = 3
 MIN_GAIN = 0.02
+
+MAX_QUANTIZED_TOKENS = 1 << 14
 
 
 class Winner(NamedTuple):
@@ -31,12 +34,14 @@ def tune(
     tokens: options.Tokens = None,
     dtype: Half = Half.bfloat16,
     group: options.Int4 = 0,
+    weights: options.Weights = None,
     as_json: Json = False,
 ) -> None:
     """Time every plan for a model's shapes, and save a table that the dispatcher then follows on this card."""
-    layers = options.gather(config, shapes, group)
-    if tokens and max(tokens) > MAX_TOKENS:
-        raise bad_parameter(f"the kernels take up to {MAX_TOKENS} tokens", "--tokens")
+    layers = options.gather(config, shapes, group, weights)
+    if tokens and max(tokens) > max(map(_most_tokens, layers), default=MAX_TOKENS):
+        limits = f"dense layers are tuned up to {MAX_TOKENS} tokens, and quantized ones up to {MAX_QUANTIZED_TOKENS}"
+        raise bad_parameter(limits, "--tokens")
     counts = sorted({1 << (n - 1).bit_length() for n in tokens or (1, 2, 4, 8, 16, 32)})
     card = real_card("tune")
     path = tuning.path()
@@ -44,7 +49,8 @@ def tune(
     try:
         tuning.read(path)  # A table that can't be extended is never overwritten.
         for layer in progress(distinct_layers(layers), "Tuning"):
-            for work in (work for n in counts for work in workloads(card, layer, n, dtype.dtype)):
+            fitting = [n for n in counts if n <= _most_tokens(layer)]
+            for work in (work for n in fitting for work in workloads(card, layer, n, dtype.dtype)):
                 if winner := fastest(work):
                     key = work.op.tuning_key(*work.arguments)
                     # Saved at once, so that an interrupt loses only the timing under way.
@@ -58,6 +64,10 @@ def tune(
     except (WrongResultError, torch.OutOfMemoryError) as error:
         fail(str(error))
     show(f"{tuning.card_key(card)}: saved in {path}", rows, as_json)
+
+
+def _most_tokens(layer: Layer) -> int:
+    return MAX_QUANTIZED_TOKENS if is_quantized(layer) else MAX_TOKENS
 
 
 def fastest(work: Workload) -> Winner | None:

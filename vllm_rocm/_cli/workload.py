@@ -28,6 +28,10 @@ def real_card(command: str) -> Card:
     return cards.gpu(torch.cuda.current_device())
 
 
+def is_quantized(layer: Layer) -> bool:
+    return isinstance(layer, LinearLayer) and bool(layer.int4_group or layer.float_format)
+
+
 def distinct_layers(layers: Sequence[Layer]) -> list[Layer]:
     """One layer of each shape, with the smallest weights first. A bias does not change a plan, so it is left out."""
     by_shape = {(type(layer), layer.shape): layer for layer in layers}
@@ -50,8 +54,8 @@ class Workload:
     def torch_time(self) -> float:
         """On dense weights, whatever ours are."""
         work = self
-        if isinstance(self.layer, LinearLayer) and self.layer.int4_group:
-            dense = dataclasses.replace(self.layer, int4_group=0)
+        if isinstance(self.layer, LinearLayer) and is_quantized(self.layer):
+            dense = dataclasses.replace(self.layer, int4_group=0, float_format="")
             work = next(workloads(self.card, dense, self.tokens, self.arguments[0].dtype))
         return work.time(work.op.reference)
 

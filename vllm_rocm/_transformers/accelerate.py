@@ -7,9 +7,10 @@ from torch import nn
 
 from vllm_rocm._transformers import pages  # noqa: F401  (An exported program needs its ops.)
 from vllm_rocm._transformers.coverage import Coverage, parts_of
-from vllm_rocm._transformers.linears import quantize_linears, swap_linears
+from vllm_rocm._transformers.linears import formats_of, quantize_linears, quantized_weights, swap_linears
 from vllm_rocm._transformers.norms import swap_norms
 from vllm_rocm._transformers.presence import has_transformers_code, is_part_of_a_model, why_transformers_is_too_old
+from vllm_rocm._weights.int4 import Int4Weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -24,6 +25,7 @@ def accelerate(model: Model, int4: bool = False) -> Model:
     Args:
         model: Any torch module, usually a transformers model.
         int4: Replaces each untied linear weight with an `Int4Weight`, whose groups have the ranges of least error.
+            A weight that is quantized already keeps its format.
 
     Returns:
         `model` itself.
@@ -39,6 +41,8 @@ def accelerate(model: Model, int4: bool = False) -> Model:
         _warn(f"attention stays transformers' own: {reason}")
     if offloaded:
         _warn(f"{len(offloaded)} layers, such as {offloaded[0]}, stay dense because their weights are offloaded")
+    if int4 and (others := [w for w in quantized_weights(model).values() if not isinstance(w, Int4Weight)]):
+        _warn(f"{len(others)} layers stay {formats_of(others)}, because a second rounding would add to their error")
     if int4 and is_part_of_a_model(model):
         _warn(
             f"{type(model).__name__} may be part of a larger model. Call accelerate on that too before its "

@@ -19,7 +19,9 @@ def load_quantized(
     *,
     device_map: str | int | torch.device | Mapping[str, Any] | None = None,
 ) -> Any:
-    """Loads a 4-bit GPTQ, AWQ or compressed-tensors checkpoint. No weight is made dense.
+    """Loads a checkpoint of int4, fp8 or MXFP4 weights. No weight is made dense.
+
+    If the checkpoint quantizes activations or the KV cache too, they run in `dtype`, and a warning says so.
 
     Args:
         folder: Holds `config.json` and the safetensors files. A string that is no folder is taken as a hub name.

@@ -9,9 +9,10 @@ from torch import nn
 
 from vllm_rocm._ops.layers import Layer, LinearLayer, NormLayer
 from vllm_rocm._runtime.dtypes import HALVES, dtype_name
-from vllm_rocm._transformers.linears import Int4Linear, why_linear_stays
+from vllm_rocm._transformers.linears import QuantizedLinear, why_linear_stays
 from vllm_rocm._transformers.norms import Norm
-from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._transformers.storage import Storage
+from vllm_rocm._weights.quantized import QuantizedWeight
 
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "num_selected_experts", "moe_topk", "moe_top_k", "moe_k")
 
@@ -91,10 +92,11 @@ def parts_of(model: nn.Module) -> Iterator[Part]:
     fractions = {"": 1.0}
     for name, module in modules.items():
         fraction = fractions[name] = fractions.get(name.rpartition(".")[0], 1.0) * _active_fraction(model, name, module)
-        # A token reads one row of an embedding, and an Int4Weight counts with its layer.
-        if isinstance(module, nn.Embedding | Int4Weight):
+        # A token reads one row of an embedding, and a quantized weight counts with its layer.
+        if isinstance(module, nn.Embedding | QuantizedWeight):
             continue
-        tensors = [*module.parameters(recurse=False), *(module.buffers() if isinstance(module, Int4Linear) else ())]
+        buffers = module.buffers() if isinstance(module, QuantizedLinear) else ()
+        tensors = [*module.parameters(recurse=False), *buffers]
         if size := sum(tensor.numel() * tensor.element_size() for tensor in tensors):
             reason = _why_module_stays(name, module)
             yield Part(name, fraction * size, None if reason else _layer_of(name, module), reason)
@@ -105,7 +107,7 @@ def _why_module_stays(name: str, module: Any) -> str | None:
         return None
     if name.endswith("experts"):
         return "we have no kernel for experts"
-    if not isinstance(module, nn.Linear | Int4Linear):
+    if not isinstance(module, nn.Linear | QuantizedLinear):
         return f"we have no kernel for {type(module).__name__}"
     if isinstance(module, nn.Linear) and not why_linear_stays(module):
         if module.weight.dtype not in HALVES:
@@ -118,8 +120,8 @@ def _why_module_stays(name: str, module: Any) -> str | None:
 def _layer_of(name: str, module: Any) -> Layer:
     if isinstance(module, Norm):
         return NormLayer(name, len(module.weight), gated=module.inputs == 2)  # type: ignore[attr-defined]
-    group_size = module.weight.group_size if isinstance(module, Int4Linear) else 0
-    return LinearLayer(name, module.out_features, module.in_features, module.bias is not None, group_size)
+    storage = Storage.of(module.weight)
+    return LinearLayer(name, module.out_features, module.in_features, module.bias is not None, *storage)
 
 
 def _active_fraction(model: Any, name: str, module: nn.Module) -> float:

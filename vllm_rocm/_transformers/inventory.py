@@ -6,18 +6,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from vllm_rocm._transformers import llama_style
 from vllm_rocm._transformers.accelerate import swap_layers
 from vllm_rocm._transformers.configs import Config
 from vllm_rocm._transformers.coverage import Part, parts_of
-from vllm_rocm._transformers.linears import fitting_group, install_int4, int4_bytes, untied_linears
-from vllm_rocm._transformers.schemes import scheme_of
-from vllm_rocm._weights.int4 import Int4Tensors, Int4Weight
+from vllm_rocm._transformers.linears import fitting_group, install_quantized, untied_linears
+from vllm_rocm._transformers.methods import scheme_of
+from vllm_rocm._transformers.storage import DENSE, Storage
 
-# From a linear layer's name, m and k to its int4 group size, or 0 if it is dense.
-GroupRule = Callable[[str, int, int], int]
+# From a linear layer's name, m and k.
+StorageRule = Callable[[str, int, int], Storage]
 
 
 class Inventory(NamedTuple):
@@ -25,18 +24,18 @@ class Inventory(NamedTuple):
     notices: list[str]
 
 
-def inventory(config: Config, group: int, context: int) -> Inventory:
-    """A `group` above 0 makes the linear layers int4, whatever the config says.
+def inventory(config: Config, wanted: Storage, context: int) -> Inventory:
+    """Unless `wanted` is dense, the linear layers take it, whatever the config says.
 
     Raises:
         ValueError: if the config is damaged, or its model can't be known.
     """
     notices = []
     try:
-        group_of = _group_rule(config.quantization, group)
+        storage_of = _storage_rule(config.quantization, wanted)
     except ValueError as error:
         notices.append(f"{error}. The layers are given as they are in the 16-bit model")
-        group_of = _group_rule(None, 0)
+        storage_of = _storage_rule(None, DENSE)
     settings = config.model
     text = settings.get("text_config")
     flat = settings | (text if isinstance(text, dict) else {})
@@ -47,57 +46,60 @@ def inventory(config: Config, group: int, context: int) -> Inventory:
 
         for each in (settings, flat):
             if is_known(each.get("model_type")):
-                return Inventory(_real_parts(each, group_of, context, quantizes_experts=not group), notices)
+                return Inventory(_real_parts(each, storage_of, context, quantizes_experts=wanted == DENSE), notices)
         notices.append(f"transformers does not know the model_type {kind!r}, so the model is taken to be Llama-style")
     elif kind is not None and kind not in llama_style.MODEL_TYPES:
         raise ValueError(
             f"the model_type {kind!r} is not Llama-style, so its layers can't be known without transformers. "
             "In vllm_rocm's checkout, run: pip install '.[transformers]'"
         )
-    return Inventory(llama_style.parts(flat, group_of, context), notices)
+    return Inventory(llama_style.parts(flat, storage_of, context), notices)
 
 
-def _group_rule(quantization: object, group: int) -> GroupRule:
-    if group or quantization is None:
-        return lambda _, m, k: fitting_group(k, group)
+def fitted(wanted: Storage, k: int) -> Storage:
+    """What rounding gives a layer of this width."""
+    if wanted.int4_group:
+        return Storage(fitting_group(k, wanted.int4_group))
+    return wanted if wanted.holds(k) else DENSE
+
+
+def _storage_rule(quantization: object, wanted: Storage) -> StorageRule:
+    if wanted != DENSE or quantization is None:
+        return lambda _, m, k: fitted(wanted, k)
     scheme = scheme_of(quantization)
 
-    def stored_group(name: str, m: int, k: int) -> int:
-        size = scheme.group_size_of(name)
-        size = k if size == -1 else size
+    def as_stored(name: str, m: int, k: int) -> Storage:
+        storage = scheme.storage_of(name)
+        storage = Storage(k) if storage.int4_group == -1 else storage
         # The writers of these formats skip a layer that does not pack into whole words and groups.
-        return size if size and m % 8 == k % 8 == k % size == 0 else 0
+        has_whole_words = not storage.int4_group or m % 8 == k % 8 == 0
+        return storage if has_whole_words and storage.holds(k) else DENSE
 
-    return stored_group
+    return as_stored
 
 
-def _real_parts(settings: dict[str, Any], group_of: GroupRule, context: int, quantizes_experts: bool) -> list[Part]:
+def _real_parts(settings: dict[str, Any], storage_of: StorageRule, context: int, quantizes_experts: bool) -> list[Part]:
     from vllm_rocm._transformers.attention_parts import attention_parts
     from vllm_rocm._transformers.skeleton import config_of, skeletons
 
     model = next(skeletons(config_of(settings), torch.bfloat16))
     for name, layer in untied_linears(model).items():
-        if group := group_of(name, *layer.weight.shape):
-            install_int4(layer, _blank_int4(name, layer, group))
+        if (storage := storage_of(name, *layer.weight.shape)) != DENSE:
+            try:
+                install_quantized(layer, storage.blank(*layer.weight.shape))
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
     swap_layers(model)
     parts = list(parts_of(model))
     if quantizes_experts:
-        parts = [_as_stored(part, group_of) for part in parts]
+        parts = [_as_stored(part, storage_of) for part in parts]
     return [*parts, *attention_parts(model, context)]
 
 
-def _blank_int4(name: str, layer: nn.Linear, group: int) -> Int4Weight:
-    m, k = layer.weight.shape
-    packed = torch.empty(m, k // 8, dtype=torch.int32, device="meta")
-    scales = layer.weight.new_empty(m, k // group)
-    try:
-        return Int4Weight(Int4Tensors(packed, scales, packed.new_empty(-(-m // 8), k // group), None))
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
-
-
-def _as_stored(part: Part, group_of: GroupRule) -> Part:
+def _as_stored(part: Part, storage_of: StorageRule) -> Part:
     """The model stacks its experts in 16 bits, and a checkpoint quantizes each as a layer of its own."""
+    if not part.name.endswith("experts"):
+        return part
     any_size = 1 << 12
-    group = group_of(f"{part.name}.0.down_proj", any_size, any_size) if part.name.endswith("experts") else 0
-    return dataclasses.replace(part, token_bytes=part.token_bytes / 2 * int4_bytes(group)) if group else part
+    storage = storage_of(f"{part.name}.0.down_proj", any_size, any_size)
+    return dataclasses.replace(part, token_bytes=part.token_bytes / 2 * storage.weight_bytes())

@@ -2,12 +2,12 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from vllm_rocm._ops.dense import linear
-from vllm_rocm._ops.int4 import int4_linear
 from vllm_rocm._ops.layout import aligned_copy
 from vllm_rocm._runtime.trace import record_fallback
 from vllm_rocm._transformers.classes import change_class, has_own_forward, methods_of
@@ -39,11 +39,6 @@ class QuantizedLinear(nn.Module):
 
 class Int4Linear(QuantizedLinear):
     """Released pickles name this class."""
-
-    weight: Int4Weight
-
-    def forward(self, input: Tensor) -> Tensor:
-        return int4_linear(input, self.weight, self.bias)
 
 
 def why_linear_stays(module: nn.Module) -> str | None:
@@ -85,11 +80,6 @@ def fitting_group(k: int, wanted: int = GROUP_SIZES[0]) -> int:
     return next((size for size in (wanted, *GROUP_SIZES) if 0 < size <= wanted and k % size == 0), 0)
 
 
-def int4_bytes(group_size: int) -> float:
-    """For one weight, with its share of a scale and a zero point."""
-    return 0.5 + 2.5 / group_size
-
-
 def int4_groups(model: nn.Module) -> dict[str, int]:
     """The group size of each layer that int4 can take."""
     return {name: group for name, m in untied_linears(model).items() if (group := fitting_group(m.in_features))}
@@ -113,14 +103,26 @@ def quantize_linears(model: nn.Module) -> list[str]:
         except ValueError as error:
             raise ValueError(f"can't quantize {name or 'the layer'}: {error}") from None
     for name, int4 in quantized.items():  # Only now, so that a refusal leaves the model as it was.
-        install_int4(model.get_submodule(name), int4)
+        install_quantized(model.get_submodule(name), int4)
     return offloaded
 
 
-def install_int4(module: nn.Module, weight: Int4Weight) -> None:
+def install_quantized(module: nn.Module, weight: QuantizedWeight) -> None:
     module._parameters.pop("weight", None)
-    change_class(module, Int4Linear)
+    change_class(module, Int4Linear if isinstance(weight, Int4Weight) else QuantizedLinear)
     module.add_module("weight", weight)
+
+
+install_int4 = install_quantized
+
+
+def quantized_weights(model: nn.Module) -> dict[str, QuantizedWeight]:
+    """By the names of their layers."""
+    return {name: module.weight for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}
+
+
+def formats_of(weights: Iterable[QuantizedWeight]) -> str:
+    return " and ".join(dict.fromkeys(weight._FORMAT for weight in weights))
 
 
 def install_dense(module: nn.Module, weight: Tensor) -> None:

@@ -14,16 +14,17 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers.models.auto import modeling_auto
 
-from vllm_rocm._runtime.dtypes import HALVES
+from vllm_rocm._runtime.dtypes import HALVES, dtype_name
 from vllm_rocm._runtime.text import one_line
 from vllm_rocm._transformers import released_folders
 from vllm_rocm._transformers.configs import read_config
 from vllm_rocm._transformers.folders import Folder
-from vllm_rocm._transformers.linears import Int4Linear, install_int4, int4_groups
+from vllm_rocm._transformers.linears import formats_of, install_quantized, int4_groups, quantized_weights
 from vllm_rocm._transformers.matching import Stored, converted_keys, match, packed_layers
+from vllm_rocm._transformers.methods import scheme_of
 from vllm_rocm._transformers.quantizer import Job, Recipe, stage
 from vllm_rocm._transformers.saving import PRODUCER
-from vllm_rocm._transformers.schemes import Scheme, scheme_of
+from vllm_rocm._transformers.schemes import Scheme
 from vllm_rocm._transformers.skeleton import config_of, require_small_buffers, skeletons
 from vllm_rocm._transformers.stored import stored_tensors
 from vllm_rocm._weights.int4 import Int4Weight
@@ -73,11 +74,13 @@ def load(
         dtype = dtype or _default_dtype(config, stored, keeps_dtype)
         skeleton, recipes, taken = _plan(skeletons(config, dtype, whole), stored, scheme, rounding)
         model = _from_pretrained(skeleton, taken, dtype, Job(recipes, device), device_map)
+    if scheme is not None:
+        _warn_of_unquantized_values(scheme, stored.keys() - taken.keys(), dtype)
     if rounding is not None:
         # These are the layers that transformers had to split or merge first.
         for name, group_size in int4_groups(model).items():
             layer = model.get_submodule(name)
-            install_int4(layer, rounding(layer.weight.detach(), group_size))
+            install_quantized(layer, rounding(layer.weight.detach(), group_size))
     model.name_or_path = model.config.name_or_path = folder.name
     if generation_config is not None:
         model.generation_config = generation_config
@@ -102,6 +105,7 @@ def _plan(
         except ValueError as error:
             errors.append(_other_architecture(skeleton) or error)
             continue
+        unexpected = [name for name in unexpected if scheme is None or not scheme.calibrated_by(name)]
         if not unexpected:
             return skeleton, recipes, taken
         plans.append((unexpected, (skeleton, recipes, taken)))
@@ -185,9 +189,19 @@ def _warn_of_resident_weights(model: Any) -> None:
     places = set(map(str, getattr(model, "hf_device_map", {}).values()))
     has_gpu = bool(places - {"cpu", "disk"})
     is_offloaded = "disk" in places or (has_gpu and "cpu" in places)
-    if is_offloaded and any(isinstance(module, Int4Linear) for module in model.modules()):
-        message = "vllm_rocm: device_map offloads only the dense weights; int4 ones stay on the device that runs them"
-        warnings.warn(message, stacklevel=2)
+    if is_offloaded and (formats := formats_of(quantized_weights(model).values())):
+        message = f"device_map offloads only the dense weights; {formats} ones stay on the device that runs them"
+        warnings.warn(f"vllm_rocm: {message}", stacklevel=2)
+
+
+def _warn_of_unquantized_values(scheme: Scheme, unread: Iterable[str], dtype: torch.dtype) -> None:
+    """Some writers store scales for the KV cache, and leave it out of the settings."""
+    if values := {*(scheme.also_quantized or ()), *filter(None, map(scheme.calibrated_by, unread))}:
+        message = (
+            f"the checkpoint quantizes its {' and '.join(sorted(values, key=str.lower))} too. Only the weights stay "
+            f"quantized here, and the rest runs at {8 * dtype.itemsize} bits, in {dtype_name(dtype)}"
+        )
+        warnings.warn(f"vllm_rocm: {message}", stacklevel=4)
 
 
 def _default_dtype(config: Any, stored: Stored, keeps_dtype: bool) -> torch.dtype:

@@ -1,7 +1,9 @@
 """Holds a checkpoint's names and shapes against the model, before any tensor is read."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +13,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key
 
 from vllm_rocm._runtime.dtypes import dtype_name
+from vllm_rocm._transformers.layouts import Parts
 from vllm_rocm._transformers.quantizer import Recipe
 from vllm_rocm._transformers.schemes import Scheme
 from vllm_rocm._transformers.stored import StoredTensor
-from vllm_rocm._weights.int4 import Int4Weight
 
 Stored = dict[str, StoredTensor]
 
@@ -53,9 +55,15 @@ def converted_keys(model: Any, stored: Stored) -> set[str]:
 def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recipe]:
     """Also drops from `stored` the biases of zeros that some GPTQ writers give every layer."""
     names = _Names(model)
-    marker = f".{scheme.required[0]}"
+    layers: dict[str, Parts] = defaultdict(dict)
+    for key, tensor in stored.items():
+        stem, _, part = key.rpartition(".")
+        layers[stem][part] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     recipes = {}
-    for stem in _in_order(name.removesuffix(marker) for name in stored if name.endswith(marker)):
+    for stem in _in_order(layers):
+        parts = layers[stem]
+        if (layout := scheme.layout_of(parts)) is None:
+            continue
         (target, *_), is_converted = names.targets_of(f"{stem}.weight")
         if target not in names.blanks:
             continue
@@ -68,41 +76,16 @@ def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recip
         layer = model.get_submodule(name)
         if type(layer) is not nn.Linear:
             raise ValueError(f"{name} is quantized, which is unsupported for a {type(layer).__name__}")
-        if missing := [part for part in scheme.required if f"{stem}.{part}" not in stored]:
+        if missing := [part for part in layout.required if part not in parts]:
             raise ValueError(f"the tensor {stem}.{missing[0]} is missing")
         bias = stored.pop(f"{stem}.bias", None) if layer.bias is None else None
         if bias is not None and bias.read().any():
             raise ValueError(f"{name} has a bias, and config.json gives it none")
-        keys = {part: f"{stem}.{part}" for part in (*scheme.required, *scheme.optional)}
-        parts = {part: stored[key] for part, key in keys.items() if key in stored}
-        recipes[name] = _recipe(name, layer, parts, scheme)
+        m, k = layer.weight.shape
+        blanks = {part: parts[part] for part in (*layout.required, *layout.optional) if part in parts}
+        layout.check(name, m, k, blanks)
+        recipes[name] = Recipe(blanks, partial(layout.convert, m, k))
     return recipes
-
-
-def _recipe(name: str, layer: nn.Linear, parts: Stored, scheme: Scheme) -> Recipe:
-    m, k = layer.weight.shape
-    words = parts[scheme.required[0]]
-    bits = 8 * words.dtype.itemsize * torch.Size(words.shape).numel() / max(m * k, 1)
-    if bits in (2, 3, 5, 6, 8) and (m in words.shape or k in words.shape):
-        notes = f"; {scheme.notes}" if scheme.notes else ""
-        raise ValueError(f"{name} has another bit width than 4: {bits:.0f} bits are unsupported{notes}")
-
-    def convert(**tensors: Tensor) -> Int4Weight:
-        weight = scheme.convert(**tensors)
-        if weight.shape != (m, k):
-            raise ValueError(
-                f"it holds {list(weight.shape)} values of 4 bits, and config.json gives it {[m, k]}; it has another "
-                "bit width, or is of another model"
-            )
-        # A short last group can leave as many scales as a smaller group size would.
-        groups = k // weight.group_size
-        for size in scheme.group_sizes:
-            if weight.group_size not in scheme.group_sizes and groups > 1 and size > 0 and -(-k // size) == groups:
-                raise ValueError(f"a group_size of {size} is ragged over k = {k}, which is unsupported")
-        return weight
-
-    blanks = {part: torch.empty(each.shape, dtype=each.dtype, device="meta") for part, each in parts.items()}
-    return Recipe(blanks, convert)
 
 
 def match(model: Any, stored: Stored) -> tuple[Stored, list[str]]:
@@ -145,6 +128,8 @@ def match(model: Any, stored: Stored) -> tuple[Stored, list[str]]:
 def _require_like(tensor: StoredTensor, blank: Tensor, is_converted: bool) -> None:
     is_wide_float = tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
     has_fitting_dtype = tensor.dtype == blank.dtype or (is_wide_float and blank.is_floating_point())
+    if not has_fitting_dtype and tensor.dtype.itemsize == 1 and "experts." in tensor.name:
+        raise ValueError(f"{tensor.name} is quantized, which is unsupported for experts")
     if not has_fitting_dtype or not (is_converted or tensor.shape == blank.shape):
         raise ValueError(
             f"{tensor.name} is {dtype_name(tensor.dtype)} {list(tensor.shape)}, and config.json gives it "

@@ -18,7 +18,7 @@ from vllm_rocm._transformers.classes import Subclassed, extend_class, is_stock
 from vllm_rocm._transformers.configs import SIDE_FILES
 from vllm_rocm._transformers.families import FAMILIES
 from vllm_rocm._transformers.fused_steps import WORKSPACES
-from vllm_rocm._transformers.linears import Int4Linear
+from vllm_rocm._transformers.linears import QuantizedLinear, quantized_weights
 from vllm_rocm._transformers.saving import to_compressed_tensors, would_be_converted
 
 _FUSED_MODES = ("greedy_search", "sample")
@@ -38,16 +38,16 @@ class AcceleratedModel(Subclassed):
     ) -> Any:
         save = super().save_pretrained  # type: ignore[misc]
         in_place = kwargs.pop("_in_place", False)
-        has_int4 = any(isinstance(module, Int4Linear) for module in self.modules())
+        layers = quantized_weights(self)
         # With an adapter loaded, transformers saves the adapter alone.
-        if not has_int4 or getattr(self, "_hf_peft_config_loaded", False):
+        if not layers or getattr(self, "_hf_peft_config_loaded", False):
             return save(save_directory, is_main_process, state_dict, *args, **kwargs)
         for file in SIDE_FILES:
             if Path(save_directory, file).exists():
                 raise ValueError(f"can't save to {save_directory}: its {file} describes another checkpoint")
         state = dict(self.state_dict() if state_dict is None else state_dict)
         settings = to_compressed_tensors(self, state, in_place)
-        if would_be_converted(self, (key.removesuffix("_packed") for key in state if key.endswith(".weight_packed"))):
+        if would_be_converted(self, (f"{layer}.weight" for layer in layers)):
             kwargs["save_original_format"] = False
         self.config.quantization_config = settings
         try:
@@ -56,8 +56,10 @@ class AcceleratedModel(Subclassed):
             del self.config.quantization_config
 
     def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self.get_output_embeddings(), Int4Linear):
-            raise ValueError("can't resize the embeddings: the head is int4. Resize the model before quantizing it")
+        if isinstance(head := self.get_output_embeddings(), QuantizedLinear):
+            raise ValueError(
+                f"can't resize the embeddings: the head is {head.weight._FORMAT}. Resize the model before quantizing it"
+            )
         return super().resize_token_embeddings(*args, **kwargs)  # type: ignore[misc]
 
     def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:

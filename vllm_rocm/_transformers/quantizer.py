@@ -9,22 +9,23 @@ from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from vllm_rocm._transformers.linears import GROUP_SIZES, install_int4, int4_bytes
-from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._transformers.linears import GROUP_SIZES, install_quantized
+from vllm_rocm._transformers.storage import Storage
+from vllm_rocm._weights.quantized import QuantizedWeight
 
 _METHOD = "vllm_rocm"
 _FP32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 
 
 class Recipe(NamedTuple):
-    """How one layer becomes int4. `convert` takes by name the tensors that `parts` describes."""
+    """How one layer becomes quantized. `convert` takes by name the tensors that `parts` describes."""
 
     parts: dict[str, Tensor]
-    convert: Callable[..., Int4Weight]
+    convert: Callable[..., QuantizedWeight]
 
 
 class _Staged(nn.Linear):
-    """A layer whose tensors are arriving. It becomes an Int4Linear with the last, so that none is held for long."""
+    """A layer whose tensors are arriving. It becomes a QuantizedLinear with the last, so none is held for long."""
 
     _pending: tuple[str, Recipe]
 
@@ -40,7 +41,7 @@ class _Staged(nn.Linear):
         except ValueError as error:
             raise ValueError(f"{layer}: {error}") from None
         weight.__dict__["_is_hf_initialized"] = True  # Or a parent would try to fill it with random values.
-        install_int4(self, weight)
+        install_quantized(self, weight)
 
 
 def stage(model: Any, recipes: dict[str, Recipe]) -> None:
@@ -60,11 +61,17 @@ def stage(model: Any, recipes: dict[str, Recipe]) -> None:
         model.config.get_text_config(decoder=True).tie_word_embeddings = False
 
 
+def _is_dense(part: str, blank: Tensor) -> bool:
+    """A weight that is about to be rounded has the name that fp8 codes have."""
+    return part == "weight" and blank.itemsize > 1
+
+
 def _unpacked_keys(model: nn.Module, patterns: Iterable[str]) -> set[str]:
-    """transformers casts to fp32 whatever these patterns match, which would destroy packed words."""
+    """transformers casts to fp32 whatever these patterns match, which would destroy codes."""
     matcher = re.compile("|".join(pattern.replace("*", ".*") for pattern in patterns))
     staged = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, _Staged))
-    packed = {f"{name}.{part}" for name, layer in staged for part in layer._buffers if part != "weight"}
+    buffers = ((name, part, blank) for name, layer in staged for part, blank in layer.named_buffers())
+    packed = {f"{name}.{part}" for name, part, blank in buffers if not _is_dense(part, blank)}
     keys = {key for key in model.state_dict() if matcher.search(key)}
     return keys - packed if keys & packed else set(patterns)
 
@@ -98,8 +105,8 @@ class _Quantizer(HfQuantizer):
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         layer, _, part = param_name.rpartition(".")
-        is_rounded = part == "weight" and layer in self.quantization_config.recipes
-        return int4_bytes(min(GROUP_SIZES)) if is_rounded else param.element_size()
+        is_rounded = _is_dense(part, param) and layer in self.quantization_config.recipes
+        return Storage(min(GROUP_SIZES)).weight_bytes() if is_rounded else param.element_size()
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         stage(model, self.quantization_config.recipes)
@@ -113,5 +120,5 @@ class _Quantizer(HfQuantizer):
             for name in ("hf_quantizer", "is_quantized", "quantization_method", "quantization_config"):
                 holder.__dict__.pop(name, None)
         for module in model.modules():
-            if isinstance(module, Int4Weight):
+            if isinstance(module, QuantizedWeight):
                 module.__dict__.pop("_is_hf_initialized", None)

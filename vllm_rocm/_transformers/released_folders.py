@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from vllm_rocm._transformers.layouts import Int4Layout
 from vllm_rocm._transformers.matching import Stored
 from vllm_rocm._transformers.schemes import Scheme
 from vllm_rocm._weights.int4 import Int4Weight
@@ -14,7 +15,7 @@ def _convert(**tensors: Tensor) -> Int4Weight:
     return Int4Weight.from_state_dict(tensors, _PREFIX)
 
 
-SCHEME = Scheme(_convert, tuple(_PREFIX + key for key in _KEYS))
+SCHEME = Scheme((Int4Layout(_convert, tuple(_PREFIX + key for key in _KEYS)),))
 
 
 def adopt(stored: Stored) -> Scheme | None:

@@ -1,23 +1,35 @@
-"""Turns a model's int4 layers into a compressed-tensors checkpoint."""
+"""Turns a model's quantized layers into a compressed-tensors checkpoint."""
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from transformers import WeightConverter
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from vllm_rocm._transformers.linears import GROUP_SIZES, Int4Linear
-from vllm_rocm._weights import int4_packing
+from vllm_rocm._transformers.compressed_settings import FP8_FORMAT, INT4_FORMAT, MIXED_FORMAT, MXFP4_FORMAT
+from vllm_rocm._transformers.linears import GROUP_SIZES, QuantizedLinear
+from vllm_rocm._weights import fp8, int4_packing, mxfp4
 from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.quantized import QuantizedWeight
 
 PRODUCER = "vllm_rocm"
-_LAYOUT = "pack-quantized"
+
+
+class _Kind(NamedTuple):
+    """What the layers of one config group share."""
+
+    format: str
+    num_bits: int
+    type: str
+    symmetric: bool
+    strategy: str
+    group_size: int | None
 
 
 def to_compressed_tensors(model: nn.Module, state: dict[str, Tensor], in_place: bool) -> dict[str, Any]:
-    """Replaces the int4 entries of `state`, and returns the `quantization_config` that describes them.
+    """Replaces the quantized entries of `state`, and returns the `quantization_config` that describes them.
 
     `in_place` spares a copy of the packed weights, and leaves the model unusable.
 
@@ -26,34 +38,26 @@ def to_compressed_tensors(model: nn.Module, state: dict[str, Tensor], in_place: 
     """
     modules = dict(model.named_modules(remove_duplicate=False))
     weights = {}
+    targets = defaultdict(list)
     for name, module in modules.items():
-        if not isinstance(module, Int4Weight):
+        if not isinstance(module, QuantizedWeight):
             continue
         layer, _, attribute = name.rpartition(".")
-        if attribute != "weight" or not isinstance(modules[layer], Int4Linear):
+        if attribute != "weight" or not isinstance(modules[layer], QuantizedLinear):
             raise ValueError(f"can't save {name}: compressed-tensors holds only the weights of linear layers")
-        weight = Int4Weight.from_state_dict(state, f"{name}.")
-        if weight.order.numel():
-            raise ValueError(
-                f"can't save {layer}: it has act-order, which compressed-tensors does not hold. Keep the checkpoint "
-                "that it came from, or use torch.save"
-            )
-        weights[layer] = weight
+        weights[layer] = module.from_state_dict(state, f"{name}.")
+        targets[_kind_of(layer, weights[layer])].append(layer)
 
-    targets = defaultdict(list)
     for layer, weight in weights.items():
         for key in weight.state_dict():
             del state[f"{layer}.weight.{key}"]
-        packed, scales, zeros, _ = weight._tensors()
-        tensors = int4_packing.to_compressed_tensors(packed, scales, zeros, in_place)
-        state |= {f"{layer}.{part}": tensor for part, tensor in tensors.items()}
-        is_whole_row = scales.shape[1] == 1 and weight.group_size not in GROUP_SIZES
-        targets[None if is_whole_row else weight.group_size, zeros is None].append(layer)
+        state |= {f"{layer}.{part}": tensor for part, tensor in _parts_of(weight, in_place).items()}
+    formats = {kind.format for kind in targets}
     return {
         "quant_method": "compressed-tensors",
-        "format": _LAYOUT,
+        "format": formats.pop() if len(formats) == 1 else MIXED_FORMAT,
         "quantization_status": "compressed",
-        "config_groups": {f"group_{i}": _group(layers, *kind) for i, (kind, layers) in enumerate(targets.items())},
+        "config_groups": {f"group_{i}": _group(kind, layers) for i, (kind, layers) in enumerate(targets.items())},
         "ignore": [name for name, module in modules.items() if isinstance(module, nn.Linear)],
         "producer": PRODUCER,
     }
@@ -66,7 +70,44 @@ def would_be_converted(model: Any, keys: Iterable[str]) -> bool:
     return any(converter.rename_source_key(key)[1] is not None for key in keys for converter in converters)
 
 
-def _group(layers: list[str], group_size: int | None, symmetric: bool) -> dict[str, Any]:
-    strategy = "channel" if group_size is None else "group"
-    weights = {"num_bits": 4, "type": "int", "symmetric": symmetric, "strategy": strategy, "group_size": group_size}
-    return {"targets": layers, "format": _LAYOUT, "weights": weights}
+def _kind_of(layer: str, weight: QuantizedWeight) -> _Kind:
+    if isinstance(weight, Int4Weight):
+        if weight.order.numel():
+            raise ValueError(
+                f"can't save {layer}: it has act-order, which compressed-tensors does not hold. Keep the checkpoint "
+                "that it came from, or use torch.save"
+            )
+        is_whole_row = weight.scales.shape[1] == 1 and weight.group_size not in GROUP_SIZES
+        grouping = ("channel", None) if is_whole_row else ("group", weight.group_size)
+        return _Kind(INT4_FORMAT, 4, "int", not weight.zeros.numel(), *grouping)
+    if isinstance(weight, fp8.Fp8Weight):
+        strategy = weight._granularity()
+        if strategy == "group" and weight.shape[1] % fp8.BLOCK:
+            raise ValueError(
+                f"can't save {layer}: the last group of each row is short, which compressed-tensors does not hold. "
+                "Use torch.save"
+            )
+        return _Kind(FP8_FORMAT, 8, "float", True, strategy, fp8.BLOCK if strategy == "group" else None)
+    return _Kind(MXFP4_FORMAT, 4, "float", True, "group", mxfp4.GROUP)
+
+
+def _parts_of(weight: Any, in_place: bool) -> dict[str, Tensor]:
+    if isinstance(weight, Int4Weight):
+        packed, scales, zeros, _ = weight._tensors()
+        return int4_packing.to_compressed_tensors(packed, scales, zeros, in_place)
+    if isinstance(weight, fp8.Fp8Weight):
+        scales = weight.scales.flatten() if weight._granularity() == "tensor" else weight.scales
+        parts = {"weight": weight.codes, "weight_scale": scales}
+    else:
+        parts = {"weight_packed": weight.codes, "weight_scale": weight.scales}
+    # safetensors refuses tensors that share memory, as those of a layer with two names would.
+    return {part: tensor.to("cpu", copy=not in_place) for part, tensor in parts.items()}
+
+
+def _group(kind: _Kind, layers: list[str]) -> dict[str, Any]:
+    weights = kind._asdict()
+    if kind.strategy == "block":
+        weights["block_structure"] = [fp8.BLOCK, fp8.BLOCK]
+    if kind.format == MXFP4_FORMAT:
+        weights["scale_dtype"] = "torch.uint8"
+    return {"targets": layers, "format": weights.pop("format"), "weights": weights}

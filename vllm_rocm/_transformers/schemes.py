@@ -1,32 +1,21 @@
-"""What a checkpoint's quantization settings mean, and which tensors make up each of its layers."""
+"""What a checkpoint's quantization settings mean."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-import torch
-from torch import Tensor
+from vllm_rocm._transformers.layouts import Layout, Parts
+from vllm_rocm._transformers.storage import DENSE, Storage
 
-from vllm_rocm._transformers.settings import Settings, matches, word
-from vllm_rocm._weights import nibbles
-from vllm_rocm._weights.int4 import Int4Weight
+ACTIVATIONS = "activations"
+KV_CACHE = "KV cache"
 
-_GPTQ_TENSORS = ("qweight", "qzeros", "scales")
-
-# These record how the values were chosen, or pick a kernel of another library. None changes what the tensors mean.
-_GPTQ_HARMLESS = {
-    "damp_percent", "damp_auto_increment", "static_groups", "true_sequential", "act_group_aware", "hyb_act", "mse",
-    "dataset", "tokenizer", "batch_size", "pad_token_id", "model_seqlen", "cache_block_outputs",
-    "block_name_to_quantize", "model_name_or_path", "module_name_preceding_first_block", "model_file_base_name",
-    "device", "pack_impl", "offload_to_disk", "offload_to_disk_path", "max_input_length", "use_cuda_fp16",
-    "use_exllama", "disable_exllama", "exllama_config", "do_fuse", "fuse_max_seq_len", "modules_to_fuse",
-    "autoround_version", "provider", "iters", "lr", "minmax_lr", "nsamples", "seqlen", "amp", "train_bs", "scale_dtype",
-    "gradient_accumulate_steps", "low_gpu_mem_usage", "enable_minmax_tuning", "enable_norm_bias_tuning",
-    "enable_quanted_input", "quant_block_list", "to_quant_block_names", "fail_safe", "v2_alpha",
-    "v2", "v2_memory_device", "gptaq", "gptaq_alpha", "gptaq_memory_device", "hessian_chunk_size",
+# These tensors only say how to round other values as the model runs, so a model that does not round needs none.
+_CALIBRATIONS = {
+    "input_scale": ACTIVATIONS, "input_zero_point": ACTIVATIONS, "input_scale_ub": ACTIVATIONS,
+    "activation_scale": ACTIVATIONS, "output_scale": ACTIVATIONS, "output_zero_point": ACTIVATIONS,
+    "q_scale": ACTIVATIONS, "q_zero_point": ACTIVATIONS, "prob_scale": ACTIVATIONS,
+    "k_scale": KV_CACHE, "k_zero_point": KV_CACHE, "v_scale": KV_CACHE, "v_zero_point": KV_CACHE, "kv_scale": KV_CACHE,
 }  # fmt: skip
-_COMPRESSED_HARMLESS = ("version", "producer", "quantization_status", "global_compression_ratio")
-_COMPRESSED_WEIGHTS_HARMLESS = ("observer", "observer_kwargs", "scale_dtype", "zp_dtype")
 
 
 @dataclass(frozen=True)
@@ -34,191 +23,29 @@ class Scheme:
     """How a checkpoint stores its quantized layers.
 
     Attributes:
-        convert: Takes a layer's tensors by name.
-        required: A layer is quantized if it has the first of these tensors.
-        optional: The other tensors that a layer may have.
-        group_size_of: From the settings alone, for a layer's name: 0 if it is dense, and -1 for a whole row.
-        group_sizes: Every size that the settings name.
-        notes: Settings that may be why a layer has another bit width.
+        layouts: Those that the settings name.
+        storage_of: From the settings alone, for a layer's name.
+        also_quantized: What the settings quantize beside the weights. None if the format has only weights.
     """
 
-    convert: Callable[..., Int4Weight]
-    required: tuple[str, ...]
-    optional: tuple[str, ...] = ()
-    group_size_of: Callable[[str], int] = lambda _: 0
-    group_sizes: frozenset[int] = frozenset()
-    notes: str = ""
+    layouts: tuple[Layout, ...]
+    storage_of: Callable[[str], Storage] = lambda _: DENSE
+    also_quantized: frozenset[str] | None = None
+
+    def layout_of(self, blanks: Parts) -> Layout | None:
+        """None for a dense layer. The tensors decide, since the settings may name layers as another library does."""
+        claims = [layout for layout in self.layouts if layout.claims(blanks)]
+        return max(claims, key=lambda layout: blanks[layout.required[0]].dtype == layout.code_dtype, default=None)
+
+    def calibrated_by(self, tensor: str) -> str | None:
+        """What a tensor for which the model has no place would have quantized, if anything."""
+        return None if self.also_quantized is None else _CALIBRATIONS.get(tensor.rpartition(".")[2])
 
 
-def scheme_of(entries: object) -> Scheme:
-    settings = Settings("quantization_config", entries)
-    method = settings.get("quant_method")
-    if word(method) not in _READERS:
-        raise ValueError(f"quant_method is {method!r}, which is unsupported; expected {', '.join(_READERS)}")
-    settings.choice("method", word(method))
-    return _READERS[word(method)](settings)
+def is_in_a_block(layer: str) -> bool:
+    return any(step.isdigit() for step in layer.split("."))
 
 
-def _gptq(settings: Settings) -> Scheme:
-    settings.require_four_bits("bits", "wbits")
-    layouts = {word(value) for key in ("checkpoint_format", "format") if (value := settings.get(key)) is not None}
-    if settings.flag("is_marlin_format"):
-        layouts.add("marlin")
-    if len(layouts) > 1 or not layouts <= {"gptq", "gptq_v2"}:
-        found = " and ".join(sorted(layouts))
-        raise ValueError(f"the checkpoint_format is {found}, which is unsupported; expected gptq or gptq_v2")
-    is_v2 = "gptq_v2" in layouts
-    meta = Settings("meta", settings.get("meta", default={}), "meta.", may_be_empty=True)
-    writers = meta.names("quantizer")
-    meta.refuse_the_rest(meta.entries.keys() - {"rotation", "adapter"})  # The others are notes on the calibration.
-    # GPTQModel subtracts from the whole word, so a zero point of 0 borrows from its neighbour.
-    borrows = not is_v2 and any("gptqmodel" in word(writer) for writer in writers)
-    is_symmetric = settings.flag("sym")
-    has_order = settings.flag("desc_act")
-    settings.get("backend")
-    layers = _GptqLayers(settings)
-
-    def convert(qzeros: Tensor, **tensors: Any) -> Int4Weight:
-        qzeros = qzeros + 0x11111111 if borrows and qzeros.dtype == torch.int32 else qzeros
-        weight = Int4Weight.from_gptq(qzeros=qzeros, **tensors, v2=is_v2 or borrows)
-        if is_symmetric:
-            _refuse_shifted_zeros(weight, "sym is true", "the checkpoint_format is probably wrong")
-        return weight
-
-    required = (*_GPTQ_TENSORS, "g_idx") if has_order else _GPTQ_TENSORS
-    return Scheme(convert, required, ("g_idx",), layers.group_size_of, layers.group_sizes, layers.notes)
-
-
-def _awq(settings: Settings) -> Scheme:
-    settings.require_four_bits("bits", "w_bit")
-    for key in ("version", "format", "checkpoint_format"):
-        settings.choice(key, "gemm")
-    if word(backend := settings.get("backend")) == "llm-awq":
-        raise ValueError(f"backend is {backend!r}, whose layout is unsupported")
-    is_symmetric = not settings.flag("zero_point", True)
-    settings.get("sym", "desc_act", "meta")  # transformers writes GPTQ's defaults into these, and AWQ ignores them.
-    layers = _GptqLayers(settings)
-
-    def convert(**tensors: Any) -> Int4Weight:
-        weight = Int4Weight.from_awq(**tensors)
-        if is_symmetric:
-            _refuse_shifted_zeros(weight, "zero_point is false", "one of the two is wrong")
-        return weight
-
-    return Scheme(convert, _GPTQ_TENSORS, (), layers.group_size_of, layers.group_sizes, layers.notes)
-
-
-class _GptqLayers:
-    """The settings that GPTQ and AWQ share. It must be the last to read them."""
-
-    def __init__(self, settings: Settings) -> None:
-        settings.choice("pack_dtype", "int32", "torch.int32")
-        settings.choice("act_bits", "16", "32")
-        settings.choice("packing_format", "auto_round:auto_gptq", "auto_round:auto_awq")
-        settings.choice("data_type", "int", "int_sym")
-        self.group_size = settings.group_size("group_size", "q_group_size", default=128)
-        self.has_head = settings.flag("lm_head")
-        self.skipped = settings.names("modules_to_not_convert")
-        self.chosen = tuple(settings.names("modules_in_block_to_quantize"))
-        self.overrides: dict[str, int] = {}
-        self.notes = ""
-        dynamic = Settings("dynamic", settings.get("dynamic", default={}), may_be_empty=True)
-        for pattern, entries in dynamic.entries.items():
-            if pattern.startswith("-:"):
-                self.overrides[pattern[2:]] = 0
-                continue
-            override = Settings(f"dynamic[{pattern!r}]", entries, f"dynamic[{pattern!r}].", may_be_empty=True)
-            if (bits := override.get("bits", default=4)) != 4:
-                self.notes = f"dynamic gives {bits!r} bits to the layers that match {pattern!r}"
-            group_size = override.group_size("group_size", default=self.group_size)
-            self.overrides[pattern.removeprefix("+:")] = group_size if bits == 4 else 0
-            override.refuse_the_rest({"sym", "desc_act", *_GPTQ_HARMLESS})
-        self.group_sizes = frozenset({self.group_size, *self.overrides.values()})
-        settings.refuse_the_rest(_GPTQ_HARMLESS)
-
-    def group_size_of(self, layer: str) -> int:
-        if any(part.isdigit() for part in layer.split(".")):
-            is_chosen = not self.chosen or layer.endswith(self.chosen)
-        else:
-            is_chosen = self.has_head and layer.endswith("lm_head")
-        if not is_chosen or any(name in layer for name in self.skipped):
-            return 0
-        return next((size for pattern, size in self.overrides.items() if matches(pattern, layer)), self.group_size)
-
-
-def _compressed_tensors(settings: Settings) -> Scheme:
-    layout = settings.get("format")
-    sparsity = settings.get("sparsity_config")
-    if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
-        raise ValueError("its sparsity_config is unsupported; only plain weight quantization loads")
-    ignored = _Targets(settings.names("ignore"))
-    groups = [
-        _CompressedGroup(name, entries, layout)
-        for name, entries in Settings("config_groups", settings.get("config_groups")).entries.items()
-    ]
-    settings.refuse_the_rest(_COMPRESSED_HARMLESS)
-
-    def convert(weight_shape: Any = None, weight_g_idx: Any = None, **tensors: Any) -> Int4Weight:
-        weight = Int4Weight.from_compressed_tensors(**tensors, g_idx=weight_g_idx)
-        if weight_shape is not None and weight_shape.tolist() != list(weight.shape):
-            raise ValueError(f"weight_shape is {weight_shape.tolist()}, and weight_packed holds {list(weight.shape)}")
-        if weight.zeros.numel() and all(group.is_symmetric for group in groups):
-            raise ValueError("symmetric is true, and the layer has zero points")
-        return weight
-
-    def group_size_of(layer: str) -> int:
-        if layer in ignored.names or ignored.match(layer):
-            return 0
-        # A layer's own name goes before a pattern, and that before its class.
-        named = (group for group in groups if layer in group.targets.names)
-        matched = (group for group in groups if group.targets.match(layer))
-        by_class = (group for group in groups if "Linear" in group.targets.names)
-        return next((group.group_size for group in (*named, *matched, *by_class)), 0)
-
-    required = ["weight_packed", "weight_scale"]
-    required += ["weight_zero_point"] * all(not group.is_symmetric for group in groups)
-    required += ["weight_g_idx"] * all(group.has_order for group in groups)
-    optional = ("weight_zero_point", "weight_g_idx", "weight_shape")
-    return Scheme(convert, tuple(required), optional, group_size_of, frozenset(group.group_size for group in groups))
-
-
-class _Targets:
-    def __init__(self, targets: list[str]) -> None:
-        self.names = set(targets)
-        self.patterns = [target[3:] for target in targets if target.startswith("re:")]
-
-    def match(self, layer: str) -> bool:
-        return any(matches(pattern, layer) for pattern in self.patterns)
-
-
-class _CompressedGroup:
-    def __init__(self, name: str, entries: object, default_layout: object) -> None:
-        group = Settings(name, entries, f"{name}'s ")
-        weights = Settings(f"{name}.weights", group.get("weights"), f"{name}'s ")
-        weights.require_four_bits("num_bits")
-        if word(kind := weights.get("type", default="int")) != "int":
-            raise ValueError(f"{name}'s weights are of type {kind!r}, which is unsupported; expected int")
-        for key in ("input_activations", "output_activations"):
-            if group.get(key):
-                raise ValueError(f"{name} quantizes activations ({key}), which is unsupported")
-        if (layout := word(group.get("format", default=default_layout))) != "pack-quantized":
-            raise ValueError(f"{name}'s format is {layout}, which is unsupported; expected pack-quantized")
-        weights.choice("strategy", "group", "channel")
-        order = weights.choice("actorder", "group", "dynamic", "true", "weight", "static", "false")
-        self.has_order = order in ("group", "dynamic", "true")
-        self.is_symmetric = weights.flag("symmetric", True)
-        self.group_size = weights.group_size("group_size", default=-1)
-        self.targets = _Targets(group.names("targets"))
-        weights.refuse_the_rest(_COMPRESSED_WEIGHTS_HARMLESS)
-        group.refuse_the_rest(())
-
-
-_READERS = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed_tensors}
-
-
-def _refuse_shifted_zeros(weight: Int4Weight, setting: str, cause: str) -> None:
-    """Zero points that vary can only be real ones. Equal ones that are not 8 have been read the wrong way."""
-    if weight.zeros.numel():
-        zeros = nibbles.unpack_zeros(weight.zeros, weight.shape[0])
-        if zeros.min() == zeros.max():
-            raise ValueError(f"{setting}, and every zero point reads as {int(zeros.min())}, not 8; {cause}")
+def text_name(layer: str) -> str:
+    """A multimodal checkpoint's name for a layer, as its text model has it."""
+    return layer.replace("language_model.", "")

@@ -18,6 +18,7 @@ from vllm_rocm._transformers.folders import Folder
 
 _MAX_INDEX_BYTES = 1 << 28  # The index of a large mixture of experts has tens of megabytes.
 _MAX_FILES = 512  # All are open at once.
+_DTYPES = str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}
 
 
 @dataclass
@@ -96,9 +97,9 @@ def _safetensors(path: Path, files: ExitStack) -> Iterator[StoredTensor]:
     names = file.keys()
     for name in names:
         header = file.get_slice(name)
-        if header.get_dtype() not in str_to_torch_dtype:
+        if header.get_dtype() not in _DTYPES:
             raise ValueError(f"{name} has the dtype {header.get_dtype()}, which is unsupported")
-        dtype = str_to_torch_dtype[header.get_dtype()]
+        dtype = _DTYPES[header.get_dtype()]
         yield StoredTensor(name, tuple(header.get_shape()), dtype, partial(file.get_tensor, name))
 
 

@@ -19,6 +19,15 @@ def blocks(size: int) -> int:
     return -(-size // BLOCK)
 
 
+def scale_shapes(m: int, k: int) -> dict[str, tuple[int, int]]:
+    """By what shares a scale, under compressed-tensors' names. Where two shapes are equal, they mean the same."""
+    return {"tensor": (1, 1), "channel": (m, 1), "block": (blocks(m), blocks(k)), "group": (m, blocks(k))}
+
+
+def scalar_as_matrix(scales: Tensor) -> Tensor:
+    return scales.reshape(1, 1) if scales.shape in ((), (1,)) else scales
+
+
 class Fp8Tensors(NamedTuple):
     codes: Tensor  # e4m3fn [m, k]
     scales: Tensor  # fp32 [m, 1], whose stride may be 0, or [m, blocks(k)], or [blocks(m), blocks(k)]
@@ -64,9 +73,9 @@ class Fp8Weight(QuantizedWeight):
 
     def __init__(self, codes: Tensor, scales: Tensor) -> None:
         codes = require("codes", codes, (CODE_DTYPE,), (None, None))
-        if isinstance(scales, Tensor) and scales.shape in ((), (1,)):
-            scales = scales.reshape(1, 1)
-        _require_layout(scales, *codes.shape)
+        if isinstance(scales, Tensor):
+            scales = scalar_as_matrix(scales)
+            _require_layout(scales, *codes.shape)
         scales = require("scales", scales, FLOATS, (None, None))
         require_one_device("an fp8 weight", codes, scales)
         if not codes.is_meta:
@@ -103,6 +112,9 @@ class Fp8Weight(QuantizedWeight):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scales={tuple(self.scales.shape)}"
 
+    def _granularity(self) -> str:
+        return next(name for name, shape in scale_shapes(*self.shape).items() if shape == self.scales.shape)
+
     def __getstate__(self) -> dict[str, Any]:
         """Plain pickle writes an fp8 tensor that it can't read back, so the codes travel as bytes."""
         return _with_codes_as(torch.uint8, super().__getstate__())
@@ -122,9 +134,9 @@ def _with_codes_as(dtype: torch.dtype, state: dict[str, Any]) -> dict[str, Any]:
     return state | {"_buffers": buffers | {"codes": buffers["codes"].view(dtype)}}
 
 
-def _require_layout(scales: object, m: int, k: int) -> None:
-    layouts = [(1, 1), (m, 1), (blocks(m), blocks(k)), (m, blocks(k))]
-    if isinstance(scales, Tensor) and scales.shape not in layouts:
+def _require_layout(scales: Tensor, m: int, k: int) -> None:
+    layouts = list(scale_shapes(m, k).values())
+    if scales.shape not in layouts:
         expected = " or ".join(str(list(layout)) for layout in dict.fromkeys(layouts[1:]))
         raise ValueError(f"scales has shape {list(scales.shape)}; for {[m, k]} codes, expected a scalar or {expected}")
 

@@ -1,0 +1,161 @@
+"""Reads the settings of a compressed-tensors checkpoint."""
+
+from typing import Any
+
+from vllm_rocm._transformers.fp8_settings import require_block_size
+from vllm_rocm._transformers.layouts import Fp8Layout, Int4Layout, Layout, Mxfp4Layout, require_stated_shape
+from vllm_rocm._transformers.schemes import ACTIVATIONS, KV_CACHE, Scheme, text_name
+from vllm_rocm._transformers.settings import Settings, matches, word
+from vllm_rocm._transformers.storage import DENSE, FP8, FP8_BLOCK, MXFP4, Storage
+from vllm_rocm._weights import fp8, mxfp4
+from vllm_rocm._weights.int4 import Int4Weight
+
+INT4_FORMAT = "pack-quantized"
+FP8_FORMAT = "float-quantized"
+MXFP4_FORMAT = "mxfp4-pack-quantized"
+MIXED_FORMAT = "mixed-precision"
+
+_HARMLESS = ("version", "producer", "quantization_status", "global_compression_ratio")
+_WEIGHTS_HARMLESS = ("observer", "observer_kwargs", "scale_dtype", "zp_dtype")
+_KEEPS_THE_ORDER = ("weight", "static", "false")
+_REORDERS = ("group", "dynamic", "true")
+
+
+def read_compressed_tensors(settings: Settings) -> Scheme:
+    default_format = settings.get("format")
+    sparsity = settings.get("sparsity_config")
+    if sparsity and not (isinstance(sparsity, dict) and sparsity.get("format") == "dense"):
+        raise ValueError("its sparsity_config is unsupported; only plain weight quantization loads")
+    ignored = _Targets(settings.names("ignore"))
+    every_group = [
+        _Group(name, entries, default_format)
+        for name, entries in Settings("config_groups", settings.get("config_groups")).entries.items()
+    ]
+    groups = [group for group in every_group if group.storage != DENSE]
+    also_quantized = None
+    if any(group.storage.float_format for group in groups):
+        switches = {ACTIVATIONS: any(g.activations for g in every_group), KV_CACHE: settings.get("kv_cache_scheme")}
+        also_quantized = frozenset(what for what, is_on in switches.items() if is_on)
+    elif group := next((group for group in every_group if group.activations), None):
+        raise ValueError(
+            f"{group.name} quantizes activations ({group.activations}), which is unsupported without fp8 or MXFP4 "
+            "weights"
+        )
+    settings.refuse_the_rest(_HARMLESS)
+
+    def storage_of(layer: str) -> Storage:
+        if ignored.name(layer) or ignored.match(layer):
+            return DENSE
+        # A layer's own name goes before a pattern, and that before its class.
+        named = (group for group in groups if group.targets.name(layer))
+        matched = (group for group in groups if group.targets.match(layer))
+        by_class = (group for group in groups if group.targets.name("Linear"))
+        return next((group.storage for group in (*named, *matched, *by_class)), DENSE)
+
+    return Scheme(_layouts(groups), storage_of, also_quantized)
+
+
+class _Targets:
+    def __init__(self, targets: list[str]) -> None:
+        self._names = set(map(text_name, targets))
+        self._patterns = [target[3:] for target in targets if target.startswith("re:")]
+
+    def name(self, layer: str) -> bool:
+        return text_name(layer) in self._names
+
+    def match(self, layer: str) -> bool:
+        return any(matches(pattern, layer) for pattern in self._patterns)
+
+
+class _Group:
+    def __init__(self, name: str, entries: object, default_format: object) -> None:
+        group = Settings(name, entries, f"{name}'s ")
+        self.name = name
+        self.activations = " and ".join(key for key in ("input_activations", "output_activations") if group.get(key))
+        self.targets = _Targets(group.names("targets"))
+        self.format = word(group.get("format", default=default_format))
+        self.storage = DENSE
+        # A group for attention has only activations.
+        if group.get("weights") is not None or not self.activations:
+            weights = Settings(f"{name}.weights", group.get("weights"), f"{name}'s ")
+            self._read_weights(weights)
+            weights.refuse_the_rest(_WEIGHTS_HARMLESS)
+        group.refuse_the_rest(())
+
+    def _read_weights(self, weights: Settings) -> None:
+        self.is_symmetric = weights.flag("symmetric", True)
+        group_size = weights.group_size("group_size", default=-1)
+        if weights.choice("type", "int", "float") != "float":
+            self._read_int4(weights, group_size)
+            return
+        if not self.is_symmetric:
+            raise ValueError(f"{self.name}'s symmetric is false, which is unsupported for floats")
+        weights.choice("actorder", *_KEEPS_THE_ORDER)
+        bits = weights.get("num_bits", default=8)
+        if bits == 8:
+            self._read_fp8(weights, group_size)
+        elif bits == 4:
+            self._read_mxfp4(weights, group_size)
+        else:
+            raise ValueError(f"{self.name}'s num_bits is {bits!r}, which is unsupported for floats; expected 8 or 4")
+
+    def _read_int4(self, weights: Settings, group_size: int) -> None:
+        weights.require_four_bits("num_bits")
+        self._require_format("int", INT4_FORMAT)
+        weights.choice("strategy", "group", "channel")
+        self.has_order = weights.choice("actorder", *_REORDERS, *_KEEPS_THE_ORDER) in _REORDERS
+        self.storage = Storage(group_size)
+
+    def _read_fp8(self, weights: Settings, group_size: int) -> None:
+        self._require_format("float", FP8_FORMAT, "naive-quantized")
+        implied = {None: "tensor", -1: "channel"}.get(weights.get("group_size"), "group")  # As the library infers it.
+        self.granularity = weights.choice("strategy", "tensor", "channel", "block", "group") or implied
+        if self.granularity == "block":
+            require_block_size(weights, "block_structure")
+        self._require_group_size(group_size, fp8.BLOCK if self.granularity == "group" else -1)
+        self.storage = FP8 if self.granularity in ("tensor", "channel") else FP8_BLOCK
+
+    def _read_mxfp4(self, weights: Settings, group_size: int) -> None:
+        if "nvfp4" in self.format or word(weights.get("strategy")) == "tensor_group":
+            raise ValueError(f"{self.name}'s weights are NVFP4, which is unsupported; expected MXFP4")
+        self._require_format("float", MXFP4_FORMAT)
+        weights.choice("strategy", "group")
+        self._require_group_size(group_size, mxfp4.GROUP)
+        self.storage = MXFP4
+
+    def _require_format(self, kind: str, *formats: str) -> None:
+        if self.format not in (*formats, MIXED_FORMAT):
+            raise ValueError(
+                f"{self.name}'s format is {self.format}, which is unsupported for its weights of type {kind!r}; "
+                f"expected {' or '.join(formats)}"
+            )
+
+    def _require_group_size(self, group_size: int, expected: int) -> None:
+        if group_size != expected:
+            raise ValueError(f"{self.name}'s group_size is {group_size}, which is unsupported; expected {expected}")
+
+
+def _layouts(groups: list[_Group]) -> tuple[Layout, ...]:
+    layouts: list[Layout] = []
+    if int4_groups := [group for group in groups if group.storage.int4_group]:
+        layouts.append(_int4_layout(int4_groups))
+    if granularities := {group.granularity for group in groups if group.storage in (FP8, FP8_BLOCK)}:
+        layouts.append(Fp8Layout(granularities))
+    if any(group.storage == MXFP4 for group in groups):
+        layouts.append(Mxfp4Layout())
+    return tuple(layouts)
+
+
+def _int4_layout(groups: list[_Group]) -> Int4Layout:
+    def repack(weight_shape: Any = None, weight_g_idx: Any = None, **tensors: Any) -> Int4Weight:
+        weight = Int4Weight.from_compressed_tensors(**tensors, g_idx=weight_g_idx)
+        require_stated_shape(weight_shape, weight)
+        if weight.zeros.numel() and all(group.is_symmetric for group in groups):
+            raise ValueError("symmetric is true, and the layer has zero points")
+        return weight
+
+    required = ["weight_packed", "weight_scale"]
+    required += ["weight_zero_point"] * all(not group.is_symmetric for group in groups)
+    required += ["weight_g_idx"] * all(group.has_order for group in groups)
+    optional = ("weight_zero_point", "weight_g_idx", "weight_shape")
+    return Int4Layout(repack, tuple(required), optional, frozenset(group.storage.int4_group for group in groups))

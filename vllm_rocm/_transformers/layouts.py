@@ -1,0 +1,149 @@
+"""The tensors that make up a quantized layer in a checkpoint, and how they become a weight."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from vllm_rocm._runtime.dtypes import dtype_name
+from vllm_rocm._weights import fp8
+from vllm_rocm._weights.checks import FLOATS, require
+from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.mxfp4 import Mxfp4Weight
+from vllm_rocm._weights.quantized import QuantizedWeight
+
+# A layer's tensors, by the last step of their names.
+Parts = dict[str, Tensor]
+
+_FP8_SCALES = ("weight_scale", "weight_scale_inv")  # Both multiply the codes.
+
+
+class Layout(ABC):
+    code_dtype: ClassVar[torch.dtype]
+    required: tuple[str, ...]  # The first holds the codes.
+    optional: tuple[str, ...]
+
+    def claims(self, blanks: Parts) -> bool:
+        """Whether a layer with these tensors may be in this layout."""
+        return self.required[0] in blanks
+
+    @abstractmethod
+    def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
+        """Refuses what the shapes and dtypes show to be wrong, before any tensor is read."""
+
+    @abstractmethod
+    def convert(self, m: int, k: int, /, **tensors: Tensor) -> QuantizedWeight: ...
+
+
+@dataclass
+class Int4Layout(Layout):
+    """Words of eight integers, in the order of one of the writers.
+
+    Attributes:
+        repack: Takes the tensors by name.
+        group_sizes: Every size that the settings name.
+        notes: Settings that may be why a layer has another bit width.
+    """
+
+    code_dtype = torch.int32
+
+    repack: Callable[..., Int4Weight]
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+    group_sizes: frozenset[int] = frozenset()
+    notes: str = ""
+
+    def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
+        words = blanks[self.required[0]]
+        bits = 8 * words.nbytes / max(m * k, 1)
+        if bits in (2, 3, 5, 6, 8) and (m in words.shape or k in words.shape):
+            notes = f"; {self.notes}" if self.notes else ""
+            raise ValueError(f"{name} has another bit width than 4: {bits:.0f} bits are unsupported{notes}")
+
+    def convert(self, m: int, k: int, /, **tensors: Tensor) -> Int4Weight:
+        weight = self.repack(**tensors)
+        if weight.shape != (m, k):
+            raise ValueError(
+                f"it holds {list(weight.shape)} values of 4 bits, and config.json gives it {[m, k]}; it has another "
+                "bit width, or is of another model"
+            )
+        # A short last group can leave as many scales as a smaller group size would.
+        groups = k // weight.group_size
+        for size in self.group_sizes:
+            if weight.group_size not in self.group_sizes and groups > 1 and size > 0 and -(-k // size) == groups:
+                raise ValueError(f"a group_size of {size} is ragged over k = {k}, which is unsupported")
+        return weight
+
+
+@dataclass
+class Fp8Layout(Layout):
+    """A byte a weight, under the name that a dense weight has.
+
+    Attributes:
+        granularities: The keys of `fp8.scale_shapes` that the settings allow.
+        has_exponent_scales: Whether a scale may be stored as one byte of exponent.
+    """
+
+    code_dtype = fp8.CODE_DTYPE
+    required = ("weight",)
+    optional = (*_FP8_SCALES, "weight_zero_point")
+
+    granularities: Collection[str]
+    has_exponent_scales: bool = False
+
+    def claims(self, blanks: Parts) -> bool:
+        """A dense layer has a `weight` too."""
+        return "weight" in blanks and (blanks["weight"].itemsize == 1 or any(part in blanks for part in _FP8_SCALES))
+
+    def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
+        require(f"{name}.weight", blanks["weight"], (self.code_dtype,), (m, k))
+        present = [part for part in _FP8_SCALES if part in blanks]
+        if not present:
+            raise ValueError(f"the tensor {name}.weight_scale or weight_scale_inv is missing")
+        if len(present) > 1:
+            raise ValueError(f"{name} has both weight_scale and weight_scale_inv; expected one of them")
+        scales = blanks[present[0]]
+        dtypes = (*FLOATS, torch.float8_e8m0fnu, torch.uint8) if self.has_exponent_scales else FLOATS
+        shapes = {each: shape for each, shape in fp8.scale_shapes(m, k).items() if each in self.granularities}
+        if scales.dtype not in dtypes or fp8.scalar_as_matrix(scales).shape not in shapes.values():
+            expected = " or ".join(f"{list(shape)}, a scale for each {each}" for each, shape in shapes.items())
+            raise ValueError(
+                f"{name}.{present[0]} is {dtype_name(scales.dtype)} {list(scales.shape)}, and config.json gives it "
+                f"floats of shape {expected}"
+            )
+
+    def convert(self, m: int, k: int, /, **tensors: Tensor) -> fp8.Fp8Weight:
+        # Older writers stored these for symmetric weights too.
+        if "weight_zero_point" in tensors and tensors["weight_zero_point"].float().any():
+            raise ValueError("its weight_zero_point is not zero, which is unsupported for fp8")
+        scales = next(tensors[part] for part in _FP8_SCALES if part in tensors)
+        if scales.itemsize == 1:
+            scales = scales.view(torch.float8_e8m0fnu).float()
+        return fp8.Fp8Weight(tensors["weight"], scales)
+
+
+class Mxfp4Layout(Layout):
+    code_dtype = torch.uint8
+    required = ("weight_packed", "weight_scale")
+    optional = ("weight_shape",)
+
+    def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
+        try:
+            shape = Mxfp4Weight(blanks["weight_packed"], blanks["weight_scale"]).shape
+        except ValueError as error:
+            raise ValueError(f"{name}'s weight_packed and weight_scale are not MXFP4: {error}") from None
+        if shape != (m, k):
+            raise ValueError(f"{name} holds {list(shape)} values, and config.json gives it {[m, k]}")
+
+    def convert(self, m: int, k: int, /, **tensors: Tensor) -> Mxfp4Weight:
+        weight = Mxfp4Weight(tensors["weight_packed"], tensors["weight_scale"])
+        require_stated_shape(tensors.get("weight_shape"), weight)
+        return weight
+
+
+def require_stated_shape(weight_shape: Tensor | None, weight: QuantizedWeight) -> None:
+    if weight_shape is not None and weight_shape.tolist() != list(weight.shape):
+        raise ValueError(f"weight_shape is {weight_shape.tolist()}, and weight_packed holds {list(weight.shape)}")
