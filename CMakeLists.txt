@@ -28,11 +28,11 @@ if(VLLM_ROCM_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-# A family is a folder. Its .cu files hold the kernels, op.cpp sees torch, and its other .cpp files are planners.
+# A family is a folder. Its .cu files hold the kernels, op*.cpp see torch, and its other .cpp files are planners.
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/rocm/*/*.cu)
-file(GLOB op_sources CONFIGURE_DEPENDS csrc/rocm/*/op.cpp)
+file(GLOB op_sources CONFIGURE_DEPENDS csrc/rocm/*/op*.cpp)
 file(GLOB plan_sources CONFIGURE_DEPENDS csrc/rocm/*/*.cpp)
-list(FILTER plan_sources EXCLUDE REGEX "/(op|(platform|torch)/[^/]+)\\.cpp$")
+list(FILTER plan_sources EXCLUDE REGEX "/(op[^/]*|(platform|torch)/[^/]+)\\.cpp$")
 list(APPEND plan_sources csrc/rocm/torch/overlap.cpp)
 list(APPEND op_sources csrc/rocm/skinny_gemms.cu csrc/rocm/torch/argument.cpp)
 set_source_files_properties(csrc/rocm/skinny_gemms.cu PROPERTIES LANGUAGE CXX)

@@ -85,4 +85,4 @@ def main() -> None:
     int4("Decode shapes", DECODE_SHAPES)
     int4("Other models' shapes", [shape for shape in OTHER_SHAPES if shape[1] % 128 == 0])
     header = ["m x k", "read", "wvSplitKQ", "torch._scaled_mm", "of limit"]
-    table("fp8 at n = 1, microseconds", header, [fp8_row(*shape) for shape in DECODE_SHAPES])
+    table("wvSplitKQ at n = 1, microseconds", header, [fp8_row(*shape) for shape in DECODE_SHAPES])

@@ -130,7 +130,7 @@ std::vector<BoundGemmPlan> gemm_plans(const Arch& arch, const GemmProblem& p) {
   if (p.op_id == kLlmm1) {
     return {{{describe(plan_llmm1(arch, p.m, p.k, 4), p.dtype)}, 4, 0, 0, 0}};
   }
-  if (p.op_id == kInt4Dequantize) {
+  if (p.op().kind == GemmKind::kDequantize) {
     return {{{describe_dequantize(p)}, -1, 0, 0, 0}};
   }
   std::vector<BoundGemmPlan> plans;
@@ -164,6 +164,8 @@ void bind_gemm(py::module_& module) {
       .def_readonly("weights_per_iteration", &BoundGemmPlan::weights_per_iteration);
   module.def("gemm_unsupported", gemm_unsupported);
   module.def("has_normed_kernel", has_normed_kernel);
+  module.def("prefers_blas", prefers_blas);
+  module.attr("MAX_SKINNY_TOKENS") = kMaxSkinnyTokens;
   module.def("gemm_plans", gemm_plans);
   module.def("gemm_plan_named", [](const Arch& arch, const GemmProblem& p, const std::string& name) {
     require_plannable(gemm_unsupported(arch, p), {p.n, p.m, p.k});

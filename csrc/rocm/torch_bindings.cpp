@@ -67,9 +67,9 @@ const Op kOps[] = {
     {"dense_gemm", "(Tensor x, Tensor w, Tensor? bias, int op, int choice) -> Tensor", TORCH_BOX(&ops::dense_gemm)},
     {"fp8_gemm", "(Tensor x, Tensor w, Tensor? bias, Tensor! out, Tensor scale_a, Tensor scale_b, int choice) -> ()",
      TORCH_BOX(&ops::fp8_gemm)},
-    {"int4_gemm",
-     "(Tensor x, Tensor w, Tensor scales, Tensor? zeros, Tensor? bias, int group_size, int op, int choice) -> Tensor",
-     TORCH_BOX(&ops::int4_gemm)},
+    {"quantized_gemm", "(Tensor x, Tensor w, Tensor scales, Tensor? zeros, Tensor? bias, int choice) -> Tensor",
+     TORCH_BOX(&ops::quantized_gemm)},
+    {"dequantize", "(Tensor x, Tensor w, Tensor scales, Tensor? zeros) -> Tensor", TORCH_BOX(&ops::dequantize)},
     {"fused_linear",
      "(Tensor x, Tensor? norm_weight, float epsilon, float offset, int activation, Tensor? residual, Tensor? w0, "
      "Tensor? scales0, Tensor? zeros0, Tensor? bias0, Tensor? w1, Tensor? scales1, Tensor? zeros1, Tensor? bias1, "

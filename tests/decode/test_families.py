@@ -22,7 +22,7 @@ from tests.models import multimodal, tiny
 from tests.support import needs_simulator
 from vllm_rocm._runtime import library
 from vllm_rocm._transformers.families import FAMILIES
-from vllm_rocm._transformers.linears import Int4Linear, install_dense, install_int4
+from vllm_rocm._transformers.linears import QuantizedLinear, install_dense, install_quantized
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
 CASES = {
@@ -47,7 +47,7 @@ def with_random_biases(model):
 
 def dequantized(model, stock):
     for name, module in model.named_modules():
-        if isinstance(module, Int4Linear):
+        if isinstance(module, QuantizedLinear):
             install_dense(stock.get_submodule(name), module.weight.dequantize().to(stock.dtype))
     return stock
 
@@ -77,6 +77,40 @@ def test_every_arch(backend, int4):
     stock = tiny("Qwen3", torch.float16, backend.device, num_hidden_layers=1)
     model = vllm_rocm.accelerate(copy.deepcopy(stock), int4=int4)
     assert_as_accurate(fused(model, prompt(backend.device), 4), dequantized(model, stock))
+
+
+FLOAT_FORMATS = {
+    "fp8": vllm_rocm.Fp8Weight.from_float,
+    "fp8 blocks": lambda weight: vllm_rocm.Fp8Weight.from_float(weight, block=True),
+    "mxfp4": vllm_rocm.Mxfp4Weight.from_float,
+}
+
+
+def float_pair(family, device, name, **changes):
+    model, stock = pair(family, device, hidden_size=256, num_hidden_layers=1, **changes)
+    for module in model.model.layers.modules():
+        if isinstance(module, torch.nn.Linear):
+            install_quantized(module, FLOAT_FORMATS[name](module.weight))
+    return model, dequantized(model, stock)
+
+
+@pytest.mark.parametrize("name", FLOAT_FORMATS)
+@pytest.mark.parametrize("family", ["Llama", "Phi3"])
+def test_fp8_and_mxfp4_on_every_arch(backend, family, name):
+    model, stock = float_pair(family, backend.device, name, intermediate_size=256)
+    with vllm_rocm.trace() as calls, library.launches() as launches:
+        output = fused(model, prompt(backend.device), 4)
+    assert "torch" not in {call.op for call in calls}
+    assert any(launch.kernel.startswith(f"normed_{name.split()[0]}") for launch in launches)
+    assert_as_accurate(output, stock)
+
+
+def test_a_block_that_straddles_gate_and_up_takes_the_ordinary_path(one_backend):
+    model, stock = float_pair("Phi3", one_backend.device, "fp8 blocks", intermediate_size=192)
+    with vllm_rocm.trace() as calls:
+        output = model.generate(prompt(one_backend.device), max_new_tokens=4, **RETURN_ALL)
+    assert "both the gate and up" in by_layer(calls)[0]
+    assert_as_accurate(output, stock)
 
 
 def test_gemma3_with_an_image(one_backend):
@@ -138,7 +172,7 @@ def test_act_order_and_mixed_layers(one_backend, layout):
             is_odd = module in (attention.k_proj, layer.mlp.up_proj)
             if layout == "two formats" and is_odd:
                 continue
-            install_int4(module, vllm_rocm.Int4Weight.from_float(module.weight, 32))
+            install_quantized(module, vllm_rocm.Int4Weight.from_float(module.weight, 32))
             if layout != "two formats":
                 module.weight.order = order.flip(0) if layout == "two orders" and is_odd else order.clone()
     with vllm_rocm.trace() as calls:

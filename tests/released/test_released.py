@@ -63,7 +63,9 @@ def test_json_fields():
 @needs_simulator
 @pytest.mark.parametrize("arch", RELEASED["trace_names"])
 def test_names_in_a_trace(arch):
-    assert surface.trace_names(arch) == RELEASED["trace_names"][arch]
+    """40 tokens no longer reach the BLAS with an int4 weight. Every other call keeps its op."""
+    expected = ["int4_gemm" if name == "int4_dequantize" else name for name in RELEASED["trace_names"][arch]]
+    assert surface.trace_names(arch) == expected
 
 
 def test_every_lds_limit_that_was_accepted():

@@ -101,6 +101,16 @@ def test_the_share_of_products_counts_the_inner_loop_eight_times(others, share, 
     assert [(share in finding.text, finding.meets_bound) for finding in findings] == [(True, meets_bound)] * 2
 
 
+@pytest.mark.parametrize(("scalings", "share", "meets_bound"), [(20, "75%", True), (90, "40%", False)])
+def test_scaling_a_weight_is_no_product_of_the_tiled_gemm(scalings, share, meets_bound):
+    from vllm_rocm import _plan
+
+    kernel = kernel_of(*["v_dot2c_f32_f16"] * 60, *["v_fma_mixlo_f16"] * scalings, "s_branch 0", "v_mov_b32")
+    kernels = {demand.kernel: kernel for demand in _plan.demands(ARCHS["gfx1030"])}
+    findings = hot_loops.tiled_findings(_plan, ARCHS["gfx1030"], kernels)
+    assert [(share in finding.text, finding.meets_bound) for finding in findings] == [(True, meets_bound)] * 8
+
+
 @pytest.mark.parametrize(
     ("order", "share", "meets_bound"),
     [("MeeeMe", "75%", True), ("eMeMee", "25%", False), ("MM|eee|MM", "0%", False)],

@@ -12,8 +12,8 @@ from tools.audit.code_objects import Instruction, Kernel
 MAX_ALU_PER_WEIGHT = {
     ("dense", "float16"): 1.0,
     ("dense", "bfloat16"): 3.0,
-    ("int4", "float16"): 2.5,
-    ("int4", "bfloat16"): 4.0,
+    **{(name, "float16"): 2.5 for name in ("int4", "fp8", "mxfp4")},
+    **{(name, "bfloat16"): 4.0 for name in ("int4", "fp8", "mxfp4")},
 }
 MIN_LOADS_IN_FLIGHT = 4
 MAX_ISSUE_SHARE = 0.8
@@ -27,6 +27,7 @@ class Format(NamedTuple):
     group_size: int
     weight_bytes: float
     table_bytes: float  # Of scales and zero points, for each weight.
+    scale_dtype: str = "float16"
 
 
 class Card(NamedTuple):
@@ -38,11 +39,17 @@ class Card(NamedTuple):
     bytes_per_second: float
 
 
-FORMATS = {"dense": Format("skinny_gemm", 0, 2, 0), "int4": Format("int4_gemm", 128, 0.5, 2.5 / 128)}
+FORMATS = {
+    "dense": Format("skinny_gemm", 0, 2, 0),
+    "int4": Format("int4_gemm", 128, 0.5, 2.5 / 128),
+    "fp8": Format("fp8_weight_gemm", 128, 1, 0, "float32"),
+    "mxfp4": Format("mxfp4_gemm", 32, 0.5, 1 / 32, "uint8"),
+}
 CARDS = {"gfx90a": Card("MI210", 104, 1.7e9, 1.6384e12), "gfx942": Card("MI300X", 304, 2.1e9, 5.3e12)}
 
 _MATRIX = ("v_mfma", "v_wmma")
 _PRODUCTS = ("v_dot2", "v_fma_f32", "v_fmac_f32", "v_pk_fma_f32", "v_fma_mix")
+_VECTOR = ("v_", "ds_", "global_")
 _WIDE_LOADS = ("global_load_dwordx4", "global_load_b128")
 _LDS_WRITES = ("ds_write", "ds_store")
 _LDS_SHUFFLES = ("ds_bpermute", "ds_permute", "ds_swizzle")
@@ -119,8 +126,8 @@ def measure_gemm(arch: Any, format_name: str, dtype: str, kernel: Kernel, weight
 def gemm_loops(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> Iterator[GemmLoop]:
     """The kernels that one token gets, over small and large matrices, with and without the RMSNorm prologue."""
     for format_name, dtype in MAX_ALU_PER_WEIGHT:
-        op, group_size, *_ = FORMATS[format_name]
-        plain = [planners.GemmProblem(op, dtype, 1, m, k, group_size=group_size) for m, k in SHAPES]
+        op, group_size, *_, scale_dtype = FORMATS[format_name]
+        plain = [planners.GemmProblem(op, dtype, 1, m, k, 16, group_size, scale_dtype) for m, k in SHAPES]
         normed = [problem.fused([0, 0, 0], False, True) for problem in plain]
         defaults = (planners.gemm_plans(arch, problem)[0] for problem in (*plain, *normed))
         for name, plan in {plan.launches[0].kernel: plan for plan in defaults}.items():
@@ -147,6 +154,19 @@ def gemm_faults(arch: Any, loop: GemmLoop) -> Iterator[str]:
         yield f"{loop.kernel}: needs {share:.0%} of the {CARDS[arch.id].name}'s issue rate"
 
 
+def tiled_findings(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> Iterator[Finding]:
+    """Without a matrix unit, the tiled GEMM's loop over stages must be mostly products."""
+    for name in (demand.kernel for demand in planners.demands(arch) if "dot_tiled_gemm" in demand.kernel):
+        body = max(loops(kernels[name]), key=lambda body: (count(body, _PRODUCTS), -len(body)))
+        # Mixed-precision FMAs only scale the weights here.
+        products = count(body, _PRODUCTS) - count(body, "v_fma_mix")
+        yield _share_finding(name, products / count(body, _VECTOR))
+
+
+def _share_finding(kernel: str, share: float) -> Finding:
+    return Finding(f"{kernel}: {share:.0%} of its vector instructions are dot2 or FMA", share >= MIN_PRODUCT_SHARE)
+
+
 def product_share(kernel: Kernel) -> float:
     """The share of dot2 and FMA among the vector instructions of attention's loop over keys, without a matrix unit.
 
@@ -159,7 +179,7 @@ def product_share(kernel: Kernel) -> float:
         if not count(body, "s_barrier") and count(body, _PRODUCTS) > 16
     }
     executed = [i for i in outer for _ in range(8 if any(a <= i.address <= b for a, b in inner_spans) else 1)]
-    return count(executed, _PRODUCTS) / count(executed, ("v_", "ds_", "global_"))
+    return count(executed, _PRODUCTS) / count(executed, _VECTOR)
 
 
 def _letter(instruction: Instruction) -> str:
@@ -182,8 +202,7 @@ def attention_findings(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> 
     for dtype in ("float16", "bfloat16"):
         name = planners.prefill_kernel(dtype, dtype, 256, tile.keys)
         if not arch.has_matrix:
-            share = product_share(kernels[name])
-            yield Finding(f"{name}: {share:.0%} of its vector instructions are dot2 or FMA", share >= MIN_PRODUCT_SHARE)
+            yield _share_finding(name, product_share(kernels[name]))
         elif tile.looks_ahead:
             share = interleaved_share(kernels[name])
             text = f"{name}: {share:.0%} of its exponentials lie between matrix instructions"

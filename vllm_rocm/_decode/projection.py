@@ -8,10 +8,11 @@ from torch import Tensor
 
 from vllm_rocm._ops.dense import linear
 from vllm_rocm._ops.fused_linear import FUSED_LINEAR, NO_ACTIVATION, Part, activated, flattened
-from vllm_rocm._ops.int4 import int4_product
 from vllm_rocm._ops.norm import ADDS_GATE, NORM
+from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
+from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import record_fallback
-from vllm_rocm._weights.int4 import Int4Tensors
+from vllm_rocm._weights.fp8 import BLOCK
 
 
 class Norm(NamedTuple):
@@ -31,10 +32,14 @@ class Linear(NamedTuple):
         w, scales, zeros, bias = self.part
         if scales is None:
             return linear(x, w, bias)
-        return int4_product(x, Int4Tensors(w, scales, zeros, self.order), bias)
+        columns = x if self.order is None else x.index_select(1, self.order)
+        return QUANTIZED_LINEAR(columns, w, scales, zeros, False, bias)
 
     def halves(self) -> list["Linear"]:
         """Views of the gate's rows and of up's, for a layer that holds both."""
+        w, scales, *_ = self.part
+        if scales is not None and len(scales) != len(w) and len(w) % (2 * BLOCK):
+            raise UnsupportedError("a block of fp8 scales covers rows of both the gate and up")
         halves = ((None, None) if tensor is None else tensor.chunk(2) for tensor in self.part)
         return [Linear(Part._make(half), self.order) for half in zip(*halves, strict=True)]
 

@@ -1,8 +1,9 @@
-"""Products with dense weights: `linear`, and the raw ops that it chooses among."""
+"""`linear`, and the raw ops that it chooses among for a dense weight."""
 
 import math
 import operator
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,26 +13,33 @@ from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, LayerCall, Op, TunableOp, register, to_torch
 from vllm_rocm._ops.eligibility import autocast_target, can_stay_opaque
 from vllm_rocm._ops.gemm import GemmDecision, product_fake, weight_first_fake
+from vllm_rocm._ops.int4 import int4_linear
 from vllm_rocm._ops.layers import Layer, LinearLayer, random
 from vllm_rocm._ops.layout import MAX_ALIGNMENT, alignment_of, as_gemm_input, row_alignment
+from vllm_rocm._ops.quantized import QUANTIZED_LINEAR, checked_input
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._runtime import tuning
 from vllm_rocm._runtime.cards import ARCHS, Card, find_arch, plain_name
-from vllm_rocm._runtime.trace import TORCH, Route
+from vllm_rocm._runtime.trace import TORCH, Route, record
+from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.quantized import QuantizedWeight
 
 # Beyond this the product is no longer bound by reading W, and the BLAS's tiles, staged through LDS, win.
 MAX_TOKENS = 32
 
+_MANY_TOKENS = to_torch(f"n is above {MAX_TOKENS}, where the BLAS wins")
+_is_compiling = torch.compiler.is_compiling
 _dense_gemm = PRIVATE.dense_gemm.default
 _any_autocast = torch._C._is_any_autocast_enabled
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None = None) -> Tensor:
     """Computes `x @ weight.T + bias`, as `torch.nn.functional.linear` does, and falls back to it where no kernel fits.
 
     Args:
-        x: `[..., k]`. The kernels take up to 32 tokens in float16 or bfloat16.
-        weight: `[m, k]`, in x's dtype. The kernels take a k that is a multiple of 8.
+        x: `[..., k]`. The kernels take float16 and bfloat16: up to 32 tokens, or any number with a quantized weight.
+        weight: `[m, k]` in x's dtype, or an Int4Weight, Fp8Weight or Mxfp4Weight. The kernels take a k that is a
+            multiple of 8.
         bias: `[m]`, or anything else that torch takes.
 
     Returns:
@@ -39,8 +47,25 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
     Raises:
         RuntimeError: from torch, if the shapes, dtypes or devices don't agree.
+        ValueError: if the weight is quantized, and x is not rows of k floats on its device.
     """
-    return LINEAR(x, weight, bias)
+    if isinstance(weight, Tensor):
+        # A prompt is bound by the host, so it skips the checks that only a kernel needs.
+        if not _is_compiling() and type(x) is Tensor and x.is_cuda and not x.is_nested and _has_many_tokens(x.shape):
+            record(_MANY_TOKENS.route)
+            return F.linear(x, weight, bias)
+        return LINEAR(x, weight, bias)
+    if isinstance(weight, Int4Weight):
+        return int4_linear(x, weight, bias)
+    if not isinstance(weight, QuantizedWeight):
+        return F.linear(x, weight, bias)  # It raises, or the object has a __torch_function__.
+    tensors: Any = weight._tensors()
+    x, bias = checked_input("linear", x, tensors.k, tensors.codes, bias)
+    return QUANTIZED_LINEAR(x, *tensors, None, weight._exceeds_fp16, bias)
+
+
+def _has_many_tokens(shape: torch.Size) -> bool:
+    return math.prod(shape[:-1]) > MAX_TOKENS
 
 
 def select_kernel(arch: str, n: int, m: int, k: int, dtype: torch.dtype, bias: bool = False) -> Route:
@@ -93,7 +118,7 @@ def _untuned(arch: _plan.Arch, n: int, m: int, k: int, dtype: torch.dtype, bias:
     if 0 in (n, m, k):
         return to_torch("an operand is empty")
     if n > MAX_TOKENS:
-        return to_torch(f"n = {n} is above {MAX_TOKENS}, where the BLAS wins")
+        return _MANY_TOKENS
     for route in _preferred_ops(arch, n, m, k, bias):
         problem = _plan.GemmProblem(route.op, dtype, n, m, k, alignment)
         if not (reason := _plan.gemm_unsupported(arch, problem)):
@@ -168,7 +193,7 @@ class Linear(TunableOp):
             yield random(n, k, dtype=dtype), random(m, k, dtype=dtype), random(m, dtype=dtype) if m % 2 else None
 
     def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
-        if not isinstance(layer, LinearLayer) or layer.int4_group:
+        if not isinstance(layer, LinearLayer) or layer.int4_group or layer.float_format:
             return None
         x = random(tokens, layer.k, dtype=dtype, device=device)
         weight = random(layer.m, layer.k, dtype=dtype, device=device)

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_rocm import _plan
-from vllm_rocm._ops import int4
 from vllm_rocm._ops.definition import Arguments, Decision, Op, register, to_torch
+from vllm_rocm._ops.formats import Layout, random_weight, tensors_of
 from vllm_rocm._ops.gemm import GemmDecision
 from vllm_rocm._ops.layers import random
 from vllm_rocm._ops.layout import MAX_ALIGNMENT, as_gemm_input, row_alignment
@@ -20,7 +20,6 @@ from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._runtime import tuning
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.trace import TORCH, Route
-from vllm_rocm._weights.int4 import Int4Tensors, Int4Weight
 
 NO_ACTIVATION = 0
 SILU = 1
@@ -33,7 +32,7 @@ _fused_linear = PRIVATE.fused_linear.default
 
 
 class Part(NamedTuple):
-    """One of the weights that meet the same x. With scales, `w` holds the packed words of an int4 weight."""
+    """One of the weights that meet the same x. With scales, `w` holds the codes of a quantized weight."""
 
     w: Tensor
     scales: Tensor | None = None
@@ -43,7 +42,7 @@ class Part(NamedTuple):
     def dense(self, dtype: torch.dtype) -> Tensor:
         if self.scales is None:
             return self.w.to(dtype)
-        return Int4Tensors(self.w, self.scales, self.zeros, None).dequantize(dtype)
+        return tensors_of(self.w, self.scales, self.zeros).dequantize(dtype)
 
 
 def flattened(parts: Sequence[Part]) -> tuple[Tensor | None, ...]:
@@ -66,7 +65,8 @@ def activated(gate_and_up: Tensor, activation: int) -> Tensor:
 
 def _layout(part: Part) -> tuple[Any, ...]:
     """What all the parts of a launch must have in common."""
-    return tuple(None if t is None else (t.dtype, t.shape[1:], t.stride(0)) for t in part[:3])
+    has_row_scales = part.scales is not None and len(part.scales) == len(part.w)
+    return has_row_scales, *(None if t is None else (t.dtype, t.shape[1:], t.stride(0)) for t in part[:3])
 
 
 def _empty_result(x: Tensor, norm_weight: Any, eps: Any, offset: Any, activation: int, _: Any, *rest: Any) -> Tensor:
@@ -123,9 +123,9 @@ class FusedLinear(Op):
             plain = _plan.GemmProblem("fused_linear", x.dtype, n, m, k, alignment)
             key = tuning.call_key(x.dtype, n, m, k)
         else:
-            group_size = k // scales.shape[1]
-            plain = _plan.GemmProblem("fused_int4_linear", x.dtype, n, m, k, alignment, group_size, scales.dtype)
-            key = int4.tuning_key(x.dtype, n, m, k, group_size)
+            layout = Layout.of(parts[0].w, scales)._replace(m=m, alignment=alignment)
+            plain = layout.problem("fused_{}_linear", x.dtype, n)
+            key = layout.tuning_key(x.dtype, n)
         if reason := _plan.gemm_unsupported(card.arch, plain):
             return to_torch(reason)
 
@@ -157,18 +157,18 @@ class FusedLinear(Op):
         return [*norm, *decision.gemm.launches(card)]
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        for n, k, group_size in ((1, 1032, 0), (3, 512, 32), (1, 1024, 128), (17, 1024, 0)):
+        cases = (1, 1032, 0), (3, 512, 32), (1, 1024, 128), (2, 320, "fp8-block"), (1, 352, "mxfp4"), (17, 1024, 0)
+        for n, k, weights in cases:
             x = random(n, k, dtype=dtype)
             norm = random(k, dtype=dtype), 1e-6, float(n == 3)
-            parts = [_random_part(m, k, dtype, group_size, has_bias=n == 3) for m in (52, 52, 19)]
+            parts = [_random_part(weights, m, k, dtype, has_bias=n == 3) for m in (52, 52, 19)]
             yield x, *norm, NO_ACTIVATION, None, *flattened(parts)
             yield x, *norm, GELU_TANH if n == 3 else SILU, None, *flattened(parts[:2])
             yield x, None, 0.0, 0.0, NO_ACTIVATION, random(n, 19, dtype=dtype), *flattened(parts[2:])
 
 
-def _random_part(m: int, k: int, dtype: torch.dtype, group_size: int, *, has_bias: bool) -> Part:
-    w = random(m, k, dtype=dtype) * k**-0.5
-    part = Part(*Int4Weight.from_float(w, group_size)._tensors()[:3]) if group_size else Part(w)
+def _random_part(weights: Any, m: int, k: int, dtype: torch.dtype, *, has_bias: bool) -> Part:
+    part = Part(*random_weight(weights, m, k, dtype)) if weights else Part(random(m, k, dtype=dtype) * k**-0.5)
     return part._replace(bias=random(m, dtype=dtype)) if has_bias else part
 
 

@@ -14,8 +14,9 @@ from vllm_rocm._ops.fused_linear import GELU_TANH, SILU, Part
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._transformers.attention import bind, why_not_heads, why_not_stock
 from vllm_rocm._transformers.attention_choice import previous_name
-from vllm_rocm._transformers.linears import Int4Linear, why_linear_stays
+from vllm_rocm._transformers.linears import QuantizedLinear, why_linear_stays
 from vllm_rocm._transformers.norms import OffsetNorm, PlainNorm, epsilon_of
+from vllm_rocm._weights.int4 import Int4Tensors
 
 
 @dataclass(frozen=True)
@@ -157,10 +158,12 @@ def _linear(module: Any) -> Linear:
     if reason := why_linear_stays(module):
         raise UnsupportedError(reason)
     bias = None if module.bias is None else module.bias.detach()
-    if not isinstance(module, Int4Linear):
+    if not isinstance(module, QuantizedLinear):
         return Linear(Part(module.weight.detach(), bias=bias))
-    packed, scales, zeros, order = module.weight._tensors()
-    return Linear(Part(packed, scales, zeros, bias), order)
+    tensors: Any = module.weight._tensors()
+    if isinstance(tensors, Int4Tensors):
+        return Linear(Part(tensors.packed, tensors.scales, tensors.zeros, bias), tensors.order)
+    return Linear(Part(tensors.codes, tensors.scales, bias=bias))
 
 
 def _norm(module: nn.Module, width: int) -> projection.Norm:

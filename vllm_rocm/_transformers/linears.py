@@ -113,9 +113,6 @@ def install_quantized(module: nn.Module, weight: QuantizedWeight) -> None:
     module.add_module("weight", weight)
 
 
-install_int4 = install_quantized
-
-
 def quantized_weights(model: nn.Module) -> dict[str, QuantizedWeight]:
     """By the names of their layers."""
     return {name: module.weight for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}

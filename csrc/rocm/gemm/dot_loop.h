@@ -18,7 +18,7 @@ namespace vllm_rocm {
 
 template <class G, class Format, class Config, class Prologue>
 class DotLoop {
-  using T = typename Format::Activation;
+  using T = typename Config::Activation;
   using Decoder = typename Format::Decoder;
   static constexpr int kTokens = Config::kTokens;
   static constexpr int kRows = Config::kRows;
@@ -140,7 +140,7 @@ class DotLoop {
     for (int r = 0; r < kRows; ++r) {
       weights[r] = decoders[r].vector(step.w[r], v);
     }
-    add_products<T>(sums, weights, step.x[v]);
+    add_products<T, typename Format::Value>(sums, weights, step.x[v]);
   }
 
   template <class F>

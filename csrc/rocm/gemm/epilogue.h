@@ -64,16 +64,21 @@ class TeamSums {
   const GemmChoice& choice_;
 };
 
+DEVICE int64_t bias_row_offset(const Bias& bias, unsigned token) {
+  return (bias.rows == 1 ? 0 : token % bias.rows) * bias.row_stride;
+}
+
+DEVICE int64_t bias_column_offset(const Bias& bias, int row) {
+  return (row < bias.cols ? row : static_cast<unsigned>(row) % bias.cols) * bias.col_stride;
+}
+
 // Scales a finished sum and adds its bias. `data` is that of the row's part.
 DEVICE float scaled_and_biased(const EpilogueArgs& out, const uint16_t* data, int token, int row, float sum) {
   if (out.scale_a) {
     sum = sum * *out.scale_a * *out.scale_b;
   }
-  const Bias& bias = out.bias;
   if (data) {
-    const unsigned bias_row = bias.rows == 1 ? 0 : static_cast<unsigned>(token) % bias.rows;
-    const unsigned bias_col = row < bias.cols ? row : static_cast<unsigned>(row) % bias.cols;
-    sum += widen_half(data[bias_row * bias.row_stride + bias_col * bias.col_stride], out.dtype);
+    sum += widen_half(data[bias_row_offset(out.bias, token) + bias_column_offset(out.bias, row)], out.dtype);
   }
   return sum;
 }
@@ -117,7 +122,7 @@ DEVICE void epilogue(const GemmArgs& args, const Scheduler& scheduler, const Pro
   });
 }
 
-// The second kernel of split-K. A thread adds the partial sums of one element of Y, in order.
+// The second kernel of split-K. A thread adds the partial sums of a few elements of Y, each in order.
 struct reduce_split_k {
   struct Args {
     EpilogueArgs out;
@@ -125,20 +130,28 @@ struct reduce_split_k {
   };
   static constexpr int kMaxThreads = kReduceSplitKThreads;
   static constexpr bool kUsesMatrix = false;
+  static constexpr bool kSpendsRegisters = true;
 
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
     const EpilogueArgs& out = args.out;
     const int token = block.split;
-    const int row = static_cast<int>(block.index) * kReduceSplitKThreads + thread_index();
-    if (row >= out.m) {
-      return;
+    const int first_row = static_cast<int>(block.index) * kReduceSplitKThreads * kReduceSplitKRows + thread_index();
+    const float* partials = out.partials + int64_t{token} * out.m;
+    float sums[kReduceSplitKRows] = {};
+    // The splits are a power of two, so they come in pairs.
+    for (int split = 0; split < args.splits; split += 2) {
+      unrolled<2, kReduceSplitKRows>([&](int later, int i) INLINE_LAMBDA {
+        const int row = min_of(first_row + i * kReduceSplitKThreads, out.m - 1);
+        sums[i] += partials[int64_t{split + later} * out.n * out.m + row];
+      });
     }
-    float sum = 0.0f;
-    for (int64_t split = 0; split < args.splits; ++split) {
-      sum += out.partials[(split * out.n + token) * out.m + row];
+    UNROLL
+    for (int i = 0; i < kReduceSplitKRows; ++i) {
+      if (const int row = first_row + i * kReduceSplitKThreads; row < out.m) {
+        store_result(out, token, row, sums[i]);
+      }
     }
-    store_result(out, token, row, sum);
   }
 };
 

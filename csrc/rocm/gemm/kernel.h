@@ -1,4 +1,4 @@
-// A GEMM kernel is a scheduler, a prologue, a main loop over a weight format, and an epilogue.
+// A skinny GEMM kernel is a scheduler, a prologue, a main loop over a weight format, and an epilogue.
 #pragma once
 
 #include "gemm/dot_loop.h"
@@ -10,9 +10,11 @@
 
 namespace vllm_rocm {
 
-template <class Format, MainLoop Loop, int Tokens, int Rows, int Depth, bool Normed = false>
+// T is the type of X. The matrix loops need a format that decodes to it, and the dot loop also takes one in fp16.
+template <class T, class Format, MainLoop Loop, int Tokens, int Rows, int Depth, bool Normed = false>
 struct GemmKernel {
   using Args = GemmArgs;
+  using Activation = T;
   static constexpr GemmTile kTile = listed({Format::kTraits, Loop, Tokens, Rows, Depth, Format::kLoadWords});
   static constexpr int kMaxThreads = kTile.max_threads;
   static constexpr bool kUsesMatrix = Loop != MainLoop::kDot;
@@ -29,7 +31,7 @@ struct GemmKernel {
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
     using Scheduler = DenseScheduler<G, Tokens, Rows>;
-    using Prologue = std::conditional_t<Normed, NormPrologue<G, typename Format::Activation>, IdentityPrologue>;
+    using Prologue = std::conditional_t<Normed, NormPrologue<G, T>, IdentityPrologue>;
     using Main = std::conditional_t<kUsesMatrix, MatrixLoop<G, Format, GemmKernel, Prologue>,
                                     DotLoop<G, Format, GemmKernel, Prologue>>;
     using Sums = TeamSums<G, Tokens, Rows, kMaxThreads>;
@@ -42,22 +44,5 @@ struct GemmKernel {
     epilogue(later, Scheduler(later, block), prologue, Sums(later.choice));
   }
 };
-
-// Calls f(T{}, index) with the element type of `dtype`, and the plan's row of kGemmTiles as a compile-time constant.
-// f is instantiated for every row of `Format` and every dtype that the row takes, and for nothing else.
-template <const WeightFormat& Format, class F>
-void with_tile(const GemmPlan& plan, DType dtype, const F& f) {
-  with_index<std::size(kGemmTiles)>(plan.choice.tile, [&](auto row) {
-    with_index<std::size(kGemmDtypes)>(index_of(kGemmDtypes, dtype), [&](auto type) {
-      constexpr GemmTile kTile = kGemmTiles[decltype(row)::value];
-      constexpr DType kDtype = kGemmDtypes[decltype(type)::value];
-      if constexpr (kTile.format == Format && kTile.takes(kDtype)) {
-        f(TypeOf<kDtype>{}, row);
-      } else {
-        throw std::logic_error("a plan names a tile that has no kernel for its format and dtype");
-      }
-    });
-  });
-}
 
 }  // namespace vllm_rocm

@@ -10,21 +10,26 @@ struct WeightFormat {
   std::string_view prefix;  // Of its kernels' names.
   int weight_bits;          // Zero when W has the dtype of X.
   bool has_groups;          // Each group of a row has a scale of its own.
+  int group_size = 0;       // Zero when it varies.
 
   constexpr bool operator==(const WeightFormat&) const = default;
 };
 
 inline constexpr WeightFormat kDense{"", 0, false};
 inline constexpr WeightFormat kInt4{"int4_", 4, true};
+inline constexpr WeightFormat kFp8{"fp8_", 8, true};
+inline constexpr WeightFormat kMxfp4{"mxfp4_", 4, true, 32};
 
-// dot_loop.h has the first, and matrix_loop.h the other three.
-enum class MainLoop { kDot, kMatrix, kColumns, kExchange };
+inline constexpr int kFp8Block = 128;
+
+// dot_loop.h has the first, matrix_loop.h the next three, and tiled/ the last two.
+enum class MainLoop { kDot, kMatrix, kColumns, kExchange, kTiled, kDotTiled };
 
 struct GemmTile {
   WeightFormat format;
   MainLoop loop;
   int tokens;
-  int rows;
+  int rows;                 // Of one wave.
   int depth;                // Steps of k whose loads are in flight. pipeline_depth() adapts it to the arch.
   int words = 4;            // 32-bit words in one load of W.
   int max_threads = 0;      // The launch bound, and the largest block that is planned.
@@ -32,6 +37,7 @@ struct GemmTile {
   bool has_normed = false;  // It has a second kernel, with the RMSNorm prologue.
 
   constexpr bool is_dot() const { return loop == MainLoop::kDot; }
+  constexpr bool is_tiled() const { return loop == MainLoop::kTiled || loop == MainLoop::kDotTiled; }
   constexpr bool takes(DType dtype) const { return is_half(dtype) || (takes_fp8 && is_fp8(dtype)); }
 
   // Two tiles are the same if their kernels have the same name.
@@ -84,6 +90,52 @@ inline constexpr GemmTile kGemmTiles[] = {
     {kInt4, MainLoop::kExchange, 16, 16, 1, 4, 512},
     {kInt4, MainLoop::kExchange, 16, 32, 1, 4, 512},
     {kInt4, MainLoop::kExchange, 32, 32, 1, 4, 256},
+    {kFp8, MainLoop::kDot, 1, 2, 2, 4, 512, false, true},
+    {kFp8, MainLoop::kDot, 1, 4, 1, 4, 512, false, true},
+    {kFp8, MainLoop::kDot, 2, 4, 1, 4, 256, false, true},
+    {kFp8, MainLoop::kDot, 4, 4, 1, 4, 256, false, true},
+    {kFp8, MainLoop::kDot, 4, 4, 1, 2, 256},
+    {kFp8, MainLoop::kMatrix, 8, 16, 2, 4, 512, false, true},
+    {kFp8, MainLoop::kMatrix, 16, 16, 2, 4, 512},
+    {kFp8, MainLoop::kMatrix, 32, 32, 1, 4, 256},
+    {kFp8, MainLoop::kMatrix, 32, 64, 1, 4, 256},
+    {kFp8, MainLoop::kMatrix, 16, 16, 1, 8, 512, false, true},
+    {kFp8, MainLoop::kMatrix, 32, 32, 1, 8, 256},
+    {kMxfp4, MainLoop::kDot, 1, 2, 1, 4, 512},
+    {kMxfp4, MainLoop::kDot, 1, 4, 1, 4, 512, false, true},
+    {kMxfp4, MainLoop::kDot, 2, 4, 1, 4, 256, false, true},
+    {kMxfp4, MainLoop::kDot, 4, 4, 1, 4, 256, false, true},
+    {kMxfp4, MainLoop::kMatrix, 16, 32, 1, 4, 256, false, true},
+    {kMxfp4, MainLoop::kMatrix, 32, 32, 1, 4, 256},
+    {kMxfp4, MainLoop::kMatrix, 16, 32, 1, 2, 512},
+    {kMxfp4, MainLoop::kMatrix, 32, 32, 1, 2, 256},
+    {kMxfp4, MainLoop::kColumns, 2, 16, 1, 4, 512},
+    {kMxfp4, MainLoop::kColumns, 2, 32, 1, 4, 512, false, true},
+    {kMxfp4, MainLoop::kColumns, 2, 32, 2, 4, 512},
+    {kMxfp4, MainLoop::kColumns, 4, 32, 1, 4, 512, false, true},
+    {kMxfp4, MainLoop::kExchange, 8, 16, 1, 4, 512},
+    {kMxfp4, MainLoop::kExchange, 8, 32, 1, 4, 512, false, true},
+    {kMxfp4, MainLoop::kExchange, 16, 32, 1, 4, 512},
+    {kMxfp4, MainLoop::kExchange, 32, 32, 1, 4, 256},
+    {kDense, MainLoop::kTiled, 64, 16, 1, 4, 256},
+    {kDense, MainLoop::kTiled, 64, 32, 1, 4, 256},
+    {kDense, MainLoop::kTiled, 96, 32, 1, 4, 256},
+    {kDense, MainLoop::kDotTiled, 32, 128, 1, 4, 256},
+    {kInt4, MainLoop::kTiled, 64, 16, 1, 4, 256},
+    {kInt4, MainLoop::kTiled, 64, 32, 1, 4, 256},
+    {kInt4, MainLoop::kTiled, 96, 32, 1, 4, 256},
+    {kInt4, MainLoop::kTiled, 128, 32, 1, 4, 256},
+    {kInt4, MainLoop::kDotTiled, 32, 128, 1, 4, 256},
+    {kFp8, MainLoop::kTiled, 64, 16, 1, 4, 256},
+    {kFp8, MainLoop::kTiled, 64, 32, 1, 4, 256},
+    {kFp8, MainLoop::kTiled, 96, 32, 1, 4, 256},
+    {kFp8, MainLoop::kTiled, 128, 32, 1, 4, 256},
+    {kFp8, MainLoop::kDotTiled, 32, 128, 1, 4, 256},
+    {kMxfp4, MainLoop::kTiled, 64, 16, 1, 4, 256},
+    {kMxfp4, MainLoop::kTiled, 64, 32, 1, 4, 256},
+    {kMxfp4, MainLoop::kTiled, 96, 32, 1, 4, 256},
+    {kMxfp4, MainLoop::kTiled, 128, 32, 1, 4, 256},
+    {kMxfp4, MainLoop::kDotTiled, 32, 128, 1, 4, 256},
 };
 // clang-format on
 
@@ -96,8 +148,16 @@ constexpr bool tile_runs_on(const GemmTile& tile, const Simd& simd) {
   if (tile.is_dot()) {
     return true;
   }
+  if (tile.loop == MainLoop::kDotTiled) {
+    return !simd.has_matrix() || simd.stands_in;
+  }
   if (!simd.has_matrix()) {
     return false;
+  }
+  if (tile.is_tiled()) {
+    // The fewer the lane groups, the more registers the operands and a stage of dense weights take.
+    const int room = simd.registers * simd.k_groups;
+    return tile.tokens <= (room >= 1024 ? 128 : room >= 512 || tile.format.has_groups ? 96 : 64);
   }
   // The fewer the lane groups, the more registers an operand takes. The largest tile would then spill.
   if (tile.tokens * tile.rows > 1024 && simd.registers * simd.k_groups < 1024) {
@@ -109,12 +169,14 @@ constexpr bool tile_runs_on(const GemmTile& tile, const Simd& simd) {
   if (tile.loop == MainLoop::kExchange) {
     return simd.k_groups == tile.words;
   }
-  return tile.words * simd.k_groups >= 4;  // One load in each lane must make up at least one operand.
+  // One load in each lane must make up at least one operand. A double load, or a step of one group, must make just one.
+  const int step = 32 * tile.words / (tile.format.weight_bits ? tile.format.weight_bits : 4) * simd.k_groups;
+  return tile.words > 4 || tile.format.group_size ? step == 32 : step >= 32;
 }
 
 // The depth at which a tile keeps enough loads in flight on this arch, and no more than its registers can hold.
 constexpr int pipeline_depth(const GemmTile& tile, const Simd& simd) {
-  if (tile.is_dot()) {
+  if (tile.is_dot() || tile.is_tiled()) {
     return tile.depth;
   }
   // With a single lane group, a lane holds twice as much of a dense operand as the list assumes.
@@ -125,6 +187,29 @@ constexpr int pipeline_depth(const GemmTile& tile, const Simd& simd) {
   const int loads_per_step = tile.rows / 16 * simd.rows_per_lane;
   const int wanted_loads = tile.tokens <= 8 ? simd.loads_in_flight : 2;
   return tile.depth * std::max(1, wanted_loads / loads_per_step);
+}
+
+// Up to this many tokens, scales multiply fp32 sums. Only above it may a weight be rounded to the dtype of X.
+inline constexpr int kMaxSkinnyTokens = 32;
+
+// A tiled kernel's workgroup has this many waves, and multiplies its tokens in chunks of this many.
+inline constexpr int kTiledWaves = 4;
+inline constexpr int kTiledTokenChunk = 32;
+
+// How a tiled kernel keeps X in LDS.
+struct TiledLayout {
+  int stage_k;
+  int pitch;    // In bytes.
+  int buffers;  // Where copies pass through registers, those are the second.
+};
+
+constexpr TiledLayout tiled_layout(const GemmTile& tile, const Simd& simd) {
+  if (tile.loop == MainLoop::kDotTiled) {
+    return {simd.wave, 2 * simd.wave, 1};  // One vector for each thread to copy.
+  }
+  const int stage_k = 32 * std::max(simd.k_groups, 2);  // At least one 16-byte load of 4-bit weights in each lane.
+  return simd.async_lds_copy ? TiledLayout{stage_k, 2 * stage_k, 2}
+                             : TiledLayout{stage_k, 2 * stage_k + simd.row_pad, 1};
 }
 
 // Floats between two tokens of a wave's sums in LDS. The padding spreads a matrix tile's stores over the banks.
@@ -147,7 +232,9 @@ inline constexpr int kLlmm1Rows[] = {2, 4, 8, 16};
 inline constexpr int kLlmm1MaxThreads = 1024;
 inline constexpr int kLlmm1LanesPerRow = 16;  // In its second stage.
 
-inline constexpr int kReduceSplitKThreads = 256;
+inline constexpr int kReduceSplitKThreads = 128;
+inline constexpr int kReduceSplitKRows = 4;
 inline constexpr int kDequantizeThreads = 128;
+inline constexpr int kDequantizeRows = 4;
 
 }  // namespace vllm_rocm

@@ -43,6 +43,7 @@ struct GroupTables {
   MatrixView scales;  // [m, groups]
   MatrixView zeros;   // [m / 8, groups] words.
   int words_log2;     // Of W in one group. 31 when a group is a whole row.
+  int rows_log2;      // That share a row of fp8's scales.
   DType scale_dtype;
   bool has_zeros;
 };
@@ -87,18 +88,28 @@ struct GemmArgs {
 struct DequantizeArgs {
   MatrixView w;
   GroupTables groups;
-  int words;  // In a row of W.
+  uint32_t rows;
+  uint32_t vectors;  // In a row of `out`.
   uint32_t blocks_per_row;
   char* out;
 };
 
-// Each format has a launcher in a file of its own, so that the formats compile in parallel.
-void launch_dense_gemm(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue);
-void launch_int4_gemm(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue);
-void launch_normed_gemm(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue);
+using GemmLauncher = void (*)(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue);
 
+struct FormatLaunchers {
+  GemmLauncher skinny;
+  GemmLauncher normed;
+  void (*dequantize)(const Geometry& geometry, DType dtype, const DequantizeArgs& args, const Queue& queue);
+};
+
+// Each format has a file of its own, so that the formats compile in parallel.
+FormatLaunchers dense_launchers();
+FormatLaunchers int4_launchers();
+FormatLaunchers fp8_launchers();
+FormatLaunchers mxfp4_launchers();
+
+void launch_tiled_gemm(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue);
 void launch_reduce_split_k(const GemmPlan& plan, const EpilogueArgs& out, const Queue& queue);
-void launch_int4_dequantize(const Geometry& geometry, DType dtype, const DequantizeArgs& args, const Queue& queue);
 void launch_llmm1(const Llmm1Plan& plan, const GemmArgs& args, const Queue& queue);
 
 }  // namespace vllm_rocm

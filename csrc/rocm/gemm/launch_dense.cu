@@ -1,24 +1,23 @@
 #include "gemm/formats/dense.h"
 #include "gemm/kernel.h"
+#include "gemm/launch_tile.h"
 #include "gemm/llgemm1.h"
 
 namespace vllm_rocm {
 
 // These give the kernels the names that plans, profilers and the audit show.
-template <class T, int Tokens, int Rows, int Depth>
-struct dot_gemm : GemmKernel<DenseFormat<T>, MainLoop::kDot, Tokens, Rows, Depth> {};
-template <class T, int Tokens, int Rows, int Depth>
-struct matrix_gemm : GemmKernel<DenseFormat<T>, MainLoop::kMatrix, Tokens, Rows, Depth> {};
+template <class T, int... Tile>
+struct dot_gemm : GemmKernel<T, DenseFormat<T>, MainLoop::kDot, Tile...> {};
+template <class T, int... Tile>
+struct matrix_gemm : GemmKernel<T, DenseFormat<T>, MainLoop::kMatrix, Tile...> {};
+template <class T, int... Tile>
+struct normed_dot_gemm : GemmKernel<T, DenseFormat<T>, MainLoop::kDot, Tile..., true> {};
+template <class T, int... Tile>
+struct normed_matrix_gemm : GemmKernel<T, DenseFormat<T>, MainLoop::kMatrix, Tile..., true> {};
 
-void launch_dense_gemm(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue) {
-  with_tile<kDense>(plan, dtype, [&]<class T>(T, auto row) {
-    constexpr GemmTile t = kGemmTiles[decltype(row)::value];
-    if constexpr (t.loop == MainLoop::kDot) {
-      launch<dot_gemm<T, t.tokens, t.rows, t.depth>>(plan.geometry, args, queue);
-    } else {
-      launch<matrix_gemm<T, t.tokens, t.rows, t.depth>>(plan.geometry, args, queue);
-    }
-  });
+FormatLaunchers dense_launchers() {
+  return {launch_tile<kDense, TileKind::kSkinny, dot_gemm, matrix_gemm>,
+          launch_tile<kDense, TileKind::kNormed, normed_dot_gemm, normed_matrix_gemm>, nullptr};
 }
 
 void launch_reduce_split_k(const GemmPlan& plan, const EpilogueArgs& out, const Queue& queue) {

@@ -1,38 +1,38 @@
 #include "gemm/dequantize.h"
 #include "gemm/formats/int4.h"
 #include "gemm/kernel.h"
+#include "gemm/launch_tile.h"
 
 namespace vllm_rocm {
 
+template <class T, MainLoop Loop, bool Normed, int Tokens, int Rows, int Depth, int LoadWords>
+struct Int4Kernel : GemmKernel<T, Int4Format<T, LoadWords>, Loop, Tokens, Rows, Depth, Normed> {};
+
 // These give the kernels the names that plans, profilers and the audit show.
-template <class T, int Tokens, int Rows, int Depth, int LoadWords>
-struct int4_dot_gemm : GemmKernel<Int4Format<T, LoadWords>, MainLoop::kDot, Tokens, Rows, Depth> {};
-template <class T, int Tokens, int Rows, int Depth, int LoadWords>
-struct int4_matrix_gemm : GemmKernel<Int4Format<T, LoadWords>, MainLoop::kMatrix, Tokens, Rows, Depth> {};
-template <class T, int Tokens, int Rows, int Depth, int LoadWords>
-struct int4_column_gemm : GemmKernel<Int4Format<T, LoadWords>, MainLoop::kColumns, Tokens, Rows, Depth> {};
-template <class T, int Tokens, int Rows, int Depth, int LoadWords>
-struct int4_exchange_gemm : GemmKernel<Int4Format<T, LoadWords>, MainLoop::kExchange, Tokens, Rows, Depth> {};
+template <class T, int... Tile>
+struct int4_dot_gemm : Int4Kernel<T, MainLoop::kDot, false, Tile...> {};
+template <class T, int... Tile>
+struct int4_matrix_gemm : Int4Kernel<T, MainLoop::kMatrix, false, Tile...> {};
+template <class T, int... Tile>
+struct int4_column_gemm : Int4Kernel<T, MainLoop::kColumns, false, Tile...> {};
+template <class T, int... Tile>
+struct int4_exchange_gemm : Int4Kernel<T, MainLoop::kExchange, false, Tile...> {};
+template <class T, int... Tile>
+struct normed_int4_dot_gemm : Int4Kernel<T, MainLoop::kDot, true, Tile...> {};
+template <class T, int... Tile>
+struct normed_int4_matrix_gemm : Int4Kernel<T, MainLoop::kMatrix, true, Tile...> {};
+template <class T, int... Tile>
+struct normed_int4_column_gemm : Int4Kernel<T, MainLoop::kColumns, true, Tile...> {};
+template <class T, int... Tile>
+struct normed_int4_exchange_gemm : Int4Kernel<T, MainLoop::kExchange, true, Tile...> {};
 template <class T>
 struct int4_dequantize : DequantizeKernel<Int4Format<f16, 1>, T> {};
 
-void launch_int4_gemm(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue) {
-  with_tile<kInt4>(plan, dtype, [&]<class T>(T, auto row) {
-    constexpr GemmTile t = kGemmTiles[decltype(row)::value];
-    if constexpr (t.loop == MainLoop::kDot) {
-      launch<int4_dot_gemm<T, t.tokens, t.rows, t.depth, t.words>>(plan.geometry, args, queue);
-    } else if constexpr (t.loop == MainLoop::kMatrix) {
-      launch<int4_matrix_gemm<T, t.tokens, t.rows, t.depth, t.words>>(plan.geometry, args, queue);
-    } else if constexpr (t.loop == MainLoop::kColumns) {
-      launch<int4_column_gemm<T, t.tokens, t.rows, t.depth, t.words>>(plan.geometry, args, queue);
-    } else {
-      launch<int4_exchange_gemm<T, t.tokens, t.rows, t.depth, t.words>>(plan.geometry, args, queue);
-    }
-  });
-}
-
-void launch_int4_dequantize(const Geometry& geometry, DType dtype, const DequantizeArgs& args, const Queue& queue) {
-  with_half_type(dtype, [&]<class T>(T) { launch<int4_dequantize<T>>(geometry, args, queue); });
+FormatLaunchers int4_launchers() {
+  return {launch_tile<kInt4, TileKind::kSkinny, int4_dot_gemm, int4_matrix_gemm, int4_column_gemm, int4_exchange_gemm>,
+          launch_tile<kInt4, TileKind::kNormed, normed_int4_dot_gemm, normed_int4_matrix_gemm, normed_int4_column_gemm,
+                      normed_int4_exchange_gemm>,
+          launch_dequantize<int4_dequantize>};
 }
 
 }  // namespace vllm_rocm

@@ -22,7 +22,7 @@ namespace vllm_rocm {
 
 template <class G, class Format, class Config, class Prologue>
 class MatrixLoop {
-  using T = typename Format::Activation;
+  using T = typename Format::Value;
   using Decoder = typename Format::Decoder;
   using Tile = MatrixTile<G>;
   using Operand = typename Tile::Operand;
@@ -120,16 +120,26 @@ class MatrixLoop {
 
   // Past the end of a row, a lane rereads the row's start with a scale of zero. A late load of X then needs no branch.
   DEVICE Step fetch_with_groups(uint32_t first_word, int d, bool is_tail) const {
-    const uint32_t word = first_word + d * kStepWords;
-    const bool past_end = is_tail && (kOwnColumns || d > 0) && word >= row_words_;
-    const size_t w_word = past_end ? 0 : size_t{first_word} + d * kStepWords;
-    // After the exchange, lane group g holds word g of each load.
-    const size_t exchanged_word = size_t{first_word - (kLoadWords - 1) * Tile::group()} + d * kStepWords;
+    uint32_t word = first_word + d * kStepWords;
+    size_t w_word = size_t{first_word} + d * kStepWords;
+    bool is_masked = false;
+    if (is_tail && kExchanges) {
+      // Every lane reads X for the whole step. So the step moves back into the row, and masks what others have covered.
+      const uint32_t step_word = word - kLoadWords * Tile::group();
+      word -= step_word - min_of(step_word, row_words_ - kStepWords);
+      w_word = word;
+      is_masked = word < step_word;
+    } else if (is_tail && (kOwnColumns || d > 0)) {
+      is_masked = word >= row_words_;
+      word = is_masked ? 0 : word;
+      w_word = word;
+    }
     Step step;
-    step.x_offset = kXBytesPerWord * (kExchanges && !past_end ? exchanged_word : w_word);
-    step.scale_mask = past_end ? 0 : ~0u;
+    // After the exchange, lane group g holds word g of each load.
+    step.x_offset = kXBytesPerWord * (kExchanges ? w_word - (kLoadWords - 1) * Tile::group() : w_word);
+    step.scale_mask = is_masked ? 0 : ~0u;
     for_each_row([&](int i, int r) INLINE_LAMBDA { step.w[i][r][0] = w_[i][r].template words<false>(4 * w_word, 0); });
-    for_each_row([&](int i, int r) INLINE_LAMBDA { step.groups[i][r] = w_[i][r].group(tables_, past_end ? 0 : word); });
+    for_each_row([&](int i, int r) INLINE_LAMBDA { step.groups[i][r] = w_[i][r].group(tables_, word); });
     if constexpr (kPrefetchesX) {
       UNROLL
       for (int operand = 0; operand < kOperands; ++operand) {

@@ -17,12 +17,17 @@ Tensor dense_gemm(const Tensor& x, const Tensor& w, const OptionalTensor& bias, 
 void fp8_gemm(const Tensor& x, const Tensor& w, const OptionalTensor& bias, const Tensor& out, const Tensor& scale_a,
               const Tensor& scale_b, int64_t choice);
 
-// The scales may be of either 16-bit type.
-Tensor int4_gemm(const Tensor& x, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros,
-                 const OptionalTensor& bias, int64_t group_size, int64_t op, int64_t choice);
+// wvSplitK_int4_g, whose scales have the dtype of x.
+Tensor vllm_int4_gemm(const Tensor& x, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros,
+                      const OptionalTensor& bias, int64_t group_size);
 
-// Multiplies x, after RMSNorm if there is a `norm_weight`, by up to three weights. A weight with scales is int4. The
-// results lie side by side, or with an Activation the first gates the second. The residual is added last.
+// These two take a weight of any quantized format. The second returns it as [m, k] in the dtype of x.
+Tensor quantized_gemm(const Tensor& x, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros,
+                      const OptionalTensor& bias, int64_t choice);
+Tensor dequantize(const Tensor& x, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros);
+
+// Multiplies x, after RMSNorm if there is a `norm_weight`, by up to three weights. A weight with scales is quantized.
+// The results lie side by side, or with an Activation the first gates the second. The residual is added last.
 Tensor fused_linear(const Tensor& x, const OptionalTensor& norm_weight, double epsilon, double weight_offset,
                     int64_t activation, const OptionalTensor& residual, const OptionalTensor& w0,
                     const OptionalTensor& scales0, const OptionalTensor& zeros0, const OptionalTensor& bias0,

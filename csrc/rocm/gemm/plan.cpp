@@ -16,17 +16,43 @@ int sums_lds_bytes(const GemmTile& tile, int waves_log2, bool normed) {
   return normed ? static_cast<int>(ceil_div(bytes, 16)) * 16 : bytes;
 }
 
+int64_t partial_floats(const GemmProblem& problem, int splits) {
+  return splits > 1 ? splits * problem.n * problem.m : 0;
+}
+
 // The length of k that one wave covers in one step of its pipeline.
 int k_per_step(const GemmTile& tile, const Arch& arch, DType dtype) {
+  if (tile.is_tiled()) {
+    return tiled_layout(tile, arch).stage_k;
+  }
   const int load = weights_per_load(tile, dtype);
   return tile.is_dot() ? load * arch.wave : std::max(load * arch.k_groups, 32);
 }
 
-// Whether the same main loop has a usable tile with wider loads, or with a token count nearer to n.
+int tiled_lds_bytes(const GemmTile& tile, const Arch& arch) {
+  const TiledLayout layout = tiled_layout(tile, arch);
+  return layout.buffers * tile.tokens * layout.pitch;
+}
+
+std::optional<GemmPlan> plan_tiled(const Arch& arch, const GemmProblem& problem, const GemmChoice& choice) {
+  const GemmTile& tile = kGemmTiles[choice.tile];
+  const int splits = 1 << choice.splits_log2;
+  if (choice.k_waves_log2 || choice.teams_log2 || splits > k_iterations(tile, arch, problem)) {
+    return std::nullopt;
+  }
+  const Geometry geometry{output_tiles(tile, problem), splits, kTiledWaves * arch.wave, tiled_lds_bytes(tile, arch)};
+  return GemmPlan{choice, 0, geometry, partial_floats(problem, splits), 0};
+}
+
+// Whether the same main loop has a usable tile with wider loads, or with a token count nearer to n. Beyond a few of its
+// own token tiles, a skinny kernel also yields to any tiled one.
 bool is_dominated(const GemmTile& tile, const Arch& arch, const GemmProblem& problem) {
-  return std::ranges::any_of(kGemmTiles, [&](const GemmTile& other) {
-    if (other.loop != tile.loop || !tile_supports(other, arch, problem)) {
+  return !tile.is_tiled() && std::ranges::any_of(kGemmTiles, [&](const GemmTile& other) {
+    if (!tile_supports(other, arch, problem)) {
       return false;
+    }
+    if (other.loop != tile.loop) {
+      return other.is_tiled() && problem.n > 8 * tile.tokens;
     }
     if (other.words != tile.words) {
       return other.words > tile.words;
@@ -39,9 +65,12 @@ bool is_dominated(const GemmTile& tile, const Arch& arch, const GemmProblem& pro
 }
 
 std::string kernel_name(const GemmTile& tile, DType dtype, bool normed) {
-  constexpr std::string_view kLoops[] = {"dot", "matrix", "column", "exchange"};
+  constexpr std::string_view kLoops[] = {"dot", "matrix", "column", "exchange", "tiled", "dot_tiled"};
   const std::string name =
       concat(normed ? "normed_" : "", tile.format.prefix, kLoops[static_cast<int>(tile.loop)], "_gemm");
+  if (tile.is_tiled()) {
+    return template_name(name, dtype, tile.tokens, tile.rows);
+  }
   if (tile.format.has_groups) {
     return template_name(name, dtype, tile.tokens, tile.rows, tile.depth, tile.words);
   }
@@ -82,16 +111,20 @@ bool tile_supports(const GemmTile& tile, const Arch& arch, const GemmProblem& p)
   if (p.normed && (!tile.has_normed || p.n * p.k > kMaxNormedElements)) {
     return false;
   }
+  if (tile.is_tiled() && p.n <= kMaxSkinnyTokens) {
+    return false;
+  }
   if (!tile.format.has_groups) {
     return true;
   }
   if (tile.loop == MainLoop::kColumns && p.n > tile.tokens) {
     return false;
   }
-  if (tile.loop == MainLoop::kExchange && p.k % k_per_step(tile, arch, p.dtype)) {
+  if (tile.loop == MainLoop::kExchange && p.k < k_per_step(tile, arch, p.dtype)) {
     return false;
   }
-  return p.group_size % k_tile_of(tile, arch, p.dtype) == 0 && 4 * tile.words <= p.w_alignment;
+  const int k_tile = k_tile_of(tile, arch, p.dtype);
+  return p.group_size % k_tile == 0 && p.k % k_tile == 0 && std::min(4 * tile.words, 16) <= p.w_alignment;
 }
 
 int k_per_iteration(const GemmTile& tile, const Arch& arch, DType dtype) {
@@ -103,6 +136,9 @@ int64_t k_iterations(const GemmTile& tile, const Arch& arch, const GemmProblem& 
 }
 
 int64_t output_tiles(const GemmTile& tile, const GemmProblem& problem) {
+  if (tile.is_tiled()) {
+    return ceil_div(problem.m, kTiledWaves * tile.rows) * ceil_div(problem.n, tile.tokens);
+  }
   const auto [first, second, third] = problem.part_rows;
   const int64_t tiles =
       ceil_div(first ? first : problem.m, tile.rows) + ceil_div(second, tile.rows) + ceil_div(third, tile.rows);
@@ -122,12 +158,16 @@ std::optional<GemmPlan> plan_gemm(const Arch& arch, const GemmProblem& problem, 
     return std::nullopt;
   }
   const GemmTile& tile = kGemmTiles[choice.tile];
-  const int waves_log2 = choice.k_waves_log2 + choice.teams_log2;
-  if (!tile_supports(tile, arch, problem) || waves_log2 > max_waves_log2(tile, arch)) {
+  const int64_t tiles = output_tiles(tile, problem);
+  const bool can_split = !is_fused(problem) && problem.n <= kMaxGridYZ;
+  if (!tile_supports(tile, arch, problem) || tiles > kMaxBlocks || (choice.splits_log2 && !can_split)) {
     return std::nullopt;
   }
-  const int64_t tiles = output_tiles(tile, problem);
-  if (tiles > kMaxBlocks || (is_fused(problem) && choice.splits_log2) || (problem.gated && !choice.teams_log2)) {
+  if (tile.is_tiled()) {
+    return plan_tiled(arch, problem, choice);
+  }
+  const int waves_log2 = choice.k_waves_log2 + choice.teams_log2;
+  if (waves_log2 > max_waves_log2(tile, arch) || (problem.gated && !choice.teams_log2)) {
     return std::nullopt;
   }
   const int splits = 1 << choice.splits_log2;
@@ -135,15 +175,24 @@ std::optional<GemmPlan> plan_gemm(const Arch& arch, const GemmProblem& problem, 
   const int x_bytes = problem.normed ? static_cast<int>(problem.n) * normed_pitch(static_cast<int>(problem.k)) : 0;
   const Geometry geometry{ceil_div(tiles, 1 << choice.teams_log2), splits, arch.wave << waves_log2,
                           sums_bytes + x_bytes};
-  const int64_t partial_floats = splits > 1 ? splits * problem.n * problem.m : 0;
-  return GemmPlan{choice, ceil_log2(ceil_div(problem.n, tile.tokens)), geometry, partial_floats, sums_bytes};
+  const int token_tiles_log2 = ceil_log2(ceil_div(problem.n, tile.tokens));
+  return GemmPlan{choice, token_tiles_log2, geometry, partial_floats(problem, splits), sums_bytes};
 }
 
 GemmPlan plan_gemm(const Arch& arch, const GemmProblem& problem) {
-  if (const auto plan = plan_gemm(arch, problem, default_choice(arch, problem))) {
+  if (const auto plan = default_tiled_plan(arch, problem)) {
+    return *plan;
+  }
+  if (const auto plan = plan_gemm(arch, problem, skinny_choice(arch, problem))) {
     return *plan;
   }
   throw std::runtime_error(concat("no plan for a product of ", problem.n, " x ", problem.m, " x ", problem.k));
+}
+
+bool is_worth_splitting(const GemmPlan& plan, const Arch& arch) {
+  const Geometry& geometry = plan.geometry;
+  const int most_for_a_cu = plan.tile().is_tiled() ? 8 : 2;
+  return geometry.splits == 1 || geometry.blocks * geometry.splits <= most_for_a_cu * arch.compute_units;
 }
 
 std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& problem) {
@@ -154,13 +203,13 @@ std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& probl
     if (!tile_supports(tile, arch, problem) || is_dominated(tile, arch, problem)) {
       continue;
     }
-    const int waves_log2 = max_waves_log2(tile, arch);
+    const int waves_log2 = tile.is_tiled() ? 0 : max_waves_log2(tile, arch);
     const int iterations_log2 = ceil_log2(k_iterations(tile, arch, problem));
     for (int k_waves = 0; k_waves <= std::min(waves_log2, iterations_log2); ++k_waves) {
       for (int teams = 0; k_waves + teams <= waves_log2; ++teams) {
         for (int splits = 0; splits <= std::min(kMaxSplitsLog2, iterations_log2 - k_waves); ++splits) {
           const auto plan = plan_gemm(arch, problem, {index, k_waves, teams, splits});
-          if (!plan || (splits && (plan->geometry.blocks << splits) > 2 * arch.compute_units)) {
+          if (!plan || !is_worth_splitting(*plan, arch)) {
             break;
           }
           if (plan->choice.code() != default_code) {
@@ -209,11 +258,11 @@ PlannedLaunch describe(const Llmm1Plan& plan, DType dtype) {
 }
 
 Geometry plan_reduce_split_k(int64_t n, int64_t m) {
-  return {ceil_div(m, kReduceSplitKThreads), static_cast<int>(n), kReduceSplitKThreads, 0};
+  return {ceil_div(m, kReduceSplitKThreads * kReduceSplitKRows), static_cast<int>(n), kReduceSplitKThreads, 0};
 }
 
 Geometry plan_dequantize(int64_t m, int64_t k) {
-  return {m * ceil_div(k / 8, kDequantizeThreads), 1, kDequantizeThreads, 0};
+  return {ceil_div(m, kDequantizeRows) * ceil_div(k / 8, kDequantizeThreads), 1, kDequantizeThreads, 0};
 }
 
 PlannedLaunch describe_dequantize(const GemmProblem& problem) {
@@ -227,6 +276,10 @@ std::vector<KernelDemand> gemm_demands(const Arch& arch) {
       if (!tile.takes(dtype) || !tile_runs_on(tile, arch)) {
         continue;
       }
+      if (tile.is_tiled()) {
+        demands.push_back({kernel_name(tile, dtype, false), kTiledWaves * arch.wave, tiled_lds_bytes(tile, arch)});
+        continue;
+      }
       const int waves_log2 = max_waves_log2(tile, arch);
       const int threads = arch.wave << waves_log2;
       demands.push_back({kernel_name(tile, dtype, false), threads, sums_lds_bytes(tile, waves_log2, false)});
@@ -237,7 +290,9 @@ std::vector<KernelDemand> gemm_demands(const Arch& arch) {
     }
   }
   for (const DType dtype : {DType::kF16, DType::kBf16}) {
-    demands.push_back(describe_dequantize({kInt4Dequantize, dtype, 0, 1, 8}).demand());
+    for (const GemmOpId op : {kInt4Dequantize, kFp8Dequantize, kMxfp4Dequantize}) {
+      demands.push_back(describe_dequantize({op, dtype, 0, 1, 8}).demand());
+    }
     for (const int rows : kLlmm1Rows) {
       demands.push_back(describe(plan_llmm1(arch, 1, kMaxExtent, rows), dtype).demand());
     }

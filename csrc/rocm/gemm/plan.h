@@ -1,8 +1,8 @@
-// Plans for Y = X W^T with few rows in X.
+// Plans for Y = X W^T.
 //
-// A team of waves computes one tile of Y, and splits its k between them. A workgroup holds one or more teams. When the
-// tiles are too few to fill the card, k is also split across workgroups (split-K), and a second kernel adds their fp32
-// partial sums in order.
+// In a skinny kernel, a team of waves computes one tile of Y, and splits its k between them. A workgroup holds one or
+// more teams. In a tiled kernel, a workgroup is one team whose waves split the rows. When the tiles are too few to fill
+// the card, k is also split across workgroups (split-K), and a second kernel adds their fp32 partial sums in order.
 #pragma once
 
 #include "gemm/support.h"
@@ -49,21 +49,30 @@ int k_per_iteration(const GemmTile& tile, const Arch& arch, DType dtype);
 // The iterations of a wave that has all of k to itself.
 int64_t k_iterations(const GemmTile& tile, const Arch& arch, const GemmProblem& problem);
 
-// No tile straddles two parts of W.
+// The teams' tiles. None straddles two parts of W.
 int64_t output_tiles(const GemmTile& tile, const GemmProblem& problem);
 int max_waves_log2(const GemmTile& tile, const Arch& arch);
 
 // Whether a kernel can apply the problem's norm in its prologue.
 bool has_normed_kernel(const Arch& arch, const GemmProblem& problem);
 
-// The rules, which are in rules.cpp.
-GemmChoice default_choice(const Arch& arch, const GemmProblem& problem);
+// The rules for a skinny kernel, which are in rules.cpp.
+GemmChoice skinny_choice(const Arch& arch, const GemmProblem& problem);
+
+// These two are in tiled_rules.cpp. The first is empty where a skinny kernel is better.
+std::optional<GemmPlan> default_tiled_plan(const Arch& arch, const GemmProblem& problem);
+
+// Whether there are so many tokens that a quantized W should be dequantized for the BLAS.
+bool prefers_blas(const Arch& arch, const GemmProblem& problem);
 
 // The problem must be supported, and n, m and k positive.
 GemmPlan plan_gemm(const Arch& arch, const GemmProblem& problem);
 
 // Empty unless `choice` is right for this problem and fits this arch.
 std::optional<GemmPlan> plan_gemm(const Arch& arch, const GemmProblem& problem, const GemmChoice& choice);
+
+// False once split-K has made far more workgroups than fill the card.
+bool is_worth_splitting(const GemmPlan& plan, const Arch& arch);
 
 // Every plan worth timing for this problem, with the default first.
 std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& problem);

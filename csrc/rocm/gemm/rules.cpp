@@ -1,4 +1,4 @@
-// The default tile and split for a GEMM. The rules were fitted on an H100, in terms of the arch table's numbers.
+// The default tile and split for a skinny GEMM. The rules were fitted on an H100, in terms of the arch table's numbers.
 //
 // Most of them read the 16 x 32 tiles of Y for each compute unit. With up to four, every workgroup should be resident
 // at once, because a second batch of them would leave the card half empty. With many, short-lived workgroups balance
@@ -91,10 +91,11 @@ TileAndThreads dense_rule(const Arch& arch, const GemmProblem& p) {
 }
 
 // Of this main loop's tiles, the one with the widest loads that the group size and the alignment allow, and then the
-// nearest to these tokens and rows.
-std::optional<GemmTile> nearest_tile(MainLoop loop, int tokens, int rows, const Arch& arch, const GemmProblem& p) {
+// nearest to these tokens, rows and depth.
+std::optional<GemmTile> nearest_tile(MainLoop loop, int tokens, int rows, const Arch& arch, const GemmProblem& p,
+                                     int depth = 1) {
   const auto distance = [&](const GemmTile& tile) {
-    return std::tuple(-tile.words, tile.tokens - tokens, std::abs(tile.rows - rows));
+    return std::tuple(-tile.words, tile.tokens - tokens, std::abs(tile.rows - rows), std::abs(tile.depth - depth));
   };
   std::optional<GemmTile> best;
   for (const GemmTile& tile : kGemmTiles) {
@@ -124,13 +125,14 @@ std::optional<GemmTile> grouped_matrix_tile(const Arch& arch, const GemmProblem&
     rows = 64;
   }
   const auto plain = nearest_tile(MainLoop::kMatrix, tokens, rows, arch, p);
-  if (plain && plain->words == 4) {
+  if (plain && plain->words >= 4) {
     return plain;
   }
 
   // The column loop gives each token four columns, which are free while they fit one instruction.
   const int free_tokens = arch.matrix_columns / 4;
-  const auto columns = nearest_tile(MainLoop::kColumns, free_tokens, narrow_x_rows, arch, p);
+  // Once the workgroups are not all resident anyway, registers are better spent on loads in flight.
+  const auto columns = nearest_tile(MainLoop::kColumns, free_tokens, narrow_x_rows, arch, p, tiles > 12 ? 2 : 1);
   if (columns && p.n <= free_tokens) {
     return columns;
   }
@@ -149,7 +151,9 @@ TileAndThreads grouped_rule(const Arch& arch, const GemmProblem& p) {
   // Without dot2, that takes 128 lanes a CU.
   const bool has_dot2 = p.dtype == DType::kF16 ? arch.dot2_f16 : arch.dot2_bf16;
   const bool wins_on_few_rows = p.n * tiles <= 1 && (has_dot2 || arch.vector_lanes >= 128);
-  const bool dot_wins = p.n <= arch.max_dot_tokens && (!arch.separate_matrix_unit || wins_on_few_rows);
+  // A format that only has small groups would take the column loop, whose lane groups meet through LDS in a wide wave.
+  const bool spares_lds = p.n == 1 && p.op().format.group_size && arch.wave > 32;
+  const bool dot_wins = p.n <= arch.max_dot_tokens && (!arch.separate_matrix_unit || wins_on_few_rows || spares_lds);
   if (!matrix || dot_wins) {
     // A lane has one load in flight for each row.
     const int rows = tiles <= 1 ? arch.loads_in_flight : 4;
@@ -172,7 +176,25 @@ TileAndThreads grouped_rule(const Arch& arch, const GemmProblem& p) {
   return {*matrix, narrows ? 64 : 128};
 }
 
+// With twice the bytes for each weight, the vector ALU keeps up with one token, and a narrow X wants fewer threads.
+TileAndThreads fp8_rule(const Arch& arch, const GemmProblem& p) {
+  const double tiles = tiles_per_cu(arch, p);
+  if (p.n == 1 && arch.max_dot_tokens >= 1 && tiles > 1) {
+    // Without a conversion in hardware, the ALU has no time to spare for fewer rows that share an X.
+    const int rows = arch.fp8 == Fp8::kE4m3fn ? 2 : 4;
+    return {*nearest_tile(MainLoop::kDot, 1, rows, arch, p), tiles <= 3 ? 128 : 64};
+  }
+  TileAndThreads rule = grouped_rule(arch, p);
+  if (!rule.tile.is_dot() && p.n <= 8 && !p.gated && tiles > 1) {
+    rule.k_threads = tiles <= 3 || tiles > 12 ? 256 : 128;
+  }
+  return rule;
+}
+
 TileAndThreads plain_rule(const Arch& arch, const GemmProblem& p) {
+  if (p.op().format == kFp8) {
+    return fp8_rule(arch, p);
+  }
   return p.op().format.has_groups ? grouped_rule(arch, p) : dense_rule(arch, p);
 }
 
@@ -222,7 +244,7 @@ GemmChoice with_shared_norm(GemmChoice choice, const Arch& arch, const GemmProbl
 
 }  // namespace
 
-GemmChoice default_choice(const Arch& arch, const GemmProblem& p) {
+GemmChoice skinny_choice(const Arch& arch, const GemmProblem& p) {
   const TileAndThreads rule = p.normed ? normed_rule(arch, p) : plain_rule(arch, p);
   if (!contains(kGemmTiles, rule.tile)) {
     throw std::logic_error("a rule names a GEMM tile that is not in the list");

@@ -40,6 +40,20 @@ UnsupportedReason weight_reason(const GemmProblem& p) {
   if (p.k == 0) {
     return concat(op.w_name, " has k = 0; expected at least one group");
   }
+  if (op.format == kFp8) {
+    if (p.group_size != p.k && p.group_size != kFp8Block) {
+      return concat("a scale covers ", p.group_size, " columns; expected k = ", p.k, " or ", kFp8Block);
+    }
+    const auto reason = dtype_reason("scales", p.scale_dtype, {DType::kF32});
+    return reason ? reason : alignment_reason(op.w_name, p.w_alignment, 8);
+  }
+  if (op.format == kMxfp4) {
+    if (p.group_size != kMxfp4.group_size) {
+      return concat("a scale covers ", p.group_size, " columns; expected ", kMxfp4.group_size);
+    }
+    const auto reason = dtype_reason("scales", p.scale_dtype, {DType::kUint8});
+    return reason ? reason : alignment_reason(op.w_name, p.w_alignment, 16);
+  }
   if (!is_group_size(p.group_size, p.k)) {
     return concat("group_size is ", p.group_size, "; expected k = ", p.k,
                   " or a power of two from 8 up that divides it");

@@ -9,15 +9,18 @@ namespace vllm_rocm {
 
 enum class GemmDtypes { kHalves, kF16, kFp8 };
 
+enum class GemmKind { kProduct, kDequantize, kFused };
+
 struct GemmOp {
   std::string_view name;
+  GemmKind kind = GemmKind::kProduct;
   const char* x_name = "x";
   const char* w_name = "w";
   const char* bias_name = "bias";  // Null if the op has no bias.
   WeightFormat format = kDense;
   GemmDtypes dtypes = GemmDtypes::kHalves;
   int min_tokens = 0;
-  int64_t max_tokens;
+  int64_t max_tokens = kMaxExtent;
   int k_multiple = 8;
   int m_multiple = 1;
   bool bias_wraps = false;  // A [By, Bx] bias repeats over Y.
@@ -37,6 +40,12 @@ enum GemmOpId {
   kInt4Dequantize,
   kFusedDense,
   kFusedInt4,
+  kFp8WeightGemm,
+  kFp8Dequantize,
+  kFusedFp8,
+  kMxfp4Gemm,
+  kMxfp4Dequantize,
+  kFusedMxfp4,
 };
 
 // In the order of GemmOpId.
@@ -55,12 +64,28 @@ inline constexpr GemmOp kGemmOps[] = {
      .max_tokens = 4, .k_multiple = 16, .bias_wraps = true},
     {.name = "wvSplitK_int4_g", .x_name = "in_b", .w_name = "in_a", .bias_name = "in_bias", .format = kInt4,
      .max_tokens = 32, .bias_wraps = true},
-    {.name = "int4_gemm", .format = kInt4, .max_tokens = 32},
-    {.name = "int4_dequantize", .x_name = "out", .bias_name = nullptr, .format = kInt4, .max_tokens = INT64_MAX},
-    {.name = "fused_linear", .max_tokens = 32},
-    {.name = "fused_int4_linear", .format = kInt4, .max_tokens = 32},
+    {.name = "int4_gemm", .format = kInt4},
+    {.name = "int4_dequantize", .kind = GemmKind::kDequantize, .x_name = "out", .format = kInt4},
+    {.name = "fused_linear", .kind = GemmKind::kFused, .max_tokens = kMaxSkinnyTokens},
+    {.name = "fused_int4_linear", .kind = GemmKind::kFused, .format = kInt4, .max_tokens = kMaxSkinnyTokens},
+    {.name = "fp8_weight_gemm", .format = kFp8},
+    {.name = "fp8_dequantize", .kind = GemmKind::kDequantize, .format = kFp8},
+    {.name = "fused_fp8_linear", .kind = GemmKind::kFused, .format = kFp8, .max_tokens = kMaxSkinnyTokens},
+    {.name = "mxfp4_gemm", .format = kMxfp4, .k_multiple = 32},
+    {.name = "mxfp4_dequantize", .kind = GemmKind::kDequantize, .format = kMxfp4, .k_multiple = 32},
+    {.name = "fused_mxfp4_linear", .kind = GemmKind::kFused, .format = kMxfp4, .max_tokens = kMaxSkinnyTokens,
+     .k_multiple = 32},
 };
 // clang-format on
+
+// A quantized format's op of this kind. Where vLLM has one too, ours is the later.
+constexpr GemmOpId op_of(const WeightFormat& format, GemmKind kind) {
+  int index = std::size(kGemmOps) - 1;
+  while (kGemmOps[index].format != format || kGemmOps[index].kind != kind) {
+    --index;
+  }
+  return static_cast<GemmOpId>(index);
+}
 
 // Y = X W^T, with X [n, k] and W [m, k].
 struct GemmProblem {
@@ -80,11 +105,9 @@ struct GemmProblem {
 };
 
 // A fused call is always one launch.
-constexpr bool is_fused(const GemmProblem& problem) {
-  return problem.op_id == kFusedDense || problem.op_id == kFusedInt4;
-}
+constexpr bool is_fused(const GemmProblem& problem) { return problem.op().kind == GemmKind::kFused; }
 
-// Kernels find a group by a shift, so its size must be a power of two unless it is the whole row.
+// Kernels find an int4 group by a shift, so its size must be a power of two unless it is the whole row.
 constexpr bool is_group_size(int64_t size, int64_t k) {
   const bool tiles_the_row = size >= 8 && std::has_single_bit(static_cast<uint64_t>(size)) && k % size == 0;
   return k > 0 && k % 8 == 0 && (size == k || tiles_the_row);

@@ -28,13 +28,14 @@ struct Simd {
   bool async_lds_copy;        // LdsCopy needs no staging registers.
   int row_pad;                // Bytes after each row of an LDS tile that keep operand reads free of bank conflicts.
   int transposed_row_pad;     // The same, for a tile that is read transposed.
+  bool stands_in = false;     // It is the hardware that proves the kernels, so it also has those that others choose.
 
   constexpr bool has_matrix() const { return matrix != Matrix::kNone; }
 };
 
 // clang-format off
 inline constexpr Simd kSimds[] = {
-    // wave, matrix,            registers, k_groups, rows, columns, loads, separate, async, pads
+    // wave, matrix,            registers, k_groups, rows, columns, loads, separate, async, pads, stands_in
     {64, Matrix::kNone,               256,        0,    0,       0,     4,    false, false,  0,  0},
     {64, Matrix::kMfma16,             512,        4,    1,      16,     4,     true, false, 32, 32},
     {64, Matrix::kMfma32,             512,        4,    1,      16,     4,     true, false, 32, 32},
@@ -42,7 +43,7 @@ inline constexpr Simd kSimds[] = {
     {32, Matrix::kWmmaMirrored,       256,        1,    1,      16,     4,    false, false, 16,  0},
     {32, Matrix::kWmma16,             256,        2,    1,      16,     4,    false, false, 16,  0},
     {32, Matrix::kWmma32,            1024,        2,    1,      16,     4,     true, false, 16,  0},
-    {32, Matrix::kMmaSync,            256,        4,    2,       8,     2,     true,  true, 64, 16},
+    {32, Matrix::kMmaSync,            256,        4,    2,       8,     2,     true,  true, 64, 16, true},
 };
 // clang-format on
 
@@ -62,8 +63,11 @@ struct Generation {
   int lds_bytes = 64 * kKiB;
   bool dot2_f16 = true;
   bool dot2_bf16 = false;
+  bool rounds_to_bf16 = false;       // With one instruction.
+  bool flushes_subnormals = false;   // Among the 16-bit inputs of dot2 and of matrix instructions.
   Fp8 fp8 = Fp8::kNone;              // The encoding that the hardware converts.
   int max_dot_tokens = 2;            // Up to this many tokens, a dense GEMM is cheaper without the matrix unit.
+  int flops_per_byte = 128;          // Peak 16-bit arithmetic over memory bandwidth, on the largest card.
   int vector_lanes = 64;             // fp32 lanes that one compute unit issues in a cycle.
   int resident_waves = 16;           // Waves of a GEMV that one compute unit holds at once.
   int simd_registers = 512;          // The register file of one SIMD, for each lane.
@@ -77,19 +81,31 @@ struct Generation {
 struct Family : Simd, Generation {};
 
 // gfx908 has a matrix unit, but not the full-K bf16 instruction, so it runs the vector kernels.
-inline constexpr Family kGcn5{
-    find_simd(64, Matrix::kNone),
-    {.name = "gcn5", .simd_registers = 256, .max_waves_per_simd = 10, .vllm_has_wv_split_k = false}};
-inline constexpr Family kCdna2{find_simd(64, Matrix::kMfma16), {.name = "cdna2"}};
-inline constexpr Family kCdna3{find_simd(64, Matrix::kMfma16), {.name = "cdna3", .fp8 = Fp8::kE4m3fnuz}};
+inline constexpr Family kGcn5{find_simd(64, Matrix::kNone),
+                              {.name = "gcn5",
+                               .flops_per_byte = 26,
+                               .simd_registers = 256,
+                               .max_waves_per_simd = 10,
+                               .vllm_has_wv_split_k = false}};
+inline constexpr Family kCdna2{find_simd(64, Matrix::kMfma16),
+                               {.name = "cdna2", .flushes_subnormals = true, .flops_per_byte = 110}};
+inline constexpr Family kCdna3{find_simd(64, Matrix::kMfma16),
+                               {.name = "cdna3", .fp8 = Fp8::kE4m3fnuz, .flops_per_byte = 246}};
 inline constexpr Family kCdna4{find_simd(64, Matrix::kMfma32),
-                               {.name = "cdna4", .lds_bytes = 160 * kKiB, .dot2_bf16 = true, .fp8 = Fp8::kE4m3fn}};
+                               {.name = "cdna4",
+                                .lds_bytes = 160 * kKiB,
+                                .dot2_bf16 = true,
+                                .rounds_to_bf16 = true,
+                                .fp8 = Fp8::kE4m3fn,
+                                .flops_per_byte = 312}};
 inline constexpr Family kCdna5{find_simd(32, Matrix::kWmma32),
                                {.name = "cdna5",
                                 .lds_bytes = 320 * kKiB,
                                 .dot2_f16 = false,
+                                .rounds_to_bf16 = true,
                                 .fp8 = Fp8::kE4m3fn,
                                 .max_dot_tokens = 0,
+                                .flops_per_byte = 256,
                                 .vector_lanes = 128,
                                 .resident_waves = 32,
                                 .simd_registers = 1024,
@@ -98,6 +114,7 @@ inline constexpr Family kCdna5{find_simd(32, Matrix::kWmma32),
                                 .machine_code_has_run = false}};
 inline constexpr Family kRdna2{find_simd(32, Matrix::kNone),
                                {.name = "rdna2",
+                                .flops_per_byte = 80,
                                 .resident_waves = 32,
                                 .simd_registers = 1024,
                                 .max_waves_per_simd = 16,
@@ -115,6 +132,7 @@ inline constexpr Family kRdna4{find_simd(32, Matrix::kWmma16),
                                {.name = "rdna4",
                                 .dot2_bf16 = true,
                                 .fp8 = Fp8::kE4m3fn,
+                                .flops_per_byte = 300,
                                 .resident_waves = 32,
                                 .simd_registers = 1024,
                                 .max_waves_per_simd = 16,
@@ -123,7 +141,9 @@ inline constexpr Family kHopper{find_simd(32, Matrix::kMmaSync),
                                 {.name = "hopper",
                                  .lds_bytes = 227 * kKiB,
                                  .dot2_f16 = false,
+                                 .rounds_to_bf16 = true,
                                  .fp8 = Fp8::kE4m3fn,
+                                 .flops_per_byte = 295,
                                  .vector_lanes = 128,
                                  .max_waves_per_simd = 16,
                                  .vllm_has_wv_split_k = false}};
@@ -131,6 +151,8 @@ inline constexpr Family kAmpere{find_simd(32, Matrix::kMmaSync),
                                 {.name = "ampere",
                                  .lds_bytes = 99 * kKiB,
                                  .dot2_f16 = false,
+                                 .rounds_to_bf16 = true,
+                                 .flops_per_byte = 153,
                                  .vector_lanes = 128,
                                  .max_waves_per_simd = 12,
                                  .vllm_has_wv_split_k = false}};

@@ -38,12 +38,7 @@ class LdsCopy {
 
   DEVICE void finish([[maybe_unused]] char* to, [[maybe_unused]] bool valid) const {
 #if !VLLM_ROCM_NVIDIA
-    Bytes16 bytes = bytes_;
-    UNROLL
-    for (int i = 0; i < 4; ++i) {
-      bytes.word[i] = valid ? bytes.word[i] : 0;
-    }
-    store(to, bytes);
+    store(to, zeros_unless(valid, bytes_));
 #endif
   }
 

@@ -14,6 +14,14 @@ struct alignas(4 * N) Words {
 };
 using Bytes16 = Words<4>;
 
+DEVICE Bytes16 zeros_unless(bool valid, Bytes16 bytes) {
+  UNROLL
+  for (int i = 0; i < 4; ++i) {
+    bytes.word[i] = valid ? bytes.word[i] : 0;
+  }
+  return bytes;
+}
+
 template <class V>
 DEVICE V load(const void* from) {
 #if VLLM_ROCM_SIM
@@ -75,6 +83,19 @@ DEVICE Bytes16 load_streaming(const void* from) {
 #endif
 }
 
+// Any other width than 16 bytes leaves part of its cache line to the next load, so only that one streams.
+template <int N, bool WholeLines>
+DEVICE Words<N> load_weights(const char* from) {
+  if constexpr (N == 4) {
+    return load_streaming<WholeLines>(from);
+  } else if constexpr (N == 8) {
+    const Bytes16 halves[] = {load<Bytes16>(from), load<Bytes16>(from + 16)};
+    return bit_cast<Words<8>>(halves);
+  } else {
+    return load<Words<N>>(from);
+  }
+}
+
 // A load whose value may go unused, and that must start here all the same. ptxas sinks any other below a branch.
 DEVICE uint32_t load_ahead(const int* from) {
 #if VLLM_ROCM_NVIDIA
@@ -83,6 +104,13 @@ DEVICE uint32_t load_ahead(const int* from) {
   return load<uint32_t>(from);
 #endif
 }
+
+// Whether a wave can wait for its older loads alone. NVIDIA's loads share a few counters, which must reach zero.
+#if VLLM_ROCM_NVIDIA
+inline constexpr bool kWaitsCountLoads = false;
+#else
+inline constexpr bool kWaitsCountLoads = true;
+#endif
 
 // Keeps a global address in registers. To save them, nvcc would recompute it in every iteration of a loop.
 DEVICE const char* pin_address(const char* address, [[maybe_unused]] bool pin) {
@@ -100,6 +128,13 @@ DEVICE const char* pin_address(const char* address, [[maybe_unused]] bool pin) {
 DEVICE void scheduling_barrier() {
 #if VLLM_ROCM_AMD
   __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
+// A scheduling barrier holds within a basic block. This keeps earlier loads from sinking into a later one.
+DEVICE void keep_loads_above() {
+#if VLLM_ROCM_AMD
+  asm volatile("" ::: "memory");
 #endif
 }
 

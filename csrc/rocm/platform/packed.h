@@ -51,6 +51,26 @@ DEVICE uint32_t multiply_f16_pairs(uint32_t a, uint32_t b) {
 #endif
 }
 
+// Whether multiply_add_bf16_pairs is one instruction.
+#if VLLM_ROCM_NVIDIA
+inline constexpr bool kHasBf16Arithmetic = true;
+#else
+inline constexpr bool kHasBf16Arithmetic = false;
+#endif
+
+// a * b + c. The default c is minus zero, which adds nothing.
+DEVICE uint32_t multiply_add_bf16_pairs(uint32_t a, uint32_t b, uint32_t c = 0x80008000u) {
+#if VLLM_ROCM_NVIDIA
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+#else
+  const Float2 x = widen_pair<bf16>(a);
+  const Float2 y = widen_pair<bf16>(b);
+  const Float2 z = widen_pair<bf16>(c);
+  return narrow_pair<bf16>(fused_multiply_add(x.low, y.low, z.low), fused_multiply_add(x.high, y.high, z.high));
+#endif
+}
+
 template <class T>
 inline constexpr Fp8 kEncodingOf = std::is_same_v<T, e4m3fn> ? Fp8::kE4m3fn : Fp8::kE4m3fnuz;
 
@@ -115,10 +135,14 @@ DEVICE uint32_t narrow_fp8(float value, bool ocp) {
   return code || ocp ? code | sign : 0;
 }
 
-// sum + the products of the elements of two words, in fp32.
-template <class T>
+// sum + the products of the elements of two words, in fp32. Those of `a` are of type A.
+template <class T, class A = T>
 DEVICE float dot_word(uint32_t a, uint32_t b, float sum) {
-  if constexpr (sizeof(T) == 2) {
+  if constexpr (!std::is_same_v<T, A>) {
+    const Float2 x = widen_pair<A>(a);
+    const Float2 y = widen_pair<T>(b);
+    return fused_multiply_add(x.high, y.high, fused_multiply_add(x.low, y.low, sum));
+  } else if constexpr (sizeof(T) == 2) {
     return dot2<T>(a, b, sum);
   } else {
 #if VLLM_ROCM_AMD
@@ -147,7 +171,7 @@ DEVICE float dot_word(uint32_t a, uint32_t b, float sum) {
 
 // A register tile: sums[t][r] += the dot product of x[t] and w[r]. It goes word by word, so that where elements must
 // be widened first, only a few wide values are live at once.
-template <class T, int Tokens, int Rows, int N>
+template <class T, class W = T, int Tokens, int Rows, int N>
 DEVICE void add_products(float (&sums)[Tokens][Rows], const Words<N> (&w)[Rows], const Words<N> (&x)[Tokens]) {
   UNROLL
   for (int i = 0; i < N; ++i) {
@@ -155,7 +179,7 @@ DEVICE void add_products(float (&sums)[Tokens][Rows], const Words<N> (&w)[Rows],
     for (int t = 0; t < Tokens; ++t) {
       UNROLL
       for (int r = 0; r < Rows; ++r) {
-        sums[t][r] = dot_word<T>(w[r].word[i], x[t].word[i], sums[t][r]);
+        sums[t][r] = dot_word<T, W>(w[r].word[i], x[t].word[i], sums[t][r]);
       }
     }
   }

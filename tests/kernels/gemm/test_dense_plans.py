@@ -31,6 +31,8 @@ def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, guarded_res
     candidates = (plans_of("skinny_gemm", backend.arch, dtype, *shape) for shape in shapes)
     ran = set()
     for case in distinct(candidates, every_candidate):
+        if "tiled" in case.kernel:
+            continue  # test_tiled.py has those.
         n = max(1, case.tokens - 1)
         k = case.k(1024 if case.rows < 16 else 64, 8)
         x, w = (before_unmapped_page(backend.ints(rows, k, dtype=dtype, bound=1)) for rows in (n, case.m))

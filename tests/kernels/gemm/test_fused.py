@@ -5,39 +5,40 @@ import itertools
 import pytest
 import torch
 
+from tests.kernels.gemm import weights
 from tests.kernels.gemm.plans import Case, assert_launched_as_planned
 from tests.support import PRIVATE, assert_sums, demanded, each_half, launching, refused
-from vllm_rocm import Int4Weight, _plan
+from vllm_rocm import _plan
 from vllm_rocm._ops import verify
+from vllm_rocm._ops.formats import Layout
 from vllm_rocm._ops.fused_linear import FUSED_LINEAR, GELU_TANH, NO_ACTIVATION, SILU, Part, flattened
 
 F16 = torch.float16
+FORMATS = ("dense", "int4 32", "int4 128", "fp8 group", "mxfp4")
 
 
-def exact_part(backend, m, k, dtype, group_size, guard):
-    """Small integers, which int4 holds exactly when each group has both extremes."""
-    w = backend.ints(m, k, dtype=dtype)
+def exact_part(backend, m, k, dtype, name, guard):
     bias = guard(backend.ints(m, dtype=dtype))
-    if not group_size:
-        return Part(guard(w, pad=8), bias=bias)
-    w[:, 0::group_size] = -8
-    w[:, 1::group_size] = 7
-    return Part(*map(guard, Int4Weight.from_float(w, group_size)._tensors()[:3]), bias)
+    if name == "dense":
+        return Part(guard(backend.ints(m, k, dtype=dtype), pad=8), bias=bias)
+    return Part(*(t if t is None else guard(t) for t in weights.small(name, m, k, backend.device).raw), bias)
 
 
-def plans(arch, dtype, n, rows, k, group_size, *, gated, normed):
-    name = "fused_int4_linear" if group_size else "fused_linear"
-    problem = _plan.GemmProblem(name, dtype, n, sum(rows), k, 16, group_size, dtype)
+def plans(arch, dtype, n, rows, k, name, *, gated, normed):
+    if name == "dense":
+        problem = _plan.GemmProblem("fused_linear", dtype, n, sum(rows), k)
+    else:
+        problem = Layout.of(*weights.small(name, sum(rows), k, "cpu").raw[:2]).problem("fused_{}_linear", dtype, n)
     return _plan.gemm_plans(arch, problem.fused([*rows, 0, 0][:3], gated, normed))
 
 
 def some_plans(arch, dtype, *, gated, normed):
     """For each kernel, its narrowest and its widest workgroup, and the one with the most teams."""
     by_kernel = {}
-    for n, group_size in itertools.product((1, 2, 3, 7) if normed else (1, 2, 3, 7, 13, 19), (0, 32, 128)):
-        k = 1152 if group_size else 1096
-        for plan in plans(arch, dtype, n, [40, 40], k, group_size, gated=gated, normed=normed):
-            by_kernel.setdefault(plan.launches[0].kernel, []).append((Case.of(plan), n, k, group_size))
+    for n, name in itertools.product((1, 2, 3, 7) if normed else (1, 2, 3, 7, 13, 19), FORMATS):
+        k = 1096 if name == "dense" else 1152
+        for plan in plans(arch, dtype, n, [40, 40], k, name, gated=gated, normed=normed):
+            by_kernel.setdefault(plan.launches[0].kernel, []).append((Case.of(plan), n, k, name))
     for cases in by_kernel.values():
         orders = (lambda c: -c[0].k_waves * c[0].teams, lambda c: c[0].k_waves, lambda c: c[0].teams)
         yield from dict.fromkeys(max(reversed(cases), key=order) for order in orders[0 if normed else 2 :])
@@ -47,11 +48,11 @@ def some_plans(arch, dtype, *, gated, normed):
 def test_every_kernel_with_the_norm(backend, guard, guarded_results, dtype):
     """Each row of x is a power of two times signs, so that its norm is exact."""
     ran = set()
-    for case, n, k, group_size in some_plans(backend.arch, dtype, gated=False, normed=True):
+    for case, n, k, name in some_plans(backend.arch, dtype, gated=False, normed=True):
         signs = backend.ints(n, k, dtype=dtype).sign().add(0.5).sign()
         x = guard(signs * 2 ** torch.arange(n, device=backend.device)[:, None], pad=8)
         weight = guard(backend.ints(k, dtype=dtype, bound=1))
-        parts = [exact_part(backend, m, k, dtype, group_size, guard) for m in (case.rows + 3, 1, 9)]
+        parts = [exact_part(backend, m, k, dtype, name, guard) for m in (case.rows + 3, 1, 9)]
         residual = guard(backend.ints(n, case.rows + 13, dtype=dtype))
         with launching("normed_") as launches:
             y = PRIVATE.fused_linear(x, weight, 0.0, 2.0, NO_ACTIVATION, residual, *flattened(parts), case.plan.choice)
@@ -59,17 +60,17 @@ def test_every_kernel_with_the_norm(backend, guard, guarded_results, dtype):
         products = [(signs * (weight + 2)).double() @ part.dense(torch.float64).T + part.bias for part in parts]
         assert_sums(y, torch.cat(products, 1) + residual)
         ran.add(case.kernel)
-    name = "f16" if dtype == F16 else "bf16"
-    assert ran == {kernel for kernel in demanded(backend.arch, "normed_") if f"<{name}" in kernel}
+    half = "f16" if dtype == F16 else "bf16"
+    assert ran == {kernel for kernel in demanded(backend.arch, "normed_") if f"<{half}" in kernel}
 
 
 @pytest.mark.parametrize("normed", [False, True], ids=["plain", "normed"])
 def test_every_kernel_gates(backend, guard, guarded_results, normed):
     cases = {case[0].kernel: case for case in some_plans(backend.arch, F16, gated=True, normed=normed)}
-    for activation, (case, n, k, group_size) in zip(itertools.cycle((SILU, GELU_TANH)), cases.values()):
+    for activation, (case, n, k, name) in zip(itertools.cycle((SILU, GELU_TANH)), cases.values()):
         x = backend.randn(n, k, dtype=F16) / 64
         norm = backend.randn(k, dtype=F16) / 64 if normed else None
-        parts = [exact_part(backend, case.rows + 3, k, F16, group_size, guard) for _ in range(2)]
+        parts = [exact_part(backend, case.rows + 3, k, F16, name, guard) for _ in range(2)]
         arguments = x, norm, 1e-6, 0.0, activation, None, *flattened(parts)
         with launching(case.kernel):
             y = PRIVATE.fused_linear(*arguments, case.plan.choice)

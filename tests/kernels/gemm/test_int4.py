@@ -5,7 +5,7 @@ import torch
 
 import vllm_rocm
 from tests.int4_formats import FORMATS, Quantized
-from tests.kernels.gemm.plans import ROWS, assert_launched_as_planned, distinct, op_id, plans_of
+from tests.kernels.gemm.plans import ROWS, assert_launched_as_planned, distinct, plans_of
 from tests.support import (
     OPS,
     PRIVATE,
@@ -55,17 +55,17 @@ def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, guarded_res
         group = case.plan.k_tile  # The least that the plan allows.
         k = case.k(backend.arch.wave * group, group) if case.rows < 16 else case.k(128, group) // 2 // group * group
         if case.kernel.startswith("int4_exchange"):
-            k = (k // 128 + 1) * 128  # It takes whole steps only.
+            k += 128  # It takes at least one whole step.
         quantized = Quantized.random(case.m, k, group, dtype, backend.device)
         x = backend.ints(max(1, case.tokens - 1), k, dtype=dtype, bound=1)
         bias = backend.ints(case.m, dtype=dtype)
         with launching() as launches:
             tensors = map(before_unmapped_page, (x, *quantized.raw(), bias))
-            y = PRIVATE.int4_gemm(*tensors, group, op_id("int4_gemm"), case.plan.choice)
+            y = PRIVATE.quantized_gemm(*tensors, case.plan.choice)
         assert_launched_as_planned(launches, case.plan)
         assert_sums(y, product(x, quantized.dense(), bias))
         ran.add(case.kernel)
-    kernels = demanded(backend.arch, "int4_dot", "int4_matrix", "int4_column", "int4_exchange")
+    kernels = demanded(backend.arch, "int4_dot_gemm", "int4_matrix", "int4_column", "int4_exchange")
     assert ran == {kernel for kernel in kernels if ("<bf16" in kernel) == (dtype == BF16)}
 
 
@@ -168,7 +168,7 @@ def test_bf16_is_not_passed_through_fp16(backend, n):
     assert (through(weight, backend.full((n, 128), 131072, BF16)) == 131072 * 128).all()
 
 
-@pytest.mark.parametrize("n", [1, 4, 16, 33])
+@pytest.mark.parametrize("n", [1, 4, 16, 32])
 def test_fp16_scales_keep_their_precision_under_bf16(backend, n):
     quantized = constant(backend, 256, 128, 9, 8, F16)
     quantized.scales[:, 0] = 1 + 2**-10
@@ -177,32 +177,12 @@ def test_fp16_scales_keep_their_precision_under_bf16(backend, n):
 
 
 @each_half
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_many_tokens_are_dequantized_for_the_blas(backend, dtype, has_bias):
-    quantized = Quantized.random(43, 1088, 64, dtype, backend.device)
-    x = backend.ints(3, 11, 1088, dtype=dtype, bound=1)
-    bias = backend.ints(43, dtype=dtype) if has_bias else None
-    weight = FORMATS["compressed_tensors"](quantized)
-    with vllm_rocm.trace() as calls, launching("int4_dequantize") as launches:
-        y = vllm_rocm.int4_linear(x, weight, bias)
-    assert [call.op for call in calls] == ["int4_dequantize"] and len(launches) == 1
-    torch.testing.assert_close(
-        y, product(x, quantized.dense(), bias).to(dtype), rtol=torch.finfo(dtype).eps, atol=2 * (dtype == BF16)
-    )
-
-
-@pytest.mark.parametrize(("scale_dtype", "slabs"), [(BF16, 2), (F16, 5)], ids=["same", "mixed"])
-def test_a_large_weight_goes_through_bounded_slabs(one_backend, scale_dtype, slabs):
-    m = 2048 + 11
-    k = 8192
-    quantized = Quantized.random(m, k, 128, scale_dtype, one_backend.device)
-    x = torch.eye(k, device=one_backend.device, dtype=BF16)[:: k // 40]
-    bias = one_backend.ints(m, dtype=BF16)
-    with launching("int4_dequantize") as launches:
-        y = vllm_rocm.int4_linear(x, FORMATS["compressed_tensors"](quantized), bias)
-    assert len(launches) == slabs
-    assert all(2 * 8 * launch.blocks * launch.threads <= 32 * 2**20 for launch in launches)
-    assert_exact(y, quantized.dense().T[:: k // 40] + bias)
+def test_the_raw_op_dequantizes_into_its_output(backend, guard, dtype):
+    quantized = Quantized.random(43, 1088, 64, F16, backend.device)
+    out = guard(backend.full((43, 1088), torch.nan, dtype))
+    with launching("int4_dequantize"):
+        OPS.int4_dequantize(out, *map(before_unmapped_page, quantized.raw()), 64)
+    assert_exact(out, quantized.dense())
 
 
 @pytest.mark.parametrize("n", [1, 4, 16, 40])
@@ -227,8 +207,9 @@ def test_weight_types_padding_and_alignment(backend, guard, n):
 def test_bf16_scales_keep_their_range_under_fp16(one_backend):
     quantized = constant(one_backend, 128, 128, 9, 8, BF16)
     quantized.scales *= 131072
-    for n in (32, 33):
-        assert (through(FORMATS["awq"](quantized), one_backend.full((n, 128), 2**-10, F16)) == 16384).all()
+    weight = FORMATS["awq"](quantized)
+    assert (through(weight, one_backend.full((32, 128), 2**-10, F16)) == 16384).all()
+    assert (vllm_rocm.int4_linear(one_backend.full((33, 128), 2**-10, F16), weight) == 16384).all()
 
 
 def test_bias_wraps_and_tail_rows(backend):
@@ -287,4 +268,4 @@ def test_opcheck_zero_tokens_and_torch_compile(one_backend):
     with vllm_rocm.trace() as calls:
         for n in (40, 2):
             assert_sums(compiled(x[:n].clone(), weight), product(x[:n], quantized.dense()))
-    assert [call.op for call in calls] == ["int4_dequantize", "wvSplitK_int4_g"]
+    assert [call.op for call in calls] == ["int4_gemm", "wvSplitK_int4_g"]

@@ -8,7 +8,7 @@ namespace vllm_rocm {
 
 template <class T>
 struct DenseFormat {
-  using Activation = T;
+  using Value = T;  // What a load decodes to.
   static constexpr WeightFormat kTraits = kDense;
   static constexpr int kLoadWords = 4;       // 32-bit words in one load of W.
   static constexpr int kVectorsPerLoad = 1;  // The 16-byte vectors of T that a load decodes to.
@@ -20,6 +20,12 @@ struct DenseFormat {
   // Turns the loads of one group into operands. A format with groups has more members; int4.h shows them.
   struct Decoder {
     DEVICE Bytes16 vector(const Bytes16& words, int) const { return words; }
+
+    // That vector with its scale applied, and rounded to To, for the tiled GEMM.
+    template <class To>
+    DEVICE Bytes16 dequantized(const Bytes16& words, int) const {
+      return words;
+    }
   };
 
   // One row of W.

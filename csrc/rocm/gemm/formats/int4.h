@@ -5,14 +5,13 @@
 #pragma once
 
 #include "gemm/launch.h"
-#include "platform/memory.h"
-#include "platform/packed.h"
+#include "platform/codes.h"
 
 namespace vllm_rocm {
 
 template <class T, int LoadWords>
 struct Int4Format {
-  using Activation = T;
+  using Value = T;
   static constexpr WeightFormat kTraits = kInt4;
   static constexpr int kLoadWords = LoadWords;
   static constexpr int kVectorsPerLoad = LoadWords;
@@ -58,6 +57,27 @@ struct Int4Format {
       return scale * products;
     }
 
+    // The weights themselves, each rounded once. It starts from fp16, which holds q - zero with no offset.
+    template <class To>
+    DEVICE Bytes16 dequantized(const Words<LoadWords>& words, int index) const {
+      static_assert(std::is_same_v<T, f16>);
+      if constexpr (std::is_same_v<To, bf16> && kHasBf16Arithmetic) {
+        // A 16-bit scale is the sum of two bf16 values. The smaller has three bits, so its product is exact.
+        const float upper = bit_cast<float>(bit_cast<uint32_t>(scale) & 0xffff0000u);
+        const uint32_t uppers = cut_pair<bf16>({upper, upper});
+        const uint32_t lowers = cut_pair<bf16>({scale - upper, scale - upper});
+        Bytes16 values = typename Int4Format<bf16, LoadWords>::Decoder{}.vector(words, index);
+        UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const uint32_t steps = multiply_add_bf16_pairs(values.word[i], kOnes<bf16>, 0xc300c300u + zero * 0x00010001u);
+          values.word[i] = multiply_add_bf16_pairs(steps, uppers, multiply_add_bf16_pairs(steps, lowers));
+        }
+        return values;
+      } else {
+        return scale_f16_vector<To>(vector(words, index), scale);
+      }
+    }
+
     // As one word, to pass between lanes. A 16-bit scale leaves the low bits of its float free for the zero point.
     DEVICE uint32_t to_word() const { return bit_cast<uint32_t>(scale) | zero; }
     static DEVICE Decoder from_word(uint32_t word) { return {word & 15, bit_cast<float>(word & ~15u)}; }
@@ -72,14 +92,9 @@ struct Int4Format {
           zeros_(pin_address(tables.zeros.data + row / 8 * tables.zeros.stride, pin_tables)),
           zero_shift_(row % 8 * 4) {}
 
-    // A load narrower than 16 bytes shares its cache line with the next ones, so only a full one streams.
     template <bool WholeLines>
     DEVICE Words<LoadWords> words(size_t offset, int immediate) const {
-      if constexpr (LoadWords == 4) {
-        return load_streaming<WholeLines>(data_ + offset + immediate);
-      } else {
-        return load<Words<LoadWords>>(data_ + offset + immediate);
-      }
+      return load_weights<LoadWords, WholeLines>(data_ + offset + immediate);
     }
 
     // Without zero points, the host points `zeros` at W and the word is ignored. That spares the loop a branch.

@@ -1,0 +1,55 @@
+// From a plan's row of kGemmTiles to its kernel.
+#pragma once
+
+#include "gemm/launch.h"
+#include "platform/launch.h"
+
+namespace vllm_rocm {
+
+// The files that hold a format's kernels each take one kind.
+enum class TileKind { kSkinny, kNormed, kTiled };
+
+constexpr bool has_kernel(const GemmTile& tile, TileKind kind, DType dtype) {
+  if (kind == TileKind::kNormed) {
+    return tile.has_normed && is_half(dtype);
+  }
+  return tile.is_tiled() == (kind == TileKind::kTiled) && tile.takes(dtype);
+}
+
+// Launches the kernel for the plan's tile. `ByLoop` are the format's kernels of this kind, in the order of MainLoop.
+// They are instantiated for every row of `Format` and every dtype that the row takes, and for nothing else.
+template <const WeightFormat& Format, TileKind Kind, template <class, int...> class... ByLoop>
+void launch_tile(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue) {
+  with_index<std::size(kGemmTiles)>(plan.choice.tile, [&](auto row) {
+    constexpr GemmTile t = kGemmTiles[decltype(row)::value];
+    if constexpr (t.format == Format && has_kernel(t, Kind, DType::kF16)) {
+      with_index<std::size(kGemmDtypes)>(index_of(kGemmDtypes, dtype), [&](auto type) {
+        constexpr GemmTile t = kGemmTiles[decltype(row)::value];
+        constexpr DType kDtype = kGemmDtypes[decltype(type)::value];
+        using T = TypeOf<kDtype>;
+        [[maybe_unused]] constexpr size_t kLoop = static_cast<size_t>(t.loop);
+        if constexpr (!has_kernel(t, Kind, kDtype)) {
+          throw std::logic_error("a plan names a tile that has no kernel for its dtype");
+        } else if constexpr (t.is_tiled()) {
+          using Kernels = std::tuple<ByLoop<T, t.tokens, t.rows>...>;
+          launch<std::tuple_element_t<t.loop == MainLoop::kDotTiled, Kernels>>(plan.geometry, args, queue);
+        } else if constexpr (Format.has_groups) {
+          using Kernels = std::tuple<ByLoop<T, t.tokens, t.rows, t.depth, t.words>...>;
+          launch<std::tuple_element_t<kLoop, Kernels>>(plan.geometry, args, queue);
+        } else {
+          using Kernels = std::tuple<ByLoop<T, t.tokens, t.rows, t.depth>...>;
+          launch<std::tuple_element_t<kLoop, Kernels>>(plan.geometry, args, queue);
+        }
+      });
+    } else {
+      throw std::logic_error("a plan names a tile of another format or kind");
+    }
+  });
+}
+
+template <template <class> class Kernel>
+void launch_dequantize(const Geometry& geometry, DType dtype, const DequantizeArgs& args, const Queue& queue) {
+  with_half_type(dtype, [&]<class T>(T) { launch<Kernel<T>>(geometry, args, queue); });
+}
+
+}  // namespace vllm_rocm

@@ -1,0 +1,42 @@
+// Checks a GEMM's tensors, and turns them into a problem and the kernels' arguments.
+#pragma once
+
+#include "gemm/launch.h"
+#include "torch/argument.h"
+
+namespace vllm_rocm::ops {
+
+// A problem whose arguments have passed their checks.
+struct CheckedGemm {
+  Queue queue;
+  GemmProblem problem;
+  GemmArgs args{};
+};
+
+// The tensors of one part of a fused call.
+struct PartTensors {
+  const OptionalTensor& w;
+  const OptionalTensor& scales;
+  const OptionalTensor& zeros;
+  const OptionalTensor& bias;
+};
+
+// For W in the dtype of X.
+CheckedGemm checked_dense(GemmOpId op, const Argument& x, const Argument& w);
+
+CheckedGemm checked_int4(GemmOpId op, const Argument& x, const Argument& w, const Argument& scales,
+                         const OptionalArgument& zeros, int64_t group_size);
+
+// The tensors say which format they are: fp8 by W's dtype, and MXFP4 by the scales'. The scales' shape gives the
+// groups.
+CheckedGemm checked_quantized(GemmKind kind, const Argument& x, const Argument& w, const Argument& scales,
+                              const OptionalArgument& zeros);
+
+CheckedGemm checked_parts(const Argument& x, const PartTensors (&parts)[kMaxParts]);
+
+// `like` has the bias's device and dtype. Where the bias wraps, an empty one is no bias.
+Bias checked_bias(const OptionalTensor& tensor, const Argument& like, const GemmProblem& problem);
+
+NormPrologueArgs checked_norm(const Argument& weight, const Argument& x, double epsilon, double weight_offset);
+
+}  // namespace vllm_rocm::ops

@@ -1,0 +1,215 @@
+// The GEMM for more than 32 tokens, where arithmetic costs more than reading W.
+//
+//                    k ->  | stage 0 | stage 1 | ...            under split-K, a workgroup has a range of stages
+//   Tokens of X            |   LDS   |                          shared by all the waves
+//   Rows of W, wave 0      | load 0 | load 1 | ...              from memory into registers, one stage ahead
+//   Rows of W, wave 1      | ...
+//
+// No two waves share a weight, so each is decoded, scaled and rounded once for all the tile's tokens. The sums then
+// need no scale, and a group may be as small as a lane's load.
+#pragma once
+
+#include "gemm/epilogue.h"
+#include "gemm/tiled/products.h"
+#include "gemm/tiled/scheduler.h"
+#include "gemm/tiled/x_stages.h"
+#include "platform/launch.h"
+
+namespace vllm_rocm {
+
+template <class G, class T, class Format, class Config>
+class TiledLoop {
+  static constexpr TiledLayout kLayout = tiled_layout(Config::kTile, G::kSimd);
+  static constexpr int kTokens = Config::kTile.tokens;
+  static constexpr int kRows = Config::kTile.rows;
+
+ public:
+  using Products = std::conditional_t<Config::kUsesMatrix, MatrixProducts<G, T, kTokens, kRows, kLayout.pitch>,
+                                      DotProducts<G, T, kTokens, kRows, kLayout.pitch>>;
+
+  static DEVICE int row(int i) { return wave_index<G>() * kRows + Products::row(i); }
+
+  template <class Scheduler>
+  DEVICE TiledLoop(const GemmArgs& args, const Scheduler& scheduler)
+      : tables_(args.groups), row_words_(static_cast<uint32_t>(args.k) / Format::kWeightsPerWord), x_(args) {
+    UNROLL
+    for (int i = 0; i < kLaneRows; ++i) {
+      w_[i] = scheduler.template weight_row<Format>(row(i));
+    }
+  }
+
+  template <class Scheduler>
+  DEVICE void run(const Scheduler& scheduler, Products& products) {
+    const uint32_t stages = (row_words_ + kStageWords - 1) / kStageWords;
+    const uint32_t end = scheduler.first_stage(scheduler.split() + 1, stages);
+    uint32_t stage = scheduler.first_stage(scheduler.split(), stages);
+    x_.begin(scheduler, stage, true);
+    Load loads[kLoads];
+    UNROLL
+    for (int l = 0; l < kLoads; ++l) {
+      loads[l] = fetch(stage, l);
+    }
+    NO_UNROLL
+    for (; stage < end; ++stage) {
+      const char* x = x_.finish();
+      // The last stage fetches itself again. A branch around the loads would make each wait cover the newest of them.
+      const uint32_t next = min_of(stage + 1, end - 1);
+      x_.begin(scheduler, next, next != stage);
+      UNROLL
+      for (int first = 0; first < kLoads; first += kLoadsAtOnce) {
+        Load now[kLoadsAtOnce];
+        UNROLL
+        for (int l = 0; l < kLoadsAtOnce; ++l) {
+          now[l] = without_overhang(loads[first + l], stage, first + l);
+        }
+        multiply(products, now, x, first * kLoadVectors, scheduler.tokens(), [&]() INLINE_LAMBDA {
+          UNROLL
+          for (int l = first; l < first + kLoadsAtOnce; ++l) {
+            loads[l] = fetch(next, l);
+          }
+        });
+      }
+    }
+    wait_for_copies<0>();
+  }
+
+ private:
+  static constexpr int kLaneRows = Products::kLaneRows;
+  static constexpr int kLoadWords = Format::kLoadWords;
+  static constexpr int kLoadVectors = Format::kVectorsPerLoad;
+  static constexpr int kStageWords = kLayout.stage_k / Format::kWeightsPerWord;
+  static constexpr int kLoads = kStageWords / (kLoadWords * Products::kGroups);      // Of each row, in a stage.
+  static constexpr int kLoadsAtOnce = max_of(1, Products::kVectors / kLoadVectors);  // That make whole operands.
+
+  struct Load {
+    Words<kLoadWords> words[kLaneRows];
+    typename Format::Group groups[kLaneRows];
+  };
+
+  static DEVICE uint32_t word_of(uint32_t stage, int l) {
+    return stage * kStageWords + (l * Products::kGroups + Products::group()) * kLoadWords;
+  }
+
+  // Past the end of a row, a lane repeats the row's last load, and X is zero.
+  DEVICE Load fetch(uint32_t stage, int l) const {
+    const uint32_t word = min_of(word_of(stage, l), row_words_ - kLoadWords);
+    Load load;
+    UNROLL
+    for (int i = 0; i < kLaneRows; ++i) {
+      load.words[i] = w_[i].template words<false>(4 * word, 0);
+      load.groups[i] = w_[i].group(tables_, word);
+    }
+    return load;
+  }
+
+  // A dense weight may be infinite, and would make NaN with that zero.
+  DEVICE Load without_overhang(Load load, uint32_t stage, int l) const {
+    if constexpr (!Format::kTraits.has_groups) {
+      UNROLL
+      for (int i = 0; i < kLaneRows; ++i) {
+        load.words[i] = zeros_unless(word_of(stage, l) < row_words_, load.words[i]);
+      }
+    }
+    return load;
+  }
+
+  // It calls refill() as early as it can without the wait for `loads` covering the new ones too.
+  template <class Refill>
+  DEVICE void multiply(Products& products, const Load (&loads)[kLoadsAtOnce], const char* x, int first_vector,
+                       int tokens, Refill refill) const {
+    if constexpr (kWaitsCountLoads) {
+      refill();
+      keep_loads_above();
+      scheduling_barrier();
+    }
+    typename Format::Decoder decoders[kLoadsAtOnce][kLaneRows];
+    unrolled<kLoadsAtOnce, kLaneRows>(
+        [&](int l, int i) INLINE_LAMBDA { decoders[l][i] = w_[i].decoder(tables_, loads[l].groups[i]); });
+    UNROLL
+    for (int first = 0; first < kLoadsAtOnce * kLoadVectors; first += Products::kVectors) {
+      Bytes16 weights[Products::kVectors][kLaneRows];
+      unrolled<Products::kVectors, kLaneRows>([&](int v, int i) INLINE_LAMBDA {
+        const int l = (first + v) / kLoadVectors;
+        weights[v][i] = decoders[l][i].template dequantized<T>(loads[l].words[i], (first + v) % kLoadVectors);
+      });
+      products.add(weights, x + x_.offset_of(first_vector + first, Products::group(), Products::x_row()), tokens);
+      if (!kWaitsCountLoads && first == 0) {
+        refill();
+      }
+      scheduling_barrier();
+    }
+  }
+
+  const GroupTables& tables_;
+  const uint32_t row_words_;
+  typename Format::Row w_[kLaneRows];
+  XStages<G, kLayout, kTokens, Products::kGroups, kLoadVectors> x_;
+};
+
+// Stores the sums from their registers: as Y, or under split-K as they are.
+template <class T, class Loop, class Scheduler>
+DEVICE void store_tile(const EpilogueArgs& out, const Scheduler& scheduler, const typename Loop::Products& products) {
+  using Products = typename Loop::Products;
+  // Calls f(row of Y) for each of this lane's tokens, and what that returns for each of its sums.
+  const auto for_each_sum = [&](auto f) INLINE_LAMBDA {
+    UNROLL
+    for (int c = 0; c < Products::kLaneTokens; ++c) {
+      if (Products::token(c) >= scheduler.tokens()) {
+        continue;
+      }
+      const auto put = f(scheduler.y_row(Products::token(c)));
+      UNROLL
+      for (int i = 0; i < Products::kLaneRows; ++i) {
+        if (const int column = scheduler.y_column(Loop::row(i)); column < out.m) {
+          put(i, column, products.sum(i, c));
+        }
+      }
+    }
+  };
+  if (out.partials) {
+    for_each_sum([&](int token) INLINE_LAMBDA {
+      float* row = out.partials + (int64_t{scheduler.split()} * out.n + token) * out.m;
+      return [=](int, int column, float sum) INLINE_LAMBDA { row[column] = sum; };
+    });
+  } else if (out.bias.data) {
+    int64_t offsets[Products::kLaneRows];
+    UNROLL
+    for (int i = 0; i < Products::kLaneRows; ++i) {
+      offsets[i] = bias_column_offset(out.bias, scheduler.y_column(Loop::row(i)));
+    }
+    for_each_sum([&](int token) INLINE_LAMBDA {
+      uint16_t* row = out.y + token * out.y_stride;
+      const uint16_t* bias = out.bias.data + bias_row_offset(out.bias, token);
+      return [=, &offsets](int i, int column, float sum)
+                 INLINE_LAMBDA { row[column] = narrow<T>(sum + widen(T{bias[offsets[i]]})).bits; };
+    });
+  } else {
+    for_each_sum([&](int token) INLINE_LAMBDA {
+      uint16_t* row = out.y + token * out.y_stride;
+      return [=](int, int column, float sum) INLINE_LAMBDA { row[column] = narrow<T>(sum).bits; };
+    });
+  }
+}
+
+template <class T, class Format, MainLoop Loop, int Tokens, int Rows>
+struct TiledKernel {
+  using Args = GemmArgs;
+  static constexpr GemmTile kTile = listed({Format::kTraits, Loop, Tokens, Rows, 1});
+  static constexpr int kMaxThreads = kTile.max_threads;
+  static constexpr bool kUsesMatrix = Loop == MainLoop::kTiled;
+  template <class G>
+  static constexpr bool kRunsOn = tile_runs_on(kTile, G::kSimd);
+
+  template <class G>
+  static DEVICE void run(const Args& args, Block block) {
+    using Scheduler = DenseTileScheduler<Tokens, kTiledWaves * Rows>;
+    using Main = TiledLoop<G, T, Format, TiledKernel>;
+    const Scheduler scheduler(args, block);
+    typename Main::Products products;
+    Main(args, scheduler).run(scheduler, products);
+    const Args& later = reread_arguments(args);
+    store_tile<T, Main>(later.out, Scheduler(later, block), products);
+  }
+};
+
+}  // namespace vllm_rocm

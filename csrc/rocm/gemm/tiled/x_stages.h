@@ -1,0 +1,90 @@
+// Brings X into LDS one stage of k at a time, while the stage before it is multiplied.
+#pragma once
+
+#include "gemm/launch.h"
+#include "platform/lds_copy.h"
+#include "platform/wave.h"
+
+namespace vllm_rocm {
+
+// `Groups` lane groups take turns along k, and each meets `Run` adjacent vectors of X with one load of W.
+template <class G, TiledLayout Layout, int Tokens, int Groups, int Run>
+class XStages {
+  static constexpr int kRowVectors = Layout.stage_k / 8;
+  static constexpr int kTokensAtOnce = kTiledWaves * G::kWave / kRowVectors;
+  static constexpr int kCopies = Tokens / kTokensAtOnce;
+  static constexpr bool kIsAsync = Layout.buffers == 2;
+  static_assert(kTokensAtOnce % 2 == 0 && kCopies * kTokensAtOnce == Tokens);
+
+ public:
+  DEVICE explicit XStages(const GemmArgs& args) : x_(args.x), vectors_(static_cast<uint32_t>(args.k) / 8) {}
+
+  // Where in a token's row lies the `index`th vector that lane group `group` reads. Neither the eight vectors that are
+  // read at once nor those that are written at once share a bank.
+  static DEVICE uint32_t offset_of(uint32_t index, uint32_t group, uint32_t token) {
+    constexpr bool kSpansLines = Groups * Run > 8;
+    if constexpr (kIsAsync) {
+      // A cache line must land whole in a line of LDS, or each of its vectors becomes a request of its own.
+      const uint32_t vector = (index / Run * Groups + group) * Run + index % Run;
+      return 16 * (vector ^ (kSpansLines ? group & 2 : 0) ^ (token & 1) * (Run == 1 ? 4 : 1));
+    } else {
+      return 16 * (index * Groups + (group ^ (kSpansLines ? index & 2 : 0)));
+    }
+  }
+
+  // Past the end of k, and past the tile's tokens, a stage is zeros. So is one that is not `wanted`.
+  template <class Scheduler>
+  DEVICE void begin(const Scheduler& scheduler, uint32_t stage, bool wanted) {
+    const uint32_t vector = stage * kRowVectors + column();
+    tokens_ = wanted && vector < vectors_ ? scheduler.tokens() : 0;
+    const char* source = x_.data + 16 * size_t{min_of(vector, vectors_ - 1)};
+    UNROLL
+    for (int i = 0; i < kCopies; ++i) {
+      const char* from = source + scheduler.x_row(token(i)) * x_.stride;
+      if constexpr (kIsAsync) {
+        copies_[i].begin(destination(i), from, token(i) < tokens_);
+      } else {
+        copies_[i] = load<Bytes16>(from);
+      }
+    }
+    commit_copies();
+  }
+
+  // Returns the stage that was begun last, and frees the one before it. Every thread must call this.
+  DEVICE const char* finish() {
+    if constexpr (!kIsAsync) {
+      block_barrier();
+    }
+    wait_for_copies<0>();
+    UNROLL
+    for (int i = 0; i < kCopies; ++i) {
+      if constexpr (kIsAsync) {
+        copies_[i].finish(destination(i), token(i) < tokens_);
+      } else {
+        store(destination(i), zeros_unless(token(i) < tokens_, copies_[i]));
+      }
+    }
+    block_barrier();
+    const char* stage = lds<char>() + filling_;
+    filling_ ^= kIsAsync ? Tokens * Layout.pitch : 0;
+    return stage;
+  }
+
+ private:
+  static DEVICE uint32_t column() { return static_cast<uint32_t>(thread_index()) % kRowVectors; }
+  static DEVICE int token(int i) { return static_cast<uint32_t>(thread_index()) / kRowVectors + i * kTokensAtOnce; }
+
+  DEVICE char* destination(int i) const {
+    const uint32_t run = column() / Run;
+    const uint32_t offset = offset_of(run / Groups * Run + column() % Run, run % Groups, token(0));
+    return lds<char>() + filling_ + token(i) * Layout.pitch + offset;
+  }
+
+  const MatrixView& x_;
+  const uint32_t vectors_;
+  uint32_t filling_ = 0;  // The offset of the buffer that the next stage goes to.
+  int tokens_;            // For which this thread copies data, and not zeros.
+  std::conditional_t<kIsAsync, LdsCopy<false>, Bytes16> copies_[kCopies];
+};
+
+}  // namespace vllm_rocm

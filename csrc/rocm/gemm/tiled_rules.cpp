@@ -1,0 +1,67 @@
+// Whether a product of more than 32 tokens takes a skinny kernel, a tiled one or the BLAS, and with which tile and
+// split. The rules were fitted on an H100, in terms of the arch table's numbers.
+#include "gemm/plan.h"
+
+namespace vllm_rocm {
+namespace {
+
+// Costs are counted in the multiply-adds that one compute unit could have done instead.
+constexpr double kDecodeTokens = 24;     // Decoding a weight costs as much as multiplying it by this many tokens.
+constexpr double kStagingRows = 64;      // Staging an element of X costs as much as multiplying it by this many rows.
+constexpr double kStartAndStoreK = 256;  // A workgroup's first loads and its stores cost as much as this much k.
+constexpr double kLaunch = 1 << 20;
+
+double cost_of(const GemmPlan& plan, const Arch& arch, const GemmProblem& p) {
+  const GemmTile& tile = plan.tile();
+  const Geometry& geometry = plan.geometry;
+  const double tokens =
+      static_cast<double>(ceil_div(p.n, kTiledTokenChunk) * kTiledTokenChunk) / ceil_div(p.n, tile.tokens);
+  const double k = ceil_div(k_iterations(tile, arch, p), geometry.splits) * k_per_iteration(tile, arch, p.dtype);
+  const double workgroup =
+      (k + kStartAndStoreK) * (kTiledWaves * tile.rows * (tokens + kDecodeTokens) + kStagingRows * tile.tokens);
+
+  // The busiest compute unit runs its workgroups in batches. Within a batch they hide each other's waits.
+  const int64_t workgroups = ceil_div(geometry.blocks * geometry.splits, arch.compute_units);
+  const int resident = std::max(1, arch.resident_waves * 16 / tile.rows / kTiledWaves);
+  return workgroup * (workgroups + ceil_div(workgroups, resident)) + (geometry.splits > 1) * kLaunch;
+}
+
+// The cheapest plan, on the matrix unit if there is one. A small group or a badly aligned W has none.
+std::optional<GemmPlan> cheapest_tiled_plan(const Arch& arch, const GemmProblem& p) {
+  const MainLoop loop = arch.has_matrix() ? MainLoop::kTiled : MainLoop::kDotTiled;
+  std::optional<GemmPlan> best;
+  for (int index = 0; index < std::ssize(kGemmTiles); ++index) {
+    for (int splits_log2 = 0; kGemmTiles[index].loop == loop; ++splits_log2) {
+      const auto plan = plan_gemm(arch, p, {index, 0, 0, splits_log2});
+      if (!plan || !is_worth_splitting(*plan, arch)) {
+        break;
+      }
+      if (!best || cost_of(*plan, arch, p) < cost_of(*best, arch, p)) {
+        best = plan;
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+std::optional<GemmPlan> default_tiled_plan(const Arch& arch, const GemmProblem& p) {
+  // Where the whole product costs less than a launch, a skinny kernel wins by splitting k without a second one.
+  const bool is_tiny = static_cast<double>(p.n) * p.m * p.k <= kLaunch * arch.compute_units;
+  if (p.n <= kMaxSkinnyTokens || (is_tiny && p.n <= 4 * kMaxSkinnyTokens && arch.has_matrix())) {
+    return std::nullopt;
+  }
+  return cheapest_tiled_plan(arch, p);
+}
+
+// Dequantizing costs memory traffic, and the BLAS repays that with faster arithmetic. Without a matrix unit it is
+// reported to reach a third of the peak, and never does.
+bool prefers_blas(const Arch& arch, const GemmProblem& p) {
+  if (!cheapest_tiled_plan(arch, p)) {
+    return p.n > 2 * kMaxSkinnyTokens;
+  }
+  return arch.has_matrix() && 3 * p.n > 2 * arch.flops_per_byte;
+}
+
+}  // namespace vllm_rocm

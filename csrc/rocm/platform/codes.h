@@ -1,0 +1,196 @@
+// Turns the codes of fp8 and fp4 weights into 16-bit floats, exactly and in order, and scales them.
+#pragma once
+
+#include "platform/packed.h"
+
+namespace vllm_rocm {
+
+inline constexpr uint32_t kZeroByte = 0x0c;
+
+// Byte i of the result is the byte of high:low that byte i of `selector` numbers, or zero for kZeroByte.
+DEVICE uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selector) {
+#if VLLM_ROCM_AMD
+  return __builtin_amdgcn_perm(high, low, selector);
+#else
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t index = selector >> 8 * i & 0xff;
+    result |= index == kZeroByte ? 0 : static_cast<uint32_t>(bytes >> 8 * index & 0xff) << 8 * i;
+  }
+  return result;
+#endif
+}
+
+// Two bytes of high:low as the upper bytes of a pair of 16-bit values.
+DEVICE uint32_t as_upper_bytes(uint32_t high, uint32_t low, uint32_t first, uint32_t second) {
+  return permute_bytes(high, low, second << 24 | kZeroByte << 16 | first << 8 | kZeroByte);
+}
+
+// For values that T holds exactly.
+template <class T>
+DEVICE uint32_t cut_pair(Float2 values) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    return join_halves(bit_cast<uint32_t>(values.low), bit_cast<uint32_t>(values.high), true);
+  } else {
+#if VLLM_ROCM_AMD
+    return bit_cast<uint32_t>(__builtin_amdgcn_cvt_pkrtz(values.low, values.high));
+#else
+    return narrow_pair<f16>(values.low, values.high);
+#endif
+  }
+}
+
+// gfx942 converts e4m3fnuz, in which e4m3fn's minus zero is NaN, so its instruction does not serve.
+#if VLLM_ROCM_SIM
+inline constexpr bool kConvertsE4m3 = false;
+inline constexpr bool kFlushesSubnormals = false;
+#else
+inline constexpr bool kConvertsE4m3 = kDevice.fp8 == Fp8::kE4m3fn;
+inline constexpr bool kFlushesSubnormals = kDevice.flushes_subnormals;
+#endif
+
+// fp16 values that are widened one by one for an FMA. That keeps subnormals, and takes either half of any word.
+struct f16_for_fma : f16 {};
+
+// What decode_e4m3 divides by. Without a conversion, a code's bits move into an fp16, whose exponent's bias is 8 more.
+template <class T>
+inline constexpr float kE4m3Divisor = kConvertsE4m3 || (kFlushesSubnormals && std::is_same_v<T, f16>) ? 1.0f : 256.0f;
+
+// The e4m3fn codes in the upper bytes of a pair, as fp16 values that are 256 times too small.
+DEVICE uint32_t shift_e4m3_pair(uint32_t pair) {
+#if VLLM_ROCM_AMD
+  pair = bit_cast<uint32_t>(bit_cast<Native<short, 2>>(pair) >> 1) & 0xbf80bf80u;
+  asm("" : "+v"(pair));  // Or LLVM would mask each half on its own.
+  return pair;
+#else
+  return (pair & 0x80008000u) | (pair >> 1 & 0x3f803f80u);
+#endif
+}
+
+DEVICE uint32_t times_256(uint32_t pair) { return multiply_f16_pairs(pair, 0x5c005c00u); }
+
+// The lower or upper two e4m3fn codes of a word, over kE4m3Divisor. They must not be NaN.
+template <class T, bool Upper>
+DEVICE uint32_t decode_e4m3(uint32_t word) {
+  constexpr bool kIsBf16 = std::is_same_v<T, bf16>;
+#if defined(__gfx950__)
+  if constexpr (kIsBf16) {
+    return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(word, 1.0f, Upper));
+  } else {
+    return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(word, 1.0f, Upper));
+  }
+#elif VLLM_ROCM_AMD
+  if constexpr (kConvertsE4m3) {
+    const auto wide = __builtin_amdgcn_cvt_pk_f32_fp8(word, Upper);
+    return cut_pair<T>({wide[0], wide[1]});
+  }
+#elif VLLM_ROCM_NVIDIA
+  if constexpr (kConvertsE4m3) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(static_cast<uint16_t>(word >> 16 * Upper)));
+    return kIsBf16 ? cut_pair<bf16>(widen_pair<f16>(word)) : word;
+  }
+#endif
+  if constexpr (std::is_same_v<T, f16_for_fma>) {
+    // The compiler sees the halves taken apart again, and never joins them.
+    const uint32_t even = shift_e4m3_pair(word << 8);
+    const uint32_t odd = shift_e4m3_pair(word);
+    return Upper ? even >> 16 | (odd & 0xffff0000u) : (even & 0xffffu) | odd << 16;
+  }
+  const uint32_t pair = shift_e4m3_pair(as_upper_bytes(0, word, 2 * Upper, 2 * Upper + 1));
+  if constexpr (kIsBf16) {
+    return cut_pair<bf16>(widen_pair<f16>(pair));
+  } else {
+    return kFlushesSubnormals ? times_256(pair) : pair;
+  }
+}
+
+// The eight e2m1 codes of a word, lowest nibble first.
+template <class T>
+DEVICE Bytes16 decode_e2m1(uint32_t word) {
+  constexpr bool kIsF16 = std::is_same_v<T, f16>;
+  Bytes16 pairs;
+#if defined(__gfx950__)
+  const auto convert = [&]<int Byte>() INLINE_LAMBDA {
+    if constexpr (kIsF16) {
+      return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp4(word, 1.0f, Byte));
+    } else {
+      return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(word, 1.0f, Byte));
+    }
+  };
+  pairs = {{convert.template operator()<0>(), convert.template operator()<1>(), convert.template operator()<2>(),
+            convert.template operator()<3>()}};
+#elif VLLM_ROCM_NVIDIA
+  // Byte permutes run at half the rate of multiplications. So one multiplication copies a code to the sign and to the
+  // foot of the exponent, and another corrects the exponent's bias.
+  const uint32_t even = word & 0x0f0f0f0fu;
+  const uint32_t odd = word >> 4 & 0x0f0f0f0fu;
+  UNROLL
+  for (int i = 0; i < 4; ++i) {
+    uint32_t& pair = pairs.word[i];
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(pair) : "r"(even), "r"(odd), "r"(0x8480 + 0x0101 * i));
+    if constexpr (kIsF16) {
+      // Here the two copies would overlap, so the sign moves up by an addition.
+      pair = multiply_f16_pairs(pair * 0x200u + (pair & 0x00080008u) * 0xe00u, 0x74007400u);  // 2^14
+    } else {
+      pair = multiply_add_bf16_pairs(pair * 0x1040u & 0x81c081c0u, 0x7e807e80u);  // 2^126
+    }
+  }
+#else
+  // One permute looks up a byte of four magnitudes: 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
+  const auto upper_bytes = [](uint32_t codes, uint32_t signs) INLINE_LAMBDA {
+    const uint32_t magnitudes = codes & 0x07070707u;
+    const uint32_t bytes = kIsF16 ? permute_bytes(0x46444240u, 0x3e3c3800u, magnitudes)
+                                  : permute_bytes(0x40404040u, 0x3f3f3f00u, magnitudes);
+    return (signs & 0x80808080u) | bytes;
+  };
+  if constexpr (kIsF16) {
+    const uint32_t even = upper_bytes(word, word << 4);
+    const uint32_t odd = upper_bytes(word >> 4, word);
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      pairs.word[i] = as_upper_bytes(odd, even, i, 4 + i);
+    }
+  } else {
+    UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t codes = permute_bytes(word >> 4, word, half ? 0x07030602u : 0x05010400u);
+      const uint32_t upper = upper_bytes(codes, codes << 4);
+      const uint32_t lower = permute_bytes(0xc0804000u, 0xc0800000u, codes & 0x07070707u);
+      pairs.word[2 * half] = permute_bytes(upper, lower, 0x05010400u);
+      pairs.word[2 * half + 1] = permute_bytes(upper, lower, 0x07030602u);
+    }
+  }
+#endif
+  return pairs;
+}
+
+// An fp16 pair times `scale`, rounded to T.
+template <class T>
+DEVICE uint32_t scale_f16_pair(uint32_t pair, float scale) {
+  const Float2 values = widen_pair<f16>(pair);
+#if VLLM_ROCM_AMD
+  if constexpr (std::is_same_v<T, bf16> && !kDevice.rounds_to_bf16) {
+    // The compiler's expansion tests each value for NaN. Here only the scale can be one, whose payload must not carry.
+    scale = scale == scale ? scale : __builtin_nanf("");
+    const auto rounded = [&](float value) INLINE_LAMBDA {
+      const uint32_t bits = bit_cast<uint32_t>(fused_multiply_add(value, scale, -0.0f));
+      return bits + 0x7fffu + (bits >> 16 & 1);
+    };
+    return join_halves(rounded(values.low), rounded(values.high), true);
+  }
+#endif
+  return narrow_pair<T>(values.low * scale, values.high * scale);
+}
+
+template <class T>
+DEVICE Bytes16 scale_f16_vector(Bytes16 vector, float scale) {
+  UNROLL
+  for (int i = 0; i < 4; ++i) {
+    vector.word[i] = scale_f16_pair<T>(vector.word[i], scale);
+  }
+  return vector;
+}
+
+}  // namespace vllm_rocm
