@@ -14,7 +14,7 @@ from vllm_rocm._runtime.timing import microseconds, rotation
 
 TOKENS = (33, 64, 128, 512, 2048)
 # After these counts a plan gains a tile or a chunk of tokens, or gives way to the BLAS.
-STEPS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 196)
+STEPS = (1, 2, 4, 8, 16, 24, 32, 64, 96, 128, 160, 192, 196)
 # The format, the dtype of its scales, and that of x.
 WEIGHTS: dict[str, tuple[str | int, torch.dtype, torch.dtype]] = {
     "int4, fp16 scales": (128, torch.float16, torch.bfloat16),

@@ -15,7 +15,7 @@ from vllm_rocm import Int4Weight, accelerate, trace
 from vllm_rocm._runtime.timing import read_rate
 
 PROMPT = 1024
-STEPS = 100
+STEPS = 200
 STOCK_STEPS = 16
 COMPILED_STEPS = 48
 CHECKED_STEPS = 8

@@ -16,7 +16,7 @@ class TeamSums {
 
   // A matrix tile has 16 columns even when there are fewer tokens.
   DEVICE void put(int t, int r, float sum) const {
-    if (Tokens >= 16 || t < Tokens) {
+    if (Tokens % 16 == 0 || t < Tokens) {
       lds<float>()[wave_index<G>() * kWaveFloats + t * kPitch + r] = sum;
     }
   }

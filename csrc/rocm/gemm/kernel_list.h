@@ -73,6 +73,7 @@ inline constexpr GemmTile kGemmTiles[] = {
     {kInt4, MainLoop::kMatrix, 8, 32, 1, 4, 512, false, true},
     {kInt4, MainLoop::kMatrix, 16, 16, 1, 4, 512},
     {kInt4, MainLoop::kMatrix, 16, 32, 1, 4, 512},
+    {kInt4, MainLoop::kMatrix, 24, 32, 1, 4, 512},
     {kInt4, MainLoop::kMatrix, 32, 32, 1, 4, 256},
     {kInt4, MainLoop::kMatrix, 32, 64, 1, 4, 256},
     {kInt4, MainLoop::kMatrix, 8, 32, 1, 2, 512},
@@ -89,6 +90,7 @@ inline constexpr GemmTile kGemmTiles[] = {
     {kInt4, MainLoop::kExchange, 8, 32, 1, 4, 512, false, true},
     {kInt4, MainLoop::kExchange, 16, 16, 1, 4, 512},
     {kInt4, MainLoop::kExchange, 16, 32, 1, 4, 512},
+    {kInt4, MainLoop::kExchange, 24, 32, 1, 4, 512},
     {kInt4, MainLoop::kExchange, 32, 32, 1, 4, 256},
     {kFp8, MainLoop::kDot, 1, 2, 2, 4, 512, false, true},
     {kFp8, MainLoop::kDot, 1, 4, 1, 4, 512, false, true},
@@ -97,6 +99,7 @@ inline constexpr GemmTile kGemmTiles[] = {
     {kFp8, MainLoop::kDot, 4, 4, 1, 2, 256},
     {kFp8, MainLoop::kMatrix, 8, 16, 2, 4, 512, false, true},
     {kFp8, MainLoop::kMatrix, 16, 16, 2, 4, 512},
+    {kFp8, MainLoop::kMatrix, 24, 32, 1, 4, 512},
     {kFp8, MainLoop::kMatrix, 32, 32, 1, 4, 256},
     {kFp8, MainLoop::kMatrix, 32, 64, 1, 4, 256},
     {kFp8, MainLoop::kMatrix, 16, 16, 1, 8, 512, false, true},
@@ -116,7 +119,8 @@ inline constexpr GemmTile kGemmTiles[] = {
     {kMxfp4, MainLoop::kExchange, 8, 16, 1, 4, 512},
     {kMxfp4, MainLoop::kExchange, 8, 32, 1, 4, 512, false, true},
     {kMxfp4, MainLoop::kExchange, 16, 32, 1, 4, 512},
-    {kMxfp4, MainLoop::kExchange, 32, 32, 1, 4, 256},
+    {kMxfp4, MainLoop::kExchange, 24, 32, 1, 4, 512},
+    {kMxfp4, MainLoop::kExchange, 32, 32, 1, 4, 512},
     {kDense, MainLoop::kTiled, 64, 16, 1, 4, 256},
     {kDense, MainLoop::kTiled, 64, 32, 1, 4, 256},
     {kDense, MainLoop::kTiled, 96, 32, 1, 4, 256},
@@ -158,6 +162,10 @@ constexpr bool tile_runs_on(const GemmTile& tile, const Simd& simd) {
     // The fewer the lane groups, the more registers the operands and a stage of dense weights take.
     const int room = simd.registers * simd.k_groups;
     return tile.tokens <= (room >= 1024 ? 128 : room >= 512 || tile.format.has_groups ? 96 : 64);
+  }
+  // Half a token tile saves work only where an instruction is that narrow.
+  if (tile.tokens > 16 && tile.tokens % simd.matrix_columns) {
+    return false;
   }
   // The fewer the lane groups, the more registers an operand takes. The largest tile would then spill.
   if (tile.tokens * tile.rows > 1024 && simd.registers * simd.k_groups < 1024) {

@@ -35,8 +35,9 @@ class MatrixLoop {
   static constexpr int kTokens = Config::kTokens;
   static constexpr int kRowTiles = Config::kRows / 16;
   static constexpr int kTokenTiles = (kTokens + 15) / 16;
-  static constexpr int kColumns = kOwnColumns ? 4 * kTokens : kTokens;
-  static constexpr int kXRows = Tile::template kLiveRows<kColumns>;  // In one lane, of each token tile.
+  // These three describe the last token tile, which may not be full.
+  static constexpr int kColumns = kOwnColumns ? 4 * kTokens : kTokens - 16 * (kTokenTiles - 1);
+  static constexpr int kXRows = Tile::template kLiveRows<kColumns>;  // In one lane.
   static constexpr int kLaneColumns = kOwnColumns ? kTokens : Tile::template kLiveCols<kColumns>;
 
   // In one step, a lane makes kLoads loads from each of its rows, and they decode to kOperands operands.
@@ -155,7 +156,7 @@ class MatrixLoop {
   DEVICE Operand load_x(const Step& step, int operand, int j) const {
     Operand x{};
     UNROLL
-    for (int r = 0; r < kXRows; ++r) {
+    for (int r = 0; r < (is_full(j) ? Tile::kRows : kXRows); ++r) {
       UNROLL
       for (int v = 0; v < Tile::kVectors; ++v) {
         if constexpr (kHasGroups) {
@@ -212,7 +213,7 @@ class MatrixLoop {
       multiply(products, step, decoders, operand, [&](int j, const Operand& x) INLINE_LAMBDA {
         if constexpr (Format::kNeedsXSum) {
           const Operand ones = Tile::map(x, [](uint32_t) INLINE_LAMBDA { return kOnes<T>; });
-          Tile::template multiply_add<T, kColumns>(x_sums[j], ones, x);
+          multiply_add(x_sums[j], ones, x, j);
         }
       });
     }
@@ -243,9 +244,19 @@ class MatrixLoop {
       const Operand x = Tile::map(loaded, [&](uint32_t word) INLINE_LAMBDA { return word & x_mask_; });
       UNROLL
       for (int i = 0; i < kRowTiles; ++i) {
-        Tile::template multiply_add<T, kColumns>(sums[i][j], weights[i], x);
+        multiply_add(sums[i][j], weights[i], x, j);
       }
       also(j, x);
+    }
+  }
+
+  static constexpr bool is_full(int j) { return j < kTokenTiles - 1; }
+
+  static DEVICE void multiply_add(Acc& sums, const Operand& weights, const Operand& x, int j) {
+    if (is_full(j)) {
+      Tile::template multiply_add<T>(sums, weights, x);
+    } else {
+      Tile::template multiply_add<T, kColumns>(sums, weights, x);
     }
   }
 
@@ -273,18 +284,20 @@ class MatrixLoop {
   }
   template <class F>
   static DEVICE void for_each_token(F f) {
-    unrolled<kTokenTiles, kXRows>(f);
+    unrolled<kTokenTiles - 1, Tile::kRows>(f);
+    unrolled<1, kXRows>([&](int, int r) INLINE_LAMBDA { f(kTokenTiles - 1, r); });
   }
   template <class F>
   static DEVICE void for_each_column(F f) {
-    unrolled<kTokenTiles, kLaneColumns>(f);
+    unrolled<kTokenTiles - 1, Tile::kCols>(f);
+    unrolled<1, kLaneColumns>([&](int, int c) INLINE_LAMBDA { f(kTokenTiles - 1, c); });
   }
 
   const GroupTables& tables_;
   const uint32_t row_words_;
   uint32_t x_mask_;
   typename Format::Row w_[kRowTiles][Tile::kRows];
-  typename Prologue::Row x_[kTokenTiles][kXRows];
+  typename Prologue::Row x_[kTokenTiles][Tile::kRows];
   Accs sums_ = {};
 };
 

@@ -112,7 +112,7 @@ std::optional<GemmTile> nearest_tile(MainLoop loop, int tokens, int rows, const 
 // The tile on the matrix unit, if there is one. Groups too small for a whole step have main loops of their own.
 std::optional<GemmTile> grouped_matrix_tile(const Arch& arch, const GemmProblem& p) {
   const double tiles = tiles_per_cu(arch, p);
-  const int tokens = tile_tokens(p, 8, 32);
+  const int tokens = p.n > 16 && p.n <= 24 ? 24 : tile_tokens(p, 8, 32);
   // With at most one tile for each CU, 16 rows keep more CUs busy.
   const int wide_x_rows = tiles <= 1 ? 16 : 32;
   // They also spread a narrow X more evenly, because more such workgroups are resident at once.
@@ -121,7 +121,7 @@ std::optional<GemmTile> grouped_matrix_tile(const Arch& arch, const GemmProblem&
   if (tokens == 8) {
     // About seven workgroups of the smallest tile fit on a CU, which evens out a moderate number of tiles.
     rows = small_tile_is_lean(arch) && tiles > 4 && tiles < 24 ? 16 : narrow_x_rows;
-  } else if (tokens == 32 && tiles > 2) {
+  } else if (tokens > 16 && tiles > 2) {
     rows = 64;
   }
   const auto plain = nearest_tile(MainLoop::kMatrix, tokens, rows, arch, p);
@@ -179,13 +179,14 @@ TileAndThreads grouped_rule(const Arch& arch, const GemmProblem& p) {
 // With twice the bytes for each weight, the vector ALU keeps up with one token, and a narrow X wants fewer threads.
 TileAndThreads fp8_rule(const Arch& arch, const GemmProblem& p) {
   const double tiles = tiles_per_cu(arch, p);
-  if (p.n == 1 && arch.max_dot_tokens >= 1 && tiles > 1) {
+  if (p.n == 1 && arch.max_dot_tokens >= 1) {
     // Without a conversion in hardware, the ALU has no time to spare for fewer rows that share an X.
     const int rows = arch.fp8 == Fp8::kE4m3fn ? 2 : 4;
-    return {*nearest_tile(MainLoop::kDot, 1, rows, arch, p), tiles <= 3 ? 128 : 64};
+    const GemmTile dot = *nearest_tile(MainLoop::kDot, 1, rows, arch, p);
+    return {dot, tiles <= 1 ? threads_if_all_resident(dot, arch, p) : tiles <= 3 ? 128 : 64};
   }
   TileAndThreads rule = grouped_rule(arch, p);
-  if (!rule.tile.is_dot() && p.n <= 8 && !p.gated && tiles > 1) {
+  if (!rule.tile.is_dot() && p.n <= 16 && !p.gated && tiles > 1) {
     rule.k_threads = tiles <= 3 || tiles > 12 ? 256 : 128;
   }
   return rule;

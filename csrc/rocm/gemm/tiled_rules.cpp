@@ -6,16 +6,16 @@ namespace vllm_rocm {
 namespace {
 
 // Costs are counted in the multiply-adds that one compute unit could have done instead.
-constexpr double kDecodeTokens = 24;     // Decoding a weight costs as much as multiplying it by this many tokens.
+constexpr double kDecodeTokens = 16;     // Decoding a weight costs as much as multiplying it by this many tokens.
 constexpr double kStagingRows = 64;      // Staging an element of X costs as much as multiplying it by this many rows.
 constexpr double kStartAndStoreK = 256;  // A workgroup's first loads and its stores cost as much as this much k.
+constexpr double kPartialSum = 512;      // Storing one, and reading it back.
 constexpr double kLaunch = 1 << 20;
 
 double cost_of(const GemmPlan& plan, const Arch& arch, const GemmProblem& p) {
   const GemmTile& tile = plan.tile();
   const Geometry& geometry = plan.geometry;
-  const double tokens =
-      static_cast<double>(ceil_div(p.n, kTiledTokenChunk) * kTiledTokenChunk) / ceil_div(p.n, tile.tokens);
+  const double tokens = std::min<int64_t>(ceil_div(p.n, kTiledTokenChunk) * kTiledTokenChunk, tile.tokens);
   const double k = ceil_div(k_iterations(tile, arch, p), geometry.splits) * k_per_iteration(tile, arch, p.dtype);
   const double workgroup =
       (k + kStartAndStoreK) * (kTiledWaves * tile.rows * (tokens + kDecodeTokens) + kStagingRows * tile.tokens);
@@ -23,7 +23,8 @@ double cost_of(const GemmPlan& plan, const Arch& arch, const GemmProblem& p) {
   // The busiest compute unit runs its workgroups in batches. Within a batch they hide each other's waits.
   const int64_t workgroups = ceil_div(geometry.blocks * geometry.splits, arch.compute_units);
   const int resident = std::max(1, arch.resident_waves * 16 / tile.rows / kTiledWaves);
-  return workgroup * (workgroups + ceil_div(workgroups, resident)) + (geometry.splits > 1) * kLaunch;
+  const double reduction = plan.partial_floats ? kLaunch + kPartialSum * plan.partial_floats / arch.compute_units : 0;
+  return workgroup * (workgroups + ceil_div(workgroups, resident)) + reduction;
 }
 
 // The cheapest plan, on the matrix unit if there is one. A small group or a badly aligned W has none.

@@ -45,7 +45,7 @@ def every_code(name, device, scale=None):
 @each_format
 def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, guarded_results, name, dtype):
     sample = weights.small(name, 8, 256, "cpu")
-    shapes = itertools.product((1, 2, 4, 8, 16, 32), ROWS, (1024, 4096, 32768), (16,) if name == "mxfp4" else (8, 16))
+    shapes = itertools.product((1, 2, 4, 8, 16, 24, 32), ROWS, (1024, 4096, 32768), (16,) if name == "mxfp4" else (8, 16))
     candidates = (sample.plans(backend.arch, dtype, n, m=m, k=k, alignment=align) for n, m, k, align in shapes)
     ran = set()
     for case in distinct(candidates):
@@ -70,7 +70,7 @@ def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, guarded_res
 def test_every_code_in_every_kernel(backend, name, dtype):
     known = every_code(name, backend.device)
     one_hot = torch.eye(128, device=backend.device, dtype=dtype)
-    for n, plan in one_plan_of_each_kernel(backend, known, dtype, (1, 2, 4, 8, 16, 32, 128)):
+    for n, plan in one_plan_of_each_kernel(backend, known, dtype, (1, 2, 4, 8, 16, 24, 32, 128)):
         for first in range(0, 8, n):
             y = PRIVATE.quantized_gemm(one_hot[first : first + n], *known.raw, None, plan.choice)
             assert_exact(y, known.values.T[first : first + n])

@@ -35,7 +35,7 @@ def plans(arch, dtype, n, rows, k, name, *, gated, normed):
 def some_plans(arch, dtype, *, gated, normed):
     """For each kernel, its narrowest and its widest workgroup, and the one with the most teams."""
     by_kernel = {}
-    for n, name in itertools.product((1, 2, 3, 7) if normed else (1, 2, 3, 7, 13, 19), FORMATS):
+    for n, name in itertools.product((1, 2, 3, 7) if normed else (1, 2, 3, 7, 13, 19, 27), FORMATS):
         k = 1096 if name == "dense" else 1152
         for plan in plans(arch, dtype, n, [40, 40], k, name, gated=gated, normed=normed):
             by_kernel.setdefault(plan.launches[0].kernel, []).append((Case.of(plan), n, k, name))

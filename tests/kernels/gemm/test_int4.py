@@ -48,7 +48,7 @@ def constant(backend, k, group, q, zero, dtype=F16):
 @each_half
 @pytest.mark.parametrize("every_candidate", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["", "all"])
 def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, guarded_results, dtype, every_candidate):
-    shapes = itertools.product((1, 2, 4, 8, 16, 32), ROWS, (1024, 4096, 32768), (8, 16, 32, 64, 128))
+    shapes = itertools.product((1, 2, 4, 8, 16, 24, 32), ROWS, (1024, 4096, 32768), (8, 16, 32, 64, 128))
     ran = set()
     candidates = (plans_of("int4_gemm", backend.arch, dtype, n, m, k, group_size=size) for n, m, k, size in shapes)
     for case in distinct(candidates, every_candidate):
