@@ -29,6 +29,7 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "Llama-3-8B": ("llama", (128256, 4096, 14336, 32, 32, 128), {}),
     "Qwen3-4B": ("qwen3", (151936, 2560, 9728, 36, 32, 128), {"tie_word_embeddings": True}),
     "Gemma-3-12B": ("gemma3_text", (262208, 3840, 15360, 48, 16, 256), {"sliding_window": 1024}),
+    "Llama-3.2-3B": ("llama", (128256, 3072, 8192, 28, 24, 128), {"tie_word_embeddings": True}),
 }
 
 

@@ -22,7 +22,7 @@ def read_table() -> dict[str, list[dict[str, str]]]:
 
 def main() -> None:
     shapes = read_table()
-    figure = Figure(figsize=(11, 3), layout="constrained")
+    figure = Figure(figsize=(13, 3), layout="constrained")
     figure.suptitle("model.generate on an NVIDIA H100: one sequence, a prompt of 1024")
     for axes, (name, rows) in zip(figure.subplots(1, len(shapes), sharey=True), shapes.items(), strict=True):
         labels = [row["Model"] for row in rows]

@@ -210,6 +210,12 @@ def test_tune_takes_many_tokens_for_a_quantized_layer_alone(fake_clock):
     assert [row["call"] for row in rows] == ["bfloat16 n=64 m=16 k=64 int4 group=32"]
 
 
+def test_a_default_that_wins_above_32_tokens_leaves_no_entry(fake_clock, card, tuning_table):
+    tuning.save(card, {"bfloat16 n=64 m=16 k=64 int4 group=32": "int4_dequantize"})
+    run("tune", "--shape", "16x64", "--int4", 32, "-n", 40)
+    assert tuning.read(tuning_table) == {tuning.card_key(card): {}}
+
+
 def test_tune_keeps_the_default_against_a_lucky_timing(fake_clock, card):
     fake_clock += [10.0, 1.0]
     (row,) = run("tune", "--shape", "16x64", "-n", 1, "--json")["rows"]

@@ -54,7 +54,7 @@ def tune(
                 if winner := fastest(work):
                     key = work.op.tuning_key(*work.arguments)
                     # Saved at once, so that an interrupt loses only the timing under way.
-                    tuning.save(card, {key: winner.plan})
+                    tuning.save(card, {key: None if _leaves_to_the_rules(work, winner) else winner.plan})
                     rows.append({"call": key, **winner._asdict()})
     except KeyboardInterrupt:
         typer.echo(f"vllm-rocm: interrupted; {len(rows)} entries are saved in {path}", err=True)
@@ -64,6 +64,11 @@ def tune(
     except (WrongResultError, torch.OutOfMemoryError) as error:
         fail(str(error))
     show(f"{tuning.card_key(card)}: saved in {path}", rows, as_json)
+
+
+def _leaves_to_the_rules(work: Workload, winner: Winner) -> bool:
+    """Above 32 tokens the default changes among the counts that share an entry, so saving it would displace others."""
+    return work.tokens > MAX_TOKENS and winner.tuned_us == winner.default_us
 
 
 def _most_tokens(layer: Layer) -> int:

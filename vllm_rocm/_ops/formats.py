@@ -15,6 +15,12 @@ from vllm_rocm._weights.fp8 import Fp8Tensors
 from vllm_rocm._weights.int4 import Int4Tensors
 from vllm_rocm._weights.mxfp4 import Mxfp4Tensors
 
+_OPS = {
+    "int4": {"product": "int4_gemm", "dequantize": "int4_dequantize", "fused": "fused_int4_linear"},
+    "fp8": {"product": "fp8_weight_gemm", "dequantize": "fp8_dequantize", "fused": "fused_fp8_linear"},
+    "mxfp4": {"product": "mxfp4_gemm", "dequantize": "mxfp4_dequantize", "fused": "fused_mxfp4_linear"},
+}
+
 
 def tensors_of(w: Tensor, scales: Tensor, zeros: Tensor | None) -> Int4Tensors | Fp8Tensors | Mxfp4Tensors:
     if w.dtype == fp8.CODE_DTYPE:
@@ -22,7 +28,12 @@ def tensors_of(w: Tensor, scales: Tensor, zeros: Tensor | None) -> Int4Tensors |
     return Mxfp4Tensors(w, scales) if scales.dtype == torch.uint8 else Int4Tensors(w, scales, zeros, None)
 
 
-class Layout(NamedTuple):
+def rows_of(w: Tensor, scales: Tensor, zeros: Tensor | None, slab: slice) -> tuple[Tensor, Tensor, Tensor | None]:
+    rows = tensors_of(w, scales, zeros).rows(slab)
+    return (rows.packed, rows.scales, rows.zeros) if isinstance(rows, Int4Tensors) else (rows.codes, rows.scales, None)
+
+
+class WeightLayout(NamedTuple):
     """All that a plan depends on in a quantized weight."""
 
     format: str
@@ -33,15 +44,16 @@ class Layout(NamedTuple):
     scale_dtype: torch.dtype
 
     @staticmethod
-    def of(w: Tensor, scales: Tensor) -> "Layout":
+    def of(w: Tensor, scales: Tensor) -> "WeightLayout":
         return _layout(w.dtype, w.shape, w.stride(), w.data_ptr() % MAX_ALIGNMENT, scales.shape[1], scales.dtype)
 
-    def op(self, pattern: str) -> str:
-        """The name of a GEMM op for this format. vLLM's wvSplitKQ is the one called fp8_gemm."""
-        return pattern.format(self.format).replace("fp8_gemm", "fp8_weight_gemm")
+    def op(self, kind: str) -> str:
+        return _OPS[self.format][kind]
 
-    def problem(self, pattern: str, dtype: torch.dtype, n: int) -> _plan.GemmProblem:
-        return _plan.GemmProblem(self.op(pattern), dtype, n, *self[1:])
+    def problem(self, kind: str, dtype: torch.dtype, n: int) -> _plan.GemmProblem:
+        return _plan.GemmProblem(
+            self.op(kind), dtype, n, self.m, self.k, self.alignment, self.group_size, self.scale_dtype
+        )
 
     def tuning_key(self, dtype: torch.dtype, n: int) -> str:
         return f"{tuning.call_key(dtype, n, self.m, self.k)} {self.format} group={self.group_size}"
@@ -50,13 +62,13 @@ class Layout(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def _layout(
     dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], offset: int, groups: int, scale_dtype: torch.dtype
-) -> Layout:
+) -> WeightLayout:
     m, columns = shape
     alignment = alignment_of(offset, dtype.itemsize, shape, strides)
     if dtype == fp8.CODE_DTYPE:
-        return Layout("fp8", m, columns, alignment, columns if groups == 1 else fp8.BLOCK, scale_dtype)
+        return WeightLayout("fp8", m, columns, alignment, columns if groups == 1 else fp8.BLOCK, scale_dtype)
     k = 2 * columns * dtype.itemsize
-    return Layout("mxfp4" if scale_dtype == torch.uint8 else "int4", m, k, alignment, k // groups, scale_dtype)
+    return WeightLayout("mxfp4" if scale_dtype == torch.uint8 else "int4", m, k, alignment, k // groups, scale_dtype)
 
 
 def random_weight(

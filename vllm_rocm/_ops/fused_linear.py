@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, Op, register, to_torch
-from vllm_rocm._ops.formats import Layout, random_weight, tensors_of
+from vllm_rocm._ops.formats import WeightLayout, random_weight, tensors_of
 from vllm_rocm._ops.gemm import GemmDecision
 from vllm_rocm._ops.layers import random
 from vllm_rocm._ops.layout import MAX_ALIGNMENT, as_gemm_input, row_alignment
@@ -123,8 +123,8 @@ class FusedLinear(Op):
             plain = _plan.GemmProblem("fused_linear", x.dtype, n, m, k, alignment)
             key = tuning.call_key(x.dtype, n, m, k)
         else:
-            layout = Layout.of(parts[0].w, scales)._replace(m=m, alignment=alignment)
-            plain = layout.problem("fused_{}_linear", x.dtype, n)
+            layout = WeightLayout.of(parts[0].w, scales)._replace(m=m, alignment=alignment)
+            plain = layout.problem("fused", x.dtype, n)
             key = layout.tuning_key(x.dtype, n)
         if reason := _plan.gemm_unsupported(card.arch, plain):
             return to_torch(reason)

@@ -35,11 +35,13 @@ def int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None = None) -> Te
     return int4_product(x, weight._tensors(), bias, weight._exceeds_fp16)
 
 
-def int4_product(x: Tensor, weight: Int4Tensors, bias: Tensor | None, exceeds_fp16: bool = False) -> Tensor:
-    """`int4_linear`, for a caller that holds the tensors itself."""
+def int4_product(x: Tensor, weight: Int4Tensors, bias: Tensor | None, exceeds_fp16: bool | None = None) -> Tensor:
+    """`int4_linear`, for a caller that holds the tensors itself, and may not have measured their range."""
     x, bias = checked_input("int4_linear", x, weight.k, weight.packed, bias)
-    if exceeds_fp16:  # Exported programs fix the schema of the usual op, which has no place for this.
-        return QUANTIZED_LINEAR(_in_order(x, weight.order), *weight[:3], True, bias)
+    # Exported programs fix the schema of the usual op, which has no place for the range and guesses it from the dtype.
+    guess = INT4_LINEAR.may_exceed_fp16(weight.scales, None)
+    if x.dtype == torch.float16 and exceeds_fp16 is not None and exceeds_fp16 != guess:
+        return QUANTIZED_LINEAR(_in_order(x, weight.order), *weight[:3], exceeds_fp16, bias)
     return INT4_LINEAR(x, *weight, bias)
 
 
@@ -57,6 +59,9 @@ class Int4Linear(QuantizedProduct):
         self, x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor | None, order: Tensor | None, bias: Tensor | None
     ) -> Tensor:
         return exact_product(_in_order(x, order), packed, scales, zeros, bias)
+
+    def may_exceed_fp16(self, scales: Tensor, order: Tensor | None) -> bool:
+        return scales.dtype == torch.bfloat16
 
     def launch(self, decision: Decision, x: Tensor, w: Tensor, scales: Tensor, *rest: Any) -> Tensor:
         _, order, _ = rest

@@ -1,6 +1,7 @@
 """Products with quantized weights, at any number of tokens."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, LayerCall, TunableOp, register, to_torch
 from vllm_rocm._ops.eligibility import autocast_target
-from vllm_rocm._ops.formats import Layout, random_weight, tensors_of
+from vllm_rocm._ops.formats import WeightLayout, random_weight, rows_of, tensors_of
 from vllm_rocm._ops.gemm import GemmDecision, product_fake
 from vllm_rocm._ops.layers import FLOAT_FORMATS, Layer, LinearLayer, random
 from vllm_rocm._ops.layout import as_gemm_input
@@ -49,22 +50,22 @@ class _Ways(NamedTuple):
     prefers_slabs: bool
 
 
-def _ways(arch: _plan.Arch, dtype: torch.dtype, n: int, layout: Layout) -> _Ways | str:
+def _ways(arch: _plan.Arch, dtype: torch.dtype, n: int, layout: WeightLayout) -> _Ways | str:
     """A string says why no kernel takes the call."""
-    problem = layout.problem("{}_gemm", dtype, n)
+    problem = layout.problem("product", dtype, n)
     if reason := _plan.gemm_unsupported(arch, problem):
         return reason
     if n <= _plan.MAX_SKINNY_TOKENS:
-        op = "wvSplitK_int4_g" if layout.format == "int4" else layout.op("{}_gemm")
+        op = "wvSplitK_int4_g" if layout.format == "int4" else layout.op("product")
         route = Route(op, "few tokens, so the weight is decoded in registers")
         return _Ways(GemmDecision.of(route, problem), None, False)
-    route = Route(layout.op("{}_gemm"), "more than 32 tokens, which share each weight that is decoded in registers")
-    slab_route = Route(layout.op("{}_dequantize"), "many tokens, so slabs of the weight are dequantized for the BLAS")
+    route = Route(layout.op("product"), "more than 32 tokens, which share each weight that is decoded in registers")
+    slab_route = Route(layout.op("dequantize"), "many tokens, so slabs of the weight are dequantized for the BLAS")
     return _Ways(GemmDecision.of(route, problem), Decision(slab_route), _plan.prefers_blas(arch, problem))
 
 
 @tuning.cached_until_changed
-def _decide(card: Card, x_shape: torch.Size, dtype: torch.dtype, layout: Layout, exceeds_fp16: bool) -> Decision:
+def _decide(card: Card, x_shape: torch.Size, dtype: torch.dtype, layout: WeightLayout, exceeds_fp16: bool) -> Decision:
     n = math.prod(x_shape[:-1])
     ways = _ways(card.arch, dtype, n, layout)
     if isinstance(ways, str):
@@ -74,7 +75,7 @@ def _decide(card: Card, x_shape: torch.Size, dtype: torch.dtype, layout: Layout,
     key = layout.tuning_key(dtype, n)
     if ways.in_slabs:
         if exceeds_fp16 and dtype == torch.float16:
-            return to_torch("above 32 tokens the kernels round the weight to float16, whose range it exceeds")
+            return to_torch("above 32 tokens the kernels round the weight to float16, whose range it may exceed")
         if tuning.lookup(card, key) == ways.in_slabs.route.op:
             return ways.in_slabs
     tuned = ways.in_registers.tuned(card, key, torch_can_win=False)
@@ -96,13 +97,16 @@ def _slabs(m: int, k: int) -> Iterator[slice]:
 def _product_in_slabs(x: Tensor, w: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None) -> Tensor:
     m = w.shape[0]
     k = x.shape[-1]
-    if m * k <= SLAB_ELEMENTS:
-        return F.linear(x, _dequantize(x, w, scales, zeros), bias)
+    is_one_slab = m * k <= SLAB_ELEMENTS
+    # With a bias, F.linear may round the product before it adds that.
+    if is_one_slab and bias is None:
+        return F.linear(x, _dequantize(x, w, scales, zeros))
     tokens = x.reshape(-1, k)
+    if is_one_slab:
+        return F.linear(tokens, _dequantize(x, w, scales, zeros), bias).view(*x.shape[:-1], m)
     y = tokens.new_empty(len(tokens), m)
-    weight = tensors_of(w, scales, zeros)
     for slab in _slabs(m, k):
-        dense = _dequantize(x, *(*weight.rows(slab), None)[:3])
+        dense = _dequantize(x, *rows_of(w, scales, zeros, slab))
         if bias is None:
             torch.mm(tokens, dense.T, out=y[:, slab])
         else:
@@ -124,6 +128,10 @@ def exact_product(x: Tensor, w: Tensor, scales: Tensor, zeros: Tensor | None, bi
 class QuantizedProduct(TunableOp):
     """An op whose arguments are x, the codes, the scales, the zero points, one of its own, and the bias."""
 
+    @abstractmethod
+    def may_exceed_fp16(self, scales: Tensor, own: Any) -> bool:
+        """Whether rounding the weight to fp16 could overflow."""
+
     def fake(self, x: Tensor, w: Tensor, *_: Any) -> Tensor:
         return product_fake(x, w)
 
@@ -131,7 +139,7 @@ class QuantizedProduct(TunableOp):
         _, own, bias = rest
         if bias is not None and not _is_per_column(bias, x, len(w)):
             return to_torch("the bias is not one value a column in x's dtype")
-        return _decide(card, x.shape, x.dtype, Layout.of(w, scales), own is True)
+        return _decide(card, x.shape, x.dtype, WeightLayout.of(w, scales), self.may_exceed_fp16(scales, own))
 
     def launch(self, decision: Decision, x: Tensor, w: Tensor, scales: Tensor, *rest: Any) -> Tensor:
         zeros, _, bias = rest
@@ -146,16 +154,16 @@ class QuantizedProduct(TunableOp):
     ) -> list[_plan.PlannedLaunch]:
         if isinstance(decision, GemmDecision):
             return decision.launches(card)
-        layout = Layout.of(w, scales)
+        layout = WeightLayout.of(w, scales)
         heights = dict.fromkeys(slab.stop - slab.start for slab in _slabs(layout.m, layout.k))
-        problems = (layout._replace(m=rows).problem("{}_dequantize", x.dtype, 1) for rows in heights)
+        problems = (layout._replace(m=rows).problem("dequantize", x.dtype, 1) for rows in heights)
         return [_plan.gemm_plans(card.arch, problem)[0].launches[0] for problem in problems]
 
     def tuning_key(self, x: Tensor, w: Tensor, scales: Tensor, *_: Any) -> str:
-        return Layout.of(w, scales).tuning_key(x.dtype, len(x))
+        return WeightLayout.of(w, scales).tuning_key(x.dtype, len(x))
 
     def candidates(self, card: Card, x: Tensor, w: Tensor, scales: Tensor, *_: Any) -> dict[str, Decision]:
-        ways = _ways(card.arch, x.dtype, len(x), Layout.of(w, scales))
+        ways = _ways(card.arch, x.dtype, len(x), WeightLayout.of(w, scales))
         if isinstance(ways, str):
             return {}
         kernels = ways.in_registers.candidates(card)
@@ -180,6 +188,9 @@ class QuantizedLinear(QuantizedProduct):
         self, x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, exceeds_fp16: bool, bias: Tensor | None
     ) -> Tensor:
         return exact_product(x, codes, scales, zeros, bias)
+
+    def may_exceed_fp16(self, scales: Tensor, exceeds_fp16: bool) -> bool:
+        return exceeds_fp16
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
         for name in FLOAT_FORMATS:

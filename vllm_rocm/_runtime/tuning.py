@@ -9,7 +9,7 @@ import json
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -66,15 +66,16 @@ def read(file: Path) -> dict[str, Entries]:
     return cards
 
 
-def save(card: Card, entries: Entries) -> None:
-    """Adds to the table. A reader, or an interrupt, sees all of the change or none of it."""
+def save(card: Card, entries: Mapping[str, str | None]) -> None:
+    """Adds to the table, where None removes an entry. A reader or an interrupt sees all the change or none."""
     file = path().resolve()
     file.parent.mkdir(parents=True, exist_ok=True)
     folder = os.open(file.parent, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)  # Two cards may be tuned at once.
         cards = read(file)
-        cards.setdefault(card_key(card), {}).update(entries)
+        merged = {**cards.get(card_key(card), {}), **entries}
+        cards[card_key(card)] = {key: plan for key, plan in merged.items() if plan is not None}
         text = json.dumps({"format": FORMAT, "version": VERSION, "cards": cards}, indent=1, sort_keys=True) + "\n"
         if len(text) > MAX_BYTES:
             raise ValueError(f"it would grow past the limit of {MAX_BYTES} bytes")

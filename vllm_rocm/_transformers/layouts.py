@@ -108,7 +108,9 @@ class Fp8Layout(Layout):
         scales = blanks[present[0]]
         dtypes = (*FLOATS, torch.float8_e8m0fnu, torch.uint8) if self.has_exponent_scales else FLOATS
         shapes = {each: shape for each, shape in fp8.scale_shapes(m, k).items() if each in self.granularities}
-        if scales.dtype not in dtypes or fp8.scalar_as_matrix(scales).shape not in shapes.values():
+        if scales.dtype not in dtypes:
+            require(f"{name}.{present[0]}", scales, dtypes, ())
+        if fp8.scalar_as_matrix(scales).shape not in shapes.values():
             expected = " or ".join(f"{list(shape)}, a scale for each {each}" for each, shape in shapes.items())
             raise ValueError(
                 f"{name}.{present[0]} is {dtype_name(scales.dtype)} {list(scales.shape)}, and config.json gives it "

@@ -71,27 +71,28 @@ DEVICE uint32_t shift_e4m3_pair(uint32_t pair) {
 
 DEVICE uint32_t times_256(uint32_t pair) { return multiply_f16_pairs(pair, 0x5c005c00u); }
 
-// The lower or upper two e4m3fn codes of a word, over kE4m3Divisor. They must not be NaN.
+// These two give the lower or upper two codes of a word. This one needs kConvertsE4m3.
 template <class T, bool Upper>
-DEVICE uint32_t decode_e4m3(uint32_t word) {
-  constexpr bool kIsBf16 = std::is_same_v<T, bf16>;
+DEVICE uint32_t convert_e4m3(uint32_t word) {
 #if defined(__gfx950__)
-  if constexpr (kIsBf16) {
+  if constexpr (std::is_same_v<T, bf16>) {
     return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(word, 1.0f, Upper));
   } else {
     return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(word, 1.0f, Upper));
   }
 #elif VLLM_ROCM_AMD
-  if constexpr (kConvertsE4m3) {
-    const auto wide = __builtin_amdgcn_cvt_pk_f32_fp8(word, Upper);
-    return cut_pair<T>({wide[0], wide[1]});
-  }
-#elif VLLM_ROCM_NVIDIA
-  if constexpr (kConvertsE4m3) {
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(static_cast<uint16_t>(word >> 16 * Upper)));
-    return kIsBf16 ? cut_pair<bf16>(widen_pair<f16>(word)) : word;
-  }
+  const auto wide = __builtin_amdgcn_cvt_pk_f32_fp8(word, Upper);
+  return cut_pair<T>({wide[0], wide[1]});
+#else
+#if VLLM_ROCM_NVIDIA
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(static_cast<uint16_t>(word >> 16 * Upper)));
 #endif
+  return std::is_same_v<T, bf16> ? cut_pair<bf16>(widen_pair<f16>(word)) : word;
+#endif
+}
+
+template <class T, bool Upper>
+DEVICE uint32_t shift_e4m3(uint32_t word) {
   if constexpr (std::is_same_v<T, f16_for_fma>) {
     // The compiler sees the halves taken apart again, and never joins them.
     const uint32_t even = shift_e4m3_pair(word << 8);
@@ -99,10 +100,20 @@ DEVICE uint32_t decode_e4m3(uint32_t word) {
     return Upper ? even >> 16 | (odd & 0xffff0000u) : (even & 0xffffu) | odd << 16;
   }
   const uint32_t pair = shift_e4m3_pair(as_upper_bytes(0, word, 2 * Upper, 2 * Upper + 1));
-  if constexpr (kIsBf16) {
+  if constexpr (std::is_same_v<T, bf16>) {
     return cut_pair<bf16>(widen_pair<f16>(pair));
   } else {
     return kFlushesSubnormals ? times_256(pair) : pair;
+  }
+}
+
+// The lower or upper two e4m3fn codes of a word, over kE4m3Divisor. They must not be NaN.
+template <class T, bool Upper>
+DEVICE uint32_t decode_e4m3(uint32_t word) {
+  if constexpr (kConvertsE4m3) {
+    return convert_e4m3<T, Upper>(word);
+  } else {
+    return shift_e4m3<T, Upper>(word);
   }
 }
 

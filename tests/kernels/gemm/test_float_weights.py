@@ -45,7 +45,9 @@ def every_code(name, device, scale=None):
 @each_format
 def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, guarded_results, name, dtype):
     sample = weights.small(name, 8, 256, "cpu")
-    shapes = itertools.product((1, 2, 4, 8, 16, 24, 32), ROWS, (1024, 4096, 32768), (16,) if name == "mxfp4" else (8, 16))
+    shapes = itertools.product(
+        (1, 2, 4, 8, 16, 24, 32), ROWS, (1024, 4096, 32768), (16,) if name == "mxfp4" else (8, 16)
+    )
     candidates = (sample.plans(backend.arch, dtype, n, m=m, k=k, alignment=align) for n, m, k, align in shapes)
     ran = set()
     for case in distinct(candidates):
@@ -120,6 +122,18 @@ def test_a_weight_beyond_fp16_is_never_rounded_to_it(one_backend, name, scale):
     assert [(call.op, "range" in call.reason) for call in calls] == [("torch", True)]
     with launching(name):
         assert_exact(vllm_rocm.linear(tokens.bfloat16(), known.module), product(tokens, known.values))
+
+
+@pytest.mark.parametrize("n", [1, 4, 16, 40])
+def test_range_is_kept_up_to_the_documented_limit(backend, n):
+    """docs/fp8_mxfp4.md promises bf16 activations up to 2^112."""
+    codes = backend.full((8, 1024), 448, F16).to(torch.float8_e4m3fn)
+    largest_fp8 = weights.fp8(codes, backend.full((8, 1), 2**-20, torch.float32))
+    largest_mxfp4 = weights.mxfp4(backend.full((8, 1024), 7, torch.int64), backend.full((8, 32), 110, torch.int64))
+    x = backend.full((n, 1024), 2.0**112, BF16)
+    for known in (largest_fp8, largest_mxfp4):
+        with launching():
+            assert_exact(vllm_rocm.linear(x, known.module), product(x, known.values))
 
 
 @pytest.mark.parametrize("name", weights.FP8_LAYOUTS)

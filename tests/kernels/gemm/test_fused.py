@@ -10,7 +10,7 @@ from tests.kernels.gemm.plans import Case, assert_launched_as_planned
 from tests.support import PRIVATE, assert_sums, demanded, each_half, launching, refused
 from vllm_rocm import _plan
 from vllm_rocm._ops import verify
-from vllm_rocm._ops.formats import Layout
+from vllm_rocm._ops.formats import WeightLayout
 from vllm_rocm._ops.fused_linear import FUSED_LINEAR, GELU_TANH, NO_ACTIVATION, SILU, Part, flattened
 
 F16 = torch.float16
@@ -28,7 +28,7 @@ def plans(arch, dtype, n, rows, k, name, *, gated, normed):
     if name == "dense":
         problem = _plan.GemmProblem("fused_linear", dtype, n, sum(rows), k)
     else:
-        problem = Layout.of(*weights.small(name, sum(rows), k, "cpu").raw[:2]).problem("fused_{}_linear", dtype, n)
+        problem = WeightLayout.of(*weights.small(name, sum(rows), k, "cpu").raw[:2]).problem("fused", dtype, n)
     return _plan.gemm_plans(arch, problem.fused([*rows, 0, 0][:3], gated, normed))
 
 

@@ -210,6 +210,13 @@ def test_bf16_scales_keep_their_range_under_fp16(one_backend):
     weight = FORMATS["awq"](quantized)
     assert (through(weight, one_backend.full((32, 128), 2**-10, F16)) == 16384).all()
     assert (vllm_rocm.int4_linear(one_backend.full((33, 128), 2**-10, F16), weight) == 16384).all()
+    as_exported = torch.ops.vllm_rocm.int4_linear(one_backend.full((33, 128), 2**-10, F16), *weight._tensors(), None)
+    assert (as_exported == 16384).all()
+
+
+def test_bf16_scales_within_fp16s_range_take_the_kernels(one_backend):
+    weight = FORMATS["awq"](constant(one_backend, 128, 128, 9, 8, BF16))
+    assert (through(weight, one_backend.full((33, 128), 1, F16)) == 128).all()
 
 
 def test_bias_wraps_and_tail_rows(backend):

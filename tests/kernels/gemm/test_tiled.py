@@ -152,6 +152,15 @@ def test_slabs_take_one_launch_each(one_backend, monkeypatch, name, slab_rows, s
         assert [launch.kernel for launch in launches] == [f"{calls[0].op}<f16>"] * slabs
 
 
+def test_a_slab_and_its_bias_are_rounded_once(one_backend):
+    codes = one_backend.full((8, 128), 0, F16)
+    codes[:, :2] = torch.tensor([256, 1])
+    weight = vllm_rocm.Fp8Weight(codes.to(torch.float8_e4m3fn), one_backend.full((), 1, F16))
+    x = one_backend.full((2, 200, 256), 1, BF16)[..., :128]
+    with launching("fp8_"):
+        assert (vllm_rocm.linear(x, weight, one_backend.full((8,), -256, BF16)) == 1).all()
+
+
 @pytest.mark.parametrize(("m", "k"), [(28672, 4096), (128256, 4096), (262208, 3840), (5120, 27648), (300, 2**19)])
 def test_no_slab_takes_over_256_mb(m, k):
     slabs = list(quantized._slabs(m, k))

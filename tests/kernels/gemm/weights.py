@@ -6,7 +6,7 @@ import torch
 
 from tests.int4_formats import Quantized
 from vllm_rocm import Fp8Weight, Int4Weight, Mxfp4Weight, _plan
-from vllm_rocm._ops.formats import Layout
+from vllm_rocm._ops.formats import WeightLayout
 
 E2M1 = [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 FP8_LAYOUTS = ("fp8 tensor", "fp8 channel", "fp8 block", "fp8 group")
@@ -24,7 +24,7 @@ class Known:
 
     def plans(self, arch, dtype, n, **changes):
         """The default first. `changes` gives the plans of a weight of another size."""
-        return _plan.gemm_plans(arch, Layout.of(*self.raw[:2])._replace(**changes).problem("{}_gemm", dtype, n))
+        return _plan.gemm_plans(arch, WeightLayout.of(*self.raw[:2])._replace(**changes).problem("product", dtype, n))
 
 
 def fp8(codes, scales):

@@ -24,7 +24,9 @@ class XStages {
   static DEVICE uint32_t offset_of(uint32_t index, uint32_t group, uint32_t token) {
     constexpr bool kSpansLines = Groups * Run > 8;
     if constexpr (kIsAsync) {
-      // A cache line must land whole in a line of LDS, or each of its vectors becomes a request of its own.
+      // A cache line must land whole in a line of LDS, or each of its vectors becomes a request of its own. So
+      // vectors only change places within their line. With a Run of 4, the groups' first vectors 0, 4, 8 and 12 lie at
+      // 0, 4, 10 and 14 for an even token, and at 1, 5, 11 and 15 for an odd one.
       const uint32_t vector = (index / Run * Groups + group) * Run + index % Run;
       return 16 * (vector ^ (kSpansLines ? group & 2 : 0) ^ (token & 1) * (Run == 1 ? 4 : 1));
     } else {
@@ -36,13 +38,13 @@ class XStages {
   template <class Scheduler>
   DEVICE void begin(const Scheduler& scheduler, uint32_t stage, bool wanted) {
     const uint32_t vector = stage * kRowVectors + column();
-    tokens_ = wanted && vector < vectors_ ? scheduler.tokens() : 0;
+    valid_tokens_ = wanted && vector < vectors_ ? scheduler.tokens() : 0;
     const char* source = x_.data + 16 * size_t{min_of(vector, vectors_ - 1)};
     UNROLL
     for (int i = 0; i < kCopies; ++i) {
       const char* from = source + scheduler.x_row(token(i)) * x_.stride;
       if constexpr (kIsAsync) {
-        copies_[i].begin(destination(i), from, token(i) < tokens_);
+        copies_[i].begin(destination(i), from, token(i) < valid_tokens_);
       } else {
         copies_[i] = load<Bytes16>(from);
       }
@@ -59,9 +61,9 @@ class XStages {
     UNROLL
     for (int i = 0; i < kCopies; ++i) {
       if constexpr (kIsAsync) {
-        copies_[i].finish(destination(i), token(i) < tokens_);
+        copies_[i].finish(destination(i), token(i) < valid_tokens_);
       } else {
-        store(destination(i), zeros_unless(token(i) < tokens_, copies_[i]));
+        store(destination(i), zeros_unless(token(i) < valid_tokens_, copies_[i]));
       }
     }
     block_barrier();
@@ -83,7 +85,7 @@ class XStages {
   const MatrixView& x_;
   const uint32_t vectors_;
   uint32_t filling_ = 0;  // The offset of the buffer that the next stage goes to.
-  int tokens_;            // For which this thread copies data, and not zeros.
+  int valid_tokens_;      // Zero where this thread's column is past the end of k.
   std::conditional_t<kIsAsync, LdsCopy<false>, Bytes16> copies_[kCopies];
 };
 
