@@ -24,9 +24,9 @@ def main(pytest_arguments: list[str]) -> int:
     preload = " ".join(ask_compiler(f"-print-file-name={name}") for name in ("libasan.so", "libstdc++.so"))
     folder = cmake.build(Config("sim"), toolchain.find_torch(), ["_rocm_C"], sanitize=True)
     # Capturing the descriptors would swallow the report, and Python frees little at exit.
-    return kernel_tests.fail_on(
-        folder, ["--capture=sys"], pytest_arguments, LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0"
-    )
+    # Newer sanitizers move locals to a stack of their own, which a switch of fibers would free.
+    options = "detect_leaks=0:detect_stack_use_after_return=0"
+    return kernel_tests.fail_on(folder, ["--capture=sys"], pytest_arguments, LD_PRELOAD=preload, ASAN_OPTIONS=options)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,8 @@ for step in range(1, 7):
 
 
 def test_every_op_can_be_captured(one_backend):
+    square = one_backend.full((8, 8), 1, F16)
+    torch.addmm(square[0], square, square @ square)  # The BLAS can't set itself up in a capture.
     for call in mixed_calls():
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -103,7 +105,7 @@ def test_10000_mixed_calls_from_four_threads_on_four_streams(one_backend):
         for call in (calls := mixed_calls()):
             call()
     # The BLAS keeps a workspace for each pair of thread and stream, which would look like a leak.
-    calls = [call for call, route in zip(calls, routes, strict=True) if route.op != "int4_dequantize"]
+    calls = [call for call, route in zip(calls, routes, strict=True) if not route.op.endswith("_dequantize")]
     expected = [call() for call in calls]
     streams = [torch.cuda.Stream() for _ in range(4)]
     torch.cuda.synchronize()
