@@ -29,7 +29,7 @@ def main() -> None:
         bars = axes.barh(labels, [1000 / float(row["A token"]) for row in rows], color=[COLOURS[one] for one in labels])
         axes.bar_label(bars, [f"{row['A token']} ms" for row in rows], padding=3)
         axes.set(title=f"{name}'s shape", xlabel="tokens a second", ylim=(len(COLOURS) - 0.5, -0.5))
-        axes.margins(x=0.25)
+        axes.margins(x=0.35)
     figure.savefig(DOCS / "images/h100.png", dpi=110)
 
 
