@@ -24,7 +24,9 @@ struct DenseFormat {
     // That vector with its scale applied, and rounded to To, for the tiled GEMM.
     template <class To>
     DEVICE Bytes16 dequantized(const Bytes16& words, int) const {
-      return words;
+      // ROCm's compiler would widen a copy of the whole vector, and then keep its source in scratch.
+      const auto& [a, b, c, d] = words.word;
+      return {{materialize(a), materialize(b), materialize(c), materialize(d)}};
     }
   };
 

@@ -73,8 +73,10 @@ class XStages {
   }
 
  private:
-  static DEVICE uint32_t column() { return static_cast<uint32_t>(thread_index()) % kRowVectors; }
-  static DEVICE int token(int i) { return static_cast<uint32_t>(thread_index()) / kRowVectors + i * kTokensAtOnce; }
+  // The register tile has no registers to spare for what follows from this, so each stage works that out again.
+  static DEVICE uint32_t thread() { return kCopies == 1 ? materialize(thread_index()) : thread_index(); }
+  static DEVICE uint32_t column() { return thread() % kRowVectors; }
+  static DEVICE int token(int i) { return thread() / kRowVectors + i * kTokensAtOnce; }
 
   DEVICE char* destination(int i) const {
     const uint32_t run = column() / Run;
