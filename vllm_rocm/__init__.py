@@ -12,7 +12,9 @@ from vllm_rocm._ops.attention import paged_attention, plan_attention
 from vllm_rocm._ops.dense import linear, select_kernel
 from vllm_rocm._ops.int4 import int4_linear
 from vllm_rocm._ops.kv_cache import write_kv_cache
+from vllm_rocm._ops.moe import moe
 from vllm_rocm._ops.norm import fused_add_rms_norm, gated_rms_norm, rms_norm
+from vllm_rocm._ops.routing import select_experts
 from vllm_rocm._runtime.cards import simulate
 from vllm_rocm._runtime.trace import Route, trace
 from vllm_rocm._transformers.accelerate import accelerate
@@ -32,9 +34,11 @@ __all__ = [
     "int4_linear",
     "linear",
     "load_quantized",
+    "moe",
     "paged_attention",
     "plan_attention",
     "rms_norm",
+    "select_experts",
     "select_kernel",
     "simulate",
     "trace",

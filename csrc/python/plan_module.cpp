@@ -5,6 +5,8 @@
 #include "attention/plan.h"
 #include "bandwidth/plan.h"
 #include "gemm/plan.h"
+#include "moe/plan.h"
+#include "moe/routing_plan.h"
 #include "norm/plan.h"
 #include "torch/overlap.h"
 
@@ -82,7 +84,8 @@ void bind_platform(py::module_& module) {
       .def_readonly("lds_bytes", &KernelDemand::lds_bytes);
   module.def("demands", [](const Arch& arch) {
     std::vector<KernelDemand> all;
-    for (const auto family : {gemm_demands, norm_demands, attention_demands, bandwidth_demands}) {
+    for (const auto family :
+         {gemm_demands, norm_demands, attention_demands, moe_demands, routing_demands, bandwidth_demands}) {
       std::ranges::copy(family(arch), std::back_inserter(all));
     }
     return all;
@@ -182,6 +185,26 @@ void bind_gemm(py::module_& module) {
   module.def("is_group_size", is_group_size);
 }
 
+void bind_moe(py::module_& module) {
+  py::class_<MoeProblem>(module, "MoeProblem").def(py::init<GemmProblem, GemmProblem, int64_t, int64_t, bool>());
+  module.def("moe_unsupported", moe_unsupported);
+  module.def("moe_plans", [](const Arch& arch, const MoeProblem& p) {
+    require_plannable(moe_unsupported(arch, p), {p.tokens()});
+    std::vector<std::pair<int64_t, Launches>> plans;
+    for (const MoePlan& plan : moe_candidates(arch, p)) {
+      plans.emplace_back(plan.choice().code(), describe(arch, plan, p));
+    }
+    return plans;
+  });
+  py::class_<SelectProblem>(module, "SelectProblem")
+      .def(py::init<DType, int64_t, int64_t, int64_t, int64_t, int64_t>());
+  module.def("select_unsupported", select_unsupported);
+  module.def("select_launch", plan_select);
+  py::class_<RouterProblem>(module, "RouterProblem").def(py::init<DType, DType, int64_t, int64_t, int64_t>());
+  module.def("router_unsupported", router_unsupported);
+  module.def("router_launch", plan_router);
+}
+
 void bind_norm(py::module_& module) {
   py::enum_<NormMode>(module, "NormMode")
       .value("PLAIN", NormMode::kPlain)
@@ -245,6 +268,7 @@ PYBIND11_MODULE(_plan, module) {
   vllm_rocm::bind_platform(module);
   vllm_rocm::bind_overlap(module);
   vllm_rocm::bind_gemm(module);
+  vllm_rocm::bind_moe(module);
   vllm_rocm::bind_norm(module);
   vllm_rocm::bind_attention(module);
 }

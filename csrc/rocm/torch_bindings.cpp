@@ -10,6 +10,7 @@
 #include "bandwidth/op.h"
 #include "build_record.h"
 #include "gemm/op.h"
+#include "moe/op.h"
 #include "norm/op.h"
 #include "platform/device.h"
 #include "platform/launch_log.h"
@@ -79,6 +80,18 @@ const Op kOps[] = {
      "(Tensor qkv, Tensor angles, bool interleaved, Tensor? q_weight, Tensor? k_weight, float epsilon, float offset, "
      "Tensor! k_cache, Tensor! v_cache, Tensor slots) -> Tensor",
      TORCH_BOX(&ops::rope_and_cache)},
+    {"moe",
+     "(Tensor x, Tensor weights, Tensor ids, Tensor gate_up, Tensor? gate_up_scales, Tensor? gate_up_zeros, Tensor? "
+     "gate_up_bias, Tensor down, Tensor? down_scales, Tensor? down_zeros, Tensor? down_bias, int activation, bool "
+     "interleaved, Tensor? residual, bool may_round_weights, int choice) -> Tensor",
+     TORCH_BOX(&ops::moe)},
+    {"select_experts",
+     "(Tensor logits, Tensor? bias, int top_k, bool sigmoid, bool renormalize, int groups, int top_groups, float "
+     "scale) -> (Tensor, Tensor)",
+     TORCH_BOX(&ops::select_experts)},
+    {"router_logits",
+     "(Tensor x, Tensor norm_weight, float epsilon, float offset, Tensor w, Tensor? bias) -> (Tensor, Tensor)",
+     TORCH_BOX(&ops::router_logits)},
     {"read_only", "(Tensor data, Tensor! witness, int iterations) -> ()", TORCH_BOX(&ops::read_only)},
 };
 

@@ -291,6 +291,22 @@ uint32_t from_lane_xor(uint32_t value, int mask) {
   return mine.taken;
 }
 
+uint64_t ballot(bool condition) {
+  uint64_t mine = condition;
+  rendezvous(
+      [](void* const* offers, int wave) {
+        uint64_t lanes = 0;
+        for (int lane = 0; lane < wave; ++lane) {
+          lanes |= *static_cast<uint64_t*>(offers[lane]) << lane;
+        }
+        for (int lane = 0; lane < wave; ++lane) {
+          *static_cast<uint64_t*>(offers[lane]) = lanes;
+        }
+      },
+      &mine);
+  return mine;
+}
+
 float reduce_lanes(float value, int lanes, bool sums) {
   struct Offer {
     float value;

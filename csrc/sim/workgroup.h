@@ -49,6 +49,7 @@ inline void require_aligned(const void* address, size_t alignment) {
 }
 
 uint32_t from_lane_xor(uint32_t value, int mask);
+uint64_t ballot(bool condition);
 float reduce_lanes(float value, int lanes, bool sums);  // Or takes the maximum.
 
 }  // namespace vllm_rocm::sim

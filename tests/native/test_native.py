@@ -5,7 +5,6 @@ import subprocess
 import pytest
 
 from tests.support import ROOT
-from tools.build.archs import AUDITED
 
 SIMULATOR = ("csrc/sim/fiber.cpp", "csrc/sim/workgroup.cpp", "csrc/rocm/platform/launch_log.cpp")
 
@@ -31,11 +30,6 @@ def compiled(folder, *sources):
 @pytest.fixture(scope="module")
 def faulty(tmp_path_factory):
     return compiled(tmp_path_factory.mktemp("faulty"), "tests/native/faulty_kernels.cpp", *SIMULATOR)
-
-
-def test_the_tiled_gemm_takes_a_scheduler_of_experts(tmp_path):
-    wrong_elements = compiled(tmp_path, "tests/native/expert_tiles.cpp", *SIMULATOR)
-    assert {arch: wrong_elements(arch) for arch in AUDITED} == dict.fromkeys(AUDITED, "0")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import vllm_rocm
 from tests.support import each_op, launching, needs_simulator, run_python
 from vllm_rocm._ops import OPS, verify
 from vllm_rocm._ops.definition import layer_calls
-from vllm_rocm._ops.layers import FLOAT_FORMATS, AttentionLayer, LinearLayer, NormLayer
+from vllm_rocm._ops.layers import FLOAT_FORMATS, AttentionLayer, ExpertsLayer, LinearLayer, NormLayer
 
 F16 = torch.float16
 
@@ -58,6 +58,7 @@ def test_the_fallback_is_traced_and_agrees_with_the_kernels(op):
         LinearLayer("dense", 24, 256, bias=True),
         LinearLayer("int4", 20, 256, int4_group=64),
         *(LinearLayer(name, 140, 256, bias=True, float_format=name) for name in FLOAT_FORMATS),
+        ExpertsLayer("experts", 6, 2, 128, 64, (64, ""), (0, "mxfp4")),
         NormLayer("norm", 96),
         AttentionLayer("attention", 4, 2, 64, 300),
     ],

@@ -182,6 +182,10 @@ class TunableOp(Op):
         named = zip(self.argument_names, arguments, strict=True)
         return sum(tensor.nbytes for name, tensor in named if name in self.weights and tensor is not None)
 
+    def read_bytes(self, arguments: Arguments) -> int:
+        """The part of the weights that this call needs."""
+        return self.weight_bytes(arguments)
+
     def rotation(self, arguments: Arguments) -> list[Arguments]:
         """The arguments, again and again with fresh copies of the weights, until they no longer fit in the cache."""
 

@@ -16,6 +16,7 @@ from vllm_rocm._weights.int4 import Int4Tensors
 from vllm_rocm._weights.mxfp4 import Mxfp4Tensors
 
 _OPS = {
+    "dense": {"fused": "fused_linear"},
     "int4": {"product": "int4_gemm", "dequantize": "int4_dequantize", "fused": "fused_int4_linear"},
     "fp8": {"product": "fp8_weight_gemm", "dequantize": "fp8_dequantize", "fused": "fused_fp8_linear"},
     "mxfp4": {"product": "mxfp4_gemm", "dequantize": "mxfp4_dequantize", "fused": "fused_mxfp4_linear"},
@@ -34,7 +35,7 @@ def rows_of(w: Tensor, scales: Tensor, zeros: Tensor | None, slab: slice) -> tup
 
 
 class WeightLayout(NamedTuple):
-    """All that a plan depends on in a quantized weight."""
+    """All that a plan depends on in a weight."""
 
     format: str
     m: int

@@ -20,8 +20,7 @@ class LinearLayer:
 
     @property
     def shape(self) -> str:
-        detail = f"groups of {self.int4_group}" if self.int4_group else self.float_format
-        return f"{self.m} x {self.k}" + (f", {detail}" if detail else "")
+        return f"{self.m} x {self.k}{_format_name(self.int4_group, self.float_format)}"
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,30 @@ class AttentionLayer:
         return f"{self.q_heads}/{self.kv_heads} heads of {self.head}"
 
 
-Layer = LinearLayer | NormLayer | AttentionLayer
+@dataclass(frozen=True)
+class ExpertsLayer:
+    """A gated MLP for each expert, from `hidden` features through `width` and back."""
+
+    name: str
+    experts: int
+    top_k: int
+    hidden: int
+    width: int
+    gate_up: tuple[int, str] = (0, "")  # Each has a LinearLayer's `int4_group` and `float_format`.
+    down: tuple[int, str] = (0, "")
+
+    @property
+    def shape(self) -> str:
+        details = (_format_name(*storage) for storage in (self.gate_up, self.down))
+        return f"{self.top_k} of {self.experts} x {self.width} x {self.hidden}" + "".join(dict.fromkeys(details))
+
+
+Layer = LinearLayer | NormLayer | AttentionLayer | ExpertsLayer
+
+
+def _format_name(int4_group: int, float_format: str) -> str:
+    detail = f"groups of {int4_group}" if int4_group else float_format
+    return f", {detail}" if detail else ""
 
 
 def random(*shape: int, dtype: torch.dtype, device: str = "cpu") -> Tensor:

@@ -7,6 +7,8 @@ import math
 import torch
 from torch import Tensor
 
+from vllm_rocm._runtime.dtypes import HALVES
+
 MAX_ALIGNMENT = 16  # No load is wider.
 
 
@@ -32,6 +34,11 @@ def aligned_copy(tensor: Tensor) -> Tensor:
 
 def with_adjacent_elements(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous() or tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def as_kernel_floats(tensor: Tensor) -> Tensor:
+    """For a small tensor that a kernel reads as contiguous fp32, fp16 or bf16."""
+    return (tensor if tensor.dtype in (torch.float32, *HALVES) else tensor.float()).contiguous()
 
 
 def as_gemm_input(x: Tensor) -> Tensor:

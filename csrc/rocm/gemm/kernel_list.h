@@ -25,20 +25,27 @@ inline constexpr int kFp8Block = 128;
 // dot_loop.h has the first, matrix_loop.h the next three, and tiled/ the last two.
 enum class MainLoop { kDot, kMatrix, kColumns, kExchange, kTiled, kDotTiled };
 
+// The kernels that a tile has, besides the plain ones for fp16 and bf16.
+enum GemmVariant {
+  kFp8Inputs = 1,
+  kNormed = 2,   // With the RMSNorm prologue.
+  kExperts = 4,  // With the schedulers of moe/.
+};
+
 struct GemmTile {
   WeightFormat format;
   MainLoop loop;
   int tokens;
-  int rows;                 // Of one wave.
-  int depth;                // Steps of k whose loads are in flight. pipeline_depth() adapts it to the arch.
-  int words = 4;            // 32-bit words in one load of W.
-  int max_threads = 0;      // The launch bound, and the largest block that is planned.
-  bool takes_fp8 = false;   // Besides fp16 and bf16.
-  bool has_normed = false;  // It has a second kernel, with the RMSNorm prologue.
+  int rows;             // Of one wave.
+  int depth;            // Steps of k whose loads are in flight. pipeline_depth() adapts it to the arch.
+  int words = 4;        // 32-bit words in one load of W.
+  int max_threads = 0;  // The launch bound, and the largest block that is planned.
+  int variants = 0;
 
+  constexpr bool has(GemmVariant variant) const { return variants & variant; }
   constexpr bool is_dot() const { return loop == MainLoop::kDot; }
   constexpr bool is_tiled() const { return loop == MainLoop::kTiled || loop == MainLoop::kDotTiled; }
-  constexpr bool takes(DType dtype) const { return is_half(dtype) || (takes_fp8 && is_fp8(dtype)); }
+  constexpr bool takes(DType dtype) const { return is_half(dtype) || (has(kFp8Inputs) && is_fp8(dtype)); }
 
   // Two tiles are the same if their kernels have the same name.
   constexpr bool operator==(const GemmTile& other) const {
@@ -50,96 +57,96 @@ struct GemmTile {
 // Tuning tables store these kernels' names, so a released row must stay.
 // clang-format off
 inline constexpr GemmTile kGemmTiles[] = {
-    // format, loop, tokens, rows, depth, words, max_threads, takes_fp8, has_normed
+    // format, loop, tokens, rows, depth, words, max_threads, variants
     {kDense, MainLoop::kDot, 1, 1, 4, 4, 512},
-    {kDense, MainLoop::kDot, 1, 2, 2, 4, 512, true, true},
-    {kDense, MainLoop::kDot, 2, 2, 2, 4, 512, true, true},
-    {kDense, MainLoop::kDot, 4, 4, 1, 4, 256, true, true},
+    {kDense, MainLoop::kDot, 1, 2, 2, 4, 512, kFp8Inputs | kNormed | kExperts},
+    {kDense, MainLoop::kDot, 2, 2, 2, 4, 512, kFp8Inputs | kNormed | kExperts},
+    {kDense, MainLoop::kDot, 4, 4, 1, 4, 256, kFp8Inputs | kNormed | kExperts},
     {kDense, MainLoop::kDot, 8, 4, 1, 4, 256},
     {kDense, MainLoop::kMatrix, 8, 16, 2, 4, 512},
-    {kDense, MainLoop::kMatrix, 8, 16, 4, 4, 512, false, true},
-    {kDense, MainLoop::kMatrix, 16, 16, 2, 4, 512},
+    {kDense, MainLoop::kMatrix, 8, 16, 4, 4, 512, kNormed | kExperts},
+    {kDense, MainLoop::kMatrix, 16, 16, 2, 4, 512, kExperts},
     {kDense, MainLoop::kMatrix, 16, 16, 4, 4, 512},
     {kDense, MainLoop::kMatrix, 32, 16, 2, 4, 512},
     {kDense, MainLoop::kMatrix, 32, 32, 2, 4, 512},
     {kInt4, MainLoop::kDot, 1, 2, 1, 4, 512},
-    {kInt4, MainLoop::kDot, 1, 4, 1, 4, 512, false, true},
-    {kInt4, MainLoop::kDot, 2, 4, 1, 4, 256, false, true},
-    {kInt4, MainLoop::kDot, 4, 4, 1, 4, 256, false, true},
+    {kInt4, MainLoop::kDot, 1, 4, 1, 4, 512, kNormed | kExperts},
+    {kInt4, MainLoop::kDot, 2, 4, 1, 4, 256, kNormed | kExperts},
+    {kInt4, MainLoop::kDot, 4, 4, 1, 4, 256, kNormed | kExperts},
     {kInt4, MainLoop::kDot, 1, 4, 1, 2, 256},
     {kInt4, MainLoop::kDot, 4, 4, 1, 2, 256},
-    {kInt4, MainLoop::kDot, 4, 4, 1, 1, 256},
-    {kInt4, MainLoop::kMatrix, 8, 16, 1, 4, 512, false, true},
-    {kInt4, MainLoop::kMatrix, 8, 32, 1, 4, 512, false, true},
+    {kInt4, MainLoop::kDot, 4, 4, 1, 1, 256, kExperts},
+    {kInt4, MainLoop::kMatrix, 8, 16, 1, 4, 512, kNormed | kExperts},
+    {kInt4, MainLoop::kMatrix, 8, 32, 1, 4, 512, kNormed},
     {kInt4, MainLoop::kMatrix, 16, 16, 1, 4, 512},
-    {kInt4, MainLoop::kMatrix, 16, 32, 1, 4, 512},
+    {kInt4, MainLoop::kMatrix, 16, 32, 1, 4, 512, kExperts},
     {kInt4, MainLoop::kMatrix, 24, 32, 1, 4, 512},
     {kInt4, MainLoop::kMatrix, 32, 32, 1, 4, 256},
     {kInt4, MainLoop::kMatrix, 32, 64, 1, 4, 256},
     {kInt4, MainLoop::kMatrix, 8, 32, 1, 2, 512},
-    {kInt4, MainLoop::kMatrix, 16, 32, 1, 2, 512},
+    {kInt4, MainLoop::kMatrix, 16, 32, 1, 2, 512, kExperts},
     {kInt4, MainLoop::kMatrix, 32, 32, 1, 2, 256},
     {kInt4, MainLoop::kMatrix, 8, 32, 2, 1, 512},
     {kInt4, MainLoop::kMatrix, 16, 32, 2, 1, 512},
     {kInt4, MainLoop::kMatrix, 32, 32, 2, 1, 256},
-    {kInt4, MainLoop::kColumns, 2, 16, 1, 4, 512},
-    {kInt4, MainLoop::kColumns, 2, 32, 1, 4, 512, false, true},
+    {kInt4, MainLoop::kColumns, 2, 16, 1, 4, 512, kExperts},
+    {kInt4, MainLoop::kColumns, 2, 32, 1, 4, 512, kNormed},
     {kInt4, MainLoop::kColumns, 4, 16, 1, 4, 512},
-    {kInt4, MainLoop::kColumns, 4, 32, 1, 4, 512, false, true},
-    {kInt4, MainLoop::kExchange, 8, 16, 1, 4, 512},
-    {kInt4, MainLoop::kExchange, 8, 32, 1, 4, 512, false, true},
+    {kInt4, MainLoop::kColumns, 4, 32, 1, 4, 512, kNormed | kExperts},
+    {kInt4, MainLoop::kExchange, 8, 16, 1, 4, 512, kExperts},
+    {kInt4, MainLoop::kExchange, 8, 32, 1, 4, 512, kNormed},
     {kInt4, MainLoop::kExchange, 16, 16, 1, 4, 512},
-    {kInt4, MainLoop::kExchange, 16, 32, 1, 4, 512},
+    {kInt4, MainLoop::kExchange, 16, 32, 1, 4, 512, kExperts},
     {kInt4, MainLoop::kExchange, 24, 32, 1, 4, 512},
     {kInt4, MainLoop::kExchange, 32, 32, 1, 4, 256},
-    {kFp8, MainLoop::kDot, 1, 2, 2, 4, 512, false, true},
-    {kFp8, MainLoop::kDot, 1, 4, 1, 4, 512, false, true},
-    {kFp8, MainLoop::kDot, 2, 4, 1, 4, 256, false, true},
-    {kFp8, MainLoop::kDot, 4, 4, 1, 4, 256, false, true},
-    {kFp8, MainLoop::kDot, 4, 4, 1, 2, 256},
-    {kFp8, MainLoop::kMatrix, 8, 16, 2, 4, 512, false, true},
-    {kFp8, MainLoop::kMatrix, 16, 16, 2, 4, 512},
+    {kFp8, MainLoop::kDot, 1, 2, 2, 4, 512, kNormed | kExperts},
+    {kFp8, MainLoop::kDot, 1, 4, 1, 4, 512, kNormed},
+    {kFp8, MainLoop::kDot, 2, 4, 1, 4, 256, kNormed | kExperts},
+    {kFp8, MainLoop::kDot, 4, 4, 1, 4, 256, kNormed | kExperts},
+    {kFp8, MainLoop::kDot, 4, 4, 1, 2, 256, kExperts},
+    {kFp8, MainLoop::kMatrix, 8, 16, 2, 4, 512, kNormed | kExperts},
+    {kFp8, MainLoop::kMatrix, 16, 16, 2, 4, 512, kExperts},
     {kFp8, MainLoop::kMatrix, 24, 32, 1, 4, 512},
     {kFp8, MainLoop::kMatrix, 32, 32, 1, 4, 256},
     {kFp8, MainLoop::kMatrix, 32, 64, 1, 4, 256},
-    {kFp8, MainLoop::kMatrix, 16, 16, 1, 8, 512, false, true},
+    {kFp8, MainLoop::kMatrix, 16, 16, 1, 8, 512, kNormed | kExperts},
     {kFp8, MainLoop::kMatrix, 32, 32, 1, 8, 256},
     {kMxfp4, MainLoop::kDot, 1, 2, 1, 4, 512},
-    {kMxfp4, MainLoop::kDot, 1, 4, 1, 4, 512, false, true},
-    {kMxfp4, MainLoop::kDot, 2, 4, 1, 4, 256, false, true},
-    {kMxfp4, MainLoop::kDot, 4, 4, 1, 4, 256, false, true},
-    {kMxfp4, MainLoop::kMatrix, 16, 32, 1, 4, 256, false, true},
+    {kMxfp4, MainLoop::kDot, 1, 4, 1, 4, 512, kNormed | kExperts},
+    {kMxfp4, MainLoop::kDot, 2, 4, 1, 4, 256, kNormed | kExperts},
+    {kMxfp4, MainLoop::kDot, 4, 4, 1, 4, 256, kNormed | kExperts},
+    {kMxfp4, MainLoop::kMatrix, 16, 32, 1, 4, 256, kNormed | kExperts},
     {kMxfp4, MainLoop::kMatrix, 32, 32, 1, 4, 256},
-    {kMxfp4, MainLoop::kMatrix, 16, 32, 1, 2, 512},
+    {kMxfp4, MainLoop::kMatrix, 16, 32, 1, 2, 512, kExperts},
     {kMxfp4, MainLoop::kMatrix, 32, 32, 1, 2, 256},
     {kMxfp4, MainLoop::kColumns, 2, 16, 1, 4, 512},
-    {kMxfp4, MainLoop::kColumns, 2, 32, 1, 4, 512, false, true},
+    {kMxfp4, MainLoop::kColumns, 2, 32, 1, 4, 512, kNormed | kExperts},
     {kMxfp4, MainLoop::kColumns, 2, 32, 2, 4, 512},
-    {kMxfp4, MainLoop::kColumns, 4, 32, 1, 4, 512, false, true},
+    {kMxfp4, MainLoop::kColumns, 4, 32, 1, 4, 512, kNormed | kExperts},
     {kMxfp4, MainLoop::kExchange, 8, 16, 1, 4, 512},
-    {kMxfp4, MainLoop::kExchange, 8, 32, 1, 4, 512, false, true},
-    {kMxfp4, MainLoop::kExchange, 16, 32, 1, 4, 512},
+    {kMxfp4, MainLoop::kExchange, 8, 32, 1, 4, 512, kNormed | kExperts},
+    {kMxfp4, MainLoop::kExchange, 16, 32, 1, 4, 512, kExperts},
     {kMxfp4, MainLoop::kExchange, 24, 32, 1, 4, 512},
     {kMxfp4, MainLoop::kExchange, 32, 32, 1, 4, 512},
     {kDense, MainLoop::kTiled, 64, 16, 1, 4, 256},
-    {kDense, MainLoop::kTiled, 64, 32, 1, 4, 256},
-    {kDense, MainLoop::kTiled, 96, 32, 1, 4, 256},
-    {kDense, MainLoop::kDotTiled, 32, 128, 1, 4, 256},
+    {kDense, MainLoop::kTiled, 64, 32, 1, 4, 256, kExperts},
+    {kDense, MainLoop::kTiled, 96, 32, 1, 4, 256, kExperts},
+    {kDense, MainLoop::kDotTiled, 32, 128, 1, 4, 256, kExperts},
     {kInt4, MainLoop::kTiled, 64, 16, 1, 4, 256},
-    {kInt4, MainLoop::kTiled, 64, 32, 1, 4, 256},
+    {kInt4, MainLoop::kTiled, 64, 32, 1, 4, 256, kExperts},
     {kInt4, MainLoop::kTiled, 96, 32, 1, 4, 256},
-    {kInt4, MainLoop::kTiled, 128, 32, 1, 4, 256},
-    {kInt4, MainLoop::kDotTiled, 32, 128, 1, 4, 256},
+    {kInt4, MainLoop::kTiled, 128, 32, 1, 4, 256, kExperts},
+    {kInt4, MainLoop::kDotTiled, 32, 128, 1, 4, 256, kExperts},
     {kFp8, MainLoop::kTiled, 64, 16, 1, 4, 256},
-    {kFp8, MainLoop::kTiled, 64, 32, 1, 4, 256},
+    {kFp8, MainLoop::kTiled, 64, 32, 1, 4, 256, kExperts},
     {kFp8, MainLoop::kTiled, 96, 32, 1, 4, 256},
-    {kFp8, MainLoop::kTiled, 128, 32, 1, 4, 256},
-    {kFp8, MainLoop::kDotTiled, 32, 128, 1, 4, 256},
+    {kFp8, MainLoop::kTiled, 128, 32, 1, 4, 256, kExperts},
+    {kFp8, MainLoop::kDotTiled, 32, 128, 1, 4, 256, kExperts},
     {kMxfp4, MainLoop::kTiled, 64, 16, 1, 4, 256},
-    {kMxfp4, MainLoop::kTiled, 64, 32, 1, 4, 256},
+    {kMxfp4, MainLoop::kTiled, 64, 32, 1, 4, 256, kExperts},
     {kMxfp4, MainLoop::kTiled, 96, 32, 1, 4, 256},
-    {kMxfp4, MainLoop::kTiled, 128, 32, 1, 4, 256},
-    {kMxfp4, MainLoop::kDotTiled, 32, 128, 1, 4, 256},
+    {kMxfp4, MainLoop::kTiled, 128, 32, 1, 4, 256, kExperts},
+    {kMxfp4, MainLoop::kDotTiled, 32, 128, 1, 4, 256, kExperts},
 };
 // clang-format on
 

@@ -21,8 +21,8 @@ struct Bias {
   int64_t col_stride = 0;
 };
 
-// What a gated product applies to its gate.
-enum class Activation { kNone, kSilu, kGeluTanh };
+// How a gated product joins the gate and up. Only experts take the last.
+enum class Activation { kNone, kSilu, kGeluTanh, kGptOss };
 
 struct EpilogueArgs {
   uint16_t* y;

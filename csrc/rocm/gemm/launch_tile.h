@@ -7,19 +7,22 @@
 namespace vllm_rocm {
 
 // The files that hold a format's kernels each take one kind.
-enum class TileKind { kSkinny, kNormed, kTiled };
+enum class TileKind { kSkinny, kNormed, kTiled, kSkinnyExperts, kTiledExperts };
 
 constexpr bool has_kernel(const GemmTile& tile, TileKind kind, DType dtype) {
   if (kind == TileKind::kNormed) {
-    return tile.has_normed && is_half(dtype);
+    return tile.has(kNormed) && is_half(dtype);
+  }
+  if (kind == TileKind::kSkinnyExperts || kind == TileKind::kTiledExperts) {
+    return tile.has(kExperts) && tile.is_tiled() == (kind == TileKind::kTiledExperts) && is_half(dtype);
   }
   return tile.is_tiled() == (kind == TileKind::kTiled) && tile.takes(dtype);
 }
 
 // Launches the kernel for the plan's tile. `ByLoop` are the format's kernels of this kind, in the order of MainLoop.
 // They are instantiated for every row of `Format` and every dtype that the row takes, and for nothing else.
-template <const WeightFormat& Format, TileKind Kind, template <class, int...> class... ByLoop>
-void launch_tile(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue) {
+template <const WeightFormat& Format, TileKind Kind, template <class, int...> class... ByLoop, class Plan, class Args>
+void launch_tile(const Plan& plan, DType dtype, const Args& args, const Queue& queue) {
   with_index<std::size(kGemmTiles)>(plan.choice.tile, [&](auto row) {
     constexpr GemmTile t = kGemmTiles[decltype(row)::value];
     if constexpr (t.format == Format && has_kernel(t, Kind, DType::kF16)) {

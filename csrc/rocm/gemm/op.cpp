@@ -137,9 +137,7 @@ Tensor fused_linear(const Tensor& x_tensor, const OptionalTensor& norm_weight, d
     residual->require_device_of(x);
     residual->require_dtype_of(x);
     residual->require_shape({sizes[0], sizes[1]});
-    if (!residual->is_contiguous()) {
-      residual->reject("must be contiguous");
-    }
+    residual->require_contiguous();
     out.residual = residual->data<uint16_t>();
   }
   Tensor y = x.new_empty(sizes, 2, x.dtype());
@@ -206,9 +204,7 @@ void int4_dequantize(const Tensor& out_tensor, const Tensor& w_tensor, const Ten
   const OptionalArgument zeros = optional_argument(op.name, "zeros", zero_tensor);
   const CheckedGemm gemm = checked_int4(kInt4Dequantize, out, w, scales, zeros, group_size);
   out.require_shape({gemm.problem.m, gemm.problem.k});
-  if (!out.is_contiguous()) {
-    out.reject("must be contiguous");
-  }
+  out.require_contiguous();
   out.require_writable({w, scales, zeros});
   launch_dequantize(gemm, out.mutable_data());
 }

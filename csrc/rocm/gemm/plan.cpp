@@ -8,8 +8,6 @@ namespace {
 constexpr int kTileCount = std::size(kGemmTiles);
 constexpr int kMaxSplitsLog2 = 6;
 
-int lds_per_wave(const GemmTile& tile) { return tile.tokens * partial_pitch(tile.rows) * 4; }
-
 // A normed X follows the sums, and must be aligned.
 int sums_lds_bytes(const GemmTile& tile, int waves_log2, bool normed) {
   const int bytes = lds_per_wave(tile) << waves_log2;
@@ -27,11 +25,6 @@ int k_per_step(const GemmTile& tile, const Arch& arch, DType dtype) {
   }
   const int load = weights_per_load(tile, dtype);
   return tile.is_dot() ? load * arch.wave : std::max(load * arch.k_groups, 32);
-}
-
-int tiled_lds_bytes(const GemmTile& tile, const Arch& arch) {
-  const TiledLayout layout = tiled_layout(tile, arch);
-  return layout.buffers * tile.tokens * layout.pitch;
 }
 
 std::optional<GemmPlan> plan_tiled(const Arch& arch, const GemmProblem& problem, const GemmChoice& choice) {
@@ -64,17 +57,8 @@ bool is_dominated(const GemmTile& tile, const Arch& arch, const GemmProblem& pro
   });
 }
 
-std::string kernel_name(const GemmTile& tile, DType dtype, bool normed) {
-  constexpr std::string_view kLoops[] = {"dot", "matrix", "column", "exchange", "tiled", "dot_tiled"};
-  const std::string name =
-      concat(normed ? "normed_" : "", tile.format.prefix, kLoops[static_cast<int>(tile.loop)], "_gemm");
-  if (tile.is_tiled()) {
-    return template_name(name, dtype, tile.tokens, tile.rows);
-  }
-  if (tile.format.has_groups) {
-    return template_name(name, dtype, tile.tokens, tile.rows, tile.depth, tile.words);
-  }
-  return template_name(name, dtype, tile.tokens, tile.rows, tile.depth);
+std::string kernel_name(const GemmTile& tile, const GemmProblem& problem) {
+  return kernel_name(tile, problem.dtype, problem.normed ? "normed_" : "");
 }
 
 // Tuning tables store this text. "slices" is their word for the splits of split-K.
@@ -93,6 +77,25 @@ std::optional<GemmChoice> parse_detail(const std::string& detail) {
 
 }  // namespace
 
+std::string kernel_name(const GemmTile& tile, DType dtype, std::string_view prefix) {
+  constexpr std::string_view kLoops[] = {"dot", "matrix", "column", "exchange", "tiled", "dot_tiled"};
+  const std::string name = concat(prefix, tile.format.prefix, kLoops[static_cast<int>(tile.loop)], "_gemm");
+  if (tile.is_tiled()) {
+    return template_name(name, dtype, tile.tokens, tile.rows);
+  }
+  if (tile.format.has_groups) {
+    return template_name(name, dtype, tile.tokens, tile.rows, tile.depth, tile.words);
+  }
+  return template_name(name, dtype, tile.tokens, tile.rows, tile.depth);
+}
+
+int lds_per_wave(const GemmTile& tile) { return tile.tokens * partial_pitch(tile.rows) * 4; }
+
+int tiled_lds_bytes(const GemmTile& tile, const Arch& arch) {
+  const TiledLayout layout = tiled_layout(tile, arch);
+  return layout.buffers * tile.tokens * layout.pitch;
+}
+
 int weights_per_load(const GemmTile& tile, DType dtype) {
   return 32 * tile.words / (tile.format.weight_bits ? tile.format.weight_bits : 8 * size_of(dtype));
 }
@@ -105,10 +108,10 @@ bool tile_supports(const GemmTile& tile, const Arch& arch, const GemmProblem& p)
   if (tile.format != p.op().format || !tile.takes(p.dtype) || !tile_runs_on(tile, arch)) {
     return false;
   }
-  if (p.op().dot_only && !tile.is_dot()) {
+  if ((p.op().dot_only && !tile.is_dot()) || (p.of_experts && !tile.has(kExperts))) {
     return false;
   }
-  if (p.normed && (!tile.has_normed || p.n * p.k > kMaxNormedElements)) {
+  if (p.normed && (!tile.has(kNormed) || p.n * p.k > kMaxNormedElements)) {
     return false;
   }
   if (tile.is_tiled() && p.n <= kMaxSkinnyTokens) {
@@ -223,8 +226,7 @@ std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& probl
 }
 
 std::vector<PlannedLaunch> describe(const GemmPlan& plan, const GemmProblem& problem) {
-  std::vector<PlannedLaunch> launches{
-      {plan.geometry, kernel_name(plan.tile(), problem.dtype, problem.normed), detail_of(plan.choice)}};
+  std::vector<PlannedLaunch> launches{{plan.geometry, kernel_name(plan.tile(), problem), detail_of(plan.choice)}};
   if (plan.partial_floats) {
     launches.push_back({plan_reduce_split_k(problem.n, problem.m), "reduce_split_k"});
   }
@@ -238,7 +240,7 @@ std::optional<GemmPlan> gemm_plan_named(const Arch& arch, const GemmProblem& pro
     throw std::invalid_argument("it is not a plan");
   }
   for (choice->tile = 0; choice->tile < kTileCount; ++choice->tile) {
-    if (kernel_name(kGemmTiles[choice->tile], problem.dtype, problem.normed) == name.substr(0, kernel_end + 1)) {
+    if (kernel_name(kGemmTiles[choice->tile], problem) == name.substr(0, kernel_end + 1)) {
       return plan_gemm(arch, problem, *choice);
     }
   }
@@ -277,15 +279,16 @@ std::vector<KernelDemand> gemm_demands(const Arch& arch) {
         continue;
       }
       if (tile.is_tiled()) {
-        demands.push_back({kernel_name(tile, dtype, false), kTiledWaves * arch.wave, tiled_lds_bytes(tile, arch)});
+        demands.push_back({kernel_name(tile, dtype), kTiledWaves * arch.wave, tiled_lds_bytes(tile, arch)});
         continue;
       }
       const int waves_log2 = max_waves_log2(tile, arch);
       const int threads = arch.wave << waves_log2;
-      demands.push_back({kernel_name(tile, dtype, false), threads, sums_lds_bytes(tile, waves_log2, false)});
-      if (tile.has_normed && is_half(dtype)) {
+      demands.push_back({kernel_name(tile, dtype), threads, sums_lds_bytes(tile, waves_log2, false)});
+      if (tile.has(kNormed) && is_half(dtype)) {
         const int x_bytes = kMaxNormedTokens * normed_pitch(kMaxNormedElements / kMaxNormedTokens);
-        demands.push_back({kernel_name(tile, dtype, true), threads, sums_lds_bytes(tile, waves_log2, true) + x_bytes});
+        demands.push_back(
+            {kernel_name(tile, dtype, "normed_"), threads, sums_lds_bytes(tile, waves_log2, true) + x_bytes});
       }
     }
   }

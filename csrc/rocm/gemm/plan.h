@@ -37,6 +37,13 @@ struct GemmPlan {
 // Whether the tile's kernel computes this problem correctly on this arch.
 bool tile_supports(const GemmTile& tile, const Arch& arch, const GemmProblem& problem);
 
+// As the launch log and the disassembly spell it. A variant's kernel has a prefix.
+std::string kernel_name(const GemmTile& tile, DType dtype, std::string_view prefix = "");
+
+// A skinny kernel keeps each wave's sums in LDS, and a tiled one its stages of X.
+int lds_per_wave(const GemmTile& tile);
+int tiled_lds_bytes(const GemmTile& tile, const Arch& arch);
+
 // The weights in one load of W.
 int weights_per_load(const GemmTile& tile, DType dtype);
 

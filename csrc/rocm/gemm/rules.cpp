@@ -199,12 +199,8 @@ TileAndThreads plain_rule(const Arch& arch, const GemmProblem& p) {
   return p.op().format.has_groups ? grouped_rule(arch, p) : dense_rule(arch, p);
 }
 
-// Only a few narrow tiles have the RMSNorm prologue. This takes the nearest to what the plain rule wants.
-GemmTile normed_tile(GemmTile goal, const Arch& arch, const GemmProblem& p) {
-  // X in LDS takes no registers, which leaves the shortest tile room for the most workgroups.
-  if (goal.format.has_groups && !goal.is_dot() && small_tile_is_lean(arch)) {
-    goal.rows = 16;
-  }
+// Only a few tiles have a variant's kernel. This takes the nearest to what the plain rule wants.
+GemmTile variant_tile(const GemmTile& goal, const Arch& arch, const GemmProblem& p) {
   const auto distance = [&](const GemmTile& tile) {
     return std::tuple(!tile_supports(tile, arch, p), tile.loop != goal.loop, tile.is_dot() != goal.is_dot(),
                       std::abs(tile.tokens - goal.tokens), std::abs(tile.rows - goal.rows));
@@ -218,8 +214,12 @@ TileAndThreads normed_rule(const Arch& arch, const GemmProblem& p) {
   GemmProblem plain = p;
   plain.normed = false;
   plain.n = std::min<int64_t>(p.n, 8);
-  const TileAndThreads wanted = plain_rule(arch, plain);
-  const GemmTile tile = normed_tile(wanted.tile, arch, p);
+  TileAndThreads wanted = plain_rule(arch, plain);
+  // X in LDS takes no registers, which leaves the shortest tile room for the most workgroups.
+  if (wanted.tile.format.has_groups && !wanted.tile.is_dot() && small_tile_is_lean(arch)) {
+    wanted.tile.rows = 16;
+  }
+  const GemmTile tile = variant_tile(wanted.tile, arch, p);
   if (p.n == 1 && tile.is_dot() && !tile.format.has_groups) {
     return {tile, std::min(wanted.k_threads, kNormedThreads / 2)};
   }
@@ -246,7 +246,10 @@ GemmChoice with_shared_norm(GemmChoice choice, const Arch& arch, const GemmProbl
 }  // namespace
 
 GemmChoice skinny_choice(const Arch& arch, const GemmProblem& p) {
-  const TileAndThreads rule = p.normed ? normed_rule(arch, p) : plain_rule(arch, p);
+  TileAndThreads rule = p.normed ? normed_rule(arch, p) : plain_rule(arch, p);
+  if (p.of_experts && !p.op().format.has_groups) {
+    rule.tile = variant_tile(rule.tile, arch, p);  // The other formats' rules choose among the supported tiles.
+  }
   if (!contains(kGemmTiles, rule.tile)) {
     throw std::logic_error("a rule names a GEMM tile that is not in the list");
   }

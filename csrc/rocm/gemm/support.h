@@ -100,6 +100,7 @@ struct GemmProblem {
   std::array<int64_t, kMaxParts> part_rows = {};  // For a W of several parts. They add up to m.
   bool gated = false;                             // Two equal parts, the gate and then up, make one Y.
   bool normed = false;                            // X passes through RMSNorm first.
+  bool of_experts = false;                        // It stands for a product of moe/, which has fewer tiles.
 
   constexpr const GemmOp& op() const { return kGemmOps[op_id]; }
 };

@@ -68,6 +68,11 @@ struct Elements<T, 1> {
   }
 };
 
+// One element of a tensor of fp32, fp16 or bf16, for code outside hot loops.
+DEVICE float read_float(const char* base, int64_t index, DType dtype) {
+  return dtype == DType::kF32 ? load<float>(base + 4 * index) : widen_half(load<uint16_t>(base + 2 * index), dtype);
+}
+
 template <class T, int N>
 DEVICE float sum_of_squares(const Elements<T, N>& x) {
   float sum = x[0] * x[0];

@@ -20,14 +20,18 @@ DEVICE int lane_index() {
   return thread_index() & (G::kWave - 1);
 }
 
+// For a value that is the same in every lane. On AMD, this moves what is derived from it to the scalar unit.
+DEVICE int uniform(int value) {
+#if VLLM_ROCM_AMD
+  return __builtin_amdgcn_readfirstlane(value);
+#else
+  return value;
+#endif
+}
+
 template <class G>
 DEVICE int wave_index() {
-  const int wave = static_cast<unsigned>(thread_index()) / G::kWave;
-#if VLLM_ROCM_AMD
-  return __builtin_amdgcn_readfirstlane(wave);  // Moves what is derived from it to the scalar unit.
-#else
-  return wave;
-#endif
+  return uniform(static_cast<unsigned>(thread_index()) / G::kWave);
 }
 
 // Orders LDS accesses across the workgroup. Global loads stay in flight across it.
@@ -114,7 +118,35 @@ DEVICE bool any_lane(bool condition) {
 #elif VLLM_ROCM_NVIDIA
   return __any_sync(~0u, condition);
 #else
-  return sim::reduce_lanes(condition, G::kWave, true) > 0.0f;
+  return sim::ballot(condition);
+#endif
+}
+
+// The lanes in which a condition holds.
+struct LaneCount {
+  uint32_t below;  // This lane.
+  uint32_t total;
+};
+
+template <class G>
+DEVICE LaneCount count_lanes(bool condition) {
+#if VLLM_ROCM_AMD
+  if constexpr (G::kWave == 32) {
+    const uint32_t lanes = __builtin_amdgcn_ballot_w32(condition);
+    return {__builtin_amdgcn_mbcnt_lo(lanes, 0), static_cast<uint32_t>(__builtin_popcount(lanes))};
+  } else {
+    const uint64_t lanes = __builtin_amdgcn_ballot_w64(condition);
+    const uint32_t below = __builtin_amdgcn_mbcnt_hi(lanes >> 32, __builtin_amdgcn_mbcnt_lo(lanes, 0));
+    return {below, static_cast<uint32_t>(__builtin_popcountll(lanes))};
+  }
+#elif VLLM_ROCM_NVIDIA
+  const uint32_t lanes = __ballot_sync(~0u, condition);
+  const uint32_t below = __popc(lanes & ((1u << lane_index<G>()) - 1));
+  return {below, static_cast<uint32_t>(__popc(lanes))};
+#else
+  const uint64_t lanes = sim::ballot(condition);
+  const uint32_t below = std::popcount(lanes & ((uint64_t{1} << lane_index<G>()) - 1));
+  return {below, static_cast<uint32_t>(std::popcount(lanes))};
 #endif
 }
 

@@ -106,6 +106,12 @@ void Argument::require_adjacent_elements() const {
   reject("has strides ", list(strides_, rank_), "; expected a last stride of 1");
 }
 
+void Argument::require_contiguous() const {
+  if (!is_contiguous()) {
+    reject("must be contiguous");
+  }
+}
+
 const float* Argument::device_scalar(const Argument& other) const {
   require_device_of(other);
   require_dtype({DType::kF32});
@@ -166,9 +172,10 @@ Tensor Argument::new_empty(const int64_t* sizes, int rank, DType dtype) const {
   for (int dim = rank - 1; dim > 0; --dim) {
     strides[dim - 1] = strides[dim] * std::max<int64_t>(sizes[dim], 1);
   }
-  const int32_t type = dtype == DType::kF32   ? aoti_torch_dtype_float32()
-                       : dtype == DType::kF16 ? aoti_torch_dtype_float16()
-                                              : aoti_torch_dtype_bfloat16();
+  const int32_t type = dtype == DType::kF32     ? aoti_torch_dtype_float32()
+                       : dtype == DType::kInt32 ? aoti_torch_dtype_int32()
+                       : dtype == DType::kF16   ? aoti_torch_dtype_float16()
+                                                : aoti_torch_dtype_bfloat16();
   AtenTensorHandle handle = nullptr;
   // The direct call: through the dispatcher, an allocation costs about as much as the launch.
   if (aoti_torch_empty_strided(rank, sizes, strides.data(), type,

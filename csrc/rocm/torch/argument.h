@@ -69,6 +69,7 @@ class Argument {
   void require_shape(std::initializer_list<int64_t> sizes) const;
   void require_rank(int min_rank, int max_rank) const;
   void require_adjacent_elements() const;
+  void require_contiguous() const;
   void require_row_alignment(int bytes) const;
 
   // For an output. Each element must have memory of its own, which none of `others` shares. Absent ones are skipped.

@@ -1,0 +1,173 @@
+#include "moe/plan.h"
+
+namespace vllm_rocm {
+namespace {
+
+constexpr std::string_view kPrefix = "expert_";
+
+UnsupportedReason product_reason(const Arch& arch, GemmProblem product, std::string_view name, int64_t experts) {
+  if (product.m < 1 || product.k < 1 || product.m > kMaxExtent / experts) {
+    return concat(name, " has experts of ", product.m, " x ", product.k, "; expected 1 to 2^30 rows in all");
+  }
+  product.n = 1;
+  const UnsupportedReason reason = gemm_unsupported(arch, product);
+  return reason ? concat(name, reason->substr(product.op().name.size())) : reason;
+}
+
+Grouping grouping_of(const GemmTile& tile, const MoeProblem& p) {
+  if (p.tokens() == 1 || tile.tokens == 1) {
+    return Grouping::kAlone;
+  }
+  return p.tokens() <= kMaxSkinnyTokens && p.pairs() <= kMaxScannedPairs ? Grouping::kScanned : Grouping::kSorted;
+}
+
+int64_t slots_of(Grouping grouping, const GemmTile& tile, const MoeProblem& p) {
+  if (grouping == Grouping::kSorted) {
+    return p.pairs() / tile.tokens + p.experts;  // Each expert's last tile may be short.
+  }
+  return grouping == Grouping::kByToken ? 1 : p.pairs();
+}
+
+// A pair's number and its row of X, or under kByToken each team's results.
+int list_bytes(const GemmTile& tile, Grouping grouping, int teams) {
+  return 4 * (grouping == Grouping::kByToken ? teams * tile.rows : 2 * tile.tokens);
+}
+
+std::optional<ExpertPlan> plan_product(const Arch& arch, const MoeProblem& p, GemmProblem product, bool gated,
+                                       const GemmChoice& choice, bool sums) {
+  if (choice.tile >= std::ssize(kGemmTiles) || choice.splits_log2) {
+    return std::nullopt;
+  }
+  const GemmTile& tile = kGemmTiles[choice.tile];
+  product.of_experts = true;
+  product.n = tile.is_tiled() && p.may_round_weights ? p.tokens() : 1;
+  const int waves_log2 = choice.k_waves_log2 + choice.teams_log2;
+  const int teams = 1 << choice.teams_log2;
+  const bool waves_fit = tile.is_tiled() ? !waves_log2 : waves_log2 <= max_waves_log2(tile, arch) && teams > gated;
+  if (!tile_supports(tile, arch, product) || !waves_fit || (sums && (p.tokens() > 1 || teams < p.top_k))) {
+    return std::nullopt;
+  }
+
+  const Grouping grouping = sums ? Grouping::kByToken : grouping_of(tile, p);
+  const int waves = tile.is_tiled() ? kTiledWaves : 1 << waves_log2;
+  const int block_rows = tile.rows * (tile.is_tiled() ? kTiledWaves : sums ? 1 : teams);
+  const int64_t row_blocks = ceil_div(product.m, block_rows);
+  const int list_offset = tile.is_tiled() ? tiled_lds_bytes(tile, arch) : waves * lds_per_wave(tile);
+  const Geometry geometry{slots_of(grouping, tile, p) * row_blocks, 1, waves * arch.wave,
+                          list_offset + list_bytes(tile, grouping, teams)};
+  if (geometry.blocks > kMaxBlocks) {
+    return std::nullopt;
+  }
+  return ExpertPlan{choice, grouping, static_cast<int>(row_blocks), list_offset, geometry};
+}
+
+// The default, each other tile whose loads are as wide, and the nearest splits of k.
+std::vector<GemmChoice> neighbours(const GemmChoice& usual, bool gated) {
+  std::vector<GemmChoice> choices{usual};
+  const GemmTile& usual_tile = kGemmTiles[usual.tile];
+  for (int index = 0; index < std::ssize(kGemmTiles); ++index) {
+    const GemmTile& tile = kGemmTiles[index];
+    if (index == usual.tile || tile.words < std::min(usual_tile.words, 4)) {
+      continue;
+    }
+    const GemmChoice skinny = usual_tile.is_tiled() ? GemmChoice{0, 1, gated} : usual;
+    choices.push_back(tile.is_tiled() ? GemmChoice{index} : GemmChoice{index, skinny.k_waves_log2, skinny.teams_log2});
+  }
+  for (const int step : {-2, -1, 1}) {
+    if (const int k_waves_log2 = usual.k_waves_log2 + step; k_waves_log2 >= 0) {
+      choices.push_back({usual.tile, k_waves_log2, usual.teams_log2});
+    }
+  }
+  return choices;
+}
+
+PlannedLaunch describe(const ExpertPlan& plan, DType dtype) {
+  return {plan.geometry, kernel_name(plan.tile(), dtype, kPrefix),
+          concat("k_waves=", 1 << plan.choice.k_waves_log2, " teams=", 1 << plan.choice.teams_log2,
+                 plan.grouping == Grouping::kByToken ? " summed" : "")};
+}
+
+}  // namespace
+
+UnsupportedReason moe_unsupported(const Arch& arch, const MoeProblem& p) {
+  if (p.experts < 1 || p.experts > kMaxExperts) {
+    return concat("moe: there are ", p.experts, " experts; expected 1 to ", kMaxExperts);
+  }
+  if (p.top_k < 1 || p.tokens() > kMaxExtent / p.top_k) {
+    return concat("moe: ids has shape [", p.tokens(), ", ", p.top_k, "]; expected a column, and up to 2^30 elements");
+  }
+  UnsupportedReason reason = product_reason(arch, p.gate_up, "gate_up", p.experts);
+  reason = reason ? reason : product_reason(arch, p.down, "down", p.experts);
+  return reason ? concat("moe: ", *reason) : reason;
+}
+
+std::optional<MoePlan> plan_moe(const Arch& arch, const MoeProblem& p, const MoeChoice& choice) {
+  const auto gate_up = plan_product(arch, p, p.gate_up, true, choice.gate_up, false);
+  const auto down = plan_product(arch, p, p.down, false, choice.down, choice.down_sums);
+  return gate_up && down ? std::optional(MoePlan{*gate_up, *down}) : std::nullopt;
+}
+
+std::vector<MoePlan> moe_candidates(const Arch& arch, const MoeProblem& p) {
+  const MoeChoice usual = default_choice(arch, p);
+  std::vector<MoeChoice> downs;
+  for (const bool sums : {usual.down_sums, !usual.down_sums}) {
+    GemmChoice down = usual.down;
+    if (sums != usual.down_sums) {
+      down.teams_log2 = sums ? ceil_log2(p.top_k) : 1;
+    }
+    for (const GemmChoice& choice : neighbours(down, false)) {
+      if (sums == usual.down_sums || p.tokens() == 1) {
+        downs.push_back({{}, choice, sums});
+      }
+    }
+  }
+  std::vector<MoePlan> plans;
+  for (const GemmChoice& gate_up : neighbours(usual.gate_up, true)) {
+    for (const MoeChoice& down : downs) {
+      if (const auto plan = plan_moe(arch, p, {gate_up, down.down, down.down_sums})) {
+        plans.push_back(*plan);
+      }
+    }
+  }
+  return plans;
+}
+
+Geometry plan_sort_pairs(const Arch& arch, int64_t experts) {
+  return {experts, 1, kSortThreads, 8 * kSortThreads / arch.wave};
+}
+
+Geometry plan_sum_pairs(int64_t tokens, int64_t width) {
+  return {tokens * ceil_div(width, kSumThreads * kSumColumns), 1, kSumThreads, 0};
+}
+
+std::vector<PlannedLaunch> describe(const Arch& arch, const MoePlan& plan, const MoeProblem& p) {
+  std::vector<PlannedLaunch> launches;
+  if (plan.sorts()) {
+    launches.push_back({plan_sort_pairs(arch, p.experts), "sort_pairs"});
+  }
+  launches.push_back(describe(plan.gate_up, p.down.dtype));
+  launches.push_back(describe(plan.down, p.down.dtype));
+  if (!plan.down_sums()) {
+    launches.push_back({plan_sum_pairs(p.tokens(), p.down.m), "sum_pairs"});
+  }
+  return launches;
+}
+
+std::vector<KernelDemand> moe_demands(const Arch& arch) {
+  std::vector<KernelDemand> demands{{"sort_pairs", kSortThreads, plan_sort_pairs(arch, 1).lds_bytes},
+                                    {"sum_pairs", kSumThreads, 0}};
+  for (const DType dtype : {DType::kF16, DType::kBf16}) {
+    for (const GemmTile& tile : kGemmTiles) {
+      if (!tile.has(kExperts) || !tile_runs_on(tile, arch)) {
+        continue;
+      }
+      const int waves = tile.is_tiled() ? kTiledWaves : 1 << max_waves_log2(tile, arch);
+      const int own = tile.is_tiled() ? tiled_lds_bytes(tile, arch) : waves * lds_per_wave(tile);
+      const int list = std::max(list_bytes(tile, Grouping::kByToken, waves), list_bytes(tile, Grouping::kSorted, 1));
+      demands.push_back({kernel_name(tile, dtype, kPrefix), waves * arch.wave, own + list});
+    }
+  }
+  return demands;
+}
+
+}  // namespace vllm_rocm

@@ -1,0 +1,77 @@
+// Plans for a mixture of experts: Y = sum over a token's pairs of weight * down(activation(gate X, up X)).
+//
+//   sort_pairs     for many tokens only
+//   gate and up    one product, which writes a row of activations for each pair
+//   down           the second product, which writes a row of fp32 sums for each pair
+//   sum_pairs      adds each token's rows in order. With one token, down may do that itself.
+//
+// The host never sees the ids. So a product is launched with a slot for every tile of pairs that there could be, and
+// the workgroups of an empty slot return at once.
+#pragma once
+
+#include "gemm/plan.h"
+#include "moe/kernel_list.h"
+
+namespace vllm_rocm {
+
+struct MoeProblem {
+  // Each is the product of one expert with all the tokens, as a fused op's problem.
+  GemmProblem gate_up;
+  GemmProblem down;
+  int64_t experts;
+  int64_t top_k;
+  bool may_round_weights = true;  // To the dtype of X, as the tiled kernels do.
+
+  constexpr int64_t tokens() const { return down.n; }
+  constexpr int64_t pairs() const { return tokens() * top_k; }
+};
+
+struct MoeChoice {
+  GemmChoice gate_up;
+  GemmChoice down;
+  bool down_sums = false;
+
+  constexpr int64_t code() const { return gate_up.code() | down.code() << 20 | int64_t{down_sums} << 40; }
+  static constexpr MoeChoice from_code(int64_t code) {
+    return {GemmChoice::from_code(code), GemmChoice::from_code(code >> 20), (code >> 40) != 0};
+  }
+};
+
+struct ExpertPlan {
+  GemmChoice choice;
+  Grouping grouping;
+  int row_blocks;   // Workgroups in one slot.
+  int list_offset;  // Where the tile's pairs start in LDS.
+  Geometry geometry;
+
+  const GemmTile& tile() const { return kGemmTiles[choice.tile]; }
+};
+
+struct MoePlan {
+  ExpertPlan gate_up;
+  ExpertPlan down;
+
+  bool sorts() const { return gate_up.grouping == Grouping::kSorted || down.grouping == Grouping::kSorted; }
+  bool down_sums() const { return down.grouping == Grouping::kByToken; }
+  MoeChoice choice() const { return {gate_up.choice, down.choice, down_sums()}; }
+};
+
+UnsupportedReason moe_unsupported(const Arch& arch, const MoeProblem& problem);
+
+// The rules, which are in rules.cpp. The problem must be supported, and have a token.
+MoeChoice default_choice(const Arch& arch, const MoeProblem& problem);
+
+// Empty unless `choice` is right for this problem and fits this arch.
+std::optional<MoePlan> plan_moe(const Arch& arch, const MoeProblem& problem, const MoeChoice& choice);
+
+// Every plan worth timing, with the default first.
+std::vector<MoePlan> moe_candidates(const Arch& arch, const MoeProblem& problem);
+
+Geometry plan_sort_pairs(const Arch& arch, int64_t experts);
+Geometry plan_sum_pairs(int64_t tokens, int64_t width);
+
+std::vector<PlannedLaunch> describe(const Arch& arch, const MoePlan& plan, const MoeProblem& problem);
+
+std::vector<KernelDemand> moe_demands(const Arch& arch);
+
+}  // namespace vllm_rocm

@@ -1,0 +1,33 @@
+// The limits and plans of the two kernels that route tokens to experts.
+#pragma once
+
+#include "moe/kernel_list.h"
+
+namespace vllm_rocm {
+
+struct SelectProblem {
+  DType dtype;  // Of the logits.
+  int64_t tokens;
+  int64_t experts;
+  int64_t top_k;
+  int64_t groups;
+  int64_t top_groups;
+};
+
+UnsupportedReason select_unsupported(const SelectProblem& problem);
+PlannedLaunch plan_select(const Arch& arch, int64_t tokens, int64_t experts);
+
+struct RouterProblem {
+  DType dtype;  // Of X.
+  DType weight_dtype;
+  int64_t tokens;
+  int64_t experts;
+  int64_t width;
+};
+
+UnsupportedReason router_unsupported(const RouterProblem& problem);
+PlannedLaunch plan_router(const Arch& arch, const RouterProblem& problem);
+
+std::vector<KernelDemand> routing_demands(const Arch& arch);
+
+}  // namespace vllm_rocm

@@ -1,0 +1,140 @@
+// Chooses each token's experts. A workgroup has one token, and a thread one expert.
+//
+// An expert's rank is the number of experts that beat it, so the ranks are distinct whatever the logits hold. Experts
+// are ranked within their wave first, and only the best of each wave meet the others.
+#pragma once
+
+#include "moe/launch.h"
+#include "platform/elements.h"
+#include "platform/wave.h"
+
+namespace vllm_rocm {
+
+struct select_experts {
+  using Args = SelectArgs;
+  static constexpr int kMaxThreads = kMaxRoutedExperts;
+  static constexpr bool kUsesMatrix = false;
+
+  template <class G>
+  static DEVICE void run(const Args& args, Block block) {
+    const int expert = thread_index();
+    const bool exists = expert < args.experts;
+    const int read_at = min_of(expert, args.experts - 1);
+    const float logit = read_float(args.logits, block.index * args.logits_stride + read_at, args.dtype);
+    const float bias = args.bias ? read_float(args.bias, read_at, args.bias_dtype) : 0.0f;
+    const float score = args.uses_sigmoid ? times_sigmoid(1.0f, logit) : softmax<G>(args, logit, exists);
+
+    // The logits keep an order that the scores can round away.
+    const float merit = args.bias || args.groups > 1 ? score + bias : logit;
+    const bool is_dropped = args.groups > 1 && !is_group_kept(args, merit, read_at);
+    const int rank = rank_among_all<G>(args, !exists ? kAbsent : is_dropped ? kDropped : key_of(merit));
+
+    float* chosen = first_buffer<float>();
+    if (rank < args.top_k) {
+      chosen[rank] = score;
+    }
+    block_barrier();
+    if (rank < args.top_k) {
+      float total = 0.0f;
+      for (int other = 0; other < args.top_k; ++other) {
+        total += chosen[other];
+      }
+      const int64_t at = int64_t{block.index} * args.top_k + rank;
+      args.weights[at] = score * (args.renormalizes ? fast_reciprocal(total + 1e-20f) : 1.0f) * args.scale;
+      args.ids[at] = expert;
+    }
+  }
+
+ private:
+  // These lie below the key of every number.
+  static constexpr uint32_t kAbsent = 0;
+  static constexpr uint32_t kDropped = 1;
+  static constexpr uint32_t kNan = 2;
+
+  static constexpr float kLowest = -3.4028234e38f;
+
+  // The steps use two buffers in turn, so that one barrier serves each.
+  template <class T>
+  static DEVICE T* first_buffer() {
+    return lds<T>();
+  }
+  template <class T>
+  static DEVICE T* second_buffer(const Args& args) {
+    return reinterpret_cast<T*>(lds<uint32_t>() + args.threads);
+  }
+
+  // Keys have the order of their floats, and the two zeros have one key.
+  static DEVICE uint32_t key_of(float value) {
+    const uint32_t bits = value == 0.0f ? 0 : bit_cast<uint32_t>(value);
+    return value != value ? kNan : bits >> 31 ? ~bits : bits | 1u << 31;
+  }
+
+  // Of equal keys, the earlier wins.
+  static DEVICE int rank_of(uint32_t key, int place, const uint32_t* keys, int count) {
+    int rank = 0;
+    for (int other = 0; other < count; ++other) {
+      rank += (keys[other] > key) | ((keys[other] == key) & (other < place));
+    }
+    return rank;
+  }
+
+  static DEVICE float exponential(float x) { return fast_exp2(1.4426950408889634f * x); }
+
+  template <class G>
+  static DEVICE float softmax(const Args& args, float logit, bool exists) {
+    const float wave_max = maximum(max_over_lanes<G>(logit), kLowest);
+    const float wave_sum = sum_over_lanes<G>(exists ? exponential(logit - wave_max) : 0.0f);
+    Float2* waves = second_buffer<Float2>(args);
+    if (lane_index<G>() == 0) {
+      waves[wave_index<G>()] = {wave_max, wave_sum};
+    }
+    block_barrier();
+    const bool has_wave = lane_index<G>() * G::kWave < args.threads;
+    const Float2 wave = has_wave ? waves[lane_index<G>()] : Float2{kLowest, 0.0f};
+    const float row_max = max_over_lanes<G>(wave.low);
+    const float row_sum = sum_over_lanes<G>(wave.high * exponential(wave.low - row_max));
+    return exponential(logit - row_max) * fast_reciprocal(row_sum);
+  }
+
+  // A group's merit is the sum of its two best.
+  static DEVICE bool is_group_kept(const Args& args, float merit, int expert) {
+    const uint32_t size = args.experts / static_cast<uint32_t>(args.groups);
+    float* merits = first_buffer<float>();
+    uint32_t* keys = second_buffer<uint32_t>(args);
+    merits[thread_index()] = merit;
+    block_barrier();
+    if (const int group = thread_index(); group < args.groups) {
+      float best = -__builtin_inff();
+      float second = best;
+      for (uint32_t member = 0; member < size; ++member) {
+        const float value = merits[group * size + member];
+        second = value > best ? best : maximum(second, value);
+        best = maximum(best, value);
+      }
+      keys[group] = key_of(size > 1 ? best + second : best);
+    }
+    block_barrier();
+    const int group = expert / size;
+    return rank_of(keys[group], group, keys, args.groups) < args.top_groups;
+  }
+
+  // It is exact below top_k.
+  template <class G>
+  static DEVICE int rank_among_all(const Args& args, uint32_t key) {
+    uint32_t* keys = first_buffer<uint32_t>();
+    uint32_t* finalists = second_buffer<uint32_t>(args);
+    keys[thread_index()] = key;
+    block_barrier();
+    const int wave_finalists = min_of(args.top_k, G::kWave);
+    const int rank_in_wave = rank_of(key, lane_index<G>(), keys + wave_index<G>() * G::kWave, G::kWave);
+    const int place = wave_index<G>() * wave_finalists + rank_in_wave;
+    if (rank_in_wave < wave_finalists) {
+      finalists[place] = key;
+    }
+    block_barrier();
+    const int count = args.threads / G::kWave * wave_finalists;
+    return rank_in_wave < wave_finalists ? rank_of(key, place, finalists, count) : args.top_k;
+  }
+};
+
+}  // namespace vllm_rocm

@@ -1,0 +1,71 @@
+// Adds the weighted sums of each token's pairs, in their order. A thread has a few adjacent columns of one token.
+#pragma once
+
+#include "moe/experts.h"
+#include "moe/pairs.h"
+
+namespace vllm_rocm {
+
+struct sum_pairs {
+  using Args = SumArgs;
+  static constexpr int kMaxThreads = kSumThreads;
+  static constexpr bool kUsesMatrix = false;
+  static constexpr bool kSpendsRegisters = true;
+
+  template <class G>
+  static DEVICE void run(const Args& args, Block block) {
+    constexpr int kBatch = 4;  // Pairs whose loads are in flight together.
+    const auto& [pairs, out] = args;
+    const uint32_t token_blocks = (out.m - 1u) / (kSumThreads * kSumColumns) + 1;
+    const uint32_t token = block.index / token_blocks;
+    const int column = (block.index % token_blocks * kSumThreads + thread_index()) * kSumColumns;
+    if (column >= out.m) {
+      return;
+    }
+    float sums[kSumColumns] = {};
+    const uint32_t end = (token + 1) * pairs.top_k;
+    NO_UNROLL
+    for (uint32_t first = token * pairs.top_k; first < end; first += kBatch) {
+      Term terms[kBatch];
+      UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        terms[i] = term_of(args, min_of(first + i, end - 1), column);
+      }
+      UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        // A bad id's row was never written.
+        if (first + i < end && terms[i].expert != kNoExpert) {
+          add(out, terms[i], column, sums);
+        }
+      }
+    }
+    UNROLL
+    for (int j = 0; j < kSumColumns; ++j) {
+      const int64_t at = int64_t{token} * out.m + column + j;
+      out.y[at] = finished(out, at, sums[j]);
+    }
+  }
+
+ private:
+  using Sums = Elements<float, kSumColumns>;
+
+  struct Term {
+    Sums sums;
+    uint32_t expert;
+    float weight;
+  };
+
+  static DEVICE Term term_of(const Args& args, uint32_t pair, int column) {
+    const char* row = reinterpret_cast<const char*>(args.out.partials + int64_t{pair} * args.out.m);
+    return {Sums::read(row, column), expert_of(args.pairs, pair), weight_of(args.pairs, pair)};
+  }
+
+  static DEVICE void add(const EpilogueArgs& out, const Term& term, int column, float (&sums)[kSumColumns]) {
+    UNROLL
+    for (int j = 0; j < kSumColumns; ++j) {
+      sums[j] += term.weight * (term.sums[j] + expert_bias(out, term.expert, column + j));
+    }
+  }
+};
+
+}  // namespace vllm_rocm

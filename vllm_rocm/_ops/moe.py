@@ -1,0 +1,311 @@
+"""A mixture of experts, in every weight format."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_rocm import _plan
+from vllm_rocm._ops.definition import Arguments, Decision, LayerCall, TunableOp, register, to_torch
+from vllm_rocm._ops.formats import WeightLayout, random_weight
+from vllm_rocm._ops.fused_linear import GELU_TANH, SILU
+from vllm_rocm._ops.gemm import DEFAULT_CHOICE
+from vllm_rocm._ops.layers import ExpertsLayer, Layer, random
+from vllm_rocm._ops.layout import as_gemm_input, as_kernel_floats, row_alignment
+from vllm_rocm._ops.moe_reference import ACTIVATIONS, GPT_OSS, Stack, mixture
+from vllm_rocm._ops.raw import PRIVATE, RawOp
+from vllm_rocm._runtime import timing, tuning
+from vllm_rocm._runtime.cards import Card
+from vllm_rocm._runtime.dtypes import dtype_name
+from vllm_rocm._runtime.trace import Route
+from vllm_rocm._weights.int4 import Int4Tensors
+from vllm_rocm._weights.quantized import QuantizedWeight
+
+_ID_DTYPES = (torch.int32, torch.int64)
+_moe = PRIVATE.moe.default
+
+
+def moe(
+    x: Tensor,
+    gate_up: Tensor | QuantizedWeight,
+    down: Tensor | QuantizedWeight,
+    weights: Tensor,
+    ids: Tensor,
+    *,
+    activation: str = "silu",
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor:
+    """Passes each token through its experts' gated MLPs, and adds their results by weight.
+
+    Args:
+        x: `[n, H]` floats. The kernels take float16 and bfloat16, with H and I multiples of 8.
+        gate_up: `[E, 2I, H]` in x's dtype, gate rows first, or a quantized weight of those rows, `[E * 2I, H]`.
+        down: `[E, H, I]`, or a quantized `[E * H, I]`.
+        weights: `[n, top_k]` floats.
+        ids: `[n, top_k]`, int32 or int64. An id may repeat, and one outside 0 to E - 1 adds nothing.
+        activation: "silu", "gelu_tanh" or "gpt_oss". Its result is rounded once to x's dtype.
+        interleaved: The gate has the even rows of each expert and up the odd ones, as in gpt-oss.
+        gate_up_bias: `[E, 2I]`, in the order of the rows.
+        down_bias: `[E, H]`. The weights multiply it too.
+
+    Returns:
+        `[n, H]`, in x's dtype.
+
+    Raises:
+        TypeError: if `gate_up` or `down` is neither a tensor nor a quantized weight.
+        ValueError: if a shape, a dtype or a device does not fit, or an int4 weight has act-order.
+    """
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"moe: activation is {activation!r}; expected {', '.join(map(repr, ACTIVATIONS))}")
+    experts = Experts.of(gate_up, down, gate_up_bias, down_bias, ACTIVATIONS[activation], bool(interleaved))
+    return experts(x, weights, ids)
+
+
+class Experts(NamedTuple):
+    """A layer's experts as plain values."""
+
+    gate_up: Stack
+    down: Stack
+    activation: int
+    interleaved: bool
+    exceeds_fp16: bool
+
+    @classmethod
+    def of(
+        cls, gate_up: Any, down: Any, gate_up_bias: Tensor | None, down_bias: Tensor | None, activation: int,
+        interleaved: bool,
+    ) -> "Experts":  # fmt: skip
+        exceeds_fp16 = any(isinstance(each, QuantizedWeight) and each._exceeds_fp16 for each in (gate_up, down))
+        stacks = _stack("gate_up", gate_up, gate_up_bias), _stack("down", down, down_bias)
+        return cls(*stacks, activation, interleaved, exceeds_fp16)
+
+    def arguments(self, x: Tensor, weights: Tensor, ids: Tensor, residual: Tensor | None = None) -> Arguments:
+        return (
+            x,
+            weights,
+            ids,
+            *self.gate_up,
+            *self.down,
+            self.activation,
+            self.interleaved,
+            residual,
+            self.exceeds_fp16,
+        )
+
+    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, residual: Tensor | None = None) -> Tensor:
+        arguments = self.arguments(x, weights, ids, residual)
+        MOE.validate(*arguments)
+        return MOE(*arguments)
+
+
+def _stack(name: str, weight: Any, bias: Tensor | None) -> Stack:
+    if isinstance(weight, Tensor):
+        return Stack(weight, bias=bias)
+    if not isinstance(weight, QuantizedWeight):
+        raise TypeError(f"moe: {name} is a {type(weight).__name__}; expected a tensor or a quantized weight")
+    tensors: Any = weight._tensors()
+    if not isinstance(tensors, Int4Tensors):
+        return Stack(tensors.codes, tensors.scales, bias=bias)
+    if tensors.order is not None:
+        raise ValueError(f"moe: {name} has act-order, which is unsupported for experts")
+    return Stack(tensors.packed, tensors.scales, tensors.zeros, bias)
+
+
+def _stacks_of(arguments: Arguments) -> tuple[Stack, Stack]:
+    """From the op's arguments after the ids."""
+    return Stack(*arguments[:4]), Stack(*arguments[4:8])
+
+
+def _described(tensor: Tensor) -> str:
+    return f"{dtype_name(tensor.dtype)} {list(tensor.shape)}"
+
+
+def _require_stack(name: str, stack: Stack, x: Tensor, experts: int, m: int, k: int) -> None:
+    if stack.scales is None and (stack.w.shape != (experts, m, k) or stack.w.dtype != x.dtype):
+        raise ValueError(f"moe: {name} is {_described(stack.w)}; expected {dtype_name(x.dtype)} {[experts, m, k]}")
+    if stack.scales is not None and (shape := [stack.w.shape[0], stack.k]) != [experts * m, k]:
+        raise ValueError(f"moe: {name} is a quantized {shape}; expected {[experts * m, k]}, for {experts} experts")
+    if stack.bias is not None and (stack.bias.shape != (experts, m) or not stack.bias.is_floating_point()):
+        raise ValueError(f"moe: {name}_bias is {_described(stack.bias)}; expected {[experts, m]} floats")
+
+
+class _Call(NamedTuple):
+    """All that a plan depends on. The layouts are those of one expert."""
+
+    dtype: torch.dtype
+    tokens: int
+    top_k: int
+    experts: int
+    gate_up: WeightLayout
+    down: WeightLayout
+    may_round_weights: bool
+
+    @classmethod
+    def of(cls, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> "_Call":
+        gate_up, down = _stacks_of(rest)
+        n, hidden = x.shape
+        layouts = _layout(gate_up, 2 * down.k), _layout(down, hidden)
+        return cls(x.dtype, n, ids.shape[1], down.count(hidden), *layouts, _may_round_weights(x, rest[-1]))
+
+    def problem(self) -> _plan.MoeProblem:
+        gate_up, down = (layout.problem("fused", self.dtype, self.tokens) for layout in (self.gate_up, self.down))
+        return _plan.MoeProblem(gate_up, down, self.experts, self.top_k, self.may_round_weights)
+
+    def tuning_key(self) -> str:
+        product = tuning.call_key(self.dtype, self.tokens, self.gate_up.m, self.gate_up.k)
+        formats = " ".join(f"{layout.format} group={layout.group_size}" for layout in (self.gate_up, self.down))
+        return f"{product} experts={self.experts} top_k={self.top_k} {formats}"
+
+
+def _may_round_weights(x: Tensor, exceeds_fp16: bool) -> bool:
+    return not exceeds_fp16 or x.dtype != torch.float16
+
+
+def _layout(stack: Stack, m: int) -> WeightLayout:
+    if stack.scales is None:
+        return WeightLayout("dense", m, stack.k, row_alignment(stack.w), 0, torch.float16)
+    return WeightLayout.of(stack.w, stack.scales)._replace(m=m)
+
+
+@dataclass(frozen=True, slots=True)
+class MoeDecision(Decision):
+    choice: int
+
+
+def _plans(card: Card, call: _Call) -> dict[str, int]:
+    """Their choices, by their names in a tuning table."""
+    plans = _plan.moe_plans(card.arch, call.problem())
+    return {"; ".join(repr(launch) for launch in launches if launch.detail): choice for choice, launches in plans}
+
+
+@tuning.cached_until_changed
+def _decide(card: Card, call: _Call) -> Decision:
+    if reason := _plan.moe_unsupported(card.arch, call.problem()):
+        return to_torch(reason)
+    reason = "the pairs of a token and an expert are grouped by expert on the device"
+    name = tuning.lookup(card, call.tuning_key()) if call.tokens else None
+    # An entry may have been timed at a count of tokens that has other plans.
+    if name is None or (choice := _plans(card, call).get(name)) is None:
+        return MoeDecision(Route("moe", reason), DEFAULT_CHOICE)
+    return MoeDecision(Route("moe", f"{reason}; tuned to {name}"), choice)
+
+
+def _empty_result(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+class Moe(TunableOp):
+    name = "moe"
+    family = "moe"
+    weights = ("gate_up", "gate_up_scales", "gate_up_zeros", "down", "down_scales", "down_zeros")
+    raw_ops = (RawOp("moe", _empty_result, is_public=False),)
+
+    def reference(
+        self, x: Tensor, weights: Tensor, ids: Tensor,
+        gate_up: Tensor, gate_up_scales: Tensor | None, gate_up_zeros: Tensor | None, gate_up_bias: Tensor | None,
+        down: Tensor, down_scales: Tensor | None, down_zeros: Tensor | None, down_bias: Tensor | None,
+        activation: int, interleaved: bool, residual: Tensor | None, exceeds_fp16: bool,
+    ) -> Tensor:  # fmt: skip
+        first = Stack(gate_up, gate_up_scales, gate_up_zeros, gate_up_bias)
+        y = mixture(x, weights, ids, first, Stack(down, down_scales, down_zeros, down_bias), activation, interleaved)
+        return (y if residual is None else y + residual).to(x.dtype)
+
+    def fake(self, *arguments: Any) -> Tensor:
+        return _empty_result(*arguments)
+
+    def validate(self, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> None:
+        gate_up, down = _stacks_of(rest)
+        if x.dim() != 2 or not x.is_floating_point():
+            raise ValueError(f"moe: x is {_described(x)}; expected [n, H] floats")
+        n, hidden = x.shape
+        if ids.dim() != 2 or ids.shape[0] != n or ids.dtype not in _ID_DTYPES:
+            raise ValueError(f"moe: ids is {_described(ids)}; expected int32 or int64 [{n}, top_k]")
+        if weights.shape != ids.shape or not weights.is_floating_point():
+            raise ValueError(f"moe: weights is {_described(weights)}; expected {list(ids.shape)} floats, like ids")
+        if down.scales is None and down.w.dim() != 3:
+            raise ValueError(f"moe: down is {_described(down.w)}; expected [E, {hidden}, I]")
+        experts = down.count(hidden)
+        _require_stack("down", down, x, experts, hidden, down.k)
+        _require_stack("gate_up", gate_up, x, experts, 2 * down.k, hidden)
+        for name, tensor in zip(self.argument_names, (x, weights, ids, *gate_up, *down), strict=False):
+            if tensor is not None and tensor.device != x.device:
+                raise ValueError(f"moe: x is on device {x.device}, and {name} on {tensor.device}")
+
+    def route(self, card: Card, x: Tensor, *rest: Any) -> Decision:
+        if any(stack.bias is not None and stack.bias.dtype != x.dtype for stack in _stacks_of(rest[2:])):
+            return to_torch("a bias is not in x's dtype")
+        return _decide(card, _Call.of(x, *rest))
+
+    def launch(self, decision: MoeDecision, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> Tensor:
+        *experts, residual, exceeds_fp16 = rest
+        residual = None if residual is None else residual.contiguous()
+        tokens = as_gemm_input(x), as_kernel_floats(weights), ids.contiguous()
+        return _moe(*tokens, *experts, residual, _may_round_weights(x, exceeds_fp16), decision.choice)
+
+    def planned_launches(self, card: Card, decision: MoeDecision, *arguments: Any) -> list[_plan.PlannedLaunch]:
+        plans = _plan.moe_plans(card.arch, _Call.of(*arguments).problem())
+        return next(launches for choice, launches in plans if decision.choice in (choice, DEFAULT_CHOICE))
+
+    def tuning_key(self, *arguments: Any) -> str:
+        return _Call.of(*arguments).tuning_key()
+
+    def candidates(self, card: Card, *arguments: Any) -> dict[str, Decision]:
+        usual = self.decide(card, *arguments)
+        if not isinstance(usual, MoeDecision):
+            return {}
+        return {name: MoeDecision(usual.route, choice) for name, choice in _plans(card, _Call.of(*arguments)).items()}
+
+    def read_bytes(self, arguments: Arguments) -> int:
+        _, _, ids, *_ = arguments
+        return self.weight_bytes(arguments) * len(ids.unique()) // _Call.of(*arguments).experts
+
+    def rotation(self, arguments: Arguments) -> list[Arguments]:
+        """A call reads few of the experts, so the ids rotate too."""
+        x, weights, ids, *_ = arguments
+        experts = _Call.of(*arguments).experts
+        chosen, places = ids.unique(return_inverse=True)
+        copies = super().rotation(arguments)
+        turns = max(1, min(experts // len(chosen), timing.MAX_COPIES // len(copies)))
+        moved = [(places + turn * len(chosen)).to(ids.dtype) for turn in range(turns)]
+        return [(x, weights, each, *copy[3:]) for each in moved for copy in copies]
+
+    def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
+        storages = (0, ""), (128, ""), (32, ""), (0, "fp8-block"), (0, "mxfp4")
+        shapes = (72, 40), (128, 128), (96, 32), (144, 48), (128, 32)
+        for index, (storage, (hidden, width)) in enumerate(zip(storages, shapes, strict=True)):
+            layer = ExpertsLayer("", 3, 2, hidden, width, storage, storage)
+            experts = random_experts(layer, dtype, "cpu", has_bias=index % 2 == 0)
+            experts = experts._replace(activation=(SILU, GELU_TANH, GPT_OSS)[index % 3], interleaved=index % 3 == 2)
+            for n in (1, 5, 40):
+                residual = random(n, hidden, dtype=dtype) if index % 2 else None
+                yield experts.arguments(*random_tokens(layer, n, dtype, "cpu"), residual)
+
+    def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
+        if not isinstance(layer, ExpertsLayer):
+            return None
+        experts = random_experts(layer, dtype, device)
+        return LayerCall(layer.name, experts.arguments(*random_tokens(layer, tokens, dtype, device)))
+
+
+def random_tokens(layer: ExpertsLayer, n: int, dtype: torch.dtype, device: str) -> tuple[Tensor, Tensor, Tensor]:
+    """x, the weights and the ids. x is small enough for weights of about one to leave the activations in range."""
+    scores, ids = random(n, layer.experts, dtype=torch.float32, device=device).topk(layer.top_k)
+    return random(n, layer.hidden, dtype=dtype, device=device) * layer.hidden**-0.5, scores.softmax(1), ids.int()
+
+
+def random_experts(layer: ExpertsLayer, dtype: torch.dtype, device: str, *, has_bias: bool = False) -> Experts:
+    def stack(storage: tuple[int, str], m: int, k: int) -> Stack:
+        bias = random(layer.experts, m, dtype=dtype, device=device) if has_bias else None
+        if weights := storage[0] or storage[1]:
+            return Stack(*random_weight(weights, layer.experts * m, k, dtype, device), bias)
+        return Stack(random(layer.experts, m, k, dtype=dtype, device=device), bias=bias)
+
+    gate_up = stack(layer.gate_up, 2 * layer.width, layer.hidden)
+    return Experts(gate_up, stack(layer.down, layer.hidden, layer.width), SILU, False, False)
+
+
+MOE = register(Moe())
