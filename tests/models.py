@@ -22,6 +22,14 @@ SIZES = {
 # What some families need beyond SIZES. Every expert is chosen, so that rounding can't change the choice.
 EXTRAS = {
     "GptOss": {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 5},
+    "Mixtral": {"num_local_experts": 2},
+    "Qwen3Moe": {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 96},
+    "Glm4Moe": {
+        "n_routed_experts": 3,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 96,
+        "first_k_dense_replace": 1,
+    },
     "Qwen3_5Text": {
         "layer_types": ["linear_attention", "full_attention"],
         "linear_num_key_heads": 2,

@@ -34,18 +34,28 @@ def test_the_rows_are_the_real_models_layers(explain, kind):
         model = transformers.AutoModelForCausalLM.from_config(config)
     real = {f"{m.out_features} x {m.in_features}" for m in model.modules() if isinstance(m, torch.nn.Linear)}
     rows = explain(config.to_dict(), "--json")["rows"]
-    assert {row["shape"] for row in rows if " x " in row["shape"] and "vLLM" not in row["layer"]} == real
+    assert {row["shape"] for row in rows if row["shape"].count(" x ") == 1 and "vLLM" not in row["layer"]} == real
 
 
 def test_the_share_of_a_mixture_of_experts(explain):
     sizes = {"hidden_size": 2048, "head_dim": 128, "num_key_value_heads": 4, "num_hidden_layers": 48}
     config = transformers.Qwen3MoeConfig(**sizes).to_dict()
     experts = 48 * 8 * 3 * 768 * 2048 * 2
-    coverage = explain(config, "--json")["coverage"]
-    left = coverage["left_to_torch"][0]
-    assert left["layers"] == "mlp.experts" and left["share"] == pytest.approx(experts / coverage["token_bytes"])
-    assert coverage["share"] == pytest.approx(0.40, abs=0.01)
-    assert "left to torch: mlp.experts (59.6%): we have no kernel for experts" in explain(config)
+    dense = explain(config, "--json")["coverage"]
+    assert [left["layers"] for left in dense["left_to_torch"]] == ["mlp.gate"] and dense["share"] > 0.99
+    assert experts / dense["token_bytes"] == pytest.approx(0.596, abs=0.001)
+    report = explain(config | {"quantization_config": GPTQ | {"group_size": 128}}, "-n", 1, "-n", 2048, "--json")
+    assert report["coverage"]["token_bytes"] < 0.35 * dense["token_bytes"]
+    few, many = (row for row in report["rows"] if row["op"] == "moe")
+    assert few["shape"] == "8 of 128 x 768 x 2048, groups of 128" and few["plan"].startswith("expert_int4_dot_gemm")
+    assert many["plan"].startswith("sort_pairs") and "expert_int4_tiled_gemm" in many["plan"]
+    assert "select_experts" in {row["op"] for row in report["rows"]}
+
+
+def test_gpt_osss_experts_are_mxfp4_and_its_other_layers_dense(explain):
+    config = transformers.GptOssConfig().to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    shapes = shapes_of(explain(config, "--json"))
+    assert shapes["experts"] == "4 of 128 x 2880 x 2880, mxfp4" and shapes["o_proj"] == "2880 x 4096"
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ from tests.models import multimodal, tiny
 from tests.support import needs_simulator
 from vllm_rocm._runtime import library
 from vllm_rocm._transformers.families import FAMILIES
-from vllm_rocm._transformers.linears import QuantizedLinear, install_dense, install_quantized
+from vllm_rocm._transformers.linears import install_quantized
+from vllm_rocm._transformers.slots import Slot, quantized_weights
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
 CASES = {
@@ -35,6 +36,10 @@ CASES = {
     "phi3": ("Phi3", {"hidden_size": 256, "partial_rotary_factor": 0.75, "sliding_window": 9}),
     "glm": ("Glm", {}),
     "glm4": ("Glm4", {}),
+    "mixtral": ("Mixtral", {"sliding_window": 9}),
+    "qwen3_moe": ("Qwen3Moe", {"mlp_only_layers": [1]}),
+    "glm4_moe": ("Glm4Moe", {"use_qk_norm": True, "routed_scaling_factor": 2.5, "attention_bias": True}),
+    "gpt_oss": ("GptOss", {}),
 }
 
 
@@ -46,9 +51,8 @@ def with_random_biases(model):
 
 
 def dequantized(model, stock):
-    for name, module in model.named_modules():
-        if isinstance(module, QuantizedLinear):
-            install_dense(stock.get_submodule(name), module.weight.dequantize().to(stock.dtype))
+    for name, weight in quantized_weights(model).items():
+        Slot.named(stock, name).install_dense(weight.dequantize().to(stock.dtype))
     return stock
 
 
@@ -191,7 +195,7 @@ class _TorchLaunches(TorchDispatchMode):
 
 def _launches_of_a_step(family, layers, int4):
     """Ours and torch's. Attention has room for enough keys to take its second launch."""
-    model = vllm_rocm.accelerate(tiny(family, num_hidden_layers=layers), int4=int4)
+    model = vllm_rocm.accelerate(tiny(family, num_hidden_layers=layers, sliding_window=4096), int4=int4)
     counts = []
     for new_tokens in (3, 4):
         with library.launches() as launches, _TorchLaunches() as torchs:
@@ -204,8 +208,12 @@ def _launches_of_a_step(family, layers, int4):
 @needs_simulator
 @pytest.mark.parametrize("arch", ["gfx1030", "gfx942"])
 @pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
-@pytest.mark.parametrize(("family", "most"), [("Llama", 7), ("Qwen3", 7), ("Gemma3Text", 9)])
+@pytest.mark.parametrize(
+    ("family", "most"),
+    [("Llama", 7), ("Qwen3", 7), ("Gemma3Text", 9), ("Qwen3Moe", 9), ("Mixtral", 9), ("GptOss", 9), ("Glm4Moe", 11)],
+)
 def test_launches_of_a_layer(arch, int4, family, most):
+    """With several sequences, the sum over a token's experts is one more."""
     with vllm_rocm.simulate(arch):
         one_more_layer = _launches_of_a_step(family, 2, int4) - _launches_of_a_step(family, 1, int4)
     assert one_more_layer.tolist() == [most, 0]

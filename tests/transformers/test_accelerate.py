@@ -135,11 +135,12 @@ def test_torchs_norm(one_backend, affine):
 
 
 def test_a_warning_when_most_bytes_are_left_to_torch():
-    with pytest.warns(UserWarning, match=r"only 2\d.\d% .* left to torch is mlp.experts: we have no kernel"):
-        accelerate(tiny("Mixtral", intermediate_size=512, num_local_experts=8))
+    with pytest.warns(UserWarning, match=r"only 2\d.\d% .* left to torch is mlp.experts: the experts' activation"):
+        accelerate(tiny("Mixtral", intermediate_size=512, num_local_experts=8, hidden_act="relu"))
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         accelerate(tiny("Llama"))
+        accelerate(tiny("Mixtral", intermediate_size=512, num_local_experts=8))
 
 
 def test_a_warning_for_attention_that_has_no_interface():

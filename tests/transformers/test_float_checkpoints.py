@@ -23,7 +23,8 @@ from tests.checkpoints import (
 from tests.models import error, tiny
 from tests.support import assert_exact, launching
 from vllm_rocm import Fp8Weight, Int4Weight, Mxfp4Weight, accelerate, load_quantized, trace
-from vllm_rocm._transformers.linears import install_quantized, quantized_weights
+from vllm_rocm._transformers.linears import install_quantized
+from vllm_rocm._transformers.slots import quantized_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:vllm_rocm. the checkpoint quantizes")
 

@@ -24,7 +24,7 @@ def bytes_of(*shape, value=0, dtype=torch.uint8):
         (FP8 | {"scale_fmt": "e4m3"}, "scale_fmt is 'e4m3'"),
         (FP8 | {"activation_scheme": "smooth"}, "activation_scheme is 'smooth'"),
         (FP8 | {"rotation": "hadamard"}, "the setting rotation is unsupported"),
-        ({"quant_method": "mxfp4"}, "it holds quantized experts"),
+        ({"quant_method": "mxfp4", "group_size": 16}, "the setting group_size is unsupported"),
         (compressed_floats(strategy="block", block_structure=[1, 32]), r"block_structure is \[1, 32\]"),
         (compressed_floats(group_size=32), "group_size is 32, which is unsupported; expected 128"),
         (compressed_floats("mxfp8-quantized", group_size=32), "format is mxfp8-quantized"),
@@ -50,7 +50,7 @@ def test_settings_that_are_refused(tmp_path, settings, message):
     [
         ("fp8_block", {"weight_scale_inv": torch.ones(1, 2)}, r"is float32 \[1, 2\], .* \[2, 1\], a scale for each"),
         ("fp8_block", {"weight_scale_inv": torch.ones(160, 1)}, r"is float32 \[160, 1\]"),
-        ("fp8_block", {"weight_scale_inv": bytes_of(2, 1)}, "is uint8"),
+        ("fp8_block", {"weight_scale_inv": bytes_of(2, 1)}, "weight_scale_inv has dtype uint8"),
         ("fp8_block", {"weight_scale_inv": torch.full((2, 1), torch.nan)}, "up_proj: scales holds NaN"),
         ("fp8_block", {"weight_scale_inv": None}, "weight_scale_inv is missing"),
         ("fp8_block", {"weight_scale": torch.ones(2, 1)}, "has both"),
@@ -77,14 +77,15 @@ def test_tensors_that_are_refused(tmp_path, kind, changes, message):
         load_quantized(tmp_path)
 
 
-@pytest.mark.parametrize("family", ["Mixtral", "GptOss"], ids=["one by one", "stacked"])
-def test_quantized_experts(tmp_path, family):
-    tiny(family, num_local_experts=2).save_pretrained(tmp_path)
+def test_fp8_experts_in_one_tensor(tmp_path):
+    tiny("GptOss").save_pretrained(tmp_path)
     edit_config(tmp_path, quantization_config=FP8)
     changes = {}
     for name, tensor in load_file(tmp_path / "model.safetensors").items():
         if ".experts." in name and "bias" not in name:
             changes |= {name: tensor.to(E4M3), f"{name}_scale_inv": torch.ones(1, 1)}
     edit_tensors(tmp_path, changes)
-    with pytest.raises(ValueError, match="is quantized, which is unsupported for .*expert"):
+    with pytest.raises(
+        ValueError, match="is quantized, which is unsupported for experts that are stored as one tensor"
+    ):
         load_quantized(tmp_path)

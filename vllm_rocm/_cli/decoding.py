@@ -14,6 +14,7 @@ import transformers
 from torch import Tensor
 
 from vllm_rocm import Route, trace
+from vllm_rocm._cli import near_ties
 from vllm_rocm._cli.card_coverage import coverage_on
 from vllm_rocm._cli.common import Backend
 from vllm_rocm._cli.messages import notice
@@ -27,8 +28,8 @@ from vllm_rocm._transformers.configs import read_config
 from vllm_rocm._transformers.coverage import Coverage, Part, parts_of
 from vllm_rocm._transformers.folders import TOKENIZER_FILES, Folder
 from vllm_rocm._transformers.generation import BY_LAYER
-from vllm_rocm._transformers.linears import formats_of, install_dense, quantize_weight, quantized_weights
 from vllm_rocm._transformers.loading import load
+from vllm_rocm._transformers.slots import Slot, formats_of, quantize_weight, quantized_weights
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Report:
     decode_by_layer: list[str]  # Why steps did not take the fused decoder.
     coverage: Coverage
     logit_error: dict[str, float] | None
+    flipped_experts: dict[str, int] | None  # How the choices of experts differ from fp32's.
     compared_with: str | None
 
 
@@ -103,7 +105,7 @@ class Session:
             stock = self.model._original.from_pretrained(self.folder.name, config=config, dtype=dtype).to(self.device)
             restore_attention(stock)
         for name, weight in weights.items():
-            install_dense(stock.get_submodule(name), weight._tensors().dequantize(dtype))
+            Slot.named(stock, name).install_dense(weight._tensors().dequantize(dtype))
         return stock
 
     def _reference(self) -> str:
@@ -119,23 +121,13 @@ class Session:
     ) -> Report:
         with backend.entered(), trace() as calls:
             progress = _Progress(self.tokenizer, calls, stream)
-            output = self.model.generate(
-                self.prompt,
-                attention_mask=torch.ones_like(self.prompt),
-                max_new_tokens=max_new_tokens,
-                **sampling,
-                tokenizer=self.tokenizer,
-                num_beams=1,
-                num_return_sequences=1,
-                streamer=progress,
-                output_logits=verify,
-                return_dict_in_generate=True,
-            )
+            output = self._generate(max_new_tokens, **sampling, streamer=progress, output_logits=verify)
             card = cards.card_of(self.prompt)
         parts = (*parts_of(self.model), *attention_parts(self.model, output.sequences.shape[1]))
         new = output.sequences[0, self.prompt.shape[1] :]
         _, prefill_end = progress.marks[0]
         coverage = coverage_on(card, parts, self.dtype)
+        errors, flips = self._compare(backend, output.sequences, torch.cat(output.logits)) if verify else (None, None)
         return Report(
             place=backend.label,
             text=self.tokenizer.decode(new, skip_special_tokens=True),
@@ -147,19 +139,57 @@ class Session:
             fallbacks=dict(Counter(call.reason for call in calls if call.op == TORCH)),
             decode_by_layer=[call.reason for call in calls if call.op == BY_LAYER],
             coverage=coverage,
-            logit_error=self._errors(output.sequences, torch.cat(output.logits)) if verify else None,
+            logit_error=errors,
+            flipped_experts=flips,
             compared_with=self._reference() if verify else None,
         )
 
-    def _errors(self, tokens: Tensor, ours: Tensor) -> dict[str, float]:
-        """Every model is fed the same tokens, so that a different choice of word can't hide or inflate an error."""
-        exact, stock = (
-            self._stock(dtype)(tokens[:, :-1]).logits[0, -len(ours) :] for dtype in (torch.float32, self.dtype)
-        )
-        return {
+    def _compare(
+        self, backend: Backend, tokens: Tensor, ours: Tensor
+    ) -> tuple[dict[str, float], dict[str, int] | None]:
+        """The errors of the logits, and the counts of flipped experts if the references followed our choices.
+
+        Every model is fed the same tokens, so that a different choice of word can't hide or inflate an error.
+        """
+        choices = self._expert_choices(backend, tokens)
+        logits = []
+        own_choices = []
+        for dtype in (self.dtype, torch.float32):
+            model = self._stock(dtype)
+            with near_ties.following(model, choices) as own:
+                logits.append(model(tokens[:, :-1]).logits[0, -len(ours) :])
+            own_choices.append(own)
+            del model  # Or both would be in memory at once.
+        stock, exact = logits
+        errors = {
             name: float((got.float() - exact).square().mean().sqrt())
             for name, got in (("ours", ours), ("stock", stock))
         }
+        return errors, near_ties.count_flips(choices, *own_choices) if choices else None
+
+    def _expert_choices(self, backend: Backend, tokens: Tensor) -> list[near_ties.Choices]:
+        """A graph's replay shows none, so the same tokens are generated again without one. That gives equal bits."""
+        if not (layers := len(near_ties.expert_modules(self.model))):
+            return []
+
+        def force(ids: Tensor, scores: Tensor) -> Tensor:
+            return torch.full_like(scores, -torch.inf).scatter(1, tokens[:, ids.shape[1], None], 0.0)
+
+        with backend.entered(), near_ties.Recorder() as recorder:
+            self._generate(tokens.shape[1] - self.prompt.shape[1], do_sample=False, logits_processor=[force])
+        return recorder.by_layer(layers, tokens.shape[1] - 1)
+
+    def _generate(self, max_new_tokens: int, **options: Any) -> Any:
+        return self.model.generate(
+            self.prompt,
+            attention_mask=torch.ones_like(self.prompt),
+            max_new_tokens=max_new_tokens,
+            tokenizer=self.tokenizer,
+            num_beams=1,
+            num_return_sequences=1,
+            return_dict_in_generate=True,
+            **options,
+        )
 
 
 def _counts(calls: list[Route]) -> dict[str, int]:

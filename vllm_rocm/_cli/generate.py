@@ -10,6 +10,7 @@ import typer
 
 from vllm_rocm._cli.common import Half, Json, Simulate, backends
 from vllm_rocm._cli.messages import bad_parameter, fail, fail_without, transformers_as_text
+from vllm_rocm._cli.near_ties import are_near_ties
 from vllm_rocm._decode.sampling import SamplingError
 from vllm_rocm._runtime.text import printable
 
@@ -36,7 +37,7 @@ def generate(
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
     dtype: Half = Half.bfloat16,
-    int4: Annotated[bool, typer.Option("--int4", help="Quantize the linear layers to 4 bits.")] = False,
+    int4: Annotated[bool, typer.Option("--int4", help="Quantize the linear layers and experts to 4 bits.")] = False,
     simulate: Simulate = None,
     verify: Annotated[
         bool, typer.Option(help="Also run stock transformers, in this dtype and in fp32, and compare the logits.")
@@ -75,6 +76,8 @@ def generate(
         errors = report.logit_error
         if errors and not errors["ours"] <= ERROR_BOUND * errors["stock"]:
             fail(f"on {report.place}, the logits' error is more than {ERROR_BOUND} times stock transformers'")
+        if report.flipped_experts and not are_near_ties(report.flipped_experts):
+            fail(f"on {report.place}, more choices of experts differ from fp32's than near ties explain")
 
 
 def _sampling(temperature: float | None, top_p: float | None) -> dict[str, Any]:
@@ -103,4 +106,6 @@ def _print(report: "Report") -> None:
     if error := report.logit_error:
         typer.echo(f"RMS error of the logits against fp32: ours {error['ours']:.4f}, stock {error['stock']:.4f}")
         typer.echo(f"  compared with {report.compared_with}")
+    if flips := report.flipped_experts:
+        typer.echo(f"  {flips['flipped']} of {flips['choices']} choices of experts differ from fp32's, and follow ours")
     typer.echo()

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from vllm_rocm._ops.layers import AttentionLayer, Layer, LinearLayer, NormLayer
+from vllm_rocm._ops.layers import AttentionLayer, ExpertsLayer, Layer, LinearLayer, NormLayer
 from vllm_rocm._transformers.coverage import Part, short_name
 
 # vLLM runs each of these sets of siblings as one layer.
@@ -13,14 +13,14 @@ _PAIRED = (("k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_norm", "k_norm"))
 
 
 def distinct_rows(parts: Iterable[Part]) -> list[Layer]:
-    """Linear layers come first, then norms, then attention."""
+    """Linear layers come first, then experts, then norms, then attention."""
     siblings: dict[str, dict[str, Layer]] = defaultdict(dict)
     for part in parts:
         if part.layer is not None:
             parent, _, name = part.name.rpartition(".")
             siblings[parent][name] = part.layer
     rows = dict.fromkeys(row for parent, layers in siblings.items() for row in _rows(parent, layers))
-    kinds = [LinearLayer, NormLayer, AttentionLayer]
+    kinds = [LinearLayer, ExpertsLayer, NormLayer, AttentionLayer]
     return sorted(rows, key=lambda row: (kinds.index(type(row)), row.name != "layer norms"))
 
 

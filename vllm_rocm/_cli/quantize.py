@@ -16,7 +16,7 @@ from vllm_rocm._runtime.text import printable
 from vllm_rocm._transformers.accelerate import swap_layers
 from vllm_rocm._transformers.coverage import Coverage, parts_of
 from vllm_rocm._transformers.folders import TOKENIZER_FILES, Folder
-from vllm_rocm._transformers.linears import Int4Linear, quantize_weight
+from vllm_rocm._transformers.slots import quantize_weight, quantized_weights
 from vllm_rocm._weights.int4 import Int4Weight
 
 _SHARD_SIZE = "2GB"
@@ -33,7 +33,7 @@ def quantize(
     dtype: Annotated[Half | None, typer.Option(help="Of what stays dense. The default is the model's own.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Round a model's linear layers to int4, and write a compressed-tensors checkpoint. Needs no GPU."""
+    """Round a model's linear layers and experts to int4, and write a compressed-tensors checkpoint. Needs no GPU."""
     try:
         target = out.resolve()
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -65,7 +65,7 @@ def _write(source: Folder, folder: Path, dtype: torch.dtype | None) -> dict[str,
 
     transformers.utils.logging.enable_progress_bar()
     model = load(source, dtype, torch.device("cpu"), rounding=_round, whole=True)
-    layers = sum(isinstance(module, Int4Linear) for module in model.modules())
+    layers = len(quantized_weights(model))
     if not layers:
         raise ValueError("it has no untied nn.Linear whose width is a multiple of 32")
     swap_layers(model)

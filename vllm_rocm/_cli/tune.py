@@ -11,7 +11,7 @@ from vllm_rocm._cli.common import Half, Json, Rows, progress, show
 from vllm_rocm._cli.messages import bad_parameter, fail
 from vllm_rocm._cli.workload import Workload, WrongResultError, distinct_layers, is_quantized, real_card, workloads
 from vllm_rocm._ops.dense import MAX_TOKENS
-from vllm_rocm._ops.layers import Layer
+from vllm_rocm._ops.layers import ExpertsLayer, Layer
 from vllm_rocm._runtime import tuning
 
 # The best of many timings is partly luck, so a winner is timed afresh, and must beat the default by more than noise.
@@ -41,7 +41,7 @@ def tune(
     layers = options.gather(config, shapes, group, weights)
     if tokens and max(tokens) > max(map(_most_tokens, layers), default=MAX_TOKENS):
         limits = f"dense layers are tuned up to {MAX_TOKENS} tokens, and quantized ones up to {MAX_QUANTIZED_TOKENS}"
-        raise bad_parameter(limits, "--tokens")
+        raise bad_parameter(f"{limits}, as experts are", "--tokens")
     counts = sorted({1 << (n - 1).bit_length() for n in tokens or (1, 2, 4, 8, 16, 32)})
     card = real_card("tune")
     path = tuning.path()
@@ -72,7 +72,7 @@ def _leaves_to_the_rules(work: Workload, winner: Winner) -> bool:
 
 
 def _most_tokens(layer: Layer) -> int:
-    return MAX_QUANTIZED_TOKENS if is_quantized(layer) else MAX_TOKENS
+    return MAX_QUANTIZED_TOKENS if is_quantized(layer) or isinstance(layer, ExpertsLayer) else MAX_TOKENS
 
 
 def fastest(work: Workload) -> Winner | None:

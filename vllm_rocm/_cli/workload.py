@@ -12,7 +12,7 @@ from vllm_rocm._cli.messages import fail
 from vllm_rocm._ops import raw, verify
 from vllm_rocm._ops.definition import Arguments, Decision, TunableOp, layer_calls
 from vllm_rocm._ops.dense import LINEAR
-from vllm_rocm._ops.layers import Layer, LinearLayer
+from vllm_rocm._ops.layers import ExpertsLayer, Layer, LinearLayer
 from vllm_rocm._runtime import cards, timing
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.trace import TORCH
@@ -51,8 +51,10 @@ class Workload:
     def our_time(self) -> float:
         return self.time(self.op)
 
-    def torch_time(self) -> float:
-        """On dense weights, whatever ours are."""
+    def torch_time(self) -> float | None:
+        """On dense weights, whatever ours are. torch's loop over experts waits for the device, so no graph holds it."""
+        if isinstance(self.layer, ExpertsLayer):
+            return None
         work = self
         if isinstance(self.layer, LinearLayer) and is_quantized(self.layer):
             dense = dataclasses.replace(self.layer, int4_group=0, float_format="")
@@ -70,7 +72,7 @@ class Workload:
         return self.time(lambda x, weight, bias: torch.ops._rocm_C.wvSplitK(weight, x, bias, multiprocessors))
 
     def read_time(self) -> float:
-        same_bytes = self.arguments[0].new_ones(self.op.weight_bytes(self.arguments), dtype=torch.uint8)
+        same_bytes = self.arguments[0].new_ones(self.op.read_bytes(self.arguments), dtype=torch.uint8)
         return timing.read_limit(timing.rotation(same_bytes))
 
     def candidates(self) -> dict[str, Callable[..., Tensor]]:

@@ -61,6 +61,8 @@ class Replayer:
 
     def run(self, step: Callable[[], Tensor]) -> Queued:
         """`step` must be the same work on the same addresses as at every call since `invalidate`."""
+        if torch._C._len_torch_dispatch_stack():
+            return run_eagerly(step)  # The mode would see none of a replay's ops.
         if self._result is None and self._device.type == "cuda" and not self.has_failed:
             self._try_capture(step)
         if self._result is None:

@@ -1,7 +1,6 @@
 """One token's pass through a model.
 
-norm + q, k, v | q and k norms + RoPE + cache write | attention | its merge | o + residual
-norm + gate, up + activation | down + residual
+norm + q, k, v | q and k norms + RoPE + cache write | attention | its merge | o + residual | the MLP, in mlp.py
 """
 
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_rocm._decode.mlp import DenseMlp, Mixture, add_branch
 from vllm_rocm._decode.projection import Norm, Projection
 from vllm_rocm._ops.attention import paged_attention
 from vllm_rocm._ops.rope import ROPE_AND_CACHE
@@ -23,6 +23,7 @@ class Attention(NamedTuple):
     window: int | None
     rotation: int  # Which of the step's angles it takes.
     interleaved: bool
+    sinks: Tensor | None = None
     q_weight: Tensor | None = None  # This and the rest describe the norms of q and k.
     k_weight: Tensor | None = None
     eps: float = 0.0
@@ -33,10 +34,8 @@ class Layer(NamedTuple):
     qkv: Projection
     attention: Attention
     out: Projection
-    after_attention: Norm | None  # Some families normalise a branch before they add it.
-    gate_up: Projection
-    down: Projection
-    after_mlp: Norm | None
+    after_attention: Norm | None
+    mlp: DenseMlp | Mixture
 
 
 class Decoder(NamedTuple):
@@ -72,8 +71,8 @@ def step(decoder: Decoder, inputs: StepInputs) -> Tensor:
     x = inputs.x
     for layer, pages in zip(decoder.layers, inputs.pages, strict=True):
         attended = _attend(layer.attention, layer.qkv(x), pages, inputs)
-        x = _add_branch(x, layer.out, attended, layer.after_attention)
-        x = _add_branch(x, layer.down, layer.gate_up(x), layer.after_mlp)
+        x = add_branch(x, layer.out, attended, layer.after_attention)
+        x = layer.mlp(x, x)
     logits = decoder.head(decoder.last_norm(x))
     softcap = decoder.logit_softcap
     return logits if softcap is None else torch.tanh(logits / softcap) * softcap
@@ -85,10 +84,13 @@ def _attend(layer: Attention, qkv: Tensor, pages: Pages, inputs: StepInputs) -> 
     q = ROPE_AND_CACHE(qkv.unflatten(1, (-1, layer.head)), *rotation, *norms, pages.k, pages.v, pages.slots)
     sequences = pages.table, inputs.starts, inputs.lengths, 1, pages.table.shape[1]
     out = paged_attention(
-        q, pages.k, pages.v, *sequences, scale=layer.scale, window=layer.window, softcap=layer.softcap
+        q,
+        pages.k,
+        pages.v,
+        *sequences,
+        scale=layer.scale,
+        window=layer.window,
+        softcap=layer.softcap,
+        sinks=layer.sinks,
     )
     return out.flatten(1)
-
-
-def _add_branch(residual: Tensor, projection: Projection, x: Tensor, norm: Norm | None) -> Tensor:
-    return projection(x, residual) if norm is None else norm(projection(x), residual)

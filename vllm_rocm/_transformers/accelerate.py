@@ -7,9 +7,11 @@ from torch import nn
 
 from vllm_rocm._transformers import pages  # noqa: F401  (An exported program needs its ops.)
 from vllm_rocm._transformers.coverage import Coverage, parts_of
-from vllm_rocm._transformers.linears import formats_of, quantize_linears, quantized_weights, swap_linears
+from vllm_rocm._transformers.experts import swap_experts
+from vllm_rocm._transformers.linears import swap_linears
 from vllm_rocm._transformers.norms import swap_norms
 from vllm_rocm._transformers.presence import has_transformers_code, is_part_of_a_model, why_transformers_is_too_old
+from vllm_rocm._transformers.slots import formats_of, quantize_slots, quantized_weights
 from vllm_rocm._weights.int4 import Int4Weight
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -18,14 +20,15 @@ Model = TypeVar("Model", bound=nn.Module)
 def accelerate(model: Model, int4: bool = False) -> Model:
     """Puts a model's layers on our kernels, in place. It is safe to call twice.
 
-    It takes every plain `nn.Linear`, every RMS norm whose formula our ops compute, and the attention of any model
-    that uses transformers' AttentionInterface. Ties, hooks and `state_dict` keys stay as they are, except for the
-    weights that `int4` replaces. It warns if most of a token's weight bytes are left to torch.
+    It takes every plain `nn.Linear`, every RMS norm whose formula our ops compute, and the attention and the experts
+    of any model that uses transformers' interfaces for those. Ties, hooks and `state_dict` keys stay as they are,
+    except for the weights that `int4` replaces.
+    It warns if most of a token's weight bytes are left to torch.
 
     Args:
         model: Any torch module, usually a transformers model.
-        int4: Replaces each untied linear weight with an `Int4Weight`, whose groups have the ranges of least error.
-            A weight that is quantized already keeps its format.
+        int4: Replaces each untied linear weight, and the experts', with an `Int4Weight`, whose groups have the ranges
+            of least error. Routers stay as they are. A weight that is quantized already keeps its format.
 
     Returns:
         `model` itself.
@@ -36,7 +39,7 @@ def accelerate(model: Model, int4: bool = False) -> Model:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate: model is a {type(model).__name__}; expected a torch.nn.Module")
-    offloaded = quantize_linears(model) if int4 else []
+    offloaded = quantize_slots(model) if int4 else []
     for reason in swap_layers(model):
         _warn(f"attention stays transformers' own: {reason}")
     if offloaded:
@@ -58,6 +61,7 @@ def swap_layers(model: nn.Module) -> list[str]:
     """Returns the reasons why the attention of some layers stays as it is."""
     swap_linears(model)
     swap_norms(model)
+    swap_experts(model)
     if not has_transformers_code(model):
         return []
     if reason := why_transformers_is_too_old():

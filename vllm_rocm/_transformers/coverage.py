@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from vllm_rocm._ops.layers import Layer, LinearLayer, NormLayer
+from vllm_rocm._ops.layers import ExpertsLayer, Layer, LinearLayer, NormLayer
 from vllm_rocm._runtime.dtypes import HALVES, dtype_name
+from vllm_rocm._transformers import experts
 from vllm_rocm._transformers.linears import QuantizedLinear, why_linear_stays
 from vllm_rocm._transformers.norms import Norm
 from vllm_rocm._transformers.storage import Storage
@@ -95,41 +96,63 @@ def parts_of(model: nn.Module) -> Iterator[Part]:
         # A token reads one row of an embedding, and a quantized weight counts with its layer.
         if isinstance(module, nn.Embedding | QuantizedWeight):
             continue
-        buffers = module.buffers() if isinstance(module, QuantizedLinear) else ()
+        buffers = module.buffers() if isinstance(module, QuantizedLinear | experts.AcceleratedExperts) else ()
         tensors = [*module.parameters(recurse=False), *buffers]
         if size := sum(tensor.numel() * tensor.element_size() for tensor in tensors):
             reason = _why_module_stays(name, module)
-            yield Part(name, fraction * size, None if reason else _layer_of(name, module), reason)
+            yield Part(name, fraction * size, None if reason else _layer_of(model, name, module), reason)
 
 
 def _why_module_stays(name: str, module: Any) -> str | None:
     if isinstance(module, Norm):
         return None
+    if experts.uses_the_interface(module):
+        weights = [getattr(module, projection, None) for projection in experts.PROJECTIONS]
+        return experts.why_experts_stay(module) or next(filter(None, map(_why_dtype_stays, weights)), None)
     if name.endswith("experts"):
-        return "we have no kernel for experts"
+        return "these experts do not use transformers' ExpertsInterface"
     if not isinstance(module, nn.Linear | QuantizedLinear):
         return f"we have no kernel for {type(module).__name__}"
     if isinstance(module, nn.Linear) and not why_linear_stays(module):
-        if module.weight.dtype not in HALVES:
-            return f"the weights are {dtype_name(module.weight.dtype)}; expected float16 or bfloat16"
+        if reason := _why_dtype_stays(module.weight):
+            return reason
         if module.in_features % 8:
             return "the layer's width is not a multiple of 8"
     return why_linear_stays(module)
 
 
-def _layer_of(name: str, module: Any) -> Layer:
+def _why_dtype_stays(weight: Any) -> str | None:
+    if isinstance(weight, QuantizedWeight) or weight.dtype in HALVES:
+        return None
+    return f"the weights are {dtype_name(weight.dtype)}; expected float16 or bfloat16"
+
+
+def _layer_of(model: Any, name: str, module: Any) -> Layer:
+    if experts.uses_the_interface(module):
+        count, hidden, width = experts.sizes_of(module)
+        gate_up, down = (Storage.of(getattr(module, projection)) for projection in experts.PROJECTIONS)
+        return ExpertsLayer(name, count, min(_top_k(model) or count, count), hidden, width, gate_up, down)
     if isinstance(module, Norm):
         return NormLayer(name, len(module.weight), gated=module.inputs == 2)  # type: ignore[attr-defined]
     storage = Storage.of(module.weight)
     return LinearLayer(name, module.out_features, module.in_features, module.bias is not None, *storage)
 
 
+def _top_k(model: Any) -> int | None:
+    if not hasattr(getattr(model, "config", None), "get_text_config"):
+        return None
+    config = model.config.get_text_config()
+    return next((value for key in _TOP_K_NAMES if type(value := getattr(config, key, None)) is int), None)
+
+
 def _active_fraction(model: Any, name: str, module: nn.Module) -> float:
     """A token reads only the experts that it is routed to."""
-    if name.rpartition(".")[2] != "experts" or not hasattr(getattr(model, "config", None), "get_text_config"):
+    if isinstance(module, experts.AcceleratedExperts):
+        count = experts.sizes_of(module)[0]
+    elif name.rpartition(".")[2] == "experts":
+        stacked = (len(weight) for weight in module.parameters(recurse=False) if weight.dim() == 3)
+        count = next(stacked, len(module._modules))
+    else:
         return 1.0
-    config = model.config.get_text_config()
-    top_k = next((value for key in _TOP_K_NAMES if type(value := getattr(config, key, None)) is int), None)
-    stacked = (len(weight) for weight in module.parameters(recurse=False) if weight.dim() == 3)
-    experts = next(stacked, len(module._modules))
-    return min(top_k / experts, 1.0) if top_k and experts else 1.0
+    top_k = _top_k(model)
+    return min(top_k / count, 1.0) if top_k and count else 1.0

@@ -1,22 +1,10 @@
-"""The model families that the fused decoder knows, and the way from a model's modules to its description."""
+"""The model families that the fused decoder knows."""
 
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import nn
-
-from vllm_rocm._decode import projection
-from vllm_rocm._decode.projection import Linear, Projection
-from vllm_rocm._decode.step import Attention, Decoder, Layer
-from vllm_rocm._ops.fused_linear import GELU_TANH, SILU, Part
-from vllm_rocm._runtime.errors import UnsupportedError
-from vllm_rocm._transformers.attention import bind, why_not_heads, why_not_stock
-from vllm_rocm._transformers.attention_choice import previous_name
-from vllm_rocm._transformers.linears import QuantizedLinear, why_linear_stays
-from vllm_rocm._transformers.norms import OffsetNorm, PlainNorm, epsilon_of
-from vllm_rocm._weights.int4 import Int4Tensors
+from vllm_rocm._decode.mlp import Selection
 
 
 @dataclass(frozen=True)
@@ -31,13 +19,35 @@ class Family:
     before_mlp: str = "post_attention_layernorm"
     after_attention: str | None = None
     after_mlp: str | None = None
-    norms_q_and_k: bool = False
+    norms_q_and_k: bool = False  # Unless a layer's `use_qk_norm` is false.
     interleaved_rope: bool = False
     rope_by_layer_type: bool = False
     window_in_every_layer: bool = False
     window_by_layer_type: bool = False
     softcaps_scores: bool = False
     softcaps_logits: bool = False
+    has_sinks: bool = False
+    repeats_angles: bool = True  # Its rotary module gives each angle twice, once for each member of a pair.
+    selection: Callable[[Any], Selection] | None = None  # From the router, in the layers that have experts.
+    router: str = "gate"
+    router_has_bias: bool = False
+    shared_expert: str | None = None
+
+
+def _softmax(router: Any) -> Selection:
+    return Selection(None, router.top_k)
+
+
+def _qwens_softmax(router: Any) -> Selection:
+    return Selection(None, router.top_k, renormalize=bool(router.norm_topk_prob))
+
+
+def _grouped_sigmoid(router: Any) -> Selection:
+    groups = router.num_group, router.topk_group
+    bias = router.e_score_correction_bias
+    return Selection(
+        bias, router.top_k, True, bool(router.norm_topk_prob), *groups, float(router.routed_scaling_factor)
+    )
 
 
 _GEMMA: dict[str, Any] = {
@@ -61,115 +71,21 @@ FAMILIES = {
     "phi3": Family("phi3", **_MERGED_MLP, qkv=("qkv_proj",), window_in_every_layer=True),
     "glm": Family("glm", **_GLM),
     "glm4": Family("glm4", **_GLM, after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm"),
-}
-
-# What an activation must give for these inputs, in fp32. They are written out, since torch's own may be patched.
-_PROBE = torch.linspace(-24, 24, 97, dtype=torch.float32, device="cpu")
-_ACTIVATIONS = {
-    SILU: _PROBE * _PROBE.sigmoid(),
-    GELU_TANH: _PROBE * (1 + ((2 / math.pi) ** 0.5 * (_PROBE + 0.044715 * _PROBE**3)).tanh()) / 2,
+    "mixtral": Family("mixtral", window_in_every_layer=True, selection=_softmax),
+    "qwen3_moe": Family("qwen3_moe", window_in_every_layer=True, norms_q_and_k=True, selection=_qwens_softmax),
+    "glm4_moe": Family("glm4_moe", norms_q_and_k=True, selection=_grouped_sigmoid, shared_expert="shared_experts"),
+    "gpt_oss": Family(
+        "gpt_oss",
+        window_by_layer_type=True,
+        has_sinks=True,
+        repeats_angles=False,
+        selection=_softmax,
+        router="router",
+        router_has_bias=True,
+    ),
 }
 
 
 def rope_layer_types(family: Family, config: Any) -> list[str | None]:
     """One entry for each of the model's rotations."""
     return sorted(set(config.layer_types)) if family.rope_by_layer_type else [None]
-
-
-def describe(model: Any, family: Family) -> Decoder:
-    """Raises UnsupportedError for a layer that the decoder does not know."""
-    body = model.get_submodule(family.body)
-    config = body.config
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
-        raise UnsupportedError("the model's attention is not causal")
-    layers = tuple(
-        _layer(module, family, config, index) for index, module in enumerate(body.layers[: config.num_hidden_layers])
-    )
-    softcap = config.final_logit_softcapping if family.softcaps_logits else None
-    return Decoder(layers, _norm(body.norm, config.hidden_size), Projection.of([_linear(model.lm_head)]), softcap)
-
-
-def _layer(layer: Any, family: Family, config: Any, index: int) -> Layer:
-    def optional_norm(name: str | None) -> projection.Norm | None:
-        return _norm(getattr(layer, name), width) if name else None
-
-    width = config.hidden_size
-    attention = layer.self_attn
-    gate_up = [_linear(getattr(layer.mlp, name)) for name in family.gate_up]
-    if len(gate_up) == 1:
-        if len(gate_up[0].part.w) % 16:
-            raise UnsupportedError("the MLP's width is not a multiple of 8")
-        gate_up = gate_up[0].halves()
-    return Layer(
-        qkv=Projection.of(
-            [_linear(getattr(attention, name)) for name in family.qkv], _norm(layer.input_layernorm, width)
-        ),
-        attention=_attention(attention, family, config, index),
-        out=Projection.of([_linear(attention.o_proj)]),
-        after_attention=optional_norm(family.after_attention),
-        gate_up=Projection.of(
-            gate_up, optional_norm(family.before_mlp), _activation(getattr(layer.mlp, family.activation))
-        ),
-        down=Projection.of([_linear(layer.mlp.down_proj)]),
-        after_mlp=optional_norm(family.after_mlp),
-    )
-
-
-def _attention(module: Any, family: Family, config: Any, index: int) -> Attention:
-    previous = previous_name(module.config)
-    if previous == module.config._attn_implementation:
-        raise UnsupportedError(f"the model's attention is {previous}, and not ours")
-    binding = bind(module, previous)
-    if reason := why_not_stock(binding) or why_not_heads(module.head_dim, module.head_dim):
-        raise UnsupportedError(reason)
-    if module.layer_idx != index:
-        raise UnsupportedError(f"layer {index} uses the cache of layer {module.layer_idx}")
-    if module.training and module.attention_dropout:
-        raise UnsupportedError("attention dropout is on")
-
-    # transformers' sdpa attention drops the softcap.
-    softcap = module.attn_logit_softcapping if family.softcaps_scores and previous == "eager" else None
-    layer_type = config.layer_types[index] if family.window_by_layer_type else None
-    has_window = family.window_in_every_layer or layer_type == "sliding_attention"
-    kv_heads = config.num_key_value_heads
-    rotation = rope_layer_types(family, config).index(layer_type if family.rope_by_layer_type else None)
-    window = config.sliding_window if has_window else None
-    plain = Attention(kv_heads, module.head_dim, module.scaling, softcap, window, rotation, family.interleaved_rope)
-    if not family.norms_q_and_k:
-        return plain
-    q_norm = _norm(module.q_norm, module.head_dim)
-    k_norm = _norm(module.k_norm, module.head_dim)
-    if q_norm[1:] != k_norm[1:]:
-        raise UnsupportedError("the norms of q and k have different formulas")
-    return plain._replace(q_weight=q_norm.weight, k_weight=k_norm.weight, eps=q_norm.eps, offset=q_norm.offset)
-
-
-def _activation(module: nn.Module) -> int:
-    if not module._parameters and not module._buffers:
-        values = module(_PROBE.clone())
-        for activation, expected in _ACTIVATIONS.items():
-            if torch.dist(values, expected, math.inf) < 1e-5:
-                return activation
-    raise UnsupportedError(f"the MLP's activation, {type(module).__name__}, is neither SiLU nor GELU's tanh form")
-
-
-def _linear(module: Any) -> Linear:
-    """Detached tensors keep their memory alive, even if a parameter is given other data while a graph reads them."""
-    if reason := why_linear_stays(module):
-        raise UnsupportedError(reason)
-    bias = None if module.bias is None else module.bias.detach()
-    if not isinstance(module, QuantizedLinear):
-        return Linear(Part(module.weight.detach(), bias=bias))
-    tensors: Any = module.weight._tensors()
-    if isinstance(tensors, Int4Tensors):
-        return Linear(Part(tensors.packed, tensors.scales, tensors.zeros, bias), tensors.order)
-    return Linear(Part(tensors.codes, tensors.scales, bias=bias))
-
-
-def _norm(module: nn.Module, width: int) -> projection.Norm:
-    weight = module._parameters.get("weight")
-    if not isinstance(module, PlainNorm | OffsetNorm) or module.is_replaced() or weight is None:
-        raise UnsupportedError(f"{type(module).__name__} is not a norm whose formula our ops compute")
-    if weight.shape != (width,):
-        raise UnsupportedError(f"a {type(module).__name__}'s weight is not as wide as its input")
-    return projection.Norm(weight.detach().contiguous(), epsilon_of(module), float(isinstance(module, OffsetNorm)))

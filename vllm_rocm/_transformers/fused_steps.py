@@ -19,7 +19,8 @@ from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import record
 from vllm_rocm._transformers.classes import is_stock
 from vllm_rocm._transformers.customisation import why_customised
-from vllm_rocm._transformers.families import FAMILIES, describe, rope_layer_types
+from vllm_rocm._transformers.description import describe
+from vllm_rocm._transformers.families import FAMILIES, rope_layer_types
 
 # Not an attribute of the model, which must still copy and pickle. A call takes its model's entry out while it runs, so
 # a second thread, or a call from within a streamer, gets a workspace of its own.
@@ -42,6 +43,7 @@ class FusedModel:
             raise UnsupportedError("the model's model_type has been changed")
         if reason := why_customised(model, family):
             raise UnsupportedError(reason)
+        self._repeats_angles = family.repeats_angles
         self.body = model.get_submodule(family.body)
         self.decoder = describe(model, family)
         self.layer_types = rope_layer_types(family, self.body.config)
@@ -49,7 +51,9 @@ class FusedModel:
             raise UnsupportedError("the model's RoPE is dynamic")
         embeddings = self.body.embed_tokens.weight
         card_for([embeddings, *(leaf for leaf in leaves_of(self.decoder) if isinstance(leaf, Tensor))])
-        dtypes = {parameter.dtype for part in (self.body, model.lm_head) for parameter in part.parameters()}
+        parameters = (named for part in (self.body, model.lm_head) for named in part.named_parameters())
+        router = f".mlp.{family.router}."  # Its kernel takes float32 too.
+        dtypes = {each.dtype for name, each in parameters if router not in name or each.dtype != torch.float32}
         if len(dtypes) > 1 or embeddings.dtype not in HALVES:
             raise UnsupportedError("the model's weights are not all float16 or all bfloat16")
 
@@ -59,7 +63,7 @@ class FusedModel:
         angles = []
         for layer_type in self.layer_types:
             cosines, sines = self.body.rotary_emb(in_fp32, positions, *([layer_type] if layer_type else []))
-            pairs = cosines.shape[-1] // 2
+            pairs = cosines.shape[-1] // (2 if self._repeats_angles else 1)
             angles.append(torch.cat([cosines[..., :pairs], sines[..., :pairs]], -1))
         return angles
 

@@ -1,6 +1,5 @@
 """The parts of the model that a config describes, for the commands that need no weights."""
 
-import dataclasses
 import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,8 +10,9 @@ from vllm_rocm._transformers import llama_style
 from vllm_rocm._transformers.accelerate import swap_layers
 from vllm_rocm._transformers.configs import Config
 from vllm_rocm._transformers.coverage import Part, parts_of
-from vllm_rocm._transformers.linears import fitting_group, install_quantized, untied_linears
+from vllm_rocm._transformers.experts import expert_shape
 from vllm_rocm._transformers.methods import scheme_of
+from vllm_rocm._transformers.slots import Slot, dense_slots, fitting_group
 from vllm_rocm._transformers.storage import DENSE, Storage
 
 # From a linear layer's name, m and k.
@@ -46,7 +46,7 @@ def inventory(config: Config, wanted: Storage, context: int) -> Inventory:
 
         for each in (settings, flat):
             if is_known(each.get("model_type")):
-                return Inventory(_real_parts(each, storage_of, context, quantizes_experts=wanted == DENSE), notices)
+                return Inventory(_real_parts(each, storage_of, context), notices)
         notices.append(f"transformers does not know the model_type {kind!r}, so the model is taken to be Llama-style")
     elif kind is not None and kind not in llama_style.MODEL_TYPES:
         raise ValueError(
@@ -78,28 +78,24 @@ def _storage_rule(quantization: object, wanted: Storage) -> StorageRule:
     return as_stored
 
 
-def _real_parts(settings: dict[str, Any], storage_of: StorageRule, context: int, quantizes_experts: bool) -> list[Part]:
+def _real_parts(settings: dict[str, Any], storage_of: StorageRule, context: int) -> list[Part]:
     from vllm_rocm._transformers.attention_parts import attention_parts
     from vllm_rocm._transformers.skeleton import config_of, skeletons
 
     model = next(skeletons(config_of(settings), torch.bfloat16))
-    for name, layer in untied_linears(model).items():
-        if (storage := storage_of(name, *layer.weight.shape)) != DENSE:
+    for name, slot in dense_slots(model).items():
+        if (storage := _storage_of_slot(name, slot, storage_of)) != DENSE:
             try:
-                install_quantized(layer, storage.blank(*layer.weight.shape))
+                slot.install(storage.blank(*slot.shape))
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
     swap_layers(model)
-    parts = list(parts_of(model))
-    if quantizes_experts:
-        parts = [_as_stored(part, storage_of) for part in parts]
-    return [*parts, *attention_parts(model, context)]
+    return [*parts_of(model), *attention_parts(model, context)]
 
 
-def _as_stored(part: Part, storage_of: StorageRule) -> Part:
-    """The model stacks its experts in 16 bits, and a checkpoint quantizes each as a layer of its own."""
-    if not part.name.endswith("experts"):
-        return part
-    any_size = 1 << 12
-    storage = storage_of(f"{part.name}.0.down_proj", any_size, any_size)
-    return dataclasses.replace(part, token_bytes=part.token_bytes / 2 * storage.weight_bytes())
+def _storage_of_slot(name: str, slot: Slot, storage_of: StorageRule) -> Storage:
+    if not slot.holds_experts:
+        return storage_of(name, *slot.shape)
+    # A checkpoint's settings name each expert's projections as layers of their own.
+    first_layer = "0.down_proj" if slot.attribute == "down_proj" else "0.gate_proj"
+    return storage_of(name.removesuffix(slot.attribute) + first_layer, *expert_shape(slot.module, slot.attribute))

@@ -1,7 +1,7 @@
 """The tensors that make up a quantized layer in a checkpoint, and how they become a weight."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -30,6 +30,16 @@ class Layout(ABC):
         """Whether a layer with these tensors may be in this layout."""
         return self.required[0] in blanks
 
+    def parts_in(self, stem: str, blanks: Parts) -> Parts:
+        """Those of a stored layer's tensors that belong to the layout."""
+        if missing := [part for part in self.required if part not in blanks]:
+            raise ValueError(f"the tensor {stem}.{missing[0]} is missing")
+        return {part: blanks[part] for part in (*self.required, *self.optional) if part in blanks}
+
+    def stacked(self, part: str, tensors: Sequence[Tensor], m: int, k: int) -> Tensor:
+        """That part of one layer which has the rows of several, each of m x k."""
+        return torch.cat(list(tensors))
+
     @abstractmethod
     def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
         """Refuses what the shapes and dtypes show to be wrong, before any tensor is read."""
@@ -55,6 +65,12 @@ class Int4Layout(Layout):
     optional: tuple[str, ...] = ()
     group_sizes: frozenset[int] = frozenset()
     notes: str = ""
+
+    def stacked(self, part: str, tensors: Sequence[Tensor], m: int, k: int) -> Tensor:
+        if m % 8:
+            raise ValueError(f"they have {m} rows each, which is unsupported; expected a multiple of 8")
+        # GPTQ and AWQ store their matrices transposed.
+        return torch.cat(list(tensors), -1 if self.required[0] == "qweight" else 0)
 
     def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
         words = blanks[self.required[0]]
@@ -97,6 +113,15 @@ class Fp8Layout(Layout):
     def claims(self, blanks: Parts) -> bool:
         """A dense layer has a `weight` too."""
         return "weight" in blanks and (blanks["weight"].itemsize == 1 or any(part in blanks for part in _FP8_SCALES))
+
+    def stacked(self, part: str, tensors: Sequence[Tensor], m: int, k: int) -> Tensor:
+        """Each row gets its own scales, unless every layer is whole blocks."""
+        joined = torch.stack([fp8.scalar_as_matrix(tensor) for tensor in tensors])
+        _, rows, columns = joined.shape
+        if rows != m and (rows * fp8.BLOCK, columns) != (m, fp8.blocks(k)):
+            blocks = torch.arange(m, device=joined.device) // fp8.BLOCK
+            joined = joined.view(torch.uint8)[:, blocks.clamp(max=rows - 1)].view(joined.dtype)
+        return joined.flatten(0, 1)
 
     def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
         require(f"{name}.weight", blanks["weight"], (self.code_dtype,), (m, k))

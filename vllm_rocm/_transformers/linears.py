@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,6 @@ from vllm_rocm._transformers.classes import change_class, has_own_forward, metho
 from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.quantized import QuantizedWeight
 
-GROUP_SIZES = (128, 64, 32)
 _SETS_UP = re.compile("init|reset|resize")
 _TORCHS_FORWARD = nn.Linear.forward
 
@@ -75,51 +73,10 @@ def _names_beside_a_write(kind: type) -> set[str]:
     return set().union(*(names for names in used if "weight" in names and names & {"mul_", "div_", "add_", "sub_"}))
 
 
-def fitting_group(k: int, wanted: int = GROUP_SIZES[0]) -> int:
-    """Where `wanted` does not divide k, a smaller group that does. 0 means that the layer stays dense."""
-    return next((size for size in (wanted, *GROUP_SIZES) if 0 < size <= wanted and k % size == 0), 0)
-
-
-def int4_groups(model: nn.Module) -> dict[str, int]:
-    """The group size of each layer that int4 can take."""
-    return {name: group for name, m in untied_linears(model).items() if (group := fitting_group(m.in_features))}
-
-
-def quantize_weight(weight: Tensor, group_size: int) -> Int4Weight:
-    return Int4Weight.from_float(weight, group_size, least_error=True)
-
-
-def quantize_linears(model: nn.Module) -> list[str]:
-    """Returns the layers that stay dense only because their weights are offloaded."""
-    quantized = {}
-    offloaded = []
-    for name, group_size in int4_groups(model).items():
-        weight = model.get_submodule(name).get_parameter("weight")
-        if weight.is_meta:
-            offloaded.append(name)
-            continue
-        try:
-            quantized[name] = quantize_weight(weight, group_size)
-        except ValueError as error:
-            raise ValueError(f"can't quantize {name or 'the layer'}: {error}") from None
-    for name, int4 in quantized.items():  # Only now, so that a refusal leaves the model as it was.
-        install_quantized(model.get_submodule(name), int4)
-    return offloaded
-
-
 def install_quantized(module: nn.Module, weight: QuantizedWeight) -> None:
     module._parameters.pop("weight", None)
     change_class(module, Int4Linear if isinstance(weight, Int4Weight) else QuantizedLinear)
     module.add_module("weight", weight)
-
-
-def quantized_weights(model: nn.Module) -> dict[str, QuantizedWeight]:
-    """By the names of their layers."""
-    return {name: module.weight for name, module in model.named_modules() if isinstance(module, QuantizedLinear)}
-
-
-def formats_of(weights: Iterable[QuantizedWeight]) -> str:
-    return " and ".join(dict.fromkeys(weight._FORMAT for weight in weights))
 
 
 def install_dense(module: nn.Module, weight: Tensor) -> None:

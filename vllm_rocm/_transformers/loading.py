@@ -19,14 +19,15 @@ from vllm_rocm._runtime.text import one_line
 from vllm_rocm._transformers import released_folders
 from vllm_rocm._transformers.configs import read_config
 from vllm_rocm._transformers.folders import Folder
-from vllm_rocm._transformers.linears import formats_of, install_quantized, int4_groups, quantized_weights
 from vllm_rocm._transformers.matching import Stored, converted_keys, match, packed_layers
 from vllm_rocm._transformers.methods import scheme_of
 from vllm_rocm._transformers.quantizer import Job, Recipe, stage
 from vllm_rocm._transformers.saving import PRODUCER
 from vllm_rocm._transformers.schemes import Scheme
 from vllm_rocm._transformers.skeleton import config_of, require_small_buffers, skeletons
+from vllm_rocm._transformers.slots import Slot, formats_of, int4_groups, quantized_weights
 from vllm_rocm._transformers.stored import stored_tensors
+from vllm_rocm._transformers.stored_experts import packed_experts, rounded_experts
 from vllm_rocm._weights.int4 import Int4Weight
 
 Rounding = Callable[[Tensor, int], Int4Weight]
@@ -71,7 +72,7 @@ def load(
             raise ValueError("its weights are quantized already")
         # What we saved, or are about to, keeps its dtype.
         keeps_dtype = not isinstance(quantization, dict) or quantization.get("producer") == PRODUCER
-        dtype = dtype or _default_dtype(config, stored, keeps_dtype)
+        dtype = dtype or _default_dtype(config, stored, keeps_dtype, scheme is not None and scheme.needs_bf16)
         skeleton, recipes, taken = _plan(skeletons(config, dtype, whole), stored, scheme, rounding)
         model = _from_pretrained(skeleton, taken, dtype, Job(recipes, device), device_map)
     if scheme is not None:
@@ -79,8 +80,8 @@ def load(
     if rounding is not None:
         # These are the layers that transformers had to split or merge first.
         for name, group_size in int4_groups(model).items():
-            layer = model.get_submodule(name)
-            install_quantized(layer, rounding(layer.weight.detach(), group_size))
+            slot = Slot.named(model, name)
+            slot.install(rounding(slot.matrix(), group_size))
     model.name_or_path = model.config.name_or_path = folder.name
     if generation_config is not None:
         model.generation_config = generation_config
@@ -97,9 +98,11 @@ def _plan(
         require_small_buffers(skeleton)
         left = dict(stored)
         try:
-            recipes = (
-                _rounded_layers(skeleton, left, rounding) if scheme is None else packed_layers(skeleton, left, scheme)
-            )
+            if scheme is None:
+                recipes = _rounded_layers(skeleton, left, rounding)
+            else:
+                recipes = packed_experts(skeleton, left, scheme)
+                recipes |= packed_layers(skeleton, left, scheme)
             stage(skeleton, recipes)
             taken, unexpected = match(skeleton, left)
         except ValueError as error:
@@ -138,12 +141,14 @@ def _rounded_layers(skeleton: Any, stored: Stored, rounding: Rounding | None) ->
         weight.data = weight.new_empty(0)  # transformers would hold it until it had read the next one.
         return rounded
 
+    converts = {name: partial(convert, group_size) for name, group_size in int4_groups(skeleton).items()}
+    recipes = rounded_experts(skeleton, stored, converts)
     converted = converted_keys(skeleton, stored)
-    return {
-        name: Recipe({"weight": skeleton.get_submodule(name).weight.detach()}, partial(convert, group_size))
-        for name, group_size in int4_groups(skeleton).items()
-        if f"{name}.weight" not in converted
-    }
+    for name in converts:
+        slot = Slot.named(skeleton, name)
+        if not slot.holds_experts and f"{name}.weight" not in converted:
+            recipes[name] = Recipe({"weight": slot.matrix()}, converts[name])
+    return recipes
 
 
 def _from_pretrained(skeleton: Any, tensors: Stored, dtype: torch.dtype, job: Job, device_map: Any) -> Any:
@@ -204,7 +209,7 @@ def _warn_of_unquantized_values(scheme: Scheme, unread: Iterable[str], dtype: to
         warnings.warn(f"vllm_rocm: {message}", stacklevel=4)
 
 
-def _default_dtype(config: Any, stored: Stored, keeps_dtype: bool) -> torch.dtype:
+def _default_dtype(config: Any, stored: Stored, keeps_dtype: bool, needs_bf16: bool) -> torch.dtype:
     dtype = config.dtype or config.get_text_config(decoder=True).dtype
     if dtype in HALVES or (keeps_dtype and dtype == torch.float32):
         return dtype
@@ -212,7 +217,7 @@ def _default_dtype(config: Any, stored: Stored, keeps_dtype: bool) -> torch.dtyp
         is_vector = len(tensor.shape) == 1 and tensor.shape[0] and tensor.dtype in (*HALVES, torch.float32)
         if is_vector and float(tensor.read().abs().max()) * tensor.shape[0] ** 0.5 > _MAX_FP16_NORM:
             return torch.bfloat16
-    return torch.float16
+    return torch.bfloat16 if needs_bf16 else torch.float16
 
 
 def _generation_config(folder: Folder) -> Any:

@@ -13,6 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key
 
 from vllm_rocm._runtime.dtypes import dtype_name
+from vllm_rocm._transformers.experts import is_router
 from vllm_rocm._transformers.layouts import Parts
 from vllm_rocm._transformers.quantizer import Recipe
 from vllm_rocm._transformers.schemes import Scheme
@@ -25,7 +26,7 @@ _COMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attenti
 _PACKED = (".qweight", ".weight_packed")
 
 
-class _Names:
+class Names:
     """Renames stored tensors as `from_pretrained` will."""
 
     def __init__(self, model: Any) -> None:
@@ -48,17 +49,17 @@ class _Names:
 
 def converted_keys(model: Any, stored: Stored) -> set[str]:
     """The model's keys that transformers fills by merging or splitting stored tensors."""
-    found = map(_Names(model).targets_of, _in_order(stored))
+    found = map(Names(model).targets_of, _in_order(stored))
     return {target for targets, is_converted in found if is_converted for target in targets}
 
 
 def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recipe]:
-    """Also drops from `stored` the biases of zeros that some GPTQ writers give every layer."""
-    names = _Names(model)
+    """The quantized linear layers. It also takes out of `stored` what the model has no use for in that form."""
+    names = Names(model)
     layers: dict[str, Parts] = defaultdict(dict)
     for key, tensor in stored.items():
         stem, _, part = key.rpartition(".")
-        layers[stem][part] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+        layers[stem][part] = tensor.blank()
     recipes = {}
     for stem in _in_order(layers):
         parts = layers[stem]
@@ -69,23 +70,40 @@ def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recip
             continue
         if is_converted:
             raise ValueError(
-                f"{stem} is quantized, which is unsupported for a layer that transformers merges or splits as it "
-                "loads, such as an expert"
+                f"{stem} is quantized, which is unsupported for a layer that transformers merges or splits as it loads"
             )
         name = target.removesuffix(".weight")
         layer = model.get_submodule(name)
-        if type(layer) is not nn.Linear:
+        if type(layer) is not nn.Linear and not (is_router(model, name) and layer.weight.dim() == 2):
             raise ValueError(f"{name} is quantized, which is unsupported for a {type(layer).__name__}")
-        if missing := [part for part in layout.required if part not in parts]:
-            raise ValueError(f"the tensor {stem}.{missing[0]} is missing")
-        bias = stored.pop(f"{stem}.bias", None) if layer.bias is None else None
-        if bias is not None and bias.read().any():
-            raise ValueError(f"{name} has a bias, and config.json gives it none")
+        blanks = layout.parts_in(stem, parts)
+        if getattr(layer, "bias", None) is None:
+            drop_zero_bias(stored, stem)
         m, k = layer.weight.shape
-        blanks = {part: parts[part] for part in (*layout.required, *layout.optional) if part in parts}
         layout.check(name, m, k, blanks)
-        recipes[name] = Recipe(blanks, partial(layout.convert, m, k))
+        recipe = Recipe(blanks, partial(layout.convert, m, k))
+        if type(layer) is nn.Linear:
+            recipes[name] = recipe
+        else:
+            _dequantize_when_read(stored, stem, recipe, (m, k))
     return recipes
+
+
+def drop_zero_bias(stored: Stored, stem: str) -> None:
+    """Some GPTQ writers give every layer one."""
+    if (bias := stored.pop(f"{stem}.bias", None)) is not None and bias.read().any():
+        raise ValueError(f"{stem} has a bias, and config.json gives it none")
+
+
+def _dequantize_when_read(stored: Stored, stem: str, recipe: Recipe, shape: tuple[int, int]) -> None:
+    """For a router, whose module reads its weight as a tensor."""
+    parts = {part: stored.pop(f"{stem}.{part}") for part in recipe.parts}
+
+    def read() -> Tensor:
+        weight = recipe.converted(stem, {part: tensor.read() for part, tensor in parts.items()})
+        return weight._tensors().dequantize(torch.float32)
+
+    stored[f"{stem}.weight"] = StoredTensor(f"{stem}.weight", shape, torch.float32, read)
 
 
 def match(model: Any, stored: Stored) -> tuple[Stored, list[str]]:
@@ -94,7 +112,7 @@ def match(model: Any, stored: Stored) -> tuple[Stored, list[str]]:
     Raises:
         ValueError: if a tensor is missing, misshapen or there twice.
     """
-    names = _Names(model)
+    names = Names(model)
     is_ignored = _any_of((*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())))
     sources: dict[str, str] = {}
     taken = {}
@@ -129,7 +147,7 @@ def _require_like(tensor: StoredTensor, blank: Tensor, is_converted: bool) -> No
     is_wide_float = tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
     has_fitting_dtype = tensor.dtype == blank.dtype or (is_wide_float and blank.is_floating_point())
     if not has_fitting_dtype and tensor.dtype.itemsize == 1 and "experts." in tensor.name:
-        raise ValueError(f"{tensor.name} is quantized, which is unsupported for experts")
+        raise ValueError(f"{tensor.name} is quantized, which is unsupported for experts that are stored as one tensor")
     if not has_fitting_dtype or not (is_converted or tensor.shape == blank.shape):
         raise ValueError(
             f"{tensor.name} is {dtype_name(tensor.dtype)} {list(tensor.shape)}, and config.json gives it "

@@ -18,8 +18,9 @@ from vllm_rocm._transformers.classes import Subclassed, extend_class, is_stock
 from vllm_rocm._transformers.configs import SIDE_FILES
 from vllm_rocm._transformers.families import FAMILIES
 from vllm_rocm._transformers.fused_steps import WORKSPACES
-from vllm_rocm._transformers.linears import QuantizedLinear, quantized_weights
-from vllm_rocm._transformers.saving import to_compressed_tensors, would_be_converted
+from vllm_rocm._transformers.linears import QuantizedLinear
+from vllm_rocm._transformers.saving import to_checkpoint, would_be_converted
+from vllm_rocm._transformers.slots import Slot, quantized_weights
 
 _FUSED_MODES = ("greedy_search", "sample")
 
@@ -46,8 +47,10 @@ class AcceleratedModel(Subclassed):
             if Path(save_directory, file).exists():
                 raise ValueError(f"can't save to {save_directory}: its {file} describes another checkpoint")
         state = dict(self.state_dict() if state_dict is None else state_dict)
-        settings = to_compressed_tensors(self, state, in_place)
-        if would_be_converted(self, (f"{layer}.weight" for layer in layers)):
+        earlier_keys = set(state)
+        settings = to_checkpoint(self, state, in_place)
+        linears = (f"{layer}.weight" for layer in layers if not Slot.named(self, layer).holds_experts)
+        if would_be_converted(self, (*linears, *state.keys() - earlier_keys)):
             kwargs["save_original_format"] = False
         self.config.quantization_config = settings
         try:

@@ -9,11 +9,14 @@ from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from vllm_rocm._transformers.linears import GROUP_SIZES, install_quantized
+from vllm_rocm._transformers.experts import take_over
+from vllm_rocm._transformers.slots import GROUP_SIZES, Slot
 from vllm_rocm._transformers.storage import Storage
 from vllm_rocm._weights.quantized import QuantizedWeight
 
 _METHOD = "vllm_rocm"
+# None of transformers' patterns for converting experts matches these.
+_HOLDERS = {"gate_up_proj": "staged_first", "down_proj": "staged_second"}
 _FP32_LISTS = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
 
 
@@ -23,36 +26,62 @@ class Recipe(NamedTuple):
     parts: dict[str, Tensor]
     convert: Callable[..., QuantizedWeight]
 
+    def converted(self, name: str, tensors: dict[str, Tensor]) -> QuantizedWeight:
+        try:
+            return self.convert(**tensors)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
 
-class _Staged(nn.Linear):
-    """A layer whose tensors are arriving. It becomes a QuantizedLinear with the last, so none is held for long."""
 
-    _pending: tuple[str, Recipe]
+class _Staged(nn.Module):
+    """It holds a weight's tensors as they arrive, and converts them with the last, so none is held for long."""
+
+    _pending: tuple[str, Recipe, Slot]
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name not in self._buffers or any(part.is_meta for part in self.buffers()):
             return
-        layer, recipe = self._pending
+        slot_name, recipe, slot = self._pending
         del self._pending
-        tensors = {part: self._buffers.pop(part) for part in recipe.parts}
-        try:
-            weight = recipe.convert(**tensors)
-        except ValueError as error:
-            raise ValueError(f"{layer}: {error}") from None
+        held: Any = self._buffers
+        weight = recipe.converted(slot_name, {part: held.pop(part) for part in recipe.parts})
         weight.__dict__["_is_hf_initialized"] = True  # Or a parent would try to fill it with random values.
-        install_quantized(self, weight)
+        if slot.holds_experts:
+            delattr(slot.module, _HOLDERS[slot.attribute])
+        slot.install(weight)
+
+
+class _StagedLinear(_Staged, nn.Linear):
+    pass
+
+
+def staged_name(experts: str, projection: str) -> str:
+    """The name under which a projection of the experts takes its tensors."""
+    return f"{experts}.{_HOLDERS[projection]}"
+
+
+def _stage_one(model: Any, name: str, recipe: Recipe) -> None:
+    parent, _, last = name.rpartition(".")
+    projection = next((projection for projection, holder in _HOLDERS.items() if holder == last), None)
+    slot_name = name if projection is None else f"{parent}.{projection}"
+    slot = Slot.named(model, slot_name)
+    holder = slot.module
+    if slot.holds_experts:
+        take_over(slot.module)
+        holder = nn.Module()
+        slot.module.add_module(last, holder)
+    delattr(slot.module, slot.attribute)
+    for part, blank in recipe.parts.items():
+        holder.register_buffer(part, blank)
+    holder._pending = slot_name, recipe, slot
+    holder.__class__ = _Staged if slot.holds_experts else _StagedLinear
 
 
 def stage(model: Any, recipes: dict[str, Recipe]) -> None:
     """Gives each layer the keys that the checkpoint has for it. They are buffers, which are never offloaded."""
     for name, recipe in recipes.items():
-        layer = model.get_submodule(name)
-        del layer.weight
-        for part, blank in recipe.parts.items():
-            layer.register_buffer(part, blank)
-        layer._pending = name, recipe
-        layer.__class__ = _Staged
+        _stage_one(model, name, recipe)
     # A head with packed tensors of its own no longer shares the embedding's.
     ties = model.all_tied_weights_keys
     for target in [t for t, source in ties.items() if any(k.removesuffix(".weight") in recipes for k in (t, source))]:

@@ -1,5 +1,6 @@
-"""Turns a model's quantized layers into a compressed-tensors checkpoint."""
+"""Turns a model's quantized layers into a checkpoint: of compressed-tensors, or in gpt-oss's own format."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -9,7 +10,11 @@ from transformers import WeightConverter
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from vllm_rocm._transformers.compressed_settings import FP8_FORMAT, INT4_FORMAT, MIXED_FORMAT, MXFP4_FORMAT
-from vllm_rocm._transformers.linears import GROUP_SIZES, QuantizedLinear
+from vllm_rocm._transformers.experts import PROJECTIONS, AcceleratedExperts
+from vllm_rocm._transformers.linears import QuantizedLinear
+from vllm_rocm._transformers.saved_experts import blocks_of, is_gpt_oss_mxfp4, layer_names, layers_of
+from vllm_rocm._transformers.slots import GROUP_SIZES, Slot
+from vllm_rocm._transformers.stored_experts import LAYERS
 from vllm_rocm._weights import fp8, int4_packing, mxfp4
 from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.quantized import QuantizedWeight
@@ -28,29 +33,51 @@ class _Kind(NamedTuple):
     group_size: int | None
 
 
-def to_compressed_tensors(model: nn.Module, state: dict[str, Tensor], in_place: bool) -> dict[str, Any]:
+def to_checkpoint(model: nn.Module, state: dict[str, Tensor], in_place: bool) -> dict[str, Any]:
     """Replaces the quantized entries of `state`, and returns the `quantization_config` that describes them.
 
     `in_place` spares a copy of the packed weights, and leaves the model unusable.
 
     Raises:
-        ValueError: if the format can't hold a weight. Nothing has been changed then.
+        ValueError: if the format can't hold a weight. The model has not been changed then.
     """
     modules = dict(model.named_modules(remove_duplicate=False))
-    weights = {}
-    targets = defaultdict(list)
+    held = {}
     for name, module in modules.items():
         if not isinstance(module, QuantizedWeight):
             continue
-        layer, _, attribute = name.rpartition(".")
-        if attribute != "weight" or not isinstance(modules[layer], QuantizedLinear):
-            raise ValueError(f"can't save {name}: compressed-tensors holds only the weights of linear layers")
-        weights[layer] = module.from_state_dict(state, f"{name}.")
-        targets[_kind_of(layer, weights[layer])].append(layer)
+        parent, _, attribute = name.rpartition(".")
+        is_linear = attribute == "weight" and isinstance(modules[parent], QuantizedLinear)
+        if not is_linear and not (attribute in PROJECTIONS and isinstance(modules[parent], AcceleratedExperts)):
+            raise ValueError(f"can't save {name}: a checkpoint holds only the weights of linear layers and experts")
+        held[name] = Slot(modules[parent], attribute), module.from_state_dict(state, f"{name}.")
+        for key in module.state_dict():
+            del state[f"{name}.{key}"]
+    dense = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
+    if not all(is_gpt_oss_mxfp4(slot) for slot, _ in held.values()):
+        return _to_compressed_tensors(model, held, state, in_place) | {"ignore": dense, "producer": PRODUCER}
+    for name, (slot, weight) in held.items():
+        state |= {name + ending: tensor for ending, tensor in blocks_of(slot, weight).items()}
+    return {"quant_method": "mxfp4", "modules_to_not_convert": dense, "producer": PRODUCER}
+
+
+def _to_compressed_tensors(
+    model: nn.Module, held: dict[str, tuple[Slot, QuantizedWeight]], state: dict[str, Tensor], in_place: bool
+) -> dict[str, Any]:
+    weights: dict[str, QuantizedWeight] = {}
+    targets = defaultdict(list)
+    for name, (slot, weight) in held.items():
+        target = parent = name.rpartition(".")[0]
+        layers = {parent: weight}
+        if slot.holds_experts:
+            names = layer_names(model, slot)
+            layers = {f"{parent}.{layer}": rows for layer, rows in layers_of(slot, names, weight)}
+            # Readers match a layer by the names that most models use, whatever the tensors are called.
+            target = rf"re:{re.escape(parent)}\.\d+\.({'|'.join(dict.fromkeys(LAYERS[slot.attribute][0] + names))})$"
+        targets[_kind_of(*next(iter(layers.items())))].append(target)
+        weights |= layers
 
     for layer, weight in weights.items():
-        for key in weight.state_dict():
-            del state[f"{layer}.weight.{key}"]
         state |= {f"{layer}.{part}": tensor for part, tensor in _parts_of(weight, in_place).items()}
     formats = {kind.format for kind in targets}
     return {
@@ -58,8 +85,6 @@ def to_compressed_tensors(model: nn.Module, state: dict[str, Tensor], in_place: 
         "format": formats.pop() if len(formats) == 1 else MIXED_FORMAT,
         "quantization_status": "compressed",
         "config_groups": {f"group_{i}": _group(kind, layers) for i, (kind, layers) in enumerate(targets.items())},
-        "ignore": [name for name, module in modules.items() if isinstance(module, nn.Linear)],
-        "producer": PRODUCER,
     }
 
 

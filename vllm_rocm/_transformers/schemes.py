@@ -26,11 +26,13 @@ class Scheme:
         layouts: Those that the settings name.
         storage_of: From the settings alone, for a layer's name.
         also_quantized: What the settings quantize beside the weights. None if the format has only weights.
+        needs_bf16: The format's models outgrow float16, and their configs may name no dtype.
     """
 
     layouts: tuple[Layout, ...]
     storage_of: Callable[[str], Storage] = lambda _: DENSE
     also_quantized: frozenset[str] | None = None
+    needs_bf16: bool = False
 
     def layout_of(self, blanks: Parts) -> Layout | None:
         """None for a dense layer. The tensors decide, since the settings may name layers as another library does."""

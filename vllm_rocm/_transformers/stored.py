@@ -31,6 +31,9 @@ class StoredTensor:
     read: Callable[[], Tensor]
     finite_as: torch.dtype | None = None  # The dtype in which every value must be finite.
 
+    def blank(self) -> Tensor:
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
     def __getitem__(self, _: EllipsisType) -> Tensor:
         tensor = self.read().detach()  # A view would keep its base alive.
         if self.finite_as and tensor.numel() and not torch.stack(tensor.aminmax()).to(self.finite_as).isfinite().all():

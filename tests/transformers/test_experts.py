@@ -1,0 +1,140 @@
+"""`accelerate` on the models that use transformers' ExpertsInterface."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from tests.models import error, tiny
+from tests.support import assert_exact, launching
+from vllm_rocm import Int4Weight, accelerate, trace
+from vllm_rocm._transformers.slots import Slot, quantized_weights
+
+ALL_CHOSEN = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+MODELS = {
+    "Qwen3Moe": {},
+    "Mixtral": {},
+    "GptOss": {},
+    "Glm4Moe": {"first_k_dense_replace": 0},
+    "Qwen2Moe": ALL_CHOSEN | {"shared_expert_intermediate_size": 32, "hidden_act": "gelu_pytorch_tanh"},
+    "Phimoe": {"num_local_experts": 2},
+}
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(torch.arange(3, 10, device=model.device)[None]).logits
+
+
+def experts_of(model):
+    return model.model.layers[1].mlp.experts
+
+
+@pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
+@pytest.mark.parametrize("family", MODELS)
+def test_experts_run_on_moe_and_routers_stay_dense(one_backend, family, int4):
+    stock = tiny(family, torch.float16, one_backend.device, **MODELS[family])
+    for name, parameter in stock.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.normal_()
+    model = accelerate(copy.deepcopy(stock), int4=int4)
+    with trace() as calls, launching("expert_int4" if int4 else "expert_"):
+        ours = logits(model)
+    assert [call.op for call in calls].count("moe") == 2
+    weights = quantized_weights(model)
+    assert sum(".experts." in name for name in weights) == 4 * int4
+    assert not [name for name in weights if name.endswith(("gate", "router"))]
+    for name, weight in weights.items():
+        Slot.named(stock, name).install_dense(weight.dequantize())
+    exact = logits(copy.deepcopy(stock).float())
+    assert error(ours, exact) <= 1.5 * error(logits(stock), exact)
+
+
+def test_int4_keeps_each_experts_rows_in_their_place():
+    stock = tiny("GptOss")
+    weight = experts_of(accelerate(copy.deepcopy(stock), int4=True)).gate_up_proj
+    rows = experts_of(stock).gate_up_proj.mT.flatten(0, 1)
+    assert isinstance(weight, Int4Weight) and (weight.dequantize() - rows).norm() < 0.12 * rows.norm()
+
+
+def test_a_transposed_parameter_keeps_its_shape_and_values_and_saves_as_it_did(tmp_path):
+    model = tiny("GptOss")
+    before = copy.deepcopy(model.state_dict())
+    model.save_pretrained(tmp_path / "before")
+    accelerate(model).save_pretrained(tmp_path / "after")
+    assert experts_of(model).gate_up_proj.stride(1) == 1
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    for path in (tmp_path / "before").iterdir():
+        assert (tmp_path / "after" / path.name).read_bytes() == path.read_bytes()
+
+
+@pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
+def test_copies_pickles_states_and_compiled_modules_agree(one_backend, int4):
+    model = accelerate(tiny("GptOss", device=one_backend.device), int4=int4)
+    other = accelerate(tiny("GptOss", device=one_backend.device), int4=int4)
+    other.load_state_dict(model.state_dict())
+    for same in (other, copy.deepcopy(model), pickle.loads(pickle.dumps(model)), accelerate(model, int4=int4)):
+        with launching("expert_"):
+            assert_exact(logits(same), logits(model))
+    experts = experts_of(model)
+    x = one_backend.randn(3, 128, dtype=torch.bfloat16)
+    ids = torch.tensor([[0, 1], [1, 2], [2, 2]], device=x.device)  # transformers skips the id that follows the last.
+    torch.compiler.reset()
+    with launching("expert_"):
+        compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")(x, ids, x[:, :2])
+    assert_exact(compiled, experts(x, routing_weights=x[:, :2], router_indices=ids))
+    assert not compiled[2].any()
+
+
+def test_gradients_and_tensors_off_the_card_take_transformers_own_code():
+    stock = tiny("Qwen3Moe")
+    ours = experts_of(accelerate(copy.deepcopy(stock))).requires_grad_()
+    arguments = torch.randn(4, 128).bfloat16(), torch.randint(3, (4, 2)), torch.rand(4, 2).bfloat16()
+    with trace() as calls:
+        y = ours(*arguments)
+    assert [call.op for call in calls] == ["torch"] and y.requires_grad
+    assert_exact(y.detach(), experts_of(stock).requires_grad_()(*arguments).detach())
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("Mixtral", {"hidden_act": "gelu"}), ("Mixtral", {"hidden_act": "relu"}), ("GptOss", {})]
+)
+def test_another_activation_stays_transformers_own_and_dense(one_backend, family, changes):
+    stock = tiny(family, device=one_backend.device, num_local_experts=8, intermediate_size=512, **changes)
+    for layer in stock.model.layers:
+        layer.mlp.experts.limit = 100.0
+    with pytest.warns(UserWarning, match="mlp.experts: the experts' activation is not"):
+        model = accelerate(stock, int4=True)
+    with trace() as calls:
+        logits(model)
+    assert "moe" not in {call.op for call in calls} and isinstance(experts_of(model).down_proj, nn.Parameter)
+
+
+def _own_implementation(model, monkeypatch):
+    monkeypatch.setitem(ALL_EXPERTS_FUNCTIONS._global_mapping, "mine", lambda _, x, *rest: 2 * x)
+    model.set_experts_implementation("mine")
+
+
+LATER_CHANGES = {
+    "an implementation": _own_implementation,
+    "a number": lambda model, _: setattr(experts_of(model), "limit", 0.1),
+    "the gate": lambda model, _: setattr(experts_of(model), "_apply_gate", lambda both: both[..., ::2].tanh()),
+}
+
+
+@pytest.mark.parametrize("change", LATER_CHANGES)
+def test_a_later_change_is_honoured_or_refused(one_backend, monkeypatch, change):
+    stock = tiny("GptOss", device=one_backend.device)
+    dense, int4 = (accelerate(copy.deepcopy(stock), int4=int4) for int4 in (False, True))
+    for model in (stock, dense, int4):
+        LATER_CHANGES[change](model, monkeypatch)
+    arguments = one_backend.randn(4, 128, dtype=torch.bfloat16), one_backend.ints(4, 2, dtype=torch.int64).abs() % 2
+    arguments = *arguments, arguments[0][:, :2]
+    with trace() as calls:
+        assert_exact(experts_of(dense)(*arguments), experts_of(stock)(*arguments))
+    assert [call.op for call in calls] == ["torch"]
+    with pytest.raises(ValueError, match="the experts are quantized, so only vllm_rocm can run them"):
+        experts_of(int4)(*arguments)

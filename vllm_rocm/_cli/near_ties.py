@@ -1,0 +1,121 @@
+"""Lets `--verify` compare logits after rounding has sent a token to another expert.
+
+Both experts of a near tie are right, and their results differ by far more than any rounding. So the references are made
+to follow our choices, and the choices themselves are judged by how far and how often they leave fp32's.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from vllm_rocm._ops.raw import PRIVATE
+from vllm_rocm._transformers.coverage import text_modules
+from vllm_rocm._transformers.experts import is_router, sizes_of, uses_the_interface
+
+_NEAR = 1 / 32  # Of a token's largest logit.
+
+# The logits hide a near tie that a bias or a group makes. Stock transformers flips those too, and a wrong router more.
+_FLIPS_OVER_STOCKS = 3
+_SPARE_SHARE = 0.05
+
+
+class Choices(NamedTuple):
+    """Those of one layer, for every token."""
+
+    ids: Tensor
+    weights: Tensor
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps the choices of each call of `moe`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[Choices] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is PRIVATE.moe.default:
+            _, weights, ids, *_ = args
+            self._calls.append(Choices(ids.long(), weights.float()))
+        return op(*args, **kwargs or {})
+
+    def by_layer(self, layers: int, tokens: int) -> list[Choices]:
+        """Empty unless every layer took every token to `moe`. A step that was queued past the stop is dropped."""
+        if not self._calls or len(self._calls) % layers:
+            return []
+        calls = (zip(*self._calls[layer::layers], strict=True) for layer in range(layers))
+        choices = [Choices(*(torch.cat(pieces)[:tokens] for pieces in fields)) for fields in calls]
+        return choices if all(len(each.ids) == tokens for each in choices) else []
+
+
+def expert_modules(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: module for name, module in text_modules(model).items() if uses_the_interface(module)}
+
+
+@dataclass
+class OwnChoices:
+    """What one layer of a reference would have chosen, and from which logits if its router shows them."""
+
+    ids: Tensor = field(init=False)
+    logits: Tensor | None = None
+
+    def follow(self, wanted: Choices, _: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """A token whose experts differ from ours takes ours. The others keep their own weights, which so check ours."""
+        x, self.ids, weights = arguments
+        agrees = _agree(self.ids, wanted.ids)[:, None]
+        return x, self.ids.where(agrees, wanted.ids), weights.where(agrees, wanted.weights.to(weights.dtype))
+
+    def keep_logits(self, experts: int, _: nn.Module, __: Any, output: Any) -> None:
+        floats = (leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point())
+        self.logits = next((leaf.reshape(-1, experts) for leaf in floats if leaf.shape[-1] == experts), self.logits)
+
+    def clear_flips(self, ids: Tensor) -> Tensor:
+        """The tokens for which `ids` differ from these, though the logits show no near tie."""
+        differs = ~_agree(self.ids, ids)
+        if self.logits is None:
+            return differs
+        last = self.logits.shape[1] - 1
+        mine, theirs = (self.logits.gather(1, each.clamp(0, last)).sort().values for each in (self.ids, ids))
+        return differs & ((mine - theirs).abs().amax(1) > _NEAR * self.logits.abs().amax(1))
+
+
+@contextmanager
+def following(model: nn.Module, ours: list[Choices]) -> Iterator[list[OwnChoices]]:
+    """Within this, the model routes as we did."""
+    layers = [OwnChoices() for _ in ours]
+    with ExitStack() as hooks:
+        for (name, module), wanted, own in zip(expert_modules(model).items(), ours, layers, strict=False):
+            hooks.enter_context(module.register_forward_pre_hook(partial(own.follow, wanted)))
+            block = name.rpartition(".")[0]
+            for sibling, router in model.get_submodule(block).named_children():
+                if is_router(model, f"{block}.{sibling}"):
+                    hooks.enter_context(router.register_forward_hook(partial(own.keep_logits, sizes_of(module)[0])))
+        yield layers
+
+
+def _agree(ids: Tensor, others: Tensor) -> Tensor:
+    return (ids.sort().values == others.sort().values).all(1)
+
+
+def count_flips(ours: list[Choices], stock: list[OwnChoices], exact: list[OwnChoices]) -> dict[str, int]:
+    """A choice is that of one token in one layer."""
+    layers = list(zip(ours, stock, exact, strict=True))
+    return {
+        "choices": sum(len(wanted.ids) for wanted in exact),
+        "flipped": sum(int((~_agree(wanted.ids, mine.ids)).sum()) for mine, _, wanted in layers),
+        "clearly_ours": sum(int(wanted.clear_flips(mine.ids).sum()) for mine, _, wanted in layers),
+        "clearly_stock": sum(int(wanted.clear_flips(theirs.ids).sum()) for _, theirs, wanted in layers),
+    }
+
+
+def are_near_ties(flips: dict[str, int]) -> bool:
+    return flips["clearly_ours"] <= _FLIPS_OVER_STOCKS * flips["clearly_stock"] + max(
+        1, _SPARE_SHARE * flips["choices"]
+    )

@@ -1,0 +1,159 @@
+"""The modules that transformers runs through its ExpertsInterface.
+
+Their class changes, as other layers' does, and their config's choice of implementation stays. That implementation is
+then the fallback, and choosing another can't hand it a quantized weight that it would misread.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vllm_rocm._ops.layout import aligned_copy, row_alignment
+from vllm_rocm._ops.moe import MOE, Experts
+from vllm_rocm._runtime.trace import record_fallback
+from vllm_rocm._transformers.classes import Subclassed, change_class, extend_class, has_own_forward, is_stock
+from vllm_rocm._transformers.expert_gates import Gate, gate_of, gate_settings
+from vllm_rocm._weights.quantized import QuantizedWeight
+
+PROJECTIONS = ("gate_up_proj", "down_proj")
+
+_BIASES = tuple(f"{name}_bias" for name in PROJECTIONS)
+_INTERFACE = "transformers.integrations.moe"
+_UNKNOWN_GATE = "the experts' activation is not SiLU, GELU's tanh form or gpt-oss's, or it has a hook"
+
+
+class AcceleratedExperts(Subclassed):
+    _sizes: tuple[int, int, int]  # The experts, the hidden size and the width.
+    _gate: Gate | None
+    _gate_settings: tuple[Any, ...] = ()
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        stock_forward = super().forward  # type: ignore[misc]
+        if reason := self.why_not():
+            if self.is_quantized():
+                raise ValueError(f"the experts are quantized, so only vllm_rocm can run them, and {reason}")
+            record_fallback(reason)
+            return stock_forward(*args, **kwargs)
+        x, ids, weights = inspect.signature(stock_forward).bind(*args, **kwargs).args if kwargs else args
+        experts = self.as_values()
+        if self.is_quantized():
+            return experts(x, weights, ids)
+        if x.dim() != 2 or x.dtype != self.down_proj.dtype:
+            record_fallback("the experts' input is not a matrix of their own dtype")
+            return stock_forward(*args, **kwargs)
+        return MOE(*experts.arguments(x, weights, ids), fallback=lambda *_: stock_forward(*args, **kwargs))
+
+    def is_quantized(self: Any) -> bool:
+        return any(name in self._modules for name in PROJECTIONS)
+
+    def why_not(self: Any) -> str | None:
+        """What has changed since the module was taken over. A compiled graph keeps the answer that it first got."""
+        if not torch.compiler.is_compiling():
+            if self._gate_settings != (settings := gate_settings(self)):
+                self._gate = gate_of(self, self._sizes[2])
+                self._gate_settings = settings
+            if reason := _why_implementation_is_foreign(self):
+                return reason
+        return None if self._gate else _UNKNOWN_GATE
+
+    def as_values(self: Any) -> Experts:
+        biases = (getattr(self, name) if self.has_bias else None for name in _BIASES)
+        return Experts.of(*(rows_of(self, name) for name in PROJECTIONS), *biases, *self._gate)
+
+
+def uses_the_interface(module: nn.Module) -> bool:
+    return isinstance(module, AcceleratedExperts) or _interface_of(type(module)).get("__name__") == _INTERFACE
+
+
+def _interface_of(kind: Any) -> dict[str, Any]:
+    return getattr(kind.forward, "__globals__", {})
+
+
+def _why_implementation_is_foreign(module: Any) -> str | None:
+    name = module.config._experts_implementation
+    function = _interface_of(module._original).get("ALL_EXPERTS_FUNCTIONS", {}).get(name)
+    if _interface_of(module._original).get("__name__") != _INTERFACE or not (function is None or is_stock(function)):
+        return f"the experts' implementation, {name}, has been replaced or is not transformers' own"
+    return None
+
+
+def why_experts_stay(module: Any) -> str | None:
+    """For a module that uses the interface."""
+    if has_own_forward(module):
+        return "the experts' forward has been replaced"
+    if isinstance(module, AcceleratedExperts):
+        return module.why_not()
+    if not module.has_gate:
+        return "the experts have no gate"
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    expected = {*PROJECTIONS, *(_BIASES if module.has_bias else ())}
+    if getattr(module, "has_post_expert_norm", False) or tensors.keys() != expected:
+        return "the experts compute more than a gated MLP"
+    if any(type(tensors[name]) is not nn.Parameter or tensors[name].dim() != 3 for name in PROJECTIONS):
+        return "the experts' weights are not plain stacks of matrices"
+    return None if gate_of(module, sizes_of(module)[2]) else _UNKNOWN_GATE
+
+
+def sizes_of(module: Any) -> tuple[int, int, int]:
+    """The experts, the hidden size and the width."""
+    return module._sizes if isinstance(module, AcceleratedExperts) else tuple(rows_of(module, "down_proj").shape)
+
+
+def expert_shape(module: Any, projection: str) -> tuple[int, int]:
+    """The m and k of one expert."""
+    _, hidden, width = sizes_of(module)
+    return (hidden, width) if projection == "down_proj" else (2 * width, hidden)
+
+
+def rows_of(module: Any, projection: str) -> Any:
+    """The projection as `moe` takes it."""
+    weight = getattr(module, projection)
+    return weight.mT if module.is_transposed and isinstance(weight, Tensor) else weight
+
+
+def our_experts(model: nn.Module) -> dict[str, Any]:
+    """The modules that we have taken over, or can."""
+    return {name: m for name, m in model.named_modules() if uses_the_interface(m) and not why_experts_stay(m)}
+
+
+def take_over(module: Any) -> None:
+    if not isinstance(module, AcceleratedExperts):
+        module._sizes = sizes_of(module)
+        extend_class(module, AcceleratedExperts)
+        module.why_not()
+
+
+def swap_experts(model: nn.Module) -> None:
+    for module in our_experts(model).values():
+        take_over(module)
+        for name in PROJECTIONS:
+            rows = rows_of(module, name)
+            # The parameter keeps its shape and its values. Only its strides and its address may change.
+            if isinstance(rows, Tensor) and not rows.is_meta and rows.shape[2] % 8 == 0 and row_alignment(rows) < 16:
+                rows = aligned_copy(rows.detach())
+                getattr(module, name).data = rows.mT if module.is_transposed else rows
+
+
+def install_quantized_experts(module: Any, projection: str, weight: QuantizedWeight) -> None:
+    """`weight` has each expert's rows in turn, in the order that the module's gate expects."""
+    take_over(module)
+    module._parameters.pop(projection, None)
+    module.add_module(projection, weight)
+
+
+def install_dense_experts(module: Any, projection: str, matrix: Tensor) -> None:
+    """This leaves the module to transformers."""
+    rows = matrix.unflatten(0, (-1, expert_shape(module, projection)[0]))
+    module._modules.pop(projection, None)
+    module.register_parameter(projection, nn.Parameter(rows.mT if module.is_transposed else rows, requires_grad=False))
+    if hasattr(module, "_original") and not module.is_quantized():
+        change_class(module, module._original)
+
+
+def is_router(model: nn.Module, name: str) -> bool:
+    """Whether the module lies beside experts, and chooses or weighs them."""
+    steps = name.split(".")
+    named = (at for at, step in enumerate(steps) if step in ("gate", "shared_expert_gate") or "router" in step)
+    return any("experts" in model.get_submodule(".".join(steps[:at]))._modules for at in named)

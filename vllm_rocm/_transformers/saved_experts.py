@@ -1,0 +1,59 @@
+"""Cuts a projection of quantized experts into what a checkpoint holds."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from vllm_rocm._transformers.experts import sizes_of
+from vllm_rocm._transformers.slots import Slot
+from vllm_rocm._transformers.stored_experts import LAYERS
+from vllm_rocm._weights import fp8, mxfp4
+from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.quantized import QuantizedWeight
+
+
+def layer_names(model: Any, slot: Slot) -> tuple[str, ...]:
+    """What the model's own checkpoints call the layers of this projection of one expert."""
+    usual, numbered, *whole = LAYERS[slot.attribute]
+    if whole and slot.module._gate.interleaved:
+        return whole[0]
+    patterns = (pattern for each in get_model_conversion_mapping(model) for pattern in each.source_patterns)
+    return numbered if any(f".{numbered[0]}." in pattern for pattern in patterns) else usual
+
+
+def layers_of(slot: Slot, names: tuple[str, ...], weight: Any) -> Iterator[tuple[str, QuantizedWeight]]:
+    """Each expert's layers, under their names within the module. They view the weight's codes."""
+    layers = [f"{expert}.{name}" for expert in range(sizes_of(slot.module)[0]) for name in names]
+    m = weight.shape[0] // len(layers)
+    scales = _fp8_scales(weight, m) if isinstance(weight, fp8.Fp8Weight) else weight.scales.unflatten(0, (-1, m))
+    for index, layer in enumerate(layers):
+        rows = slice(index * m, (index + 1) * m)
+        if isinstance(weight, Int4Weight):
+            yield layer, Int4Weight(weight._tensors().rows(rows))
+        else:
+            yield layer, type(weight)(weight.codes[rows], scales[index])
+
+
+def _fp8_scales(weight: fp8.Fp8Weight, m: int) -> Tensor:
+    """Each layer's. Loading gives every row its own where a layer's last block is short, and this undoes that."""
+    codes, scales = weight._tensors()
+    in_rows = scales if len(scales) == len(codes) else scales.repeat_interleave(fp8.BLOCK, 0)[: len(codes)]
+    in_rows = in_rows.unflatten(0, (-1, m))
+    in_blocks = in_rows[:, :: fp8.BLOCK]
+    has_blocks = in_rows.shape[2] == fp8.blocks(weight.shape[1])
+    return (
+        in_blocks if has_blocks and torch.equal(in_blocks.repeat_interleave(fp8.BLOCK, 1)[:, :m], in_rows) else in_rows
+    )
+
+
+def is_gpt_oss_mxfp4(slot: Slot) -> bool:
+    return slot.holds_experts and slot.module.is_transposed and isinstance(slot.weight, mxfp4.Mxfp4Weight)
+
+
+def blocks_of(slot: Slot, weight: Any) -> dict[str, Tensor]:
+    """By the endings of their names."""
+    scales = weight.scales.unflatten(0, (sizes_of(slot.module)[0], -1))
+    return {"_blocks": weight.codes.view(*scales.shape, -1), "_scales": scales}
