@@ -25,7 +25,7 @@ class TiledLoop {
 
  public:
   using Products = std::conditional_t<Config::kUsesMatrix, MatrixProducts<G, T, kTokens, kRows, kLayout.pitch>,
-                                      DotProducts<G, T, kTokens, kRows, kLayout.pitch>>;
+                                      DotProducts<G, T, kTokens, kRows, kLayout.pitch, Format::kTraits == kDense>>;
 
   static DEVICE int row(int i) { return wave_index<G>() * kRows + Products::row(i); }
 

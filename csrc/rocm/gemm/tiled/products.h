@@ -65,7 +65,7 @@ class MatrixProducts {
 };
 
 // A lane has rows of its own, so each weight is decoded once, and all lanes read the same X.
-template <class G, class T, int Tokens, int Rows, int Pitch>
+template <class G, class T, int Tokens, int Rows, int Pitch, bool IsDense>
 class DotProducts {
  public:
   static constexpr int kLaneRows = Rows / G::kWave;
@@ -101,8 +101,9 @@ class DotProducts {
   }
 
  private:
-  // Without dot2, bf16 weights are widened first. Many rows then leave registers for half a vector at a time.
-  static constexpr int kWords = std::is_same_v<T, bf16> && kLaneRows > 2 ? 2 : 4;
+  // Without dot2, bf16 weights are widened first, and a stage of dense weights is large. Many rows of either leave
+  // registers for half a vector at a time.
+  static constexpr int kWords = (std::is_same_v<T, bf16> || IsDense) && kLaneRows > 2 ? 2 : 4;
   static constexpr int kBatch = 2;  // Tokens that are read while the ones before them are multiplied.
   static constexpr int kBatches = Tokens / kBatch;
   static constexpr int kSteps = kBatches * 4 / kWords;
