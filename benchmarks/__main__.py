@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-SUITES = ("dense", "norms", "quantized", "formats", "batches", "attention", "decode_step")
+SUITES = ("dense", "norms", "quantized", "formats", "batches", "attention", "decode_step", "experts")
 
 
 def main(names: list[str]) -> None:

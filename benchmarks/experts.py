@@ -1,0 +1,129 @@
+"""One layer of experts against the read limit, and `model.generate` on mixtures with random weights."""
+
+import functools
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from benchmarks import decode_step
+from benchmarks.common import cold_time, table
+from vllm_rocm import Mxfp4Weight, accelerate, trace
+from vllm_rocm._ops.layers import ExpertsLayer
+from vllm_rocm._ops.moe import MOE
+from vllm_rocm._runtime.timing import read_limit, read_rate, rotation
+from vllm_rocm._transformers.coverage import parts_of
+from vllm_rocm._transformers.slots import Slot, dense_slots, fitting_group, quantized_weights
+
+TOKENS = (1, 8, 64, 2048)
+FORMATS = {"bf16": (0, ""), "int4": (128, ""), "fp8": (0, "fp8-block"), "MXFP4": (0, "mxfp4")}
+# The experts, how many a token takes, the hidden size and the width.
+LAYERS = {
+    "Qwen3-30B-A3B": (128, 8, 2048, 768),
+    "gpt-oss-20b": (32, 4, 2880, 2880),
+    "Qwen3-Next-80B": (512, 10, 2048, 512),
+    "Gemma-4-26B": (128, 8, 2816, 704),
+}
+_QWEN = {"hidden_size": 2048, "head_dim": 128, "num_key_value_heads": 4, "norm_topk_prob": True}
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Qwen3-30B-A3B": ("qwen3_moe", _QWEN),
+    "gpt-oss-20b": ("gpt_oss", {"num_local_experts": 32}),
+}
+TIMED_LAYERS = 12
+WHOLE_MODEL = "Qwen3-30B-A3B", 48
+
+
+def layer_cell(layer: ExpertsLayer, tokens: int) -> str:
+    call = MOE.layer_call(layer, tokens, torch.bfloat16, "cuda")
+    assert call is not None
+    time = cold_time(MOE, call.arguments)
+    chosen = torch.ones(MOE.read_bytes(call.arguments) // 16 * 16, dtype=torch.uint8, device="cuda")
+    return f"{time:.1f}, {read_limit(rotation(chosen)) / time:.0%}"
+
+
+def layers() -> None:
+    rows = []
+    for name, (experts, top_k, hidden, width) in LAYERS.items():
+        for label, storage in FORMATS.items():
+            gate_up, down = (_widest(storage, k) for k in (hidden, width))
+            layer = ExpertsLayer(name, experts, top_k, hidden, width, gate_up, down)
+            rows.append([name, label, *(layer_cell(layer, tokens) for tokens in TOKENS)])
+    title = "moe in bf16: microseconds, and the share of that which reading the chosen experts takes"
+    table(title, ["layer", "weights", *(f"n = {tokens}" for tokens in TOKENS)], rows)
+
+
+def _widest(storage: tuple[int, str], k: int) -> tuple[int, str]:
+    """int4 gets the groups that `accelerate` would give it."""
+    return (fitting_group(k), "") if storage[0] else storage
+
+
+def build(name: str, layers: int) -> Any:
+    model_type, options = MODELS[name]
+    config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=layers, **options)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.generation_config.eos_token_id = None
+    return model.eval().requires_grad_(False)
+
+
+def in_four_bits(stock: Any) -> Any:
+    """gpt-oss's experts are MXFP4, as published. `stock` gets the same values, so one fp32 run serves both."""
+    model = decode_step.sharing_weights(stock)
+    for slot in dense_slots(model).values():
+        if slot.holds_experts and stock.config.model_type == "gpt_oss":
+            slot.install(Mxfp4Weight.from_float(slot.matrix()))
+    for name, weight in quantized_weights(accelerate(model, int4=True)).items():
+        Slot.named(stock, name).install_dense(weight.dequantize())
+    return model
+
+
+def median_error(model: Any, tokens: Tensor, exact: Tensor) -> float:
+    """Of the steps. In a few of them, rounding sends a token to another expert."""
+    return float(((decode_step.logits_of(model, tokens) - exact).norm(dim=1) / exact.norm(dim=1)).median())
+
+
+def fused_times(model: Any) -> list[float]:
+    prompts = functools.partial(decode_step.prompts, model)
+    with trace() as calls:
+        model.generate(prompts(1), max_new_tokens=3)
+    if reasons := {call.reason for call in calls if call.op == "decode_by_layer"}:
+        raise SystemExit(f"the step was not fused: {'; '.join(reasons)}")
+    reading = 1000 * sum(part.token_bytes for part in parts_of(model)) / read_rate(model.device)
+    one, eight = (decode_step.token_ms(model, prompts(count)) for count in (1, 8))
+    return [one, reading, eight, decode_step.first_token_ms(model, prompts(1))]
+
+
+def model_rows(name: str) -> list[list[object]]:
+    stock = build(name, TIMED_LAYERS)
+    four_bits = in_four_bits(stock)
+    tokens = decode_step.prompts(stock, 1, decode_step.PROMPT + 1 + decode_step.CHECKED_STEPS)
+    exact = decode_step.fp32_logits(stock, tokens)
+    stock_error = median_error(stock, tokens, exact)
+    ids = decode_step.prompts(stock, 1)
+    times = decode_step.token_ms(stock, ids, decode_step.STOCK_STEPS), "", "", decode_step.first_token_ms(stock, ids)
+    rows: list[list[object]] = [[name, "stock", *times, f"{stock_error:.3f}"]]
+    for label, model in (("accelerate", accelerate(stock)), ("accelerate, 4 bits", four_bits)):
+        if not (error := median_error(model, tokens, exact)) <= decode_step.ERROR_BOUND * stock_error:
+            raise SystemExit(f"the logits' error is {error}, and stock's {stock_error}")
+        rows.append([name, label, *fused_times(model), f"{error:.3f}"])
+    return rows
+
+
+def whole_model() -> None:
+    model = build(*WHOLE_MODEL)
+    for layer in model.model.layers:
+        accelerate(layer.mlp, int4=True)  # The card has no room for both forms of all the experts.
+    accelerate(model, int4=True)
+    gigabytes = sum(tensor.nbytes for tensor in model.state_dict().values()) / 1e9
+    token, reading, eight, first = fused_times(model)
+    header = ["GB", "tokens a second", "ms a token", "reading", "8 sequences", "first token"]
+    table(f"The whole {WHOLE_MODEL[0]} in int4", header, [[gigabytes, 1000 / token, token, reading, eight, first]])
+
+
+def main() -> None:
+    layers()
+    rows = [row for name in MODELS for row in model_rows(name)]
+    header = ["shape", "model", "a token", "reading", "8 sequences", "first token", "error"]
+    table(f"{TIMED_LAYERS} layers, milliseconds, a prompt of {decode_step.PROMPT}", header, rows)
+    whole_model()
