@@ -138,3 +138,45 @@ def test_a_later_change_is_honoured_or_refused(one_backend, monkeypatch, change)
     assert [call.op for call in calls] == ["torch"]
     with pytest.raises(ValueError, match="the experts are quantized, so only vllm_rocm can run them"):
         experts_of(int4)(*arguments)
+
+
+def test_experts_that_are_tied_or_computed_stay_dense():
+    model = accelerate(tiny("Mixtral"))
+    first, second = (layer.mlp.experts for layer in model.model.layers)
+    second.gate_up_proj = first.gate_up_proj
+    nn.utils.parametrize.register_parametrization(second, "down_proj", nn.Tanh())
+    names = [name for name in quantized_weights(accelerate(model, int4=True)) if "experts" in name]
+    assert names == ["model.layers.0.mlp.experts.down_proj"] and second.gate_up_proj is first.gate_up_proj
+
+
+def test_experts_that_were_pruned_after_accelerate_are_quantized_as_they_now_are():
+    stock = tiny("Mixtral", num_local_experts=4)
+    models = accelerate(copy.deepcopy(stock)), stock
+    for model in models:
+        experts = experts_of(model)
+        experts.gate_up_proj = nn.Parameter(experts.gate_up_proj[:2, :128].clone())
+        experts.down_proj = nn.Parameter(experts.down_proj[:2, :, :64].clone())
+        accelerate(model, int4=True)
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+    assert Slot(experts_of(models[0]), "down_proj").shape == (256, 64)
+
+
+@pytest.mark.filterwarnings("ignore:vllm_rocm. only")
+@pytest.mark.parametrize("cause", ["gradients", "float32", "a width", "a stride", "a bias"])
+def test_a_compiled_call_that_no_kernel_takes_is_transformers_own(cause):
+    """Our reference reads the ids on the host, which neither a whole graph nor a captured one can do."""
+    dtype = torch.float32 if cause == "float32" else torch.bfloat16
+    stock = tiny("GptOss", dtype, intermediate_size=36 if cause == "a width" else 32)
+    stock.set_experts_implementation("batched_mm")
+    ours = experts_of(accelerate(copy.deepcopy(stock)))
+    if cause == "a stride":
+        ours.down_proj.data = ours.down_proj.contiguous()
+    for experts in (ours, experts_of(stock)) if cause == "a bias" else ():
+        experts.down_proj_bias.data = experts.down_proj_bias.float()
+    x = torch.randn(4, 128, dtype=dtype, requires_grad=cause == "gradients")
+    arguments = x, torch.randint(2, (4, 2)), torch.rand(4, 2, dtype=dtype)
+    graphs = []
+    torch.compiler.reset()
+    y = torch.compile(ours, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)(*arguments)
+    assert "vllm_rocm" not in graphs[0]
+    torch.testing.assert_close(y, experts_of(stock)(*arguments), rtol=0.02, atol=0.02)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from vllm_rocm._ops.layout import aligned_copy, row_alignment
 from vllm_rocm._ops.moe import MOE, Experts
+from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._runtime.trace import record_fallback
 from vllm_rocm._transformers.classes import Subclassed, change_class, extend_class, has_own_forward, is_stock
 from vllm_rocm._transformers.expert_gates import Gate, gate_of, gate_settings
@@ -25,7 +26,7 @@ _UNKNOWN_GATE = "the experts' activation is not SiLU, GELU's tanh form or gpt-os
 
 
 class AcceleratedExperts(Subclassed):
-    _sizes: tuple[int, int, int]  # The experts, the hidden size and the width.
+    _sizes: tuple[int, int, int]  # For when no parameter shows them.
     _gate: Gate | None
     _gate_settings: tuple[Any, ...] = ()
 
@@ -43,7 +44,11 @@ class AcceleratedExperts(Subclassed):
         if x.dim() != 2 or x.dtype != self.down_proj.dtype:
             record_fallback("the experts' input is not a matrix of their own dtype")
             return stock_forward(*args, **kwargs)
-        return MOE(*experts.arguments(x, weights, ids), fallback=lambda *_: stock_forward(*args, **kwargs))
+        arguments = experts.arguments(x, weights, ids)
+        # A compiled op falls back to the reference, which reads the ids on the host. A graph can't do that.
+        if torch.compiler.is_compiling() and not (_suit_a_kernel(experts) and MOE.compiles_as_op(*arguments)):
+            return stock_forward(*args, **kwargs)
+        return MOE(*arguments, fallback=lambda *_: stock_forward(*args, **kwargs))
 
     def is_quantized(self: Any) -> bool:
         return any(name in self._modules for name in PROJECTIONS)
@@ -52,7 +57,7 @@ class AcceleratedExperts(Subclassed):
         """What has changed since the module was taken over. A compiled graph keeps the answer that it first got."""
         if not torch.compiler.is_compiling():
             if self._gate_settings != (settings := gate_settings(self)):
-                self._gate = gate_of(self, self._sizes[2])
+                self._gate = gate_of(self, sizes_of(self)[2])
                 self._gate_settings = settings
             if reason := _why_implementation_is_foreign(self):
                 return reason
@@ -61,6 +66,14 @@ class AcceleratedExperts(Subclassed):
     def as_values(self: Any) -> Experts:
         biases = (getattr(self, name) if self.has_bias else None for name in _BIASES)
         return Experts.of(*(rows_of(self, name) for name in PROJECTIONS), *biases, *self._gate)
+
+
+def _suit_a_kernel(dense: Experts) -> bool:
+    """As far as can be told while a graph is traced, when tensors have no card and no address."""
+    return all(
+        w.dtype in HALVES and w.shape[2] % 8 == 0 and w.stride(2) == 1 and (bias is None or bias.dtype == w.dtype)
+        for w, _, _, bias in (dense.gate_up, dense.down)
+    )
 
 
 def uses_the_interface(module: nn.Module) -> bool:
@@ -98,7 +111,9 @@ def why_experts_stay(module: Any) -> str | None:
 
 def sizes_of(module: Any) -> tuple[int, int, int]:
     """The experts, the hidden size and the width."""
-    return module._sizes if isinstance(module, AcceleratedExperts) else tuple(rows_of(module, "down_proj").shape)
+    if "down_proj" not in module._parameters and isinstance(module, AcceleratedExperts):
+        return module._sizes
+    return tuple(rows_of(module, "down_proj").shape)
 
 
 def expert_shape(module: Any, projection: str) -> tuple[int, int]:
@@ -119,8 +134,8 @@ def our_experts(model: nn.Module) -> dict[str, Any]:
 
 
 def take_over(module: Any) -> None:
+    module._sizes = sizes_of(module)
     if not isinstance(module, AcceleratedExperts):
-        module._sizes = sizes_of(module)
         extend_class(module, AcceleratedExperts)
         module.why_not()
 

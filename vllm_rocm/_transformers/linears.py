@@ -54,15 +54,21 @@ def swap_linears(model: nn.Module) -> None:
             align(module.weight)
 
 
+def untied_parameters(model: nn.Module) -> set[int]:
+    """The ids of the plain parameters that only one module holds."""
+    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False) if _is_plain(p))
+    return {parameter for parameter, count in owners.items() if count == 1}
+
+
 def untied_linears(model: nn.Module) -> dict[str, nn.Linear]:
     """The layers whose weight can be replaced."""
-    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
+    untied = untied_parameters(model)
     written = set().union(*map(_names_beside_a_write, {type(module) for module in model.modules()}))
     return {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear) and not why_linear_stays(module) and name.rpartition(".")[2] not in written
-        if _is_plain(module.weight) and module.weight.numel() and owners[id(module.weight)] == 1
+        if id(module.weight) in untied and module.weight.numel()
     }
 
 

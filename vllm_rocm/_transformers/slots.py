@@ -72,7 +72,8 @@ def dense_slots(model: nn.Module) -> dict[str, Slot]:
     layers = linears.untied_linears(model).items()
     slots = {name: Slot(layer, "weight") for name, layer in layers if not experts.is_router(model, name)}
     stacks = _expert_slots(experts.our_experts(model).items()).items()
-    return slots | {name: slot for name, slot in stacks if isinstance(slot.weight, Tensor)}
+    untied = linears.untied_parameters(model)
+    return slots | {name: slot for name, slot in stacks if id(slot.weight) in untied}
 
 
 def quantized_weights(model: nn.Module) -> dict[str, QuantizedWeight]:
