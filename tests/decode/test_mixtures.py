@@ -52,6 +52,12 @@ def test_a_router_that_is_kept_in_fp32(one_backend):
     assert_as_accurate(fused(model, prompt(one_backend.device)), stock)
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_no_shared_expert(one_backend):
+    model, stock = pair("Glm4Moe", one_backend.device, n_shared_experts=0)
+    assert_as_accurate(fused(model, prompt(one_backend.device), 3), stock)
+
+
 def _other_router(model):
     router = model.model.layers[0].mlp.gate
     router.__class__ = type("Router", (type(router),), {"forward": lambda self, x: super(type(self), self).forward(-x)})

@@ -83,7 +83,9 @@ def _mixture(block: Any, family: Family, selection_of: Callable[[Any], Selection
         raise UnsupportedError("the router's jitter is on")
     router = getattr(block, family.router)
     bias = router.bias.detach() if family.router_has_bias else None
-    shared = _dense_mlp(getattr(block, family.shared_expert), family, None) if family.shared_expert else None
+    module = getattr(block, family.shared_expert) if family.shared_expert else None
+    # A config with no shared expert gives one of no width.
+    shared = _dense_mlp(module, family, None) if module is not None and module.down_proj.in_features else None
     selection = selection_of(router)
     return Mixture(
         norm, router.weight.detach(), bias, selection, _experts(block.experts, norm, selection.top_k), shared
