@@ -52,6 +52,26 @@ def test_the_share_of_a_mixture_of_experts(explain):
     assert "select_experts" in {row["op"] for row in report["rows"]}
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quant_method": "awq", "bits": 4, "group_size": 32, "modules_to_not_convert": ["gate"]},
+        GPTQ | {"modules_in_block_to_quantize": [[f"block_sparse_moe.experts.0.w{i}" for i in (1, 2, 3)]]},
+        compressed({"targets": [r"re:.*mlp\.experts\.\d+\.(gate|up|down)_proj$"]}),
+    ],
+    ids=["awq", "gptq", "compressed-tensors"],
+)
+def test_settings_may_name_mixtrals_experts_as_its_checkpoints_do(explain, settings):
+    config = transformers.MixtralConfig(num_hidden_layers=1).to_dict() | {"quantization_config": settings}
+    assert shapes_of(explain(config, "--json"))["experts"] == "2 of 8 x 14336 x 4096, groups of 32"
+
+
+def test_experts_with_one_dense_projection_say_so(explain):
+    settings = GPTQ | {"dynamic": {"-:.*down_proj": {}}}
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=1).to_dict() | {"quantization_config": settings}
+    assert shapes_of(explain(config, "--json"))["experts"] == "8 of 128 x 768 x 2048, groups of 32, down dense"
+
+
 def test_gpt_osss_experts_are_mxfp4_and_its_other_layers_dense(explain):
     config = transformers.GptOssConfig().to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
     shapes = shapes_of(explain(config, "--json"))

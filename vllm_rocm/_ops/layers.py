@@ -63,8 +63,9 @@ class ExpertsLayer:
 
     @property
     def shape(self) -> str:
-        details = (_format_name(*storage) for storage in (self.gate_up, self.down))
-        return f"{self.top_k} of {self.experts} x {self.width} x {self.hidden}" + "".join(dict.fromkeys(details))
+        gate_up, down = (_format_name(*storage) for storage in (self.gate_up, self.down))
+        down = "" if down == gate_up else f", down {down.removeprefix(', ') or 'dense'}"
+        return f"{self.top_k} of {self.experts} x {self.width} x {self.hidden}{gate_up}{down}"
 
 
 Layer = LinearLayer | NormLayer | AttentionLayer | ExpertsLayer

@@ -10,7 +10,7 @@ from vllm_rocm._transformers import llama_style
 from vllm_rocm._transformers.accelerate import swap_layers
 from vllm_rocm._transformers.configs import Config
 from vllm_rocm._transformers.coverage import Part, parts_of
-from vllm_rocm._transformers.experts import expert_shape
+from vllm_rocm._transformers.experts import expert_shape, take_over
 from vllm_rocm._transformers.methods import scheme_of
 from vllm_rocm._transformers.slots import Slot, dense_slots, fitting_group
 from vllm_rocm._transformers.storage import DENSE, Storage
@@ -80,11 +80,13 @@ def _storage_rule(quantization: object, wanted: Storage) -> StorageRule:
 
 def _real_parts(settings: dict[str, Any], storage_of: StorageRule, context: int) -> list[Part]:
     from vllm_rocm._transformers.attention_parts import attention_parts
+    from vllm_rocm._transformers.saved_experts import Naming
     from vllm_rocm._transformers.skeleton import config_of, skeletons
 
     model = next(skeletons(config_of(settings), torch.bfloat16))
+    naming = Naming(model)
     for name, slot in dense_slots(model).items():
-        if (storage := _storage_of_slot(name, slot, storage_of)) != DENSE:
+        if (storage := _storage_of_slot(name, slot, storage_of, naming)) != DENSE:
             try:
                 slot.install(storage.blank(*slot.shape))
             except ValueError as error:
@@ -93,9 +95,12 @@ def _real_parts(settings: dict[str, Any], storage_of: StorageRule, context: int)
     return [*parts_of(model), *attention_parts(model, context)]
 
 
-def _storage_of_slot(name: str, slot: Slot, storage_of: StorageRule) -> Storage:
+def _storage_of_slot(name: str, slot: Slot, storage_of: StorageRule, naming: Any) -> Storage:
     if not slot.holds_experts:
         return storage_of(name, *slot.shape)
-    # A checkpoint's settings name each expert's projections as layers of their own.
-    first_layer = "0.down_proj" if slot.attribute == "down_proj" else "0.gate_proj"
-    return storage_of(name.removesuffix(slot.attribute) + first_layer, *expert_shape(slot.module, slot.attribute))
+    # Settings name each expert's projections as layers of their own: as most models do, or as this one's files do.
+    take_over(slot.module)
+    expert = name.removesuffix(slot.attribute) + "0."
+    shape = expert_shape(slot.module, slot.attribute)
+    usual = storage_of(expert + ("down_proj" if slot.attribute == "down_proj" else "gate_proj"), *shape)
+    return usual if usual != DENSE else storage_of(naming.stored(expert + naming.layers(slot)[0]), *shape)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from vllm_rocm._transformers.experts import sizes_of
 from vllm_rocm._transformers.slots import Slot
@@ -15,13 +16,24 @@ from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.quantized import QuantizedWeight
 
 
-def layer_names(model: Any, slot: Slot) -> tuple[str, ...]:
-    """What the model's own checkpoints call the layers of this projection of one expert."""
-    usual, numbered, *whole = LAYERS[slot.attribute]
-    if whole and slot.module._gate.interleaved:
-        return whole[0]
-    patterns = (pattern for each in get_model_conversion_mapping(model) for pattern in each.source_patterns)
-    return numbered if any(f".{numbered[0]}." in pattern for pattern in patterns) else usual
+class Naming:
+    """What a model's own checkpoints call its experts. Making one walks the whole model."""
+
+    def __init__(self, model: Any) -> None:
+        self._conversions = get_model_conversion_mapping(model)
+
+    def layers(self, slot: Slot) -> tuple[str, ...]:
+        """Those of this projection of one expert."""
+        usual, numbered, *whole = LAYERS[slot.attribute]
+        if whole and slot.module._gate.interleaved:
+            return whole[0]
+        patterns = (pattern for each in self._conversions for pattern in each.source_patterns)
+        return numbered if any(f".{numbered[0]}." in pattern for pattern in patterns) else usual
+
+    def stored(self, name: str) -> str:
+        """With the steps that the files have, such as Mixtral's block_sparse_moe."""
+        renamings = [each.reverse_transform() for each in self._conversions[::-1] if isinstance(each, WeightRenaming)]
+        return rename_source_key(name, renamings, [])[0]
 
 
 def layers_of(slot: Slot, names: tuple[str, ...], weight: Any) -> Iterator[tuple[str, QuantizedWeight]]:

@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from vllm_rocm._transformers.compressed_settings import FP8_FORMAT, INT4_FORMAT, MIXED_FORMAT, MXFP4_FORMAT
 from vllm_rocm._transformers.experts import PROJECTIONS, AcceleratedExperts
 from vllm_rocm._transformers.linears import QuantizedLinear
-from vllm_rocm._transformers.saved_experts import blocks_of, is_gpt_oss_mxfp4, layer_names, layers_of
+from vllm_rocm._transformers.saved_experts import Naming, blocks_of, is_gpt_oss_mxfp4, layers_of
 from vllm_rocm._transformers.slots import GROUP_SIZES, Slot
 from vllm_rocm._transformers.stored_experts import LAYERS
 from vllm_rocm._weights import fp8, int4_packing, mxfp4
@@ -66,11 +66,12 @@ def _to_compressed_tensors(
 ) -> dict[str, Any]:
     weights: dict[str, QuantizedWeight] = {}
     targets = defaultdict(list)
+    naming = Naming(model)
     for name, (slot, weight) in held.items():
         target = parent = name.rpartition(".")[0]
         layers = {parent: weight}
         if slot.holds_experts:
-            names = layer_names(model, slot)
+            names = naming.layers(slot)
             layers = {f"{parent}.{layer}": rows for layer, rows in layers_of(slot, names, weight)}
             # Readers match a layer by the names that most models use, whatever the tensors are called.
             target = rf"re:{re.escape(parent)}\.\d+\.({'|'.join(dict.fromkeys(LAYERS[slot.attribute][0] + names))})$"
