@@ -1,5 +1,6 @@
 """The commands, on a mixture of experts."""
 
+import copy
 import json
 
 import pytest
@@ -79,6 +80,25 @@ def test_verify_passes_when_a_rounding_flips_a_tie(near_tie, monkeypatch, option
         assert result.exit_code == 0 and not report["decode_by_layer"]
         flipped.append(report["flipped_experts"]["flipped"])
     assert max(flipped) >= 7 and report["flipped_experts"]["choices"] == 20
+
+
+@needs_simulator
+@pytest.mark.parametrize("cause", ["torch runs them", "some are never called"])
+def test_verify_follows_the_choices_of_experts_that_do_not_all_reach_moe(tmp_path, monkeypatch, cause):
+    def with_idle_experts(block, config):
+        init(block, config)
+        block.vision_experts = copy.deepcopy(block.experts)
+
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 1}
+    if cause == "some are never called":
+        block = transformers.models.granitemoe.modeling_granitemoe.GraniteMoeMoE
+        init = block.__init__
+        monkeypatch.setattr(block, "__init__", with_idle_experts)
+    model = tiny("GraniteMoe", hidden_act="relu" if cause == "torch runs them" else "silu", **sizes)
+    model.save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    result, report = verified(tmp_path)
+    assert result.exit_code == 0 and report["flipped_experts"]["choices"] == 20
 
 
 @needs_simulator

@@ -18,6 +18,7 @@ from vllm_rocm._cli import near_ties
 from vllm_rocm._cli.card_coverage import coverage_on
 from vllm_rocm._cli.common import Backend
 from vllm_rocm._cli.messages import notice
+from vllm_rocm._ops.routing import SELECT_EXPERTS
 from vllm_rocm._runtime import cards, timing
 from vllm_rocm._runtime.text import printable
 from vllm_rocm._runtime.trace import TORCH
@@ -127,7 +128,11 @@ class Session:
         new = output.sequences[0, self.prompt.shape[1] :]
         _, prefill_end = progress.marks[0]
         coverage = coverage_on(card, parts, self.dtype)
-        errors, flips = self._compare(backend, output.sequences, torch.cat(output.logits)) if verify else (None, None)
+        errors = flips = None
+        if verify:
+            is_fused = any(call.op == SELECT_EXPERTS.name for call in calls)
+            choices = self._expert_choices(backend, output.sequences, is_fused=is_fused)
+            errors, flips = self._compare(output.sequences, torch.cat(output.logits), choices)
         return Report(
             place=backend.label,
             text=self.tokenizer.decode(new, skip_special_tokens=True),
@@ -145,13 +150,12 @@ class Session:
         )
 
     def _compare(
-        self, backend: Backend, tokens: Tensor, ours: Tensor
+        self, tokens: Tensor, ours: Tensor, choices: dict[str, near_ties.Choices]
     ) -> tuple[dict[str, float], dict[str, int] | None]:
         """The errors of the logits, and the counts of flipped experts if the references followed our choices.
 
         Every model is fed the same tokens, so that a different choice of word can't hide or inflate an error.
         """
-        choices = self._expert_choices(backend, tokens)
         logits = []
         own_choices = []
         for dtype in (self.dtype, torch.float32):
@@ -167,17 +171,17 @@ class Session:
         }
         return errors, near_ties.count_flips(choices, *own_choices) if choices else None
 
-    def _expert_choices(self, backend: Backend, tokens: Tensor) -> list[near_ties.Choices]:
+    def _expert_choices(self, backend: Backend, tokens: Tensor, *, is_fused: bool) -> dict[str, near_ties.Choices]:
         """A graph's replay shows none, so the same tokens are generated again without one. That gives equal bits."""
-        if not (layers := len(near_ties.expert_modules(self.model))):
-            return []
 
         def force(ids: Tensor, scores: Tensor) -> Tensor:
             return torch.full_like(scores, -torch.inf).scatter(1, tokens[:, ids.shape[1], None], 0.0)
 
-        with backend.entered(), near_ties.Recorder() as recorder:
+        def generate() -> None:
             self._generate(tokens.shape[1] - self.prompt.shape[1], do_sample=False, logits_processor=[force])
-        return recorder.by_layer(layers, tokens.shape[1] - 1)
+
+        with backend.entered():
+            return near_ties.recorded(self.model, generate, tokens.shape[1] - 1, is_fused=is_fused)
 
     def _generate(self, max_new_tokens: int, **options: Any) -> Any:
         return self.model.generate(

@@ -4,7 +4,8 @@ Both experts of a near tie are right, and their results differ by far more than 
 to follow our choices, and the choices themselves are judged by how far and how often they leave fp32's.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -33,26 +34,45 @@ class Choices(NamedTuple):
     weights: Tensor
 
 
-class Recorder(TorchDispatchMode):
-    """Keeps the choices of each call of `moe`."""
+class _MoeCalls(TorchDispatchMode):
+    """Gives the calls of `moe` to the layers in turn."""
 
-    def __init__(self) -> None:
+    def __init__(self, layers: Iterable[list[Choices]]) -> None:
         super().__init__()
-        self._calls: list[Choices] = []
+        self._layers = itertools.cycle(layers)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is PRIVATE.moe.default:
             _, weights, ids, *_ = args
-            self._calls.append(Choices(ids.long(), weights.float()))
+            next(self._layers).append(Choices(ids.long(), weights.float()))
         return op(*args, **kwargs or {})
 
-    def by_layer(self, layers: int, tokens: int) -> list[Choices]:
-        """Empty unless every layer took every token to `moe`. A step that was queued past the stop is dropped."""
-        if not self._calls or len(self._calls) % layers:
-            return []
-        calls = (zip(*self._calls[layer::layers], strict=True) for layer in range(layers))
-        choices = [Choices(*(torch.cat(pieces)[:tokens] for pieces in fields)) for fields in calls]
-        return choices if all(len(each.ids) == tokens for each in choices) else []
+
+def recorded(model: nn.Module, generate: Callable[[], object], tokens: int, *, is_fused: bool) -> dict[str, Choices]:
+    """The choices of each module of experts that takes every token once, by its name.
+
+    A hook sees experts that torch runs too, but would keep the fused decoder from running.
+    """
+    modules = expert_modules(model)
+    if not modules:
+        return {}
+    calls: dict[str, list[Choices]] = {name: [] for name in modules}
+
+    def keep(name: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        __, ids, weights = arguments
+        calls[name].append(Choices(ids.long(), weights.float()))
+
+    with ExitStack() as watchers:
+        if is_fused:
+            watchers.enter_context(_MoeCalls(calls.values()))
+        else:
+            for name, module in modules.items():
+                watchers.enter_context(module.register_forward_pre_hook(partial(keep, name)))
+        generate()
+    kept = slice(tokens if is_fused else None)  # The fused decoder may have queued a step past the stop.
+    fields = {name: zip(*pieces, strict=True) for name, pieces in calls.items() if pieces}
+    choices = {name: Choices(*(torch.cat(pieces)[kept] for pieces in each)) for name, each in fields.items()}
+    return {name: each for name, each in choices.items() if len(each.ids) == tokens}
 
 
 def expert_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -87,11 +107,12 @@ class OwnChoices:
 
 
 @contextmanager
-def following(model: nn.Module, ours: list[Choices]) -> Iterator[list[OwnChoices]]:
+def following(model: nn.Module, ours: dict[str, Choices]) -> Iterator[list[OwnChoices]]:
     """Within this, the model routes as we did."""
     layers = [OwnChoices() for _ in ours]
     with ExitStack() as hooks:
-        for (name, module), wanted, own in zip(expert_modules(model).items(), ours, layers, strict=False):
+        for (name, wanted), own in zip(ours.items(), layers, strict=True):
+            module = model.get_submodule(name)
             hooks.enter_context(module.register_forward_pre_hook(partial(own.follow, wanted)))
             block = name.rpartition(".")[0]
             for sibling, router in model.get_submodule(block).named_children():
@@ -104,9 +125,9 @@ def _agree(ids: Tensor, others: Tensor) -> Tensor:
     return (ids.sort().values == others.sort().values).all(1)
 
 
-def count_flips(ours: list[Choices], stock: list[OwnChoices], exact: list[OwnChoices]) -> dict[str, int]:
+def count_flips(ours: dict[str, Choices], stock: list[OwnChoices], exact: list[OwnChoices]) -> dict[str, int]:
     """A choice is that of one token in one layer."""
-    layers = list(zip(ours, stock, exact, strict=True))
+    layers = list(zip(ours.values(), stock, exact, strict=True))
     return {
         "choices": sum(len(wanted.ids) for wanted in exact),
         "flipped": sum(int((~_agree(wanted.ids, mine.ids)).sum()) for mine, _, wanted in layers),
