@@ -1,6 +1,7 @@
 """`moe` on every arch, in every format and on every plan."""
 
 import itertools
+import random
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from tests.support import PRIVATE, demanded, each_half, launching, refused
 from vllm_rocm import _plan
 from vllm_rocm._ops.layers import ExpertsLayer
 from vllm_rocm._ops.moe import MOE, MoeDecision, _Call
-from vllm_rocm._runtime import cards
+from vllm_rocm._runtime import cards, library
 
 F16 = torch.float16
 GATE_UP_BITS = 2**20 - 1  # Of a plan's choice.
@@ -197,3 +198,20 @@ def test_act_order_is_refused(one_backend):
     layer.gate_up.module.order = torch.randperm(64, device=one_backend.device).int()
     with refused("gate_up has act-order", ValueError):
         layer(*layer.tokens(1, 1))
+
+
+def test_the_rules_give_every_supported_call_a_plan(backend):
+    """The launches are only recorded, so no weight is ever touched."""
+    draw = random.Random(0).choice
+    for _ in range(150):
+        storage = draw([(0, ""), (8, ""), (32, ""), (64, ""), (128, ""), (0, "fp8"), (0, "fp8-block"), (0, "mxfp4")])
+        step = storage[0] or (32 if storage[1] == "mxfp4" else 8)
+        experts = draw([1, 3, 16])
+        hidden, width = (step * draw([1, 2, 3, 11, 16, 45]) for _ in range(2))
+        layer = ExpertsLayer("", experts, min(draw([1, 2, 10]), experts), hidden, width, storage, storage)
+        on_meta = MOE.layer_call(layer, draw([1, 1, 2, 3, 8, 32, 33, 300]), F16, "meta").arguments
+        arguments = [torch.empty_like(a, device=backend.device) if isinstance(a, torch.Tensor) else a for a in on_meta]
+        with library.launches(run=False) as launches:
+            MOE(*arguments)
+        _, planned = plans_of(backend, arguments)[0]
+        assert [(each.kernel, each.threads) for each in launches] == [(each.kernel, each.threads) for each in planned]
