@@ -27,8 +27,9 @@ def test_samples_match_the_reference_and_launch_as_planned(backend, guarded_resu
         on_meta = verify.copied_to(sample, "meta")
         decision = op.decide(card, *on_meta)
         assert calls == [decision.route]
-        distinct = [shape for shape, _ in itertools.groupby(map(shape_of, launches))]
-        assert distinct == list(map(shape_of, op.planned_launches(card, decision, *on_meta)))
+        made = list(map(shape_of, launches))
+        without_repeats = [shape for shape, _ in itertools.groupby(made)]
+        assert list(map(shape_of, op.planned_launches(card, decision, *on_meta))) in (made, without_repeats)
 
 
 @each_op

@@ -89,7 +89,7 @@ class Op(ABC):
 
     @abstractmethod
     def planned_launches(self, card: Card, decision: Any, *arguments: Any) -> list[_plan.PlannedLaunch]:
-        """The distinct launches that `launch` would make, in order."""
+        """The launches that `launch` would make, in order. One that a loop repeats may be listed once."""
 
     @abstractmethod
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
