@@ -195,7 +195,8 @@ class _TorchLaunches(TorchDispatchMode):
 
 def _launches_of_a_step(family, layers, int4):
     """Ours and torch's. Attention has room for enough keys to take its second launch."""
-    model = vllm_rocm.accelerate(tiny(family, num_hidden_layers=layers, sliding_window=4096), int4=int4)
+    window = {"sliding_window": 4096} if family == "GptOss" else {}
+    model = vllm_rocm.accelerate(tiny(family, num_hidden_layers=layers, **window), int4=int4)
     counts = []
     for new_tokens in (3, 4):
         with library.launches() as launches, _TorchLaunches() as torchs:

@@ -108,7 +108,7 @@ def test_scaling_a_weight_is_no_product_of_the_tiled_gemm(scalings, share, meets
     kernel = kernel_of(*["v_dot2c_f32_f16"] * 60, *["v_fma_mixlo_f16"] * scalings, "s_branch 0", "v_mov_b32")
     kernels = {demand.kernel: kernel for demand in _plan.demands(ARCHS["gfx1030"])}
     findings = hot_loops.tiled_findings(_plan, ARCHS["gfx1030"], kernels)
-    assert [(share in finding.text, finding.meets_bound) for finding in findings] == [(True, meets_bound)] * 8
+    assert [(share in finding.text, finding.meets_bound) for finding in findings] == [(True, meets_bound)] * 16
 
 
 @pytest.mark.parametrize(
