@@ -108,6 +108,7 @@ class DotLoop {
       float x_sums[kTokens][1] = {};
       UNROLL
       for (int v = 0; v < kVectors; ++v) {
+        anchor_words(step, v);
         multiply(products, step, decoders, v);
         if constexpr (Format::kNeedsXSum) {
           const Bytes16 ones[] = {{{kOnes<T>, kOnes<T>, kOnes<T>, kOnes<T>}}};
@@ -128,6 +129,14 @@ class DotLoop {
       for (int v = 0; v < kVectors; ++v) {
         multiply(sums_, step, decoders, v);
       }
+    }
+  }
+
+  // LLVM would otherwise decode the later vectors of a row's last step above the barrier in front of them.
+  static DEVICE void anchor_words(Step& step, int v) {
+    constexpr int kWords = Format::kLoadWords / kVectors;
+    if (v > 0) {
+      unrolled<kRows, kWords>([&](int r, int i) INLINE_LAMBDA { anchor(step.w[r].word[v * kWords + i]); });
     }
   }
 

@@ -140,7 +140,8 @@ DEVICE void keep_loads_above() {
 
 // Puts `value` in a register of its own at this point, on AMD. LLVM can then neither merge it into a vector nor sink
 // the work behind it below a scheduling barrier, where its operands would stay live beside the next loads.
-DEVICE void anchor([[maybe_unused]] float& value) {
+template <class T>
+DEVICE void anchor([[maybe_unused]] T& value) {
 #if VLLM_ROCM_AMD
   asm volatile("" : "+v"(value));
 #endif
