@@ -43,10 +43,11 @@ class Layer:
         return layer
 
     def tokens(self, n, top_k):
-        """The gate and up come out near 2, where every activation bends."""
+        """The gate and up come out near 2, where every activation bends. x has no subnormals, which gfx90a flushes."""
         values = self.gate_up.values
         experts, _, hidden = values.shape
         x = 2 * torch.randn(n, hidden, device=values.device) / values.square().mean().sqrt() / hidden**0.5
+        x[x.abs() < torch.finfo(self.dtype).tiny] = 0
         ids = torch.randint(experts, (n, top_k), device=x.device, dtype=torch.int32)
         return x.to(self.dtype), torch.rand(n, top_k, device=x.device) + 0.1, ids
 

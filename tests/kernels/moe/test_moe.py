@@ -70,7 +70,7 @@ def test_every_split_of_k(one_backend, n):
     arguments = layer.arguments(*tokens)
     exact = layer.exact(*tokens)
     by_splits = {tuple(launch.detail for launch in plan[1]): plan[0] for plan in plans_of(one_backend, arguments)}
-    assert len(by_splits) > 4
+    assert len(by_splits) >= 4  # Each product has two at the least, on wave64 without a matrix unit.
     for choice in by_splits.values():
         assert_close(run(choice, arguments), exact)
 
@@ -141,7 +141,8 @@ def test_weights_beyond_fp16_are_never_rounded_to_it(one_backend):
     codes, scales, _ = layer.gate_up.raw
     layer.gate_up.module = vllm_rocm.Fp8Weight(codes, scales * 2**14)
     layer.gate_up.values *= 2**14
-    tokens = layer.tokens(40, 1)
+    x = torch.eye(40, 64, dtype=F16, device=one_backend.device) * 2**-14
+    tokens = x, *layer.tokens(40, 1)[1:]
     with launching("expert_fp8") as launches:
         assert_close(layer(*tokens), layer.exact(*tokens))
     assert not [launch for launch in launches if "tiled" in launch.kernel]
