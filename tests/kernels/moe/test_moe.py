@@ -70,7 +70,8 @@ def test_every_split_of_k(one_backend, n):
     arguments = layer.arguments(*tokens)
     exact = layer.exact(*tokens)
     by_splits = {tuple(launch.detail for launch in plan[1]): plan[0] for plan in plans_of(one_backend, arguments)}
-    assert len(by_splits) >= 4  # Each product has two at the least, on wave64 without a matrix unit.
+    # gfx906's workgroups for several tokens have four waves, which leaves each product two splits.
+    assert len(by_splits) > (3 if (one_backend.arch.id, n) == ("gfx906", 3) else 4)
     for choice in by_splits.values():
         assert_close(run(choice, arguments), exact)
 
