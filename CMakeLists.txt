@@ -132,10 +132,12 @@ target_link_libraries(_rocm_C PRIVATE planners Threads::Threads -Wl,--no-as-need
 
 if(VLLM_ROCM_TARGET STREQUAL sim)
   set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
-  target_sources(_rocm_C PRIVATE ${kernel_sources} csrc/rocm/torch/queue_sim.cpp csrc/sim/fiber.cpp csrc/sim/workgroup.cpp)
-  # Kernels fill their pipelines' slots under conditions that the compiler can't match with their uses.
+  target_sources(_rocm_C PRIVATE ${kernel_sources} csrc/rocm/torch/queue_sim.cpp csrc/sim/fiber.cpp csrc/sim/matrix.cpp
+                 csrc/sim/workgroup.cpp)
+  # Kernels fill their pipelines' slots under conditions that the compiler can't match with their uses. Most of
+  # their time goes to the simulator itself, so -O2 would cost the build more than it saves a run.
   set_source_files_properties(${kernel_sources} PROPERTIES COMPILE_OPTIONS
-                              "-fno-strict-aliasing;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+                              "-O1;-fno-strict-aliasing;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
   return()
 endif()
 

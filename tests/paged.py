@@ -9,7 +9,9 @@ from tests.support import OPS, launching
 
 
 class Batch:
-    def __init__(self, backend, lengths, heads=(4, 2), head=256, dtype=torch.bfloat16, block=16, kv_dtype=None):
+    def __init__(
+        self, backend, lengths, heads=(4, 2), head=256, dtype=torch.bfloat16, block=16, kv_dtype=None, value_head=0
+    ):
         """`lengths` has a (queries, keys) pair for each sequence. Fill `q`, `k` and `v` as needed, then `run`."""
         self.device = backend.device
         self.lengths = lengths
@@ -17,7 +19,8 @@ class Batch:
         self.kv_dtype = kv_dtype or dtype
         self.q = backend.randn(sum(queries for queries, _ in lengths), heads[0], head, dtype=dtype)
         self.k, self.v = (
-            [backend.randn(keys, heads[1], head, dtype=self.kv_dtype) for _, keys in lengths] for _ in "kv"
+            [backend.randn(keys, heads[1], size, dtype=self.kv_dtype) for _, keys in lengths]
+            for size in (head, value_head or head)
         )
         self.starts = [0, *itertools.accumulate(queries for queries, _ in lengths)]
 
@@ -26,7 +29,10 @@ class Batch:
         needs = [-(-keys // self.block) for _, keys in self.lengths]
         free = torch.randperm(sum(needs) + 2)
         table = torch.full((len(needs), max(needs) + 2), spare, dtype=torch.int32)
-        caches = [torch.full((len(free), self.block, *self.k[0].shape[1:]), filler, device=self.device) for _ in "kv"]
+        caches = [
+            torch.full((len(free), self.block, *each[0].shape[1:]), filler, device=self.device)
+            for each in (self.k, self.v)
+        ]
         for s, need in enumerate(needs):
             table[s, :need] = free[:need]
             free = free[need:]
@@ -49,7 +55,7 @@ class Batch:
             return vllm_rocm.paged_attention(*(tensors or self.tensors()), **options)
 
     def run_within(self, lds_limit, tensors=None):
-        out = torch.empty_like(self.q)
+        out = self.q.new_empty(*self.q.shape[:2], self.v[0].shape[2])
         with launching("prefill_attention") as self.launches:
             OPS.paged_flash_attention(
                 out, *(tensors or self.tensors()), self.q.shape[2] ** -0.5, True, 0, 0.0, None, None, None, lds_limit
@@ -59,7 +65,7 @@ class Batch:
     def exact(
         self, scale=None, causal=True, window=None, softcap=None, sinks=None, k_scale=1, v_scale=1, dtype=torch.float64
     ):
-        out = torch.zeros(self.q.shape, dtype=dtype, device=self.device)
+        out = torch.zeros(*self.q.shape[:2], self.v[0].shape[2], dtype=dtype, device=self.device)
         for (queries, keys), start, k, v in zip(self.lengths, self.starts, self.k, self.v, strict=False):
             distance = torch.arange(keys - queries, keys, device=self.device)[:, None] - torch.arange(
                 keys, device=self.device
@@ -68,7 +74,7 @@ class Batch:
             for h in range(out.shape[1] if keys else 0):
                 kv = h // (out.shape[1] // k.shape[1])
                 scores = self.q[start : start + queries, h].to(dtype) @ k[:, kv].to(dtype).T * k_scale
-                scores = scores * (out.shape[2] ** -0.5 if scale is None else scale)
+                scores = scores * (self.q.shape[2] ** -0.5 if scale is None else scale)
                 scores = (softcap * torch.tanh(scores / softcap) if softcap else scores).masked_fill(hidden, -torch.inf)
                 total = scores.logsumexp(-1, keepdim=True)
                 total = total if sinks is None else torch.logaddexp(total, sinks[h].to(dtype))

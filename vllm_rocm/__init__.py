@@ -9,6 +9,8 @@ __path__ = _pkgutil.extend_path(__path__, __name__)
 
 from vllm_rocm import _pickled_names  # noqa: F401
 from vllm_rocm._ops.attention import paged_attention, plan_attention
+from vllm_rocm._ops.causal_conv import causal_conv1d
+from vllm_rocm._ops.delta_rule import gated_delta_rule
 from vllm_rocm._ops.dense import linear, select_kernel
 from vllm_rocm._ops.int4 import int4_linear
 from vllm_rocm._ops.kv_cache import write_kv_cache
@@ -29,7 +31,9 @@ __all__ = [
     "Mxfp4Weight",
     "Route",
     "accelerate",
+    "causal_conv1d",
     "fused_add_rms_norm",
+    "gated_delta_rule",
     "gated_rms_norm",
     "int4_linear",
     "linear",

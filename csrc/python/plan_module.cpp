@@ -3,7 +3,9 @@
 #include <pybind11/stl.h>
 
 #include "attention/plan.h"
+#include "attention/tile_layouts.h"
 #include "bandwidth/plan.h"
+#include "deltanet/plan.h"
 #include "gemm/plan.h"
 #include "moe/plan.h"
 #include "moe/routing_plan.h"
@@ -84,8 +86,8 @@ void bind_platform(py::module_& module) {
       .def_readonly("lds_bytes", &KernelDemand::lds_bytes);
   module.def("demands", [](const Arch& arch) {
     std::vector<KernelDemand> all;
-    for (const auto family :
-         {gemm_demands, norm_demands, attention_demands, moe_demands, routing_demands, bandwidth_demands}) {
+    for (const auto family : {gemm_demands, norm_demands, attention_demands, moe_demands, routing_demands,
+                              deltanet_demands, bandwidth_demands}) {
       std::ranges::copy(family(arch), std::back_inserter(all));
     }
     return all;
@@ -182,6 +184,9 @@ void bind_gemm(py::module_& module) {
   module.def("llmm1_launches", [](const Arch& arch, const GemmProblem& p, int64_t rows_per_block) {
     return Launches{describe(plan_llmm1(arch, p.m, p.k, rows_per_block), p.dtype)};
   });
+  py::class_<ByHeadProblem>(module, "ByHeadProblem").def(py::init<DType, int64_t, int64_t, int64_t, int64_t>());
+  module.def("by_head_unsupported", by_head_unsupported);
+  module.def("by_head_launch", plan_by_head);
   module.def("is_group_size", is_group_size);
 }
 
@@ -205,6 +210,17 @@ void bind_moe(py::module_& module) {
   module.def("router_launch", plan_router);
 }
 
+void bind_deltanet(py::module_& module) {
+  py::class_<ConvProblem>(module, "ConvProblem").def(py::init<DType, int64_t, int64_t, int64_t, int64_t, int64_t>());
+  module.def("conv_unsupported", conv_unsupported);
+  module.def("conv_launch", plan_conv);
+  py::class_<DeltaProblem>(module, "DeltaProblem")
+      .def(py::init<DType, DType, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int, bool>());
+  module.def("delta_unsupported", delta_unsupported);
+  module.def("delta_launches",
+             [](const Arch& arch, const DeltaProblem& p) { return describe(plan_delta(arch, p), p.dtype); });
+}
+
 void bind_norm(py::module_& module) {
   py::enum_<NormMode>(module, "NormMode")
       .value("PLAIN", NormMode::kPlain)
@@ -222,8 +238,8 @@ void bind_norm(py::module_& module) {
 
 void bind_attention(py::module_& module) {
   py::class_<CacheLayout>(module, "CacheLayout")
-      .def(py::init<DType, int64_t, int64_t, int64_t, int64_t, int, int64_t>(), "dtype"_a, "blocks"_a, "block_size"_a,
-           "kv_heads"_a, "head"_a, "alignment"_a = 16, "max_stride"_a = 0);
+      .def(py::init<DType, int64_t, int64_t, int64_t, int64_t, int64_t, int, int64_t>(), "dtype"_a, "blocks"_a,
+           "block_size"_a, "kv_heads"_a, "head"_a, "value_head"_a, "alignment"_a = 16, "max_stride"_a = 0);
   py::class_<AttentionProblem>(module, "AttentionProblem")
       .def(py::init<DType, CacheLayout, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, double>(),
            "dtype"_a, "cache"_a, "q_heads"_a, "sequences"_a, "tokens"_a, "max_queries"_a, "max_keys"_a,
@@ -232,7 +248,10 @@ void bind_attention(py::module_& module) {
   py::class_<RopeProblem>(module, "RopeProblem").def(py::init<DType, CacheLayout, int64_t, int64_t>());
   module.def("rope_unsupported", rope_unsupported);
   module.def("rope_launch", plan_rope);
-  module.attr("HEAD_SIZES") = std::to_array(kHeadSizes);
+  module.def("latent_rope_unsupported", latent_rope_unsupported);
+  module.attr("MAX_ROPE_HEAD") = kRopeMaxHead;
+  module.attr("MAX_VALUE_HEAD") = kMaxValueHead;
+  module.def("head_size_unsupported", head_size_unsupported);
   module.def("attention_unsupported", attention_unsupported);
   module.def("write_cache_unsupported", write_cache_unsupported);
   module.def("attention_launches", [](const Arch& arch, const AttentionProblem& p) {
@@ -253,11 +272,14 @@ void bind_attention(py::module_& module) {
       .def_property_readonly("lds_bytes", [](const AttentionTile& tile) { return tile.footprint.bytes; })
       .def_property_readonly("k_pitch", [](const AttentionTile& tile) { return tile.footprint.k_pitch; })
       .def_property_readonly("v_pitch", [](const AttentionTile& tile) { return tile.footprint.v_pitch; });
+  module.def("key_tile_offset", [](const Arch& arch, int width, uint32_t key, uint32_t vector) {
+    return tile_offset(tile_layout(arch, width, false), key, vector);
+  });
   module.def("prefill_ladder", [](const Arch& arch, int head) { return attention_ladder(arch, head, false); });
   module.def("fit_prefill",
              [](const Arch& arch, int head, int64_t limit) { return fit_attention(arch, head, false, limit); });
   module.def("prefill_kernel", [](DType dtype, DType cache_dtype, int head, int keys) {
-    return kernel_name(AttentionKernel{false, dtype, is_fp8(cache_dtype), head, keys});
+    return kernel_name(AttentionKernel{false, dtype, is_fp8(cache_dtype), width_of(head), keys});
   });
 }
 
@@ -269,6 +291,7 @@ PYBIND11_MODULE(_plan, module) {
   vllm_rocm::bind_overlap(module);
   vllm_rocm::bind_gemm(module);
   vllm_rocm::bind_moe(module);
+  vllm_rocm::bind_deltanet(module);
   vllm_rocm::bind_norm(module);
   vllm_rocm::bind_attention(module);
 }

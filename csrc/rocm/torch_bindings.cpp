@@ -9,6 +9,7 @@
 #include "attention/op.h"
 #include "bandwidth/op.h"
 #include "build_record.h"
+#include "deltanet/op.h"
 #include "gemm/op.h"
 #include "moe/op.h"
 #include "norm/op.h"
@@ -76,22 +77,40 @@ const Op kOps[] = {
      "Tensor? scales0, Tensor? zeros0, Tensor? bias0, Tensor? w1, Tensor? scales1, Tensor? zeros1, Tensor? bias1, "
      "Tensor? w2, Tensor? scales2, Tensor? zeros2, Tensor? bias2, int choice) -> Tensor",
      TORCH_BOX(&ops::fused_linear)},
+    {"linear_by_head", "(Tensor! out, Tensor x, Tensor w) -> ()", TORCH_BOX(&ops::linear_by_head)},
     {"rope_and_cache",
      "(Tensor qkv, Tensor angles, bool interleaved, Tensor? q_weight, Tensor? k_weight, float epsilon, float offset, "
-     "Tensor! k_cache, Tensor! v_cache, Tensor slots) -> Tensor",
+     "Tensor! k_cache, Tensor! v_cache, Tensor slots, bool gated) -> Tensor",
      TORCH_BOX(&ops::rope_and_cache)},
+    {"latent_rope_and_cache",
+     "(Tensor! q_out, Tensor q, Tensor kv, Tensor angles, bool interleaved, Tensor weight, float epsilon, Tensor! "
+     "cache, Tensor slots) -> ()",
+     TORCH_BOX(&ops::latent_rope_and_cache)},
+    {"gated_attention",
+     "(Tensor! out, Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor cu_seqlens_q, Tensor "
+     "seq_lens, int max_seqlen_k, float scale, Tensor gate) -> ()",
+     TORCH_BOX(&ops::gated_attention)},
     {"moe",
      "(Tensor x, Tensor weights, Tensor ids, Tensor gate_up, Tensor? gate_up_scales, Tensor? gate_up_zeros, Tensor? "
      "gate_up_bias, Tensor down, Tensor? down_scales, Tensor? down_zeros, Tensor? down_bias, int activation, bool "
-     "interleaved, Tensor? residual, bool may_round_weights, int choice) -> Tensor",
+     "interleaved, Tensor? residual, Tensor? shared, Tensor? shared_logits, bool may_round_weights, int choice) -> "
+     "Tensor",
      TORCH_BOX(&ops::moe)},
     {"select_experts",
      "(Tensor logits, Tensor? bias, int top_k, bool sigmoid, bool renormalize, int groups, int top_groups, float "
      "scale) -> (Tensor, Tensor)",
      TORCH_BOX(&ops::select_experts)},
     {"router_logits",
-     "(Tensor x, Tensor norm_weight, float epsilon, float offset, Tensor w, Tensor? bias) -> (Tensor, Tensor)",
+     "(Tensor x, Tensor norm_weight, float epsilon, float offset, Tensor w, Tensor? bias, Tensor? shared_gate) -> "
+     "(Tensor, Tensor)",
      TORCH_BOX(&ops::router_logits)},
+    {"causal_conv1d",
+     "(Tensor x0, Tensor? x1, Tensor? x2, Tensor weight, Tensor! state, Tensor cu_seqlens, Tensor slots) -> Tensor",
+     TORCH_BOX(&ops::causal_conv1d)},
+    {"gated_delta_rule",
+     "(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor! state, Tensor cu_seqlens, Tensor slots, Tensor? "
+     "a_log, Tensor? dt_bias, Tensor? z, Tensor? norm_weight, float epsilon) -> Tensor",
+     TORCH_BOX(&ops::gated_delta_rule)},
     {"read_only", "(Tensor data, Tensor! witness, int iterations) -> ()", TORCH_BOX(&ops::read_only)},
 };
 

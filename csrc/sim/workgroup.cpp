@@ -13,6 +13,7 @@
 
 #include "platform/launch_log.h"
 #include "sim/fiber.h"
+#include "sim/late_copies.h"
 
 namespace vllm_rocm::sim {
 namespace {
@@ -28,6 +29,7 @@ struct Lane {
   Fiber fiber;
   Waiting waiting;
   uintptr_t call_site;  // The barrier's line or the rendezvous's function.
+  LateCopies copies;
 };
 
 struct Unmap {
@@ -56,6 +58,7 @@ class Core {
     const int waves = launch.geometry.threads / launch.arch.wave;
     std::fill_n(lds_, ceil_div(launch.geometry.lds_bytes, 4), kLdsFill);
     for (int t = 0; t < launch.geometry.threads; ++t) {
+      lanes_[t].copies.forget();
       lanes_[t].fiber.start(stacks_.get() + t * kStackBytes, kStackBytes, lane_main);
     }
     do {
@@ -99,6 +102,7 @@ class Core {
 
   int thread() const { return thread_; }
   void* lds() const { return lds_; }
+  LateCopies& copies() { return lanes_[thread_].copies; }
 
   static inline thread_local Core* current = nullptr;
 
@@ -269,6 +273,16 @@ int thread_index() { return Core::current->thread(); }
 void* lds() { return Core::current->lds(); }
 void block_barrier(int line) { Core::current->wait(Waiting::kAtBarrier, line, nullptr); }
 void fault(const char* cause) { Core::current->fail(cause); }
+
+void begin_copy(char* to, const char* from) {
+  require_aligned(to, 16);
+  require_aligned(from, 16);
+  Core::current->copies().begin(to, from);
+}
+
+void end_group_of_copies() { Core::current->copies().end_group(); }
+void wait_for_groups(int pending) { Core::current->copies().land_all_but_groups(pending); }
+void wait_for_copies(int pending) { Core::current->copies().land_all_but_copies(pending); }
 
 void rendezvous(Combine combine, void* mine) {
   Core::current->wait(Waiting::kAtRendezvous, reinterpret_cast<uintptr_t>(combine), mine);

@@ -48,6 +48,12 @@ inline void require_aligned(const void* address, size_t alignment) {
   }
 }
 
+// Copies of 16 bytes into LDS. late_copies.h says when they land.
+void begin_copy(char* to, const char* from);
+void end_group_of_copies();
+void wait_for_groups(int pending);
+void wait_for_copies(int pending);
+
 uint32_t from_lane_xor(uint32_t value, int mask);
 uint64_t ballot(bool condition);
 float reduce_lanes(float value, int lanes, bool sums);  // Or takes the maximum.

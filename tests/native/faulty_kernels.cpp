@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "platform/launch.h"
+#include "platform/lds_copy.h"
 #include "platform/mma.h"
 
 namespace vllm_rocm {
@@ -35,6 +36,11 @@ struct faulty {
       typename MatrixTile<G>::Operand operand{};
       operand.vector[0][0].word[0] = thread;
       MatrixTile<G>::template multiply_add<f16>(acc, operand, operand);
+    }
+    if (args.fault.ends_with("copy") && thread == 127) {
+      alignas(16) static const float kValues[] = {124, 125, 126, 127};
+      copy_async<false>(reinterpret_cast<char*>(shared + 124), reinterpret_cast<const char*>(kValues), true);
+      args.fault == "late copy" ? wait_for_lds_loads<1>() : wait_for_lds_loads<0>();
     }
     if (args.fault != "race") {
       block_barrier();

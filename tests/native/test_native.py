@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import ROOT
 
-SIMULATOR = ("csrc/sim/fiber.cpp", "csrc/sim/workgroup.cpp", "csrc/rocm/platform/launch_log.cpp")
+SIMULATOR = ("csrc/sim/fiber.cpp", "csrc/sim/matrix.cpp", "csrc/sim/workgroup.cpp", "csrc/rocm/platform/launch_log.cpp")
 
 
 def compiled(folder, *sources):
@@ -37,6 +37,8 @@ def faulty(tmp_path_factory):
     [
         ("none", "127 127"),
         ("race", "NaN 127"),
+        ("awaited copy", "127 127"),
+        ("late copy", "NaN NaN"),
         ("deadlock", "kernel faulty on gfx1100: deadlock"),
         ("divergence", "divergence: the lanes of wave 0"),
         ("misaligned", "thread 0 made a misaligned access"),

@@ -1,5 +1,6 @@
 """The LDS budget, the banks, and what attention refuses or hands to torch."""
 
+import functools
 import itertools
 import re
 
@@ -17,7 +18,7 @@ E4M3 = torch.float8_e4m3fn
 
 
 @pytest.mark.parametrize("arch", cards.ARCHS.values(), ids=lambda arch: arch.id)
-@pytest.mark.parametrize("head", [64, 128, 256])
+@pytest.mark.parametrize("head", [64, 96, 128, 256, 512, 576])
 def test_the_first_step_that_fits_is_taken(arch, head):
     ladder = [(step.keys, step.k_buffers, step.lds_bytes) for step in _plan.prefill_ladder(arch, head)]
     assert ladder == sorted(ladder, reverse=True) and [s[2] for s in ladder] == sorted(
@@ -41,8 +42,8 @@ def test_the_first_step_that_fits_is_taken(arch, head):
 
 
 def test_plan_attention_names_what_it_takes():
-    with pytest.raises(ValueError, match="the head size is 96; expected 64, 128 or 256"):
-        plan_attention("gfx942", 96, BF16)
+    with pytest.raises(ValueError, match="the head size is 100; expected a multiple of 8 up to 576"):
+        plan_attention("gfx942", 100, BF16)
     with pytest.raises(ValueError, match="float16 or bfloat16"):
         plan_attention("gfx942", 128, torch.float32)
 
@@ -60,9 +61,13 @@ LDS_CYCLES = {
     "gfx942": (
         32,
         _both_halves([_lanes((a, a + 3), (b, b + 3)) for a, b in ((0, 20), (4, 16), (8, 28), (12, 24))]),
-        16,
+        [range(first, first + 16) for first in range(0, 64, 16)],
     ),
-    "gfx950": (64, _both_halves([_lanes((0, 3), (12, 15), (20, 27)), _lanes((4, 11), (16, 19), (28, 31))]), 32),
+    "gfx950": (
+        64,
+        _both_halves([_lanes((0, 3), (12, 15), (20, 27)), _lanes((4, 11), (16, 19), (28, 31))]),
+        [range(32), range(32, 64)],
+    ),
 }
 
 
@@ -71,11 +76,9 @@ def _collides(banks, groups, width, address):
     return any(len(set(hit)) < len(hit) for hit in used)
 
 
-@pytest.mark.parametrize("arch", LDS_CYCLES)
-@pytest.mark.parametrize("head", [64, 128, 256])
-def test_operand_reads_do_not_collide_in_banks(arch, head):
-    banks, wide_groups, narrow_lanes = LDS_CYCLES[arch]
-    narrow_groups = [range(first, first + narrow_lanes) for first in range(0, 64, narrow_lanes)]
+@pytest.mark.parametrize("head", [64, 128, 256, 576])
+def test_padded_rows_do_not_collide_in_gfx942s_banks(head):
+    banks, wide_groups, narrow_groups = LDS_CYCLES["gfx942"]
 
     def k_collides(pitch):  # A lane reads run lane / 16 of key lane % 16.
         return _collides(banks, wide_groups, 16, lambda lane: lane % 16 * pitch + lane // 16 * 16)
@@ -83,9 +86,22 @@ def test_operand_reads_do_not_collide_in_banks(arch, head):
     def v_collides(pitch):  # A lane reads four dimensions, at 4 (lane % 16), of key 4 (lane / 16).
         return _collides(banks, narrow_groups, 8, lambda lane: lane // 16 * 4 * pitch + lane % 16 * 8)
 
-    for step in _plan.prefill_ladder(cards.ARCHS[arch], head):
+    for step in _plan.prefill_ladder(cards.ARCHS["gfx942"], head):
         assert not k_collides(step.k_pitch) and not v_collides(step.v_pitch)
-    assert k_collides(2 * head) and v_collides(2 * head) == (arch == "gfx950")
+    assert k_collides(2 * head)
+
+
+@pytest.mark.parametrize("head", [64, 128, 256, 576])
+def test_swizzled_lines_do_not_collide_in_gfx950s_banks(head):
+    banks, wide_groups, narrow_groups = LDS_CYCLES["gfx950"]
+    at = functools.partial(_plan.key_tile_offset, cards.ARCHS["gfx950"], head)
+    for first in range(0, 8, 4):
+        assert not _collides(banks, wide_groups, 16, lambda lane, v=first: at(lane % 16, v + lane // 16))
+    # For a transposing read, four lanes share 16 dimensions of key lane / 4.
+    for first in range(0, 8, 2):
+        assert not _collides(
+            banks, narrow_groups, 8, lambda lane, v=first: at(lane // 4, v + lane // 2 % 2) + lane % 2 * 8
+        )
 
 
 def raw_attention(tensors, out, scale=0.1, window=0, softcap=0.0, sinks=None, k_scale=None):
@@ -147,7 +163,7 @@ def test_bad_options_are_refused(one_backend):
 def test_the_raw_op_refuses_what_no_kernel_takes(one_backend):
     q, k, v, table, *rest = Batch(one_backend, [(3, 9)], (4, 2), 64, F16).tensors()
     for tensors, options, message in [
-        ([q[..., :32], k[..., :32], v[..., :32], table], {}, "the head size is 32; expected 64, 128 or 256"),
+        ([q[..., :36], k[..., :36], v[..., :36], table], {}, "the head size is 36; expected a multiple of 8"),
         ([q.float(), k, v, table], {}, "q has dtype float32; expected float16 or bfloat16"),
         ([q, k.bfloat16(), v, table], {}, "k_cache has dtype bfloat16; expected float16 or float8_e4m3fn or"),
         ([q, k.repeat(1, 1, 1, 2)[..., ::2], v, table], {}, "k_cache has strides .*; expected a last stride of 1"),

@@ -9,7 +9,7 @@ import vllm_rocm
 from tests.support import each_op, launching, needs_simulator, run_python
 from vllm_rocm._ops import OPS, verify
 from vllm_rocm._ops.definition import layer_calls
-from vllm_rocm._ops.layers import FLOAT_FORMATS, AttentionLayer, ExpertsLayer, LinearLayer, NormLayer
+from vllm_rocm._ops.layers import FLOAT_FORMATS, AttentionLayer, DeltaNetLayer, ExpertsLayer, LinearLayer, NormLayer
 
 F16 = torch.float16
 
@@ -61,6 +61,8 @@ def test_the_fallback_is_traced_and_agrees_with_the_kernels(op):
         ExpertsLayer("experts", 6, 2, 128, 64, (64, ""), (0, "mxfp4")),
         NormLayer("norm", 96),
         AttentionLayer("attention", 4, 2, 64, 300),
+        AttentionLayer("narrow values", 2, 2, 192, 40, 128),
+        DeltaNetLayer("deltanet", 1, 2, 32, 16, 4),
     ],
     ids=lambda layer: layer.name,
 )

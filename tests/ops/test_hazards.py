@@ -22,7 +22,10 @@ def inside(output, tensor):
     """A copy of `tensor` at the start of the output's memory, or None if it does not fit there."""
     if tensor.nbytes > output.nbytes:
         return None
-    return output.view(-1).view(torch.uint8)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    in_memory_order = output.permute(output.dim_order())
+    return (
+        in_memory_order.view(-1).view(torch.uint8)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    )
 
 
 def each_aliasing(arguments, output_positions):

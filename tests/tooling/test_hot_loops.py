@@ -8,7 +8,7 @@ from vllm_rocm._runtime.cards import ARCHS
 
 pytest.importorskip("elftools")
 
-from tools.audit import hot_loops
+from tools.audit import flow, hot_loops, key_tiles
 from tools.audit.code_objects import Instruction, Kernel
 
 LOAD = "global_load_dwordx4 v[0:3], v[4:5], off"
@@ -46,6 +46,29 @@ def test_a_dual_issue_instruction_counts_twice():
 )
 def test_loads_in_flight(lines, expected):
     assert hot_loops.max_loads_in_flight(kernel_of(*lines).instructions) == expected
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_faulty"),
+    [
+        (["s_waitcnt vmcnt(4)", "s_barrier", "s_waitcnt vmcnt(0)", "s_barrier"], False),
+        (["s_waitcnt vmcnt(4)", "s_barrier", "s_waitcnt lgkmcnt(0)", "s_barrier"], True),
+        (["s_barrier", "s_cbranch_vccz 4", "s_waitcnt vmcnt(0)", "s_barrier"], True),
+        (["s_barrier", "s_barrier", "s_waitcnt vmcnt(0)"], True),
+    ],
+)
+def test_a_load_into_lds_needs_a_wait_on_every_path(lines, is_faulty):
+    kernel = kernel_of("global_load_lds_dwordx4 v[0:1], off", *lines, "s_cbranch_scc1 0", "s_endpgm")
+    assert flow.has_unawaited_lds_load(kernel) == is_faulty
+
+
+def test_a_tiles_cost_skips_the_mask_but_no_copy():
+    mask = ["s_cbranch_vccz 4", "v_cndmask_b32", "v_cndmask_b32"]
+    optional_copy = ["s_cbranch_vccz 7", "v_add_u32", LOAD]
+    rest = [LOAD, "v_exp_f32", "ds_read2_b64", "ds_write_b128", "ds_bpermute_b32", "s_cbranch_scc1 0", "s_endpgm"]
+    cost = key_tiles.tile_cost(kernel_of("v_mfma_f32", *mask, *optional_copy, *rest), 64, 16, 8, 256)
+    megaflops = 4 * 16 * 8 * 256 / 1e6
+    assert cost == pytest.approx((2 / megaflops, 2 / megaflops))
 
 
 def int4_loop(alu):

@@ -106,7 +106,7 @@ def test_a_graph_may_replay_contexts_other_than_those_captured(card, start, conf
 
 
 @pytest.mark.parametrize("card", ["gfx942"], indirect=True)
-@pytest.mark.parametrize(("head", "options"), [(32, {}), (64, {"alibi_slopes": [0.5, 0.25, 0.125, 1.0]})], ids=str)
+@pytest.mark.parametrize(("head", "options"), [(36, {}), (64, {"alibi_slopes": [0.5, 0.25, 0.125, 1.0]})], ids=str)
 def test_what_we_lack_goes_to_triton(card, start, config, head, options):
     start()
     batch = Batch(card, LENGTHS, head=head, dtype=torch.float16)

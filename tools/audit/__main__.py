@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from tools.audit import checks, hot_loops
+from tools.audit import checks, hot_loops, key_tiles
 from tools.audit.code_objects import Kernel, kernels_in
 from tools.build import BuildError, archs, bundles, cmake, toolchain
 from tools.build.config import Config
@@ -34,7 +34,7 @@ def estimates(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> tuple[lis
             + (f", {share:.0%} of the issue rate" if share else "")
         )
         faults += hot_loops.gemm_faults(arch, loop)
-    families = hot_loops.tiled_findings, hot_loops.attention_findings
+    families = hot_loops.tiled_findings, hot_loops.attention_findings, key_tiles.tile_findings
     for finding in (finding for findings in families for finding in findings(planners, arch, kernels)):
         (report if finding.meets_bound else faults).append(finding.text)
     return report, faults

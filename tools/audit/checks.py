@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from tools.audit.code_objects import Kernel
+from tools.audit.flow import has_unawaited_lds_load
 
 _TRAPS = ("s_trap", "s_sethalt", "s_sendmsghalt")
 _CALLS = ("s_swappc_b64", "s_swap_pc_i64", "s_call_b64", "s_call_i64")
@@ -52,5 +53,7 @@ def _faults_of(arch: Arch, demand: Demand, kernel: Kernel | None) -> Iterator[st
         yield f"needs {lds} bytes of LDS, over the cap of {arch.lds_bytes}"
     if facts[".private_segment_fixed_size"] or facts.get(".uses_dynamic_stack"):
         yield f"uses {facts['.private_segment_fixed_size']} bytes of scratch"
+    if has_unawaited_lds_load(kernel):
+        yield "lets a load into LDS pass two barriers without a wait"
     if spills := facts[".vgpr_spill_count"] + facts[".sgpr_spill_count"]:
         yield f"spills {spills} registers"

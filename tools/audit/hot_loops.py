@@ -47,10 +47,10 @@ FORMATS = {
 }
 CARDS = {"gfx90a": Card("MI210", 104, 1.7e9, 1.6384e12), "gfx942": Card("MI300X", 304, 2.1e9, 5.3e12)}
 
-_MATRIX = ("v_mfma", "v_wmma")
+MATRIX = ("v_mfma", "v_wmma")
 _PRODUCTS = ("v_dot2", "v_fma_f32", "v_fmac_f32", "v_pk_fma_f32", "v_fma_mix")
 _VECTOR = ("v_", "ds_", "global_")
-_WIDE_LOADS = ("global_load_dwordx4", "global_load_b128")
+WIDE_LOADS = ("global_load_dwordx4", "global_load_b128")
 _LDS_WRITES = ("ds_write", "ds_store")
 _LDS_SHUFFLES = ("ds_bpermute", "ds_permute", "ds_swizzle")
 
@@ -93,7 +93,7 @@ def max_loads_in_flight(body: Sequence[Instruction]) -> int:
     for instruction in [*body, *body]:
         wait = re.search(r"vmcnt\((\d+)\)", instruction.operands)
         if instruction.mnemonic.startswith("global_load"):
-            pending.append(instruction.mnemonic in _WIDE_LOADS)
+            pending.append(instruction.mnemonic in WIDE_LOADS)
             peak = max(peak, sum(pending))
         elif wait or instruction.mnemonic == "s_wait_loadcnt":
             remaining = int(wait[1] if wait else instruction.operands, 0)
@@ -105,7 +105,7 @@ def measure_gemm(arch: Any, format_name: str, dtype: str, kernel: Kernel, weight
     """The main loop is the shortest of the loops that have the most 16-byte loads."""
     # A loop that writes to LDS belongs to the norm's prologue.
     candidates = (body for body in loops(kernel) if not count(body, _LDS_WRITES))
-    body = max(candidates, key=lambda body: (count(body, _WIDE_LOADS), -len(body)))
+    body = max(candidates, key=lambda body: (count(body, WIDE_LOADS), -len(body)))
     weights = weights_per_iteration / arch.wave
     nbytes = weights * FORMATS[format_name].weight_bytes
     registers = kernel.metadata[".vgpr_count"]
@@ -113,10 +113,10 @@ def measure_gemm(arch: Any, format_name: str, dtype: str, kernel: Kernel, weight
         format_name,
         dtype,
         kernel.name,
-        alu_per_weight=(count(body, "v_") - count(body, _MATRIX)) / weights,
+        alu_per_weight=(count(body, "v_") - count(body, MATRIX)) / weights,
         instructions_per_byte=len(body) / nbytes,
         # Activations come in 16-byte loads too, so this takes the weights' share of those in flight.
-        loads_in_flight=max_loads_in_flight(body) * nbytes / 16 / count(body, _WIDE_LOADS),
+        loads_in_flight=max_loads_in_flight(body) * nbytes / 16 / count(body, WIDE_LOADS),
         registers=registers,
         waves_per_simd=min(arch.max_waves_per_simd, arch.simd_registers // (8 * math.ceil(registers / 8))),
         lds_shuffles=count(kernel.instructions, _LDS_SHUFFLES),
@@ -183,7 +183,7 @@ def product_share(kernel: Kernel) -> float:
 
 
 def _letter(instruction: Instruction) -> str:
-    if instruction.mnemonic.startswith(_MATRIX):
+    if instruction.mnemonic.startswith(MATRIX):
         return "M"
     if instruction.mnemonic.startswith("v_exp"):
         return "e"

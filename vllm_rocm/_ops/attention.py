@@ -20,20 +20,17 @@ from vllm_rocm._ops.kv_cache import (
     check_caches,
     check_scales,
     check_tensor,
-    is_integer,
     kernel_scale,
     random_caches,
     scale_on_device,
 )
 from vllm_rocm._ops.layers import AttentionLayer, Layer, random
-from vllm_rocm._ops.layout import MAX_ALIGNMENT, aligned_copy, row_alignment, with_adjacent_elements
+from vllm_rocm._ops.layout import aligned_copy, as_int32, row_alignment, with_aligned_rows
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._runtime.cards import Card, find_arch
-from vllm_rocm._runtime.dtypes import HALVES, dtype_name
+from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._runtime.errors import ArgumentError
 from vllm_rocm._runtime.trace import Route
-
-HEAD_SIZES = tuple(_plan.HEAD_SIZES)
 
 _KERNELS = Decision(Route("paged_flash_attention", "prefill and decode in one call"))
 _paged_flash_attention = PRIVATE.paged_flash_attention.default
@@ -61,9 +58,10 @@ def paged_attention(
     """Computes attention over a paged cache, for S packed sequences that may mix prefill and decode.
 
     Args:
-        q: `[tokens, heads, head size]`. The kernels take float16 and bfloat16, with heads of 64, 128 or 256.
+        q: `[tokens, heads, head size]`. The kernels take float16 and bfloat16, and multiples of 8 up to 576.
         k_cache: `[blocks, block size, KV heads, head size]`. The kernels take q's dtype or e4m3.
-        v_cache: Like `k_cache`.
+        v_cache: Like `k_cache`. Its head size may be smaller, and the kernels take up to 512. It may be a view of
+            `k_cache`, as in latent attention.
         block_table: `[S, max blocks]` integers, the blocks of each sequence in order.
         cu_seqlens_q: `[S + 1]` integers, the first token of each sequence and then their total.
         seq_lens: `[S]` integers, the keys of each sequence. They count the new tokens, which are already cached.
@@ -79,7 +77,7 @@ def paged_attention(
         out: Where to write the result. It may be `q`.
 
     Returns:
-        `[tokens, heads, head size]`. A row that sees no key is zero.
+        `[tokens, heads, the values' head size]`. A row that sees no key is zero.
 
     Raises:
         ValueError: if a shape, dtype, device or number does not fit. It is a RuntimeError too.
@@ -92,7 +90,7 @@ def paged_attention(
     if softcap is not None and not 0 < softcap < math.inf:
         raise ArgumentError(f"{name}: softcap is {softcap}; expected a positive number, or None")
 
-    out = q.new_empty(q.shape) if out is None else out
+    out = q.new_empty(*q.shape[:2], *v_cache.shape[-1:]) if out is None else out
     PAGED_ATTENTION(
         *(out, q, k_cache, v_cache, block_table, cu_seqlens_q, seq_lens, max_seqlen_q, max_seqlen_k),
         *(q.shape[2] ** -0.5 if scale is None else scale, causal, window or 0, softcap or 0.0, sinks),
@@ -120,7 +118,7 @@ def plan_attention(
 
     Args:
         arch: A name such as "gfx942".
-        head_dim: The head size.
+        head_dim: The head size of the keys.
         dtype: That of the queries.
         kv_dtype: That of the cache, if it is not `dtype`.
         lds_limit: The bytes of LDS that a workgroup may use. The default is all that the arch has.
@@ -132,7 +130,9 @@ def plan_attention(
         ValueError: if the arch is unknown, no kernel takes the head size or the dtypes, or no plan fits.
     """
     cache_dtype = kv_dtype or dtype
-    if reason := _unsupported(dtype, _plan.CacheLayout(cache_dtype, 1, 1, 1, head_dim)):
+    if reason := _unsupported(
+        dtype, _plan.CacheLayout(cache_dtype, 1, 1, 1, head_dim, min(head_dim, _plan.MAX_VALUE_HEAD))
+    ):
         raise ValueError(f"plan_attention: {reason}")
     found = find_arch(arch)
     limit = found.lds_bytes if lds_limit is None else operator.index(lds_limit)
@@ -149,13 +149,6 @@ def kernels_read(q: Tensor, k_cache: Tensor, v_cache: Tensor) -> bool:
 def _unsupported(dtype: torch.dtype, cache: _plan.CacheLayout) -> str | None:
     """Asks about the smallest batch, so that only the dtypes and the caches matter."""
     return _plan.attention_unsupported(_plan.AttentionProblem(dtype, cache, 1, 1, 1, 1, 1, 1))
-
-
-def _as_int32(indices: Tensor) -> Tensor:
-    """A value that int32 can't hold is outside every tensor, and stays so."""
-    if indices.dtype != torch.int32 and is_integer(indices.dtype):
-        indices = indices.long().clamp(-1, 2**31 - 1).int()
-    return with_adjacent_elements(indices)
 
 
 def _problem(
@@ -219,9 +212,7 @@ class PagedAttention(Op):
         check_tensor(name, "seq_lens", seq_lens, (sequences,), q, integers=True)
         if sinks is not None:
             check_tensor(name, "sinks", sinks, (heads,), q)
-        check_tensor(name, "out", out, q.shape, q)
-        if not out.is_floating_point():
-            raise ArgumentError(f"{name}: out has dtype {dtype_name(out.dtype)}; expected floats")
+        check_tensor(name, "out", out, (tokens, heads, v_cache.shape[3]), q, floats=True)
         if max_seqlen_q < 0 or (max_seqlen_q == 0 and tokens > 0 and sequences > 0):
             raise ArgumentError(f"{name}: max_seqlen_q is {max_seqlen_q}; expected the most queries in a sequence")
         if max_seqlen_k < 0:
@@ -231,11 +222,10 @@ class PagedAttention(Op):
 
     def launch(self, decision: Decision, out: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> None:
         table, starts, lengths, *options, sinks, k_scale, v_scale = rest
-        if row_alignment(q) < MAX_ALIGNMENT:
-            q = aligned_copy(q)
+        q = with_aligned_rows(q)
         if sinks is not None:
             sinks = (sinks if sinks.dtype in HALVES else sinks.float()).contiguous()
-        inputs = q, k_cache, v_cache, _as_int32(table), _as_int32(starts), _as_int32(lengths), *options, sinks
+        inputs = q, k_cache, v_cache, as_int32(table), as_int32(starts), as_int32(lengths), *options, sinks
         scales = kernel_scale(k_scale, k_cache), kernel_scale(v_scale, v_cache)
         # The kernels store pairs of elements.
         if row_alignment(out) >= 2 * out.element_size():
@@ -256,9 +246,10 @@ class PagedAttention(Op):
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
         """One sequence prefills 40 tokens, and another decodes one over enough keys to be split."""
-        for head, cache_dtype in ((64, dtype), (128, torch.float8_e4m3fn), (256, dtype)):
-            out, q = (random(41, 4, head, dtype=dtype) for _ in range(2))
-            caches = random_caches(400, 2, head, cache_dtype)
+        for head, cache_dtype in ((64, dtype), (96, torch.float8_e4m3fn), (256, dtype), (576, dtype)):
+            is_latent = head == 576
+            layer = AttentionLayer("", 4, 1 if is_latent else 2, head, 400, 512 if is_latent else 0, is_latent)
+            out, q, *caches = _random_tensors(layer, 41, dtype, cache_dtype, "cpu")
             table = torch.stack([torch.randperm(len(caches[0]), dtype=torch.int32) for _ in range(2)])
             indices = table, torch.tensor([0, 40, 41]).int(), torch.tensor([90, 395]).int()
             sinks = torch.randn(4) if head == 64 else None
@@ -269,12 +260,20 @@ class PagedAttention(Op):
         if not isinstance(layer, AttentionLayer):
             return None
         keys = max(tokens, layer.context)
-        out, q = (random(tokens, layer.q_heads, layer.head, dtype=dtype, device=device) for _ in range(2))
-        caches = random_caches(keys, layer.kv_heads, layer.head, dtype, device)
+        out, q, *caches = _random_tensors(layer, tokens, dtype, dtype, device)
         table = torch.arange(len(caches[0]), dtype=torch.int32, device=device)[None]
         starts, lengths = (torch.tensor(values, dtype=torch.int32, device=device) for values in ([0, tokens], [keys]))
         options = tokens, keys, layer.head**-0.5, True, 0, 0.0, None, None, None
         return LayerCall(layer.name, (out, q, *caches, table, starts, lengths, *options))
+
+
+def _random_tensors(
+    layer: AttentionLayer, tokens: int, dtype: torch.dtype, cache_dtype: torch.dtype, device: str
+) -> list[Tensor]:
+    """out, q and the two caches."""
+    k, v = random_caches(max(tokens, layer.context), layer.kv_heads, layer.head, cache_dtype, device, layer.value_head)
+    heads = (random(tokens, layer.q_heads, cache.shape[3], dtype=dtype, device=device) for cache in (v, k))
+    return [*heads, k, k[..., : layer.value_head] if layer.is_latent else v]
 
 
 PAGED_ATTENTION = register(PagedAttention())

@@ -25,7 +25,7 @@ NO_ACTIVATION = 0
 SILU = 1
 GELU_TANH = 2
 
-_MAX_PARTS = 3
+MAX_PARTS = 3
 _ONE_LAUNCH = Route("fused_linear", "one launch for the product and the work around it")
 _NORM_FIRST = Route("fused_linear", "no kernel has the norm in its prologue for this call, so that is a launch too")
 _fused_linear = PRIVATE.fused_linear.default
@@ -47,7 +47,7 @@ class Part(NamedTuple):
 
 def flattened(parts: Sequence[Part]) -> tuple[Tensor | None, ...]:
     """The op's last arguments, since a schema has no structures."""
-    absent = (None,) * len(Part._fields) * (_MAX_PARTS - len(parts))
+    absent = (None,) * len(Part._fields) * (MAX_PARTS - len(parts))
     return *(tensor for part in parts for tensor in part), *absent
 
 
@@ -63,14 +63,14 @@ def activated(gate_and_up: Tensor, activation: int) -> Tensor:
     return (F.silu(gate) if activation == SILU else F.gelu(gate, approximate="tanh")) * up
 
 
-def _layout(part: Part) -> tuple[Any, ...]:
+def layout_of(part: Part) -> tuple[Any, ...]:
     """What all the parts of a launch must have in common."""
     has_row_scales = part.scales is not None and len(part.scales) == len(part.w)
     return has_row_scales, *(None if t is None else (t.dtype, t.shape[1:], t.stride(0)) for t in part[:3])
 
 
 def _empty_result(x: Tensor, norm_weight: Any, eps: Any, offset: Any, activation: int, _: Any, *rest: Any) -> Tensor:
-    rows = sum(part.w.shape[0] for part in _parts_of(rest[: _MAX_PARTS * len(Part._fields)]))
+    rows = sum(part.w.shape[0] for part in _parts_of(rest[: MAX_PARTS * len(Part._fields)]))
     return x.new_empty(x.shape[0], rows // 2 if activation else rows)
 
 
@@ -109,7 +109,7 @@ class FusedLinear(Op):
     def route(self, card: Card, x: Tensor, norm_weight: Tensor | None, *rest: Any) -> Decision:
         _, _, activation, _, *tensors = rest
         parts = _parts_of(tensors)
-        if len({_layout(part) for part in parts}) > 1:
+        if len({layout_of(part) for part in parts}) > 1:
             return to_torch("the weights that share an input differ in their format or strides")
         biases = [part.bias for part in parts if part.bias is not None]
         if any(bias.dtype != x.dtype or not bias.is_contiguous() for bias in biases):
@@ -129,7 +129,7 @@ class FusedLinear(Op):
         if reason := _plan.gemm_unsupported(card.arch, plain):
             return to_torch(reason)
 
-        rows += [0] * (_MAX_PARTS - len(parts))
+        rows += [0] * (MAX_PARTS - len(parts))
         if norm_weight is not None and norm_weight.dtype == x.dtype and row_alignment(norm_weight) == MAX_ALIGNMENT:
             normed = plain.fused(rows, bool(activation), True)
             if _plan.has_normed_kernel(card.arch, normed):

@@ -13,14 +13,14 @@ from vllm_rocm._ops.layers import AttentionLayer, Layer, random
 from vllm_rocm._ops.layout import MAX_ALIGNMENT, alignment_of, row_alignment, with_adjacent_elements
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._runtime.cards import Card
-from vllm_rocm._runtime.dtypes import dtype_name
+from vllm_rocm._runtime.dtypes import dtype_name, is_integer
 from vllm_rocm._runtime.errors import ArgumentError, UnsupportedError
 from vllm_rocm._runtime.trace import Route
 
 BLOCK_SIZE = 16  # Of the caches in samples and layer calls. It is vLLM's default.
 
 # All that a route depends on in two caches and their scales. Decisions are cached by it.
-CacheSignature = tuple[torch.Size, torch.dtype, torch.dtype, tuple[int, ...], tuple[int, ...], int, bool]
+CacheSignature = tuple[torch.Size, torch.Size, torch.dtype, torch.dtype, tuple[int, ...], tuple[int, ...], int, bool]
 
 _WRITE = Decision(Route("write_kv_cache", "any head size"))
 _write_kv_cache = PRIVATE.write_kv_cache.default
@@ -39,9 +39,9 @@ def write_kv_cache(
 
     Args:
         k: `[tokens, KV heads, head size]`. It may be a view of a cache, and is read before anything is written.
-        v: Like `k`.
+        v: Like `k`, with the head size of `v_cache`.
         k_cache: `[blocks, block size, KV heads, head size]`. The kernel takes k's dtype or e4m3, which saturates.
-        v_cache: Like `k_cache`, in memory of its own.
+        v_cache: Like `k_cache`, in memory of its own. Its head size may be smaller, and 0 for a latent cache.
         slot_mapping: `[tokens]` integers, each `block * block size + offset`. A slot outside the cache is skipped.
         k_scale: For an fp8 cache, which stores `k / k_scale`. A float, or a scalar on the device.
         v_scale: The same for `v`.
@@ -54,7 +54,14 @@ def write_kv_cache(
 
 
 def check_tensor(
-    op: str, name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor, *, integers: bool = False
+    op: str,
+    name: str,
+    tensor: Tensor,
+    shape: tuple[int, ...],
+    like: Tensor,
+    *,
+    integers: bool = False,
+    floats: bool = False,
 ) -> None:
     """The tensor must have this shape, and be on the device of `like`."""
     if tensor.shape != shape:
@@ -63,6 +70,8 @@ def check_tensor(
         raise ArgumentError(f"{op}: {name} is on device {tensor.device}; expected {like.device}")
     if integers and not is_integer(tensor.dtype):
         raise ArgumentError(f"{op}: {name} has dtype {dtype_name(tensor.dtype)}; expected integers")
+    if floats and not tensor.is_floating_point():
+        raise ArgumentError(f"{op}: {name} has dtype {dtype_name(tensor.dtype)}; expected floats")
 
 
 def check_caches(op: str, name: str, tokens: Tensor, k_cache: Tensor, v_cache: Tensor) -> None:
@@ -71,18 +80,17 @@ def check_caches(op: str, name: str, tokens: Tensor, k_cache: Tensor, v_cache: T
     if k_cache.dim() != 4 or k_cache.shape[3] != tokens.shape[2] or 0 in k_cache.shape[1:3]:
         expected = f"[blocks, block size, KV heads, {tokens.shape[2]}]"
         raise ArgumentError(f"{op}: k_cache has shape {list(k_cache.shape)}; expected {expected}")
-    for cache_name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        check_tensor(op, cache_name, cache, k_cache.shape, tokens)
-        if not cache.is_floating_point():
-            raise ArgumentError(f"{op}: {cache_name} has dtype {dtype_name(cache.dtype)}; expected floats")
+    value_head = min(v_cache.shape[3], k_cache.shape[3]) if v_cache.dim() == 4 else k_cache.shape[3]
+    for cache_name, cache, head in (("k_cache", k_cache, k_cache.shape[3]), ("v_cache", v_cache, value_head)):
+        check_tensor(op, cache_name, cache, (*k_cache.shape[:3], head), tokens, floats=True)
 
 
 def check_scales(op: str, k_cache: Tensor, v_cache: Tensor, k_scale: Tensor | None, v_scale: Tensor | None) -> None:
     """The kernels take one number. torch also serves a scale for each head or channel."""
-    token = (1, *k_cache.shape[2:])
     for name, cache, scale in (("k_scale", k_cache, k_scale), ("v_scale", v_cache, v_scale)):
         if scale is None or cache.element_size() != 1 or scale.numel() == 1:
             continue
+        token = (1, *cache.shape[2:])
         sizes = zip(reversed(scale.shape), reversed(token), strict=False)
         if scale.dim() > len(token) or any(size not in (1, wanted) for size, wanted in sizes):
             raise ArgumentError(
@@ -108,12 +116,13 @@ def kernel_scale(scale: Tensor | None, cache: Tensor) -> Tensor | None:
 def cache_signature(k_cache: Tensor, v_cache: Tensor, *scales: Tensor | None) -> CacheSignature:
     scalar_scales = all(scale is None or scale.numel() == 1 for scale in scales)
     offset = (k_cache.data_ptr() | v_cache.data_ptr()) % MAX_ALIGNMENT
-    return k_cache.shape, k_cache.dtype, v_cache.dtype, k_cache.stride(), v_cache.stride(), offset, scalar_scales
+    strides = k_cache.stride(), v_cache.stride()
+    return k_cache.shape, v_cache.shape, k_cache.dtype, v_cache.dtype, *strides, offset, scalar_scales
 
 
 def cache_layout(signature: CacheSignature) -> _plan.CacheLayout:
     """Raises UnsupportedError for caches that one layout and one scale each can't describe."""
-    shape, dtype, v_dtype, k_strides, v_strides, offset, scalar_scales = signature
+    shape, v_shape, dtype, v_dtype, k_strides, v_strides, offset, scalar_scales = signature
     if len(k_strides) != 4 or len(v_strides) != 4:
         raise UnsupportedError("a cache does not have four dimensions")
     if dtype != v_dtype:
@@ -121,18 +130,18 @@ def cache_layout(signature: CacheSignature) -> _plan.CacheLayout:
     if dtype.itemsize == 1 and not scalar_scales:
         raise UnsupportedError("a cache's scale is not one number")
     blocks, block_size, kv_heads, head = shape
-    alignment = min(alignment_of(offset, dtype.itemsize, shape, strides) for strides in (k_strides, v_strides))
+    alignment = min(alignment_of(offset, dtype.itemsize, *each) for each in ((shape, k_strides), (v_shape, v_strides)))
     steps = [strides[dim] for strides in (k_strides, v_strides) for dim in (0, 1) if shape[dim] > 1]
-    return _plan.CacheLayout(dtype, blocks, block_size, kv_heads, head, alignment, max(steps, default=0))
+    return _plan.CacheLayout(dtype, blocks, block_size, kv_heads, head, v_shape[3], alignment, max(steps, default=0))
 
 
-def is_integer(dtype: torch.dtype) -> bool:
-    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
-
-
-def random_caches(keys: int, kv_heads: int, head: int, dtype: torch.dtype, device: str = "cpu") -> list[Tensor]:
+def random_caches(
+    keys: int, kv_heads: int, head: int, dtype: torch.dtype, device: str = "cpu", value_head: int = 0
+) -> list[Tensor]:
     blocks = -(-keys // BLOCK_SIZE)
-    return [random(blocks, BLOCK_SIZE, kv_heads, head, dtype=dtype, device=device) for _ in range(2)]
+    return [
+        random(blocks, BLOCK_SIZE, kv_heads, size, dtype=dtype, device=device) for size in (head, value_head or head)
+    ]
 
 
 def _as_stored(values: Tensor, cache: Tensor, scale: Tensor | None) -> Tensor:
@@ -187,7 +196,7 @@ class WriteKvCache(Op):
         check_scales(name, k_cache, v_cache, *scales)
         if k.shape[1] != k_cache.shape[2]:
             raise ArgumentError(f"{name}: k has shape {list(k.shape)}; expected the caches' {k_cache.shape[2]} heads")
-        check_tensor(name, "v", v, k.shape, k)
+        check_tensor(name, "v", v, (*k.shape[:2], v_cache.shape[3]), k)
         check_tensor(name, "slot_mapping", slots, k.shape[:1], k, integers=True)
         if torch.is_grad_enabled() and any(cache.is_leaf and cache.requires_grad for cache in (k_cache, v_cache)):
             raise ArgumentError(f"{name}: a cache is a leaf that requires grad, and would be changed in place")
@@ -218,16 +227,16 @@ class WriteKvCache(Op):
         return _plan.write_cache_launches(_plan.WriteCacheProblem(k.dtype, layout, len(k), aligned))
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        for head, cache_dtype in ((64, dtype), (20, dtype), (128, torch.float8_e4m3fn)):
-            k, v = (random(40, 2, head, dtype=dtype) for _ in range(2))
+        for head, value_head, cache_dtype in ((64, 64, dtype), (20, 20, dtype), (192, 128, torch.float8_e4m3fn)):
+            k, v = (random(40, 2, size, dtype=dtype) for size in (head, value_head))
             slots = torch.randperm(50)[:40] - 1
-            yield k, v, *random_caches(48, 2, head, cache_dtype), slots, torch.tensor(0.5), None
+            yield k, v, *random_caches(48, 2, head, cache_dtype, "cpu", value_head), slots, torch.tensor(0.5), None
 
     def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
-        if not isinstance(layer, AttentionLayer):
+        if not isinstance(layer, AttentionLayer) or layer.is_latent:
             return None
-        k, v = (random(tokens, layer.kv_heads, layer.head, dtype=dtype, device=device) for _ in range(2))
-        caches = random_caches(max(tokens, layer.context), layer.kv_heads, layer.head, dtype, device)
+        caches = random_caches(max(tokens, layer.context), layer.kv_heads, layer.head, dtype, device, layer.value_head)
+        k, v = (random(tokens, *cache.shape[2:], dtype=dtype, device=device) for cache in caches)
         return LayerCall("KV cache write", (k, v, *caches, torch.arange(tokens).to(device), None, None))
 
 

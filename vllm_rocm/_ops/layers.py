@@ -43,10 +43,13 @@ class AttentionLayer:
     kv_heads: int
     head: int
     context: int
+    value_head: int = 0  # Zero when it is the keys'.
+    is_latent: bool = False  # The values are the start of the keys.
 
     @property
     def shape(self) -> str:
-        return f"{self.q_heads}/{self.kv_heads} heads of {self.head}"
+        values = f", values of {self.value_head}" if self.value_head else ""
+        return f"{self.q_heads}/{self.kv_heads} heads of {self.head}{values}"
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,27 @@ class ExpertsLayer:
         return f"{self.top_k} of {self.experts} x {self.width} x {self.hidden}{gate_up}{down}"
 
 
-Layer = LinearLayer | NormLayer | AttentionLayer | ExpertsLayer
+@dataclass(frozen=True)
+class DeltaNetLayer:
+    """Gated DeltaNet's convolution and recurrence, over one sequence."""
+
+    name: str
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    @property
+    def shape(self) -> str:
+        return f"{self.key_heads}/{self.value_heads} heads of {self.key_size}, values of {self.value_size}"
+
+
+Layer = LinearLayer | NormLayer | AttentionLayer | ExpertsLayer | DeltaNetLayer
 
 
 def _format_name(int4_group: int, float_format: str) -> str:

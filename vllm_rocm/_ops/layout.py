@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from vllm_rocm._runtime.dtypes import HALVES
+from vllm_rocm._runtime.dtypes import HALVES, is_integer
 
 MAX_ALIGNMENT = 16  # No load is wider.
 
@@ -34,6 +34,17 @@ def aligned_copy(tensor: Tensor) -> Tensor:
 
 def with_adjacent_elements(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous() or tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def with_aligned_rows(tensor: Tensor) -> Tensor:
+    return tensor if row_alignment(tensor) == MAX_ALIGNMENT else aligned_copy(tensor)
+
+
+def as_int32(indices: Tensor) -> Tensor:
+    """A value that int32 can't hold is outside every tensor, and stays so."""
+    if indices.dtype != torch.int32 and is_integer(indices.dtype):
+        indices = indices.long().clamp(-1, 2**31 - 1).int()
+    return with_adjacent_elements(indices)
 
 
 def as_kernel_floats(tensor: Tensor) -> Tensor:

@@ -83,21 +83,16 @@ class Experts(NamedTuple):
         stacks = _stack("gate_up", gate_up, gate_up_bias), _stack("down", down, down_bias)
         return cls(*stacks, activation, interleaved, exceeds_fp16)
 
-    def arguments(self, x: Tensor, weights: Tensor, ids: Tensor, residual: Tensor | None = None) -> Arguments:
-        return (
-            x,
-            weights,
-            ids,
-            *self.gate_up,
-            *self.down,
-            self.activation,
-            self.interleaved,
-            residual,
-            self.exceeds_fp16,
-        )
+    def arguments(
+        self, x: Tensor, weights: Tensor, ids: Tensor, residual: Tensor | None = None, shared: Tensor | None = None,
+        shared_logits: Tensor | None = None,
+    ) -> Arguments:  # fmt: skip
+        """`shared` is a shared expert's result. It is added like the residual, times the sigmoid of its logits."""
+        experts = *self.gate_up, *self.down, self.activation, self.interleaved
+        return x, weights, ids, *experts, residual, shared, shared_logits, self.exceeds_fp16
 
-    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, residual: Tensor | None = None) -> Tensor:
-        arguments = self.arguments(x, weights, ids, residual)
+    def __call__(self, *tokens: Any) -> Tensor:
+        arguments = self.arguments(*tokens)
         MOE.validate(*arguments)
         return MOE(*arguments)
 
@@ -208,10 +203,13 @@ class Moe(TunableOp):
         self, x: Tensor, weights: Tensor, ids: Tensor,
         gate_up: Tensor, gate_up_scales: Tensor | None, gate_up_zeros: Tensor | None, gate_up_bias: Tensor | None,
         down: Tensor, down_scales: Tensor | None, down_zeros: Tensor | None, down_bias: Tensor | None,
-        activation: int, interleaved: bool, residual: Tensor | None, exceeds_fp16: bool,
+        activation: int, interleaved: bool, residual: Tensor | None, shared: Tensor | None,
+        shared_logits: Tensor | None, exceeds_fp16: bool,
     ) -> Tensor:  # fmt: skip
         first = Stack(gate_up, gate_up_scales, gate_up_zeros, gate_up_bias)
         y = mixture(x, weights, ids, first, Stack(down, down_scales, down_zeros, down_bias), activation, interleaved)
+        if shared is not None and shared_logits is not None:
+            y = y + shared * shared_logits.sigmoid()[:, None]
         return (y if residual is None else y + residual).to(x.dtype)
 
     def fake(self, *arguments: Any) -> Tensor:
@@ -241,10 +239,10 @@ class Moe(TunableOp):
         return _decide(card, _Call.of(x, *rest))
 
     def launch(self, decision: MoeDecision, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> Tensor:
-        *experts, residual, exceeds_fp16 = rest
-        residual = None if residual is None else residual.contiguous()
+        *experts, residual, shared, shared_logits, exceeds_fp16 = rest
+        addends = (addend if addend is None else addend.contiguous() for addend in (residual, shared))
         tokens = as_gemm_input(x), as_kernel_floats(weights), ids.contiguous()
-        return _moe(*tokens, *experts, residual, _may_round_weights(x, exceeds_fp16), decision.choice)
+        return _moe(*tokens, *experts, *addends, shared_logits, _may_round_weights(x, exceeds_fp16), decision.choice)
 
     def planned_launches(self, card: Card, decision: MoeDecision, *arguments: Any) -> list[_plan.PlannedLaunch]:
         plans = _plan.moe_plans(card.arch, _Call.of(*arguments).problem())
@@ -282,7 +280,8 @@ class Moe(TunableOp):
             experts = experts._replace(activation=(SILU, GELU_TANH, GPT_OSS)[index % 3], interleaved=index % 3 == 2)
             for n in (1, 5, 40):
                 residual = random(n, hidden, dtype=dtype) if index % 2 else None
-                yield experts.arguments(*random_tokens(layer, n, dtype, "cpu"), residual)
+                shared = (random(n, hidden, dtype=dtype), torch.randn(n)) if index in (0, 1) else ()
+                yield experts.arguments(*random_tokens(layer, n, dtype, "cpu"), residual, *shared)
 
     def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
         if not isinstance(layer, ExpertsLayer):

@@ -20,7 +20,7 @@ _KERNEL = Decision(Route("rope_and_cache", "one launch for the norms of q and k,
 _rope_and_cache = PRIVATE.rope_and_cache.default
 
 
-def _rotated(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+def rotated(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     cosines, sines = angles[:, None].chunk(2, -1)
     turning = x[..., : angles.shape[1]]
     first, second = (turning[..., 0::2], turning[..., 1::2]) if interleaved else turning.chunk(2, -1)
@@ -29,16 +29,25 @@ def _rotated(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     return torch.cat([turned, x[..., angles.shape[1] :]], -1)
 
 
+def random_angles(tokens: int, elements: int) -> Tensor:
+    turns = 6 * torch.rand(tokens, elements // 2)
+    return torch.cat([turns.cos(), turns.sin()], 1)
+
+
+def _q_heads(qkv: Tensor, *rest: Any) -> int:
+    *_, v_cache, _, gated = rest
+    return (qkv.shape[1] - 2 * v_cache.shape[2]) // (2 if gated else 1)
+
+
 def _empty_q(qkv: Tensor, *rest: Any) -> Tensor:
-    *_, v_cache, _ = rest
-    tokens, heads, head = qkv.shape
-    return qkv.new_empty(tokens, heads - 2 * v_cache.shape[2], head)
+    return qkv.new_empty(qkv.shape[0], _q_heads(qkv, *rest), qkv.shape[2])
 
 
 class RopeAndCache(Op):
     """Takes `[tokens, the heads of q and k and v, head size]`, and returns q.
 
-    A token's `angles` are fp32: the cosines of its rotated pairs, and then their sines.
+    A token's `angles` are fp32: the cosines of its rotated pairs, and then their sines. If `gated`, each head of
+    q is followed by its gate, which is skipped.
     """
 
     name = "rope_and_cache"
@@ -58,22 +67,23 @@ class RopeAndCache(Op):
         k_cache: Tensor,
         v_cache: Tensor,
         slots: Tensor,
+        gated: bool,
     ) -> Tensor:
         def prepared(x: Tensor, weight: Tensor | None) -> Tensor:
             if weight is not None:
                 x, _ = NORM.reference(x, None, weight, eps, offset, 0, False)
-            return _rotated(x, angles, interleaved).to(qkv.dtype)
+            return rotated(x, angles, interleaved).to(qkv.dtype)
 
         kv_heads = k_cache.shape[2]
         q, k, v = qkv.float().split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         WRITE_KV_CACHE.reference(prepared(k, k_weight), v, k_cache, v_cache, slots, None, None)
-        return prepared(q, q_weight)
+        return prepared(q[:, ::2] if gated else q, q_weight)
 
     def fake(self, *arguments: Any) -> Tensor:
         return _empty_q(*arguments)
 
     def route(self, card: Card, qkv: Tensor, *rest: Any) -> Decision:
-        *_, k_cache, v_cache, _ = rest
+        *_, k_cache, v_cache, _, _ = rest
         cache = cache_layout(cache_signature(k_cache, v_cache))
         reason = _plan.rope_unsupported(_plan.RopeProblem(qkv.dtype, cache, qkv.shape[0], qkv.shape[1]))
         return to_torch(reason) if reason else _KERNEL
@@ -81,29 +91,30 @@ class RopeAndCache(Op):
     def launch(self, decision: Decision, qkv: Tensor, angles: Tensor, *rest: Any) -> Tensor:
         return _rope_and_cache(with_adjacent_elements(qkv), with_adjacent_elements(angles), *rest)
 
-    def planned_launches(self, card: Card, decision: Decision, qkv: Tensor, *_: object) -> list[_plan.PlannedLaunch]:
-        return [_plan.rope_launch(card.arch, qkv.shape[0], qkv.shape[1])]
+    def planned_launches(self, card: Card, decision: Decision, qkv: Tensor, *rest: Any) -> list[_plan.PlannedLaunch]:
+        *_, v_cache, _, _ = rest
+        return [_plan.rope_launch(card.arch, len(qkv), _q_heads(qkv, *rest) + 2 * v_cache.shape[2], False)]
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        for head, rotated, interleaved, normed in (
+        for head, turning, interleaved, normed in (
             (128, 128, False, True),
             (256, 64, True, True),
             (96, 72, False, False),
         ):
-            turns = 6 * torch.rand(5, rotated // 2)
-            angles = torch.cat([turns.cos(), turns.sin()], 1)
+            gated = head == 256
             weights = (random(head, dtype=dtype) if normed else None for _ in range(2))
             caches = random_caches(32, 2, head, dtype)
             slots = torch.tensor([17, -1, 0, 31, 32], dtype=torch.int32)
             yield (
-                random(5, 7, head, dtype=dtype),
-                angles,
+                random(5, 10 if gated else 7, head, dtype=dtype),
+                random_angles(5, turning),
                 interleaved,
                 *weights,
                 1e-6,
                 float(interleaved),
                 *caches,
                 slots,
+                gated,
             )
 
 

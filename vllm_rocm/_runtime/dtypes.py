@@ -8,3 +8,7 @@ FP8S = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)

@@ -15,7 +15,16 @@ inline constexpr int kWriteCacheThreads = 128;
 inline constexpr int kRopeMaxThreads = 64;  // One wave.
 inline constexpr int kRopeMaxHead = 256;
 
-inline constexpr int kHeadSizes[] = {64, 128, 256};
+// A head runs on the first of these widths that holds it. The last is that of latent attention, whose values are the
+// first 512 elements of its keys.
+inline constexpr int kHeadWidths[] = {64, 128, 256, 576};
+inline constexpr int kMaxHead = 576;
+inline constexpr int kMaxValueHead = 512;
+
+constexpr int width_of(int64_t head) { return *std::ranges::lower_bound(kHeadWidths, head); }
+constexpr int value_width(int width) { return std::min(width, int{kMaxValueHead}); }
+constexpr bool is_wide(int width) { return width == kMaxHead; }
+
 inline constexpr int kKeyTiles[] = {64, 32, 16};
 inline constexpr int kSmallestKeyTile = 16;
 
@@ -36,8 +45,26 @@ struct AttentionShape {
   constexpr int waves() const { return row_waves * value_waves; }
 };
 
+// No wave has the registers for a wide row of Q or of the output, so several waves split both products between them.
+constexpr AttentionShape wide_shape(const Simd& simd, bool decode) {
+  if (!simd.has_matrix()) {
+    const int wave_rows = simd.wave / kVectorRowLanes;
+    return {.row_waves = 16 / wave_rows, .wave_rows = wave_rows, .keys = 16, .q_in_lds = true, .double_buffers = false};
+  }
+  const bool stages = simd.lds_path == LdsPath::kRegisters;
+  const int prefill_rows = simd.registers >= 512 ? simd.wave : 16;
+  return {.row_waves = decode ? 1 : kAttentionMaxThreads / simd.wave / 4,
+          .wave_rows = decode ? 16 : prefill_rows,
+          .value_waves = decode && simd.k_groups == 1 ? 8 : 4,
+          .keys = stages ? 16 : 32,
+          .double_buffers = false};
+}
+
 // Registers decide the shape. With 256 for each lane of 32, the output of a head of 256 alone takes half of them.
 constexpr AttentionShape attention_shape(const Simd& simd, int head, bool decode) {
+  if (is_wide(head)) {
+    return wide_shape(simd, decode);
+  }
   const bool large = head == 256;
   if (!simd.has_matrix()) {
     const int wave_rows = decode ? simd.wave / kVectorRowLanes : 16;
@@ -66,7 +93,7 @@ constexpr AttentionShape attention_shape(const Simd& simd, int head, bool decode
             .keys = large ? 32 : 64,
             .looks_ahead = simd.separate_matrix_unit && has_spare_registers};
   }
-  if (simd.async_lds_copy) {
+  if (simd.lds_path == LdsPath::kAsync) {
     // The registers that would stage K and V hold more rows.
     return {.row_waves = large ? 8 : 4,
             .wave_rows = large ? 16 : 32,
@@ -80,8 +107,39 @@ constexpr AttentionShape attention_shape(const Simd& simd, int head, bool decode
   return {.row_waves = 8, .wave_rows = 16, .keys = 32, .q_in_lds = q_is_bulky && head > 64};
 }
 
-// LDS holds Q, then V, then K's buffers. Tiles are 16-bit there whatever the cache's dtype. Without a matrix unit, K is
-// swizzled and not padded, because at a head of 256 the tiles fill LDS exactly.
+// tile_layouts.h has their formulas.
+enum class TileOrder {
+  kRows,        // Key after key, with padding between them.
+  kStaggered,   // Every second key starts further into that padding, which serves plain and transposing reads alike.
+  kSwizzled,    // No padding, and each key's vectors in another order. Such tiles of 256 fill LDS exactly.
+  kLines,       // Blocks of eight keys by 128 bytes, as one load into LDS writes them.
+  kTransposed,  // Blocks of eight keys by eight elements, each transposed.
+};
+
+struct TileLayout {
+  TileOrder order;
+  int pitch;  // The bytes that a key takes.
+};
+
+// A wide kernel may read its tile of keys as values, so both have one layout.
+constexpr TileLayout tile_layout(const Simd& simd, int head, bool of_values, bool may_transpose = false) {
+  const bool is_read_as_keys = !of_values || is_wide(head);
+  if (!simd.has_matrix()) {
+    return {is_read_as_keys ? TileOrder::kSwizzled : TileOrder::kRows, 2 * head};
+  }
+  if (simd.lds_path == LdsPath::kByWave) {
+    return {TileOrder::kLines, 2 * head};
+  }
+  if (is_read_as_keys) {
+    const bool staggers = is_wide(head) && simd.transposer == Transposer::kOnRead;
+    return {staggers ? TileOrder::kStaggered : TileOrder::kRows, 2 * head + simd.row_pad};
+  }
+  const bool transposes = may_transpose && simd.transposer == Transposer::kOnLoad;
+  return {transposes ? TileOrder::kTransposed : TileOrder::kRows, 2 * head + simd.transposed_row_pad};
+}
+
+// LDS holds Q or the waves' parts of the scores, then V, then K's buffers. Tiles are 16-bit there whatever the cache's
+// dtype.
 struct AttentionFootprint {
   int k_pitch;
   int v_pitch;
@@ -93,11 +151,13 @@ struct AttentionFootprint {
 
 constexpr AttentionFootprint attention_footprint(const Simd& simd, const AttentionShape& shape, int head, int keys,
                                                  int k_buffers) {
-  const int k_pitch = 2 * head + simd.row_pad;
-  const int v_pitch = 2 * head + simd.transposed_row_pad;
-  const int v_offset = shape.q_in_lds ? shape.rows() * 2 * head : 0;
+  const TileLayout k = tile_layout(simd, head, false);
+  const int v_pitch = tile_layout(simd, head, true).pitch;
+  const int score_bytes = is_wide(head) ? 4 * shape.waves() * shape.wave_rows * keys : 0;
+  const int v_offset = shape.q_in_lds ? shape.rows() * 2 * head : score_bytes;
   const int k_offset = v_offset + keys * v_pitch;
-  return {k_pitch, v_pitch, v_offset, k_offset, keys * k_pitch, k_offset + k_buffers * keys * k_pitch - simd.row_pad};
+  const int last_pad = k.pitch - 2 * head - (k.order == TileOrder::kStaggered ? 48 : 0);
+  return {k.pitch, v_pitch, v_offset, k_offset, keys * k.pitch, k_offset + k_buffers * keys * k.pitch - last_pad};
 }
 
 // Prefill also has the smallest key tile, for callers that limit its LDS.
@@ -127,7 +187,7 @@ struct WriteCacheKernel {
 template <class F>
 constexpr void for_each_attention_kernel(F f) {
   for (const bool decode : {false, true}) {
-    for (const int head : kHeadSizes) {
+    for (const int head : kHeadWidths) {
       for (const int keys : kKeyTiles) {
         const auto runs = [&](const Simd& simd) { return key_tile_runs_on(simd, head, decode, keys); };
         if (std::none_of(std::begin(kSimds), std::end(kSimds), runs)) {

@@ -22,11 +22,11 @@ struct CacheView {
   const float* scale;  // Null unless the cache is fp8 and has one.
 };
 
-// A cache's block and slot strides in vectors of 8 elements, which spares the copy loop two 64-bit multiplications a
-// row.
-struct VectorStrides {
-  uint32_t block;
-  uint32_t slot;
+// In vectors of 8 elements, which spares the copy loop two 64-bit multiplications a row.
+struct CacheRows {
+  uint32_t block_stride;
+  uint32_t slot_stride;
+  uint32_t last_vector;  // Of a head.
 };
 
 // Divides numbers up to 2^30 by a multiplication.
@@ -68,25 +68,27 @@ struct AttentionArgs {
   int prefill_tiles;
   int splits;
   int k_buffers;
-  int head;
-  int head_log2;
+  int value_width;  // Of the kernel, and so of its partial results.
+  int value_width_log2;
   int merge_lanes_log2;
   HeadsView q;
   HeadsView out;
   CacheView k;
   CacheView v;
-  VectorStrides k_strides;
-  VectorStrides v_strides;
+  CacheRows k_rows;
+  CacheRows v_rows;
   DType dtype;
   DType cache_dtype;
   DType sink_dtype;
   bool causal;
+  bool values_are_keys;  // V is a view of the start of each row of K.
   int window;
   // A softcap of 0 is none.
   float scale;
   float softcap;
   const void* sinks;
   float* partials;  // Each split's output, then its row_max and row_sum. `Partials` has the layout.
+  HeadsView gate;   // Decode multiplies its output by the sigmoid of this, unless it is null.
 };
 
 struct WriteCacheArgs {
@@ -100,6 +102,7 @@ struct WriteCacheArgs {
   uint32_t block_size;
   uint32_t kv_heads;
   uint32_t head;
+  uint32_t value_head;
   DType cache_dtype;
 };
 
@@ -111,6 +114,7 @@ struct RopeArgs {
   const uint16_t* q_weight;  // This and the next are null without a norm.
   const uint16_t* k_weight;
   int q_heads;
+  int q_step;  // 2 where each head of q is followed by its gate.
   int kv_heads;
   int head;
   int rotated_pairs;
@@ -126,10 +130,33 @@ struct RopeArgs {
   CacheView v_cache;
 };
 
+// Each view has the part of a head that rotates.
+struct LatentRopeArgs {
+  HeadsView q;
+  HeadsView q_out;
+  const char* kv;  // For each token, its latent and then the part of its key that rotates.
+  int64_t kv_stride;
+  const float* angles;
+  int64_t angles_stride;
+  const int* slots;
+  const uint16_t* weight;  // Of the latent's norm.
+  int heads;
+  int latent;
+  int rotated_pairs;
+  bool interleaved;
+  DType dtype;
+  float inverse_latent;
+  float epsilon;
+  int cache_slots;
+  Divisor block_size;
+  CacheView cache;
+};
+
 void launch_prefill(const AttentionLaunch& plan, AttentionArgs args, const Queue& queue);
 void launch_decode(const AttentionPlan& plan, AttentionArgs args, const Queue& queue);
 
 void launch_write_cache(const WriteCachePlan& plan, const WriteCacheArgs& args, const Queue& queue);
 void launch_rope(const Geometry& geometry, const RopeArgs& args, const Queue& queue);
+void launch_latent_rope(const Geometry& geometry, const LatentRopeArgs& args, const Queue& queue);
 
 }  // namespace vllm_rocm

@@ -1,4 +1,5 @@
 #include "attention/kernel.h"
+#include "attention/latent_rope.h"
 #include "attention/merge.h"
 #include "attention/rope.h"
 #include "attention/write_cache.h"
@@ -27,6 +28,10 @@ void launch_write_cache(const WriteCachePlan& plan, const WriteCacheArgs& args, 
 
 void launch_rope(const Geometry& geometry, const RopeArgs& args, const Queue& queue) {
   launch<rope_and_cache>(geometry, args, queue);
+}
+
+void launch_latent_rope(const Geometry& geometry, const LatentRopeArgs& args, const Queue& queue) {
+  launch<latent_rope_and_cache>(geometry, args, queue);
 }
 
 }  // namespace vllm_rocm

@@ -7,11 +7,18 @@
 //     barrier
 //
 // With one buffer for K, its copy starts in the second half. Where the shape looks ahead, K and the scores run a tile
-// earlier, so that one tile's softmax can go between the next one's matrix instructions. Logits are in base 2.
+// earlier, so that one tile's softmax can go between the next one's matrix instructions.
+//
+// A wide kernel has room for two tiles only, and its softmax follows the first barrier:
+//
+//                               copying              or if V is a view of K     computing
+//     first half                V(i)                 K(i + 1)                   each wave's part of the scores
+//     second half               K(i + 1)             K(i + 1)                   their softmax, and O += P(i) V(i)
 #pragma once
 
 #include "attention/cache_reader.h"
 #include "attention/matrix_products.h"
+#include "attention/softmax.h"
 #include "attention/vector_products.h"
 
 namespace vllm_rocm {
@@ -28,14 +35,17 @@ class AttentionLoop {
   static constexpr bool kLooksAhead = kShape.looks_ahead;
   static constexpr bool kHasMatrix = G::kSimd.has_matrix();
 
-  using Products = std::conditional_t<kHasMatrix, MatrixProducts<G, T, Head, Keys, Decode>,
-                                      VectorProducts<G, T, Head, Keys, Decode>>;
-  template <class Layout>
-  using Reader = CacheReader<T, Stored, Head, Keys, kThreads, Layout, Decode>;
+  static constexpr TileLayout kKLayout = tile_layout(G::kSimd, Head, false);
+  static constexpr TileLayout kVLayout = tile_layout(G::kSimd, Head, true, !Decode && sizeof(Stored) == 2);
+
+  using Products = std::conditional_t<kHasMatrix, MatrixProducts<G, T, Head, Keys, Decode, kKLayout, kVLayout>,
+                                      VectorProducts<G, T, Head, Keys, Decode, kKLayout, kVLayout>>;
+  using KReader = CacheReader<G, T, Stored, Head, Keys, kThreads, kKLayout, Decode>;
+  using VReader = CacheReader<G, T, Stored, Head, Keys, kThreads, kVLayout, Decode>;
+  using Softmax = OnlineSoftmax<T, Products, Keys>;
+  using Scores = typename Softmax::Scores;
+  using Probabilities = typename Softmax::Probabilities;
   static constexpr int kRows = Products::kRows;
-  static constexpr int kScores = Products::kScores;
-  using Scores = float[kRows][kScores];
-  using Probabilities = uint32_t[kRows][kScores / 2];  // Pairs of T, not yet divided by the row's sum.
 
  public:
   DEVICE explicit AttentionLoop(const AttentionArgs& args) : args_(args) {}
@@ -51,40 +61,36 @@ class AttentionLoop {
     if (!has_work) {
       return;
     }
-    UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      row_max_[r] = kMinusInfinity;
-      row_sum_[r] = 0.0f;
-    }
     if (work_.keys.begin < work_.keys.end) {
-      if (Decode && work_.keys.begin + work_.key_stride(args_) >= work_.keys.end) {
-        attend_to_one_tile();
+      // A wide kernel never has two tiles on their way at once.
+      typename KReader::Staging staging[is_wide(Head) ? 1 : 2];
+      KReader k(args_, args_.k, args_.k_rows, work_, expected_, staging[0]);
+      VReader v(args_, args_.v, args_.v_rows, work_, expected_, staging[is_wide(Head) ? 0 : 1]);
+      if constexpr (is_wide(Head)) {
+        loop_over_wide_keys(k, v);
+      } else if (Decode && work_.keys.begin + work_.key_stride(args_) >= work_.keys.end) {
+        attend_to_one_tile(k, v);
       } else {
-        loop_over_keys();
+        loop_over_keys(k, v);
       }
     }
     store_rows(block.split);
   }
 
  private:
-  template <class Layout>
-  DEVICE Reader<Layout> reader(const CacheView& cache, const VectorStrides& strides) const {
-    return {args_, cache, strides, work_.sequence, work_.kv_head, work_.keys, work_.key_stride(args_), expected_};
-  }
-
   // Without a matrix unit a padding row costs as much as a real one, so a wave that has only those just copies.
   DEVICE bool has_rows() const { return kHasMatrix || work_.first_row + Products::first_row() < work_.rows; }
 
   DEVICE float score_scale() const { return args_.scale * (args_.k.scale ? *args_.k.scale : 1.0f); }
 
   DEVICE void load_queries() {
-    products_.load_queries([&](int row) INLINE_LAMBDA { return work_.row_in(args_, args_.q, work_.first_row + row); });
+    products_.template load_queries<KReader::kPadsWithZeros>(
+        [&](int row) INLINE_LAMBDA { return work_.row_in(args_, args_.q, work_.first_row + row); },
+        args_.k_rows.last_vector);
   }
 
   // A short context gives each split one tile. Its time is then all start-up, and the loop's would be half wasted.
-  DEVICE void attend_to_one_tile() {
-    auto k = reader<typename Products::KLayout>(args_.k, args_.k_strides);
-    auto v = reader<typename Products::VLayout>(args_.v, args_.v_strides);
+  DEVICE void attend_to_one_tile(KReader& k, VReader& v) {
     char* const k_tile = lds<char>() + kKOffset;
     char* const v_tile = lds<char>() + kVOffset;
     k.begin(k_tile, true);
@@ -98,20 +104,67 @@ class AttentionLoop {
       return;
     }
     Scores scores;
+    products_.score(k_tile, scores);
+    add_tile<true>(scores, scale, work_.keys.begin, v_tile);
+  }
+
+  template <bool IsOnly>
+  DEVICE void add_tile(const Scores& scores, float scale, int first_key, const char* v_tile) {
     Scores logits;
     Probabilities p;
     float rescale[kRows];
-    products_.score(k_tile, scores);
-    to_logits(logits, scores, scale, work_.keys.begin);
-    update_row_max(logits, rescale);
-    exponentiate<1>(logits, p, 0);
+    Softmax::to_logits(args_, work_, logits, scores, scale, first_key);
+    softmax_.update_row_max(logits, rescale);
+    softmax_.template exponentiate<1>(logits, p, 0);
+    if constexpr (!IsOnly) {
+      rescale_output(rescale);
+    }
     products_.accumulate(p, v_tile);
   }
 
-  DEVICE void loop_over_keys() {
+  DEVICE void loop_over_wide_keys(KReader& k, VReader& v) {
+    const bool computes = has_rows();
+    const float scale = score_scale();
+    int k_offset = kKOffset;
+    k.begin(lds<char>() + k_offset);
+    load_queries();
+    NO_UNROLL
+    for (int first_key = work_.keys.begin; first_key < work_.keys.end;) {
+      const int next_key = first_key + work_.key_stride(args_);
+      const int other_offset = kKOffset + kVOffset - k_offset;
+      char* const k_tile = lds<char>() + k_offset;
+      char* const other_tile = lds<char>() + other_offset;
+      finish_copies(k, k_tile);
+      block_barrier();
+      if (!args_.values_are_keys) {
+        v.begin(other_tile);
+      } else if (next_key < work_.keys.end) {
+        k.begin(other_tile);
+      }
+      Scores scores = {};
+      if (computes) {
+        products_.score(k_tile, scores);
+        products_.share(scores);
+      }
+      if (!args_.values_are_keys) {
+        finish_copies(v, other_tile);
+      }
+      block_barrier();
+
+      if (!args_.values_are_keys && next_key < work_.keys.end) {
+        k.begin(k_tile);
+      }
+      if (computes) {
+        products_.gather(scores);
+        add_tile<false>(scores, scale, first_key, args_.values_are_keys ? k_tile : other_tile);
+      }
+      k_offset = args_.values_are_keys ? other_offset : k_offset;
+      first_key = next_key;
+    }
+  }
+
+  DEVICE void loop_over_keys(KReader& k, VReader& v) {
     const int key_stride = work_.key_stride(args_);
-    auto k = reader<typename Products::KLayout>(args_.k, args_.k_strides);
-    auto v = reader<typename Products::VLayout>(args_.v, args_.v_strides);
     const bool double_buffered = kCanDoubleBuffer && args_.k_buffers == 2;
     const int other_buffer = double_buffered ? kKBytes : 0;
     char* const k_tiles = lds<char>() + kKOffset;
@@ -158,7 +211,7 @@ class AttentionLoop {
     } else {
       k.finish(k_tiles);
       begin_copies(k_tiles + other_buffer, !Decode);
-      wait_for_copies<2>();
+      wait_for_copies<G, 2>();
       block_barrier();
     }
 
@@ -172,17 +225,22 @@ class AttentionLoop {
         if constexpr (!kLooksAhead) {
           products_.score(k_tiles + ready, scores);
         }
-        to_logits(logits, scores, scale, first_key);
-        update_row_max(logits, rescale);
+        Softmax::to_logits(args_, work_, logits, scores, scale, first_key);
+        softmax_.update_row_max(logits, rescale);
         if constexpr (kLooksAhead) {
-          products_.score(k_tiles + ready, scores,
-                          [&](int slot) INLINE_LAMBDA { exponentiate<Products::kInterleaveSlots>(logits, p, slot); });
+          products_.score(k_tiles + ready, scores, [&](int slot) INLINE_LAMBDA {
+            softmax_.template exponentiate<Products::kInterleaveSlots>(logits, p, slot);
+          });
         } else {
-          exponentiate<1>(logits, p, 0);
+          softmax_.template exponentiate<1>(logits, p, 0);
         }
       }
-      wait_for_copies<1>();
-      v.finish(v_tile);
+      wait_for_copies<G, 1>();
+      if (G::kSimd.lds_path == LdsPath::kByWave && double_buffered) {
+        v.template finish<KReader::kCopies>(v_tile);
+      } else {
+        v.finish(v_tile);
+      }
       block_barrier();
 
       if (!double_buffered) {
@@ -208,55 +266,8 @@ class AttentionLoop {
   template <class AnyReader>
   static DEVICE void finish_copies(const AnyReader& reader, char* tile) {
     commit_copies();
-    wait_for_copies<0>();
+    wait_for_copies<G, 0>();
     reader.finish(tile);
-  }
-
-  DEVICE void to_logits(Scores& logits, const Scores& scores, float scale, int first_key) const {
-    if (args_.softcap > 0.0f) {
-      // c tanh(s / c) = c - 2c / (1 + exp(2s / c))
-      const float inner = 2.0f * kLog2E * scale * fast_reciprocal(args_.softcap);
-      const float cap = args_.softcap * kLog2E;
-      unrolled<kRows, kScores>([&](int r, int c) INLINE_LAMBDA {
-        logits[r][c] = cap - 2.0f * cap * fast_reciprocal(1.0f + fast_exp2(inner * scores[r][c]));
-      });
-    } else {
-      unrolled<kRows, kScores>([&](int r, int c) INLINE_LAMBDA { logits[r][c] = scores[r][c] * (scale * kLog2E); });
-    }
-    if (first_key >= work_.unmasked.begin && first_key + Keys <= work_.unmasked.end) {
-      return;
-    }
-    UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      // Recomputed here, because few tiles need it, and hoisted out of the loop it would take a register for each
-      // score.
-      const KeyRange visible = work_.visible_keys(args_, work_.first_row + materialize(Products::row(r)));
-      const uint32_t first = first_key + Products::key(0) - visible.begin;
-      const uint32_t count = visible.end - visible.begin;
-      UNROLL
-      for (int c = 0; c < kScores; ++c) {
-        if (first + (Products::key(c) - Products::key(0)) >= count) {
-          logits[r][c] = kMinusInfinity;
-        }
-      }
-    }
-  }
-
-  // A row that has seen no key yet must not subtract minus infinity.
-  DEVICE float finite_row_max(int r) const { return row_max_[r] == kMinusInfinity ? 0.0f : row_max_[r]; }
-
-  DEVICE void update_row_max(const Scores& logits, float (&rescale)[kRows]) {
-    UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const float previous = row_max_[r];
-      UNROLL
-      for (int c = 0; c < kScores; ++c) {
-        row_max_[r] = maximum(row_max_[r], logits[r][c]);
-      }
-      row_max_[r] = Products::row_max(row_max_[r]);
-      rescale[r] = materialize(fast_exp2(previous - finite_row_max(r)));
-      row_sum_[r] *= rescale[r];
-    }
   }
 
   // After the first tiles a row's maximum seldom rises, and then whole waves skip this.
@@ -275,30 +286,10 @@ class AttentionLoop {
     }
   }
 
-  // Does one of `Slots` equal parts of the tile. Each lane keeps its own part of a row's sum until the end.
-  template <int Slots>
-  DEVICE void exponentiate(const Scores& logits, Probabilities& p, int slot) {
-    constexpr int kPairs = kRows * kScores / 2;
-    const int first = slot * kPairs / Slots;
-    const int end = (slot + 1) * kPairs / Slots;
-    UNROLL
-    for (int i = 0; i < (kPairs + Slots - 1) / Slots; ++i) {
-      if (first + i >= end) {
-        continue;
-      }
-      const int r = 2 * (first + i) / kScores;
-      const int c = 2 * (first + i) % kScores;
-      const float a = fast_exp2(logits[r][c] - finite_row_max(r));
-      const float b = fast_exp2(logits[r][c + 1] - finite_row_max(r));
-      row_sum_[r] += a + b;
-      p[r][c / 2] = materialize(narrow_pair<T>(a, b));
-    }
-  }
-
   DEVICE void store_rows(int split) {
     UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const float row_sum = Products::row_sum(row_sum_[r]);
+      const float row_sum = softmax_.row_sum(r);
       // Recomputed here, or the address arithmetic of Q's loads would hold registers across the loop.
       const int row = work_.first_row + materialize(Products::row(r));
       const int head = work_.head_of(args_, row);
@@ -314,24 +305,41 @@ class AttentionLoop {
           anchor(b);
           store(partials.sums + Partials::sum_index(args_, split, d), bit_cast<Words<2>>(Float2{a, b}));
           if (d == 0) {
-            store(partials.statistics + 2 * split, bit_cast<Words<2>>(Float2{row_max_[r], row_sum}));
+            store(partials.statistics + 2 * split, bit_cast<Words<2>>(Float2{softmax_.row_max(r), row_sum}));
           }
         });
       } else {
-        const float factor = output_factor(args_, head, row_max_[r], row_sum);
-        char* out = work_.row_in(args_, args_.out, row);
-        products_.for_each_output(r, [&](int d, float a, float b)
-                                         INLINE_LAMBDA { store(out + 2 * d, narrow_pair<T>(a * factor, b * factor)); });
+        const float factor = output_factor(args_, head, softmax_.row_max(r), row_sum);
+        if (Decode && args_.gate.data) {
+          store_row<true>(r, row, factor);
+        } else {
+          store_row<false>(r, row, factor);
+        }
       }
     }
   }
 
+  template <bool Gated>
+  DEVICE void store_row(int r, int row, float factor) const {
+    char* out = work_.row_in(args_, args_.out, row);
+    const char* gate = Gated ? work_.row_in(args_, args_.gate, row) : nullptr;
+    const uint32_t last = 8 * args_.v_rows.last_vector + 6;
+    products_.for_each_output(r, [&](uint32_t d, float a, float b) INLINE_LAMBDA {
+      Float2 values{a * factor, b * factor};
+      if constexpr (Gated) {
+        values = gated_pair(args_, values, load<uint32_t>(gate + 2 * min_of(d, last)));
+      }
+      if (d <= last) {
+        store(out + 2 * d, narrow_pair<T>(values.low, values.high));
+      }
+    });
+  }
+
   const AttentionArgs& args_;
   AttentionWork<kShape.rows(), Keys, Decode> work_;
-  ExpectedBlocks<TileCopiers<Head, Keys, kThreads>> expected_;
+  ExpectedBlocks<typename KReader::Copiers> expected_;
   Products products_;
-  float row_max_[kRows];
-  float row_sum_[kRows];
+  Softmax softmax_;
 };
 
 }  // namespace vllm_rocm

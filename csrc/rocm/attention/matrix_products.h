@@ -1,12 +1,15 @@
 // Attention's two products on the matrix tile. A lane keeps its query rows through S, P and O, so P never leaves it.
+//
+// In a wide kernel, the waves that share rows take turns along the head for S, and add their parts through LDS.
 #pragma once
 
-#include "attention/kernel_list.h"
+#include "attention/tile_layouts.h"
+#include "platform/elements.h"
 #include "platform/mma_chain.h"
 
 namespace vllm_rocm {
 
-template <class G, class T, int Head, int Keys, bool Decode>
+template <class G, class T, int Head, int Keys, bool Decode, TileLayout KLayout, TileLayout VLayout>
 class MatrixProducts {
   using Tile = MatrixTile<G>;
   using Chain = MatrixChain<G>;
@@ -14,13 +17,13 @@ class MatrixProducts {
   using Acc = typename Tile::Acc;
 
   static constexpr AttentionShape kShape = attention_shape(G::kSimd, Head, Decode);
-  static constexpr int kKPitch = attention_footprint(G::kSimd, kShape, Head, Keys, 1).k_pitch;
-  static constexpr int kVPitch = attention_footprint(G::kSimd, kShape, Head, Keys, 1).v_pitch;
   static constexpr int kRowTiles = kShape.wave_rows / 16;
   static constexpr int kKeyTiles = Keys / 16;
-  static constexpr int kSteps = Head / 32;
   static constexpr int kValueWaves = kShape.value_waves;
-  static constexpr int kValueGroups = Head / 64 / kValueWaves;
+  static constexpr int kScoreWaves = is_wide(Head) ? kValueWaves : 1;
+  static constexpr int kSteps = (Head / 32 + kScoreWaves - 1) / kScoreWaves;  // Of one wave.
+  static constexpr int kValueGroups = value_width(Head) / 64 / kValueWaves;
+  static constexpr bool kPretransposed = VLayout.order == TileOrder::kTransposed;
   static constexpr int kStepsInLds = kShape.q_in_lds ? kSteps : 0;
 
   // Left to itself, the compiler would read a whole tile of LDS ahead, and spill.
@@ -30,21 +33,15 @@ class MatrixProducts {
   static constexpr int kRows = kRowTiles * Tile::kRows;    // In one lane.
   static constexpr int kScores = kKeyTiles * Tile::kCols;  // Of each of those rows.
 
-  struct KLayout {
-    static DEVICE int at(int key, int vector) { return key * kKPitch + 16 * vector; }
-  };
-  struct VLayout {
-    static DEVICE int at(int key, int vector) { return key * kVPitch + 16 * vector; }
-  };
-
   static DEVICE int first_row() { return wave_index<G>() / kValueWaves * 16 * kRowTiles; }
   static DEVICE int row(int r) { return first_row() + 16 * (r / Tile::kRows) + Tile::row(r % Tile::kRows); }
   static DEVICE int key(int c) { return 16 * (c / Tile::kCols) + Tile::col(c % Tile::kCols); }
   static DEVICE float row_max(float value) { return Tile::row_max(value); }
   static DEVICE float row_sum(float value) { return Tile::row_sum(value); }
 
-  template <class RowAddress>
-  DEVICE void load_queries(RowAddress address_of) {
+  // Past `last_vector` Q is zero, unless K is.
+  template <bool KeysArePadded, class RowAddress>
+  DEVICE void load_queries(RowAddress address_of, uint32_t last_vector) {
     UNROLL
     for (int i = 0; i < kRowTiles; ++i) {
       const char* rows[Tile::kRows];
@@ -54,9 +51,13 @@ class MatrixProducts {
       }
       UNROLL
       for (int step = 0; step < kSteps; ++step) {
-        const Operand q = operand([&](int r) INLINE_LAMBDA { return rows[r] + 64 * step; });
+        const Operand q = operand(head_step(step), [&](int r, uint32_t vector) INLINE_LAMBDA {
+          const bool is_kept = (KeysArePadded && kScoreWaves == 1) || vector <= last_vector;
+          return zeros_unless(is_kept, load<Bytes16>(rows[r] + 16 * min_of(vector, last_vector)));
+        });
         if (step < kStepsInLds) {
-          Chain::store_to_lds(q_slot(i, step), q);  // Waves that share these rows write the same bytes.
+          Chain::template store_operand<Role::kX>(q_slot(i, step),
+                                                  q);  // Waves that share these rows write the same bytes.
         } else {
           q_[i][step - kStepsInLds] = q;
         }
@@ -83,15 +84,16 @@ class MatrixProducts {
       UNROLL
       for (int i = 0; i < kRowTiles; ++i) {
         if (step < kStepsInLds) {
-          q[i] = Chain::load_from_lds(q_slot(i, step));
+          q[i] = Chain::template load_operand<Role::kX>(q_slot(i, step));
         } else {
           q[i] = q_[i][step - kStepsInLds];
         }
       }
       UNROLL
       for (int j = 0; j < kKeyTiles; ++j) {
-        const Operand k =
-            operand([&](int r) INLINE_LAMBDA { return k_tile + KLayout::at(16 * j + Tile::row(r), 4 * step); });
+        const Operand k = operand(clamped_head_step(step), [&](int r, uint32_t vector) INLINE_LAMBDA {
+          return load<Bytes16>(k_tile + 16 * j * KLayout.pitch + tile_offset<KLayout>(Tile::row(r), vector));
+        });
         UNROLL
         for (int i = 0; i < kRowTiles; ++i) {
           Tile::template multiply_add<T>(acc[i][j], q[i], k);
@@ -110,6 +112,27 @@ class MatrixProducts {
         scores[r][c] = acc[r / Tile::kRows][c / Tile::kCols].at[r % Tile::kRows][c % Tile::kCols];
       }
     }
+  }
+
+  // A barrier separates these two. The parts are added in the order of their waves.
+  DEVICE void share(const float (&scores)[kRows][kScores]) const {
+    unrolled<kRows, kScores / 4>([&](int r, int i) INLINE_LAMBDA {
+      const auto score = [&](int c) INLINE_LAMBDA { return scores[r][4 * i + c]; };
+      Elements<float, 4>::from(score).write(lds<char>(), shared_index(wave_index<G>(), r, i));
+    });
+  }
+  DEVICE void gather(float (&scores)[kRows][kScores]) const {
+    unrolled<kRows, kScores / 4>([&](int r, int i) INLINE_LAMBDA {
+      UNROLL
+      for (int other = 0; other < kScoreWaves; ++other) {
+        const auto part =
+            Elements<float, 4>::read(lds<char>(), shared_index(wave_index<G>() - value_wave() + other, r, i));
+        UNROLL
+        for (int c = 0; c < 4; ++c) {
+          scores[r][4 * i + c] = other ? scores[r][4 * i + c] + part[c] : part[c];
+        }
+      }
+    });
   }
 
   DEVICE void rescale(int r, float factor) {
@@ -137,8 +160,14 @@ class MatrixProducts {
       UNROLL
       for (int group = 0; group < kValueGroups; ++group) {
         Operand v[4] = {};
-        Chain::template load_transposed<kHalves>(v, v_tile + VLayout::at(16 * j, first_value() / 8 + 8 * group),
-                                                 kVPitch);
+        const char* block = v_tile + tile_offset<VLayout>(16 * j, first_value() / 8 + 8 * group);
+        const auto at = [&](uint32_t key, uint32_t vector)
+                            INLINE_LAMBDA { return block + tile_offset<VLayout>(key, vector); };
+        if constexpr (kPretransposed) {
+          Chain::template load_pretransposed<kHalves>(v, at);
+        } else {
+          Chain::template load_transposed<kHalves>(v, at);
+        }
         UNROLL
         for (int t = 0; t < 4; ++t) {
           UNROLL
@@ -158,26 +187,39 @@ class MatrixProducts {
   DEVICE void for_each_output(int r, F f) const {
     UNROLL
     for (int group = 0; group < kValueGroups; ++group) {
-      Chain::for_each_pair(out_[r / Tile::kRows] + 4 * group, r % Tile::kRows,
-                           [&](int d, float a, float b) INLINE_LAMBDA { f(first_value() + 64 * group + d, a, b); });
+      Chain::template for_each_pair<kPretransposed>(out_[r / Tile::kRows] + 4 * group, r % Tile::kRows,
+                                                    [&](int d, float a, float b)
+                                                        INLINE_LAMBDA { f(first_value() + 64 * group + d, a, b); });
     }
   }
 
  private:
-  static DEVICE int first_value() { return wave_index<G>() % kValueWaves * 64 * kValueGroups; }
+  static DEVICE uint32_t value_wave() { return static_cast<uint32_t>(wave_index<G>()) % kValueWaves; }
+  static DEVICE uint32_t first_value() { return value_wave() * 64 * kValueGroups; }
+
+  // Where along the head this wave's step lies. The last may be past the end, where Q is zero.
+  static DEVICE uint32_t head_step(int step) { return step * kScoreWaves + value_wave() % kScoreWaves; }
+  static DEVICE uint32_t clamped_head_step(int step) {
+    return step + 1 < kSteps ? head_step(step) : min_of<uint32_t>(head_step(step), Head / 32 - 1);
+  }
+
+  static DEVICE uint32_t shared_index(uint32_t wave, int r, int i) {
+    return 4 * (((wave * kRows + r) * (kScores / 4) + i) * G::kWave + lane_index<G>());
+  }
+
   static DEVICE char* q_slot(int i, int step) {
     return lds<char>() + ((first_row() / 16 + i) * kStepsInLds + step) * 1024;
   }
 
-  // From the 32 elements at start(r) in each of the lane's rows.
-  template <class Start>
-  static DEVICE Operand operand(Start start) {
+  // The 32 elements of a step, from read(r, vector) in each of the lane's rows.
+  template <class Read>
+  static DEVICE Operand operand(uint32_t step, Read read) {
     Operand out;
     UNROLL
     for (int r = 0; r < Tile::kRows; ++r) {
       UNROLL
       for (int i = 0; i < Tile::kVectors; ++i) {
-        out.vector[r][i] = load<Bytes16>(start(r) + 16 * (i * Tile::kGroups + Tile::group()));
+        out.vector[r][i] = read(r, 4 * step + i * Tile::kGroups + Tile::group());
       }
     }
     return out;

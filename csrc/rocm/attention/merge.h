@@ -20,8 +20,8 @@ struct merge_attention {
     const int lane = thread_index() & (lanes - 1);
     const uint32_t element =
         8 * (block.index * (kMergeThreads >> args.merge_lanes_log2) + (thread_index() >> args.merge_lanes_log2));
-    const uint32_t dimension = element & (args.head - 1);
-    const uint32_t unclamped_row = element >> args.head_log2;
+    const uint32_t dimension = element & (args.value_width - 1);
+    const uint32_t unclamped_row = element >> args.value_width_log2;
     const uint32_t row = min_of(unclamped_row, args.decode_rows - 1);
     const uint32_t slot = args.q_heads.divide(row);
     const int head = row - slot * args.q_heads.value;
@@ -68,17 +68,31 @@ struct merge_attention {
     for (int i = 0; i < 8; ++i) {
       total[i] = sum_over_lanes<G, kMergeMaxLanes>(total[i], lanes);
     }
-    if (lane > 0 || unclamped_row != row || query >= queries.count || !queries.go_to_decode(args)) {
+    const bool exists = unclamped_row == row && dimension / 8 <= args.v_rows.last_vector;
+    if (lane > 0 || !exists || query >= queries.count || !queries.go_to_decode(args)) {
       return;
     }
 
     const float factor = output_factor(args, head, row_max, row_sum);
-    char* out = args.out.data + (queries.first_token + query) * args.out.token_stride + head * args.out.head_stride;
+    const auto place_in = [&](const HeadsView& heads) INLINE_LAMBDA {
+      return heads.data + (queries.first_token + query) * heads.token_stride + head * heads.head_stride + 2 * dimension;
+    };
+    Float2 pairs[4];
     UNROLL
-    for (int i = 0; i < 8; i += 2) {
-      const float a = total[i] * factor;
-      const float b = total[i + 1] * factor;
-      store(out + 2 * (dimension + i), args.dtype == DType::kF16 ? narrow_pair<f16>(a, b) : narrow_pair<bf16>(a, b));
+    for (int i = 0; i < 4; ++i) {
+      pairs[i] = {total[2 * i] * factor, total[2 * i + 1] * factor};
+    }
+    if (args.gate.data) {
+      const Bytes16 gates = load<Bytes16>(place_in(args.gate));
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
+        pairs[i] = gated_pair(args, pairs[i], gates.word[i]);
+      }
+    }
+    char* out = place_in(args.out);
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      store(out + 4 * i, narrow_half_pair(pairs[i], args.dtype));
     }
   }
 };

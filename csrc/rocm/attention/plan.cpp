@@ -11,8 +11,9 @@ int threads_of(const AttentionTile& tile, const Arch& arch) { return tile.shape.
 
 // Enough workgroups to keep 64 KiB in flight on every CU, all resident at once. A tile costs a trip to memory, and so
 // does the merge, so up to two tiles are not worth splitting.
-int splits_for(const Arch& arch, const AttentionTile& tile, int head, int64_t blocks, int64_t keys) {
-  const int blocks_per_cu = std::min(64 * kKiB / (4 * tile.keys * head), arch.lds_bytes / tile.footprint.bytes);
+int splits_for(const Arch& arch, const AttentionTile& tile, int64_t blocks, int64_t keys) {
+  const int bytes_in_flight = (is_wide(tile.width) ? 2 : 4) * tile.keys * tile.width;
+  const int blocks_per_cu = std::min<int>(ceil_div(64 * kKiB, bytes_in_flight), arch.lds_bytes / tile.footprint.bytes);
   const int64_t splits_that_fill = int64_t{arch.compute_units} * blocks_per_cu / blocks;
   const int64_t tiles = ceil_div(keys, tile.keys);
   return tiles <= 2 ? 1 : static_cast<int>(std::clamp<int64_t>(std::min(splits_that_fill, tiles), 1, kMaxSplits));
@@ -29,17 +30,18 @@ PlannedLaunch describe(const AttentionLaunch& launch) {
 }  // namespace
 
 std::vector<AttentionTile> attention_ladder(const Arch& arch, int head, bool decode) {
-  if (const auto reason = head_size_unsupported(head)) {
+  if (const auto reason = head_size_unsupported(head, value_width(head))) {
     throw std::invalid_argument(*reason);
   }
-  const AttentionShape shape = attention_shape(arch, head, decode);
+  const int width = width_of(head);
+  const AttentionShape shape = attention_shape(arch, width, decode);
   std::vector<AttentionTile> ladder;
   for (const int keys : kKeyTiles) {
-    if (!key_tile_runs_on(arch, head, decode, keys)) {
+    if (!key_tile_runs_on(arch, width, decode, keys)) {
       continue;
     }
     for (int buffers = shape.double_buffers ? 2 : 1; buffers > 0; --buffers) {
-      ladder.push_back({shape, keys, buffers, attention_footprint(arch, shape, head, keys, buffers)});
+      ladder.push_back({shape, width, keys, buffers, attention_footprint(arch, shape, width, keys, buffers)});
     }
   }
   return ladder;
@@ -68,7 +70,7 @@ AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_
   const int64_t max_queries = std::min(p.max_queries, p.tokens);
   const AttentionTile decode_tile = fit_attention(arch, head, true, arch.lds_bytes);
   const auto launch_of = [&](bool decode, const AttentionTile& tile, int64_t blocks, int splits) {
-    return AttentionLaunch{{decode, p.dtype, is_fp8(p.cache.dtype), head, tile.keys},
+    return AttentionLaunch{{decode, p.dtype, is_fp8(p.cache.dtype), tile.width, tile.keys},
                            tile,
                            {blocks, splits, threads_of(tile, arch), tile.footprint.bytes}};
   };
@@ -97,13 +99,14 @@ AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_
   plan.decode_tiles = static_cast<int>(ceil_div(int64_t{plan.decode_queries} * group, decode_tile.shape.rows()));
   const int64_t blocks = p.sequences * plan.decode_tiles * p.cache.kv_heads;
   const int64_t visible_keys = std::min<int64_t>({p.max_keys, plan.key_capacity, plan.window});
-  const int splits = splits_for(arch, decode_tile, head, blocks, visible_keys);
+  const int splits = splits_for(arch, decode_tile, blocks, visible_keys);
   plan.decode = launch_of(true, decode_tile, blocks, splits);
   if (splits > 1) {
     const int64_t rows = p.sequences * plan.decode_queries * p.q_heads;
     plan.merge_lanes_log2 = ceil_log2(ceil_div(splits, kMergeDepth));
-    plan.merge = {ceil_div(rows * head / 8, kMergeThreads >> plan.merge_lanes_log2), 1, kMergeThreads, 0};
-    plan.partial_floats = rows * partial_slots(splits, plan.merge_lanes_log2) * (head + 2);
+    const int width = value_width(decode_tile.width);
+    plan.merge = {ceil_div(rows * width / 8, kMergeThreads >> plan.merge_lanes_log2), 1, kMergeThreads, 0};
+    plan.partial_floats = rows * partial_slots(splits, plan.merge_lanes_log2) * (width + 2);
   }
   return plan;
 }
@@ -123,7 +126,8 @@ std::vector<PlannedLaunch> describe(const AttentionPlan& plan) {
 }
 
 WriteCachePlan plan_write_cache(const WriteCacheProblem& p) {
-  const bool vectorized = p.aligned && p.cache.head % 8 == 0 && p.cache.alignment >= 8 * size_of(p.cache.dtype);
+  const bool vectorized =
+      p.aligned && (p.cache.head | p.cache.value_head) % 8 == 0 && p.cache.alignment >= 8 * size_of(p.cache.dtype);
   return {{p.dtype, is_fp8(p.cache.dtype), vectorized ? 8 : 1}, {p.tokens, 1, kWriteCacheThreads, 0}};
 }
 
@@ -132,8 +136,8 @@ PlannedLaunch describe(const WriteCachePlan& plan) {
   return {plan.geometry, template_name("write_cache", k.dtype, stored_name(k.dtype, k.fp8_cache), k.elements)};
 }
 
-PlannedLaunch plan_rope(const Arch& arch, int64_t tokens, int64_t heads) {
-  return {{tokens, static_cast<int>(heads), arch.wave, 0}, "rope_and_cache"};
+PlannedLaunch plan_rope(const Arch& arch, int64_t tokens, int64_t heads, bool latent) {
+  return {{tokens, static_cast<int>(heads), arch.wave, 0}, latent ? "latent_rope_and_cache" : "rope_and_cache"};
 }
 
 std::string kernel_name(const AttentionKernel& k) {
@@ -142,7 +146,9 @@ std::string kernel_name(const AttentionKernel& k) {
 }
 
 std::vector<KernelDemand> attention_demands(const Arch& arch) {
-  std::vector<KernelDemand> demands{{"merge_attention", kMergeThreads, 0}, plan_rope(arch, 1, 1).demand()};
+  std::vector<KernelDemand> demands{{"merge_attention", kMergeThreads, 0},
+                                    plan_rope(arch, 1, 1, false).demand(),
+                                    plan_rope(arch, 1, 1, true).demand()};
   for (const WriteCacheKernel& kernel : kWriteCacheKernels) {
     demands.push_back(describe(WriteCachePlan{kernel, {1, 1, kWriteCacheThreads, 0}}).demand());
   }

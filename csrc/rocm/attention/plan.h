@@ -19,6 +19,7 @@ constexpr int partial_slots(int splits, int lanes_log2) { return (((splits - 1) 
 // One step of the LDS ladder.
 struct AttentionTile {
   AttentionShape shape;
+  int width;
   int keys;
   int k_buffers;
   AttentionFootprint footprint;
@@ -60,7 +61,8 @@ struct WriteCachePlan {
 WriteCachePlan plan_write_cache(const WriteCacheProblem& problem);
 PlannedLaunch describe(const WriteCachePlan& plan);
 
-PlannedLaunch plan_rope(const Arch& arch, int64_t tokens, int64_t heads);
+// `heads` counts those of q, k and v. A latent key is one.
+PlannedLaunch plan_rope(const Arch& arch, int64_t tokens, int64_t heads, bool latent);
 
 std::string kernel_name(const AttentionKernel& kernel);
 std::vector<KernelDemand> attention_demands(const Arch& arch);

@@ -25,8 +25,9 @@ struct rope_and_cache {
     const uint16_t* q_weight = args.q_weight;
     const uint16_t* k_weight = is_v ? nullptr : args.k_weight;
     const uint16_t* weight = is_q ? q_weight : k_weight;
-    const auto* x =
-        reinterpret_cast<const uint16_t*>(args.qkv.data + token * args.qkv.token_stride + head * args.qkv.head_stride);
+    const int source = head + min_of(head, args.q_heads) * (args.q_step - 1);
+    const auto* x = reinterpret_cast<const uint16_t*>(args.qkv.data + token * args.qkv.token_stride +
+                                                      source * args.qkv.head_stride);
     const float* angles = args.angles + token * args.angles_stride;
     const int slot = args.slots[token];
 
@@ -52,7 +53,7 @@ struct rope_and_cache {
     float squares = 0.0f;
     UNROLL
     for (int i = 0; i < kPairs; ++i) {
-      const Float2 value = widened(args, pairs[i].bits);
+      const Float2 value = widen_half_pair(pairs[i].bits, args.dtype);
       squares += pairs[i].exists ? value.low * value.low + value.high * value.high : 0.0f;
     }
     const float rstd = fast_rsqrt(sum_over_lanes<G>(squares) * args.inverse_head + args.epsilon);
@@ -65,9 +66,9 @@ struct rope_and_cache {
     UNROLL
     for (int i = 0; i < kPairs; ++i) {
       const Pair& pair = pairs[i];
-      Float2 value = widened(args, pair.bits);
+      Float2 value = widen_half_pair(pair.bits, args.dtype);
       if (weight) {
-        const Float2 scale = widened(args, pair.weight_bits);
+        const Float2 scale = widen_half_pair(pair.weight_bits, args.dtype);
         value.low *= rstd * (scale.low + args.weight_offset);
         value.high *= rstd * (scale.high + args.weight_offset);
       }
@@ -92,13 +93,6 @@ struct rope_and_cache {
     float cosine;
     float sine;
   };
-
-  static DEVICE Float2 widened(const Args& args, uint32_t pair) {
-    const Float2 as_f16 = widen_pair<f16>(pair);
-    const Float2 as_bf16 = widen_pair<bf16>(pair);
-    const bool is_f16 = args.dtype == DType::kF16;
-    return {is_f16 ? as_f16.low : as_bf16.low, is_f16 ? as_f16.high : as_bf16.high};
-  }
 
   static DEVICE uint16_t* cache_row(const Args& args, uint32_t slot, int head, bool is_v) {
     const uint32_t block = args.block_size.divide(slot);

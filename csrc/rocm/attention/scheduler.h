@@ -118,13 +118,13 @@ struct Partials {
     const int slots = partial_slots(args.splits, args.merge_lanes_log2);
     const int64_t at = int64_t{row} * slots;
     const int64_t all = int64_t{args.decode_rows} * slots;
-    return {args.partials + at * args.head, args.partials + all * args.head + 2 * at};
+    return {args.partials + at * args.value_width, args.partials + all * args.value_width + 2 * at};
   }
 
   // The splits that a group of merging lanes reads at once are interleaved by eights, so that it reads adjacent bytes.
   static DEVICE uint32_t sum_index(const AttentionArgs& args, uint32_t split, uint32_t dimension) {
     const uint32_t lane = split & ((1 << args.merge_lanes_log2) - 1);
-    return (split - lane) * args.head + ((dimension & ~7u) << args.merge_lanes_log2) + 8 * lane + dimension % 8;
+    return (split - lane) * args.value_width + ((dimension & ~7u) << args.merge_lanes_log2) + 8 * lane + dimension % 8;
   }
 };
 
@@ -140,6 +140,12 @@ DEVICE float output_factor(const AttentionArgs& args, int head, float row_max, f
     row_sum += fast_exp2(sink * kLog2E - row_max);
   }
   return (args.v.scale ? *args.v.scale : 1.0f) / row_sum;
+}
+
+// Two adjacent outputs, times the sigmoids of their gates.
+DEVICE Float2 gated_pair(const AttentionArgs& args, Float2 values, uint32_t gates) {
+  return {times_sigmoid(values.low, widen_half(gates, args.dtype)),
+          times_sigmoid(values.high, widen_half(gates >> 16, args.dtype))};
 }
 
 }  // namespace vllm_rocm

@@ -23,20 +23,38 @@ UnsupportedReason cache_unsupported(std::string_view name, DType dtype, const Ca
   return alignment_reason("a cache", cache.alignment, 1);
 }
 
+UnsupportedReason rope_sizes_unsupported(std::string_view name, const RopeProblem& p) {
+  if (auto reason = cache_unsupported(name, p.dtype, p.cache)) {
+    return reason;
+  }
+  if (auto reason = dtype_reason("k_cache", p.cache.dtype, {p.dtype})) {
+    return reason;
+  }
+  if (p.heads > kMaxGridYZ || std::max(p.tokens, p.cache.blocks * p.cache.block_size) > kMaxExtent) {
+    return concat("there are ", p.heads, " heads, ", p.tokens, " tokens and ", p.cache.blocks * p.cache.block_size,
+                  " slots; expected up to ", kMaxGridYZ, ", 2^30 and 2^30");
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
-UnsupportedReason head_size_unsupported(int64_t head) {
-  if (contains(kHeadSizes, head)) {
-    return std::nullopt;
+UnsupportedReason head_size_unsupported(int64_t head, int64_t value_head) {
+  if (head < 1 || head % 8 || head > kMaxHead) {
+    return concat("the head size is ", head, "; expected a multiple of 8 up to ", kMaxHead);
   }
-  return concat("the head size is ", head, "; expected 64, 128 or 256");
+  if (const int64_t most = std::min<int64_t>(head, kMaxValueHead);
+      value_head < 1 || value_head % 8 || value_head > most) {
+    return concat("the values' head size is ", value_head, "; expected a multiple of 8 up to ", most);
+  }
+  return std::nullopt;
 }
 
 UnsupportedReason attention_unsupported(const AttentionProblem& p) {
   if (auto reason = cache_unsupported("q", p.dtype, p.cache)) {
     return reason;
   }
-  if (auto reason = head_size_unsupported(p.cache.head)) {
+  if (auto reason = head_size_unsupported(p.cache.head, p.cache.value_head)) {
     return reason;
   }
   if (auto reason = alignment_reason("a cache", p.cache.alignment, 8 * size_of(p.cache.dtype))) {
@@ -53,6 +71,9 @@ UnsupportedReason attention_unsupported(const AttentionProblem& p) {
   if (!(p.softcap >= 0.0 && p.softcap <= kMaxSoftcap)) {
     return concat("softcap is ", p.softcap, "; expected up to ", kMaxSoftcap, ", or 0 for none");
   }
+  if (p.gated && p.tokens > p.sequences) {
+    return concat("q has ", p.tokens, " tokens of ", p.sequences, " sequences; a gate takes one token of each");
+  }
   return std::nullopt;
 }
 
@@ -68,20 +89,17 @@ UnsupportedReason write_cache_unsupported(const WriteCacheProblem& p) {
 }
 
 UnsupportedReason rope_unsupported(const RopeProblem& p) {
-  if (auto reason = cache_unsupported("qkv", p.dtype, p.cache)) {
-    return reason;
-  }
-  if (auto reason = dtype_reason("k_cache", p.cache.dtype, {p.dtype})) {
-    return reason;
-  }
   if (p.cache.head % 2 || p.cache.head > kRopeMaxHead) {
     return concat("the head size is ", p.cache.head, "; expected an even one up to ", kRopeMaxHead);
   }
-  if (p.heads > kMaxGridYZ || std::max(p.tokens, p.cache.blocks * p.cache.block_size) > kMaxExtent) {
-    return concat("there are ", p.heads, " heads, ", p.tokens, " tokens and ", p.cache.blocks * p.cache.block_size,
-                  " slots; expected up to ", kMaxGridYZ, ", 2^30 and 2^30");
+  return rope_sizes_unsupported("qkv", p);
+}
+
+UnsupportedReason latent_rope_unsupported(const RopeProblem& p) {
+  if (p.cache.value_head < 1 || p.cache.value_head > kMaxValueHead) {
+    return concat("the latent has ", p.cache.value_head, " elements; expected 1 to ", kMaxValueHead);
   }
-  return std::nullopt;
+  return rope_sizes_unsupported("kv", p);
 }
 
 }  // namespace vllm_rocm

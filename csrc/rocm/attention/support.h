@@ -12,6 +12,7 @@ struct CacheLayout {
   int64_t block_size;
   int64_t kv_heads;
   int64_t head;
+  int64_t value_head;  // At most `head`.
   int alignment;       // Of the rows, in bytes. Zero if a row's elements are not adjacent.
   int64_t max_stride;  // Between blocks or slots, in elements.
 };
@@ -27,6 +28,7 @@ struct AttentionProblem {
   int64_t table_blocks;  // In one row of the block table.
   int64_t window = 0;    // Zero for none, as is the next.
   double softcap = 0.0;
+  bool gated = false;
 };
 
 struct WriteCacheProblem {
@@ -43,9 +45,12 @@ struct RopeProblem {
   int64_t heads;  // Of q, k and v together.
 };
 
-UnsupportedReason head_size_unsupported(int64_t head);
+UnsupportedReason head_size_unsupported(int64_t head, int64_t value_head);
 UnsupportedReason attention_unsupported(const AttentionProblem& problem);
 UnsupportedReason write_cache_unsupported(const WriteCacheProblem& problem);
 UnsupportedReason rope_unsupported(const RopeProblem& problem);
+
+// The cache's values are the latent.
+UnsupportedReason latent_rope_unsupported(const RopeProblem& problem);
 
 }  // namespace vllm_rocm

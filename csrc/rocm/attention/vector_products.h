@@ -5,33 +5,26 @@
 //   O   lane j takes vectors j, j + 8, ... of the head over all the keys, so P visits each of the eight in turn, by DPP
 #pragma once
 
-#include "attention/kernel_list.h"
+#include "attention/tile_layouts.h"
 #include "platform/packed.h"
 #include "platform/wave.h"
 
 namespace vllm_rocm {
 
-template <class G, class T, int Head, int Keys, bool Decode>
+template <class G, class T, int Head, int Keys, bool Decode, TileLayout KLayout, TileLayout VLayout>
 class VectorProducts {
   static constexpr int kLanes = kVectorRowLanes;
   static constexpr int kRowBytes = 2 * Head;
   static constexpr int kVectors = Head / 8 / kLanes;
+  static constexpr int kValueVectors = value_width(Head) / 8 / kLanes;
   static constexpr int kWaveRows = attention_shape(G::kSimd, Head, Decode).wave_rows;
 
-  // bf16 must be widened, which at the largest head leaves registers for half a vector at a time.
+  // bf16 must be widened, which at a head of 256 leaves registers for half a vector at a time.
   static constexpr int kReadWords = std::is_same_v<T, bf16> && Head == 256 ? 2 : 4;
 
  public:
   static constexpr int kRows = kWaveRows * kLanes / G::kWave;  // In one lane.
   static constexpr int kScores = Keys / kLanes;                // Of each of those rows.
-
-  // The eight lanes read one vector of eight keys at once, so each key's vectors are in another order.
-  struct KLayout {
-    static DEVICE int at(int key, int vector) { return key * kRowBytes + 16 * (vector ^ key % kLanes); }
-  };
-  struct VLayout {
-    static DEVICE int at(int key, int vector) { return key * kRowBytes + 16 * vector; }
-  };
 
   static DEVICE int first_row() { return wave_index<G>() * kWaveRows; }
   static DEVICE int row(int r) { return static_cast<unsigned>(thread_index()) / kLanes * kRows + r; }
@@ -39,15 +32,17 @@ class VectorProducts {
   static DEVICE float row_sum(float value) { return sum_over_lanes<G, kLanes>(value); }
   static DEVICE float row_max(float value) { return max_over_lanes<G, kLanes>(value); }
 
-  // A barrier comes before the first score.
-  template <class RowAddress>
-  DEVICE void load_queries(RowAddress address_of) {
+  // A barrier comes before the first score. Past `last_vector`, Q is zero.
+  template <bool KeysArePadded, class RowAddress>
+  DEVICE void load_queries(RowAddress address_of, uint32_t last_vector) {
     UNROLL
     for (int r = 0; r < kRows; ++r) {
-      const char* from = address_of(row(r)) + 16 * lane_in_row();
+      const char* from = address_of(row(r));
       UNROLL
       for (int i = 0; i < kVectors; ++i) {
-        store(query(r) + 16 * (lane_in_row() + kLanes * i), load<Bytes16>(from + 16 * kLanes * i));
+        const uint32_t vector = lane_in_row() + kLanes * i;
+        const Bytes16 q = load<Bytes16>(from + 16 * min_of(vector, last_vector));
+        store(query(r) + 16 * vector, zeros_unless(vector <= last_vector, q));
       }
       scheduling_barrier();  // All the rows at once would spill.
     }
@@ -71,7 +66,8 @@ class VectorProducts {
         }
         UNROLL
         for (int c = 0; c < kScores; ++c) {
-          k[c] = load<Words<kReadWords>>(k_tile + KLayout::at(lane_in_row(), vector) + kLanes * c * kRowBytes + offset);
+          k[c] = load<Words<kReadWords>>(k_tile + tile_offset<KLayout>(lane_in_row(), vector) + kLanes * c * kRowBytes +
+                                         offset);
         }
         add_products<T>(scores, k, q);
         UNROLL
@@ -83,9 +79,13 @@ class VectorProducts {
     }
   }
 
+  // A wave has its rows' whole scores.
+  DEVICE void share(const float (&)[kRows][kScores]) const {}
+  DEVICE void gather(float (&)[kRows][kScores]) const {}
+
   DEVICE void rescale(int r, float factor) {
     UNROLL
-    for (int i = 0; i < 8 * kVectors; ++i) {
+    for (int i = 0; i < 8 * kValueVectors; ++i) {
       out_[r][i] *= factor;
     }
   }
@@ -95,10 +95,11 @@ class VectorProducts {
     NO_UNROLL
     for (int turn = 0; turn < kLanes; ++turn) {
       UNROLL
-      for (int i = 0; i < kScores / 2 * kVectors; ++i) {
-        const int pair = i / kVectors;
-        const int vector = i % kVectors;
-        const char* values = v_tile + VLayout::at(owner + 2 * kLanes * pair, lane_in_row() + kLanes * vector);
+      for (int i = 0; i < kScores / 2 * kValueVectors; ++i) {
+        const int pair = i / kValueVectors;
+        const int vector = i % kValueVectors;
+        const char* values =
+            v_tile + tile_offset<VLayout>(owner, lane_in_row()) + kLanes * (2 * pair * kRowBytes + 16 * vector);
         const Bytes16 a = load<Bytes16>(values);
         const Bytes16 b = load<Bytes16>(values + kLanes * kRowBytes);
         UNROLL
@@ -126,7 +127,7 @@ class VectorProducts {
   template <class F>
   DEVICE void for_each_output(int r, F f) const {
     UNROLL
-    for (int i = 0; i < 8 * kVectors; i += 2) {
+    for (int i = 0; i < 8 * kValueVectors; i += 2) {
       f(8 * (lane_in_row() + kLanes * (i / 8)) + i % 8, out_[r][i], out_[r][i + 1]);
     }
   }
@@ -141,7 +142,7 @@ class VectorProducts {
     unrolled<kRows, kScores / 2>([&](int r, int i) INLINE_LAMBDA { p[r][i] = from_lane_xor<G, Mask>(p[r][i]); });
   }
 
-  float out_[kRows][8 * kVectors] = {};
+  float out_[kRows][8 * kValueVectors] = {};
 };
 
 }  // namespace vllm_rocm

@@ -39,9 +39,10 @@ struct write_cache {
         }
       };
       const Elements<T, N> k = read(args.k);
-      const Elements<T, N> v = read(args.v);
+      if (at < args.value_head) {
+        write(read(args.v), args.v_cache);
+      }
       write(k, args.k_cache);
-      write(v, args.v_cache);
     }
   }
 

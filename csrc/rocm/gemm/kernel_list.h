@@ -77,7 +77,7 @@ inline constexpr GemmTile kGemmTiles[] = {
     {kInt4, MainLoop::kDot, 4, 4, 1, 2, 256},
     {kInt4, MainLoop::kDot, 4, 4, 1, 1, 256, kExperts},
     {kInt4, MainLoop::kMatrix, 8, 16, 1, 4, 512, kNormed | kExperts},
-    {kInt4, MainLoop::kMatrix, 8, 32, 1, 4, 512, kNormed},
+    {kInt4, MainLoop::kMatrix, 8, 32, 1, 4, 512, kNormed | kExperts},
     {kInt4, MainLoop::kMatrix, 16, 16, 1, 4, 512},
     {kInt4, MainLoop::kMatrix, 16, 32, 1, 4, 512, kExperts},
     {kInt4, MainLoop::kMatrix, 24, 32, 1, 4, 512},
@@ -134,7 +134,7 @@ inline constexpr GemmTile kGemmTiles[] = {
     {kDense, MainLoop::kDotTiled, 32, 128, 1, 4, 256, kExperts},
     {kInt4, MainLoop::kTiled, 64, 16, 1, 4, 256},
     {kInt4, MainLoop::kTiled, 64, 32, 1, 4, 256, kExperts},
-    {kInt4, MainLoop::kTiled, 96, 32, 1, 4, 256},
+    {kInt4, MainLoop::kTiled, 96, 32, 1, 4, 256, kExperts},
     {kInt4, MainLoop::kTiled, 128, 32, 1, 4, 256, kExperts},
     {kInt4, MainLoop::kDotTiled, 32, 128, 1, 4, 256, kExperts},
     {kFp8, MainLoop::kTiled, 64, 16, 1, 4, 256},
@@ -223,8 +223,8 @@ constexpr TiledLayout tiled_layout(const GemmTile& tile, const Simd& simd) {
     return {simd.wave, 2 * simd.wave, 1};  // One vector for each thread to copy.
   }
   const int stage_k = 32 * std::max(simd.k_groups, 2);  // At least one 16-byte load of 4-bit weights in each lane.
-  return simd.async_lds_copy ? TiledLayout{stage_k, 2 * stage_k, 2}
-                             : TiledLayout{stage_k, 2 * stage_k + simd.row_pad, 1};
+  return simd.lds_path == LdsPath::kAsync ? TiledLayout{stage_k, 2 * stage_k, 2}
+                                          : TiledLayout{stage_k, 2 * stage_k + simd.row_pad, 1};
 }
 
 // Floats between two tokens of a wave's sums in LDS. The padding spreads a matrix tile's stores over the banks.
@@ -241,6 +241,13 @@ inline constexpr int kMaxNormedWaves = 16;
 // In LDS, a row of X is followed by one sum of squares for each wave, by its rstd, and by padding that spreads rows
 // over the banks.
 constexpr int normed_pitch(int k) { return 2 * k + 4 * kMaxNormedWaves + 16; }
+
+// A head's k is short, so each wave of gemm_by_head is a team.
+inline constexpr int kByHeadThreads = 128;
+
+constexpr GemmTile by_head_tile(const Simd& simd) {
+  return simd.has_matrix() ? GemmTile{kDense, MainLoop::kMatrix, 8, 16, 4} : GemmTile{kDense, MainLoop::kDot, 4, 4, 1};
+}
 
 // LLGemm1_kernel has an instance for each of these rows a workgroup.
 inline constexpr int kLlmm1Rows[] = {2, 4, 8, 16};

@@ -85,6 +85,20 @@ struct GemmArgs {
   NormPrologueArgs norm;
 };
 
+struct ByHeadArgs {
+  MatrixView x;
+  MatrixView w;
+  uint16_t* y;
+  int64_t y_stride;  // Y's strides are in elements.
+  int64_t x_head_stride;
+  int64_t w_head_stride;
+  int64_t y_head_stride;
+  int n;
+  int m;
+  int k;
+  int token_tiles_log2;
+};
+
 struct DequantizeArgs {
   MatrixView w;
   GroupTables groups;
@@ -110,6 +124,7 @@ FormatLaunchers mxfp4_launchers();
 
 void launch_tiled_gemm(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue);
 void launch_reduce_split_k(const GemmPlan& plan, const EpilogueArgs& out, const Queue& queue);
+void launch_by_head(const ByHeadProblem& problem, ByHeadArgs args, const Queue& queue);
 void launch_llmm1(const Llmm1Plan& plan, const GemmArgs& args, const Queue& queue);
 
 }  // namespace vllm_rocm

@@ -1,3 +1,4 @@
+#include "gemm/by_head.h"
 #include "gemm/formats/dense.h"
 #include "gemm/kernel.h"
 #include "gemm/launch_tile.h"
@@ -22,6 +23,12 @@ FormatLaunchers dense_launchers() {
 
 void launch_reduce_split_k(const GemmPlan& plan, const EpilogueArgs& out, const Queue& queue) {
   launch<reduce_split_k>(plan_reduce_split_k(out.n, out.m), {out, plan.geometry.splits}, queue);
+}
+
+void launch_by_head(const ByHeadProblem& problem, ByHeadArgs args, const Queue& queue) {
+  args.token_tiles_log2 = ceil_log2(ceil_div(problem.n, by_head_tile(queue.arch).tokens));
+  with_half_type(problem.dtype,
+                 [&]<class T>(T) { launch<gemm_by_head<T>>(plan_by_head(queue.arch, problem), args, queue); });
 }
 
 void launch_llmm1(const Llmm1Plan& plan, const GemmArgs& args, const Queue& queue) {

@@ -1,6 +1,7 @@
 #include "gemm/op.h"
 
 #include "gemm/op_arguments.h"
+#include "torch/queue.h"
 
 namespace vllm_rocm::ops {
 namespace {
@@ -193,6 +194,39 @@ Tensor vllm_int4_gemm(const Tensor& x_tensor, const Tensor& w_tensor, const Tens
       checked_int4(kWvSplitKInt4G, x, w, scales, optional_argument(op.name, "in_zero_points", zero_tensor), group_size);
   scales.require_dtype_of(x);
   return launch_into_new_tensor(gemm, x, bias, kDefaultChoice);
+}
+
+void linear_by_head(const Tensor& out_tensor, const Tensor& x_tensor, const Tensor& w_tensor) {
+  constexpr std::string_view kOp = "linear_by_head";
+  const Argument out(kOp, "out", out_tensor);
+  const Argument x(kOp, "x", x_tensor);
+  const Argument w(kOp, "w", w_tensor);
+  const Queue queue = queue_for(x);
+  for (const Argument* tensor : {&x, &w, &out}) {
+    tensor->require_rank(3, 3);
+    tensor->require_device_of(x);
+    tensor->require_dtype_of(x);
+    tensor->require_row_alignment(tensor == &out ? 2 : 16);
+  }
+  const ByHeadProblem problem{x.dtype(), x.size(1), x.size(0), w.size(1), x.size(2)};
+  w.require_shape({problem.heads, problem.m, problem.k});
+  out.require_shape({problem.n, problem.heads, problem.m});
+  refuse_if(kOp, by_head_unsupported(problem));
+  out.require_writable({x, w});
+  const ByHeadArgs args{.x = {x.data(), x.stride_bytes(0)},
+                        .w = {w.data(), w.stride_bytes(1)},
+                        .y = out.mutable_data<uint16_t>(),
+                        .y_stride = out.stride(0),
+                        .x_head_stride = x.stride_bytes(1),
+                        .w_head_stride = w.stride_bytes(0),
+                        .y_head_stride = out.stride(1),
+                        .n = static_cast<int>(problem.n),
+                        .m = static_cast<int>(problem.m),
+                        .k = static_cast<int>(problem.k),
+                        .token_tiles_log2 = 0};
+  if (out.numel()) {
+    launch_by_head(problem, args, queue);
+  }
 }
 
 void int4_dequantize(const Tensor& out_tensor, const Tensor& w_tensor, const Tensor& scale_tensor,

@@ -35,6 +35,9 @@ Tensor fused_linear(const Tensor& x, const OptionalTensor& norm_weight, double e
                     const OptionalTensor& bias1, const OptionalTensor& w2, const OptionalTensor& scales2,
                     const OptionalTensor& zeros2, const OptionalTensor& bias2, int64_t choice);
 
+// `x` is [n, heads, k], `w` [heads, m, k] and `out` [n, heads, m].
+void linear_by_head(const Tensor& out, const Tensor& x, const Tensor& w);
+
 void int4_dequantize(const Tensor& out, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros,
                      int64_t group_size);
 

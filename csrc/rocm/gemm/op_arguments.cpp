@@ -228,9 +228,7 @@ NormPrologueArgs checked_norm(const Argument& weight, const Argument& x, double 
   weight.require_dtype_of(x);
   weight.require_shape({x.size(1)});
   weight.require_row_alignment(16);
-  if (!(epsilon >= 0.0 && std::isfinite(epsilon))) {
-    refuse(x.op(), "epsilon is ", epsilon, "; expected a finite number that is not negative");
-  }
+  require_epsilon(x.op(), epsilon);
   return {weight.data(), static_cast<float>(weight_offset), static_cast<float>(epsilon), 1.0f / x.size(1), 0, 0};
 }
 

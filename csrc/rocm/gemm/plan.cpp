@@ -259,6 +259,22 @@ PlannedLaunch describe(const Llmm1Plan& plan, DType dtype) {
   return {plan.geometry, template_name("LLGemm1_kernel", dtype, rows), concat("rows_per_block=", rows)};
 }
 
+UnsupportedReason by_head_unsupported(const ByHeadProblem& p) {
+  if (p.heads > kMaxGridYZ || p.n > kMaxSkinnyTokens || p.k < 1 || p.k % 8 || std::max(p.m, p.k) > kMaxExtent) {
+    return concat("there are ", p.n, " tokens and ", p.heads, " heads of ", p.m, " x ", p.k, "; expected up to ",
+                  kMaxSkinnyTokens, " and ", kMaxGridYZ, ", and a k that is a multiple of 8");
+  }
+  return dtype_reason("x", p.dtype, {DType::kF16, DType::kBf16});
+}
+
+PlannedLaunch plan_by_head(const Arch& arch, const ByHeadProblem& p) {
+  const GemmTile tile = by_head_tile(arch);
+  const int teams = kByHeadThreads / arch.wave;
+  const int64_t tiles = output_tiles(tile, {kFusedDense, p.dtype, p.n, p.m, p.k});
+  return {{ceil_div(tiles, teams), static_cast<int>(p.heads), kByHeadThreads, teams * lds_per_wave(tile)},
+          template_name("gemm_by_head", p.dtype)};
+}
+
 Geometry plan_reduce_split_k(int64_t n, int64_t m) {
   return {ceil_div(m, kReduceSplitKThreads * kReduceSplitKRows), static_cast<int>(n), kReduceSplitKThreads, 0};
 }
@@ -296,6 +312,7 @@ std::vector<KernelDemand> gemm_demands(const Arch& arch) {
     for (const GemmOpId op : {kInt4Dequantize, kFp8Dequantize, kMxfp4Dequantize}) {
       demands.push_back(describe_dequantize({op, dtype, 0, 1, 8}).demand());
     }
+    demands.push_back(plan_by_head(arch, {dtype, 1, 1, 1, 8}).demand());
     for (const int rows : kLlmm1Rows) {
       demands.push_back(describe(plan_llmm1(arch, 1, kMaxExtent, rows), dtype).demand());
     }

@@ -66,6 +66,9 @@ bool has_normed_kernel(const Arch& arch, const GemmProblem& problem);
 // The rules for a skinny kernel, which are in rules.cpp.
 GemmChoice skinny_choice(const Arch& arch, const GemmProblem& problem);
 
+// The most threads that each tile can have while every workgroup is resident at once.
+int threads_if_all_resident(const GemmTile& tile, const Arch& arch, const GemmProblem& problem);
+
 // These two are in tiled_rules.cpp. The first is empty where a skinny kernel is better.
 std::optional<GemmPlan> default_tiled_plan(const Arch& arch, const GemmProblem& problem);
 
@@ -95,6 +98,17 @@ struct Llmm1Plan {
 // A `rows_per_block` that is not in kLlmm1Rows acts as 4.
 Llmm1Plan plan_llmm1(const Arch& arch, int64_t m, int64_t k, int64_t rows_per_block);
 PlannedLaunch describe(const Llmm1Plan& plan, DType dtype);
+
+struct ByHeadProblem {
+  DType dtype;
+  int64_t heads;
+  int64_t n;
+  int64_t m;
+  int64_t k;
+};
+
+UnsupportedReason by_head_unsupported(const ByHeadProblem& problem);
+PlannedLaunch plan_by_head(const Arch& arch, const ByHeadProblem& problem);
 
 Geometry plan_reduce_split_k(int64_t n, int64_t m);
 Geometry plan_dequantize(int64_t m, int64_t k);

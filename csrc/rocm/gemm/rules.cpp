@@ -30,14 +30,6 @@ double tiles_per_cu(const Arch& arch, const GemmProblem& p) {
 // deeper, and takes more registers than 32 rows do.
 bool small_tile_is_lean(const Arch& arch) { return arch.rows_per_lane >= arch.loads_in_flight; }
 
-// The most threads that each tile can have while every workgroup is resident at once.
-int threads_if_all_resident(const GemmTile& tile, const Arch& arch, const GemmProblem& p) {
-  const int64_t resident_threads = int64_t{arch.resident_waves} * arch.wave * arch.compute_units;
-  // The smallest matrix tile of a format with groups takes about half the registers of the others.
-  const bool is_lean = tile.format.has_groups && tile.tokens * tile.rows == 8 * 16 && small_tile_is_lean(arch);
-  return 1 << floor_log2(std::min<int64_t>((resident_threads << is_lean) / output_tiles(tile, p), 512));
-}
-
 // Many short-lived workgroups keep memory busiest, so a wave gets one iteration, or two once the card is full.
 TileAndThreads dense_dot_rule(const Arch& arch, const GemmProblem& p) {
   constexpr int64_t kThreadsThatFillACu = 2048;
@@ -244,6 +236,13 @@ GemmChoice with_shared_norm(GemmChoice choice, const Arch& arch, const GemmProbl
 }
 
 }  // namespace
+
+int threads_if_all_resident(const GemmTile& tile, const Arch& arch, const GemmProblem& p) {
+  const int64_t resident_threads = int64_t{arch.resident_waves} * arch.wave * arch.compute_units;
+  // The smallest matrix tile of a format with groups takes about half the registers of the others.
+  const bool is_lean = tile.format.has_groups && tile.tokens * tile.rows == 8 * 16 && small_tile_is_lean(arch);
+  return 1 << floor_log2(std::min<int64_t>((resident_threads << is_lean) / output_tiles(tile, p), 512));
+}
 
 GemmChoice skinny_choice(const Arch& arch, const GemmProblem& p) {
   TileAndThreads rule = p.normed ? normed_rule(arch, p) : plain_rule(arch, p);

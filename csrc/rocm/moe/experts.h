@@ -38,9 +38,13 @@ DEVICE float gated(Activation activation, float gate, float up) {
   return times_sigmoid(gate, 1.702f * gate) * (up + 1.0f);
 }
 
-// Adds the residual to a token's finished sum, and rounds once.
-DEVICE uint16_t finished(const EpilogueArgs& out, int64_t at, float sum) {
-  return narrow_half(out.residual ? sum + widen_half(out.residual[at], out.dtype) : sum, out.dtype);
+// What a token's sum starts from: its residual and its shared expert.
+DEVICE float first_term(const EpilogueArgs& out, const SharedExpert& shared, int64_t token, int column) {
+  const int64_t at = token * out.m + column;
+  const uint16_t residual = out.residual ? out.residual[at] : 0;
+  const uint16_t expert = shared.y ? shared.y[at] : 0;
+  const float logit = shared.y ? shared.logits[token * shared.logit_stride] : 0.0f;
+  return widen_half(residual, out.dtype) + times_sigmoid(widen_half(expert, out.dtype), logit);
 }
 
 }  // namespace vllm_rocm

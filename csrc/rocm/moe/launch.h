@@ -24,6 +24,13 @@ struct SortedPairs {
   uint32_t* order;
 };
 
+// A token's sum also gets its row of `y`, times the sigmoid of its logit. Both are null without a gated shared expert.
+struct SharedExpert {
+  const uint16_t* y;
+  const float* logits;
+  int64_t logit_stride;
+};
+
 struct SortArgs {
   Pairs pairs;
   SortedPairs sorted;
@@ -42,11 +49,13 @@ struct ExpertArgs {
   uint32_t row_step;      // Column j of the gate is the expert's row j * row_step,
   uint32_t up_offset;     // and that of up lies this many rows further.
   GemmArgs gemm;
+  SharedExpert shared;
 };
 
 struct SumArgs {
   Pairs pairs;
   EpilogueArgs out;  // As down's.
+  SharedExpert shared;
 };
 
 struct SelectArgs {
@@ -71,9 +80,11 @@ struct RouterArgs {
   MatrixView x;
   MatrixView w;
   NormPrologueArgs norm;
-  const char* bias;  // In the dtype of w.
+  const char* bias;      // In the dtype of w.
+  const char* last_row;  // Of the logits. It is the gate of a shared expert, if there is one.
   uint32_t width;
   int experts;
+  int rows;
   char* normed;
   float* logits;
 };

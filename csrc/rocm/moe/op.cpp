@@ -90,6 +90,28 @@ int64_t count_experts(const Argument& x, const Projection& down) {
   return experts;
 }
 
+const uint16_t* checked_addend(const OptionalArgument& addend, const Argument& x) {
+  if (!addend) {
+    return nullptr;
+  }
+  addend->require_device_of(x);
+  addend->require_dtype_of(x);
+  addend->require_shape_of(x);
+  addend->require_contiguous();
+  return addend->data<uint16_t>();
+}
+
+SharedExpert checked_shared(const OptionalArgument& y, const OptionalArgument& logits, const Argument& x) {
+  require_both_or_neither(y, logits);
+  if (!y) {
+    return {};
+  }
+  logits->require_device_of(x);
+  logits->require_dtype({DType::kF32});
+  logits->require_shape({x.size(0)});
+  return {checked_addend(y, x), logits->data<float>(), logits->stride(0)};
+}
+
 MoePlan checked_plan(const Arch& arch, const MoeProblem& problem, int64_t choice) {
   const auto plan = plan_moe(arch, problem, choice < 0 ? default_choice(arch, problem) : MoeChoice::from_code(choice));
   if (!plan) {
@@ -128,7 +150,7 @@ void launch_moe(const MoePlan& plan, const Argument& x, const Pairs& pairs, cons
   launch_product(plan.gate_up, sort, gate_up, queue);
   launch_product(plan.down, sort, down, queue);
   if (sums) {
-    launch_sum_pairs({pairs, down.gemm.out}, queue);
+    launch_sum_pairs({pairs, down.gemm.out, down.shared}, queue);
   }
 }
 
@@ -138,7 +160,8 @@ Tensor moe(const Tensor& x_tensor, const Tensor& weights, const Tensor& ids_tens
            const OptionalTensor& gate_up_scales, const OptionalTensor& gate_up_zeros,
            const OptionalTensor& gate_up_bias, const Tensor& down_tensor, const OptionalTensor& down_scales,
            const OptionalTensor& down_zeros, const OptionalTensor& down_bias, int64_t activation, bool interleaved,
-           const OptionalTensor& residual_tensor, bool may_round_weights, int64_t choice) {
+           const OptionalTensor& residual_tensor, const OptionalTensor& shared_tensor,
+           const OptionalTensor& shared_logits, bool may_round_weights, int64_t choice) {
   const Argument x(kOp, "x", x_tensor);
   const Argument ids(kOp, "ids", ids_tensor);
   const Projection first{{kOp, "gate_up", gate_up_tensor},
@@ -181,13 +204,9 @@ Tensor moe(const Tensor& x_tensor, const Tensor& weights, const Tensor& ids_tens
   gated.gemm.out.m = static_cast<int>(width);
 
   EpilogueArgs& out = down.args.gemm.out;
-  if (const OptionalArgument residual = optional_argument(kOp, "residual", residual_tensor)) {
-    residual->require_device_of(x);
-    residual->require_dtype_of(x);
-    residual->require_shape_of(x);
-    residual->require_contiguous();
-    out.residual = residual->data<uint16_t>();
-  }
+  out.residual = checked_addend(optional_argument(kOp, "residual", residual_tensor), x);
+  down.args.shared = checked_shared(optional_argument(kOp, "shared", shared_tensor),
+                                    optional_argument(kOp, "shared_logits", shared_logits), x);
   Tensor y = x.new_empty(x.sizes(), 2, x.dtype());
   out.y = static_cast<uint16_t*>(y.mutable_data_ptr());
   out.n = static_cast<int>(x.size(0));

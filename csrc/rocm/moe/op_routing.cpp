@@ -50,16 +50,17 @@ std::tuple<Tensor, Tensor> select_experts(const Tensor& logits_tensor, const Opt
 
 std::tuple<Tensor, Tensor> router_logits(const Tensor& x_tensor, const Tensor& norm_weight, double epsilon,
                                          double weight_offset, const Tensor& w_tensor,
-                                         const OptionalTensor& bias_tensor) {
+                                         const OptionalTensor& bias_tensor, const OptionalTensor& gate_tensor) {
   const Argument x("router_logits", "x", x_tensor);
   const Argument w(x.op(), "w", w_tensor);
   const OptionalArgument bias = optional_argument(x.op(), "bias", bias_tensor);
+  const OptionalArgument gate = optional_argument(x.op(), "shared_gate", gate_tensor);
   const Queue queue = queue_for(x);
   x.require_rank(2, 2);
   w.require_device_of(x);
   w.require_rank(2, 2);
   w.require_shape({w.size(0), x.size(1)});
-  const RouterProblem problem{x.dtype(), w.dtype(), x.size(0), w.size(0), x.size(1)};
+  const RouterProblem problem{x.dtype(), w.dtype(), x.size(0), w.size(0) + gate.has_value(), x.size(1)};
   if (const auto reason = router_unsupported(problem)) {
     throw std::runtime_error(*reason);
   }
@@ -68,8 +69,12 @@ std::tuple<Tensor, Tensor> router_logits(const Tensor& x_tensor, const Tensor& n
   if (bias) {
     bias->require_device_of(x);
     bias->require_dtype_of(w);
-    bias->require_shape({problem.experts});
+    bias->require_shape({w.size(0)});
     bias->require_adjacent_elements();
+  }
+  if (gate) {
+    gate->require_vector(x, problem.width, {w.dtype()});
+    gate->require_row_alignment(16);
   }
   const NormPrologueArgs norm = checked_norm({x.op(), "norm_weight", norm_weight}, x, epsilon, weight_offset);
   const int64_t sizes[] = {problem.tokens, problem.experts};
@@ -79,8 +84,10 @@ std::tuple<Tensor, Tensor> router_logits(const Tensor& x_tensor, const Tensor& n
                         .w = {w.data(), w.stride_bytes(0)},
                         .norm = norm,
                         .bias = bias ? bias->data() : nullptr,
+                        .last_row = gate ? gate->data() : w.data() + (w.size(0) - 1) * w.stride_bytes(0),
                         .width = static_cast<uint32_t>(problem.width),
-                        .experts = static_cast<int>(problem.experts),
+                        .experts = static_cast<int>(w.size(0)),
+                        .rows = static_cast<int>(problem.experts),
                         .normed = static_cast<char*>(normed.mutable_data_ptr()),
                         .logits = static_cast<float*>(logits.mutable_data_ptr())};
   if (problem.tokens) {

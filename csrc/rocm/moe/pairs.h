@@ -57,8 +57,8 @@ class TilePairs {
       const uint32_t expert = uniform(expert_of(args.pairs, slot));
       expert_ = expert == kNoExpert ? 0 : expert;
       tokens_ = expert != kNoExpert;
-      if (is_listed_ && tokens_) {
-        scan(args);
+      if (is_listed_) {
+        scan(args, expert);
       }
     }
     if (is_listed_) {
@@ -83,20 +83,20 @@ class TilePairs {
   }
 
   // A slot is a pair. Of the pairs that share an expert, the first of every `Tokens` takes those after it.
-  DEVICE void scan(const ExpertArgs& args) {
+  DEVICE void scan(const ExpertArgs& args, uint32_t own) {
     uint32_t earlier = 0;
     uint32_t found = 0;
     const auto read = [&](uint32_t pair) INLINE_LAMBDA { return expert_of(args.pairs, pair); };
     sweep<G, 2>(0, args.pairs.count, read, [&](uint32_t pair, uint32_t expert) INLINE_LAMBDA {
-      const bool joins = expert == expert_ && pair >= slot_;
+      const bool joins = expert == own && pair >= slot_;
       const LaneCount joining = count_lanes<G>(joins);
       if (joins && found + joining.below < Tokens && wave_index<G>() == 0) {
         put(args, found + joining.below, pair);
       }
       found += joining.total;
-      earlier += count_lanes<G>(expert == expert_ && pair < slot_).total;
+      earlier += count_lanes<G>(expert == own && pair < slot_).total;
     });
-    tokens_ = earlier % Tokens ? 0 : min_of<int>(found, Tokens);
+    tokens_ = own == kNoExpert || earlier % Tokens ? 0 : min_of<int>(found, Tokens);
   }
 
   // Expert e's slots begin at starts[e] / Tokens + e. That leaves room for its tiles, and takes no sum over experts.

@@ -36,9 +36,9 @@ struct router_logits {
     block_barrier();
 
     const float rstd = fast_rsqrt(total<G>(kSquares) * args.norm.inverse_k + args.norm.epsilon);
-    if (const int row = first_row + thread_index(); thread_index() < kRouterRows && row < args.experts) {
-      const float bias = args.bias ? Elements<Weight, 1>::read(args.bias, row)[0] : 0.0f;
-      args.logits[block.split * args.experts + row] = total<G>(thread_index()) * rstd + bias;
+    if (const int row = first_row + thread_index(); thread_index() < kRouterRows && row < args.rows) {
+      const float bias = args.bias && row < args.experts ? Elements<Weight, 1>::read(args.bias, row)[0] : 0.0f;
+      args.logits[block.split * args.rows + row] = total<G>(thread_index()) * rstd + bias;
     }
     if (block.index == 0) {
       store_normed(args, x, rstd, args.normed + size_t{args.width} * sizeof(T) * block.split);
@@ -54,8 +54,8 @@ struct router_logits {
     const Vector weight = Vector::read(args.norm.weight, at);
     UNROLL
     for (int r = 0; r < kRouterRows; ++r) {
-      const auto w =
-          Elements<Weight, 8>::read(args.w.data + min_of(first_row + r, args.experts - 1) * args.w.stride, at);
+      const char* row = first_row + r < args.experts ? args.w.data + (first_row + r) * args.w.stride : args.last_row;
+      const auto w = Elements<Weight, 8>::read(row, at);
       UNROLL
       for (int i = 0; i < 8; ++i) {
         sums[r] += x[i] * (weight[i] + args.norm.weight_offset) * w[i];

@@ -1,5 +1,6 @@
-// The default tiles of a mixture of experts. The ids are taken to be spread evenly, and a skinny tile follows the dense
-// GEMM's rules for as many rows as the chosen experts have.
+// The default tiles of a mixture of experts, fitted on an H100. The ids are taken to be spread evenly.
+//
+// A workgroup must find its pairs before it can load a weight. So each wave gets more of k than in a dense GEMM.
 #include <cmath>
 
 #include "moe/plan.h"
@@ -11,15 +12,24 @@ constexpr int kMostSkinnyTokens = 16;
 
 double pairs_per_expert(const MoeProblem& p) { return static_cast<double>(p.pairs()) / p.experts; }
 
-// The tile with the most tokens that an expert mostly fills, or else the one with the fewest.
+// An expert's last tile is partly empty, and its pairs vary by their square root. Each tile reads the weights again,
+// which costs as much as some more tokens would.
+double tiled_cost(const MoeProblem& p, const GemmTile& tile) {
+  const double pairs = pairs_per_expert(p);
+  const double spread = std::sqrt(pairs);
+  const double tiles = std::ceil((pairs - spread) / tile.tokens) + std::ceil((pairs + spread) / tile.tokens);
+  const int weight_bits = tile.format.weight_bits ? tile.format.weight_bits : 16;
+  return tiles * (tile.tokens + 16 + 3 * weight_bits);
+}
+
 std::optional<GemmChoice> tiled_choice(const Arch& arch, const MoeProblem& p, GemmProblem product) {
   const MainLoop loop = arch.has_matrix() ? MainLoop::kTiled : MainLoop::kDotTiled;
   product.of_experts = true;
   std::optional<GemmChoice> choice;
   for (int index = 0; index < std::ssize(kGemmTiles); ++index) {
     const GemmTile& tile = kGemmTiles[index];
-    const bool is_filled = 2 * pairs_per_expert(p) > tile.tokens;
-    if (tile.loop == loop && tile_supports(tile, arch, product) && (!choice || is_filled)) {
+    const bool is_cheaper = !choice || tiled_cost(p, tile) < tiled_cost(p, kGemmTiles[choice->tile]);
+    if (tile.loop == loop && tile_supports(tile, arch, product) && is_cheaper) {
       choice = GemmChoice{index};
     }
   }
@@ -29,14 +39,47 @@ std::optional<GemmChoice> tiled_choice(const Arch& arch, const MoeProblem& p, Ge
 // A matrix instruction's spare columns are free, and each token of the dot loop costs as much as the first.
 int64_t skinny_tokens(const Arch& arch, const MoeProblem& p) {
   const double sharing = pairs_per_expert(p);
-  const int wanted = arch.has_matrix() ? (sharing > 4 ? kMostSkinnyTokens : 8) : (sharing > 1 ? 4 : 2);
+  const int wanted = arch.has_matrix() && sharing > 0.5 ? (sharing > 4 ? kMostSkinnyTokens : 8) : (sharing > 1 ? 4 : 2);
   return std::min<int64_t>(p.tokens(), wanted);
+}
+
+// The dense rules' tile for as many rows as the chosen experts have, but for two cases.
+int skinny_tile(const Arch& arch, const MoeProblem& p, GemmProblem product) {
+  const int usual = skinny_choice(arch, product).tile;
+  const GemmTile& tile = kGemmTiles[usual];
+  // A dot tile's few rows make a poor workgroup when an iteration or two cover them.
+  const bool is_short = k_iterations(tile, arch, product) <= std::min<int64_t>(p.tokens(), 2);
+  if (tile.is_dot() && is_short && arch.separate_matrix_unit && !tile.format.group_size) {
+    product.n = 8;
+    const int wide = skinny_choice(arch, product).tile;
+    return kGemmTiles[wide].rows == 16 ? wide : usual;
+  }
+  // Two tokens seldom share an expert, and for one token the column loop has only its width to pay for.
+  if (tile.loop == MainLoop::kColumns && p.tokens() <= 2 && arch.max_dot_tokens >= 1) {
+    product.n = 1;
+    const GemmTile dot{tile.format, MainLoop::kDot, 1, 4, 1};
+    return tile_supports(listed(dot), arch, product) ? static_cast<int>(index_of(kGemmTiles, dot)) : usual;
+  }
+  return usual;
+}
+
+GemmChoice with_waves(int index, const Arch& arch, const GemmProblem& product) {
+  constexpr int kWorkgroupThreads = 128;
+  const GemmTile& tile = kGemmTiles[index];
+  const int64_t tile_bytes = tile.rows * product.k / weights_per_load(tile, product.dtype) * 4 * tile.words;
+  const int resident_log2 = floor_log2(threads_if_all_resident(tile, arch, product) / arch.wave);
+  const int wanted_log2 = std::max<int>(resident_log2, tile_bytes >= (tile.is_dot() ? 8 : 16) * kKiB);
+  const int waves_log2 = max_waves_log2(tile, arch);
+  const int k_waves_log2 =
+      std::min({wanted_log2, ceil_log2(k_iterations(tile, arch, product)), waves_log2 - product.gated});
+  return {index, k_waves_log2, std::max<int>(floor_log2(kWorkgroupThreads / arch.wave) - k_waves_log2, product.gated)};
 }
 
 GemmChoice product_choice(const Arch& arch, const MoeProblem& p, GemmProblem product, bool gated) {
   const int64_t tokens = skinny_tokens(arch, p);
-  // A skinny kernel reads an expert again for each tile of its pairs.
-  const bool rereads = pairs_per_expert(p) > (arch.has_matrix() ? 0.75 * kMostSkinnyTokens : 2.0 * tokens);
+  // A skinny kernel reads an expert again for each tile of its pairs, which a quantized one can better afford.
+  const double most_pairs = (product.op().format.has_groups ? 1.25 : 0.75) * kMostSkinnyTokens;
+  const bool rereads = pairs_per_expert(p) > (arch.has_matrix() ? most_pairs : 2.0 * tokens);
   if (const auto tiled = tiled_choice(arch, p, product); tiled && rereads && p.may_round_weights) {
     return *tiled;
   }
@@ -46,7 +89,7 @@ GemmChoice product_choice(const Arch& arch, const MoeProblem& p, GemmProblem pro
   product.m = std::min(product.m * tiles, kMaxExtent);
   product.gated = gated;
   product.of_experts = true;
-  return skinny_choice(arch, product);
+  return with_waves(skinny_tile(arch, p, product), arch, product);
 }
 
 // Summing in down saves a launch, but leaves one workgroup for each tile of rows. They must still fill the card evenly.

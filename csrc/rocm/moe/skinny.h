@@ -87,6 +87,8 @@ DEVICE void store_token(const ExpertArgs& args, const Scheduler& scheduler, cons
   const EpilogueArgs& out = args.gemm.out;
   const auto& pairs = scheduler.pairs();
   float* terms = reinterpret_cast<float*>(lds<char>() + args.list_offset);
+  const bool adds = thread_index() < Rows && scheduler.column(thread_index()) < out.m;
+  const float first = adds ? first_term(out, args.shared, 0, scheduler.column(thread_index())) : 0.0f;
   sums.for_each([&](int t, int r) INLINE_LAMBDA {
     if (t > 0) {
       return;
@@ -99,12 +101,12 @@ DEVICE void store_token(const ExpertArgs& args, const Scheduler& scheduler, cons
     terms[scheduler.team() * Rows + r] = term;
   });
   block_barrier();
-  if (const int r = thread_index(); r < Rows && scheduler.column(r) < out.m) {
+  if (const int r = thread_index(); adds) {
     float sum = 0.0f;
     for (uint32_t pair = 0; pair < args.pairs.top_k; ++pair) {
       sum += terms[pair * Rows + r];
     }
-    out.y[scheduler.column(r)] = finished(out, scheduler.column(r), sum);
+    out.y[scheduler.column(r)] = narrow_half(sum + first, out.dtype);
   }
 }
 

@@ -15,12 +15,17 @@ struct sum_pairs {
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
     constexpr int kBatch = 4;  // Pairs whose loads are in flight together.
-    const auto& [pairs, out] = args;
+    const auto& [pairs, out, shared] = args;
     const uint32_t token_blocks = (out.m - 1u) / (kSumThreads * kSumColumns) + 1;
     const uint32_t token = block.index / token_blocks;
     const int column = (block.index % token_blocks * kSumThreads + thread_index()) * kSumColumns;
     if (column >= out.m) {
       return;
+    }
+    float firsts[kSumColumns];
+    UNROLL
+    for (int j = 0; j < kSumColumns; ++j) {
+      firsts[j] = first_term(out, shared, token, column + j);
     }
     float sums[kSumColumns] = {};
     const uint32_t end = (token + 1) * pairs.top_k;
@@ -41,8 +46,7 @@ struct sum_pairs {
     }
     UNROLL
     for (int j = 0; j < kSumColumns; ++j) {
-      const int64_t at = int64_t{token} * out.m + column + j;
-      out.y[at] = finished(out, at, sums[j]);
+      out.y[int64_t{token} * out.m + column + j] = narrow_half(sums[j] + firsts[j], out.dtype);
     }
   }
 

@@ -15,6 +15,12 @@ enum class Matrix { kNone, kMfma16, kMfma32, kWmmaMirrored, kWmma16, kWmma32, kM
 
 enum class Fp8 { kNone, kE4m3fn, kE4m3fnuz };
 
+// How 16 bytes get from global memory into LDS. lds_copy.h has the last two.
+enum class LdsPath { kRegisters, kAsync, kByWave };
+
+// Where the hardware can transpose a block of 16-bit elements: as it loads them from memory, or as it reads LDS.
+enum class Transposer { kNone, kOnLoad, kOnRead };
+
 // What a kernel's tiles depend on at compile time. The wave size and the matrix instruction identify a row of kSimds.
 struct Simd {
   int wave;
@@ -25,25 +31,26 @@ struct Simd {
   int matrix_columns;         // Of one matrix instruction. Fewer tokens than this cost the same.
   int loads_in_flight;        // 16-byte loads that a lane must keep outstanding to saturate memory.
   bool separate_matrix_unit;  // Matrix instructions run beside vector ones, and do not take the vector ALU's cycles.
-  bool async_lds_copy;        // LdsCopy needs no staging registers.
   int row_pad;                // Bytes after each row of an LDS tile that keep operand reads free of bank conflicts.
   int transposed_row_pad;     // The same, for a tile that is read transposed.
-  bool stands_in = false;     // It is the hardware that proves the kernels, so it also has those that others choose.
+  LdsPath lds_path = LdsPath::kRegisters;
+  Transposer transposer = Transposer::kNone;
+  bool stands_in = false;  // It is the hardware that proves the kernels, so it also has those that others choose.
 
   constexpr bool has_matrix() const { return matrix != Matrix::kNone; }
 };
 
 // clang-format off
 inline constexpr Simd kSimds[] = {
-    // wave, matrix,            registers, k_groups, rows, columns, loads, separate, async, pads, stands_in
-    {64, Matrix::kNone,               256,        0,    0,       0,     4,    false, false,  0,  0},
-    {64, Matrix::kMfma16,             512,        4,    1,      16,     4,     true, false, 32, 32},
-    {64, Matrix::kMfma32,             512,        4,    1,      16,     4,     true, false, 32, 32},
-    {32, Matrix::kNone,               256,        0,    0,       0,     4,    false, false,  0,  0},
-    {32, Matrix::kWmmaMirrored,       256,        1,    1,      16,     4,    false, false, 16,  0},
-    {32, Matrix::kWmma16,             256,        2,    1,      16,     4,    false, false, 16,  0},
-    {32, Matrix::kWmma32,            1024,        2,    1,      16,     4,     true, false, 16,  0},
-    {32, Matrix::kMmaSync,            256,        4,    2,       8,     2,     true,  true, 64, 16, true},
+    // wave, matrix,            registers, k_groups, rows, columns, loads, separate, pads, lds_path, transposer, stands_in
+    {64, Matrix::kNone,               256,        0,    0,       0,     4,    false,  0,  0},
+    {64, Matrix::kMfma16,             512,        4,    1,      16,     4,     true, 32, 32},
+    {64, Matrix::kMfma32,             512,        4,    1,      16,     4,     true, 32, 32, LdsPath::kByWave, Transposer::kOnRead},
+    {32, Matrix::kNone,               256,        0,    0,       0,     4,    false,  0,  0},
+    {32, Matrix::kWmmaMirrored,       256,        1,    1,      16,     4,    false, 16,  0},
+    {32, Matrix::kWmma16,             256,        2,    1,      16,     4,    false, 16,  0, LdsPath::kRegisters, Transposer::kOnLoad},
+    {32, Matrix::kWmma32,            1024,        2,    1,      16,     4,     true, 16,  0},
+    {32, Matrix::kMmaSync,            256,        4,    2,       8,     2,     true, 64, 16, LdsPath::kAsync, Transposer::kOnRead, true},
 };
 // clang-format on
 

@@ -12,6 +12,7 @@
 #define VLLM_ROCM_NVIDIA 1
 #else
 #define VLLM_ROCM_SIM 1
+#include "sim/transpose.h"
 #include "sim/workgroup.h"
 #endif
 

@@ -73,6 +73,14 @@ DEVICE float read_float(const char* base, int64_t index, DType dtype) {
   return dtype == DType::kF32 ? load<float>(base + 4 * index) : widen_half(load<uint16_t>(base + 2 * index), dtype);
 }
 
+DEVICE void write_float(char* to, float value, DType dtype) {
+  if (dtype == DType::kF32) {
+    store(to, value);
+  } else {
+    store(to, narrow_half(value, dtype));
+  }
+}
+
 template <class T, int N>
 DEVICE float sum_of_squares(const Elements<T, N>& x) {
   float sum = x[0] * x[0];

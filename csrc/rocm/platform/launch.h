@@ -5,6 +5,7 @@
 //   kUsesMatrix             whether it depends on more of the GPU than the wave size
 //   kRunsOn<G>              optional: false where no planner picks it, so that no code is generated there
 //   kSpendsRegisters        optional: its workgroups are few, so loads must not wait for each other to save registers
+//   kResidentWorkgroups     optional: so many must fit on a compute unit
 //   run<G>(args, block)     its body
 #pragma once
 
@@ -89,7 +90,13 @@ using DeviceGpu = Gpu<kDevice.wave, kDevice.matrix>;
 #if VLLM_ROCM_NVIDIA
 // Zero leaves it to ptxas, which aims for as many as it can.
 template <class Kernel>
-inline constexpr int kResidentWorkgroups = requires { Kernel::kSpendsRegisters; } ? 1 : 0;
+inline constexpr int kResidentWorkgroups = [] {
+  if constexpr (requires { Kernel::kResidentWorkgroups; }) {
+    return Kernel::kResidentWorkgroups;
+  } else {
+    return requires { Kernel::kSpendsRegisters; } ? 1 : 0;
+  }
+}();
 #define VLLM_ROCM_ENTRY(Kernel) __launch_bounds__(Kernel::kMaxThreads, kResidentWorkgroups<Kernel>)
 #else
 #define VLLM_ROCM_ENTRY(Kernel) __attribute__((amdgpu_flat_work_group_size(1, Kernel::kMaxThreads)))

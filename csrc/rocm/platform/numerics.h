@@ -75,6 +75,17 @@ DEVICE uint16_t narrow_half(float value, DType dtype) {
   return dtype == DType::kF16 ? narrow<f16>(value).bits : narrow<bf16>(value).bits;
 }
 
+DEVICE Float2 widen_half_pair(uint32_t pair, DType dtype) {
+  const Float2 as_f16 = widen_pair<f16>(pair);
+  const Float2 as_bf16 = widen_pair<bf16>(pair);
+  const bool is_f16 = dtype == DType::kF16;
+  return {is_f16 ? as_f16.low : as_bf16.low, is_f16 ? as_f16.high : as_bf16.high};
+}
+
+DEVICE uint32_t narrow_half_pair(Float2 values, DType dtype) {
+  return dtype == DType::kF16 ? narrow_pair<f16>(values.low, values.high) : narrow_pair<bf16>(values.low, values.high);
+}
+
 DEVICE float fused_multiply_add(float a, float b, float c) {
 #if VLLM_ROCM_SIM
   return static_cast<float>(double{a} * b + c);  // The product is exact, and this is faster than libm's fmaf.

@@ -78,6 +78,8 @@ inline constexpr Fp8 kEncodingOf = std::is_same_v<T, e4m3fn> ? Fp8::kE4m3fn : Fp
 DEVICE uint32_t join_halves(uint32_t a, uint32_t b, bool high) {
 #if VLLM_ROCM_AMD
   return __builtin_amdgcn_perm(b, a, high ? 0x07060302u : 0x05040100u);
+#elif VLLM_ROCM_NVIDIA
+  return __byte_perm(a, b, high ? 0x7632 : 0x5410);
 #else
   return high ? a >> 16 | (b & 0xffff0000u) : (a & 0xffffu) | b << 16;
 #endif

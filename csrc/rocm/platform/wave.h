@@ -52,6 +52,7 @@ namespace amd {
 
 constexpr int kSwapNeighbours = 0xb1;  // quad_perm:[1,0,3,2]
 constexpr int kSwapPairs = 0x4e;       // quad_perm:[2,3,0,1]
+constexpr int kRotateRow = 0x120;      // row_ror, plus its distance
 constexpr int kRowMirror = 0x140;
 constexpr int kRowHalfMirror = 0x141;
 constexpr int kBroadcastToNextRow = 0x142;  // row_bcast:15, gfx9 only
@@ -201,6 +202,20 @@ DEVICE float sum_over_lanes(float value, int lanes = MaxLanes) {
 template <class G, int MaxLanes = G::kWave>
 DEVICE float max_over_lanes(float value, int lanes = MaxLanes) {
   return reduce_lanes<G, MaxLanes, false>(value, lanes);
+}
+
+// An all-reduce over the even lanes of each aligned 16, and another over the odd ones.
+template <class G>
+DEVICE float sum_over_alternate_lanes(float value) {
+#if VLLM_ROCM_AMD
+  value += amd::dpp<amd::kSwapPairs>(value);
+  value += amd::dpp<amd::kRotateRow + 8>(value);
+  return value + amd::dpp<amd::kRotateRow + 4>(value);  // The row's halves are equal by now, so this is lane ^ 4.
+#else
+  value += from_lane_xor<G, 2>(value);
+  value += from_lane_xor<G, 8>(value);
+  return value + from_lane_xor<G, 4>(value);
+#endif
 }
 
 }  // namespace vllm_rocm

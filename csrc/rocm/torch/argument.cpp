@@ -148,6 +148,13 @@ TensorLayout Argument::layout() const {
   return {reinterpret_cast<intptr_t>(data()), element_bytes(), {sizes_, rank}, {strides_, rank}};
 }
 
+void Argument::require_vector(const Argument& on_device_of, int64_t length, std::initializer_list<DType> dtypes) const {
+  require_device_of(on_device_of);
+  require_shape({length});
+  require_adjacent_elements();
+  require_dtype(dtypes);
+}
+
 void Argument::require_writable(std::initializer_list<OptionalArgument> others) const {
   const TensorLayout output = layout();
   if (overlaps_itself(output)) {

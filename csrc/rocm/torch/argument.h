@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/tensor.h>
 
+#include <cmath>
 #include <optional>
 
 #include "platform/kernel_list.h"
@@ -21,6 +22,12 @@ template <class... Values>
 inline void refuse_if(std::string_view op, const UnsupportedReason& reason) {
   if (reason) {
     refuse(op, *reason);
+  }
+}
+
+inline void require_epsilon(std::string_view op, double epsilon) {
+  if (!(epsilon >= 0.0 && std::isfinite(epsilon))) {
+    refuse(op, "epsilon is ", epsilon, "; expected a finite number that is not negative");
   }
 }
 
@@ -71,6 +78,7 @@ class Argument {
   void require_adjacent_elements() const;
   void require_contiguous() const;
   void require_row_alignment(int bytes) const;
+  void require_vector(const Argument& on_device_of, int64_t length, std::initializer_list<DType> dtypes) const;
 
   // For an output. Each element must have memory of its own, which none of `others` shares. Absent ones are skipped.
   void require_writable(std::initializer_list<std::optional<Argument>> others) const;
@@ -104,6 +112,12 @@ using OptionalArgument = std::optional<Argument>;
 
 inline OptionalArgument optional_argument(std::string_view op, const char* name, const OptionalTensor& tensor) {
   return tensor ? OptionalArgument(Argument(op, name, *tensor)) : std::nullopt;
+}
+
+inline void require_both_or_neither(const OptionalArgument& first, const OptionalArgument& second) {
+  if (first.has_value() != second.has_value()) {
+    (first ? first : second)->reject("came alone; expected both of its pair, or neither");
+  }
 }
 
 }  // namespace vllm_rocm

@@ -26,11 +26,12 @@ each_head = pytest.mark.parametrize("head", [64, 128, 256])
 
 
 @each_half
-@each_head
+@pytest.mark.parametrize("head", [64, 128, 256, 576])
 def test_every_kernel_and_every_step_of_the_ladder(backend, dtype, head):
     ran = set()
     for kv_dtype in (dtype, FP8S[head == 128]):
-        batch = Batch(backend, [(70, 139), (1, 150)], (2, 1), head, dtype, kv_dtype=kv_dtype)
+        lengths = [(70, 139), (1, 150)] if head < 576 else [(35, 37), (1, 130)]
+        batch = Batch(backend, lengths, (2, 1), head, dtype, kv_dtype=kv_dtype, value_head=min(head, 512))
         tensors = batch.tensors()
         exact = batch.exact()
         tensors[:6] = map(before_unmapped_page, tensors[:6])

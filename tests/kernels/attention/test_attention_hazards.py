@@ -117,7 +117,7 @@ def test_range_is_kept_up_to_the_documented_limit(backend, heads):
 def test_no_grid_is_too_tall():
     for arch, head in itertools.product(cards.ARCHS.values(), (64, 256)):
         for sequences, queries in ((64, 8192), (10**5, 1)):
-            cache = _plan.CacheLayout("bfloat16", 2**16, 16, 8, head)
+            cache = _plan.CacheLayout("bfloat16", 2**16, 16, 8, head, head)
             problem = _plan.AttentionProblem(
                 "bfloat16", cache, 64, sequences, sequences * queries, queries, 2**20, 2**16
             )

@@ -19,7 +19,7 @@ def test_both_pairings_whole_and_partial(backend, guard, owner, head, rotated):
     slots = torch.tensor([4, 6, 0], dtype=torch.int32, device=backend.device)
     angles = guard(torch.cat([cosines, sines], 1), pad=1)
     with launching("rope_and_cache"):
-        got = PRIVATE.rope_and_cache(qkv, angles, owner is modeling_glm, None, None, 0.0, 0.0, *caches, slots)
+        got = PRIVATE.rope_and_cache(qkv, angles, owner is modeling_glm, None, None, 0.0, 0.0, *caches, slots, False)
     q, k, v = qkv.float().split([3, 2, 2], 1)
     q, k = owner.apply_rotary_pos_emb(q, k, cosines.repeat(1, 2), sines.repeat(1, 2))
     assert torch.equal(got.float(), q)
@@ -34,7 +34,7 @@ def test_bad_arguments_are_refused(one_backend):
         qkv = ones(1, 3, 8) if qkv is None else qkv
         angles = ones(1, 8).float() if angles is None else angles
         v_cache = ones(1, 1, 1, 8) if v_cache is None else v_cache
-        PRIVATE.rope_and_cache(qkv, angles, False, weight, None, 0.0, 0.0, k_cache, v_cache, ones(1).int())
+        PRIVATE.rope_and_cache(qkv, angles, False, weight, None, 0.0, 0.0, k_cache, v_cache, ones(1).int(), False)
 
     def ones(*shape):
         return one_backend.full(shape, 1, F16)

@@ -70,7 +70,7 @@ class TiledLoop {
         });
       }
     }
-    wait_for_copies<0>();
+    wait_for_copies<G, 0>();
   }
 
  private:

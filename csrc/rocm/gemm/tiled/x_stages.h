@@ -40,16 +40,24 @@ class XStages {
     const uint32_t vector = stage * kRowVectors + column();
     valid_tokens_ = wanted && vector < vectors_ ? scheduler.tokens() : 0;
     const char* source = x_.data + 16 * size_t{min_of(vector, vectors_ - 1)};
+    // An expert's rows are listed in LDS, and no read of that can pass a copy.
+    uint32_t rows[kCopies];
     UNROLL
     for (int i = 0; i < kCopies; ++i) {
-      const char* from = source + scheduler.x_row(token(i)) * x_.stride;
+      rows[i] = scheduler.x_row(token(i));
+    }
+    UNROLL
+    for (int i = 0; i < kCopies; ++i) {
+      const char* from = source + rows[i] * x_.stride;
       if constexpr (kIsAsync) {
-        copies_[i].begin(destination(i), from, token(i) < valid_tokens_);
+        copy_async<false>(destination(i), from, token(i) < valid_tokens_);
       } else {
         copies_[i] = load<Bytes16>(from);
       }
     }
-    commit_copies();
+    if constexpr (kIsAsync) {
+      commit_copies();
+    }
   }
 
   // Returns the stage that was begun last, and frees the one before it. Every thread must call this.
@@ -57,12 +65,10 @@ class XStages {
     if constexpr (!kIsAsync) {
       block_barrier();
     }
-    wait_for_copies<0>();
+    wait_for_copies<G, 0>();
     UNROLL
     for (int i = 0; i < kCopies; ++i) {
-      if constexpr (kIsAsync) {
-        copies_[i].finish(destination(i), token(i) < valid_tokens_);
-      } else {
+      if constexpr (!kIsAsync) {
         store(destination(i), zeros_unless(token(i) < valid_tokens_, copies_[i]));
       }
     }
@@ -88,7 +94,7 @@ class XStages {
   const uint32_t vectors_;
   uint32_t filling_ = 0;  // The offset of the buffer that the next stage goes to.
   int valid_tokens_;      // Zero where this thread's column is past the end of k.
-  std::conditional_t<kIsAsync, LdsCopy<false>, Bytes16> copies_[kCopies];
+  Bytes16 copies_[kCopies];
 };
 
 }  // namespace vllm_rocm

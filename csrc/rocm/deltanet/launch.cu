@@ -1,0 +1,23 @@
+#include "deltanet/chunked.h"
+#include "deltanet/conv.h"
+#include "deltanet/prepare_chunks.h"
+#include "deltanet/recurrent.h"
+#include "platform/launch.h"
+
+namespace vllm_rocm {
+
+void launch_conv(const Geometry& geometry, const ConvArgs& args, const Queue& queue) {
+  launch<causal_conv>(geometry, args, queue);
+}
+
+void launch_delta(const DeltaPlan& plan, const DeltaArgs& args, const Queue& queue) {
+  launch<recurrent_delta_rule>(plan.recurrent, args, queue);
+  if (plan.chunks) {
+    with_half_type(args.dtype, [&]<class T>(T) {
+      launch<prepare_chunks<T>>(*plan.prepare, args, queue);
+      launch<chunked_delta_rule<T>>(*plan.chunked, args, queue);
+    });
+  }
+}
+
+}  // namespace vllm_rocm

@@ -1,0 +1,87 @@
+// The arguments of Gated DeltaNet's kernels, and their launchers. These take checked arguments and never see torch.
+#pragma once
+
+#include "deltanet/plan.h"
+#include "platform/device.h"
+
+namespace vllm_rocm {
+
+struct PackedSequences {
+  const int* starts;
+  const int* slots;
+  int count;
+  int tokens;  // This and the next are what the tensors hold. The numbers on the device are checked against them.
+  int state_slots;
+};
+
+// A tensor of three or more dimensions, by the strides of its first three, in bytes.
+struct Strided {
+  char* data;
+  int64_t strides[3];
+
+  constexpr char* at(int64_t i, int64_t j, int64_t k = 0) const {
+    return data + i * strides[0] + j * strides[1] + k * strides[2];
+  }
+};
+
+// Adjacent channels that lie in groups, as [tokens, groups, width].
+struct ConvPart {
+  Strided x;
+  uint32_t width;
+  uint32_t first_channel = UINT32_MAX;  // No channel reaches a part that is absent.
+};
+
+inline constexpr int kConvParts = 3;
+
+struct ConvArgs {
+  PackedSequences sequences;
+  ConvPart parts[kConvParts];
+  Strided weight;  // [channels, taps]
+  Strided state;   // [slots, channels, history]
+  char* out;
+  uint32_t channels;
+  int taps;
+  int history;
+  DType dtype;
+};
+
+// Both are [tokens, key heads, value heads of each]. With `a_log`, they are still the projection's a and b.
+struct Gates {
+  Strided g;
+  Strided beta;
+  const char* a_log;
+  const char* dt_bias;
+  DType dtype;
+  DType a_log_dtype;
+  DType dt_bias_dtype;
+};
+
+struct DeltaArgs {
+  PackedSequences sequences;
+  uint32_t key_heads;
+  uint32_t value_heads;
+  uint32_t group;  // The value heads of one key head.
+  int key_size;
+  int value_size;
+  int max_recurrent_tokens;  // A longer sequence is the chunked kernels'.
+  DType dtype;
+  DType state_dtype;
+  float query_scale;
+  Strided q;
+  Strided k;
+  Strided v;
+  Strided out;
+  Strided state;  // [slots, value heads, key size], with the next as its last stride.
+  int64_t state_column_stride;
+  Gates gates;
+  Strided z;  // The norm's gate, indexed like the others. Null without a norm.
+  const char* norm_weight;
+  float epsilon;
+  KeyRecord* key_records;
+  ValueRecord* value_records;
+};
+
+void launch_conv(const Geometry& geometry, const ConvArgs& args, const Queue& queue);
+void launch_delta(const DeltaPlan& plan, const DeltaArgs& args, const Queue& queue);
+
+}  // namespace vllm_rocm

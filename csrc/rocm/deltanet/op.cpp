@@ -1,0 +1,196 @@
+#include "deltanet/op.h"
+
+#include "deltanet/launch.h"
+#include "torch/queue.h"
+
+namespace vllm_rocm::ops {
+namespace {
+
+constexpr std::initializer_list<DType> kFloats = {DType::kF32, DType::kF16, DType::kBf16};
+
+Strided strided(const Argument& tensor, const char* data) {
+  return {const_cast<char*>(data),
+          {tensor.stride_bytes(0), tensor.stride_bytes(1), tensor.rank() > 2 ? tensor.stride_bytes(2) : 0}};
+}
+
+Strided input(const Argument& tensor) { return strided(tensor, tensor.data()); }
+
+void require_like(const Argument& tensor, const Argument& other, std::initializer_list<int64_t> sizes) {
+  tensor.require_device_of(other);
+  tensor.require_dtype_of(other);
+  tensor.require_shape(sizes);
+}
+
+PackedSequences checked_sequences(const Argument& starts, const Argument& slots, const Argument& x,
+                                  const Argument& state) {
+  slots.require_rank(1, 1);
+  slots.require_vector(x, slots.size(0), {DType::kInt32});
+  starts.require_vector(x, slots.size(0) + 1, {DType::kInt32});
+  // A kernel reads a slot before it knows whether there are any.
+  return {starts.data<int>(), (slots.numel() ? slots : starts).data<int>(), static_cast<int>(slots.size(0)),
+          static_cast<int>(x.size(0)), static_cast<int>(std::min<int64_t>(state.size(0), INT32_MAX))};
+}
+
+// As DeltaProblem has it.
+int run_alignment(const Argument& state) {
+  if (state.stride(2) != 1 && state.stride(3) != 1) {
+    return 0;
+  }
+  int64_t bits = 16 | reinterpret_cast<uintptr_t>(state.data());
+  for (const int dim : {0, 1, state.stride(3) == 1 ? 2 : 3}) {
+    bits |= state.size(dim) > 1 ? state.stride_bytes(dim) : 0;
+  }
+  return static_cast<int>(bits & -bits);
+}
+
+Gates checked_gates(const Argument& g, const Argument& beta, const OptionalArgument& a_log,
+                    const OptionalArgument& dt_bias, const Argument& q, const DeltaProblem& p) {
+  g.require_device_of(q);
+  g.require_dtype(kFloats);
+  g.require_shape({p.tokens, p.key_heads, p.value_heads / p.key_heads});
+  require_like(beta, g, {g.size(0), g.size(1), g.size(2)});
+  require_both_or_neither(a_log, dt_bias);
+  if (!a_log) {
+    return {input(g), input(beta), nullptr, nullptr, g.dtype(), {}, {}};
+  }
+  a_log->require_vector(q, p.value_heads, kFloats);
+  dt_bias->require_vector(q, p.value_heads, kFloats);
+  return {input(g), input(beta), a_log->data(), dt_bias->data(), g.dtype(), a_log->dtype(), dt_bias->dtype()};
+}
+
+}  // namespace
+
+Tensor causal_conv1d(const Tensor& x0, const OptionalTensor& x1, const OptionalTensor& x2, const Tensor& weight_tensor,
+                     const Tensor& state_tensor, const Tensor& starts_tensor, const Tensor& slot_tensor) {
+  constexpr std::string_view kOp = "causal_conv1d";
+  const OptionalArgument parts[] = {Argument(kOp, "x", x0), optional_argument(kOp, "x1", x1),
+                                    optional_argument(kOp, "x2", x2)};
+  const Argument& x = *parts[0];
+  const Argument weight(kOp, "weight", weight_tensor);
+  const Argument state(kOp, "state", state_tensor);
+  const Argument starts(kOp, "cu_seqlens", starts_tensor);
+  const Argument slots(kOp, "slots", slot_tensor);
+  const Queue queue = queue_for(x);
+
+  ConvArgs args{};
+  int64_t channels = 0;
+  for (int i = 0; i < kConvParts; ++i) {
+    if (const OptionalArgument& part = parts[i]) {
+      part->require_rank(3, 3);
+      require_like(*part, x, {x.size(0), part->size(1), part->size(2)});
+      part->require_row_alignment(4);
+      if (part->size(2) < 2 || part->size(2) % 2) {
+        part->reject("has groups of ", part->size(2), " channels; expected an even number");
+      }
+      args.parts[i] = {input(*part), static_cast<uint32_t>(part->size(2)), static_cast<uint32_t>(channels)};
+      channels += part->size(1) * part->size(2);
+    }
+  }
+  weight.require_rank(2, 2);
+  require_like(weight, x, {channels, weight.size(1)});
+  state.require_rank(3, 3);
+  require_like(state, x, {state.size(0), channels, state.size(2)});
+  args.sequences = checked_sequences(starts, slots, x, state);
+  const ConvProblem problem{x.dtype(), x.size(0), slots.size(0), channels, weight.size(1), state.size(2)};
+  refuse_if(kOp, conv_unsupported(problem));
+  state.require_writable({parts[0], parts[1], parts[2], weight, starts, slots});
+
+  const int64_t sizes[] = {problem.tokens, channels};
+  Tensor out = x.new_empty(sizes, 2, x.dtype());
+  args.weight = input(weight);
+  args.state = strided(state, state.mutable_data());
+  args.out = static_cast<char*>(out.mutable_data_ptr());
+  args.channels = static_cast<uint32_t>(channels);
+  args.taps = static_cast<int>(problem.taps);
+  args.history = static_cast<int>(problem.history);
+  args.dtype = x.dtype();
+  if (problem.tokens) {
+    launch_conv(plan_conv(problem), args, queue);
+  }
+  return out;
+}
+
+Tensor gated_delta_rule(const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor, const Tensor& g_tensor,
+                        const Tensor& beta_tensor, const Tensor& state_tensor, const Tensor& starts_tensor,
+                        const Tensor& slot_tensor, const OptionalTensor& a_log_tensor,
+                        const OptionalTensor& dt_bias_tensor, const OptionalTensor& z_tensor,
+                        const OptionalTensor& weight_tensor, double epsilon) {
+  constexpr std::string_view kOp = "gated_delta_rule";
+  const Argument q(kOp, "q", q_tensor);
+  const Argument k(kOp, "k", k_tensor);
+  const Argument v(kOp, "v", v_tensor);
+  const Argument g(kOp, "g", g_tensor);
+  const Argument beta(kOp, "beta", beta_tensor);
+  const Argument state(kOp, "state", state_tensor);
+  const Argument starts(kOp, "cu_seqlens", starts_tensor);
+  const Argument slots(kOp, "slots", slot_tensor);
+  const OptionalArgument a_log = optional_argument(kOp, "a_log", a_log_tensor);
+  const OptionalArgument dt_bias = optional_argument(kOp, "dt_bias", dt_bias_tensor);
+  const OptionalArgument z = optional_argument(kOp, "z", z_tensor);
+  const OptionalArgument weight = optional_argument(kOp, "norm_weight", weight_tensor);
+  const Queue queue = queue_for(q);
+
+  q.require_rank(3, 3);
+  v.require_rank(3, 3);
+  require_like(k, q, {q.size(0), q.size(1), q.size(2)});
+  require_like(v, q, {q.size(0), v.size(1), v.size(2)});
+  if (q.size(1) < 1 || v.size(1) < 1 || v.size(1) % q.size(1)) {
+    v.reject("has ", v.size(1), " heads; expected a positive multiple of q's ", q.size(1));
+  }
+  state.require_device_of(q);
+  state.require_rank(4, 4);
+  state.require_shape({state.size(0), v.size(1), q.size(2), v.size(2)});
+  DeltaArgs args{};
+  args.sequences = checked_sequences(starts, slots, q, state);
+  const DeltaProblem p{q.dtype(), state.dtype(), q.size(0), slots.size(0),        q.size(1),
+                       v.size(1), q.size(2),     v.size(2), run_alignment(state), z.has_value()};
+  refuse_if(kOp, delta_unsupported(p));
+  for (const Argument* heads : {&q, &k, &v}) {
+    heads->require_row_alignment(16);
+  }
+  args.gates = checked_gates(g, beta, a_log, dt_bias, q, p);
+  require_both_or_neither(z, weight);
+  if (z) {
+    require_like(*z, q, {g.size(0), g.size(1), g.size(2), p.value_size});
+    require_like(*weight, q, {p.value_size});
+    z->require_row_alignment(16);
+    weight->require_row_alignment(16);
+    require_epsilon(kOp, epsilon);
+    args.z = input(*z);
+    args.norm_weight = weight->data();
+    args.epsilon = static_cast<float>(epsilon);
+  }
+  state.require_writable({q, k, v, g, beta, starts, slots, a_log, dt_bias, z, weight});
+
+  Tensor out_tensor = q.new_empty(v.sizes(), 3, q.dtype());
+  if (p.tokens == 0) {
+    return out_tensor;
+  }
+  const Argument out(kOp, "the result", out_tensor);
+  const DeltaPlan plan = plan_delta(queue.arch, p);
+  args.key_heads = static_cast<uint32_t>(p.key_heads);
+  args.value_heads = static_cast<uint32_t>(p.value_heads);
+  args.group = args.value_heads / args.key_heads;
+  args.key_size = static_cast<int>(p.key_size);
+  args.value_size = static_cast<int>(p.value_size);
+  args.max_recurrent_tokens = plan.chunks ? kChunkTokens : INT32_MAX;
+  args.dtype = p.dtype;
+  args.state_dtype = p.state_dtype;
+  args.query_scale = static_cast<float>(1.0 / std::sqrt(p.key_size));
+  args.q = input(q);
+  args.k = input(k);
+  args.v = input(v);
+  args.out = strided(out, out.mutable_data());
+  args.state = strided(state, state.mutable_data());
+  args.state_column_stride = state.stride_bytes(3);
+  OptionalTensor records;
+  if (plan.chunks) {
+    records = q.new_floats(plan.chunks * (p.key_heads * sizeof(KeyRecord) + p.value_heads * sizeof(ValueRecord)) / 4);
+    args.key_records = static_cast<KeyRecord*>(records->mutable_data_ptr());
+    args.value_records = reinterpret_cast<ValueRecord*>(args.key_records + plan.chunks * p.key_heads);
+  }
+  launch_delta(plan, args, queue);
+  return out_tensor;
+}
+
+}  // namespace vllm_rocm::ops

@@ -1,0 +1,96 @@
+#include "deltanet/plan.h"
+
+namespace vllm_rocm {
+namespace {
+
+// Tokens in front of the first sequence and behind the last count as two more sequences, whose results are zeros.
+int64_t padded(int64_t sequences) { return sequences + 2; }
+
+int64_t conv_blocks(const ConvProblem& p) {
+  const int64_t later_runs = p.tokens > kConvTokens ? ceil_div(p.tokens, kConvTokens) : 0;
+  return (padded(p.sequences) + later_runs) * ceil_div(p.channels, 2 * kConvThreads);
+}
+
+}  // namespace
+
+UnsupportedReason conv_unsupported(const ConvProblem& p) {
+  if (auto reason = dtype_reason("x", p.dtype, {DType::kF16, DType::kBf16})) {
+    return reason;
+  }
+  if (p.taps < 1 || p.history < p.taps - 1 || std::max(p.taps, p.history) > kMaxConvTaps) {
+    return concat("the weight has ", p.taps, " taps and the state ", p.history, " inputs; expected up to ",
+                  kMaxConvTaps, " of each, and at most one input fewer than taps");
+  }
+  if (p.channels < 1 || p.channels % 2) {
+    return concat("there are ", p.channels, " channels; expected an even number");
+  }
+  if (std::max({p.tokens, p.sequences, p.channels}) > kMaxExtent || conv_blocks(p) > kMaxBlocks) {
+    return concat("there are ", p.tokens, " tokens of ", p.channels, " channels in ", p.sequences,
+                  " sequences, which is more than one launch takes");
+  }
+  return std::nullopt;
+}
+
+UnsupportedReason delta_unsupported(const DeltaProblem& p) {
+  UnsupportedReason reason = dtype_reason("q", p.dtype, {DType::kF16, DType::kBf16});
+  reason = reason ? reason : dtype_reason("state", p.state_dtype, {DType::kF32, DType::kF16, DType::kBf16});
+  if (reason) {
+    return reason;
+  }
+  if (p.key_size < 1 || p.key_size % 8 || p.key_size > kDeltaKeySize) {
+    return concat("the keys' head size is ", p.key_size, "; expected a multiple of 8 up to ", kDeltaKeySize);
+  }
+  if (const int most = p.normed ? kRecurrentColumns : 1 << 16;
+      p.value_size < 1 || p.value_size % 8 || p.value_size > most) {
+    return concat("the values' head size is ", p.value_size, "; expected a multiple of 8 up to ", most);
+  }
+  if (std::max(p.tokens, p.sequences) > kMaxExtent / p.value_heads / ceil_div(p.value_size, kRecurrentColumns)) {
+    return concat("there are ", p.tokens, " tokens of ", p.value_heads, " heads in ", p.sequences,
+                  " sequences; expected up to 2^30 rows");
+  }
+  if (p.state_alignment == 0) {
+    return "neither of the state's last two strides is 1";
+  }
+  return alignment_reason("state", p.state_alignment, 4 * size_of(p.state_dtype));
+}
+
+PlannedLaunch plan_conv(const ConvProblem& p) { return {{conv_blocks(p), 1, kConvThreads, 0}, "causal_conv"}; }
+
+DeltaPlan plan_delta(const Arch& arch, const DeltaProblem& p) {
+  DeltaPlan plan;
+  const int column_blocks = static_cast<int>(ceil_div(p.value_size, kRecurrentColumns));
+  plan.recurrent = {padded(p.sequences) * p.value_heads, column_blocks, kRecurrentThreads, kRecurrentLdsBytes};
+  // With fewer tokens, a sequence is long only if others are empty.
+  if (has_chunked_kernels(arch) && !p.normed && p.sequences && p.tokens >= p.sequences + kChunkTokens) {
+    const int threads = chunked_threads(arch);
+    const int splits = static_cast<int>(ceil_div(p.value_size, 16 * threads / arch.wave));
+    plan.chunks = first_chunk_of(static_cast<int>(p.sequences), static_cast<int>(p.tokens));
+    plan.prepare = {plan.chunks * p.key_heads, 1, kChunkThreads, sizeof(PrepareLds)};
+    plan.chunked = {p.sequences * p.value_heads, splits, threads, chunked_lds_bytes(arch)};
+  }
+  return plan;
+}
+
+std::vector<PlannedLaunch> describe(const DeltaPlan& plan, DType dtype) {
+  std::vector<PlannedLaunch> launches{{plan.recurrent, "recurrent_delta_rule"}};
+  if (plan.chunks) {
+    launches.push_back({*plan.prepare, template_name("prepare_chunks", dtype)});
+    launches.push_back({*plan.chunked, template_name("chunked_delta_rule", dtype)});
+  }
+  return launches;
+}
+
+std::vector<KernelDemand> deltanet_demands(const Arch& arch) {
+  std::vector<KernelDemand> demands{plan_conv({DType::kF16, 1, 1, 2, 1, 0}).demand()};
+  for (const DType dtype : {DType::kF16, DType::kBf16}) {
+    const DeltaPlan plan = plan_delta(arch, {dtype, DType::kF32, 2 * kChunkTokens, 1, 1, 1, 8, 8, 16, false});
+    for (const PlannedLaunch& launch : describe(plan, dtype)) {
+      if (std::ranges::find(demands, launch.kernel, &KernelDemand::kernel) == demands.end()) {
+        demands.push_back(launch.demand());
+      }
+    }
+  }
+  return demands;
+}
+
+}  // namespace vllm_rocm

@@ -1,0 +1,64 @@
+"""Follows a kernel's branches."""
+
+import re
+from collections.abc import Iterator
+
+from tools.audit.code_objects import Instruction, Kernel
+
+LDS_LOADS = "global_load_lds"
+
+
+def successors(kernel: Kernel) -> list[list[int]]:
+    """For each instruction, the positions of those that can come next."""
+    positions = {instruction.address: at for at, instruction in enumerate(kernel.instructions)}
+    following: list[list[int]] = []
+    for at, instruction in enumerate(kernel.instructions):
+        goes_on = instruction.mnemonic not in ("s_branch", "s_endpgm") and at + 1 < len(positions)
+        following.append([at + 1] if goes_on else [])
+        if instruction.target in positions:
+            following[-1].append(positions[instruction.target])
+    return following
+
+
+def reachable(following: list[list[int]], start: int) -> set[int]:
+    """It holds `start` itself only if that is in a loop."""
+    seen: set[int] = set()
+    waiting = list(following[start])
+    while waiting:
+        if (at := waiting.pop()) not in seen:
+            seen.add(at)
+            waiting += following[at]
+    return seen
+
+
+def cycles(kernel: Kernel, start: int) -> Iterator[list[Instruction]]:
+    """Each way from an instruction back to it that repeats no other."""
+    following = successors(kernel)
+    paths = [{start: None}]
+    while paths:
+        path = paths.pop()
+        at = next(reversed(path))
+        while len(following[at]) == 1 and following[at][0] not in path:
+            at = following[at][0]
+            path[at] = None
+        if start in following[at]:
+            yield [kernel.instructions[each] for each in path]
+        paths += (path | {to: None} for to in following[at] if to not in path and start in reachable(following, to))
+
+
+def has_unawaited_lds_load(kernel: Kernel) -> bool:
+    """The compiler does not know of these loads. One in a loop may pass a single barrier before a wait for all."""
+    loads = [at for at, instruction in enumerate(kernel.instructions) if instruction.mnemonic.startswith(LDS_LOADS)]
+    following = successors(kernel) if loads else []
+    waiting = [(at, 0) for at in loads if at in reachable(following, at)]
+    seen = set(waiting)
+    while waiting:
+        at, barriers = waiting.pop()
+        instruction = kernel.instructions[at]
+        if instruction.mnemonic == "s_waitcnt" and re.search(r"vmcnt\(0\)", instruction.operands):
+            continue
+        if (barriers := barriers + (instruction.mnemonic == "s_barrier")) > 1:
+            return True
+        waiting += (new := {(to, barriers) for to in following[at]} - seen)
+        seen |= new
+    return False
