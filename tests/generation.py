@@ -25,7 +25,7 @@ def by_layer(calls):
 
 
 def fused_steps(calls, layers=2):
-    return sum(call.op == "rope_and_cache" for call in calls) / layers
+    return sum(call.op.endswith("rope_and_cache") for call in calls) / layers
 
 
 def fused(model, ids, new_tokens=5, **options):
@@ -33,7 +33,9 @@ def fused(model, ids, new_tokens=5, **options):
     with vllm_rocm.trace() as calls:
         output = model.generate(ids, max_new_tokens=new_tokens, **RETURN_ALL | options)
     assert not by_layer(calls), by_layer(calls)
-    assert fused_steps(calls, model.config.get_text_config().num_hidden_layers) == len(output.logits) - 1
+    config = model.config.get_text_config()
+    recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
+    assert fused_steps(calls, config.num_hidden_layers - recurrent) == len(output.logits) - 1
     return output
 
 
@@ -65,6 +67,11 @@ def cache_of(output):
 def assert_same_cache(cache, exact):
     assert cache.get_seq_length() == exact.get_seq_length()
     for ours, theirs in zip(cache.layers, exact.layers, strict=True):
+        if hasattr(theirs, "recurrent_states"):
+            for name in ("conv_states", "recurrent_states"):
+                got, wanted = getattr(ours, name)[0].float(), getattr(theirs, name)[0]
+                assert got.shape == wanted.shape and (got - wanted).norm() <= 0.05 * wanted.norm()
+            continue
         assert (type(ours), ours.get_seq_length()) == (type(theirs), theirs.get_seq_length())
         for name in ("keys", "values"):
             got, wanted = getattr(ours, name).float(), getattr(theirs, name).float()

@@ -19,6 +19,19 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": None,
 }
+_DELTANET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_SHARED_EXPERT = {
+    "num_experts": 3,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 96,
+    "shared_expert_intermediate_size": 64,
+}
 # What some families need beyond SIZES. Every expert is chosen, so that rounding can't change the choice.
 EXTRAS = {
     "GptOss": {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 5},
@@ -30,13 +43,25 @@ EXTRAS = {
         "moe_intermediate_size": 96,
         "first_k_dense_replace": 1,
     },
-    "Qwen3_5Text": {
-        "layer_types": ["linear_attention", "full_attention"],
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 4,
-        "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32,
+    "Qwen3Next": _DELTANET | _SHARED_EXPERT,
+    "Qwen3_5Text": _DELTANET,
+    "Qwen3_5MoeText": _DELTANET | _SHARED_EXPERT,
+    "DeepseekV3": {
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "moe_intermediate_size": 96,
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 4,
+        "q_lora_rank": 64,
+        "kv_lora_rank": 96,
+        "head_dim": 16,
+        "qk_rope_head_dim": 16,
+        "qk_nope_head_dim": 32,
+        "v_head_dim": 32,
     },
+    "Gemma4Text": {"layer_types": ["sliding_attention", "full_attention"], "vocab_size_per_layer_input": 96},
 }
 
 
@@ -48,6 +73,8 @@ def tiny(family, dtype=torch.bfloat16, device="cpu", attn_implementation=None, *
     for name, parameter in model.named_parameters():
         if "norm" in name or "sinks" in name:
             parameter.data += 0.3 * torch.randn_like(parameter)
+        if name.endswith("A_log"):
+            parameter.data.uniform_(-4, 0)  # At its initial values, a state is gone within a token.
     return model.to(device, dtype).eval().requires_grad_(False)
 
 
@@ -58,7 +85,9 @@ def multimodal(family):
         "Qwen3_5": tower | {"depth": 1, "num_heads": 2, "out_hidden_size": 128},
     }
     text = SIZES | EXTRAS.get(f"{family}Text", {})
-    config = getattr(transformers, f"{family}Config")(text_config=text, vision_config=towers[family])
+    config = getattr(transformers, f"{family}Config")(
+        text_config=text, vision_config=towers[family.removesuffix("Moe")]
+    )
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float16)
     return model.eval().requires_grad_(False)
 

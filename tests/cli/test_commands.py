@@ -101,7 +101,7 @@ def test_explain_says_when_attention_is_torchs(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3 | {"head_dim": 100}))
     rows = {row["layer"]: row for row in run("explain", "--arch", "gfx942", "--config", tmp_path, "--json")["rows"]}
     assert (rows["attention"]["op"], rows["attention"]["plan"]) == ("torch", "")
-    assert rows["attention"]["reason"] == "the head size is 100; expected 64, 128 or 256"
+    assert rows["attention"]["reason"] == "the head size is 100; expected a multiple of 8 up to 576"
     assert rows["KV cache write"]["plan"].startswith("write_cache<bf16, bf16, 1>")
 
 

@@ -37,6 +37,21 @@ def test_the_rows_are_the_real_models_layers(explain, kind):
     assert {row["shape"] for row in rows if row["shape"].count(" x ") == 1 and "vLLM" not in row["layer"]} == real
 
 
+@pytest.mark.parametrize(
+    ("kind", "layer", "kernel"),
+    [
+        ("qwen3_next", "linear_attn", "recurrent_delta_rule"),
+        ("qwen3_next", "convolution", "causal_conv"),
+        ("deepseek_v3", "attention", "decode_attention<bf16, bf16, 256,"),
+        ("deepseek_v3", "latent attention", "decode_attention<bf16, bf16, 576,"),
+        ("phi3", "attention", "decode_attention<bf16, bf16, 128,"),
+    ],
+)
+def test_recurrent_layers_and_unusual_heads_have_plans(explain, kind, layer, kernel):
+    rows = explain(transformers.CONFIG_MAPPING[kind](num_hidden_layers=4).to_dict(), "--json")["rows"]
+    assert next(row["plan"] for row in rows if row["layer"] == layer).startswith(kernel)
+
+
 def test_the_share_of_a_mixture_of_experts(explain):
     sizes = {"hidden_size": 2048, "head_dim": 128, "num_key_value_heads": 4, "num_hidden_layers": 48}
     config = transformers.Qwen3MoeConfig(**sizes).to_dict()

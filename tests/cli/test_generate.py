@@ -129,12 +129,12 @@ def test_a_bad_folder_fails_with_one_line(tmp_path, damage, message):
 
 
 def test_what_is_left_to_torch_is_named_and_a_files_text_stays_text(tmp_path):
-    tiny("Gemma2", attn_logit_softcapping=1.0, head_dim=32).save_pretrained(tmp_path)
+    tiny("Gemma2", attn_logit_softcapping=1.0, head_dim=36).save_pretrained(tmp_path)
     write_tokenizer(tmp_path)
     edit_tensors(tmp_path, {"\x1b[2J": torch.ones(1)})
     arguments = "--model", tmp_path, "--prompt", "w5", "--max-new-tokens", "2", "--simulate", "gfx1030"
     done = run_python("from vllm_rocm.__main__ import main; main()", "generate", "--verify", *arguments)
     assert done.returncode == 0 and "\x1b[2J" not in done.stderr and r"such as \x1b[2J" in done.stderr
-    assert "100.0% of a token's" in done.stdout and "left to torch: self_attn: the head size is 32" in done.stdout
-    assert "the decode step is not fused: the head size is 32" in done.stdout
+    assert "100.0% of a token's" in done.stdout and "left to torch: self_attn: the head size is 36" in done.stdout
+    assert "the decode step is not fused: the head size is 36" in done.stdout
     assert "compared with stock transformers in fp32" in done.stdout

@@ -23,7 +23,7 @@ from tests.support import needs_simulator
 from vllm_rocm._runtime import library
 from vllm_rocm._transformers.families import FAMILIES
 from vllm_rocm._transformers.linears import install_quantized
-from vllm_rocm._transformers.slots import Slot, quantized_weights
+from vllm_rocm._transformers.slots import Slot, dense_slots, quantized_weights
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
 CASES = {
@@ -33,13 +33,17 @@ CASES = {
     "qwen3": ("Qwen3", {"head_dim": 128}),
     "gemma2": ("Gemma2", {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **MIXED}),
     "gemma3_text": ("Gemma3Text", {"head_dim": 256, "final_logit_softcapping": 3.0, **MIXED}),
-    "phi3": ("Phi3", {"hidden_size": 256, "partial_rotary_factor": 0.75, "sliding_window": 9}),
+    "phi3": ("Phi3", {"hidden_size": 384, "head_dim": 96, "partial_rotary_factor": 0.75, "sliding_window": 9}),
     "glm": ("Glm", {}),
     "glm4": ("Glm4", {}),
     "mixtral": ("Mixtral", {"sliding_window": 9}),
     "qwen3_moe": ("Qwen3Moe", {"mlp_only_layers": [1]}),
     "glm4_moe": ("Glm4Moe", {"use_qk_norm": True, "routed_scaling_factor": 2.5, "attention_bias": True}),
     "gpt_oss": ("GptOss", {}),
+    "qwen3_next": ("Qwen3Next", {"head_dim": 256, "norm_topk_prob": False}),
+    "qwen3_5_text": ("Qwen3_5Text", {}),
+    "qwen3_5_moe_text": ("Qwen3_5MoeText", {}),
+    "deepseek_v3": ("DeepseekV3", {"routed_scaling_factor": 2.5}),
 }
 
 
@@ -57,7 +61,7 @@ def dequantized(model, stock):
 
 
 def test_every_family_has_a_case():
-    assert {*CASES, "gemma3"} == set(FAMILIES)
+    assert {*CASES, "gemma3", "qwen3_5", "qwen3_5_moe"} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
@@ -72,7 +76,7 @@ def test_logits_and_cache_are_stocks(one_backend, case, int4):
     output = fused(model, ids, 9, attention_mask=mask)
     exact = assert_as_accurate(output, dequantized(model, stock), attention_mask=mask)
     for cache in (cache_of(output), cache_of(exact)):
-        cache.batch_select_indices(torch.tensor([0, 2]))  # What padding leaves in a cache means nothing.
+        cache.reorder_cache(torch.tensor([0, 2]))  # What padding leaves in a cache means nothing.
     assert_same_cache(cache_of(output), cache_of(exact))
 
 
@@ -107,6 +111,18 @@ def test_fp8_and_mxfp4_on_every_arch(backend, family, name):
     assert "torch" not in {call.op for call in calls}
     assert any(launch.kernel.startswith(f"normed_{name.split()[0]}") for launch in launches)
     assert_as_accurate(output, stock)
+
+
+@pytest.mark.parametrize("name", FLOAT_FORMATS)
+@pytest.mark.parametrize("family", ["Qwen3Next", "Qwen3_5MoeText", "DeepseekV3"])
+def test_hybrids_and_latent_attention_in_fp8_and_mxfp4(one_backend, family, name):
+    model, stock = pair(family, one_backend.device, moe_intermediate_size=128)
+    for slot in dense_slots(model).values():
+        slot.install(FLOAT_FORMATS[name](slot.matrix()))
+    with vllm_rocm.trace() as calls:
+        output = fused(model, prompt(one_backend.device), 4)
+    assert not [call for call in calls if call.op == "torch"]
+    assert_as_accurate(output, dequantized(model, stock))
 
 
 def test_a_block_that_straddles_gate_and_up_takes_the_ordinary_path(one_backend):
@@ -193,10 +209,11 @@ class _TorchLaunches(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def _launches_of_a_step(family, layers, int4):
+def _launches_of_a_step(family, layers, int4, kind=None):
     """Ours and torch's. Attention has room for enough keys to take its second launch."""
-    window = {"sliding_window": 4096} if family == "GptOss" else {}
-    model = vllm_rocm.accelerate(tiny(family, num_hidden_layers=layers, **window), int4=int4)
+    changes = {"sliding_window": 4096} if family == "GptOss" else {}
+    changes |= {"layer_types": ["full_attention", kind][:layers]} if kind else {}
+    model = vllm_rocm.accelerate(tiny(family, num_hidden_layers=layers, **changes), int4=int4)
     counts = []
     for new_tokens in (3, 4):
         with library.launches() as launches, _TorchLaunches() as torchs:
@@ -217,4 +234,22 @@ def test_launches_of_a_layer(arch, int4, family, most):
     """With several sequences, the sum over a token's experts is one more."""
     with vllm_rocm.simulate(arch):
         one_more_layer = _launches_of_a_step(family, 2, int4) - _launches_of_a_step(family, 1, int4)
+    assert one_more_layer.tolist() == [most, 0]
+
+
+@needs_simulator
+@pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
+@pytest.mark.parametrize(
+    ("family", "kind", "most"),
+    [
+        ("Qwen3Next", "linear_attention", 10),
+        ("Qwen3Next", "full_attention", 11),
+        ("Qwen3_5Text", "linear_attention", 7),
+        ("Qwen3_5MoeText", "linear_attention", 11),
+        ("DeepseekV3", None, 14),
+    ],
+)
+def test_launches_of_a_hybrid_or_latent_layer(int4, family, kind, most):
+    with vllm_rocm.simulate("gfx1030"):
+        one_more_layer = _launches_of_a_step(family, 2, int4, kind) - _launches_of_a_step(family, 1, int4, kind)
     assert one_more_layer.tolist() == [most, 0]

@@ -36,7 +36,7 @@ def test_a_block_that_chooses_few_of_its_experts_is_stocks_in_fp32(one_backend, 
         y = mixture(x, x)
     assert "torch" not in {call.op for call in calls}
     assert ((y - exact).norm(dim=1) <= 2e-3 * exact.norm(dim=1)).all()
-    _, logits = ROUTER_LOGITS(x, *mixture.norm, mixture.router, mixture.router_bias)
+    _, logits = ROUTER_LOGITS(x, *mixture.norm, mixture.router, mixture.router_bias, None)
     assert len({tuple(row) for row in SELECT_EXPERTS(logits, *mixture.selection)[1].tolist()}) > 1
 
 

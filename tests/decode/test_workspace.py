@@ -50,7 +50,7 @@ def test_a_second_call_reuses_the_cache_and_sees_nothing_of_the_first(one_backen
     mask = torch.tensor([[0] * 5 + [1] * 4, [1] * 9], device=ids.device)
     fused(model, prompt(one_backend.device, 2, 9), attention_mask=mask)
     inputs = WORKSPACES[model].inputs
-    for pages in inputs.pages:
+    for pages, _ in inputs.memories:
         pages.k.fill_(torch.nan)
         pages.v.fill_(torch.nan)
     assert torch.equal(logits_of(model, ids), fresh)

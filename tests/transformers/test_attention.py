@@ -115,7 +115,7 @@ def test_the_gated_layers_of_a_hybrid(one_backend):
 @pytest.mark.parametrize(
     ("changes", "arguments", "reason"),
     [
-        ({"head_dim": 32}, {}, "head size"),
+        ({"head_dim": 36}, {}, "head size"),
         ({"dtype": torch.float32}, {}, "float16"),
         ({"attention_dropout": 0.5}, {}, "dropout"),
         ({"attn_implementation": "eager"}, {"output_attentions": True}, "weights"),

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from vllm_rocm._ops.layers import AttentionLayer, ExpertsLayer, Layer, LinearLayer, NormLayer
+from vllm_rocm._ops.layers import AttentionLayer, DeltaNetLayer, ExpertsLayer, Layer, LinearLayer, NormLayer
 from vllm_rocm._transformers.coverage import Part, short_name
 
 # vLLM runs each of these sets of siblings as one layer.
@@ -13,14 +13,14 @@ _PAIRED = (("k_proj", "v_proj"), ("gate_proj", "up_proj"), ("q_norm", "k_norm"))
 
 
 def distinct_rows(parts: Iterable[Part]) -> list[Layer]:
-    """Linear layers come first, then experts, then norms, then attention."""
+    """Linear layers come first, then experts, norms, attention and recurrent layers."""
     siblings: dict[str, dict[str, Layer]] = defaultdict(dict)
     for part in parts:
         if part.layer is not None:
             parent, _, name = part.name.rpartition(".")
             siblings[parent][name] = part.layer
     rows = dict.fromkeys(row for parent, layers in siblings.items() for row in _rows(parent, layers))
-    kinds = [LinearLayer, ExpertsLayer, NormLayer, AttentionLayer]
+    kinds = [LinearLayer, ExpertsLayer, NormLayer, AttentionLayer, DeltaNetLayer]
     return sorted(rows, key=lambda row: (kinds.index(type(row)), row.name != "layer norms"))
 
 
@@ -33,7 +33,7 @@ def _rows(parent: str, layers: dict[str, Layer]) -> Iterator[Layer]:
             names[first] = names[second] = f"{first}, {second}"
     for name, layer in layers.items():
         if isinstance(layer, AttentionLayer):
-            yield replace(layer, name="attention")
+            yield replace(layer, name="latent attention" if layer.is_latent else "attention")
         elif isinstance(layer, NormLayer) and not path:
             yield replace(layer, name="layer norms")
         else:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Ring:
-    """One layer's keys or values, as `[places, sequences, KV heads, head size]`.
+    """One layer's keys, values or latents, as `[places, sequences, KV heads, head size]`.
 
     Position p lies at place `p % places`. Only a layer that forgets what is outside its window ever wraps.
     """

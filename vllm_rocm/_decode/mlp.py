@@ -18,7 +18,7 @@ class DenseMlp(NamedTuple):
     down: Projection
     after: Norm | None = None  # Some families normalise a branch before they add it.
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         return add_branch(residual, self.down, self.gate_up(x), self.after)
 
 
@@ -41,14 +41,17 @@ class Mixture(NamedTuple):
     selection: Selection
     experts: Experts
     shared: DenseMlp | None
+    shared_gate: Tensor | None
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        normed, logits = ROUTER_LOGITS(x, *self.norm, self.router, self.router_bias)
-        weights, ids = SELECT_EXPERTS(logits, *self.selection)
+        normed, logits = ROUTER_LOGITS(x, *self.norm, self.router, self.router_bias, self.shared_gate)
+        weights, ids = SELECT_EXPERTS(logits[:, : len(self.router)], *self.selection)
+        if self.shared and self.shared_gate is not None:
+            return self.experts(normed, weights, ids, residual, self.shared(normed, None), logits[:, -1])
         if self.shared:
             residual = self.shared(normed, residual)
         return self.experts(normed, weights, ids, residual)
 
 
-def add_branch(residual: Tensor, projection: Projection, x: Tensor, norm: Norm | None) -> Tensor:
+def add_branch(residual: Tensor | None, projection: Projection, x: Tensor, norm: Norm | None) -> Tensor:
     return projection(x, residual) if norm is None else norm(projection(x), residual)

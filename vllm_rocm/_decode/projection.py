@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm._ops.dense import linear
-from vllm_rocm._ops.fused_linear import FUSED_LINEAR, NO_ACTIVATION, Part, activated, flattened
+from vllm_rocm._ops.fused_linear import FUSED_LINEAR, MAX_PARTS, NO_ACTIVATION, Part, activated, flattened, layout_of
 from vllm_rocm._ops.norm import ADDS_GATE, NORM
 from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
 from vllm_rocm._runtime.errors import UnsupportedError
@@ -74,6 +74,32 @@ class Projection(NamedTuple):
             x = self.norm(x)
         y = activated(torch.cat([one(x) for one in self.linears], 1), self.activation)
         return y if residual is None else y + residual
+
+
+class Projections(NamedTuple):
+    """Layers that share an input, and whose results are wanted apart. Neighbours of one format share a launch."""
+
+    launches: tuple[Projection, ...]
+
+    @classmethod
+    def of(cls, linears: Sequence[Linear], norm: Norm) -> "Projections":
+        groups: list[list[Linear]] = []
+        for one in linears:
+            if groups and len(groups[-1]) < MAX_PARTS and _can_share_a_launch(groups[-1][0], one):
+                groups[-1].append(one)
+            else:
+                groups.append([one])
+        return cls(tuple(Projection.of(group, norm) for group in groups))
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        results: list[Tensor] = []
+        for launch in self.launches:
+            results += launch(x).split_with_sizes([len(one.part.w) for one in launch.linears], 1)
+        return results
+
+
+def _can_share_a_launch(a: Linear, b: Linear) -> bool:
+    return layout_of(a.part) == layout_of(b.part) and _same_order(a.order, b.order)
 
 
 def _same_order(a: Tensor | None, b: Tensor | None) -> bool:

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from vllm_rocm._decode.cache import blocks_of
+from vllm_rocm._decode.inputs import Memory, Pages, StepInputs
 from vllm_rocm._decode.replay import Queued
-from vllm_rocm._decode.step import Decoder, Pages, StepInputs, step
+from vllm_rocm._decode.step import Decoder, step
 from vllm_rocm._decode.workspace import Workspace
 
 _SCHEDULED_STEPS = 128
 
-# From `[sequences, steps]` RoPE positions to each rotation's `[sequences, steps, cosines and sines]` in fp32.
+# From `[..., sequences, steps]` RoPE positions to each rotation's `[sequences, steps, cosines and sines]` in fp32.
 Angles = Callable[[Tensor], Sequence[Tensor]]
 
 
@@ -46,10 +47,10 @@ class Run:
     def _plan_ahead(self, x: Tensor) -> None:
         workspace = self._workspace
         workspace.grow(self._position + 1)
-        for pair in workspace.rings:
-            for ring in pair:
+        for rings in workspace.rings:
+            for ring in rings:
                 ring.reserve(workspace.positions)
-        sizes = sorted({len(k.data) for k, _ in workspace.rings})
+        sizes = sorted({len(rings[0].data) for rings in workspace.rings if rings})
         end = min(self._position + _SCHEDULED_STEPS, workspace.positions, self._end)
         columns = self._columns(torch.arange(self._position, end, device=x.device).expand(len(x), -1), sizes)
         widths = [column[0].numel() for column in columns]
@@ -77,9 +78,13 @@ class Run:
         lengths, *rest = workspace.schedule_row.split(list(widths))
         indices = {size: (words(len(x), workspace.positions), rest.pop(0)) for size in ring_sizes}
         angles = [one.view(torch.float32).view(len(x), -1) for one in rest]
-        pages = [Pages(k.as_blocks(), v.as_blocks(), *indices[len(k.data)]) for k, v in workspace.rings]
+        pages = (
+            Pages(rings[0].as_blocks(), rings[-1].as_blocks(), *indices[len(rings[0].data)]) if rings else None
+            for rings in workspace.rings
+        )
+        memories = list(map(Memory, pages, workspace.buffers))
         starts = torch.arange(len(x) + 1, dtype=torch.int32, device=x.device)
-        workspace.inputs = StepInputs(torch.empty_like(x), starts, lengths, angles, pages)
+        workspace.inputs = StepInputs(torch.empty_like(x), starts, lengths, angles, memories)
 
     def _fill_tables(self) -> None:
         """A sequence's table lists its visible positions, those to come included, so padding needs no mask."""
@@ -87,8 +92,7 @@ class Run:
         assert workspace.inputs is not None
         hidden = torch.nn.functional.pad(~self._visible, (0, workspace.positions - self._start))
         positions = hidden.to(torch.uint8).argsort(dim=1, stable=True)
-        tables = {
-            len(k.data): pages.table for (k, _), pages in zip(workspace.rings, workspace.inputs.pages, strict=True)
-        }
+        layers = zip(workspace.rings, workspace.inputs.memories, strict=True)
+        tables = {len(rings[0].data): memory.pages.table for rings, memory in layers if rings}
         for places, table in tables.items():
             table.copy_(blocks_of(positions, places))

@@ -1,14 +1,15 @@
-"""What a decoder keeps from one call to the next: its cache, its inputs and its graph. It holds no weight."""
+"""What a decoder keeps from one call to the next: its cache, its inputs and its graph."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vllm_rocm._decode.cache import Ring
+from vllm_rocm._decode.inputs import StepInputs
 from vllm_rocm._decode.replay import Replayer
-from vllm_rocm._decode.step import Decoder, StepInputs
+from vllm_rocm._decode.step import Decoder
 
 # The cache grows by about this much at a time. Each growth costs a capture.
 _GROWTH_BYTES = 128 << 20
@@ -17,6 +18,17 @@ _MAX_GROWTH = 512
 
 # A cache outlives its call only while it takes a small share of the free memory.
 _KEPT_SHARE = 1 / 8
+
+
+class Needs(NamedTuple):
+    """What one layer needs of the workspace."""
+
+    rings: Sequence[Tensor]  # For each, a tensor like those that it will hold.
+    limit: int | None  # The window outside which they forget.
+    buffers: Sequence[tuple[Sequence[int], torch.dtype]]
+
+    def key(self) -> object:
+        return [(like.shape[:2], like.shape[3], like.dtype) for like in self.rings], self.limit, self.buffers
 
 
 def leaves_of(value: Any) -> Iterator[Any]:
@@ -37,24 +49,28 @@ class Workspace:
         self.device = device
         self.replayer = Replayer(device)
         self._key: object = None
-        self.rings: list[tuple[Ring, Ring]] = []  # Each layer's keys and values.
+        self.rings: list[list[Ring]] = []  # This and the next have an entry for each layer.
+        self.buffers: list[list[Tensor]] = []
         self.positions = 0  # That the rings have room for.
         self.inputs: StepInputs | None = None
         self.schedule_row = torch.empty(0)  # The memory of those inputs that change with the position.
 
-    def adapt(self, decoder: Decoder, keys: Sequence[Tensor], limits: Sequence[int | None], most: int) -> None:
-        """Keeps what suits a call of at most `most` positions. `keys` are each layer's, as the prompt left them."""
+    def adapt(self, decoder: Decoder, needs: Sequence[Needs], most: int) -> None:
+        """Keeps what suits a call of at most `most` positions."""
         self.replayer.has_failed = False
-        shapes = [(len(layer), layer.dtype) for layer in keys]
-        key = [*map(_identity, leaves_of(decoder))], shapes, list(limits), torch.is_inference_mode_enabled()
+        key = [*map(_identity, leaves_of(decoder))], [layer.key() for layer in needs], torch.is_inference_mode_enabled()
         if key != self._key or self.positions > 2 * self.room_for(most):
             self.clear()
-            self.rings = [(Ring(like, limit), Ring(like, limit)) for like, limit in zip(keys, limits, strict=True)]
+            self.rings = [[Ring(like, layer.limit) for like in layer.rings] for layer in needs]
+            self.buffers = [
+                [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in layer.buffers]
+                for layer in needs
+            ]
             self._key = key
 
     def room_for(self, positions: int) -> int:
-        position_bytes = sum(k.place_bytes + v.place_bytes for k, v in self.rings)
-        growth = min(max(_GROWTH_BYTES // position_bytes, _MIN_GROWTH), _MAX_GROWTH)
+        position_bytes = sum(ring.place_bytes for rings in self.rings for ring in rings)
+        growth = min(max(_GROWTH_BYTES // max(position_bytes, 1), _MIN_GROWTH), _MAX_GROWTH)
         return -(-positions // growth) * growth
 
     def grow(self, positions: int) -> None:
@@ -64,7 +80,8 @@ class Workspace:
             self.positions = self.room_for(positions)
 
     def is_worth_keeping(self) -> bool:
-        held = sum(k.data.nbytes + v.data.nbytes for k, v in self.rings)
+        held = sum(ring.data.nbytes for rings in self.rings for ring in rings)
+        held += sum(buffer.nbytes for buffers in self.buffers for buffer in buffers)
         if self.device.type != "cuda":
             return held <= _GROWTH_BYTES
         cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
@@ -78,4 +95,5 @@ class Workspace:
         self.forget_inputs()
         self._key = None
         self.rings = []
+        self.buffers = []
         self.positions = 0

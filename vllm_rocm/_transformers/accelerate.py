@@ -7,6 +7,7 @@ from torch import nn
 
 from vllm_rocm._transformers import pages  # noqa: F401  (An exported program needs its ops.)
 from vllm_rocm._transformers.coverage import Coverage, parts_of
+from vllm_rocm._transformers.deltanet import swap_deltanets
 from vllm_rocm._transformers.experts import swap_experts
 from vllm_rocm._transformers.linears import swap_linears
 from vllm_rocm._transformers.norms import swap_norms
@@ -20,9 +21,9 @@ Model = TypeVar("Model", bound=nn.Module)
 def accelerate(model: Model, int4: bool = False) -> Model:
     """Puts a model's layers on our kernels, in place. It is safe to call twice.
 
-    It takes every plain `nn.Linear`, every RMS norm whose formula our ops compute, and the attention and the experts
-    of any model that uses transformers' interfaces for those. Ties, hooks and `state_dict` keys stay as they are,
-    except for the weights that `int4` replaces.
+    It takes every plain `nn.Linear`, every RMS norm whose formula our ops compute, Qwen's Gated DeltaNet, and the
+    attention and the experts of any model that uses transformers' interfaces for those. Ties, hooks and `state_dict`
+    keys stay as they are, except for the weights that `int4` replaces.
     It warns if most of a token's weight bytes are left to torch.
 
     Args:
@@ -68,6 +69,7 @@ def swap_layers(model: nn.Module) -> list[str]:
         return [reason]
     from vllm_rocm._transformers.models import swap_models
 
+    swap_deltanets(model)
     return swap_models(model)
 
 

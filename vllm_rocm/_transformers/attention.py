@@ -3,6 +3,7 @@
 It has one name for each implementation that it stands in for. Whatever the kernel can't compute goes to that one.
 """
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from vllm_rocm._ops.attention import HEAD_SIZES
+from vllm_rocm import _plan
 from vllm_rocm._ops.eligibility import card_for, needs_gradient
 from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._runtime.errors import UnsupportedError
@@ -62,10 +63,9 @@ def why_not_stock(binding: Binding) -> str | None:
     return None
 
 
+@torch.compiler.assume_constant_result
 def why_not_heads(key_size: int, value_size: int) -> str | None:
-    if key_size not in HEAD_SIZES:
-        return f"the head size is {key_size}; expected 64, 128 or 256"
-    return None if value_size == key_size else f"the values have {value_size} features, and the keys {key_size}"
+    return _plan.head_size_unsupported(key_size, value_size)
 
 
 def _attention(previous: str, layer: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -109,7 +109,7 @@ def _on_our_kernel(
     out = attend(query, key, value, plan.pages[0], scale, softcap, sinks)
     for pages in plan.pages[1:]:
         out += attend(query, key, value, pages, scale, softcap, sinks)
-    out = out.view(batch, queries, heads, head_size)
+    out = out.view(batch, queries, heads, value.shape[3])
     if plan.blind_queries is not None and sinks is None:
         # The mask swamps such a query's scores, so stock attention weights all keys alike.
         mean = value.mean(2).repeat_interleave(heads // key.shape[1], 1)
@@ -154,7 +154,7 @@ def _why_not_tensors(q: Tensor, k: Tensor, v: Tensor, mask: Any, is_eager: bool)
     mask_dtypes = (q.dtype, torch.float32) if is_eager else (q.dtype, torch.float32, torch.bool)
     if mask is not None and (type(mask) is not Tensor or mask.dtype not in mask_dtypes):
         return "the mask is not of a kind that transformers makes"
-    return why_not_heads(q.shape[3], v.shape[3])
+    return why_not_heads(operator.index(q.shape[3]), operator.index(v.shape[3]))
 
 
 def _register(previous: str) -> None:

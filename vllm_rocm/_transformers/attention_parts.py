@@ -9,6 +9,7 @@ from vllm_rocm._ops.layers import AttentionLayer
 from vllm_rocm._transformers.attention import why_not_heads
 from vllm_rocm._transformers.attention_choice import is_attention_layer, why_attention_stays
 from vllm_rocm._transformers.coverage import Part, text_modules
+from vllm_rocm._transformers.families import FAMILIES
 
 # Models have no common names for these.
 _HEADS = ("num_heads", "num_attention_heads", "n_heads")
@@ -28,8 +29,19 @@ def attention_parts(model: nn.Module, context: int) -> Iterator[Part]:
             continue
         value_size = _size(module, ("v_head_dim",)) or key_size
         kv_heads = max(heads // (_size(module, ("num_key_value_groups",)) or 1), 1)
-        layer = AttentionLayer(name, heads, kv_heads, key_size, context) if value_size == key_size else None
+        layer = AttentionLayer(name, heads, kv_heads, key_size, context, 0 if value_size == key_size else value_size)
         yield Part(name, 0, layer, reasons[module] or why_not_heads(key_size, value_size))
+        if not reasons[module]:
+            yield from _latent_parts(name, module, heads, context)
+
+
+def _latent_parts(name: str, module: Any, heads: int, context: int) -> Iterator[Part]:
+    """The fused decoder attends over the latents themselves."""
+    if (family := FAMILIES.get(module.config.model_type)) and family.has_latent_attention:
+        latent = module.kv_lora_rank
+        row = latent + module.qk_rope_head_dim
+        layer = AttentionLayer(name, heads, 1, row, context, latent, is_latent=True)
+        yield Part(f"{name}.decode", 0, layer, why_not_heads(row, latent))
 
 
 def _size(holder: Any, names: tuple[str, ...]) -> int | None:

@@ -10,6 +10,7 @@ from torch import nn
 from vllm_rocm._ops.layers import ExpertsLayer, Layer, LinearLayer, NormLayer
 from vllm_rocm._runtime.dtypes import HALVES, dtype_name
 from vllm_rocm._transformers import experts
+from vllm_rocm._transformers.deltanet import AcceleratedDeltaNet
 from vllm_rocm._transformers.linears import QuantizedLinear, why_linear_stays
 from vllm_rocm._transformers.norms import Norm
 from vllm_rocm._transformers.storage import Storage
@@ -99,6 +100,11 @@ def parts_of(model: nn.Module) -> Iterator[Part]:
         buffers = module.buffers() if isinstance(module, QuantizedLinear | experts.AcceleratedExperts) else ()
         tensors = [*module.parameters(recurse=False), *buffers]
         if size := sum(tensor.numel() * tensor.element_size() for tensor in tensors):
+            if isinstance(module, nn.Conv1d) and isinstance(
+                owner := modules.get(name.rpartition(".")[0]), AcceleratedDeltaNet
+            ):
+                yield Part(name, size, None, owner.why_not())
+                continue
             reason = _why_module_stays(name, module)
             yield Part(name, fraction * size, None if reason else _layer_of(model, name, module), reason)
 
@@ -106,6 +112,8 @@ def parts_of(model: nn.Module) -> Iterator[Part]:
 def _why_module_stays(name: str, module: Any) -> str | None:
     if isinstance(module, Norm):
         return None
+    if isinstance(module, AcceleratedDeltaNet):
+        return module.why_not()
     if experts.uses_the_interface(module):
         weights = [getattr(module, projection, None) for projection in experts.PROJECTIONS]
         return experts.why_experts_stay(module) or next(filter(None, map(_why_dtype_stays, weights)), None)
@@ -132,6 +140,8 @@ def _layer_of(model: Any, name: str, module: Any) -> Layer:
         count, hidden, width = experts.sizes_of(module)
         gate_up, down = (Storage.of(getattr(module, projection)) for projection in experts.PROJECTIONS)
         return ExpertsLayer(name, count, min(_top_k(model) or count, count), hidden, width, gate_up, down)
+    if isinstance(module, AcceleratedDeltaNet):
+        return module.as_layer(name)
     if isinstance(module, Norm):
         return NormLayer(name, len(module.weight), gated=module.inputs == 2)  # type: ignore[attr-defined]
     storage = Storage.of(module.weight)

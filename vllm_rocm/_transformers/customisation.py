@@ -9,6 +9,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from vllm_rocm._transformers.attention_choice import previous_name
 from vllm_rocm._transformers.classes import has_own_forward, is_stock, wrapped_functions
+from vllm_rocm._transformers.deltanet import AcceleratedDeltaNet
 from vllm_rocm._transformers.experts import AcceleratedExperts
 from vllm_rocm._transformers.families import Family
 from vllm_rocm._transformers.norms import Norm
@@ -16,8 +17,9 @@ from vllm_rocm._transformers.norms import Norm
 # The ordinary loop calls these at every step: methods of the model, and functions in its family's file.
 _STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _STEP_FUNCTIONS = (
-    "apply_rotary_pos_emb", "_apply_rotary_emb", "rotate_half", "repeat_kv",
+    "apply_rotary_pos_emb", "_apply_rotary_emb", "rotate_half", "repeat_kv", "apply_rotary_pos_emb_interleave",
     "create_causal_mask", "create_sliding_window_causal_mask", "create_masks_for_generate",
+    "create_recurrent_attention_mask",
 )  # fmt: skip
 
 
@@ -39,15 +41,16 @@ def why_customised(model: Any, family: Family) -> str | None:
     for name, function in _code_of_a_step(model, body, home, {type(module) for module in modules.values()}):
         if not is_stock(function):
             return f"{name} has been replaced"
-    blocks = [getattr(layer, name, layer) for layer in body.layers for name in ("", "self_attn", "mlp")]
+    blocks = [getattr(layer, name, layer) for layer in body.layers for name in ("", "self_attn", "linear_attn", "mlp")]
     for mlp in (layer.mlp for layer in body.layers if family.selection and "experts" in layer.mlp._modules):
-        blocks += mlp.children()
+        blocks += (child for name, child in mlp.named_children() if name != family.shared_expert_gate)
     return _why_foreign([model.model, body, body.rotary_emb, *blocks], home, family)
 
 
 def _why_foreign(modules: Iterable[nn.Module], home: dict[str, Any], family: Family) -> str | None:
-    for kind in {type(module) for module in modules}:
-        *_, forward = wrapped_functions((kind._original if issubclass(kind, AcceleratedExperts) else kind).forward)
+    ours = AcceleratedExperts, AcceleratedDeltaNet
+    for kind in {module._original if isinstance(module, ours) else type(module) for module in modules}:
+        *_, forward = wrapped_functions(kind.forward)
         if getattr(forward, "__globals__", None) is not home:
             return f"{kind.__name__} does not run transformers' own code for {family.folder}"
     return None

@@ -32,6 +32,10 @@ class Family:
     router: str = "gate"
     router_has_bias: bool = False
     shared_expert: str | None = None
+    shared_expert_gate: str | None = None
+    gates_attention: bool = False
+    has_latent_attention: bool = False
+    rope_has_three_axes: bool = False
 
 
 def _softmax(router: Any) -> Selection:
@@ -59,6 +63,10 @@ _GEMMA: dict[str, Any] = {
 _GEMMA3: dict[str, Any] = {**_GEMMA, "norms_q_and_k": True, "rope_by_layer_type": True}
 _MERGED_MLP: dict[str, Any] = {"gate_up": ("gate_up_proj",), "activation": "activation_fn"}
 _GLM: dict[str, Any] = {**_MERGED_MLP, "interleaved_rope": True}
+_HYBRID: dict[str, Any] = {"norms_q_and_k": True, "gates_attention": True}
+_GATED_SHARED: dict[str, Any] = {"shared_expert": "shared_expert", "shared_expert_gate": "shared_expert_gate"}
+_QWEN3_5: dict[str, Any] = {**_HYBRID, "rope_has_three_axes": True}
+_QWEN3_5_MOE: dict[str, Any] = {**_QWEN3_5, **_GATED_SHARED, "selection": _softmax}
 
 FAMILIES = {
     "llama": Family("llama"),
@@ -74,6 +82,14 @@ FAMILIES = {
     "mixtral": Family("mixtral", window_in_every_layer=True, selection=_softmax),
     "qwen3_moe": Family("qwen3_moe", window_in_every_layer=True, norms_q_and_k=True, selection=_qwens_softmax),
     "glm4_moe": Family("glm4_moe", norms_q_and_k=True, selection=_grouped_sigmoid, shared_expert="shared_experts"),
+    "qwen3_next": Family("qwen3_next", **_HYBRID, **_GATED_SHARED, selection=_qwens_softmax),
+    "qwen3_5_text": Family("qwen3_5", **_QWEN3_5),
+    "qwen3_5": Family("qwen3_5", **_QWEN3_5, body="model.language_model"),
+    "qwen3_5_moe_text": Family("qwen3_5_moe", **_QWEN3_5_MOE),
+    "qwen3_5_moe": Family("qwen3_5_moe", **_QWEN3_5_MOE, body="model.language_model"),
+    "deepseek_v3": Family(
+        "deepseek_v3", has_latent_attention=True, selection=_grouped_sigmoid, shared_expert="shared_experts"
+    ),
     "gpt_oss": Family(
         "gpt_oss",
         window_by_layer_type=True,

@@ -1,23 +1,20 @@
 """Moves a transformers cache into the fused decoder for a run of steps, and back."""
 
-import math
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from vllm_rocm._decode.replay import Queued
 from vllm_rocm._decode.run import Run
-from vllm_rocm._decode.step import Decoder
 from vllm_rocm._decode.workspace import Workspace, leaves_of
 from vllm_rocm._ops.eligibility import card_for
 from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import record
-from vllm_rocm._transformers.classes import is_stock
+from vllm_rocm._transformers.cache_layers import HeldStates, held_layers
 from vllm_rocm._transformers.customisation import why_customised
 from vllm_rocm._transformers.description import describe
 from vllm_rocm._transformers.families import FAMILIES, rope_layer_types
@@ -43,7 +40,7 @@ class FusedModel:
             raise UnsupportedError("the model's model_type has been changed")
         if reason := why_customised(model, family):
             raise UnsupportedError(reason)
-        self._repeats_angles = family.repeats_angles
+        self._family = family
         self.body = model.get_submodule(family.body)
         self.decoder = describe(model, family)
         self.layer_types = rope_layer_types(family, self.body.config)
@@ -52,10 +49,22 @@ class FusedModel:
         embeddings = self.body.embed_tokens.weight
         card_for([embeddings, *(leaf for leaf in leaves_of(self.decoder) if isinstance(leaf, Tensor))])
         parameters = (named for part in (self.body, model.lm_head) for named in part.named_parameters())
-        router = f".mlp.{family.router}."  # Its kernel takes float32 too.
-        dtypes = {each.dtype for name, each in parameters if router not in name or each.dtype != torch.float32}
+        wide = f".mlp.{family.router}.", ".A_log", ".dt_bias"  # Their kernels take float32 too.
+        dtypes = {
+            each.dtype
+            for name, each in parameters
+            if each.dtype != torch.float32 or not any(part in name for part in wide)
+        }
         if len(dtypes) > 1 or embeddings.dtype not in HALVES:
             raise UnsupportedError("the model's weights are not all float16 or all bfloat16")
+
+    def rope_start(self, positions: Tensor) -> Tensor:
+        """The coming token's. With three axes, a fourth in front of them counts the text's tokens."""
+        if self._family.rope_has_three_axes:
+            return positions.reshape(-1, *positions.shape[-2:])[-3:, :, -1:].expand(3, -1, -1)
+        if positions.dim() != 2:
+            raise UnsupportedError("the attention mask or the positions do not match the cache")
+        return positions[:, -1:]
 
     def angles(self, positions: Tensor) -> list[Tensor]:
         """The model's own module computes them, so any static scaling holds."""
@@ -63,14 +72,14 @@ class FusedModel:
         angles = []
         for layer_type in self.layer_types:
             cosines, sines = self.body.rotary_emb(in_fp32, positions, *([layer_type] if layer_type else []))
-            pairs = cosines.shape[-1] // (2 if self._repeats_angles else 1)
+            pairs = cosines.shape[-1] // (2 if self._family.repeats_angles else 1)
             angles.append(torch.cat([cosines[..., :pairs], sines[..., :pairs]], -1))
         return angles
 
     def stops_ahead(self, visible: Tensor, rope_start: Tensor) -> Iterator[tuple[int, str]]:
         """How many steps away each point is that a run can't pass, and why. `visible` includes the coming token."""
         length = visible.shape[1] - 1
-        windows = [layer.attention.window for layer in self.decoder.layers if layer.attention.window]
+        windows = [layer.mixer.window for layer in self.decoder.layers if layer.mixer.window]
         # transformers counts padding as part of a window, and our tables leave it out.
         if windows and (visible[:, :-1] & ~visible[:, 1:]).any():
             yield max(min(windows) - length, 0), "a sliding window spans padding within a sequence"
@@ -98,17 +107,19 @@ class FusedSteps:
     def __init__(self, fused: FusedModel, cache: Any, mask: Tensor | None, positions: Tensor, most: float) -> None:
         """`mask` and `positions` include the coming token. No more than `most` steps will be asked for."""
         self._fused = fused
-        self._layers = cache.layers
-        self._length = cache.get_seq_length()
-        self._limits = list(_ring_limits(fused.decoder, cache))
-        keys = self._layers[0].keys
+        self._length = int(cache.get_seq_length())
+        self._layers = list(held_layers(fused.decoder, cache, self._length))
+        self.can_undo_a_step = not any(isinstance(layer, HeldStates) for layer in self._layers)
+        keys = next((held.layer.keys for held in self._layers if not isinstance(held, HeldStates)), None)
+        if keys is None:
+            raise UnsupportedError("the model has no layer with attention")
         sequences = len(keys)
         if mask is None:
             mask = torch.ones(sequences, self._length + 1, dtype=torch.bool, device=keys.device)
-        if mask.shape != (sequences, self._length + 1) or positions.dim() != 2:
+        if mask.shape != (sequences, self._length + 1):
             raise UnsupportedError("the attention mask or the positions do not match the cache")
         self._visible = mask[:, :-1].to(keys.device, torch.bool)
-        self._rope_start = positions[:, -1:].to(keys.device)
+        self._rope_start = fused.rope_start(positions).to(keys.device)
         self.steps_left, reason = min([(most, ""), *fused.stops_ahead(mask.bool(), self._rope_start)])
         if self.steps_left < 1:
             raise UnsupportedError(reason)
@@ -123,18 +134,18 @@ class FusedSteps:
             self._workspace = kept
         workspace = self._workspace
         steps = int(min(self.steps_left, 2**30))
-        workspace.adapt(self._fused.decoder, [layer.keys for layer in self._layers], self._limits, self._length + steps)
+        workspace.adapt(self._fused.decoder, [layer.needs() for layer in self._layers], self._length + steps)
         workspace.grow(self._length + 1)
-        for index, (layer, rings) in enumerate(zip(self._layers, workspace.rings, strict=True)):
-            for ring, tokens in zip(rings, (layer.keys, layer.values), strict=True):
+        for index, layer in enumerate(self._layers):
+            for ring in workspace.rings[index]:
                 ring.reserve(workspace.positions)
-                ring.write(tokens, self._length)
+            layer.move_into(workspace.rings[index], workspace.buffers[index])
             self._moved.append(index)
-            layer.keys = layer.values = None
+            layer.forget()
         self._run = Run(self._fused.decoder, workspace, self._visible, self._rope_start, self._fused.angles, steps)
 
     def queue(self, tokens: Tensor) -> None:
-        """Starts the step of these tokens. It counts only if `take` follows."""
+        """Starts the step of these tokens. With `can_undo_a_step`, it counts only if `take` follows."""
         if self._queued is None and self.steps_left:
             self._queued = self._run.queue(self._fused.body.embed_tokens(tokens))
 
@@ -158,14 +169,11 @@ class FusedSteps:
         keeps = not failed and workspace.is_worth_keeping()
         if not keeps:
             workspace.forget_inputs()
-        end = self._length + self.steps_taken
         while refill and self._moved:
-            layer = self._layers[self._moved[-1]]
-            rings = workspace.rings[self._moved[-1]]
-            # A ring that we don't keep becomes the cache's own, without a copy unless it has wrapped.
-            layer.keys, layer.values = (ring.read(end, copy=keeps) for ring in rings)
-            if layer.is_sliding:
-                layer.cumulative_length = end
+            index = self._moved[-1]
+            rings = workspace.rings[index]
+            # What we don't keep becomes the cache's own, without a copy unless a ring has wrapped.
+            self._layers[index].refill(rings, workspace.buffers[index], self.steps_taken, copy=keeps)
             self._moved.pop()
             for ring in () if keeps else rings:
                 ring.release()
@@ -174,21 +182,3 @@ class FusedSteps:
         if not keeps:
             workspace.clear()
         WORKSPACES[self._fused.model] = workspace
-
-
-def _ring_limits(decoder: Decoder, cache: Any) -> Iterator[int | None]:
-    """For each layer, the window outside which its cache forgets, if it does."""
-    length = cache.get_seq_length()
-    if len(cache.layers) != len(decoder.layers) or length == 0:
-        raise UnsupportedError("the cache does not hold one layer for each of the model's")
-    for held, layer in zip(cache.layers, decoder.layers, strict=True):
-        if type(held) not in (DynamicLayer, DynamicSlidingWindowLayer) or getattr(held, "record_past", False):
-            raise UnsupportedError(f"the cache has a {type(held).__name__} that the decoder does not know")
-        if not is_stock(held.update) or not is_stock(cache.update):
-            raise UnsupportedError("the cache's update has been replaced")
-        limit = held.sliding_window if held.is_sliding else None
-        if limit not in (None, layer.attention.window) or limit == 1:
-            raise UnsupportedError("the cache's window is not the model's")
-        if held.get_seq_length() != length or held.keys.shape[2] != min(length, (limit or math.inf) - 1):
-            raise UnsupportedError("the cache's layers hold different numbers of tokens")
-        yield limit

@@ -30,6 +30,7 @@ _CACHE_NAMES = ("cache", "past_key_values")
 _KNOWN_KEYWORDS = {
     *_CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep",
     "inputs_embeds", "pixel_values", "token_type_ids", "mm_encoder_outputs", "tokenizer",
+    "mm_token_type_ids", "image_grid_thw", "pixel_values_videos", "video_grid_thw",
 }  # fmt: skip
 
 
@@ -83,8 +84,9 @@ class _Steps:
         self.keywords = self._model._update_model_kwargs_for_generation(outputs, self.keywords)
         return outputs.logits[:, -1]
 
-    def run_ahead(self, tokens: Tensor) -> None:
-        if self._run is not None:
+    def run_ahead(self, tokens: Tensor, *, returns_cache: bool) -> None:
+        """A recurrent state that has run past the stop could not be handed back."""
+        if self._run is not None and (self._run.can_undo_a_step or not returns_cache):
             self._run.queue(tokens)
 
     def next_logits(self, sequences: Tensor) -> Tensor:
@@ -147,7 +149,7 @@ def sample(
             tokens = stopper.padded(tokens)
             sequences = torch.cat([sequences, tokens[:, None]], 1)
             stopper.start_reading(sequences, tokens, all_scores, witness)
-            steps.run_ahead(sequences[:, -1])  # A criterion may have changed them.
+            steps.run_ahead(sequences[:, -1], returns_cache=returns_cache)  # A criterion may have changed them.
             tokens_on_host = stopper.finish_reading()
             if streamer is not None:
                 streamer.put(tokens_on_host)

@@ -76,8 +76,8 @@ def _attend_causally(
     return _attend(q, k, v, table, starts, lengths, block_per_key, window, True, scale, softcap, None)
 
 
-def _fake(q: Tensor, *_: object) -> Tensor:
-    return q.new_empty(q.shape[0] * q.shape[2], q.shape[1], q.shape[3])
+def _fake(q: Tensor, k: Tensor, v: Tensor, *_: object) -> Tensor:
+    return q.new_empty(q.shape[0] * q.shape[2], q.shape[1], v.shape[3])
 
 
 # Opaque, because the views above depend on strides that the compiler is free to choose.

@@ -1,0 +1,85 @@
+"""`accelerate` on Gated DeltaNet's layers, and on the attention of models with unusual heads."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import transformers
+
+import vllm_rocm
+from tests.generation import pair, prompt
+from tests.models import error, logits_in_pieces, tiny
+from vllm_rocm._transformers.coverage import parts_of
+
+each_family = pytest.mark.parametrize("family", ["Qwen3Next", "Qwen3_5Text", "Qwen3_5MoeText"])
+
+
+def assert_as_accurate(model, stock, run):
+    exact = run(copy.deepcopy(stock).float())
+    with vllm_rocm.trace() as calls:
+        ours = run(model)
+    assert error(ours, exact) <= 1.5 * error(run(stock), exact)
+    return [call.op for call in calls]
+
+
+@each_family
+@pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static"])
+def test_a_padded_batch_in_pieces(one_backend, family, static):
+    model, stock = pair(family, one_backend.device)
+    ids = prompt(one_backend.device, 2, 45)
+    mask = torch.ones_like(ids)
+    mask[1, :2] = 0
+    ops = assert_as_accurate(model, stock, lambda each: logits_in_pieces(each, ids, static, (3, 1, 40, 1), mask)[:, 2:])
+    assert ops.count("causal_conv1d") == ops.count("gated_delta_rule") == 4
+
+
+@each_family
+def test_the_layer_is_covered_and_survives_a_pickle(one_backend, family):
+    model, stock = pair(family, one_backend.device)
+    assert not [part for part in parts_of(model) if "linear_attn" in part.name and part.reason]
+    ids = prompt(one_backend.device)
+    restored = pickle.loads(pickle.dumps(model))
+    assert "gated_delta_rule" in assert_as_accurate(restored, stock, lambda each: each(ids, use_cache=False).logits)
+
+
+def test_a_compiled_step_runs_the_kernels(one_backend):
+    model, stock = pair("Qwen3Next", one_backend.device)
+    ids = prompt(one_backend.device, 1, 6)
+    compiled = {model: torch.compile(model, fullgraph=True, backend="aot_eager")}
+    ops = assert_as_accurate(
+        model, stock, lambda each: logits_in_pieces(each, ids, True, (4, 1, 1), decode=compiled.get(each))
+    )
+    assert ops.count("gated_delta_rule") == 3
+
+
+def test_gradients_take_the_stock_layer(one_backend):
+    model, _ = pair("Qwen3_5Text", one_backend.device)
+    layer = model.model.layers[0].linear_attn.requires_grad_()
+    with vllm_rocm.trace() as calls:
+        model(prompt(one_backend.device)).logits.sum().backward()
+    assert layer.A_log.grad.any() and "gated_delta_rule" not in [call.op for call in calls]
+
+
+def test_states_that_beam_search_has_reordered_are_the_ones_that_go_on(one_backend):
+    model, stock = pair("Qwen3_5Text", one_backend.device)
+    ids = prompt(one_backend.device, 3)
+
+    def run(each):
+        cache = transformers.DynamicCache(config=each.config)
+        each(ids[:, :5], past_key_values=cache)
+        cache.reorder_cache(torch.tensor([2, 2, 0], device=ids.device))
+        return torch.cat([each(token, past_key_values=cache).logits for token in ids[:, 5:].split(1, 1)], 1)
+
+    assert assert_as_accurate(model, stock, run).count("gated_delta_rule") == 3
+
+
+@pytest.mark.parametrize("family", ["DeepseekV3", "Gemma4Text"])
+def test_narrow_values_and_heads_of_512_run_on_our_attention(one_backend, family):
+    stock = tiny(family, device=one_backend.device)
+    model = vllm_rocm.accelerate(copy.deepcopy(stock))
+    ids = prompt(one_backend.device, 2, 12)
+    with vllm_rocm.trace() as calls:
+        model(ids, past_key_values=transformers.DynamicCache(config=model.config))
+    assert [call.op for call in calls].count("paged_flash_attention") == 2
+    assert_as_accurate(model, stock, lambda each: logits_in_pieces(each, ids))

@@ -1,0 +1,89 @@
+"""The first half of a layer with attention, up to its output projection.
+
+plain    norm + q, k, v | q and k norms + RoPE + cache write | attention | its merge + any gate
+latent   norm + both compressions | norm + q | RoPE + the latent's norm + cache write | q into the latent's space |
+         attention | its merge | out of that space
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_rocm._decode.inputs import Memory, StepInputs
+from vllm_rocm._decode.projection import Linear, Norm, Projection, Projections
+from vllm_rocm._ops.attention import paged_attention
+from vllm_rocm._ops.by_head import LINEAR_BY_HEAD
+from vllm_rocm._ops.gated_attention import GATED_ATTENTION
+from vllm_rocm._ops.latent_rope import LATENT_ROPE_AND_CACHE
+from vllm_rocm._ops.rope import ROPE_AND_CACHE
+
+
+class Attention(NamedTuple):
+    qkv: Projection
+    head: int
+    scale: float
+    softcap: float | None
+    window: int | None
+    rotation: int  # Which of the step's angles it takes.
+    interleaved: bool
+    gated: bool  # Each head of q is followed by the gate of its output.
+    sinks: Tensor | None = None
+    q_weight: Tensor | None = None  # This and the rest describe the norms of q and k.
+    k_weight: Tensor | None = None
+    eps: float = 0.0
+    offset: float = 0.0
+
+    def __call__(self, x: Tensor, memory: Memory, inputs: StepInputs) -> Tensor:
+        k_cache, v_cache, table, slots = memory.pages
+        qkv = self.qkv(x).unflatten(1, (-1, self.head))
+        rotation = inputs.angles[self.rotation], self.interleaved
+        norms = self.q_weight, self.k_weight, self.eps, self.offset
+        q = ROPE_AND_CACHE(qkv, *rotation, *norms, k_cache, v_cache, slots, self.gated)
+        cache = k_cache, v_cache, table, inputs.starts, inputs.lengths
+        if self.gated:
+            return GATED_ATTENTION(qkv[:, 1 : 2 * q.shape[1] : 2], q, *cache, table.shape[1], self.scale).flatten(1)
+        out = paged_attention(
+            q, *cache, 1, table.shape[1], scale=self.scale, window=self.window, softcap=self.softcap, sinks=self.sinks
+        )
+        return out.flatten(1)
+
+
+class LatentAttention(NamedTuple):
+    """Every head reads one cached latent. The weights that would expand it are applied to q and to the result."""
+
+    compress: Projections  # To q or its own latent, and to the keys' latent with their rotated part.
+    expand_q: Projection | None
+    latent_norm: Norm
+    expand_kv: Linear
+    heads: int
+    unrotated: int  # Of a head of q.
+    scale: float
+    interleaved: bool
+    window: None = None
+
+    def absorbed_weights(self) -> tuple[Tensor, Tensor]:
+        """For each head, those into the latent's space and those out of it."""
+        like = self.latent_norm.weight
+        w, scales, *_ = self.expand_kv.part
+        # The kernels decode any format and any order of columns.
+        dense = w if scales is None else self.expand_kv(torch.eye(len(like), dtype=like.dtype, device=like.device)).T
+        by_head = dense.unflatten(0, (self.heads, -1))
+        return by_head[:, : self.unrotated].mT, by_head[:, self.unrotated :]
+
+    def __call__(self, x: Tensor, memory: Memory, inputs: StepInputs) -> Tensor:
+        cache, _, table, slots = memory.pages
+        into_latent, out_of_latent = memory.buffers
+        weight, eps, _ = self.latent_norm
+        latent = len(weight)
+        q, kv = self.compress(x)
+        q = (self.expand_q(q) if self.expand_q else q).unflatten(1, (self.heads, -1))
+        wide_q = x.new_empty(len(x), self.heads, cache.shape[3])
+        rotating = wide_q[..., latent:], q[..., self.unrotated :], kv[:, None]
+        LATENT_ROPE_AND_CACHE(*rotating, inputs.angles[0], self.interleaved, weight, eps, cache, slots)
+        LINEAR_BY_HEAD(wide_q[..., :latent], q[..., : self.unrotated], into_latent)
+        sequences = table, inputs.starts, inputs.lengths, 1, table.shape[1]
+        attended = paged_attention(wide_q, cache, cache[..., :latent], *sequences, scale=self.scale)
+        out = x.new_empty(len(x), *out_of_latent.shape[:2])
+        LINEAR_BY_HEAD(out, attended, out_of_latent)
+        return out.flatten(1)

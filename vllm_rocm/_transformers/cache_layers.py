@@ -1,0 +1,118 @@
+"""The layers of a transformers cache. Each kind moves what it holds into the decoder's workspace, and back."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from vllm_rocm._decode.attention import LatentAttention
+from vllm_rocm._decode.cache import Ring
+from vllm_rocm._decode.deltanet import DeltaNet
+from vllm_rocm._decode.step import Decoder
+from vllm_rocm._decode.workspace import Needs
+from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._transformers.classes import is_stock
+from vllm_rocm._transformers.deltanet import count_tokens, why_not_states
+
+
+class HeldKeys:
+    def __init__(self, layer: Any, mixer: Any, length: int) -> None:
+        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or getattr(layer, "record_past", False):
+            raise UnsupportedError(f"the cache has a {type(layer).__name__} that the decoder does not know")
+        if not is_stock(layer.update):
+            raise UnsupportedError("the cache's update has been replaced")
+        self._limit = layer.sliding_window if layer.is_sliding else None
+        if self._limit not in (None, mixer.window) or self._limit == 1:
+            raise UnsupportedError("the cache's window is not the model's")
+        if layer.get_seq_length() != length or layer.keys.shape[2] != min(length, (self._limit or math.inf) - 1):
+            raise UnsupportedError("the cache's layers hold different numbers of tokens")
+        self.layer = layer
+        self._mixer = mixer
+        self._length = length
+
+    def needs(self) -> Needs:
+        return Needs([self.layer.keys, self.layer.values], self._limit, [])
+
+    def move_into(self, rings: Sequence[Ring], buffers: Sequence[Tensor]) -> None:
+        for ring, tokens in zip(rings, (self.layer.keys, self.layer.values), strict=True):
+            ring.write(tokens, self._length)
+
+    def forget(self) -> None:
+        self.layer.keys = self.layer.values = None
+
+    def refill(self, rings: Sequence[Ring], buffers: Sequence[Tensor], steps: int, *, copy: bool) -> None:
+        self.layer.keys, self.layer.values = (ring.read(self._length + steps, copy=copy) for ring in rings)
+        if self.layer.is_sliding:
+            self.layer.cumulative_length = self._length + steps
+
+
+class HeldLatents(HeldKeys):
+    """transformers holds the latents as keys, and their rotated parts as values. One ring holds both."""
+
+    def __init__(self, layer: Any, mixer: Any, length: int) -> None:
+        super().__init__(layer, mixer, length)
+        self._latent = len(mixer.latent_norm.weight)
+        if layer.keys.shape[1::2] != (1, self._latent):
+            raise UnsupportedError("the cache does not hold latents")
+
+    def needs(self) -> Needs:
+        keys = self.layer.keys
+        row = keys.new_empty(len(keys), 1, 0, self._latent + self.layer.values.shape[3])
+        heads, unrotated = self._mixer.heads, self._mixer.unrotated
+        values = len(self._mixer.expand_kv.part.w) // heads - unrotated
+        shapes = (heads, self._latent, unrotated), (heads, values, self._latent)
+        return Needs([row], None, [(shape, keys.dtype) for shape in shapes])
+
+    def move_into(self, rings: Sequence[Ring], buffers: Sequence[Tensor]) -> None:
+        """The weights are absorbed afresh for each run, so they follow any change to the model's."""
+        rings[0].write(torch.cat([self.layer.keys, self.layer.values], 3), self._length)
+        for buffer, weights in zip(buffers, self._mixer.absorbed_weights(), strict=True):
+            buffer.copy_(weights)
+
+    def refill(self, rings: Sequence[Ring], buffers: Sequence[Tensor], steps: int, *, copy: bool) -> None:
+        rows = rings[0].read(self._length + steps, copy=copy)
+        self.layer.keys, self.layer.values = rows.tensor_split([self._latent], 3)
+
+
+class HeldStates:
+    def __init__(self, layer: Any) -> None:
+        if reason := why_not_states(layer):
+            raise UnsupportedError(reason)
+        if not layer.has_previous_state[0]:
+            raise UnsupportedError("the cache's layers hold different numbers of tokens")
+        self.layer = layer
+
+    def needs(self) -> Needs:
+        return Needs([], None, [(state.shape, state.dtype) for state in self._states()])
+
+    def move_into(self, rings: Sequence[Ring], buffers: Sequence[Tensor]) -> None:
+        for buffer, state in zip(buffers, self._states(), strict=True):
+            buffer.copy_(state)
+
+    def forget(self) -> None:
+        self.layer.conv_states[0] = self.layer.recurrent_states[0] = None
+
+    def refill(self, rings: Sequence[Ring], buffers: Sequence[Tensor], steps: int, *, copy: bool) -> None:
+        if self.layer.conv_states[0] is None:
+            states = [buffer.clone() if copy else buffer for buffer in buffers]
+            self.layer.conv_states[0], self.layer.recurrent_states[0] = states
+            count_tokens(self.layer, steps)
+
+    def _states(self) -> tuple[Tensor, Tensor]:
+        return self.layer.conv_states[0], self.layer.recurrent_states[0]
+
+
+def held_layers(decoder: Decoder, cache: Any, length: int) -> Iterator[HeldKeys | HeldStates]:
+    """Raises UnsupportedError for a layer that the decoder can't take over."""
+    if len(cache.layers) != len(decoder.layers) or length == 0:
+        raise UnsupportedError("the cache does not hold one layer for each of the model's")
+    if not is_stock(cache.update):
+        raise UnsupportedError("the cache's update has been replaced")
+    for held, layer in zip(cache.layers, decoder.layers, strict=True):
+        if isinstance(layer.mixer, DeltaNet):
+            yield HeldStates(held)
+        else:
+            yield (HeldLatents if isinstance(layer.mixer, LatentAttention) else HeldKeys)(held, layer.mixer, length)
