@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-SUITES = ("dense", "norms", "quantized", "formats", "batches", "attention", "decode_step", "experts")
+SUITES = ("dense", "norms", "quantized", "formats", "batches", "attention", "decode_step", "experts", "hybrids")
 
 
 def main(names: list[str]) -> None:

@@ -25,7 +25,13 @@ DECODES = (
     (32, 512, 32, 8, 128),
     (32, 4096, 32, 8, 128),
     (32, 2048, 32, 8, 64),
+    (32, 1024, 32, 32, 96),
+    (32, 2048, 16, 2, 512),
 )
+# Sequences, keys in each, and heads.
+LATENT_DECODES = ((1, 262144, 16), (8, 32768, 16), (32, 8192, 16), (128, 4096, 16), (32, 8192, 128), (1, 1024, 128))
+LATENT_KEY = 576
+LATENT_VALUE = 512
 
 
 def paged(q: Tensor, k: Tensor, v: Tensor, block: int) -> list[Any]:
@@ -82,8 +88,24 @@ def decode_row(sequences: int, keys: int, q_heads: int, kv_heads: int, head: int
     ]
 
 
+def latent_row(sequences: int, keys: int, heads: int) -> list[object]:
+    def attend(call: list[Any]) -> Tensor:
+        q, k, _, *rest = call
+        return paged_attention(q, k, k[..., :LATENT_VALUE], *rest)
+
+    q = randn(sequences, 1, heads, LATENT_KEY)
+    k = randn(sequences, keys, 1, LATENT_KEY)
+    calls = [paged(q, k, k[..., :8], 16) for _ in range(copies_for(k.nbytes))]
+    weights = (q[:, 0].float() @ k[:, :, 0].float().mT * LATENT_KEY**-0.5).softmax(-1)
+    check(attend(calls[0]), weights @ k[:, :, 0, :LATENT_VALUE].float(), 1e-2)
+    ours = microseconds(attend, calls)
+    limit = read_limit([call[1] for call in calls])
+    return [f"{sequences} x {keys}", heads, round(k.nbytes / MB), limit, ours, f"{limit / ours:.1%}"]
+
+
 def main() -> None:
     prefill(256)
     prefill(128)
     header = ["sequences x keys", "heads", "cache, MB", "read", "ours", "of limit"]
     table("Decode, bf16, blocks of 16, microseconds", header, [decode_row(*case) for case in DECODES])
+    table("Latent decode, likewise", header, [latent_row(*case) for case in LATENT_DECODES])

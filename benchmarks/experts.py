@@ -29,8 +29,11 @@ _QWEN = {"hidden_size": 2048, "head_dim": 128, "num_key_value_heads": 4, "norm_t
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "Qwen3-30B-A3B": ("qwen3_moe", _QWEN),
     "gpt-oss-20b": ("gpt_oss", {"num_local_experts": 32}),
+    "Qwen3-Next-80B": ("qwen3_next", {}),
+    "Qwen3.5-9B": ("qwen3_5_text", {}),
+    "DeepSeek-V3, 32 experts": ("deepseek_v3", {"n_routed_experts": 32, "first_k_dense_replace": 1}),
 }
-TIMED_LAYERS = 12
+TIMED_MODELS = {"Qwen3-30B-A3B": 12, "gpt-oss-20b": 12}  # With their layers.
 WHOLE_MODEL = "Qwen3-30B-A3B", 48
 
 
@@ -94,8 +97,9 @@ def fused_times(model: Any) -> list[float]:
     return [one, reading, eight, decode_step.first_token_ms(model, prompts(1))]
 
 
-def model_rows(name: str) -> list[list[object]]:
-    stock = build(name, TIMED_LAYERS)
+def model_rows(name: str, layers: int) -> list[list[object]]:
+    stock = build(name, layers)
+    name = f"{name}, {layers} layers"
     four_bits = in_four_bits(stock)
     tokens = decode_step.prompts(stock, 1, decode_step.PROMPT + 1 + decode_step.CHECKED_STEPS)
     exact = decode_step.fp32_logits(stock, tokens)
@@ -121,9 +125,13 @@ def whole_model() -> None:
     table(f"The whole {WHOLE_MODEL[0]} in int4", header, [[gigabytes, 1000 / token, token, reading, eight, first]])
 
 
+def models(chosen: dict[str, int]) -> None:
+    rows = [row for name, layers in chosen.items() for row in model_rows(name, layers)]
+    header = ["shape", "model", "a token", "reading", "8 sequences", "first token", "error"]
+    table(f"Milliseconds, a prompt of {decode_step.PROMPT}", header, rows)
+
+
 def main() -> None:
     layers()
-    rows = [row for name in MODELS for row in model_rows(name)]
-    header = ["shape", "model", "a token", "reading", "8 sequences", "first token", "error"]
-    table(f"{TIMED_LAYERS} layers, milliseconds, a prompt of {decode_step.PROMPT}", header, rows)
+    models(TIMED_MODELS)
     whole_model()
