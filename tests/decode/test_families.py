@@ -116,7 +116,7 @@ def test_fp8_and_mxfp4_on_every_arch(backend, family, name):
 @pytest.mark.parametrize("name", FLOAT_FORMATS)
 @pytest.mark.parametrize("family", ["Qwen3Next", "Qwen3_5MoeText", "DeepseekV3"])
 def test_hybrids_and_latent_attention_in_fp8_and_mxfp4(one_backend, family, name):
-    model, stock = pair(family, one_backend.device, moe_intermediate_size=128)
+    model, stock = pair(family, one_backend.device, hidden_size=256, moe_intermediate_size=128)
     for slot in dense_slots(model).values():
         slot.install(FLOAT_FORMATS[name](slot.matrix()))
     with vllm_rocm.trace() as calls:

@@ -114,8 +114,9 @@ class ChunkedState {
     }
   }
 
-  // Turns V into O.
-  DEVICE void advance(const ChunkRecords& records, Values& values) {
+  // Turns V into O, and calls `exchange` as soon as it has, so that the next V arrives while the state is updated.
+  template <class Exchange>
+  DEVICE void advance(const ChunkRecords& records, Values& values, Exchange exchange) {
     const ValueRecord& head = records.value;
     Acc recalled[kTokenTiles];
     Acc out[kTokenTiles];
@@ -144,6 +145,7 @@ class ChunkedState {
         values[j][c] = narrow_pair<T>(results[0], results[1]);
       }
     }
+    exchange();
     update_state(records, d);
   }
 
@@ -262,10 +264,10 @@ struct chunked_delta_rule {
         f(j, c, start + ahead * tensor.strides[0], ahead < left);
       });
     };
-    typename State::Values next;
+    typename State::Values values;
     const char* const first_value = args.v.at(sequence.first, head) + 2 * column;
     const auto fetch = [&](int j, int c, const char* from, bool exists)
-                           INLINE_LAMBDA { next[j][c] = load<Columns>(exists ? from : first_value); };
+                           INLINE_LAMBDA { values[j][c] = load<Columns>(exists ? from : first_value); };
 
     RecordReader<G> reader(args, head, first_chunk_of(index, sequence.first));
     State state;
@@ -275,17 +277,16 @@ struct chunked_delta_rule {
     NO_UNROLL
     for (int first = sequence.first; first < sequence.end; first += kChunkTokens) {
       const ChunkRecords& records = reader.finish();
-      typename State::Values values;
-      unrolled<kTokenTiles, MatrixTile<G>::kCols>([&](int j, int c) INLINE_LAMBDA { values[j][c] = next[j][c]; });
       if (first + kChunkTokens < sequence.end) {
         reader.begin();
-        for_each_token(args.v, first + kChunkTokens, fetch);
       }
-      state.advance(records, values);
-      for_each_token(args.out, first, [&](int j, int c, char* to, bool exists) INLINE_LAMBDA {
-        if (exists && stores) {
-          store(to, static_cast<Columns>(values[j][c]));
-        }
+      state.advance(records, values, [&]() INLINE_LAMBDA {
+        for_each_token(args.out, first, [&](int j, int c, char* to, bool exists) INLINE_LAMBDA {
+          if (exists && stores) {
+            store(to, static_cast<Columns>(values[j][c]));
+          }
+        });
+        for_each_token(args.v, first + kChunkTokens, fetch);
       });
     }
     if (const Args& later = reread_arguments(args); stores) {

@@ -36,7 +36,7 @@ class RecurrentState {
     }
   }
 
-  // Returns o for this lane's columns.
+  // Returns o for this lane's columns. v is zero in all but the first lane of a column.
   DEVICE Quad advance(const float* q, const float* k, const Quad& v, float decay, float beta) {
     Quad keys[kBlocks];
     UNROLL
@@ -52,7 +52,7 @@ class RecurrentState {
       }
     });
     const Quad d =
-        Quad::from([&](int c) INLINE_LAMBDA { return beta * (v[c] - sum_over_alternate_lanes<G>(recalled[c])); });
+        Quad::from([&](int c) INLINE_LAMBDA { return beta * sum_over_alternate_lanes<G>(v[c] - recalled[c]); });
     float out[4] = {};
     UNROLL
     for (int b = 0; b < kBlocks; ++b) {
@@ -185,7 +185,9 @@ struct recurrent_delta_rule {
     NO_UNROLL
     for (int t = 0; t < tokens; ++t) {
       char* const row = reinterpret_cast<char*>(staged.v[t]);
-      const auto v = Elements<float, 4>::read(row, state.first_column());
+      // The result takes v's place, so only the lane that writes there reads.
+      const auto v =
+          state.is_first_of_column() ? Elements<float, 4>::read(row, state.first_column()) : Elements<float, 4>{};
       const auto out = state.advance(staged.q[t], staged.k[t], v, staged.decay[t], staged.beta[t]);
       if (state.is_first_of_column()) {
         out.write(row, state.first_column());
