@@ -5,7 +5,18 @@ import sys
 
 import torch
 
-SUITES = ("dense", "norms", "quantized", "formats", "batches", "attention", "decode_step", "experts", "hybrids")
+SUITES = (
+    "dense",
+    "norms",
+    "quantized",
+    "formats",
+    "batches",
+    "attention",
+    "decode_step",
+    "experts",
+    "hybrids",
+    "engine",
+)
 
 
 def main(names: list[str]) -> None:

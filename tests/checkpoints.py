@@ -26,6 +26,7 @@ def compressed(group=(), **weights):
 
 SETTINGS = {
     "gptq": GPTQ,
+    "gptq_symmetric": GPTQ | {"sym": True},
     "gptq_v2": GPTQ | {"checkpoint_format": "gptq_v2"},
     "gptq_act_order": GPTQ | {"desc_act": True},
     "awq": AWQ,

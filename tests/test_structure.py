@@ -8,7 +8,7 @@ import pytest
 
 import vllm_rocm
 from tests.released import surface
-from tests.support import ROOT
+from tests.support import ROOT, run_python
 
 # A folder may import only itself and those before it.
 LAYERS = ["_runtime", "_weights", "_ops", "_decode", "_transformers", "_vllm", "_cli"]
@@ -40,3 +40,8 @@ def test_every_public_function_documents_its_arguments():
         for name in inspect.signature(function).parameters.keys() - {"self"}:
             assert f"    {name}: " in function.__doc__, (function, name)
             assert "Raises:" in function.__doc__, function
+
+
+def test_importing_the_package_leaves_the_heavy_libraries_alone():
+    done = run_python("import sys, vllm_rocm; print(*{'torch._dynamo', 'transformers', 'vllm'} & set(sys.modules))")
+    assert done.stdout == "\n", done.stderr

@@ -2,8 +2,10 @@
 
 Runs tests/vllm against the real vLLM. It pins other versions of transformers and compressed-tensors than the rest of
 the tests use, so it gets an environment of its own, which borrows the caller's torch and pytest, and this checkout.
+VLLM_RELEASE names another release than the one that the plugin is written for.
 """
 
+import os
 import re
 import subprocess
 import sys
@@ -13,12 +15,13 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-ENVIRONMENT = ROOT / "build/vllm-env"
+RELEASE = os.environ.get("VLLM_RELEASE") or "0.35.0"
+ENVIRONMENT = ROOT / f"build/vllm-{RELEASE}"
 PYTHON = ENVIRONMENT / "bin/python"
-VLLM = "vllm==0.33.0"
-# PyPI's vLLM is the NVIDIA build. Its layers need none of these, and each would bring another torch or CUDA libraries.
+VLLM = f"vllm=={RELEASE}"
+# PyPI's vLLM is the NVIDIA build. Its engine needs none of these, and each would bring another torch or CUDA libraries.
 LEFT_OUT = re.compile(
-    r"torch|nvidia|cuda|nvtx|pynvvideocodec|flashinfer|tilelang|apache-tvm-ffi|fastsafetensors|instanttensor"
+    r"torch|nvidia|cuda|nvtx|pynvvideocodec|flashinfer|tilelang|fastsafetensors|instanttensor"
     r"|quack-kernels|tokenspeed-mla|humming-kernels",
     re.IGNORECASE,
 )
@@ -58,6 +61,8 @@ def install() -> None:
 def main(arguments: list[str]) -> int:
     if sys.version_info < (3, 11):
         sys.exit(f"{VLLM} needs Python 3.11 or later.")
+    if not re.fullmatch(r"\d[\w.]*", RELEASE):
+        sys.exit(f"VLLM_RELEASE is {RELEASE!r}; expected a version such as 0.33.0.")
     install()
     # The tests skip themselves without vLLM, and here that must not pass for success.
     if subprocess.run([PYTHON, "-c", "import vllm"], cwd=ROOT, check=False).returncode:

@@ -1,5 +1,6 @@
 import importlib.util
 import logging
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,10 +10,10 @@ import vllm_rocm
 from tests.support import Backend
 from tests.vllm.rocm_platform import ARCHS, pretend
 from vllm_rocm._runtime import cards, library
-from vllm_rocm._vllm import hooks, plugin
+from vllm_rocm._vllm import hooks, plugin, raw_ops, report
 
 if library.TARGET != "sim":
-    collect_ignore_glob = ["test_*.py"]
+    collect_ignore = [path for path in Path(__file__).parent.glob("test_*.py") if path.name != "test_engine.py"]
 elif importlib.util.find_spec("vllm"):
     pretend(ARCHS[0])
 
@@ -34,29 +35,58 @@ def config(card):
 
 
 @pytest.fixture
-def start(card, monkeypatch):
-    """Runs the entry point, and gives what it logged. Afterwards vLLM is as it was."""
+def logged(monkeypatch):
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(f"{record.levelname} {record.getMessage()}")
+    monkeypatch.setattr(report.logger, "handlers", [handler])
+    monkeypatch.setattr(report, "_waiting", {})
+    report.logger.setLevel(logging.INFO)  # The engine would.
+    return lines
+
+
+@pytest.fixture
+def load(logged):
+    """Passes layers through the plugin's hook round vLLM's loaders, and gives what has been logged."""
+
+    def run(*layers, dtype=torch.float16):
+        plugin._watched(lambda *_: torch.nn.Sequential(*layers))(None, None, SimpleNamespace(dtype=dtype))
+        return logged
+
+    return run
+
+
+@pytest.fixture
+def start(card, logged, monkeypatch):
+    """Runs the entry point. Afterwards vLLM is as it was."""
     from vllm.model_executor import custom_op
     from vllm.model_executor.kernels import linear as kernels
-    from vllm.platforms import PlatformEnum
+    from vllm.model_executor.layers import quantization
+    from vllm.platforms import PlatformEnum, current_platform
+    from vllm.v1.attention import selector
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
     from vllm_rocm._vllm import linear
 
-    logged = []
-    handler = logging.Handler()
-    handler.emit = lambda record: logged.append(f"{record.levelname} {record.getMessage()}")
-    monkeypatch.setattr(hooks.logger, "handlers", [handler])
-    hooks.logger.setLevel(logging.INFO)  # The engine would.
-    monkeypatch.setattr(plugin, "_taken", [])
+    def replace(owner, name, value):
+        if owner is current_platform:  # Undoing a setattr would leave a bound method on the instance.
+            monkeypatch.setitem(vars(owner), name, value)
+        else:
+            monkeypatch.setattr(owner, name, value)
+
+    monkeypatch.setattr(hooks, "replace", replace)
+    monkeypatch.setattr(plugin, "_state", plugin._State())
+    monkeypatch.setattr(raw_ops, "published", [])
     monkeypatch.setattr(linear, "library", torch.library.Library("vllm", "IMPL"))
-    monkeypatch.setitem(kernels._POSSIBLE_KERNELS, PlatformEnum.ROCM, [*kernels._POSSIBLE_KERNELS[PlatformEnum.ROCM]])
+    monkeypatch.setattr(quantization, "_CUSTOMIZED_METHOD_TO_QUANT_CONFIG", {})
+    for lists in (value for name, value in vars(kernels).items() if name.startswith("_POSSIBLE")):
+        monkeypatch.setitem(lists, PlatformEnum.ROCM, [*lists.get(PlatformEnum.ROCM, ())])
     plugin.register.cache_clear()
 
     def run(setting=""):
         monkeypatch.setenv("VLLM_ROCM_PLUGIN", setting)
+        selector._cached_get_attn_backend.cache_clear()
         plugin.register()
-        return logged
 
     yield run
     linear.library._destroy()
@@ -66,9 +96,10 @@ def start(card, monkeypatch):
 
 @pytest.fixture(scope="session")
 def one_rank():
-    """vLLM's linear layers ask their tensor-parallel group for its size."""
+    """vLLM's layers ask their groups of processes for their sizes."""
     from vllm.distributed import parallel_state
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parallel_state, "_TP", SimpleNamespace(rank_in_group=0, world_size=1))
+        for group in ("_TP", "_DP", "_PCP", "_EP"):
+            patch.setattr(parallel_state, group, SimpleNamespace(rank_in_group=0, world_size=1, device="cpu"))
         yield

@@ -18,6 +18,8 @@ def pretend(arch):
 
         if arch != rocm._GCN_ARCH:
             importlib.reload(rocm)  # It works out its arch flags on import.
+            if platforms._current_platform is not None and platforms._current_platform.is_rocm():
+                platforms._current_platform.__class__ = rocm.RocmPlatform  # The old class has cached the capability.
     if platforms._current_platform is None or not platforms._current_platform.is_rocm():
         platforms._current_platform = rocm.RocmPlatform()
         with mock.patch.dict(os.environ, HIP_VISIBLE_DEVICES=""):  # Or vLLM drops Triton for want of a driver.

@@ -1,6 +1,7 @@
 """vLLM's `Attention` layer on our backend, against its Triton backend and against fp64."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,9 +11,12 @@ pytest.importorskip("vllm")
 from vllm.config import AttentionConfig, CacheConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
+from vllm.platforms import rocm
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import AttentionCGSupport
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadata
+from vllm.v1.attention.selector import get_attn_backend
 
 import vllm_rocm
 from tests.paged import Batch, assert_attends
@@ -120,6 +124,56 @@ def test_mixed_batches_are_kept_out_of_full_graphs(card, start, config):
     start()
     builder = layer_for(config, "CUSTOM", Batch(card, LENGTHS, head=64)).attn_backend.get_builder_cls()
     assert builder.get_cudagraph_support(config, None) == AttentionCGSupport.UNIFORM_BATCH
+
+
+def chosen(config, head=128, ratio=4, window=None, is_hybrid=False, named=None, **options):
+    config.attention_config = AttentionConfig(backend=named)
+    config.model_config = SimpleNamespace(
+        get_sliding_window=lambda: window,
+        is_hybrid=is_hybrid,
+        get_num_attention_heads=lambda _: 2 * ratio,
+        get_num_kv_heads=lambda _: 2,
+        rswa_window=None,
+    )
+    return get_attn_backend(head, torch.float16, options.pop("cache", "auto"), **options).get_name()
+
+
+@pytest.mark.parametrize(
+    ("model", "served_on"),
+    [
+        ({}, ["gfx1151", "gfx942"]),
+        ({"head": 64}, ["gfx942"]),
+        ({"ratio": 1}, ["gfx942"]),
+        ({"cache": "fp8"}, ["gfx942"]),
+        ({"head": 96}, []),
+        ({"head": 256}, []),
+        ({"window": 512}, []),
+        ({"is_hybrid": True}, []),
+        ({"has_sink": True}, []),
+    ],
+    ids=str,
+)
+def test_with_no_flag_attention_is_ours_unless_vllms_hip_kernel_serves_the_model(card, start, config, model, served_on):
+    start()
+    assert chosen(config, **model) == ("ROCM_ATTN" if card.arch.id in served_on else "CUSTOM")
+
+
+def test_a_backend_that_the_user_names_wins_and_naming_the_family_does_not_need_one(start, config):
+    start("attention")
+    assert (chosen(config, named="TRITON_ATTN"), chosen(config)) == ("TRITON_ATTN", "CUSTOM")
+
+
+@pytest.mark.parametrize("layer", [{"head": 36}, {"cache": "fp8_e5m2"}, {"attn_type": "encoder_only"}], ids=str)
+def test_a_layer_that_we_could_not_serve_keeps_vllms_backend(start, config, layer):
+    start()
+    assert chosen(config, **layer) != "CUSTOM"
+
+
+def test_aiter_is_kept_where_vllm_chooses_it(start, config, monkeypatch):
+    aiter = AttentionBackendEnum.ROCM_AITER_FA
+    monkeypatch.setattr(rocm.RocmPlatform, "get_valid_backends", lambda *_, **__: ([(aiter, 0)], {}))
+    start()
+    assert chosen(config, head=256) != "CUSTOM"
 
 
 def test_profiling_has_no_metadata(card, start, config):

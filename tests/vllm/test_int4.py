@@ -9,15 +9,22 @@ pytest.importorskip("vllm")
 
 from vllm.model_executor.kernels.linear import MPLinearLayerConfig, choose_mp_linear_kernel
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
-from vllm.model_executor.layers.quantization import auto_awq
+from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+from vllm.platforms import current_platform
 from vllm.scalar_type import scalar_types
 
 import vllm_rocm
 from tests.int4_formats import Quantized
 from tests.support import assert_exact, assert_sums, each_half, launching, product
+from tests.vllm.marks import one_card
+from vllm_rocm._ops import raw
+from vllm_rocm._ops.int4 import INT4_LINEAR
+from vllm_rocm._ops.layers import LinearLayer
+from vllm_rocm._runtime import cards, tuning
 from vllm_rocm._vllm.int4 import VllmRocmW4A16LinearKernel
+from vllm_rocm._vllm.peers import vllms_kernel
 
 pytestmark = pytest.mark.usefixtures("config", "one_rank")
 K = 256
@@ -32,15 +39,9 @@ FORMATS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _awq_chooses_a_kernel(monkeypatch):
-    """On ROCm it never does. Quark's layers do, after the same conversion of their weights."""
-    monkeypatch.setattr(auto_awq, "AutoAWQLinearMethod", auto_awq.AutoAWQMarlinLinearMethod)
-
-
 def quantization(kind, group, zeros):
     if kind == "awq":
-        return auto_awq.AutoAWQConfig.from_config({"bits": 4, "group_size": group, "zero_point": zeros})
+        return get_quantization_config("auto_awq").from_config({"bits": 4, "group_size": group, "zero_point": zeros})
     if kind == "gptq":
         return AutoGPTQConfig.from_config({"bits": 4, "group_size": group, "desc_act": False, "sym": True})
     grouping = {"strategy": "group", "group_size": group} if group > 0 else {"strategy": "channel"}
@@ -109,7 +110,7 @@ def test_the_result_is_that_of_vllms_triton_kernel(card, start, case, monkeypatc
         assert_exact(loaded(case, shards, bias)(x), native)
 
 
-@pytest.mark.parametrize("card", ["gfx1030"], indirect=True)
+@one_card
 def test_a_layer_compiles_as_one_graph(card, start):
     start()
     shards = checkpoint("asymmetric", torch.float16)
@@ -126,11 +127,38 @@ def layer_config(**changes):
     return MPLinearLayerConfig(**{**shapes, **types, "group_size": 128, "zero_points": False, **changes})
 
 
-def test_by_default_ours_is_chosen_on_gfx10_alone(card, start):
+def test_by_default_ours_replaces_triton_and_not_rdnas_hip_kernel(card, start):
     start()
-    assert (choose_mp_linear_kernel(layer_config()) is VllmRocmW4A16LinearKernel) == card.is_gfx10
+    assert (choose_mp_linear_kernel(layer_config()) is VllmRocmW4A16LinearKernel) == (card.arch.id != "gfx1151")
 
 
+def test_awq_is_ours_on_every_card(card, start, load):
+    start()
+    layer = loaded("awq", checkpoint("awq", torch.float16), card.ints(sum(SHARDS), dtype=torch.float16))
+    assert "took over int4 (1 layer)" in load(layer)[-1]
+
+
+@pytest.mark.parametrize("card", ["gfx1151"], indirect=True)
+@pytest.mark.parametrize(("won", "is_ours"), [([True, True], True), ([True, False], False)])
+def test_a_layer_is_ours_once_tune_has_beaten_vllm_on_its_shape_at_every_count(card, start, won, is_ours):
+    for n, ours_won in enumerate(won, 1):
+        tuning.save(cards.simulation.card, tuning.verdict(f"float16 n={n} m=64 k=384 int4 group=128", ours_won))
+    start()
+    assert (choose_mp_linear_kernel(layer_config()) is VllmRocmW4A16LinearKernel) == is_ours
+    assert choose_mp_linear_kernel(layer_config(partition_weight_shape=(384, 32))) is not VllmRocmW4A16LinearKernel
+
+
+def test_tune_can_time_vllms_int4_kernel_where_vllm_would_choose_it(card, monkeypatch):
+    monkeypatch.setattr(raw, "DEFINED_ELSEWHERE", ["wvSplitK"])
+    monkeypatch.setattr(type(current_platform), "num_compute_units", lambda _: 40)
+    arguments = INT4_LINEAR.layer_call(LinearLayer("", 64, K, int4_group=128), 2, torch.float16, "cpu").arguments
+    theirs = vllms_kernel(cards.simulation.card, INT4_LINEAR, arguments)
+    assert (theirs is not None) == (card.arch.id == "gfx1151")
+    if theirs:
+        assert_exact(theirs(*arguments), INT4_LINEAR(*arguments))
+
+
+@one_card
 @pytest.mark.parametrize(
     "changes",
     [
@@ -143,6 +171,7 @@ def test_by_default_ours_is_chosen_on_gfx10_alone(card, start):
     ],
     ids=str,
 )
-def test_other_layers_are_declined(changes):
+def test_other_layers_are_declined(start, changes):
+    start()
     assert VllmRocmW4A16LinearKernel.can_implement(layer_config(group_size=768))[0]
     assert not VllmRocmW4A16LinearKernel.can_implement(layer_config(**changes))[0]

@@ -1,6 +1,7 @@
 """vLLM's dense layers. They reach its op only with GPU tensors, so the op's CUDA kernel is called by its key."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -11,19 +12,20 @@ from vllm.model_executor.layers import utils as layers
 from vllm.model_executor.layers.linear import QKVParallelLinear, ReplicatedLinear
 
 import vllm_rocm
+from tests.cli.test_commands import run
 from tests.support import assert_exact, assert_sums, each_half, launching, product
-from vllm_rocm._runtime import library
+from tests.vllm.marks import needs_known_release
+from tools.fake_rocm.cpu_ops import dense_product
+from vllm_rocm._cli import tune
+from vllm_rocm._ops import raw
+from vllm_rocm._runtime import cards, library, timing
 
 pytestmark = pytest.mark.usefixtures("config", "one_rank")
 
 
 @pytest.fixture(autouse=True)
 def _as_if_on_the_gpu(card, monkeypatch):
-    def through_the_cuda_key(layer, x, weight, bias):
-        cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
-        return torch.ops.vllm.rocm_unquantized_gemm.default.redispatch(cuda, x, weight, bias)
-
-    monkeypatch.setattr(layers, "rocm_unquantized_gemm", through_the_cuda_key)
+    monkeypatch.setattr(layers, "rocm_unquantized_gemm", dense_product)
     monkeypatch.setattr(layers, "num_compute_units", lambda: card.arch.compute_units)
 
 
@@ -72,8 +74,36 @@ def test_by_default_vllm_keeps_the_shapes_that_it_has_a_right_kernel_for(card, s
     assert got == [*expected[card.arch.id], ["torch"]]
 
 
+@needs_known_release
+@pytest.mark.parametrize("card", ["gfx1151", "gfx942"], indirect=True)
+def test_we_take_the_few_tokens_that_vllm_sends_to_the_blas_for_a_weight_beyond_its_cache(card, start, monkeypatch):
+    monkeypatch.setattr(layers, "_skinny_gemm_max_weight_bytes", lambda: 16 * 64 * 2)
+    start()
+    got = [routes(loaded(card, m, 64), card.ints(n, 64, dtype=torch.float16)) for n, m in ((2, 16), (2, 24), (1, 24))]
+    assert got == [[], ["wvSplitK"], []]
+
+
+@pytest.mark.parametrize("card", ["gfx942"], indirect=True)
+def test_tune_times_vllms_kernel_and_we_take_only_the_calls_that_we_won(card, start, monkeypatch):
+    def microseconds(call, copies, replays=15):
+        with mock.patch.object(layers.ops, "wvSplitK", wraps=layers.ops.wvSplitK) as theirs:
+            call(copies[0])
+        return {1: 20.0, 2: 5.0}[len(copies[0][0])] if theirs.called else 10.0
+
+    monkeypatch.setattr(raw, "DEFINED_ELSEWHERE", ["wvSplitK"])
+    monkeypatch.setattr(tune, "real_card", lambda _: cards.simulation.card)
+    monkeypatch.setattr(timing, "microseconds", microseconds)
+    monkeypatch.setattr(timing, "copies_for", lambda *_: 1)
+    rows = run("tune", "--shape", "16x64", "--dtype", "float16", "-n", 1, "-n", 2, "-n", 8, "--json")["rows"]
+    assert [row["vllm_us"] for row in rows] == [20.0, 5.0, None]
+    monkeypatch.setattr(raw, "DEFINED_ELSEWHERE", [])
+    start()
+    got = [routes(loaded(card, m, 64), card.ints(n, 64, dtype=torch.float16)) for n, m in ((1, 16), (2, 16), (1, 24))]
+    assert got == [["wvSplitK"], [], []]
+
+
 @pytest.mark.parametrize("has_kernel", [False, True])
-def test_by_default_a_later_vllm_keeps_its_rdna4_kernel(card, monkeypatch, has_kernel):
+def test_by_default_vllm_keeps_its_rdna4_kernel(card, monkeypatch, has_kernel):
     from vllm_rocm._vllm import linear
 
     monkeypatch.setattr(linear, "_custom_ops", SimpleNamespace(**{"swmmac_gemm": None} if has_kernel else {}))
@@ -86,11 +116,12 @@ def test_by_default_a_later_vllm_keeps_its_rdna4_kernel(card, monkeypatch, has_k
 @pytest.mark.parametrize(
     ("variable", "value"), [("VLLM_ROCM_USE_SKINNY_GEMM", "0"), ("VLLM_BATCH_INVARIANT", "1")], ids=["skinny", "batch"]
 )
-def test_vllms_switches_are_respected(card, start, monkeypatch, variable, value):
+def test_vllms_switches_are_respected(card, start, load, monkeypatch, variable, value):
     layer = loaded(card, 16, 64)
     monkeypatch.setenv(variable, value)
     before = torch._C._dispatch_dump("vllm::rocm_unquantized_gemm")
-    assert "took over nothing" in start("linear")[0]
+    start("linear")
+    assert "took over nothing" in load(layer)[-1]
     assert torch._C._dispatch_dump("vllm::rocm_unquantized_gemm") == before
     monkeypatch.delenv("VLLM_BATCH_INVARIANT", raising=False)  # Its kernel needs a GPU.
     with library.launches() as launches:

@@ -5,14 +5,22 @@ import torch
 
 pytest.importorskip("vllm")
 
+from vllm.config import CompilationMode
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm, RMSNormGated
 
 import vllm_rocm
 from tests.support import each_half, launching
+from tests.vllm.marks import needs_known_release, one_card
 from vllm_rocm._runtime import library
 
-pytestmark = pytest.mark.usefixtures("config")
 WIDTH = 96
+
+
+@pytest.fixture(autouse=True)
+def _eager(config):
+    config.compilation_config.mode = CompilationMode.NONE
+    config.compilation_config.custom_ops = ["none"]  # vLLM's own kernels need a GPU.
+
 
 OURS = {
     "plain": (RMSNorm, {}, 1, "rms_norm"),
@@ -44,7 +52,7 @@ def assert_close(got, native):
 
 
 @each_half
-@pytest.mark.parametrize("mode", ["all", "none"], ids=["eager", "inductor"])
+@pytest.mark.parametrize("mode", ["all", "none"], ids=["custom_ops", "native"])
 def test_each_layer_runs_our_kernel(card, start, config, mode, dtype):
     start("norms")
     config.compilation_config.custom_ops = [mode]
@@ -87,7 +95,56 @@ def test_vllms_names_for_the_ops_still_work(card, start, config):
     assert not launches
 
 
-@pytest.mark.parametrize("card", ["gfx1030"], indirect=True)
+@one_card
+def test_inductor_keeps_the_norms_that_it_would_fuse(card, start, config, load):
+    start("norms")
+    config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+    config.compilation_config.backend = "inductor"
+    config.compilation_config.custom_ops = ["none", "+rms_norm_gated"]
+    plain, gated = (built(kind, torch.float16) for kind in (RMSNorm, RMSNormGated))
+    x = card.randn(3, WIDTH, dtype=torch.float16)
+    with library.launches() as launches:
+        plain(x)
+    assert not launches
+    with launching():
+        gated(x)
+    why, taken = load(plain, gated)
+    assert "where Inductor fuses them" in why and "took over norms (1 layer)" in taken
+
+
+@one_card
+@needs_known_release
+def test_llamas_subclass_is_ours_and_what_computes_for_itself_is_reported(card, start, load, one_rank):
+    from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
+
+    class Doubling(RMSNorm):
+        def forward_native(self, x):
+            return 2 * x
+
+    class Qwen3_5RMSNorm(torch.nn.Module):
+        pass
+
+    start("norms")
+    llamas, doubling = (built(kind, torch.float16) for kind in (TPAwareRMSNorm, Doubling))
+    x = card.randn(3, WIDTH, dtype=torch.float16)
+    with launching():
+        assert_close(llamas(x), llamas.forward_native(x))
+    assert torch.equal(doubling(x), 2 * x)
+    *reasons, taken = load(llamas, doubling, Qwen3_5RMSNorm())
+    assert [line.split()[-1] for line in reasons] == ["Doubling.", "Qwen3_5RMSNorm."]
+    assert "took over norms (1 layer)" in taken
+
+
+def test_by_default_vllm_keeps_its_hand_written_norm(card, start):
+    start()
+    layers = [built(kind, torch.float16) for kind in (RMSNorm, GemmaRMSNorm, RMSNormGated)]
+    with vllm_rocm.trace() as calls:
+        for layer in layers:
+            layer(card.randn(3, WIDTH, dtype=torch.float16))
+    assert len(calls) == (3 if card.is_gfx10 else 2)
+
+
+@one_card
 @pytest.mark.parametrize("case", ["add", "gemma_add", "silu"])
 def test_a_layer_compiles_as_one_graph(card, start, case):
     start()

@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -9,101 +10,165 @@ import torch
 pytest.importorskip("vllm")
 
 from vllm import envs
-from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.kernels.linear import MPLinearKernel
 from vllm.model_executor.layers import layernorm
 from vllm.model_executor.layers import utils as layers
+from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
 from tests.ops.test_raw import build_foreign_library
 from tests.support import ROOT, run_python
+from tests.vllm.marks import needs_known_release, one_card
 from vllm_rocm._runtime import cards, tuning
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._vllm import plugin, policy
+from vllm_rocm._vllm.policy import FAMILIES
 
-EVERYTHING = "INFO vllm_rocm took over linear, norms, int4, attention (with --attention-backend CUSTOM): "
-one_card = pytest.mark.parametrize("card", ["gfx1030"], indirect=True)
-
-
-def test_the_default_depends_on_the_card(card, start):
-    (line,) = start()
-    assert card.arch.id in line
-    assert line.startswith(EVERYTHING) == bool(op_registry_oot) == card.is_gfx10
-    assert ("until `vllm-rocm tune`" in line) != card.is_gfx10
+BOTH = "INFO vllm_rocm took over linear (1 layer), norms (2 layers): "
 
 
-@pytest.mark.parametrize("card", ["gfx1151", "gfx942"], indirect=True)
-def test_a_tuned_card_gets_ours(card, start):
-    tuning.save(cards.simulation.card, {tuning.call_key("float16", 1, 64, 64): "torch"})
-    assert start() == [f"{EVERYTHING}`vllm-rocm tune` has measured this {card.arch.id}."]
+@pytest.fixture
+def report(config, load, one_rank):
+    """Loads a small model, and gives the plugin's last line."""
+    config.compilation_config.custom_ops = ["all"]
 
+    def run():
+        norms = (layernorm.RMSNorm(64, dtype=torch.float16) for _ in range(2))
+        return load(ReplicatedLinear(64, 16, params_dtype=torch.float16), *norms)[-1]
 
-@pytest.mark.parametrize("card", ["gfx1250"], indirect=True)
-def test_machine_code_that_never_ran_takes_nothing_even_when_tuned(card, start):
-    tuning.save(cards.simulation.card, {tuning.call_key("float16", 1, 64, 64): "torch"})
-    (line,) = start()
-    assert line.startswith("INFO vllm_rocm took over nothing: our machine code for gfx1250 has never run")
-    assert not op_registry_oot and not envs.environment_variables["VLLM_ROCM_PLUGIN"]()
-
-
-@pytest.mark.parametrize("card", ["gfx1250"], indirect=True)
-def test_machine_code_that_never_ran_can_be_asked_for(card, start):
-    assert start("all") == [f"{EVERYTHING}VLLM_ROCM_PLUGIN asks for it on gfx1250."]
+    return run
 
 
 @one_card
-def test_off(start):
-    assert start("OFF") == ["INFO vllm_rocm took over nothing: VLLM_ROCM_PLUGIN=OFF."]
-    assert not op_registry_oot and not AttentionBackendEnum.CUSTOM.is_overridden()
+def test_nothing_is_logged_before_a_model_is_loaded(start, logged):
+    start("liner")
+    assert not logged
 
 
-def test_a_list_picks_families_and_a_typo_is_named(card, start):
-    warning, line = start("norms, liner")
-    assert warning.startswith("WARNING vllm_rocm ignores liner in VLLM_ROCM_PLUGIN")
-    assert line == f"INFO vllm_rocm took over norms: VLLM_ROCM_PLUGIN asks for it on {card.arch.id}."
+def test_the_default_depends_on_the_card(card, start, report):
+    start()
+    line = report()
+    assert card.arch.id in line
+    assert line.startswith(BOTH if card.is_gfx10 else "INFO vllm_rocm took over linear (1 layer): ")
+    assert ("until `vllm-rocm tune`" in line) != card.is_gfx10
+
+
+@needs_known_release
+def test_every_family_fits_the_known_release(start, load):
+    start()
+    assert not [line for line in load() if "skips" in line]
+    assert set(plugin._state.families) == set(FAMILIES)
+
+
+@pytest.mark.parametrize("card", ["gfx1151", "gfx942"], indirect=True)
+def test_a_tuned_plan_hands_over_none_of_vllms_kernels(card, start, report):
+    tuning.save(cards.simulation.card, {tuning.call_key("float16", 1, 64, 64): "torch"})
+    start()
+    assert report().startswith("INFO vllm_rocm took over linear (1 layer): vLLM keeps")
+
+
+@pytest.mark.parametrize("card", ["gfx1250"], indirect=True)
+def test_machine_code_that_never_ran_takes_nothing(card, start, report):
+    start()
+    assert report().startswith("INFO vllm_rocm took over nothing: our machine code for gfx1250 has never run")
+    assert not envs.environment_variables["VLLM_ROCM_PLUGIN"]()
+
+
+@pytest.mark.parametrize("card", ["gfx1250"], indirect=True)
+def test_machine_code_that_never_ran_can_be_asked_for(card, start, report):
+    start("all")
+    assert report() == f"{BOTH}VLLM_ROCM_PLUGIN asks for it on gfx1250."
+
+
+@one_card
+def test_off(start, report):
+    start("OFF")
+    assert report() == "INFO vllm_rocm took over nothing: VLLM_ROCM_PLUGIN=OFF."
+    assert not AttentionBackendEnum.CUSTOM.is_overridden()
+
+
+def test_a_list_picks_families_and_a_typo_is_named(card, start, report, logged):
+    start("norms, liner")
+    assert report() == f"INFO vllm_rocm took over norms (2 layers): VLLM_ROCM_PLUGIN asks for it on {card.arch.id}."
+    assert logged[0].startswith("WARNING vllm_rocm ignores liner in VLLM_ROCM_PLUGIN")
     assert not AttentionBackendEnum.CUSTOM.is_overridden()
 
 
 @one_card
-def test_running_twice_changes_nothing(start):
-    start()
-    assert len(start()) == 1
+def test_running_twice_changes_nothing(start, report, logged):
+    start("linear, norms, attention")
+    start("linear, norms, attention")
+    assert report().startswith(BOTH) and len(logged) == 1
 
 
 @one_card
-def test_vllm_knows_the_variable_and_keys_its_compiled_graphs_by_it(start, monkeypatch):
+def test_vllm_knows_the_variable_and_keys_its_compiled_graphs_by_our_layers(start, report, monkeypatch):
     monkeypatch.setenv("VLLM_ROCM_WERROR", "1")  # Left over from the build.
-    start("int4")
+    start("norms, int4")
     current_platform.validate_environ(hard_fail=True)
-    assert envs.compile_factors()["VLLM_ROCM_PLUGIN"] == "int4"
+    report()
+    assert envs.compile_factors()["VLLM_ROCM_PLUGIN"] == "norms 1, norms 2"
 
 
 @one_card
-def test_one_card_outside_the_build_stops_every_takeover(start, monkeypatch):
+def test_one_card_outside_the_build_stops_every_takeover(start, report, monkeypatch):
     def visible_cards():
         raise UnsupportedError("not built for gfx1103")
 
     monkeypatch.setattr(policy, "visible_cards", visible_cards)
-    assert start("all") == ["INFO vllm_rocm took over nothing: not built for gfx1103."]
-    assert not op_registry_oot
+    start("all")
+    assert report() == "INFO vllm_rocm took over nothing: not built for gfx1103."
 
 
 @one_card
-def test_the_cards_are_left_alone_until_the_process_starts_the_gpu(start, monkeypatch):
+def test_the_cards_are_left_alone_until_the_process_starts_the_gpu(start, report, monkeypatch):
     card = cards.simulation.card
     waiting = []
     touched = []
-    monkeypatch.setattr(cards.simulation, "card", None)
-    monkeypatch.setattr(torch.cuda, "_queued_calls", waiting)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: touched.append("count") or 1)
-    monkeypatch.setattr(policy, "gpu", lambda index: touched.append(index) or card)
-    logged = start()
-    assert not logged and not touched and AttentionBackendEnum.CUSTOM.is_overridden()
-    for call, _ in waiting:
-        call()
-    assert len(logged) == 1 and logged[0].startswith(EVERYTHING)
+    with monkeypatch.context() as patch:
+        patch.setattr(cards.simulation, "card", None)
+        patch.setattr(torch.cuda, "_queued_calls", waiting)
+        patch.setattr(torch.cuda, "device_count", lambda: touched.append("count") or 1)
+        patch.setattr(policy, "gpu", lambda index: touched.append(index) or card)
+        start()
+        assert not touched and AttentionBackendEnum.CUSTOM.is_overridden()
+        for call, _ in waiting:
+            call()
+    assert "linear" in plugin._state.families and "ops" not in plugin._state.families
+    assert report().startswith(BOTH) and "ops" in plugin._state.families
+
+
+@one_card
+def test_a_model_that_fails_to_load_still_shows_the_warnings(start, logged):
+    start("liner")
+    with pytest.raises(ZeroDivisionError):
+        plugin._watched(lambda *_: 1 / 0)(None, None, None)
+    assert "ignores liner" in logged[0]
+
+
+def test_no_amd_card_is_taken_for_blackwell(card, start):
+    assert current_platform.is_device_capability_family(100) == card.is_gfx10
+    start()
+    assert not current_platform.is_device_capability_family(100) and not current_platform.is_device_capability(103)
+    assert current_platform.has_device_capability(90)
+
+
+@one_card
+@needs_known_release
+def test_the_warm_up_needs_no_cutlass_on_a_v620(start, monkeypatch):
+    from vllm.model_executor.warmup import kernel_warmup
+
+    worker = mock.MagicMock(device="cpu")
+    worker.vllm_config.cache_config.enable_prefix_caching = False
+    worker.vllm_config.kernel_config.enable_cutedsl_warmup = False
+    for name in ("replayssm_lifecycle", "kimi_k3_triton", "watermark_sample", "qwen4_exp_qsa_triton", "qwen_vl_triton"):
+        monkeypatch.setattr(kernel_warmup, f"{name}_warmup", lambda _: None)
+    with pytest.raises(ModuleNotFoundError, match="cutlass|cuda"):
+        kernel_warmup.kernel_warmup(worker, process_local_only=True)
+    start()
+    kernel_warmup.kernel_warmup(worker, process_local_only=True)
 
 
 CHANGES = {
@@ -116,17 +181,19 @@ CHANGES = {
 
 @one_card
 @pytest.mark.parametrize("family", CHANGES)
-def test_a_changed_hook_costs_only_its_own_family(start, monkeypatch, family):
+def test_a_changed_hook_costs_only_its_own_family(start, load, monkeypatch, family):
     CHANGES[family](monkeypatch)
-    warning, _ = start()
+    start(" ".join(CHANGES))
+    warning, _ = load()
     assert warning.startswith(f"WARNING vllm_rocm skips {family}, ")
-    assert {words.split()[0] for words in plugin._taken} == set(CHANGES) - {family}
+    assert set(plugin._state.families) == set(CHANGES) - {family}
 
 
 @one_card
-def test_another_plugins_backend_is_kept(start):
+def test_another_plugins_backend_is_kept(start, load):
     register_backend(AttentionBackendEnum.CUSTOM, "other.Backend")
-    assert "another plugin" in start()[0]
+    start("attention")
+    assert "another plugin" in load()[0]
     assert AttentionBackendEnum.CUSTOM.get_path() == "other.Backend"
 
 
@@ -153,6 +220,8 @@ was_theirs = _custom_ops.LLMM1(w, w[:1], 4) is w
 sys.path.append(folder)
 plugins.load_general_plugins()
 y = _custom_ops.LLMM1(w, w[:1], 4)
+from vllm_rocm._vllm import plugin
+plugin._watched(lambda *_: torch.nn.Module())(None, None, mock.Mock())
 has_wvsplitk = torch._C._dispatch_has_kernel_for_dispatch_key("_rocm_C::wvSplitK", "CUDA")
 print(json.dumps([was_theirs, "theirs" if y is w else y.tolist(), has_wvsplitk]))
 """
@@ -182,7 +251,8 @@ def test_both_import_orders_beside_vllms_library(foreign_folder, arch, first, ll
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout.splitlines()[-1]) == [True, llmm1, has_wvsplitk]
     said = done.stdout + done.stderr
-    assert said.count("vllm_rocm took over linear") == 1 and "vllm_rocm skips" not in said
+    assert said.count("vllm_rocm took over") == 1 and ("took over ops" in said) == (llmm1 != "theirs")
+    assert "vllm_rocm skips _rocm_C" not in said
 
 
 def test_an_op_with_another_schema_keeps_its_kernel():
@@ -192,10 +262,12 @@ theirs = torch.library.Library("_rocm_C", "FRAGMENT")
 theirs.define("LLMM1(Tensor in_a, Tensor in_b) -> Tensor")
 theirs.impl("LLMM1", lambda a, b: a + b, "CPU")
 theirs.define("wvSplitK(Tensor in_a, Tensor in_b, Tensor? in_bias, int CuCount) -> Tensor")
-from vllm_rocm._vllm import policy, raw_ops
+from vllm_rocm._vllm import policy, raw_ops, report
 raw_ops.prepare()
-print(raw_ops.take_over(policy.Policy((), True, "")), torch.ops._rocm_C.LLMM1(torch.ones(1), torch.ones(1)).item())
+raw_ops.take_over(policy.Policy((), True, ""))
+report.flush()
+print(*raw_ops.published, torch.ops._rocm_C.LLMM1(torch.ones(1), torch.ones(1)).item())
 """
-    done = run_python(code)
-    assert done.stdout == "ops (wvSplitK) 2.0\n", done.stderr
+    done = run_python(code, VLLM_ROCM_SIMULATE="gfx1030")
+    assert done.stdout == "wvSplitK 2.0\n", done.stderr
     assert "skips _rocm_C::LLMM1, whose schema is (Tensor in_a, Tensor in_b) -> Tensor" in done.stderr

@@ -6,13 +6,12 @@ import platform
 import torch
 import typer
 
-from vllm_rocm import __version__, trace
+from vllm_rocm import __version__
 from vllm_rocm._cli import install_faults, machine
 from vllm_rocm._cli.common import Backend, Json, Rows, Simulate, backends, progress
 from vllm_rocm._ops import OPS, verify
 from vllm_rocm._runtime import library
 from vllm_rocm._runtime.dtypes import HALVES, dtype_name
-from vllm_rocm._runtime.trace import TORCH
 
 
 def check(simulate: Simulate = None, as_json: Json = False) -> None:
@@ -49,17 +48,9 @@ def check(simulate: Simulate = None, as_json: Json = False) -> None:
 
 def _result(backend: Backend, family: str, dtype: torch.dtype) -> dict[str, object]:
     torch.manual_seed(0)
-    with backend.entered(), trace() as calls, library.launches() as launches:
-        try:
-            ops = [op for op in OPS if op.family == family]
-            errors = [verify.error_of(op, sample, backend.device) for op in ops for sample in op.samples(dtype)]
-            wrong = [error for error in errors if not error <= verify.tolerance(dtype)]
-            result = f"WRONG: a row's relative error is {max(wrong):.1e}" if wrong else "ok"
-        except RuntimeError as error:
-            result = f"ERROR: {error}"
-    skipped = [call.reason for call in calls if call.op == TORCH and not call.reason.startswith("tuned")]
-    if result == "ok" and (skipped or not launches):
-        result = f"NOT RUN: {skipped[0] if skipped else 'no kernel was launched'}"
+    with backend.entered(), library.launches() as launches:
+        fault = verify.fault_of([op for op in OPS if op.family == family], dtype, backend.device)
+    result = fault or ("ok" if launches else "NOT RUN: no kernel was launched")
     return {
         "arch": backend.arch,
         "family": family,

@@ -53,9 +53,13 @@ def tune(
             for work in (work for n in fitting for work in workloads(card, layer, n, dtype.dtype)):
                 if winner := fastest(work):
                     key = work.op.tuning_key(*work.arguments)
+                    entries = {key: None if _leaves_to_the_rules(work, winner) else winner.plan}
+                    row = {"call": key, **winner._asdict()}
+                    if (vllm_us := work.vllm_time()) is not None:
+                        entries |= tuning.verdict(key, winner.tuned_us < (1 - MIN_GAIN) * vllm_us)
                     # Saved at once, so that an interrupt loses only the timing under way.
-                    tuning.save(card, {key: None if _leaves_to_the_rules(work, winner) else winner.plan})
-                    rows.append({"call": key, **winner._asdict()})
+                    tuning.save(card, entries)
+                    rows.append(row | {"vllm_us": vllm_us})
     except KeyboardInterrupt:
         typer.echo(f"vllm-rocm: interrupted; {len(rows)} entries are saved in {path}", err=True)
         raise typer.Exit(130) from None

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from vllm_rocm._cli.common import backends
 from vllm_rocm._cli.messages import fail
-from vllm_rocm._ops import raw, verify
+from vllm_rocm._ops import verify
 from vllm_rocm._ops.definition import Arguments, Decision, TunableOp, layer_calls
-from vllm_rocm._ops.dense import LINEAR
 from vllm_rocm._ops.layers import ExpertsLayer, Layer, LinearLayer
 from vllm_rocm._runtime import cards, timing
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.trace import TORCH
+from vllm_rocm._vllm.peers import vllms_kernel
 
 
 class WrongResultError(Exception):
@@ -62,14 +62,9 @@ class Workload:
         return work.time(work.op.reference)
 
     def vllm_time(self) -> float | None:
-        """Of vLLM's own kernel, if it has one for this call. Elsewhere it traps on the device, so it is not tried."""
-        if self.op is not LINEAR or "wvSplitK" not in raw.DEFINED_ELSEWHERE or not self.card.arch.vllm_has_wv_split_k:
-            return None
-        m, k = self.arguments[1].shape
-        if self.tokens > 4 or m <= 8 or k % 8:
-            return None
-        multiprocessors = torch.cuda.get_device_properties().multi_processor_count
-        return self.time(lambda x, weight, bias: torch.ops._rocm_C.wvSplitK(weight, x, bias, multiprocessors))
+        """Of vLLM's hand-written kernel, if it has one for this call."""
+        theirs = vllms_kernel(self.card, self.op, self.arguments)
+        return None if theirs is None else self.time(theirs)
 
     def read_time(self) -> float:
         same_bytes = self.arguments[0].new_ones(self.op.read_bytes(self.arguments), dtype=torch.uint8)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, LayerCall, register
 from vllm_rocm._ops.formats import random_weight
 from vllm_rocm._ops.gemm import weight_first_fake
@@ -43,6 +44,12 @@ def int4_product(x: Tensor, weight: Int4Tensors, bias: Tensor | None, exceeds_fp
     if x.dtype == torch.float16 and exceeds_fp16 is not None and exceeds_fp16 != guess:
         return QUANTIZED_LINEAR(_in_order(x, weight.order), *weight[:3], exceeds_fp16, bias)
     return INT4_LINEAR(x, *weight, bias)
+
+
+def unsupported_int4(dtype: torch.dtype, m: int, k: int, group_size: int) -> str | None:
+    """Why no kernel takes such a weight, with scales in x's dtype. These limits are the same on every arch."""
+    problem = _plan.GemmProblem("int4_gemm", dtype, 1, m, k, group_size=group_size, scale_dtype=dtype)
+    return _plan.gemm_unsupported(_plan.archs()[0], problem)
 
 
 def _in_order(x: Tensor, order: Tensor | None) -> Tensor:

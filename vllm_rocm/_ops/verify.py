@@ -1,6 +1,6 @@
 """Compares an op with its reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vllm_rocm._ops.definition import Arguments, Op
 from vllm_rocm._runtime.dtypes import HALVES
+from vllm_rocm._runtime.trace import TORCH, trace
 
 
 def tolerance(dtype: torch.dtype) -> float:
@@ -55,3 +56,16 @@ def error_of(op: Op, arguments: Arguments, device: torch.device | str | None = N
     """
     outputs = outputs_of(op, op, arguments if device is None else copied_to(arguments, device))
     return worst_row_error(outputs, outputs_of(op, op.reference, widened(arguments)))
+
+
+def fault_of(ops: Sequence[Op], dtype: torch.dtype, device: str) -> str | None:
+    """Runs every sample of the ops on `device`. Says what went wrong, unless each reached a kernel and was right."""
+    with trace() as calls:
+        try:
+            errors = [error_of(op, sample, device) for op in ops for sample in op.samples(dtype)]
+        except RuntimeError as error:
+            return f"ERROR: {error}"
+    if wrong := [error for error in errors if not error <= tolerance(dtype)]:
+        return f"WRONG: a row's relative error is {max(wrong):.1e}"
+    skipped = (call.reason for call in calls if call.op == TORCH and not call.reason.startswith("tuned"))
+    return next((f"NOT RUN: {reason}" for reason in skipped), None)

@@ -22,6 +22,7 @@ from vllm_rocm._runtime.files import read_small_file
 FORMAT = "vllm_rocm tuning table"
 VERSION = 1
 MAX_BYTES = 1 << 20
+_AGAINST_VLLM = " against vllm"
 
 Entries = dict[str, str]
 
@@ -116,6 +117,17 @@ def is_tuned(card: Card) -> bool:
 
 def lookup(card: Card, key: str) -> str | None:
     return _entries(card).get(key)
+
+
+def verdict(key: str, ours_won: bool) -> Entries:
+    """The entry that says whose kernel was faster for a call, ours or vLLM's."""
+    return {f"{key}{_AGAINST_VLLM}": "ours" if ours_won else "vllm"}
+
+
+def beats_vllm(card: Card, key: str) -> bool | None:
+    """None if the call was never timed against vLLM's kernel."""
+    winner = lookup(card, f"{key}{_AGAINST_VLLM}")
+    return None if winner is None else winner == "ours"
 
 
 _cache_clearers: list[Callable[[], None]] = [_entries.cache_clear]

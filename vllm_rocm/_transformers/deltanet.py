@@ -30,6 +30,12 @@ _METHODS = ("forward", "fix_query_key_value_ordering")
 
 
 class AcceleratedDeltaNet(Subclassed):
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        # As a decorator, this would make `import vllm_rocm` import Dynamo, which takes a second.
+        for function in (_why_code_differs, _why_no_kernel):
+            torch.compiler.assume_constant_result(function)
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         try:
             x, cache, mask = self._checked_call(*args, **kwargs)
@@ -137,14 +143,12 @@ def _full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
-@torch.compiler.assume_constant_result
 def _why_code_differs(kind: type) -> str | None:
     home = vars(sys.modules[kind.__module__])
     code = {name: home.get(name) for name in _FUNCTIONS} | {name: getattr(kind, name, None) for name in _METHODS}
     return next((f"{name} has been replaced" for name, function in code.items() if not is_stock(function)), None)
 
 
-@torch.compiler.assume_constant_result
 def _why_no_kernel(dtype: torch.dtype, normed: bool, *sizes: int) -> str | None:
     layer = DeltaNetLayer("", *sizes)
     conv = _plan.ConvProblem(dtype, 1, 1, layer.channels, layer.taps, layer.taps)

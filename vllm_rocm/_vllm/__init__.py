@@ -1,1 +1,1 @@
-"""The vLLM plugin. Only `plugin`, `policy`, `hooks` and `raw_ops` can be imported without vLLM."""
+"""The vLLM plugin. A family's module imports vLLM, so nothing but `plugin` may import one at its top level."""

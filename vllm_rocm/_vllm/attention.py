@@ -1,9 +1,14 @@
-"""`--attention-backend CUSTOM`: vLLM's Triton backend, with our kernels for the calls that they cover."""
+"""vLLM's Triton backend, with our kernels for the calls that they cover."""
 
+import functools
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.platforms import rocm
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionType
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.attention.backends.triton_attn import (
@@ -17,13 +22,11 @@ from vllm_rocm._ops.attention import kernels_read, paged_attention
 from vllm_rocm._ops.eligibility import card_for
 from vllm_rocm._ops.kv_cache import write_kv_cache
 from vllm_rocm._runtime.errors import UnsupportedError
-from vllm_rocm._vllm import hooks
+from vllm_rocm._vllm import backends, hooks, report, self_check
+from vllm_rocm._vllm.backends import FP8_CACHES, PLAIN_CACHES, SLOT
 from vllm_rocm._vllm.policy import Policy
 
-# A name of our own would not do: a spawned engine unpickles its configuration before it loads any plugin.
-SLOT = AttentionBackendEnum.CUSTOM
-_FP8_CACHES = ("fp8", "fp8_e4m3")
-_PLAIN_CACHES = ("auto", "float16", "bfloat16")
+_DEFAULT_BLOCK_SIZE = 16
 
 
 class VllmRocmMetadataBuilder(TritonAttentionMetadataBuilder):
@@ -109,7 +112,7 @@ class VllmRocmAttentionImpl(TritonAttentionImpl):
         )
 
     def _scales(self, layer: Any) -> dict[str, Tensor]:
-        return {"k_scale": layer._k_scale, "v_scale": layer._v_scale} if self.kv_cache_dtype in _FP8_CACHES else {}
+        return {"k_scale": layer._k_scale, "v_scale": layer._v_scale} if self.kv_cache_dtype in FP8_CACHES else {}
 
     def _caches(self, layer: nn.Module, tokens: Tensor, kv_cache: Tensor) -> tuple[Tensor, Tensor] | None:
         """Our K and V views of vLLM's [blocks, heads, block size, 2 * head size], or None if the call is Triton's."""
@@ -119,14 +122,48 @@ class VllmRocmAttentionImpl(TritonAttentionImpl):
             card_for((tokens, kv_cache))
         except UnsupportedError:
             return None
+        if self_check.why_not("attention", tokens.dtype):
+            return None
         if kv_cache.dim() != 4 or kv_cache.shape[1::2] != (self.num_kv_heads, 2 * self.head_size):
             return None
-        if self.kv_cache_dtype in _FP8_CACHES and all(scale.numel() == 1 for scale in self._scales(layer).values()):
+        if self.kv_cache_dtype in FP8_CACHES and all(scale.numel() == 1 for scale in self._scales(layer).values()):
             kv_cache = kv_cache.view(self.fp8_dtype)
-        elif self.kv_cache_dtype not in _PLAIN_CACHES or kv_cache.dtype != tokens.dtype:
+        elif self.kv_cache_dtype not in PLAIN_CACHES or kv_cache.dtype != tokens.dtype:
             return None
         k_cache, v_cache = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
         return (k_cache, v_cache) if kernels_read(tokens, k_cache, v_cache) else None
+
+
+def _choose(policy: Policy, named: Any, layer: Any, vllms_choice: backends.Choice) -> str | None:
+    if named is not None or layer.use_mla or layer.attn_type != AttentionType.DECODER:
+        return None
+    reason = _why_vllm_keeps(policy, vllms_choice(), layer) or backends.why_not("attention", layer)
+    if not reason:
+        capability = rocm.RocmPlatform.get_device_capability()
+        invalid = VllmRocmAttentionBackend.validate_configuration(device_capability=capability, **layer._asdict())
+        reason = ", ".join(invalid)
+    return None if report.leaves("attention", reason) else backends.path_of(VllmRocmAttentionBackend)
+
+
+def _why_vllm_keeps(policy: Policy, choice: str, layer: Any) -> str | None:
+    if choice == AttentionBackendEnum.TRITON_ATTN.get_path():
+        return None
+    if choice != AttentionBackendEnum.ROCM_ATTN.get_path():
+        return f"it has chosen {choice.rpartition('.')[2]}"
+    return "its HIP decode kernel serves the model" if not policy.prefers_ours and _hip_serves(layer) else None
+
+
+def _hip_serves(layer: Any) -> bool:
+    """The whole model, because vLLM's backend and ours lay a cache out differently, and its layers share one."""
+    config = get_current_vllm_config()
+    model = config.model_config
+    # A hybrid's blocks grow to the size of its recurrent state.
+    if layer.has_sliding_window or model.get_sliding_window() or model.is_hybrid:
+        return False
+    ratio = model.get_num_attention_heads(config.parallel_config) // model.get_num_kv_heads(config.parallel_config)
+    block_size = layer.block_size or _DEFAULT_BLOCK_SIZE
+    cache = layer.kv_cache_dtype or "auto"
+    return rocm.use_rocm_custom_paged_attention(layer.dtype, layer.head_size, block_size, ratio, 1, 0, cache)
 
 
 def prepare() -> None:
@@ -151,11 +188,21 @@ def prepare() -> None:
     hooks.require_parameters(TritonAttentionMetadata, fields)
     hooks.require_instance_attributes(TritonAttentionImpl, attributes)
     hooks.require_attributes(TritonAttentionMetadataBuilder, "_cudagraph_support")
-    hooks.require_attributes(envs, "VLLM_BATCH_INVARIANT")
+    hooks.require_attributes(rocm, "use_rocm_custom_paged_attention")
     if SLOT.is_overridden():
         raise hooks.HookChangedError(f"another plugin has registered {SLOT.get_path()} as {SLOT.name}")
-    register_backend(SLOT, f"{__name__}.{VllmRocmAttentionBackend.__name__}")
+    backends.prepare()
+    register_backend(SLOT, backends.path_of(VllmRocmAttentionBackend))
 
 
-def take_over(policy: Policy) -> str | None:
-    return None if envs.VLLM_BATCH_INVARIANT else f"attention (with --attention-backend {SLOT.name})"
+def take_over(policy: Policy) -> None:
+    backends.choose_first(functools.partial(_choose, policy))
+
+
+def runs(layer: Any, dtype: torch.dtype) -> bool:
+    impl = getattr(layer, "impl", None)
+    if not isinstance(impl, VllmRocmAttentionImpl) or impl.attn_type != AttentionType.DECODER:
+        return False
+    sizes = SimpleNamespace(head_size=impl.head_size, dtype=dtype, kv_cache_dtype=impl.kv_cache_dtype, use_mla=False)
+    reason = "it has ALiBi" if impl.alibi_slopes is not None else backends.why_not("attention", sizes)
+    return not report.leaves("attention", reason)

@@ -1,14 +1,10 @@
 """Checks that a hook of vLLM's still is what it was in the release that the plugin was written for."""
 
 import inspect
-import logging
 from collections.abc import Callable
 from typing import Any
 
-KNOWN_VERSION = "0.33.0"
-
-# vLLM sets up a handler for its own loggers only.
-logger = logging.getLogger("vllm.vllm_rocm")
+KNOWN_VERSION = "0.35.0"
 
 
 class HookChangedError(Exception):
@@ -32,6 +28,16 @@ def require_instance_attributes(kind: Any, names: str) -> None:
     mentioned = inspect.unwrap(kind.__init__).__code__.co_names
     if missing := [name for name in names.split() if name not in mentioned]:
         raise HookChangedError(f"{kind.__name__} no longer sets {', '.join(missing)}")
+
+
+def require_concrete(ours: Any) -> None:
+    if missing := ours.__abstractmethods__:
+        raise HookChangedError(f"{ours.__name__} also needs {', '.join(sorted(missing))}")
+
+
+def replace(owner: Any, name: str, value: Any) -> None:
+    """For what vLLM offers no registry. All such changes go through here, so that a test can undo them."""
+    setattr(owner, name, value)
 
 
 def signature_of(op: Any) -> str:

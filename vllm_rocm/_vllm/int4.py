@@ -1,42 +1,56 @@
 """A W4A16 kernel for the layers, GPTQ and compressed-tensors among them, that let vLLM choose one."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
-from vllm import envs
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear import MPLinearKernel, MPLinearLayerConfig
 from vllm.model_executor.parameter import permute_param_layout_
-from vllm.platforms import PlatformEnum
+from vllm.platforms import PlatformEnum, current_platform
 from vllm.scalar_type import scalar_types
 
-from vllm_rocm import _plan
-from vllm_rocm._ops.int4 import int4_product
-from vllm_rocm._vllm import hooks
+from vllm_rocm._ops.formats import WeightLayout
+from vllm_rocm._ops.int4 import int4_product, unsupported_int4
+from vllm_rocm._vllm import awq, hooks
+from vllm_rocm._vllm.kernel_lists import ListedKernel, first_able
 from vllm_rocm._vllm.policy import Policy
 from vllm_rocm._weights.int4 import Int4Tensors, validated
-from vllm_rocm._weights.nibbles import EVEN_FIRST, IN_ORDER, pack, slabs, unpack
+from vllm_rocm._weights.nibbles import reorder_in_place
+
+# This kernel's weights are laid out as ours are, so `tune` can time it. With more tokens it calls Triton.
+_TIMED_KERNEL = "RDNAHybridW4A16LinearKernel"
+_TIMED_TOKENS = (1, 2, 4)
 
 
-class VllmRocmW4A16LinearKernel(MPLinearKernel):
+class VllmRocmW4A16LinearKernel(ListedKernel, MPLinearKernel):
+    family = "int4"
+
     @classmethod
     def get_min_capability(cls) -> int:
-        return 0  # It is only registered when the build covers every card.
+        return 0
 
     @classmethod
-    def can_implement(cls, c: MPLinearLayerConfig) -> tuple[bool, str | None]:
-        if c.weight_type != (scalar_types.uint4 if c.zero_points else scalar_types.uint4b8):
-            return False, f"the weights are {c.weight_type}; expected uint4 with zero points, or uint4b8 without"
-        if c.out_type not in (None, c.act_type):
-            return False, "the output must have the activations' dtype"
-        k, m = c.partition_weight_shape
-        group = k if c.group_size in (-1, c.full_weight_shape[0]) else c.group_size
-        problem = _plan.GemmProblem("int4_gemm", c.act_type, 1, m, k, group_size=group, scale_dtype=c.act_type)
-        # This op's limits are the same on every arch.
-        reason = _plan.gemm_unsupported(_plan.archs()[0], problem)
-        return reason is None, reason
+    def dtype_of(cls, config: MPLinearLayerConfig) -> torch.dtype:
+        return config.act_type
+
+    @classmethod
+    def unsupported(cls, config: MPLinearLayerConfig) -> str | None:
+        if config.weight_type != (scalar_types.uint4 if config.zero_points else scalar_types.uint4b8):
+            return f"the weights are {config.weight_type}, and not uint4 with zero points or uint4b8 without"
+        if config.out_type not in (None, config.act_type):
+            return "the output's dtype is not the activations'"
+        return unsupported_int4(config.act_type, *_sizes(config))
+
+    @classmethod
+    def has_won(cls, config: MPLinearLayerConfig) -> bool:
+        """A layer has one layout, so it is ours or vLLM's at every number of tokens."""
+        m, k, group = _sizes(config)
+        layout = WeightLayout("int4", m, k, 0, group, config.act_type)
+        return cls.policy.won(*(layout.tuning_key(config.act_type, n) for n in _TIMED_TOKENS))
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
-        self._transform_param(layer, self.w_q_name, lambda weight: _repacked(_by_rows(weight, packed_dim=1)))
+        self._transform_param(layer, self.w_q_name, lambda weight: reorder_in_place(_by_rows(weight, packed_dim=1)))
         self._transform_param(layer, self.w_s_name, _by_rows)
         if self.config.zero_points:
             self._transform_param(layer, self.w_zp_name, lambda zeros: _by_rows(zeros, packed_dim=0))
@@ -51,15 +65,31 @@ class VllmRocmW4A16LinearKernel(MPLinearKernel):
         return Int4Tensors(packed.data, scales.data, zeros.data if self.config.zero_points else None, None)
 
 
+def _sizes(config: MPLinearLayerConfig) -> tuple[int, int, int]:
+    """m, k and the group size."""
+    k, m = config.partition_weight_shape
+    return m, k, k if config.group_size in (-1, config.full_weight_shape[0]) else config.group_size
+
+
 def _by_rows(parameter: Tensor, **packing: int) -> Tensor:
     """With the output features first, however the checkpoint had them."""
     return permute_param_layout_(parameter, input_dim=1, output_dim=0, **packing).data.contiguous()
 
 
-def _repacked(words: Tensor) -> Tensor:
-    return torch.cat(
-        [pack(unpack(words[rows], IN_ORDER), EVEN_FIRST) for rows in slabs(len(words), 8 * words.shape[1])]
-    )
+def vllms_kernel(x: Tensor, packed: Tensor, scales: Tensor, *_: object) -> Callable[..., Tensor] | None:
+    shape = x.shape[1], len(packed)
+    group = x.shape[1] // scales.shape[1]
+    config = MPLinearLayerConfig(shape, shape, scalar_types.uint4, x.dtype, group, zero_points=True)
+    theirs = tuple(k for k in kernels._POSSIBLE_KERNELS[PlatformEnum.ROCM] if not issubclass(k, ListedKernel))
+    chosen = first_able(theirs, config)
+    if len(x) not in _TIMED_TOKENS or chosen is None or chosen.__name__ != _TIMED_KERNEL:
+        return None
+    units = current_platform.num_compute_units()
+
+    def product(x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, order: None, bias: Tensor | None) -> Tensor:
+        return torch.ops._rocm_C.wvSplitK_int4_g(packed.view(torch.int8), x, scales, zeros, bias, units, group)
+
+    return product
 
 
 def prepare() -> None:
@@ -71,14 +101,14 @@ def prepare() -> None:
     hooks.require_parameters(MPLinearKernel._transform_param, "layer name fn")
     hooks.require_parameters(MPLinearKernel._get_weight_params, "layer")
     hooks.require_attributes(kernels, "_POSSIBLE_KERNELS")
-    hooks.require_attributes(envs, "VLLM_BATCH_INVARIANT")
-    if missing := VllmRocmW4A16LinearKernel.__abstractmethods__:
-        raise hooks.HookChangedError(f"MPLinearKernel also needs {', '.join(sorted(missing))}")
+    hooks.require_concrete(VllmRocmW4A16LinearKernel)
+    awq.prepare()
 
 
-def take_over(policy: Policy) -> str | None:
-    if not policy.prefers_ours or envs.VLLM_BATCH_INVARIANT:
-        return None
-    # `register_linear_kernel` would put it last, behind a Triton kernel that takes everything.
-    kernels._POSSIBLE_KERNELS[PlatformEnum.ROCM].insert(0, VllmRocmW4A16LinearKernel)
-    return "int4"
+def take_over(policy: Policy) -> None:
+    VllmRocmW4A16LinearKernel.lead(kernels._POSSIBLE_KERNELS, policy)
+    awq.take_over()
+
+
+def runs(layer: nn.Module, dtype: torch.dtype) -> bool:
+    return VllmRocmW4A16LinearKernel.serves(layer) or awq.runs(layer)

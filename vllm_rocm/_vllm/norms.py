@@ -1,74 +1,52 @@
-"""vLLM's three RMS norm layers, on our kernels where they compute the same thing."""
+"""vLLM's three RMS norm layers and their subclasses, on our kernels where they compute the same thing."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from vllm import envs
-from vllm.config import get_cached_compilation_config
-from vllm.model_executor import custom_op
+from torch import Tensor, nn
+from vllm._aiter_ops import rocm_aiter_ops
+from vllm.config import CompilationMode, get_cached_compilation_config
 from vllm.model_executor.layers import layernorm
 
 from vllm_rocm._ops.norm import fused_add_rms_norm, gated_rms_norm, rms_norm
 from vllm_rocm._runtime.dtypes import HALVES
-from vllm_rocm._vllm import hooks
+from vllm_rocm._vllm import hooks, report, self_check
 from vllm_rocm._vllm.policy import Policy
 
 Normed = Tensor | tuple[Tensor, Tensor]
 
 
-class _OursFirst:
-    """Goes before a layer of vLLM's. `_ours` gives the result, or None for a call that is vLLM's."""
-
-    name: str
-
-    def dispatch_forward(self, *args: Any, **kwargs: Any) -> Any:
-        # Wrapping vLLM's choice covers both `forward_hip` and, under Inductor, `forward_native`.
-        self._theirs = super().dispatch_forward(*args, **kwargs)  # type: ignore[misc]
-        is_disabled = f"-{self.name}" in get_cached_compilation_config().custom_ops
-        return self._theirs if is_disabled else self._forward
-
-    def _forward(self, *args: Any, **kwargs: Any) -> Normed:
-        result = self._ours(*args, **kwargs)
-        return self._theirs(*args, **kwargs) if result is None else result
-
-    def _ours(self, *args: Any, **kwargs: Any) -> Normed | None:
-        raise NotImplementedError
+def _plain(layer: Any, x: Tensor, residual: Tensor | None = None) -> Normed:
+    weight = layer.weight.data if (layer.pass_weight if residual is None else layer.pass_weight_add) else None
+    if not _fits(x, residual, weight) or x is residual:
+        return layer.vllms_forward(x, residual)
+    if residual is None:
+        return rms_norm(x, weight, layer.variance_epsilon)
+    # This layer's callers give up both inputs.
+    return fused_add_rms_norm(x.contiguous(), residual.contiguous(), weight, layer.variance_epsilon)
 
 
-class RMSNorm(_OursFirst, layernorm.RMSNorm):
-    def _ours(self, x: Tensor, residual: Tensor | None = None) -> Normed | None:
-        weight = self.weight.data if (self.pass_weight if residual is None else self.pass_weight_add) else None
-        if self.variance_size_override is not None or not _fits(x, residual, weight) or x is residual:
-            return None
-        if residual is None:
-            return rms_norm(x, weight, self.variance_epsilon)
-        # This layer's callers give up both inputs.
-        return fused_add_rms_norm(x.contiguous(), residual.contiguous(), weight, self.variance_epsilon)
+def _gemma(layer: Any, x: Tensor, residual: Tensor | None = None) -> Normed:
+    weight = layer.weight.data
+    if not _fits(x, residual, weight):
+        return layer.vllms_forward(x, residual)
+    if residual is None:
+        return rms_norm(x, weight, layer.variance_epsilon, weight_offset=1.0)
+    # This layer's callers may still read both inputs.
+    x, residual = (t.clone(memory_format=torch.contiguous_format) for t in (x, residual))
+    return fused_add_rms_norm(x, residual, weight, layer.variance_epsilon, weight_offset=1.0)
 
 
-class GemmaRMSNorm(_OursFirst, layernorm.GemmaRMSNorm):
-    def _ours(self, x: Tensor, residual: Tensor | None = None) -> Normed | None:
-        weight = self.weight.data
-        if not _fits(x, residual, weight):
-            return None
-        if residual is None:
-            return rms_norm(x, weight, self.variance_epsilon, weight_offset=1.0)
-        # This layer's callers may still read both inputs.
-        x, residual = (t.clone(memory_format=torch.contiguous_format) for t in (x, residual))
-        return fused_add_rms_norm(x, residual, weight, self.variance_epsilon, weight_offset=1.0)
-
-
-class RMSNormGated(_OursFirst, layernorm.RMSNormGated):
-    def _ours(self, x: Tensor, z: Tensor | None = None) -> Tensor | None:
-        weight = self.weight.data
-        if not _fits(x, z, weight) or self.group_size not in (None, x.shape[-1]):
-            return None
-        if z is None:
-            return rms_norm(x, weight, self.eps)
-        if not self.norm_before_gate or self.activation not in ("silu", "swish", "sigmoid"):
-            return None
-        return gated_rms_norm(x, z, weight, self.eps, activation=self.activation)
+def _gated(layer: Any, x: Tensor, z: Tensor | None = None) -> Normed:
+    weight = layer.weight.data
+    if not _fits(x, z, weight) or (z is not None and not layer.norm_before_gate):
+        return layer.vllms_forward(x, z)
+    if z is None:
+        return rms_norm(x, weight, layer.eps)
+    return gated_rms_norm(x, z, weight, layer.eps, activation=layer.activation)
 
 
 def _fits(x: Tensor, other: Tensor | None, weight: Tensor | None) -> bool:
@@ -79,39 +57,81 @@ def _fits(x: Tensor, other: Tensor | None, weight: Tensor | None) -> bool:
     )
 
 
-# Each class with its constructor's parameters, its second input, and the attributes that it reads.
-_HOOKS: dict[Any, tuple[str, str, str]] = {
-    RMSNorm: (
+class _Kind(NamedTuple):
+    forward: Callable[..., Normed]
+    options: str  # The constructor's parameters.
+    second_input: str
+    attributes: str
+    is_hand_written: bool = False
+
+
+_KINDS = {
+    "RMSNorm": _Kind(
+        _plain,
         "hidden_size eps var_hidden_size has_weight dtype",
         "residual",
         "weight variance_epsilon variance_size_override pass_weight pass_weight_add",
+        is_hand_written=True,
     ),
-    GemmaRMSNorm: ("hidden_size eps", "residual", "weight variance_epsilon"),
-    RMSNormGated: (
+    "GemmaRMSNorm": _Kind(_gemma, "hidden_size eps", "residual", "weight variance_epsilon"),
+    "RMSNormGated": _Kind(
+        _gated,
         "hidden_size eps group_size norm_before_gate device dtype activation",
         "z",
         "weight eps group_size norm_before_gate activation",
     ),
 }
+_FORWARDS = ("forward_native", "forward_cuda", "forward_hip")
+
+
+def _why_not(policy: Policy, theirs: type, layer: Any) -> str | None:
+    compilation = get_cached_compilation_config()
+    if f"-{layer.name}" in compilation.custom_ops:
+        return f"custom_ops has -{layer.name}"
+    if not layer.enabled() and compilation.mode != CompilationMode.NONE and compilation.backend == "inductor":
+        return "Inductor fuses them with their neighbours"
+    if any(getattr(type(layer), name) is not getattr(theirs, name) for name in _FORWARDS):
+        return f"the layer is a {type(layer).__name__}"
+    if not policy.prefers_ours and (_KINDS[theirs.__name__].is_hand_written or rocm_aiter_ops.is_enabled()):
+        return "it has a kernel of its own"
+    width = layer.weight.shape[-1]
+    if getattr(layer, "variance_size_override", None) or getattr(layer, "group_size", None) not in (None, width):
+        return "a norm covers part of a row"
+    if getattr(layer, "activation", "silu") not in ("silu", "swish", "sigmoid"):
+        return f"the gate's activation is {layer.activation}"
+    dtypes = HALVES if layer.weight.dtype == torch.float32 else (layer.weight.dtype,)
+    return next(filter(None, (self_check.why_not("norms", dtype) for dtype in dtypes)), None)
+
+
+def _take_over_class(policy: Policy, theirs: Any) -> None:
+    """`register_oot` matches a class by its exact name, so the subclasses that Llama and Qwen2 use would escape it."""
+    build = theirs.__init__
+
+    @functools.wraps(build)
+    def build_and_choose(layer: Any, *args: Any, **kwargs: Any) -> None:
+        build(layer, *args, **kwargs)
+        if not report.leaves("norms", _why_not(policy, theirs, layer)):
+            layer.vllms_forward = layer._forward_method
+            layer._forward_method = MethodType(_KINDS[theirs.__name__].forward, layer)
+
+    hooks.replace(theirs, "__init__", build_and_choose)
 
 
 def prepare() -> None:
-    hooks.require_attributes(envs, "VLLM_BATCH_INVARIANT")
-    hooks.require_attributes(custom_op, "op_registry_oot")
-    hooks.require_attributes(custom_op.CustomOp, "register_oot dispatch_forward")
-    for ours, (options, second_input, attributes) in _HOOKS.items():
-        theirs = getattr(layernorm, ours.__name__)
-        hooks.require_parameters(theirs.__init__, options)
-        hooks.require_parameters(theirs.forward_native, f"x {second_input}")
-        hooks.require_instance_attributes(theirs, attributes)
+    for name, kind in _KINDS.items():
+        theirs = getattr(layernorm, name)
+        hooks.require_parameters(theirs.__init__, kind.options)
+        hooks.require_parameters(theirs.forward_native, f"x {kind.second_input}")
+        hooks.require_instance_attributes(theirs, kind.attributes)
+    hooks.require_instance_attributes(layernorm.CustomOp, "_forward_method")
 
 
-def take_over(policy: Policy) -> str | None:
-    if not policy.prefers_ours or envs.VLLM_BATCH_INVARIANT:
-        return None
-    if claimed := [ours.__name__ for ours in _HOOKS if ours.__name__ in custom_op.op_registry_oot]:
-        raise hooks.HookChangedError(f"another plugin has replaced {', '.join(claimed)}")
-    for ours in _HOOKS:
-        custom_op.CustomOp.register_oot(ours, name=ours.__name__)
-        del ours.name  # Registering renames the op, and then `custom_ops=["+rms_norm"]` would miss it.
-    return "norms"
+def take_over(policy: Policy) -> None:
+    for name in _KINDS:
+        _take_over_class(policy, getattr(layernorm, name))
+
+
+def runs(layer: nn.Module, dtype: torch.dtype) -> bool:
+    if type(layer).__name__.endswith("RMSNorm") and not isinstance(layer, layernorm.CustomOp):
+        report.leaves("norms", f"the layer is a {type(layer).__name__}")
+    return hasattr(layer, "vllms_forward")

@@ -3,86 +3,165 @@
 vLLM also runs it in processes that later fork, where the GPU must stay untouched. So `register` only imports and checks
 the hooks; what depends on the cards waits until the process starts the GPU for reasons of its own.
 
-Each family is a module with `prepare()`, which raises if a hook has changed, and `take_over(policy)`, which returns a
-few words for the log, or None if it left everything to vLLM.
+Each family is a module with three functions:
+
+    prepare()           raises if a hook has changed
+    take_over(policy)   installs the hooks, through which each layer is decided as vLLM builds it
+    runs(layer, dtype)  says whether a layer of the finished model is ours
 """
 
 import functools
 import importlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from types import ModuleType
+from typing import Any
 
 import torch
+from torch import nn
 
 from vllm_rocm._runtime import cards
 from vllm_rocm._runtime.errors import UnsupportedError
-from vllm_rocm._vllm import policy
-from vllm_rocm._vllm.hooks import KNOWN_VERSION, logger
-from vllm_rocm._vllm.policy import FAMILIES, VARIABLE, Request
+from vllm_rocm._vllm import hooks, policy, raw_ops, report
+from vllm_rocm._vllm.policy import FAMILIES, VARIABLE, Policy, Request
 
-_taken: list[str] = []
+# These wait for a model. Their imports may start the GPU, and `ops` can't be undone, so it is checked first.
+_LATE = ("ops", "experts", "routing", "latent", "deltanet")
+
+
+@dataclass
+class _State:
+    reason: str = "no GPU was started"
+    policy: Policy | None = None
+    waiting: list[str] = field(default_factory=list)
+    families: dict[str, ModuleType] = field(default_factory=dict)
+    our_layers: list[str] = field(default_factory=list)
+
+
+_state = _State()
 
 
 @functools.cache
 def register() -> None:
     with _skipping_on_error("its plugin"):
+        _declare_variables()
+        _watch_loaders()
         _register()
+        return
+    report.flush()  # No loader may ever do it.
 
 
 def _register() -> None:
+    from vllm import envs
     from vllm.platforms import current_platform
 
-    _declare_variables()
     request = policy.read_request()
     if request.unknown:
         choices = f"off, all, or a list of {', '.join(FAMILIES)}"
-        logger.warning("vllm_rocm ignores %s in %s; expected %s.", ", ".join(request.unknown), VARIABLE, choices)
+        report.warn(f"vllm_rocm ignores {', '.join(request.unknown)} in {VARIABLE}; expected {choices}.")
     if not request.families:
-        return _report(f"{VARIABLE}={os.environ[VARIABLE]}")
+        _state.reason = f"{VARIABLE}={os.environ[VARIABLE]}"
+        return
     if not current_platform.is_rocm():
-        return _report("this vLLM does not run on ROCm")
+        _state.reason = "this vLLM does not run on ROCm"
+        return
+    importlib.import_module("vllm_rocm._vllm.capability").disown_blackwell()
 
+    early = _prepared([family for family in request.families if family not in _LATE])
+    if envs.VLLM_BATCH_INVARIANT:  # The names that `prepare` registers still resolve.
+        _state.reason = "VLLM_BATCH_INVARIANT is set"
+        return
+    _state.waiting = [family for family in request.families if family in _LATE]
+    if cards.simulation.card:
+        _decide(request, early)
+        _take_over_late()
+    else:
+        torch.cuda._lazy_call(lambda: _decide(request, early))
+
+
+def _prepared(families: Sequence[str]) -> dict[str, ModuleType]:
     ready = {}
-    for family in request.families:
+    for family in families:
         with _skipping_on_error(family):
-            module = importlib.import_module(f"vllm_rocm._vllm.{'raw_ops' if family == 'ops' else family}")
+            module = raw_ops if family == "ops" else importlib.import_module(f"vllm_rocm._vllm.{family}")
             module.prepare()
             ready[family] = module
-    if cards.simulation.card:
-        return _take_over(request, ready)
-    torch.cuda._lazy_call(lambda: _take_over(request, ready))
+    return ready
 
 
-def _take_over(request: Request, ready: dict[str, ModuleType]) -> None:
+def _decide(request: Request, ready: dict[str, ModuleType]) -> None:
     """torch may call this with its start-up lock held, which an import of vLLM's modules could wait for forever."""
     with _skipping_on_error("its plugin"):
         try:
-            decided = policy.decide(request, policy.visible_cards())
+            _state.policy = policy.decide(request, policy.visible_cards())
         except UnsupportedError as error:
-            return _report(str(error))
-        for family, module in ready.items():
-            with _skipping_on_error(family):
-                if words := module.take_over(decided):
-                    _taken.append(words)
-        _report(decided.reason)
+            _state.reason = str(error)
+            return
+        _state.reason = _state.policy.reason
+        _take_over(ready)
+
+
+def _take_over(ready: dict[str, ModuleType]) -> None:
+    for family, module in ready.items():
+        with _skipping_on_error(family):
+            module.take_over(_state.policy)
+            _state.families[family] = module
+
+
+def _take_over_late() -> None:
+    if _state.policy:
+        _take_over(_prepared(_state.waiting))
+        _state.waiting.clear()
+
+
+def _watch_loaders() -> None:
+    """vLLM has no hook around the building of a model, and every one is built by a loader's `load_model`."""
+    from vllm.model_executor.model_loader import BaseModelLoader
+
+    for loader in (BaseModelLoader, *BaseModelLoader.__subclasses__()):
+        if "load_model" in vars(loader):
+            hooks.replace(loader, "load_model", _watched(loader.load_model))
+
+
+def _watched(load_model: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
+    @functools.wraps(load_model)
+    def load(loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> nn.Module:
+        _take_over_late()
+        try:
+            model = load_model(loader, vllm_config, model_config, *args, **kwargs)
+            with _skipping_on_error("its report"):
+                _report(model, model_config.dtype)
+            return model
+        finally:
+            report.flush()
+
+    return load
+
+
+def _report(model: nn.Module, dtype: torch.dtype) -> None:
+    taken = []
+    for family in sorted(_state.families, key=FAMILIES.index):
+        names = [name for name, layer in model.named_modules() if _state.families[family].runs(layer, dtype)]
+        _state.our_layers += (f"{family} {name}" for name in names)
+        if names:
+            taken.append(f"{family} ({len(names)} layer{'s' * (len(names) > 1)})")
+    if raw_ops.published:
+        taken.append(f"ops ({' '.join(raw_ops.published)})")
+    report.inform(f"vllm_rocm took over {', '.join(taken) or 'nothing'}: {_state.reason}.")
 
 
 def _declare_variables() -> None:
     """vLLM warns of, or refuses, a VLLM_* variable that it doesn't list. It also keys its compiled graphs by the list.
 
-    The key is what was taken over, and not the variable's text, because `tune` changes the graphs too.
+    The key is the layers that are ours, and not the variable's text, because `tune` and the checks change them too.
     """
     from vllm import envs
 
-    envs.environment_variables[VARIABLE] = lambda: ", ".join(_taken)
+    envs.environment_variables[VARIABLE] = lambda: ", ".join(_state.our_layers)
     for name in ("VLLM_ROCM_TUNING", "VLLM_ROCM_SIMULATE", "VLLM_ROCM_TARGET", "VLLM_ROCM_WERROR"):
         envs.environment_variables.setdefault(name, functools.partial(os.getenv, name))
-
-
-def _report(reason: str) -> None:
-    logger.info("vllm_rocm took over %s: %s.", ", ".join(_taken) or "nothing", reason)
 
 
 @contextmanager
@@ -91,4 +170,4 @@ def _skipping_on_error(part: str) -> Iterator[None]:
         yield
     except Exception as error:  # Any exception from a plugin stops the server.
         cause = f"{type(error).__name__}: {error}"
-        logger.warning("vllm_rocm skips %s, which was written for vLLM %s. %s", part, KNOWN_VERSION, cause)
+        report.warn(f"vllm_rocm skips {part}, which was written for vLLM {hooks.KNOWN_VERSION}. {cause}")

@@ -1,6 +1,7 @@
 """What the user asked for, and where our kernels replace vLLM's."""
 
 import os
+import re
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +11,10 @@ from vllm_rocm._runtime.cards import Card, gpu, simulation
 from vllm_rocm._runtime.errors import UnsupportedError
 
 VARIABLE = "VLLM_ROCM_PLUGIN"
-FAMILIES = ("linear", "ops", "norms", "int4", "attention")
+FAMILIES = ("linear", "ops", "norms", "int4", "fp8", "mxfp4", "experts", "routing", "attention", "latent", "deltanet")
+
+# vLLM names a kernel's class after how it is made. Conch is written in Triton, and Marlin runs on NVIDIA alone.
+_NOT_HAND_WRITTEN = re.compile("Triton|Conch|Emulation|Marlin")
 
 
 @dataclass(frozen=True)
@@ -23,9 +27,21 @@ class Request:
 @dataclass(frozen=True)
 class Policy:
     cards: tuple[Card, ...]
-    # Whether ours also replace the kernels of vLLM's that work. Those were timed on AMD cards, and ours were not.
+    # Whether ours also replace vLLM's hand-written kernels. Those were timed on AMD cards, and ours were not.
     prefers_ours: bool
     reason: str
+
+    def why_vllm_keeps(self, kernel: type | None) -> str | None:
+        """`kernel` is the class that vLLM would choose, if it has one."""
+        if kernel is None or self.prefers_ours:
+            return None
+        if "Aiter" not in kernel.__name__ and _NOT_HAND_WRITTEN.search(kernel.__name__):
+            return None
+        return f"it has {kernel.__name__}"
+
+    def won(self, *keys: str) -> bool:
+        """Whether, on every card, `tune` has timed some of these calls against vLLM's kernel, and ours won them all."""
+        return all({tuning.beats_vllm(card, key) for key in keys} - {None} == {True} for card in self.cards)
 
 
 def read_request() -> Request:
@@ -54,12 +70,6 @@ def decide(request: Request, cards: tuple[Card, ...]) -> Policy:
         return Policy(cards, True, f"{VARIABLE} asks for it on {archs}")
     if untried := [card.arch.id for card in cards if not card.arch.machine_code_has_run]:
         raise UnsupportedError(f"our machine code for {untried[0]} has never run, so it waits for {VARIABLE}=all")
-    if all(map(_lacks_vllms_kernels, cards)):
-        return Policy(cards, True, f"vLLM has no skinny kernels for {archs}")
-    if all(_lacks_vllms_kernels(card) or tuning.is_tuned(card) for card in cards):
-        return Policy(cards, True, f"`vllm-rocm tune` has measured this {archs}")
-    return Policy(cards, False, f"vLLM's own kernels stay on {archs} until `vllm-rocm tune` or {VARIABLE} picks ours")
-
-
-def _lacks_vllms_kernels(card: Card) -> bool:
-    return card.arch.refuses_wv_split_k
+    if all(card.arch.refuses_wv_split_k for card in cards):
+        return Policy(cards, True, f"none of vLLM's kernels were written for {archs}")
+    return Policy(cards, False, f"vLLM keeps its hand-written kernels on {archs} until `vllm-rocm tune` beats them")

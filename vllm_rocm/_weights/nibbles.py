@@ -47,6 +47,13 @@ def slabs(m: int, k: int, elements: int = SLAB_ELEMENTS, multiple: int = 8) -> I
     return (slice(start, min(start + rows, m)) for start in range(0, m, rows))
 
 
+def reorder_in_place(words: Tensor) -> Tensor:
+    """From the checkpoints' order of nibbles to the kernels', for int32 [m, k / 8]."""
+    for rows in slabs(len(words), 8 * words.shape[1], 4 * SLAB_ELEMENTS):
+        words[rows] = pack(unpack(words[rows], IN_ORDER), EVEN_FIRST)
+    return words
+
+
 def words_of(rows: slice) -> slice:
     """The words of zero points that cover a slab."""
     return slice(rows.start // 8, -(-rows.stop // 8))

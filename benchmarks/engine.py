@@ -1,0 +1,114 @@
+"""vLLM's engine on faked ROCm, compiled and with graphs: stock with TRITON_ATTN against the plugin's defaults."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from benchmarks.common import table
+from benchmarks.engine_steps import Case
+from tools import fake_rocm
+
+ARCH = "gfx1030"
+PREFILL = Case(1, 2048, is_prefill=True)
+FEW = (Case(1, 1024), Case(8, 1024), Case(1, 8192), PREFILL)
+MANY = (Case(64, 128), *FEW)
+
+W4A16 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "ignore": ["lm_head", "re:.*mlp.gate$", "re:.*shared_expert_gate$", "re:.*linear_attn.*"],
+    "config_groups": {
+        "all": {
+            "targets": ["Linear"],
+            "weights": {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 128},
+        }
+    },
+}
+_LLAMA = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+_QWEN = {"head_dim": 128, "norm_topk_prob": True, "num_hidden_layers": 12, "quantization_config": W4A16}
+# Each model's class in transformers, what differs from that class's default config, and its cases.
+MODELS: dict[str, tuple[str, dict[str, Any], tuple[Case, ...]]] = {
+    "Qwen3-30B-A3B W4A16, 12 layers": ("Qwen3Moe", _QWEN, FEW),
+    "Qwen3-Next-80B W4A16, 12 layers": ("Qwen3Next", {"num_hidden_layers": 12, "quantization_config": W4A16}, FEW),
+    "Llama-3-8B bf16": ("Llama", _LLAMA, MANY),
+    "Llama-3-8B W4A16": ("Llama", _LLAMA | {"quantization_config": W4A16}, MANY),
+}
+MODELS_AT_ONCE = 2  # Both sides of so many fit in 80 GB.
+
+OPTIONS = {
+    "load_format": "dummy",
+    "dtype": "bfloat16",
+    "skip_tokenizer_init": True,
+    "max_model_len": 8448,
+    "max_num_batched_tokens": PREFILL.context,
+    "enable_prefix_caching": False,
+    "kv_cache_memory_bytes": 2 << 30,
+    "gpu_memory_utilization": 0.02,
+    "kernel_config": {"enable_jit_warmup": False},  # With it, stock vLLM does not start on gfx103x.
+}
+# Each side's VLLM_ROCM_PLUGIN and options.
+SIDES: dict[str, tuple[str, dict[str, str]]] = {
+    "stock": ("off", {"attention_backend": "TRITON_ATTN"}),
+    "ours": ("", {}),
+}
+
+
+def start(name: str, side: str, root: Path) -> tuple[subprocess.Popen[bytes], Path]:
+    kind, changes, cases = MODELS[name]
+    setting, options = SIDES[side]
+    folder = root / f"{list(MODELS).index(name)}-{side}"
+    config = getattr(transformers, f"{kind}Config")
+    config(architectures=[f"{kind}ForCausalLM"], max_position_embeddings=32768, **changes).save_pretrained(folder)
+    sizes = sorted({case.sequences for case in cases})
+    batches = {"max_num_seqs": sizes[-1], "compilation_config": {"cudagraph_capture_sizes": sizes}}
+    arguments = json.dumps({"model": str(folder), **OPTIONS, **batches, **options}), json.dumps(cases)
+    # In one process, so that the profiler sees the worker.
+    variables = {"VLLM_ROCM_PLUGIN": setting, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    with (folder / "log.txt").open("w") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "benchmarks.engine_steps", *arguments, root / "lock", folder / "results.json"],
+            env=fake_rocm.environment(folder, ARCH, "cuda") | variables,
+            stdout=log,
+            stderr=log,
+        )
+    return process, folder
+
+
+def results_of(process: subprocess.Popen[bytes], folder: Path) -> list[dict[str, Any]]:
+    if process.wait():
+        raise SystemExit(f"an engine failed:\n{(folder / 'log.txt').read_text()[-4000:]}")
+    return json.loads((folder / "results.json").read_text())
+
+
+def rows_of(names: list[str], root: Path) -> list[list[object]]:
+    engines = {name: [start(name, side, root) for side in SIDES] for name in names}
+    rows: list[list[object]] = []
+    try:
+        for name, sides in engines.items():
+            for case, *both in zip(MODELS[name][2], *(results_of(*side) for side in sides), strict=True):
+                kernels = [sum(result["kernels"].values()) for result in both]
+                walls = [result["wall"] for result in both]
+                cells = (f"{stock:.2f} / {ours:.2f}, {stock / ours:.2f}x" for stock, ours in (kernels, walls))
+                rows.append([name, case, *cells])
+    finally:
+        for process, _ in (side for sides in engines.values() for side in sides):
+            process.kill()
+    return rows
+
+
+def main() -> None:
+    if not importlib.util.find_spec("vllm"):
+        print("\nThe engine's benchmark needs vLLM.")
+        return
+    names = list(MODELS)
+    with tempfile.TemporaryDirectory() as root:
+        groups = (names[first : first + MODELS_AT_ONCE] for first in range(0, len(names), MODELS_AT_ONCE))
+        rows = [row for group in groups for row in rows_of(group, Path(root))]
+    header = ["model", "sequences x context", "kernel time", "wall time"]
+    table(f"A step as {ARCH}, stock / plugin, milliseconds", header, rows)

@@ -1,0 +1,143 @@
+"""vLLM's whole engine with the plugin's defaults: chunked prefill, mixed batches and prefix-cache hits."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import pytest
+import torch
+
+pytest.importorskip("vllm")
+
+import transformers
+
+from tests.checkpoints import edit_config
+from tests.models import tiny
+from tests.support import needs_simulator
+from tests.transformers.test_expert_checkpoints import write, write_gpt_oss
+from tests.vllm import engine
+from tests.vllm.marks import needs_known_release
+from tests.vllm.rocm_platform import ARCHS
+
+pytestmark = needs_known_release
+PROJECTIONS = r"layers.*_proj\.weight"
+# Tensor parallelism halves these, and a half still holds whole groups and blocks.
+SIZES = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
+# vLLM's HIP kernel, which would be kept, serves these heads on no card.
+HEADS_OF_96 = SIZES | {"head_dim": 96}
+MIXTURE = HEADS_OF_96 | {"moe_intermediate_size": 256}
+DEEPSEEK = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
+DEEPSEEK |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # transformers implies these, and vLLM reads them.
+
+
+def write_dense(folder, family, **sizes):
+    tiny(family, torch.float16, **sizes).save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def write_quantized(folder, kind, family="Llama", sizes=HEADS_OF_96, **settings):
+    twin = write(folder, kind, family, PROJECTIONS, **sizes)
+    edit_config(
+        folder, quantization_config=transformers.AutoConfig.from_pretrained(folder).quantization_config | settings
+    )
+    return twin
+
+
+class Case(NamedTuple):
+    write: object
+    families: dict  # Each family that the log must name, and the start of a kernel's name that proves it.
+    dtype: torch.dtype = torch.float16
+
+
+ATTENTION = {"attention": "prefill_attention"}
+INT4 = {"int4": "int4_"}
+EXPERTS = {"experts": "expert"}
+DELTANET = {"deltanet": "recurrent_delta_rule"}
+ROUTERS = ["lm_head", "re:.*mlp.gate$"]
+CASES = {
+    "dense": Case(functools.partial(write_dense, family="Llama", **HEADS_OF_96), ATTENTION),
+    "gptq": Case(functools.partial(write_quantized, kind="gptq_symmetric"), ATTENTION | INT4),
+    "awq": Case(functools.partial(write_quantized, kind="awq"), ATTENTION | INT4),
+    "fp8": Case(functools.partial(write_quantized, kind="fp8_block"), ATTENTION | {"fp8": "fp8_"}),
+    "moe": Case(
+        functools.partial(
+            write_quantized, kind="compressed_symmetric", family="Qwen3Moe", sizes=MIXTURE, ignore=ROUTERS
+        ),
+        ATTENTION | INT4 | EXPERTS,
+    ),
+    "gpt_oss": Case(write_gpt_oss, ATTENTION | EXPERTS, torch.bfloat16),
+    "qwen3_5": Case(functools.partial(write_dense, family="Qwen3_5Text", **SIZES), ATTENTION | DELTANET),
+    "qwen3_next": Case(functools.partial(write_dense, family="Qwen3Next", **SIZES), ATTENTION | DELTANET | EXPERTS),
+    "deepseek": Case(
+        functools.partial(write_dense, family="DeepseekV3", **SIZES, **DEEPSEEK),
+        {"latent": "prefill_attention<f16, f16, 576", "routing": "select_experts"} | EXPERTS,
+    ),
+}
+
+
+def check(tmp_path, name, arch, start=engine.generate, **options):
+    case = CASES[name]
+    reference = case.write(tmp_path / "model")
+    if arch == "gfx1151" and name in ("gptq", "moe"):
+        options["setting"] = "all"  # By default vLLM keeps its HIP kernel for these int4 layers.
+    run = start(tmp_path / "model", tmp_path, arch, dtype=str(case.dtype).removeprefix("torch."), **options)
+    assert "vllm_rocm skips" not in run.log
+    assert len(run.kernels) == options.get("tensor_parallel_size", 1)
+    for family, kernel in case.families.items():
+        assert f"{family} (" in run.report
+        assert all(any(launched.startswith(kernel) for launched in kernels) for kernels in run.kernels), run.kernels
+    engine.assert_right(run, reference, case.dtype)
+    return run
+
+
+def test_vllm_serve_starts_on_a_v620_and_answers(tmp_path):
+    run = check(tmp_path, "gptq", "gfx1030", engine.serve)
+    assert engine.DEVICE == "cpu" or "JIT kernel warmup finished" in run.log  # vLLM's CPU worker has no warm-up.
+
+
+@needs_simulator
+def test_experts_in_tensor_parallel(tmp_path):
+    check(tmp_path, "moe", "gfx942", tensor_parallel_size=2)
+
+
+def test_qwen3_5(tmp_path):
+    check(tmp_path, "qwen3_5", "gfx1151")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ARCHS)
+@pytest.mark.parametrize("name", CASES)
+def test_every_model_on_every_arch(tmp_path, name, arch):
+    check(tmp_path, name, arch)
+
+
+@pytest.mark.slow
+@needs_simulator
+@pytest.mark.parametrize(("name", "arch"), zip(CASES, itertools.cycle(ARCHS)))
+def test_every_model_in_tensor_parallel(tmp_path, name, arch):
+    check(tmp_path, name, arch, tensor_parallel_size=2)
+
+
+@pytest.mark.slow
+@needs_simulator
+def test_expert_parallel(tmp_path):
+    check(tmp_path, "moe", "gfx1030", tensor_parallel_size=2, enable_expert_parallel=True)
+
+
+@pytest.mark.slow
+def test_a_named_prefill_backend_shares_its_state_with_our_decode(tmp_path):
+    run = check(tmp_path, "qwen3_next", "gfx942", additional_config={"gdn_prefill_backend": "triton"})
+    assert not any(kernel.startswith("chunked_delta_rule") for kernel in run.kernels[0])
+
+
+PLANT_A_FAULT = """
+from vllm_rocm._ops.dense import LINEAR
+right = LINEAR.launch
+LINEAR.launch = lambda *arguments: right(*arguments) / 2
+"""
+
+
+@pytest.mark.slow
+def test_a_wrong_kernel_stays_out_of_the_answers(tmp_path):
+    run = check(tmp_path, "dense", "gfx1030", prelude=PLANT_A_FAULT)
+    assert "leaves linear to vLLM" in run.log and "Please report it" in run.log and "linear" not in run.report

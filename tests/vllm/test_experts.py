@@ -1,0 +1,169 @@
+"""Experts in every format, through vLLM's own quantization configs and weight loaders, against fp64."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+pytest.importorskip("vllm")
+
+from vllm.model_executor.layers import fused_moe
+from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
+
+from tests import checkpoints
+from tests.checkpoints import compressed, float_layer, int4_layer
+from tests.support import launching
+from tests.vllm.marks import needs_known_release, one_card
+from tests.vllm.test_float_weights import SETTINGS as FLOATS
+from tests.vllm.test_float_weights import quantization
+from vllm_rocm._runtime import library
+
+pytestmark = [needs_known_release, pytest.mark.usefixtures("config", "one_rank")]
+EXPERTS = 4
+HIDDEN = 128
+
+
+SETTINGS = {
+    "dense": None,
+    "gptq_symmetric": checkpoints.SETTINGS["gptq_symmetric"],
+    "awq": checkpoints.AWQ,
+    "compressed_symmetric": compressed(),
+    "compressed_zeros": compressed(symmetric=False),
+    **{name: settings for name, settings in FLOATS.items() if not name.startswith("compressed")},
+}
+
+
+def projection(kind, m, k):
+    if kind == "dense":
+        values = (torch.randn(m, k) / 16).half()
+        return {"weight": values}, values
+    return (float_layer if kind in FLOATS else int4_layer)(kind, m, k)
+
+
+def built(kind="dense", width=128, hidden=HIDDEN, **options):
+    settings = SETTINGS[kind] and quantization(SETTINGS[kind])
+    return fused_moe.FusedMoEFactory(
+        EXPERTS, 2, hidden, width, params_dtype=torch.float16, quant_config=settings, prefix="mlp.experts", **options
+    )
+
+
+def loaded(kind, width=128, hidden=HIDDEN, **options):
+    """The layer, and the values of gate, up and down."""
+    layer = built(kind, width, hidden, **options).routed_experts
+    values = {}
+    for name, shape in {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}.items():
+        experts = [projection(kind, *shape) for _ in range(EXPERTS)]
+        values[name] = torch.stack([dense.double() for _, dense in experts])
+        for index, (parts, _) in enumerate(experts):
+            list(layer.load_weights((f"{index}.{name}_proj.{part}", t) for part, t in parts.items() if t is not None))
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer, values
+
+
+def assert_mixes(layer, values, ids, activation=F.silu, is_here=lambda ids: ids >= 0):
+    x = torch.randn(len(ids), values["gate"].shape[2]).half()
+    weights = torch.rand(ids.shape)
+    gate, up = (torch.einsum("th,tkih->tki", x.double(), values[name][ids]) for name in ("gate", "up"))
+    exact = torch.einsum(
+        "tki,tkhi,tk->th", activation(gate) * up, values["down"][ids], (weights * is_here(ids)).double()
+    )
+    with launching("expert_"):
+        got = layer.forward_modular(x, weights, ids)
+    assert ((got - exact).norm(dim=1) <= 2e-3 * exact.norm(dim=1)).all()
+
+
+def chosen(tokens):
+    return torch.rand(tokens, EXPERTS).topk(2).indices.int()
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_every_format_is_ours_on_every_card(start, load, kind):
+    start()
+    layer, values = loaded(kind)
+    for tokens in (1, 40):
+        assert_mixes(layer, values, chosen(tokens))
+    assert "took over experts (1 layer)" in load(layer)[-1]
+
+
+@one_card
+def test_fp8_blocks_that_end_inside_an_expert(start):
+    start()
+    assert_mixes(*loaded("fp8_block", hidden=160), chosen(3))
+
+
+@one_card
+def test_gemmas_activation(start):
+    start()
+    assert_mixes(*loaded("dense", activation="gelu_tanh"), chosen(3), lambda x: F.gelu(x, approximate="tanh"))
+
+
+@one_card
+def test_an_expert_on_another_rank_and_a_padding_token_add_nothing(start):
+    start()
+    layer, values = loaded("awq")
+    places = torch.tensor([2, -1, 0, 1], dtype=torch.int32)
+    layer._expert_map = places
+    ids = torch.tensor([[0, 1], [3, 2], [-1, 0]], dtype=torch.int32)
+    by_global_id = {name: value[places] for name, value in values.items()}
+    assert_mixes(layer, by_global_id, ids, is_here=lambda ids: (ids >= 0) & (ids != 1))
+
+
+@one_card
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"activation": "gelu"}, "the activation is gelu"),
+        ({"swiglu_limit": 10.0}, "a limit or a factor"),
+        ({"apply_router_weight_on_input": True}, "weighs the experts' inputs"),
+        ({"width": 36}, "36"),
+    ],
+    ids=str,
+)
+def test_what_we_do_not_compute_stays_vllms(start, load, options, reason):
+    start()
+    why, taken = load(built(**options))
+    assert "leaves experts to vLLM" in why and reason in why and "took over nothing" in taken
+
+
+@one_card
+@pytest.mark.parametrize("reason", ["LoRA", "--moe-backend"])
+def test_lora_and_a_named_backend_stay_vllms(start, config, load, reason):
+    start("experts")
+    if reason == "LoRA":
+        config.lora_config = SimpleNamespace()
+    else:
+        config.kernel_config.moe_backend = "triton"
+    why, taken = load(built())
+    assert reason in why and "took over nothing" in taken
+
+
+@pytest.mark.parametrize("card", ["gfx942"], indirect=True)
+@pytest.mark.parametrize("setting", ["", "experts"])
+def test_aiters_kernel_stays_unless_ours_is_asked_for(start, load, monkeypatch, setting):
+    choice = None, type("AiterExperts", (), {})
+    monkeypatch.setattr(fused_moe.unquantized_fused_moe_method, "select_unquantized_moe_backend", lambda **_: choice)
+    start(setting)
+    assert ("took over experts" in load(built())[-1]) == bool(setting)
+
+
+@one_card
+def test_a_format_that_neither_can_run_raises_vllms_error(start, monkeypatch):
+    monkeypatch.setitem(SETTINGS, "fp8_block", SETTINGS["fp8_block"] | {"weight_block_size": [64, 64]})
+    start()
+    with pytest.raises(NotImplementedError, match="No FP8 MoE backend"):
+        built("fp8_block")
+
+
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_grouped_routing_is_vllms_own_formula(start, load, has_bias):
+    theirs = grouped_topk_router.grouped_topk.__wrapped__
+    start("routing")
+    bias = torch.randn(32) / 8 if has_bias else None
+    padding = torch.tensor([False, False, True])
+    arguments = torch.ones(3, 8).half(), torch.randn(3, 32), 4, True, 8, 3, "sigmoid", 2.5, bias, padding
+    with library.launches() as launches, torch.compiler.set_stance("force_eager"):
+        results = grouped_topk_router.grouped_topk(*arguments), theirs(*arguments)
+    assert bool(launches) == has_bias
+    ours, exact = ((weights.gather(1, ids.argsort()), ids.sort().values) for weights, ids in results)
+    torch.testing.assert_close(ours, exact)

@@ -1,0 +1,112 @@
+"""fp8 and MXFP4 checkpoints through vLLM's own quantization configs and weight loaders, against fp64."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+pytest.importorskip("vllm")
+
+from vllm import _custom_ops
+from vllm.model_executor.layers.linear import MergedColumnParallelLinear
+from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from tests.checkpoints import FLOAT_SETTINGS, compressed_floats, float_layer
+from tests.support import assert_rounded, each_half, launching
+from tests.vllm.marks import needs_known_release, one_card
+
+pytestmark = [needs_known_release, pytest.mark.usefixtures("one_rank")]
+K = 512  # vLLM pads rows of this length.
+
+
+def _with_activations(weights, strategy, **more):
+    activations = {"num_bits": 8, "type": "float", "strategy": strategy, "dynamic": True, **more}
+    return compressed_floats(group={"input_activations": activations}, **weights)
+
+
+SETTINGS = {
+    **{name: FLOAT_SETTINGS[name] for name in ("fp8_block", "fp8_tensor", "compressed_tensor", "compressed_channel")},
+    "activations_channel": _with_activations({"strategy": "channel"}, "token"),
+    "activations_block": _with_activations(
+        {"strategy": "block", "block_structure": [128, 128]}, "group", group_size=128
+    ),
+    "mxfp4": FLOAT_SETTINGS["mxfp4"],
+}
+
+
+@pytest.fixture(autouse=True)
+def _without_a_gpu(monkeypatch):
+    monkeypatch.setattr(_custom_ops, "scaled_fp8_quant", lambda x, scale: ((x / scale).to(torch.float8_e4m3fn), scale))
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
+
+
+def quantization(settings):
+    return get_quantization_config(settings["quant_method"]).from_config(dict(settings))
+
+
+def loaded(config, kind, dtype=torch.float16):
+    """The layer, and its values."""
+    # vLLM rounds fused layers again, to one scale for the whole tensor.
+    shards = [136] if kind == "fp8_tensor" else [128, 128]
+    config.model_config = SimpleNamespace(dtype=dtype, quantization_config=None)
+    with set_default_torch_dtype(dtype):
+        layer = MergedColumnParallelLinear(
+            K, shards, quant_config=quantization(SETTINGS[kind]), prefix="mlp.up_proj", return_bias=False
+        )
+    values = []
+    for index, m in enumerate(shards):
+        parts, dense = float_layer(kind, m, K)
+        values.append(dense)
+        for name, tensor in parts.items():
+            getattr(layer, name).weight_loader(
+                getattr(layer, name), tensor.squeeze() if tensor.numel() == 1 else tensor, index
+            )
+    layer.bias.normal_()
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer, torch.cat(values)
+
+
+@one_card
+@each_half
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_checkpoint_runs_on_our_kernels(card, start, config, load, kind, dtype):
+    start()
+    layer, values = loaded(config, kind, dtype)
+    family = "mxfp4" if kind == "mxfp4" else "fp8"
+    x = card.randn(3, K, dtype=dtype)
+    with launching(family):
+        assert_rounded(layer(x), x, values, layer.bias)
+    assert f"took over {family} (1 layer)" in load(layer)[-1]
+
+
+@pytest.mark.parametrize("card", ["gfx1030", "gfx1151"], indirect=True)
+def test_vllm_alone_raises_on_rdna(card, config):
+    with pytest.raises(ValueError, match="Failed to find a kernel"):
+        loaded(config, "activations_channel")
+
+
+@pytest.mark.parametrize("kind", ["fp8_block", "activations_channel", "mxfp4"])
+def test_by_default_only_mi300s_own_fp8_product_stays(card, start, config, load, kind):
+    start()
+    layer, _ = loaded(config, kind)
+    assert ("took over nothing" in load(layer)[-1]) == (card.arch.id == "gfx942" and kind == "activations_channel")
+
+
+@one_card
+def test_a_user_who_insists_on_quantized_activations_does_not_get_ours(card, start, config, monkeypatch):
+    monkeypatch.setenv("VLLM_STRICT_QUANT_SCHEME", "1")
+    start()
+    with pytest.raises(ValueError, match="VLLM_STRICT_QUANT_SCHEME"):
+        loaded(config, "activations_channel")
+
+
+@one_card
+@pytest.mark.parametrize("kind", ["fp8_block", "compressed_channel", "mxfp4"])
+def test_a_layer_compiles_as_one_graph(card, start, config, kind):
+    start()
+    layer, values = loaded(config, kind)
+    x = card.randn(3, K, dtype=torch.float16)
+    with launching():
+        got = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")(x)
+    assert_rounded(got, x, values, layer.bias)

@@ -1,0 +1,41 @@
+"""vLLM's CPU worker, which runs the GPU's model runner on CPU tensors, without vLLM's compiled CPU library."""
+
+import contextlib
+from typing import Any
+
+import torch
+from triton.runtime import interpreter
+from vllm.v1.worker import cpu_worker, gpu_worker  # cpu_worker first: it patches torch's streams and events.
+
+from tools.fake_rocm import cpu_ops
+from tools.fake_rocm.launch_lists import listing_launches
+
+_patch_tensor = interpreter._patch_lang_tensor
+
+
+def _patch_index_too(tensor: Any, scope: Any) -> None:
+    """Triton's interpreter calls int() on arrays of one element, which numpy 2.4 refuses."""
+    _patch_tensor(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+interpreter._patch_lang_tensor = _patch_index_too
+torch.accelerator.empty_host_cache = lambda: None
+torch._C._accelerator_isAllocatorInitialized = lambda: False  # Memory statistics are then empty.
+cpu_ops.install()
+
+
+class Worker(cpu_worker.CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        gpu_worker.Worker.__init__(self, *args, **kwargs)
+        self.parallel_config.disable_custom_all_reduce = True
+
+    def _scoped_allocator_max_split(self, **_: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # A CPU build of torch has no CUDA allocator to ask.
+
+    def determine_available_memory(self) -> int:
+        return self.cache_config.kv_cache_memory_bytes
+
+    def execute_model(self, *args: Any, **kwargs: Any) -> Any:
+        with listing_launches(self.rank):
+            return super().execute_model(*args, **kwargs)

@@ -1,0 +1,131 @@
+"""How each of vLLM's methods stores a layer's experts, and how our kernels read that.
+
+A `side` is the start of a parameter's name: "w13" for gate and up, and "w2" for down.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.utils import replace_parameter
+
+from vllm_rocm._ops.moe_reference import Stack
+from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._weights import mxfp4
+from vllm_rocm._weights.fp8 import BLOCK, Fp8Weight
+from vllm_rocm._weights.int4 import Int4Tensors, validated
+from vllm_rocm._weights.mxfp4 import Mxfp4Weight
+from vllm_rocm._weights.nibbles import pack_zeros, reorder_in_place
+
+
+class Format:
+    """16-bit experts, which need no conversion. The quantized formats derive from it."""
+
+    storage: tuple[int, str] = (0, "")  # As an ExpertsLayer has it.
+    width_multiple = 1  # Tensor parallelism shares an expert's width out in these.
+    rounds_activations = False  # The checkpoint asks for it, and our kernels don't do it.
+
+    def convert(self, layer: Any, side: str) -> bool:
+        """Brings the loaded parameters into our layout. Returns whether a value could overflow fp16."""
+        return False
+
+    def stack(self, layer: Any, side: str) -> Stack:
+        """It is read at each call, because vLLM may move or replace a parameter."""
+        return Stack(getattr(layer, f"{side}_weight"), bias=getattr(layer, f"{side}_bias", None))
+
+
+class _Quantized(Format):
+    names: tuple[str, ...]  # Of the codes, the scales and, if there are any, the zero points.
+
+    def stack(self, layer: Any, side: str) -> Stack:
+        tensors = [getattr(layer, f"{side}_{name}").data.flatten(0, 1) for name in self.names]
+        return Stack(*tensors)._replace(bias=getattr(layer, f"{side}_bias", None))
+
+    def parameter(self, layer: Any, side: str, index: int) -> Tensor:
+        return getattr(layer, f"{side}_{self.names[index]}").data
+
+    def replace(self, layer: Any, side: str, index: int, tensor: Tensor) -> None:
+        replace_parameter(layer, f"{side}_{self.names[index]}", tensor)
+
+
+class _Int4(_Quantized):
+    def __init__(self, bits: int, group: int, names: tuple[str, str, str], has_zeros: bool) -> None:
+        if bits != 4 or group < 1:
+            raise UnsupportedError("integer experts are not 4 bits in groups")
+        self.storage = group, ""
+        self.names = names if has_zeros else names[:2]
+
+    def convert(self, layer: Any, side: str) -> bool:
+        words = self.parameter(layer, side, 0).view(torch.int32)
+        reorder_in_place(words.flatten(0, 1))
+        self.replace(layer, side, 0, words)
+        if len(self.names) == 3 and (pairs := self.parameter(layer, side, 2)).dtype == torch.uint8:
+            # A byte holds the zero points of two rows.
+            zeros = torch.stack([pairs & 15, pairs >> 4], 2).flatten(0, 2)
+            self.replace(layer, side, 2, pack_zeros(zeros).unflatten(0, (len(pairs), -1)))
+        packed, scales, zeros, _ = self.stack(layer, side)
+        assert scales is not None
+        validated(Int4Tensors(packed, scales, zeros, None))
+        return bool(15 * scales.abs().amax().float() > torch.finfo(torch.float16).max)
+
+
+class _Fp8(_Quantized):
+    rounds_activations = True
+
+    def __init__(self, block: list[int] | None, scale_name: str) -> None:
+        if block is not None and list(block) != [BLOCK, BLOCK]:
+            raise UnsupportedError(f"a scale covers {list(block)} weights")
+        self.storage = 0, "fp8-block" if block else "fp8"
+        self.names = "weight", scale_name
+
+    def convert(self, layer: Any, side: str) -> bool:
+        experts, rows, _ = self.parameter(layer, side, 0).shape
+        parts = 2 if side == "w13" else 1
+        scales = self.parameter(layer, side, 1).float()
+        if scales.dim() < 3:  # One for each of gate, up and down.
+            scales = scales.view(experts, parts, 1).repeat_interleave(rows // parts, 1)
+        elif self.storage[1] == "fp8-block" and rows // parts % BLOCK:
+            # A short block ends each part, which one grid over all the experts can't express.
+            by_row = scales.unflatten(1, (parts, -1)).repeat_interleave(BLOCK, 2)
+            scales = by_row[:, :, : rows // parts].flatten(1, 2)
+        self.replace(layer, side, 1, scales.contiguous())
+        codes, scales = (self.parameter(layer, side, index).flatten(0, 1) for index in (0, 1))
+        return Fp8Weight(codes, scales)._exceeds_fp16
+
+
+class _Mxfp4(_Quantized):
+    storage = 0, "mxfp4"
+    width_multiple = mxfp4.GROUP
+
+    def __init__(self, codes_name: str, rounds_activations: bool) -> None:
+        self.names = codes_name, "weight_scale"
+        self.rounds_activations = rounds_activations
+
+    def convert(self, layer: Any, side: str) -> bool:
+        return Mxfp4Weight(*(self.parameter(layer, side, index).flatten(0, 1) for index in (0, 1)))._exceeds_fp16
+
+
+def format_of(method: Any) -> Format:
+    """Raises UnsupportedError for any other method, a subclass included: that may store its weights otherwise."""
+    match type(method).__name__:
+        case "UnquantizedFusedMoEMethod":
+            return Format()
+        case "MoeWNA16Method":
+            config = method.quant_config
+            # vLLM splits the groups until they divide a rank's share.
+            sizes = method.moe.hidden_dim, method.moe.intermediate_size_per_partition
+            group = math.gcd(config.group_size, *sizes) if config.group_size > 0 else 0
+            return _Int4(config.weight_bits, group, ("qweight", "scales", "qzeros"), config.has_zp)
+        case "CompressedTensorsWNA16MoEMethod":
+            names = "weight_packed", "weight_scale", "weight_zero_point"
+            return _Int4(method.num_bits, method.group_size, names, not method.symmetric)
+        case "Fp8MoEMethod":
+            return _Fp8(method.moe_block_shape, method.weight_scale_name)
+        case "CompressedTensorsW8A8Fp8MoEMethod":
+            return _Fp8(method.weight_block_size, "weight_scale")
+        case "GptOssMxfp4MoEMethod":
+            return _Mxfp4("weight", rounds_activations=False)
+        case "CompressedTensorsW4A4Mxfp4MoEMethod":
+            return _Mxfp4("weight_packed", rounds_activations=True)
+    raise UnsupportedError(f"the format is {type(method).__name__}'s")

@@ -1,0 +1,27 @@
+"""vLLM's hand-written kernels, as calls that `vllm-rocm bench` and `tune` can time beside ours."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from vllm_rocm._ops import raw
+from vllm_rocm._ops.definition import Op
+from vllm_rocm._ops.dense import LINEAR
+from vllm_rocm._ops.int4 import INT4_LINEAR
+from vllm_rocm._runtime.cards import Card
+
+_FAMILIES = {LINEAR.name: "linear", INT4_LINEAR.name: "int4"}
+
+
+def vllms_kernel(card: Card, op: Op, arguments: tuple[Any, ...]) -> Callable[..., Tensor] | None:
+    """It takes the op's arguments. On an arch that vLLM's kernels were not written for they trap, so none is given."""
+    if op.name not in _FAMILIES or "wvSplitK" not in raw.DEFINED_ELSEWHERE or not card.arch.vllm_has_wv_split_k:
+        return None
+    try:
+        family = importlib.import_module(f"vllm_rocm._vllm.{_FAMILIES[op.name]}")
+        family.prepare()
+    except Exception:  # The plugin then skips the family too, and says why.
+        return None
+    return family.vllms_kernel(*arguments)
