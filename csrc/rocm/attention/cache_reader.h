@@ -62,8 +62,8 @@ struct ExpectedBlocks {
 // with two trips to memory.
 //
 // Where the head is narrower than `Width`, the rest of a row is zeros or repeats the head's last vector. Q is then
-// zero there, and those columns of the output are not stored. Without `Masked`, the head is known to fill the width.
-template <class G, class T, class Stored, int Width, int Keys, int Threads, TileLayout Layout, bool Decode, bool Masked>
+// zero there, and those columns of the output are not stored.
+template <class G, class T, class Stored, int Width, int Keys, int Threads, TileLayout Layout, bool Decode>
 class CacheReader {
  public:
   using Copiers = TileCopiers<Width, Keys, Threads, Layout.order>;
@@ -122,7 +122,7 @@ class CacheReader {
     for_each_copy([&](int pass, int i) INLINE_LAMBDA {
       if constexpr (kPath == LdsPath::kAsync) {
         // Kept from tile to tile, these comparisons would spill.
-        const bool is_in_head = !Masked || materialize(Copiers::vector(0)) + i * Copiers::kLanes <= rows_.last_vector;
+        const bool is_in_head = materialize(Copiers::vector(0)) + i * Copiers::kLanes <= rows_.last_vector;
         copy_async<Decode>(place(tile, pass, i), rows[pass] + 16 * i * Copiers::kLanes, valid[pass] && is_in_head);
       } else {
         start_load(tile, pass, i, rows[pass] + clamped_offset(i));

@@ -20,14 +20,7 @@ struct AttentionKernelBase {
 
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
-    // An asynchronous copy needs a comparison of its own for the mask, which costs 2 to 4% of the time.
-    if constexpr (G::kSimd.lds_path == LdsPath::kAsync && sizeof(Stored) == 2 && !is_wide(Head)) {
-      if (args.v_rows.last_vector == Head / 8 - 1) {
-        AttentionLoop<G, T, Stored, Head, Keys, Decode, false>(args).run(block);
-        return;
-      }
-    }
-    AttentionLoop<G, T, Stored, Head, Keys, Decode, true>(args).run(block);
+    AttentionLoop<G, T, Stored, Head, Keys, Decode>(args).run(block);
   }
 };
 

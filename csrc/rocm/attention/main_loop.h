@@ -23,7 +23,7 @@
 
 namespace vllm_rocm {
 
-template <class G, class T, class Stored, int Head, int Keys, bool Decode, bool Masked>
+template <class G, class T, class Stored, int Head, int Keys, bool Decode>
 class AttentionLoop {
   static constexpr AttentionShape kShape = attention_shape(G::kSimd, Head, Decode);
   static constexpr AttentionFootprint kLds = attention_footprint(G::kSimd, kShape, Head, Keys, 1);
@@ -40,8 +40,8 @@ class AttentionLoop {
 
   using Products = std::conditional_t<kHasMatrix, MatrixProducts<G, T, Head, Keys, Decode, kKLayout, kVLayout>,
                                       VectorProducts<G, T, Head, Keys, Decode, kKLayout, kVLayout>>;
-  using KReader = CacheReader<G, T, Stored, Head, Keys, kThreads, kKLayout, Decode, Masked>;
-  using VReader = CacheReader<G, T, Stored, Head, Keys, kThreads, kVLayout, Decode, Masked>;
+  using KReader = CacheReader<G, T, Stored, Head, Keys, kThreads, kKLayout, Decode>;
+  using VReader = CacheReader<G, T, Stored, Head, Keys, kThreads, kVLayout, Decode>;
   using Softmax = OnlineSoftmax<T, Products, Keys>;
   using Scores = typename Softmax::Scores;
   using Probabilities = typename Softmax::Probabilities;
@@ -86,7 +86,7 @@ class AttentionLoop {
   DEVICE void load_queries() {
     products_.template load_queries<KReader::kPadsWithZeros>(
         [&](int row) INLINE_LAMBDA { return work_.row_in(args_, args_.q, work_.first_row + row); },
-        Masked ? args_.k_rows.last_vector : Head / 8 - 1);
+        args_.k_rows.last_vector);
   }
 
   // A short context gives each split one tile. Its time is then all start-up, and the loop's would be half wasted.
@@ -323,7 +323,7 @@ class AttentionLoop {
   DEVICE void store_row(int r, int row, float factor) const {
     char* out = work_.row_in(args_, args_.out, row);
     const char* gate = Gated ? work_.row_in(args_, args_.gate, row) : nullptr;
-    const uint32_t last = Masked ? 8 * args_.v_rows.last_vector + 6 : ~0u;
+    const uint32_t last = 8 * args_.v_rows.last_vector + 6;
     products_.for_each_output(r, [&](uint32_t d, float a, float b) INLINE_LAMBDA {
       Float2 values{a * factor, b * factor};
       if constexpr (Gated) {
