@@ -1,10 +1,11 @@
 PYTHON ?= python3
 SETUP := $(PYTHON) -m tools.bootstrap
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+WORKERS := -n auto --maxprocesses 4
+PYTEST := $(BIN)/python -m pytest -q $(WORKERS)
 NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.hip')
 
-.PHONY: run test test-slow test-vllm test-isa test-sanitized audit lint format bench
+.PHONY: run test test-slow test-vllm test-vllm-slow test-isa test-sanitized audit lint format bench
 
 run:
 	@$(SETUP) transformers
@@ -20,7 +21,11 @@ test-slow:
 
 test-vllm:
 	@$(SETUP) test
-	$(BIN)/python -m tools.vllm_env
+	$(BIN)/python -m tools.vllm_env $(WORKERS)
+
+test-vllm-slow:
+	@$(SETUP) test
+	$(BIN)/python -m tools.vllm_env $(WORKERS) -m slow
 
 # make test-isa ARCH=gfx1030 ISA_RUNNER=<folder>
 test-isa:

@@ -64,9 +64,9 @@ class _Int4(_Quantized):
             # A byte holds the zero points of two rows.
             zeros = torch.stack([pairs & 15, pairs >> 4], 2).flatten(0, 2)
             self.replace(layer, side, 2, pack_zeros(zeros).unflatten(0, (len(pairs), -1)))
-        packed, scales, zeros, _ = self.stack(layer, side)
+        packed, scales, zero_words, _ = self.stack(layer, side)
         assert scales is not None
-        validated(Int4Tensors(packed, scales, zeros, None))
+        validated(Int4Tensors(packed, scales, zero_words, None))
         return bool(15 * scales.abs().amax().float() > torch.finfo(torch.float16).max)
 
 

@@ -96,7 +96,8 @@ def _ours(policy: Policy, layer: Any, theirs: Any, vllms_kernel: type | None) ->
     if report.leaves("experts", reason):
         return None
     # Their constructor would look for a kernel again.
-    ours = object.__new__(_ours_before(type(theirs)))
+    their_class: Any = type(theirs)
+    ours = object.__new__(_ours_before(their_class))
     vars(ours).update(vars(theirs), supports_pre_processed_weights=False)
     ours.format = stored
     ours.activation = _ACTIVATIONS[layer.activation.value][0]

@@ -47,7 +47,8 @@ class VllmRocmFp8LinearKernel(ListedKernel, LinearKernel):
         if config.out_dtype != config.input_dtype:
             return "the output's dtype is not the activations'"
         name = "fp8-block" if _has_blocks(config) else "fp8"
-        codes, scales, _ = random_weight(name, *config.weight_shape, config.input_dtype, "meta")
+        m, k = config.weight_shape
+        codes, scales, _ = random_weight(name, m, k, config.input_dtype, "meta")
         problem = WeightLayout.of(codes, scales).problem("product", config.input_dtype, 1)
         return _plan.gemm_unsupported(cls.policy.cards[0].arch, problem)
 

@@ -71,7 +71,7 @@ def take_over(policy: Policy) -> None:
 
 
 def runs(layer: Any, dtype: torch.dtype) -> bool:
-    router = getattr(layer, "router", None)
+    router: Any = getattr(layer, "router", None)
     if type(router) is not grouped_topk_router.GroupedTopKRouter or rocm_aiter_ops.is_fused_moe_enabled():
         return False
     experts = router.global_num_experts
