@@ -5,8 +5,10 @@ import copy
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import vllm_rocm
+from tests.checkpoints import write_checkpoint
 from tests.generation import (
     RETURN_ALL,
     assert_as_accurate,
@@ -18,7 +20,8 @@ from tests.generation import (
     pair,
     prompt,
 )
-from tests.models import multimodal
+from tests.models import multimodal, tiny
+from vllm_rocm._decode.run import Run
 
 each_family = pytest.mark.parametrize("family", ["Qwen3Next", "DeepseekV3"])
 
@@ -114,3 +117,34 @@ def test_a_replaced_function_is_still_called(one_backend, monkeypatch, family, n
         output = model.generate(prompt(one_backend.device), max_new_tokens=3, **RETURN_ALL)
     assert by_layer(calls) == [f"{name} has been replaced"]
     assert_as_accurate(output, stock)
+
+
+def test_a_failure_inside_a_step_leaves_no_state_that_is_ahead_of_its_cache(one_backend, monkeypatch):
+    model, stock = pair("Qwen3Next", one_backend.device)
+    ids = prompt(one_backend.device)
+    own = transformers.DynamicCache(config=model.config)
+    queue = Run.queue
+
+    def interrupted(run, x):
+        queue(run, x)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt), pytest.warns(match="cache was emptied"):
+        patch.setattr(Run, "queue", interrupted)
+        model.generate(ids, max_new_tokens=3, past_key_values=own)
+    assert own.get_seq_length() == 0
+    assert_as_accurate(fused(model, ids, past_key_values=own), stock)
+
+
+def test_a_checkpoint_that_quantizes_the_shared_experts_gate_is_fused(one_backend, tmp_path):
+    write_checkpoint(tmp_path, "fp8_block", "Qwen3Next")
+    assert "model.layers.0.mlp.shared_expert_gate.weight_scale_inv" in load_file(tmp_path / "model.safetensors")
+    fused(vllm_rocm.load_quantized(tmp_path, device=one_backend.device), prompt(one_backend.device))
+
+
+def test_gpt_oss_in_float16_is_told_the_real_cause(one_backend, tmp_path):
+    tiny("GptOss").save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float16).to(one_backend.device)
+    with vllm_rocm.trace() as calls:
+        vllm_rocm.accelerate(model, int4=True).generate(prompt(one_backend.device), max_new_tokens=2)
+    assert by_layer(calls) == ["the model's weights are not all float16 or all bfloat16"]

@@ -83,3 +83,16 @@ def test_narrow_values_and_heads_of_512_run_on_our_attention(one_backend, family
         model(ids, past_key_values=transformers.DynamicCache(config=model.config))
     assert [call.op for call in calls].count("paged_flash_attention") == 2
     assert_as_accurate(model, stock, lambda each: logits_in_pieces(each, ids))
+
+
+@pytest.mark.parametrize("kept", [1, 5])
+def test_gemma_4_with_shared_keys_runs_on_our_attention(one_backend, kept):
+    """Its last layers see only the queries whose logits are kept."""
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    stock = tiny("Gemma4Text", device=one_backend.device, num_kv_shared_layers=2, **layers)
+    model = vllm_rocm.accelerate(copy.deepcopy(stock))
+    ids = prompt(one_backend.device, 2, 12)
+    with vllm_rocm.trace() as calls:
+        model(ids, logits_to_keep=kept)
+    assert [call.op for call in calls].count("paged_flash_attention") == 4
+    assert_as_accurate(model, stock, lambda each: each(ids, logits_to_keep=kept).logits)

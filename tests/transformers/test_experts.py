@@ -5,12 +5,14 @@ import pickle
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from tests.models import error, tiny
 from tests.support import assert_exact, launching
 from vllm_rocm import Int4Weight, accelerate, trace
+from vllm_rocm._transformers.coverage import parts_of
 from vllm_rocm._transformers.slots import Slot, quantized_weights
 
 ALL_CHOSEN = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -126,18 +128,31 @@ LATER_CHANGES = {
 
 
 @pytest.mark.parametrize("change", LATER_CHANGES)
-def test_a_later_change_is_honoured_or_refused(one_backend, monkeypatch, change):
+def test_a_later_change_is_honoured(one_backend, monkeypatch, change):
     stock = tiny("GptOss", device=one_backend.device)
     dense, int4 = (accelerate(copy.deepcopy(stock), int4=int4) for int4 in (False, True))
+    for name, weight in quantized_weights(int4).items():
+        for model in (stock, dense):
+            if "experts" in name:
+                model.get_parameter(name).data.mT.copy_(weight.dequantize().view_as(model.get_parameter(name).mT))
     for model in (stock, dense, int4):
         LATER_CHANGES[change](model, monkeypatch)
     arguments = one_backend.randn(4, 128, dtype=torch.bfloat16), one_backend.ints(4, 2, dtype=torch.int64).abs() % 2
     arguments = *arguments, arguments[0][:, :2]
     with trace() as calls:
         assert_exact(experts_of(dense)(*arguments), experts_of(stock)(*arguments))
-    assert [call.op for call in calls] == ["torch"]
-    with pytest.raises(ValueError, match="the experts are quantized, so only vllm_rocm can run them"):
-        experts_of(int4)(*arguments)
+        torch.testing.assert_close(experts_of(int4)(*arguments), experts_of(stock)(*arguments))
+    assert [call.op for call in calls] == ["torch", "torch"]
+    assert experts_of(int4).is_quantized()
+
+
+def test_a_hook_on_every_module_sees_the_activation_of_quantized_experts(one_backend):
+    model = accelerate(tiny("Qwen3Moe", device=one_backend.device), int4=True)
+    seen = []
+    for module in model.modules():
+        module.register_forward_hook(lambda module, *_: seen.append(module))
+    model.generate(torch.tensor([[3, 4]], device=one_backend.device), max_new_tokens=1)
+    assert seen.count(experts_of(model)) == 1 and experts_of(model).act_fn in seen
 
 
 def test_experts_that_are_tied_or_computed_stay_dense():
@@ -180,3 +195,10 @@ def test_a_compiled_call_that_no_kernel_takes_is_transformers_own(cause):
     y = torch.compile(ours, fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)(*arguments)
     assert "vllm_rocm" not in graphs[0]
     torch.testing.assert_close(y, experts_of(stock)(*arguments), rtol=0.02, atol=0.02)
+
+
+def test_a_top_k_for_each_layer_counts_the_chosen_experts():
+    config = transformers.HunYuanMoEV1Config(num_hidden_layers=2, num_experts=64, moe_topk=[8, 8], head_dim=128)
+    with torch.device("meta"):
+        model = accelerate(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16))
+    assert [part.layer.top_k for part in parts_of(model) if part.name.endswith("experts")] == [8, 8]

@@ -100,8 +100,8 @@ def _why_config_stays(config: Any, holders: list[nn.Module]) -> str | None:
 
 def _tests_for_name(kind: type, config: Any, name: str) -> bool:
     for method in methods_of(kind, PreTrainedModel):
-        # Gemma 4 calls this one only if some layers share their keys and values.
-        if method.__name__ == "_maybe_slice_kv_shared_inputs" and not getattr(config, "num_kv_shared_layers", True):
+        # Gemma 4's tests for it only where a mask was skipped, which `build_mask` then does not do.
+        if method.__name__ == "_maybe_slice_kv_shared_inputs" and hasattr(config, "num_kv_shared_layers"):
             continue
         code = method.__code__
         constants = (c if isinstance(c, tuple | frozenset) else (c,) for c in code.co_consts)

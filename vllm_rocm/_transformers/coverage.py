@@ -106,6 +106,8 @@ def parts_of(model: nn.Module) -> Iterator[Part]:
                 yield Part(name, size, None, owner.why_not())
                 continue
             reason = _why_module_stays(name, module)
+            if reason and experts.is_router(model, name):
+                reason = "a router of this kind is ours only in the fused decoder"
             yield Part(name, fraction * size, None if reason else _layer_of(model, name, module), reason)
 
 
@@ -152,7 +154,10 @@ def _top_k(model: Any) -> int | None:
     if not hasattr(getattr(model, "config", None), "get_text_config"):
         return None
     config = model.config.get_text_config()
-    return next((value for key in _TOP_K_NAMES if type(value := getattr(config, key, None)) is int), None)
+    values = (getattr(config, key, None) for key in _TOP_K_NAMES)
+    # Hunyuan gives one for each layer.
+    counts = (max(value, default=None) if isinstance(value, list) else value for value in values)
+    return next((count for count in counts if type(count) is int), None)
 
 
 def _active_fraction(model: Any, name: str, module: nn.Module) -> float:

@@ -32,12 +32,12 @@ class AcceleratedExperts(Subclassed):
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         stock_forward = super().forward  # type: ignore[misc]
-        if reason := self.why_not():
-            if self.is_quantized():
-                raise ValueError(f"the experts are quantized, so only vllm_rocm can run them, and {reason}")
-            record_fallback(reason)
-            return stock_forward(*args, **kwargs)
         x, ids, weights = inspect.signature(stock_forward).bind(*args, **kwargs).args if kwargs else args
+        if reason := self.why_not():
+            record_fallback(reason)
+            if self.is_quantized():
+                return _dense_twin(self, x.dtype).forward(*args, **kwargs)
+            return stock_forward(*args, **kwargs)
         experts = self.as_values()
         if self.is_quantized():
             return experts(x, weights, ids)
@@ -66,6 +66,16 @@ class AcceleratedExperts(Subclassed):
     def as_values(self: Any) -> Experts:
         biases = (getattr(self, name) if self.has_bias else None for name in _BIASES)
         return Experts.of(*(rows_of(self, name) for name in PROJECTIONS), *biases, *self._gate)
+
+
+def _dense_twin(module: Any, dtype: torch.dtype) -> nn.Module:
+    """For one call of transformers' own code, which can't read quantized weights. It shares all else with `module`."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=dict(module._modules), _parameters=dict(module._parameters))
+    for name in PROJECTIONS:
+        if name in module._modules:
+            install_dense_experts(twin, name, module._modules[name].dequantize().to(dtype))
+    return twin
 
 
 def _suit_a_kernel(dense: Experts) -> bool:

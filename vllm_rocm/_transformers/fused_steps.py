@@ -1,11 +1,13 @@
 """Moves a transformers cache into the fused decoder for a run of steps, and back."""
 
+import warnings
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import DynamicCache
 
 from vllm_rocm._decode.replay import Queued
 from vllm_rocm._decode.run import Run
@@ -42,12 +44,7 @@ class FusedModel:
             raise UnsupportedError(reason)
         self._family = family
         self.body = model.get_submodule(family.body)
-        self.decoder = describe(model, family)
-        self.layer_types = rope_layer_types(family, self.body.config)
-        if any("dynamic" in parameters["rope_type"] for parameters in self._rope_parameters()):
-            raise UnsupportedError("the model's RoPE is dynamic")
         embeddings = self.body.embed_tokens.weight
-        card_for([embeddings, *(leaf for leaf in leaves_of(self.decoder) if isinstance(leaf, Tensor))])
         parameters = (named for part in (self.body, model.lm_head) for named in part.named_parameters())
         wide = f".mlp.{family.router}.", ".A_log", ".dt_bias"  # Their kernels take float32 too.
         dtypes = {
@@ -57,6 +54,11 @@ class FusedModel:
         }
         if len(dtypes) > 1 or embeddings.dtype not in HALVES:
             raise UnsupportedError("the model's weights are not all float16 or all bfloat16")
+        self.decoder = describe(model, family)
+        self.layer_types = rope_layer_types(family, self.body.config)
+        if any("dynamic" in parameters["rope_type"] for parameters in self._rope_parameters()):
+            raise UnsupportedError("the model's RoPE is dynamic")
+        card_for([embeddings, *(leaf for leaf in leaves_of(self.decoder) if isinstance(leaf, Tensor))])
 
     def rope_start(self, positions: Tensor) -> Tensor:
         """The coming token's. With three axes, a fourth in front of them counts the text's tokens."""
@@ -107,6 +109,7 @@ class FusedSteps:
     def __init__(self, fused: FusedModel, cache: Any, mask: Tensor | None, positions: Tensor, most: float) -> None:
         """`mask` and `positions` include the coming token. No more than `most` steps will be asked for."""
         self._fused = fused
+        self._cache = cache
         self._length = int(cache.get_seq_length())
         self._layers = list(held_layers(fused.decoder, cache, self._length))
         self.can_undo_a_step = not any(isinstance(layer, HeldStates) for layer in self._layers)
@@ -126,6 +129,7 @@ class FusedSteps:
         self.steps_taken = 0
         self._moved: list[int] = []  # The layers whose tokens are in the workspace alone.
         self._queued: Queued | None = None
+        self._has_uncounted_step = False
         self._workspace = Workspace(keys.device)
 
     def open(self) -> None:
@@ -147,7 +151,9 @@ class FusedSteps:
     def queue(self, tokens: Tensor) -> None:
         """Starts the step of these tokens. With `can_undo_a_step`, it counts only if `take` follows."""
         if self._queued is None and self.steps_left:
-            self._queued = self._run.queue(self._fused.body.embed_tokens(tokens))
+            x = self._fused.body.embed_tokens(tokens)
+            self._has_uncounted_step = True
+            self._queued = self._run.queue(x)
 
     def take(self, tokens: Tensor) -> Tensor:
         self.queue(tokens)
@@ -156,6 +162,7 @@ class FusedSteps:
         self._queued = None
         self.steps_left -= 1
         self.steps_taken += 1
+        self._has_uncounted_step = False
         for call in calls:
             record(call)
         return logits
@@ -169,6 +176,8 @@ class FusedSteps:
         keeps = not failed and workspace.is_worth_keeping()
         if not keeps:
             workspace.forget_inputs()
+        if refill and self._has_uncounted_step and not self.can_undo_a_step:
+            self._empty_the_cache()
         while refill and self._moved:
             index = self._moved[-1]
             rings = workspace.rings[index]
@@ -182,3 +191,12 @@ class FusedSteps:
         if not keeps:
             workspace.clear()
         WORKSPACES[self._fused.model] = workspace
+
+    def _empty_the_cache(self) -> None:
+        """Some recurrent states may hold a token that others lack. `generate` refills an empty cache correctly."""
+        self._cache.layers[:] = DynamicCache(config=self._fused.model.config).layers
+        self._moved.clear()
+        self._has_uncounted_step = False
+        warnings.warn(
+            "vllm_rocm: the cache was emptied, because a step of its recurrent layers was cut short", stacklevel=1
+        )

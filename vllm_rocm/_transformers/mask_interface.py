@@ -30,6 +30,8 @@ _built = WeakIdKeyDictionary()
 def build_mask(previous: str, *args: Any, **kwargs: Any) -> Any:
     builder = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS[previous]
     is_binary = builder is _STOCK_EAGER_MASK
+    if getattr(kwargs.get("config"), "num_kv_shared_layers", 0) and kwargs.get("q_length") != 1:
+        kwargs["allow_is_causal_skip"] = False  # Those layers may get only the last queries, and need their mask.
     if torch.compiler.is_compiling():
         mask = builder(*args, **kwargs)
     else:

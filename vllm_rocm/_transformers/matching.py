@@ -74,7 +74,8 @@ def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recip
             )
         name = target.removesuffix(".weight")
         layer = model.get_submodule(name)
-        if type(layer) is not nn.Linear and not (is_router(model, name) and layer.weight.dim() == 2):
+        routes = is_router(model, name) and layer.weight.dim() == 2
+        if type(layer) is not nn.Linear and not routes:
             raise ValueError(f"{name} is quantized, which is unsupported for a {type(layer).__name__}")
         blanks = layout.parts_in(stem, parts)
         if getattr(layer, "bias", None) is None:
@@ -82,10 +83,10 @@ def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recip
         m, k = layer.weight.shape
         layout.check(name, m, k, blanks)
         recipe = Recipe(blanks, partial(layout.convert, m, k))
-        if type(layer) is nn.Linear:
-            recipes[name] = recipe
-        else:
+        if routes:
             _dequantize_when_read(stored, stem, recipe, (m, k))
+        else:
+            recipes[name] = recipe
     return recipes
 
 
@@ -96,7 +97,7 @@ def drop_zero_bias(stored: Stored, stem: str) -> None:
 
 
 def _dequantize_when_read(stored: Stored, stem: str, recipe: Recipe, shape: tuple[int, int]) -> None:
-    """For a router, whose module reads its weight as a tensor."""
+    """For a router. Most read their weight as a tensor, and so does the fused decoder."""
     parts = {part: stored.pop(f"{stem}.{part}") for part in recipe.parts}
 
     def read() -> Tensor:
