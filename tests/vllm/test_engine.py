@@ -25,6 +25,7 @@ PROJECTIONS = r"layers.*_proj\.weight"
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
 # vLLM's HIP kernel, which would be kept, serves these heads on no card.
 HEADS_OF_96 = SIZES | {"head_dim": 96}
+HEADS_OF_256 = SIZES | {"head_dim": 256}  # For q, k and v to be whole blocks of fp8.
 MIXTURE = HEADS_OF_96 | {"moe_intermediate_size": 256}
 DEEPSEEK = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
 DEEPSEEK |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # transformers implies these, and vLLM reads them.
@@ -58,7 +59,7 @@ CASES = {
     "dense": Case(functools.partial(write_dense, family="Llama", **HEADS_OF_96), ATTENTION),
     "gptq": Case(functools.partial(write_quantized, kind="gptq_symmetric"), ATTENTION | INT4),
     "awq": Case(functools.partial(write_quantized, kind="awq"), ATTENTION | INT4),
-    "fp8": Case(functools.partial(write_quantized, kind="fp8_block"), ATTENTION | {"fp8": "fp8_"}),
+    "fp8": Case(functools.partial(write_quantized, kind="fp8_block", sizes=HEADS_OF_256), ATTENTION | {"fp8": "fp8_"}),
     "moe": Case(
         functools.partial(
             write_quantized, kind="compressed_symmetric", family="Qwen3Moe", sizes=MIXTURE, ignore=ROUTERS
@@ -105,6 +106,12 @@ def test_qwen3_5(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_prompt_takes_the_chunked_delta_rule(tmp_path):
+    run = check(tmp_path, "qwen3_next", "gfx942")
+    assert any(kernel.startswith("chunked_delta_rule") for kernel in run.kernels[0])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ARCHS)
 @pytest.mark.parametrize("name", CASES)
 def test_every_model_on_every_arch(tmp_path, name, arch):
@@ -113,7 +120,7 @@ def test_every_model_on_every_arch(tmp_path, name, arch):
 
 @pytest.mark.slow
 @needs_simulator
-@pytest.mark.parametrize(("name", "arch"), zip(CASES, itertools.cycle(ARCHS)))
+@pytest.mark.parametrize(("name", "arch"), [*zip(CASES, itertools.cycle(ARCHS))])
 def test_every_model_in_tensor_parallel(tmp_path, name, arch):
     check(tmp_path, name, arch, tensor_parallel_size=2)
 

@@ -75,9 +75,9 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
         if self.leaves_prefill and (batch is None or batch.num_prefills):
             heads = self._their_heads(mixed_qkvz, ba)
         elif batch is None:
-            heads = self._heads(mixed_qkvz, ba, *self._empty_batch(mixed_qkvz))
+            heads = self._heads(mixed_qkvz, ba, *self._empty_batch(mixed_qkvz), has_prompts=True)
         else:
-            heads = self._heads(mixed_qkvz, ba, *self._sequences(batch))
+            heads = self._heads(mixed_qkvz, ba, *self._sequences(batch), has_prompts=batch.num_prefills > 0)
         core_attn_out.copy_(heads)
 
     def _sequences(self, batch: Any) -> tuple[list[Tensor], Tensor, Tensor]:
@@ -99,11 +99,14 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
         starts = like.new_zeros(2, dtype=torch.int32)
         return [conv_state, state], starts, starts[:1] - 1
 
-    def _heads(self, qkvz: Tensor, ba: Tensor, states: list[Tensor], starts: Tensor, slots: Tensor) -> Tensor:
+    def _heads(
+        self, qkvz: Tensor, ba: Tensor, states: list[Tensor], starts: Tensor, slots: Tensor, *, has_prompts: bool
+    ) -> Tensor:
         sizes = self.num_k_heads // self.tp_size, self.head_k_dim, self.head_v_dim
         recurrence = Recurrence(self.conv1d.weight[:, 0], self.A_log, self.dt_bias, *sizes)
         projected = (qkvz, ba) if self.gqa_interleaved_layout else self._four_parts(qkvz, ba)
-        if self.norm.activation == "silu":
+        # Only the token-by-token kernel applies the norm, and a prompt is several times faster in chunks.
+        if self.norm.activation == "silu" and not has_prompts:
             return recurrence(projected, states, starts, slots, Norm(self.norm.weight, self.norm.eps, 0.0))[0]
         heads, z = recurrence(projected, states, starts, slots, None)
         return gated_rms_norm(heads, z.flatten(1, 2), self.norm.weight, self.norm.eps, activation=self.norm.activation)
