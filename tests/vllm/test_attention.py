@@ -11,16 +11,17 @@ pytest.importorskip("vllm")
 from vllm.config import AttentionConfig, CacheConfig
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.attention import Attention
-from vllm.platforms import rocm
+from vllm.platforms import current_platform, rocm
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadata
-from vllm.v1.attention.selector import get_attn_backend
+from vllm.v1.attention.selector import AttentionSelectorConfig, get_attn_backend
 
 import vllm_rocm
 from tests.paged import Batch, assert_attends
 from tests.support import launching
+from tests.vllm.marks import needs_known_release
 
 LENGTHS = [(1, 21), (18, 18), (3, 20)]
 BLOCK = 16
@@ -126,7 +127,9 @@ def test_mixed_batches_are_kept_out_of_full_graphs(card, start, config):
     assert builder.get_cudagraph_support(config, None) == AttentionCGSupport.UNIFORM_BATCH
 
 
-def chosen(config, head=128, ratio=4, window=None, is_hybrid=False, named=None, **options):
+def chosen(
+    config, head=128, ratio=4, window=None, is_hybrid=False, named=None, architecture="LlamaForCausalLM", **options
+):
     config.attention_config = AttentionConfig(backend=named)
     config.model_config = SimpleNamespace(
         get_sliding_window=lambda: window,
@@ -134,6 +137,7 @@ def chosen(config, head=128, ratio=4, window=None, is_hybrid=False, named=None, 
         get_num_attention_heads=lambda _: 2 * ratio,
         get_num_kv_heads=lambda _: 2,
         rswa_window=None,
+        architecture=architecture,
     )
     return get_attn_backend(head, torch.float16, options.pop("cache", "auto"), **options).get_name()
 
@@ -167,6 +171,33 @@ def test_a_backend_that_the_user_names_wins_and_naming_the_family_does_not_need_
 def test_a_layer_that_we_could_not_serve_keeps_vllms_backend(start, config, layer):
     start()
     assert chosen(config, **layer) != "CUSTOM"
+
+
+def test_a_model_that_asserts_on_tritons_name_keeps_vllms_backend(start, config):
+    start()
+    assert chosen(config, head=96, architecture="Rnj1ForCausalLM") != "CUSTOM"
+
+
+@needs_known_release
+def test_adaptive_verification_keeps_the_graphs_that_it_needs(start, config):
+    start()
+    assert chosen(config, head=96) == "CUSTOM"
+    layer = AttentionSelectorConfig(96, torch.float16, "auto", None, use_adaptive_verification=True)
+    assert current_platform.get_attn_backend_cls(None, layer).startswith("vllm.")
+
+
+@needs_known_release
+@pytest.mark.parametrize(("named", "expected"), [(None, "CUSTOM"), ("TRITON_ATTN", "TRITON_ATTN")])
+def test_the_backend_that_vllm_sets_for_gemma_4_is_not_the_users_choice(start, config, named, expected):
+    from vllm.model_executor.models.config import Gemma4Config
+
+    start()
+    chosen(config, named=named)
+    heads = [SimpleNamespace(head_size=256), SimpleNamespace(head_size=512)]
+    config.model_config.model_arch_config = type("Layers", (list,), {"total_num_hidden_layers": 2})(heads)
+    config.model_config.hf_text_config = SimpleNamespace(layer_types=["sliding_attention", "full_attention"])
+    Gemma4Config.verify_and_update_config(config)
+    assert get_attn_backend(512, torch.float16, "auto").get_name() == expected
 
 
 def test_aiter_is_kept_where_vllm_chooses_it(start, config, monkeypatch):

@@ -1,7 +1,6 @@
 """vLLM's whole engine with the plugin's defaults: chunked prefill, mixed batches and prefix-cache hits."""
 
 import functools
-import itertools
 from typing import NamedTuple
 
 import pytest
@@ -66,6 +65,18 @@ CASES = {
         ),
         ATTENTION | INT4 | EXPERTS,
     ),
+    # The second of two ranks starts in the middle of a block.
+    "fp8_moe": Case(
+        functools.partial(
+            write_quantized,
+            kind="fp8_block",
+            family="Qwen3Moe",
+            sizes=HEADS_OF_256 | {"moe_intermediate_size": 384},
+            modules_to_not_convert=["lm_head", "model.layers.0.mlp.gate", "model.layers.1.mlp.gate"],
+        ),
+        ATTENTION | EXPERTS,
+    ),
+    "gemma4": Case(functools.partial(write_dense, family="Gemma4Text", sliding_window=24, **HEADS_OF_256), ATTENTION),
     "gpt_oss": Case(write_gpt_oss, ATTENTION | EXPERTS, torch.bfloat16),
     "qwen3_5": Case(functools.partial(write_dense, family="Qwen3_5Text", **SIZES), ATTENTION | DELTANET),
     "qwen3_next": Case(functools.partial(write_dense, family="Qwen3Next", **SIZES), ATTENTION | DELTANET | EXPERTS),
@@ -76,11 +87,18 @@ CASES = {
 }
 
 
+def archs_of(name):
+    """On gfx942 vLLM keeps fp8 linear layers, and rounds their activations as the reference does not."""
+    return [arch for arch in ARCHS if arch != "gfx942" or not name.startswith("fp8")]
+
+
 def check(tmp_path, name, arch, start=engine.generate, **options):
     case = CASES[name]
     reference = case.write(tmp_path / "model")
     if arch == "gfx1151" and name in ("gptq", "moe"):
         options["setting"] = "all"  # By default vLLM keeps its HIP kernel for these int4 layers.
+    if name == "gemma4":
+        options["block_size"] = 16  # By default its blocks are longer than the shared prefix.
     run = start(tmp_path / "model", tmp_path, arch, dtype=str(case.dtype).removeprefix("torch."), **options)
     assert "vllm_rocm skips" not in run.log
     assert len(run.kernels) == options.get("tensor_parallel_size", 1)
@@ -112,15 +130,16 @@ def test_a_prompt_takes_the_chunked_delta_rule(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ARCHS)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("name", "arch"), [(name, arch) for name in CASES for arch in archs_of(name)])
 def test_every_model_on_every_arch(tmp_path, name, arch):
     check(tmp_path, name, arch)
 
 
 @pytest.mark.slow
 @needs_simulator
-@pytest.mark.parametrize(("name", "arch"), [*zip(CASES, itertools.cycle(ARCHS))])
+@pytest.mark.parametrize(
+    ("name", "arch"), [(name, archs_of(name)[i % len(archs_of(name))]) for i, name in enumerate(CASES)]
+)
 def test_every_model_in_tensor_parallel(tmp_path, name, arch):
     check(tmp_path, name, arch, tensor_parallel_size=2)
 

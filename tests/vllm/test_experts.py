@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 pytest.importorskip("vllm")
 
+from vllm.distributed import parallel_state
 from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
 
@@ -90,6 +91,17 @@ def test_every_format_is_ours_on_every_card(start, load, kind):
 def test_fp8_blocks_that_end_inside_an_expert(start):
     start()
     assert_mixes(*loaded("fp8_block", hidden=160), chosen(3))
+
+
+@one_card
+@pytest.mark.parametrize(("width", "ranks", "rank"), [(384, 2, 0), (384, 2, 1), (640, 4, 1), (640, 4, 3)])
+def test_a_ranks_share_that_starts_or_ends_inside_an_fp8_block(start, monkeypatch, width, ranks, rank):
+    monkeypatch.setattr(parallel_state, "_TP", SimpleNamespace(rank_in_group=rank, world_size=ranks, device="cpu"))
+    start()
+    layer, values = loaded("fp8_block", width=width, hidden=256)
+    shares = {name: value.chunk(ranks, 2 if name == "down" else 1)[rank] for name, value in values.items()}
+    for tokens in (3, 40):
+        assert_mixes(layer, shares, chosen(tokens))
 
 
 @one_card

@@ -87,10 +87,26 @@ def test_vllm_alone_raises_on_rdna(card, config):
 
 
 @pytest.mark.parametrize("kind", ["fp8_block", "activations_channel", "mxfp4"])
-def test_by_default_only_mi300s_own_fp8_product_stays(card, start, config, load, kind):
+def test_only_mi300s_own_fp8_products_stay(card, start, config, load, kind):
     start()
     layer, _ = loaded(config, kind)
-    assert ("took over nothing" in load(layer)[-1]) == (card.arch.id == "gfx942" and kind == "activations_channel")
+    assert ("took over nothing" in load(layer)[-1]) == (card.arch.id == "gfx942" and kind != "mxfp4")
+
+
+@one_card
+def test_modelopts_scales_for_each_row(card, start, config):
+    start()
+    config.model_config = SimpleNamespace(dtype=torch.float16, quantization_config=None)
+    settings = get_quantization_config("modelopt")("FP8_PER_CHANNEL_PER_TOKEN", True, None, [])
+    with set_default_torch_dtype(torch.float16):
+        layer = MergedColumnParallelLinear(K, [136], False, quant_config=settings, prefix="up", return_bias=False)
+    parts, values = float_layer("compressed_channel", 136, K)
+    layer.weight.weight_loader(layer.weight, parts["weight"], 0)
+    layer.weight_scale.weight_loader(layer.weight_scale, parts["weight_scale"].flatten(), 0)
+    layer.quant_method.process_weights_after_loading(layer)
+    x = card.randn(3, K, dtype=torch.float16)
+    with launching("fp8"):
+        assert_rounded(layer(x), x, values)
 
 
 @one_card

@@ -148,6 +148,15 @@ def test_a_layer_is_ours_once_tune_has_beaten_vllm_on_its_shape_at_every_count(c
     assert choose_mp_linear_kernel(layer_config(partition_weight_shape=(384, 32))) is not VllmRocmW4A16LinearKernel
 
 
+@pytest.mark.parametrize("card", ["gfx1151"], indirect=True)
+def test_a_win_does_not_displace_a_kernel_that_was_not_timed(card, start, monkeypatch):
+    tuning.save(cards.simulation.card, tuning.verdict("float16 n=1 m=64 k=384 int4 group=128", True))
+    start()
+    untimed = type("RDNA3W4A16LinearKernel", (), {"can_implement": lambda config: (True, None)})
+    monkeypatch.setattr(VllmRocmW4A16LinearKernel, "rivals", (untimed, *VllmRocmW4A16LinearKernel.rivals))
+    assert VllmRocmW4A16LinearKernel.can_implement(layer_config()) == (False, "it has RDNA3W4A16LinearKernel")
+
+
 def test_tune_can_time_vllms_int4_kernel_where_vllm_would_choose_it(card, monkeypatch):
     monkeypatch.setattr(raw, "DEFINED_ELSEWHERE", ["wvSplitK"])
     monkeypatch.setattr(type(current_platform), "num_compute_units", lambda _: 40)

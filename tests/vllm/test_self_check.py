@@ -19,13 +19,13 @@ HALF = torch.float16
 
 @pytest.fixture
 def plant(monkeypatch):
-    """Makes a family's last op lose half of each sum, or do what `fault` says."""
+    """Makes one of a family's ops lose half of each sum, or do what `fault` says."""
     # The other tests keep their cached results.
     monkeypatch.setattr(self_check, "_fault", functools.cache(self_check._fault.__wrapped__))
     monkeypatch.setattr(self_check, "_passes", functools.cache(self_check._passes.__wrapped__))
 
-    def run(family, fault=None):
-        (op,) = (op for op in OPS if op.name == self_check._OPS[family][-1])
+    def run(family, fault=None, index=-1):
+        (op,) = (op for op in OPS if op.name == self_check._OPS[family][index])
         launch = op.launch
 
         def halved(decision, *arguments):
@@ -46,6 +46,11 @@ def test_a_wrong_kernel_is_found_once_and_a_report_is_asked_for(card, plant, log
     (warning,) = logged
     assert warning.startswith(f"WARNING vllm_rocm leaves {family} to vLLM") and "WRONG" in warning
     assert "Please report it" in warning
+
+
+def test_deltanet_checks_the_norm_that_follows_a_prompt(card, plant, logged):
+    plant("norms", index=0)
+    assert self_check.why_not("deltanet", HALF)
 
 
 def test_a_launch_that_fails_is_a_mismatch_too(card, plant, logged):

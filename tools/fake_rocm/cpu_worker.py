@@ -1,7 +1,9 @@
 """vLLM's CPU worker, which runs the GPU's model runner on CPU tensors, without vLLM's compiled CPU library."""
 
 import contextlib
+import sys
 from typing import Any
+from unittest import mock
 
 import torch
 from triton.runtime import interpreter
@@ -23,6 +25,8 @@ interpreter._patch_lang_tensor = _patch_index_too
 torch.accelerator.empty_host_cache = lambda: None
 torch._C._accelerator_isAllocatorInitialized = lambda: False  # Memory statistics are then empty.
 cpu_ops.install()
+# Gemma 4 imports the compiler's passes even to run eagerly, and they look up ops that exist for GPUs alone.
+sys.modules["vllm.compilation.passes.pass_manager"] = mock.MagicMock()
 
 
 class Worker(cpu_worker.CPUWorker):

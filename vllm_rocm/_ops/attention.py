@@ -246,7 +246,8 @@ class PagedAttention(Op):
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
         """One sequence prefills 40 tokens, and another decodes one over enough keys to be split."""
-        for head, cache_dtype in ((64, dtype), (96, torch.float8_e4m3fn), (256, dtype), (576, dtype)):
+        cases = (64, dtype), (96, torch.float8_e4m3fn), (128, torch.float8_e4m3fnuz), (256, dtype), (576, dtype)
+        for head, cache_dtype in cases:
             is_latent = head == 576
             layer = AttentionLayer("", 4, 1 if is_latent else 2, head, 400, 512 if is_latent else 0, is_latent)
             out, q, *caches = _random_tensors(layer, 41, dtype, cache_dtype, "cpu")
@@ -254,7 +255,8 @@ class PagedAttention(Op):
             indices = table, torch.tensor([0, 40, 41]).int(), torch.tensor([90, 395]).int()
             sinks = torch.randn(4) if head == 64 else None
             scales = (torch.tensor(0.5), torch.tensor(2.0)) if cache_dtype != dtype else (None, None)
-            yield out, q, *caches, *indices, 40, 395, head**-0.5, True, 0, 0.0, sinks, *scales
+            window_and_softcap = (70, 2.0) if head == 128 else (0, 0.0)
+            yield out, q, *caches, *indices, 40, 395, head**-0.5, True, *window_and_softcap, sinks, *scales
 
     def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
         if not isinstance(layer, AttentionLayer):

@@ -227,7 +227,8 @@ class WriteKvCache(Op):
         return _plan.write_cache_launches(_plan.WriteCacheProblem(k.dtype, layout, len(k), aligned))
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        for head, value_head, cache_dtype in ((64, 64, dtype), (20, 20, dtype), (192, 128, torch.float8_e4m3fn)):
+        cases = (64, 64, dtype), (20, 20, dtype), (192, 128, torch.float8_e4m3fn), (64, 64, torch.float8_e4m3fnuz)
+        for head, value_head, cache_dtype in cases:
             k, v = (random(40, 2, size, dtype=dtype) for size in (head, value_head))
             slots = torch.randperm(50)[:40] - 1
             yield k, v, *random_caches(48, 2, head, cache_dtype, "cpu", value_head), slots, torch.tensor(0.5), None

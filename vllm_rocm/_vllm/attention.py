@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from vllm import envs
 from vllm.config import get_current_vllm_config
+from vllm.model_executor.models import config as model_configs
 from vllm.platforms import rocm
 from vllm.v1.attention.backend import AttentionCGSupport, AttentionType
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
@@ -27,6 +28,9 @@ from vllm_rocm._vllm.backends import FP8_CACHES, PLAIN_CACHES, SLOT
 from vllm_rocm._vllm.policy import Policy
 
 _DEFAULT_BLOCK_SIZE = 16
+_NEEDS_TRITONS_NAME = ("Rnj1ForCausalLM",)  # Their layers assert on it.
+# In the config's `additional_config`, which reaches the workers.
+_VLLM_NAMED_TRITON = "vllm_rocm_may_replace_triton_attn"
 
 
 class VllmRocmMetadataBuilder(TritonAttentionMetadataBuilder):
@@ -135,7 +139,7 @@ class VllmRocmAttentionImpl(TritonAttentionImpl):
 
 
 def _choose(policy: Policy, named: Any, layer: Any, vllms_choice: backends.Choice) -> str | None:
-    if named is not None or layer.use_mla or layer.attn_type != AttentionType.DECODER:
+    if _is_users_choice(named) or layer.use_mla or layer.attn_type != AttentionType.DECODER:
         return None
     reason = _why_vllm_keeps(policy, vllms_choice(), layer) or backends.why_not("attention", layer)
     if not reason:
@@ -145,7 +149,32 @@ def _choose(policy: Policy, named: Any, layer: Any, vllms_choice: backends.Choic
     return None if report.leaves("attention", reason) else backends.path_of(VllmRocmAttentionBackend)
 
 
+def _is_users_choice(named: Any) -> bool:
+    if named is not AttentionBackendEnum.TRITON_ATTN:
+        return named is not None
+    notes = get_current_vllm_config().additional_config
+    return not (isinstance(notes, dict) and notes.get(_VLLM_NAMED_TRITON))
+
+
+def _watch_gemma_4() -> None:
+    """vLLM names Triton's backend for it, in the field that otherwise holds the user's choice."""
+    theirs = model_configs.Gemma4Config.verify_and_update_config
+
+    def verify_and_update_config(config: Any) -> None:
+        was_open = config.attention_config.backend is None
+        theirs(config)
+        is_triton = config.attention_config.backend is AttentionBackendEnum.TRITON_ATTN
+        if was_open and is_triton and isinstance(config.additional_config, dict):
+            config.additional_config = config.additional_config | {_VLLM_NAMED_TRITON: True}
+
+    hooks.replace(model_configs.Gemma4Config, "verify_and_update_config", staticmethod(verify_and_update_config))
+
+
 def _why_vllm_keeps(policy: Policy, choice: str, layer: Any) -> str | None:
+    if getattr(get_current_vllm_config().model_config, "architecture", None) in _NEEDS_TRITONS_NAME:
+        return "the model requires TRITON_ATTN by name"
+    if getattr(layer, "use_adaptive_verification", False):
+        return "adaptive verification needs graphs of mixed batches"
     if choice == AttentionBackendEnum.TRITON_ATTN.get_path():
         return None
     if choice != AttentionBackendEnum.ROCM_ATTN.get_path():
@@ -192,6 +221,7 @@ def prepare() -> None:
     if SLOT.is_overridden():
         raise hooks.HookChangedError(f"another plugin has registered {SLOT.get_path()} as {SLOT.name}")
     backends.prepare()
+    _watch_gemma_4()
     register_backend(SLOT, backends.path_of(VllmRocmAttentionBackend))
 
 

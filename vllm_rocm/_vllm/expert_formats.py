@@ -7,13 +7,14 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.utils import replace_parameter
 
 from vllm_rocm._ops.moe_reference import Stack
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._weights import mxfp4
-from vllm_rocm._weights.fp8 import BLOCK, Fp8Weight
+from vllm_rocm._weights.fp8 import BLOCK, CODE_DTYPE, Fp8Weight
 from vllm_rocm._weights.int4 import Int4Tensors, validated
 from vllm_rocm._weights.mxfp4 import Mxfp4Weight
 from vllm_rocm._weights.nibbles import pack_zeros, reorder_in_place
@@ -94,6 +95,36 @@ class _Fp8(_Quantized):
         return Fp8Weight(codes, scales)._exceeds_fp16
 
 
+class _RefinedFp8(_Fp8):
+    """vLLM has split the blocks until they divide a rank's share of the width. This joins them again.
+
+    A share that starts inside a block gets zeros in front of it, up to that block's start.
+    """
+
+    def __init__(self, method: Any) -> None:
+        super().__init__(method.weight_block_size, method.weight_scale_name)
+        self.size = method.moe_block_shape[0]
+        self.lead = method.moe.tp_rank * method.moe.intermediate_size_per_partition % BLOCK
+        if self.lead and method.moe.has_bias:
+            raise UnsupportedError("experts with a bias are split inside a block of fp8")
+
+    def convert(self, layer: Any, side: str) -> bool:
+        codes = self.parameter(layer, side, 0).view(torch.uint8)
+        scales = self.parameter(layer, side, 1).repeat_interleave(self.size, 1)
+        if side == "w13":
+            codes, scales = (
+                F.pad(each.unflatten(1, (2, -1)), (0, 0, self.lead, 0)).flatten(1, 2) for each in (codes, scales)
+            )
+        else:
+            codes = F.pad(codes, (self.lead, 0))
+            scales = F.pad(scales, (self.lead // self.size, 0), "replicate")
+        codes = codes.view(CODE_DTYPE)
+        scales = scales[..., :: BLOCK // self.size].contiguous()
+        self.replace(layer, side, 0, codes)
+        self.replace(layer, side, 1, scales)
+        return Fp8Weight(codes.flatten(0, 1), scales.flatten(0, 1))._exceeds_fp16
+
+
 class _Mxfp4(_Quantized):
     storage = 0, "mxfp4"
     width_multiple = mxfp4.GROUP
@@ -120,6 +151,8 @@ def format_of(method: Any) -> Format:
         case "CompressedTensorsWNA16MoEMethod":
             names = "weight_packed", "weight_scale", "weight_zero_point"
             return _Int4(method.num_bits, method.group_size, names, not method.symmetric)
+        case "Fp8MoEMethod" if method.weight_scale_refine:
+            return _RefinedFp8(method)
         case "Fp8MoEMethod":
             return _Fp8(method.moe_block_shape, method.weight_scale_name)
         case "CompressedTensorsW8A8Fp8MoEMethod":

@@ -40,9 +40,10 @@ class VllmRocmFp8LinearKernel(ListedKernel, LinearKernel):
     @classmethod
     def unsupported(cls, config: FP8ScaledMMLinearLayerConfig) -> str | None:
         group = config.weight_quant_key.scale.group_shape
-        if not (_has_blocks(config) or group.is_per_tensor() or group.is_per_channel()):
+        # ModelOpt calls a scale for each row one for each token.
+        if not (_has_blocks(config) or group.is_per_tensor() or group.is_per_channel() or group.is_per_token()):
             return f"a scale covers {tuple(group)} weights"
-        if current_platform.is_fp8_fnuz() and not _has_blocks(config):
+        if current_platform.is_fp8_fnuz():  # Its quantizers and its latent attention count on that.
             return "it converts the weights to e4m3fnuz"
         if config.out_dtype != config.input_dtype:
             return "the output's dtype is not the activations'"

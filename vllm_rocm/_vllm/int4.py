@@ -45,6 +45,8 @@ class VllmRocmW4A16LinearKernel(ListedKernel, MPLinearKernel):
     @classmethod
     def has_won(cls, config: MPLinearLayerConfig) -> bool:
         """A layer has one layout, so it is ours or vLLM's at every number of tokens."""
+        if getattr(first_able(cls.rivals, config), "__name__", None) != _TIMED_KERNEL:
+            return False
         m, k, group = _sizes(config)
         layout = WeightLayout("int4", m, k, 0, group, config.act_type)
         return cls.policy.won(*(layout.tuning_key(config.act_type, n) for n in _TIMED_TOKENS))

@@ -72,4 +72,4 @@ def decide(request: Request, cards: tuple[Card, ...]) -> Policy:
         raise UnsupportedError(f"our machine code for {untried[0]} has never run, so it waits for {VARIABLE}=all")
     if all(card.arch.refuses_wv_split_k for card in cards):
         return Policy(cards, True, f"none of vLLM's kernels were written for {archs}")
-    return Policy(cards, False, f"vLLM keeps its hand-written kernels on {archs} until `vllm-rocm tune` beats them")
+    return Policy(cards, False, f"vLLM keeps its hand-written kernels on {archs}")

@@ -23,7 +23,7 @@ _OPS = {
     "routing": ("select_experts",),
     "attention": ("write_kv_cache", "paged_attention"),
     "latent": ("paged_attention",),
-    "deltanet": ("causal_conv1d", "gated_delta_rule"),
+    "deltanet": ("norm", "causal_conv1d", "gated_delta_rule"),
 }
 
 

@@ -59,11 +59,14 @@ struct causal_conv {
     DEVICE Inputs(const Args& args, const Sequence& sequence, uint32_t channel) : last_(sequence.end - 1) {
       UNROLL
       for (int i = 0; i < kConvParts; ++i) {
-        if (const ConvPart& part = args.parts[i]; i == 0 || channel >= part.first_channel) {
+        const ConvPart& part = args.parts[i];
+        const bool has_begun = i == 0 || channel >= part.first_channel;
+        if (has_begun) {
           const uint32_t place = channel - part.first_channel;
           x_ = part.x.at(0, place / part.width, place % part.width);
-          stride_ = part.x.strides[0];
         }
+        // Assigned in the branch, the parts' strides become an array in scratch under ROCm 10's compiler.
+        stride_ += has_begun * (part.x.strides[0] - stride_);
       }
     }
 
@@ -72,7 +75,7 @@ struct causal_conv {
    private:
     const int last_;
     const char* x_;
-    int64_t stride_;
+    int64_t stride_ = 0;
   };
 
   template <int Tokens>
