@@ -11,7 +11,10 @@ from tools.audit.hot_loops import MATRIX, WIDE_LOADS, Finding, count
 HEAD = 256
 
 # Where loads go into LDS and reads of it transpose, the softmax is most of what is left.
-MAX_VECTOR_INSTRUCTIONS = {"gfx950": 142}
+MAX_VECTOR_INSTRUCTIONS = {"gfx950": 138}
+# Moves between CDNA's two register files are bounded apart, because ROCm's compilers keep the scores in the second and
+# clang 22 does not. Moving the whole output would take 122.
+MAX_MOVES = 48
 
 _TILE_LOADS = (*WIDE_LOADS, flow.LDS_LOADS, "global_load_tr_b128")
 
@@ -21,6 +24,7 @@ class TileCost(NamedTuple):
 
     vector_instructions: float
     lds_kib: float
+    moves: float  # Those of the vector instructions that go between register files.
 
 
 def _lds_bytes(instruction: Instruction) -> int:
@@ -41,7 +45,8 @@ def tile_cost(kernel: Kernel, wave: int, wave_rows: int, keys: int, threads: int
     body = min(passes, key=lambda body: (-count(body, MATRIX), count(body, "v_")))
     megaflops = 4 * wave_rows * keys * HEAD / 1e6
     vector_instructions = count(body, "v_") - count(body, MATRIX)
-    return TileCost(vector_instructions / megaflops, wave * sum(map(_lds_bytes, body)) / 1024 / megaflops)
+    lds_kib = wave * sum(map(_lds_bytes, body)) / 1024
+    return TileCost(*(total / megaflops for total in (vector_instructions, lds_kib, count(body, "v_accvgpr"))))
 
 
 def tile_findings(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> Iterator[Finding]:
@@ -51,6 +56,8 @@ def tile_findings(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> Itera
     name = planners.prefill_kernel("bfloat16", "bfloat16", HEAD, tile.keys)
     cost = tile_cost(kernels[name], arch.wave, tile.rows // tile.waves, tile.keys, tile.waves * arch.wave)
     text = (
-        f"{name}: {cost.vector_instructions:.0f} vector instructions and {cost.lds_kib:.1f} KiB of LDS traffic an MFLOP"
+        f"{name}: {cost.vector_instructions:.0f} vector instructions, of which {cost.moves:.0f} are moves between "
+        f"register files, and {cost.lds_kib:.1f} KiB of LDS traffic an MFLOP"
     )
-    yield Finding(text, cost.vector_instructions <= MAX_VECTOR_INSTRUCTIONS.get(arch.id, cost.vector_instructions))
+    others = cost.vector_instructions - cost.moves
+    yield Finding(text, others <= MAX_VECTOR_INSTRUCTIONS.get(arch.id, others) and cost.moves <= MAX_MOVES)

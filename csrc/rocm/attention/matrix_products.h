@@ -4,6 +4,7 @@
 #pragma once
 
 #include "attention/tile_layouts.h"
+#include "platform/accumulators.h"
 #include "platform/elements.h"
 #include "platform/mma_chain.h"
 
@@ -140,7 +141,9 @@ class MatrixProducts {
     for (int j = 0; j < 4 * kValueGroups; ++j) {
       UNROLL
       for (int c = 0; c < Tile::kCols; ++c) {
-        out_[r / Tile::kRows][j].at[r % Tile::kRows][c] *= factor;
+        float& sum = out_[r / Tile::kRows][j].at[r % Tile::kRows][c];
+        anchor_accumulator(sum);
+        sum *= factor;
       }
     }
   }
