@@ -2,7 +2,9 @@ PYTHON ?= python3
 SETUP := $(PYTHON) -m tools.bootstrap
 BIN := .venv/bin
 WORKERS := -n auto --maxprocesses 4
-PYTEST := $(BIN)/python -m pytest -q $(WORKERS)
+# With more threads than cores, torch's spin while they wait for each other.
+TEST_PYTHON := OMP_NUM_THREADS=1 $(BIN)/python
+PYTEST := $(TEST_PYTHON) -m pytest -q $(WORKERS)
 NATIVE = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.hip')
 
 .PHONY: run test test-slow test-vllm test-vllm-slow test-isa test-sanitized audit lint format bench
@@ -21,11 +23,11 @@ test-slow:
 
 test-vllm:
 	@$(SETUP) test
-	$(BIN)/python -m tools.vllm_env $(WORKERS)
+	$(TEST_PYTHON) -m tools.vllm_env $(WORKERS)
 
 test-vllm-slow:
 	@$(SETUP) test
-	$(BIN)/python -m tools.vllm_env $(WORKERS) -m slow
+	$(TEST_PYTHON) -m tools.vllm_env $(WORKERS) -m slow
 
 # make test-isa ARCH=gfx1030 ISA_RUNNER=<folder>
 test-isa:

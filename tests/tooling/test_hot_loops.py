@@ -65,7 +65,8 @@ def test_a_load_into_lds_needs_a_wait_on_every_path(lines, is_faulty):
 def test_a_tiles_cost_skips_the_mask_but_no_copy():
     mask = ["s_cbranch_vccz 4", "v_cndmask_b32", "v_cndmask_b32"]
     optional_copy = ["s_cbranch_vccz 7", "v_add_u32", LOAD]
-    rest = [LOAD, "v_accvgpr_read_b32", "ds_read2_b64", "ds_write_b128", "ds_bpermute_b32", "s_cbranch_scc1 0", "s_endpgm"]
+    rest = [LOAD, "v_accvgpr_read_b32", "ds_read2_b64", "ds_write_b128", "ds_bpermute_b32"]
+    rest += ["s_cbranch_scc1 0", "s_endpgm"]
     cost = key_tiles.tile_cost(kernel_of("v_mfma_f32", *mask, *optional_copy, *rest), 64, 16, 8, 256)
     megaflops = 4 * 16 * 8 * 256 / 1e6
     assert cost == pytest.approx((2 / megaflops, 2 / megaflops, 1 / megaflops))
