@@ -191,7 +191,7 @@ def test_the_fields_of_bench_and_tune(fake_clock, monkeypatch, card):
     times = {"read_us": 10.0, "ours_us": 10.0, "torch_us": 10.0, "vllm_us": None}
     assert row == {"shape": "16 x 64", "n": 2, "int4_group": 32, "float_format": None, **times}
     (row,) = run("tune", "--shape", "16x64", "--int4", 32, "-n", 2, "--json")["rows"]
-    assert list(row) == ["call", "plan", "default_us", "tuned_us"]
+    assert list(row) == ["call", "plan", "default_us", "tuned_us", "vllm_us"]
     assert row["call"] == "bfloat16 n=2 m=16 k=64 int4 group=32"
 
 
