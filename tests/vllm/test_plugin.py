@@ -52,7 +52,7 @@ def test_the_default_depends_on_the_card(card, start, report):
     line = report()
     assert card.arch.id in line
     assert line.startswith(BOTH if card.is_gfx10 else "INFO vllm_rocm took over linear (1 layer): ")
-    assert ("until `vllm-rocm tune`" in line) != card.is_gfx10
+    assert ("vLLM keeps its hand-written kernels" in line) != card.is_gfx10
 
 
 @needs_known_release
