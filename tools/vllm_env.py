@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-RELEASE = os.environ.get("VLLM_RELEASE") or "0.35.0"
+RELEASE = os.environ.pop("VLLM_RELEASE", "") or "0.35.0"  # vLLM would object to a variable that it does not know.
 ENVIRONMENT = ROOT / f"build/vllm-{RELEASE}"
 PYTHON = ENVIRONMENT / "bin/python"
 VLLM = f"vllm=={RELEASE}"
