@@ -64,6 +64,8 @@ def main(arguments: list[str]) -> int:
     if not re.fullmatch(r"\d[\w.]*", RELEASE):
         sys.exit(f"VLLM_RELEASE is {RELEASE!r}; expected a version such as 0.33.0.")
     install()
+    # The install compiles no bytecode, since little of it runs. The first process must cache that for the others.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # The tests skip themselves without vLLM, and here that must not pass for success.
     if subprocess.run([PYTHON, "-c", "import vllm"], cwd=ROOT, check=False).returncode:
         sys.exit(f"vLLM does not import. Delete {ENVIRONMENT} to install it afresh.")
