@@ -2,7 +2,8 @@
 
 import importlib.util
 import sys
-from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from tools.build import BuildError, archs, bundles, cmake, toolchain
 from tools.build.config import Config
 
 
+@cache
 def load_planners(folder: Path) -> Any:
     """The planners that were built with these kernels, whatever is installed."""
     spec = importlib.util.spec_from_file_location("_plan", next(folder.glob("_plan.*.so")))
@@ -40,29 +42,33 @@ def estimates(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> tuple[lis
     return report, faults
 
 
+def audit(folder: Path, compiler: Path, name: str) -> tuple[bool, str]:
+    """Whether one arch is clean, and what to print about it."""
+    kernels: list[Kernel] = []
+    for bundle in (folder / "bundles.txt").read_text().splitlines():
+        kernels += kernels_in(bundles.code_objects(Path(bundle))[name], compiler)
+
+    planners = load_planners(folder)
+    (arch,) = (arch for arch in planners.archs() if arch.id == name)
+    demands = planners.demands(arch)
+    faults = checks.faults(arch, demands, kernels)
+    report: list[str] = []
+    if not faults:
+        report, faults = estimates(planners, arch, {kernel.name: kernel for kernel in kernels})
+    verdict = f"{len(faults)} faults" if faults else "clean"
+    lines = [f"{name}: {len(demands)} kernels, {verdict}", *report, *(f"FAULT {fault}" for fault in faults)]
+    return not faults, "\n  ".join(lines)
+
+
 def main(arguments: list[str]) -> int:
     chosen = archs.parse(typed) if (typed := " ".join(arguments).strip()) else list(archs.AUDITED)
     hip = toolchain.find_hip(chosen)
     folder = cmake.build(Config("hip", tuple(chosen), hip), None, ["bundles", "_plan"])
-    kernels: dict[str, list[Kernel]] = defaultdict(list)
-    for bundle in (folder / "bundles.txt").read_text().splitlines():
-        for name, image in bundles.code_objects(Path(bundle)).items():
-            kernels[name] += kernels_in(image, hip.compiler)
-
-    planners = load_planners(folder)
     failed = False
-    for arch in planners.archs():
-        if arch.id not in chosen:
-            continue
-        demands = planners.demands(arch)
-        faults = checks.faults(arch, demands, kernels[arch.id])
-        report: list[str] = []
-        if not faults:
-            report, faults = estimates(planners, arch, {kernel.name: kernel for kernel in kernels[arch.id]})
-        print(f"{arch.id}: {len(demands)} kernels, {f'{len(faults)} faults' if faults else 'clean'}")
-        for line in (*report, *(f"FAULT {fault}" for fault in faults)):
-            print(f"  {line}")
-        failed |= bool(faults)
+    with ProcessPoolExecutor() as pool:
+        for clean, text in pool.map(partial(audit, folder, hip.compiler), chosen):
+            print(text)
+            failed |= not clean
     return int(failed)
 
 
