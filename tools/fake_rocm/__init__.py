@@ -29,6 +29,7 @@ _ON_LOOPBACK_ALONE = {
 }
 _WITHOUT_A_GPU = {
     "TRITON_INTERPRET": "1",
+    "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",  # Autotuning needs a card to time on.
     "HIP_VISIBLE_DEVICES": "",  # With a card in sight and no driver, vLLM would drop Triton.
     "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
 }

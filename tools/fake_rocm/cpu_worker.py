@@ -6,25 +6,15 @@ from typing import Any
 from unittest import mock
 
 import torch
-from triton.runtime import interpreter
 from vllm.v1.worker import cpu_worker, gpu_worker  # cpu_worker first: it patches torch's streams and events.
 
-from tools.fake_rocm import cpu_ops
+from tools.fake_rocm import cpu_ops, triton_interpreter
 from tools.fake_rocm.launch_lists import listing_launches
 
-_patch_tensor = interpreter._patch_lang_tensor
-
-
-def _patch_index_too(tensor: Any, scope: Any) -> None:
-    """Triton's interpreter calls int() on arrays of one element, which numpy 2.4 refuses."""
-    _patch_tensor(tensor, scope)
-    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-
-interpreter._patch_lang_tensor = _patch_index_too
 torch.accelerator.empty_host_cache = lambda: None
 torch._C._accelerator_isAllocatorInitialized = lambda: False  # Memory statistics are then empty.
 cpu_ops.install()
+triton_interpreter.install()
 # Gemma 4 imports the compiler's passes even to run eagerly, and they look up ops that exist for GPUs alone.
 sys.modules["vllm.compilation.passes.pass_manager"] = mock.MagicMock()
 
