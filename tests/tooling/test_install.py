@@ -59,4 +59,4 @@ def test_generate_runs_after(tmp_path, sources, source, isolated, as_wheel):
         "--json",
         cwd=tmp_path,
     )
-    assert json.loads(report)["runs"][0]["decode_calls"]["skinny_gemm"] == 211
+    assert json.loads(report)["runs"][0]["decode_calls"]["fused_linear"] == 4 * 30 + 1  # The layers and the head.
