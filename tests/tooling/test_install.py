@@ -7,6 +7,7 @@ import sys
 import sysconfig
 
 import pytest
+from filelock import FileLock
 
 from tests.support import ROOT
 
@@ -30,7 +31,10 @@ def fresh_python(folder):
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-c", f"from setuptools import build_meta; build_meta.build_sdist({str(folder)!r})", cwd=ROOT)
+    script = f"from setuptools import build_meta; build_meta.build_sdist({str(folder)!r})"
+    # setuptools stages the files inside the checkout, which all workers share.
+    with FileLock(tmp_path_factory.getbasetemp().parent / "sdist.lock"):
+        run(sys.executable, "-c", script, cwd=ROOT)
     return {"sdist": next(folder.glob("*.tar.gz")), "git": f"git+{ROOT.as_uri()}"}
 
 
