@@ -15,7 +15,7 @@ from tools.build.config import Config
 
 @cache
 def load_planners(folder: Path) -> Any:
-    """The planners that were built with these kernels, whatever is installed."""
+    """The planners that were built with these kernels, whatever is installed. A process loads them once."""
     spec = importlib.util.spec_from_file_location("_plan", next(folder.glob("_plan.*.so")))
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
