@@ -152,7 +152,7 @@ class SelectExperts(Op):
 
 
 def _rows(w: Tensor, shared_gate: Tensor | None) -> int:
-    return w.shape[0] + (shared_gate is not None)
+    return w.shape[0] + (0 if shared_gate is None else 1)  # torch 2.11 can't add a bool to a symbolic size.
 
 
 def _empty_logits(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
