@@ -125,15 +125,25 @@ struct select_experts {
     uint32_t* finalists = second_buffer<uint32_t>(args);
     keys[thread_index()] = key;
     block_barrier();
-    const int wave_finalists = min_of(args.top_k, G::kWave);
-    const int rank_in_wave = rank_of(key, lane_index<G>(), keys + wave_index<G>() * G::kWave, G::kWave);
-    const int place = wave_index<G>() * wave_finalists + rank_in_wave;
-    if (rank_in_wave < wave_finalists) {
-      finalists[place] = key;
+    const int wave = wave_index<G>();
+    const int waves = args.threads / G::kWave;
+    const int rounds = min_of(args.top_k, G::kWave);
+    const int rank_in_wave = rank_of(key, lane_index<G>(), keys + wave * G::kWave, G::kWave);
+    if (rank_in_wave < rounds) {
+      finalists[rank_in_wave * waves + wave] = key;
     }
     block_barrier();
-    const int count = args.threads / G::kWave * wave_finalists;
-    return rank_in_wave < wave_finalists ? rank_of(key, place, finalists, count) : args.top_k;
+
+    // Round i meets the i-th best of every wave. An expert that beats all of those beats the later ones too.
+    int rank = rank_in_wave < rounds ? 0 : args.top_k;
+    for (int round = 0; round < rounds && rank < args.top_k; ++round) {
+      const int losses = rank_of(key, wave + (round < rank_in_wave), finalists + round * waves, waves);
+      if (losses == 0) {
+        break;
+      }
+      rank += losses;
+    }
+    return rank;
   }
 };
 

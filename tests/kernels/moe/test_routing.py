@@ -70,6 +70,15 @@ def test_ties_go_to_the_lower_id(backend, options):
     assert ids.tolist() == [[0, 1, 2, 3, 4], [0, 1, 2, 3, 4], [64, 130, 255, 0, 1]]
 
 
+@pytest.mark.parametrize(("experts", "top_k"), [(130, 9), (512, 10), (200, 70)])
+def test_the_best_may_tie_across_waves_or_crowd_into_one(backend, experts, top_k):
+    scattered = backend.ints(6, experts, dtype=torch.float32, bound=experts // 8)
+    rising = torch.arange(experts, device=backend.device) // 3
+    logits = torch.cat([scattered, rising[None], -rising[None]])
+    _, ids = on_both_paths(logits, top_k)
+    assert torch.equal(ids.long(), logits.argsort(dim=1, descending=True, stable=True)[:, :top_k])
+
+
 @pytest.mark.parametrize("options", [{}, {"scoring": "sigmoid"}, GROUPED, GROUPED | {"scoring": "softmax"}])
 def test_ids_are_distinct_and_in_range_whatever_the_logits_hold(backend, options):
     values = torch.tensor([math.nan, -math.inf, math.inf, 0, -3e38, 3e38], device=backend.device)
