@@ -24,6 +24,8 @@ LAYERS = {
     "gpt-oss-20b": (32, 4, 2880, 2880),
     "Qwen3-Next-80B": (512, 10, 2048, 512),
     "Gemma-4-26B": (128, 8, 2816, 704),
+    "GLM-4.5-Air": (128, 8, 4096, 1408),
+    "Mixtral-8x7B": (8, 2, 4096, 14336),
 }
 _QWEN = {"hidden_size": 2048, "head_dim": 128, "num_key_value_heads": 4, "norm_topk_prob": True}
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
