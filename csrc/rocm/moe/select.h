@@ -134,10 +134,12 @@ struct select_experts {
     }
     block_barrier();
 
-    // Round i meets the i-th best of every wave. An expert that beats all of those beats the later ones too.
+    // In round i, an expert meets the i-th best of every wave. If it loses to none, it loses in no later round either.
     int rank = rank_in_wave < rounds ? 0 : args.top_k;
     for (int round = 0; round < rounds && rank < args.top_k; ++round) {
-      const int losses = rank_of(key, wave + (round < rank_in_wave), finalists + round * waves, waves);
+      // Ties go to the earlier waves, and to its own wave's finalist if that one ranks above it.
+      const int tie_winners = wave + (round < rank_in_wave);
+      const int losses = rank_of(key, tie_winners, finalists + round * waves, waves);
       if (losses == 0) {
         break;
       }
