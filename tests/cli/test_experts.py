@@ -21,7 +21,7 @@ from vllm_rocm._ops.layers import ExpertsLayer
 from vllm_rocm._ops.moe import MOE
 from vllm_rocm._ops.routing import RouterLogits, SelectExperts
 from vllm_rocm._runtime import timing
-from vllm_rocm._transformers import loading
+from vllm_rocm._transformers.checkpoint import loading
 
 LAYER = ExpertsLayer("experts", 8, 2, 64, 32, (32, ""), (32, ""))
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from typer.testing import CliRunner
 
 from tests.checkpoints import edit_config, edit_tensors, write_checkpoint, write_tokenizer
@@ -138,3 +139,38 @@ def test_what_is_left_to_torch_is_named_and_a_files_text_stays_text(tmp_path):
     assert "100.0% of a token's" in done.stdout and "left to torch: self_attn: the head size is 36" in done.stdout
     assert "the decode step is not fused: the head size is 36" in done.stdout
     assert "compared with stock transformers in fp32" in done.stdout
+
+
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 32, "long_factor": [8.0] * 32, "factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "rope", "lengths"),
+    [
+        ("Llama", LONG_ROPE | {"original_max_position_embeddings": 8}, {"max_position_embeddings": 32}),
+        ("Phi3", LONG_ROPE, {"max_position_embeddings": 32, "original_max_position_embeddings": 8}),
+        ("Mixtral", {"rope_type": "dynamic", "factor": 8.0}, {"max_position_embeddings": 8}),
+    ],
+)
+def test_verify_holds_across_a_change_of_rope(tmp_path, family, rope, lengths):
+    rope = rope | {"rope_theta": 100.0}
+    tiny(family, hidden_size=256, rope_parameters=rope, **lengths).save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    prompt = "w5 w9 w7 w3 w4"
+    generate("--model", str(tmp_path), "--prompt", prompt, "--max-new-tokens", "8", "--simulate", "gfx942")
+
+
+def test_text_does_not_reorder_the_terminal(tmp_path):
+    tiny("Llama").save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    words = tmp_path / "tokenizer.json"
+    words.write_text(words.read_text().replace('"w', '"\\u202e\\u200dw'))
+    arguments = "--model", str(tmp_path), "--prompt", "a", "--max-new-tokens", "2", "--simulate", "gfx942"
+    result = CliRunner().invoke(app, ["generate", *arguments])
+    assert "\\u202e\u200dw" in result.output and "\u202e" not in result.output
+
+
+def test_a_classifier_is_unsupported_and_not_damaged(tmp_path):
+    transformers.LlamaForSequenceClassification(tiny("Llama").config).save_pretrained(tmp_path)
+    result = CliRunner().invoke(app, ["generate", "--model", str(tmp_path)])
+    assert result.exit_code == 1 and "LlamaForSequenceClassification, which is unsupported" in result.output

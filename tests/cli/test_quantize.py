@@ -1,5 +1,6 @@
 """`vllm-rocm quantize`."""
 
+import json
 import weakref
 
 import pytest
@@ -7,9 +8,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from tests.checkpoints import edit_tensors, write_checkpoint, write_tokenizer
+from tests.checkpoints import edit_config, edit_tensors, write_checkpoint, write_tokenizer
 from tests.cli.test_commands import run
+from tests.every_family import logits_of
 from tests.models import multimodal, tiny
+from tests.support import run_python
 from vllm_rocm import Int4Weight, accelerate, load_quantized
 from vllm_rocm._cli import quantize
 
@@ -61,7 +64,7 @@ def test_layers_that_transformers_splits_as_it_loads(tmp_path):
 
 
 def test_one_dense_layer_is_held_at_a_time(dense, tmp_path, monkeypatch):
-    from vllm_rocm._transformers.stored import StoredTensor
+    from vllm_rocm._transformers.checkpoint.stored import StoredTensor
 
     read = StoredTensor.__getitem__
     layers = []
@@ -90,10 +93,89 @@ def test_a_failure_leaves_nothing(dense, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [dense]
 
 
-def test_what_is_refused(dense, tmp_path, monkeypatch):
-    (tmp_path / "empty").mkdir()
-    monkeypatch.chdir(tmp_path / "empty")
-    assert "current folder" in run("quantize", dense, "--out", ".", code=2)
+def test_what_is_refused(dense, tmp_path):
     assert "not an empty folder" in run("quantize", dense, "--out", dense, code=2)
     write_checkpoint(tmp_path, "awq")
     assert "quantized already" in run("quantize", tmp_path, "--out", tmp_path / "out", code=1)
+
+
+@pytest.mark.parametrize(
+    ("model", "layer"),
+    [(lambda: tiny("Glm4Moe"), "model.layers.2"), (lambda: multimodal("Qwen3_5Moe"), "mtp.layers.0")],
+    ids=["Glm4Moe", "Qwen3_5Moe"],
+)
+@pytest.mark.parametrize("shard_size", ["2GB", "60KB"])
+def test_the_mtp_layer_is_kept(tmp_path, monkeypatch, model, layer, shard_size):
+    model().save_pretrained(tmp_path / "dense")
+    shapes = {
+        "eh_proj.weight": (128, 256),
+        "mlp.experts.gate_up_proj": (3, 8, 4),
+        "mlp.experts.0.up_proj.weight": (8, 4),
+    }
+    mtp = {f"{layer}.{name}": torch.randn(shape) for name, shape in shapes.items()}
+    edit_tensors(tmp_path / "dense", mtp)
+    monkeypatch.setattr(quantize, "_SHARD_SIZE", shard_size)
+    run("quantize", tmp_path / "dense", "--out", tmp_path / "out")
+    load_quantized(tmp_path / "out").save_pretrained(tmp_path / "again")
+    for folder in (tmp_path / "out", tmp_path / "again"):
+        saved = {name: t for shard in folder.glob("*.safetensors") for name, t in load_file(shard).items()}
+        torch.testing.assert_close({name: saved.get(name) for name in mtp}, mtp, rtol=0, atol=0)
+        assert f"{layer}.eh_proj" in json.loads((folder / "config.json").read_text())["quantization_config"]["ignore"]
+
+
+def test_the_dtype_is_not_guessed(tmp_path):
+    model = tiny("Llama")
+    model.model.layers[0].mlp.up_proj.weight *= 1e4
+    model.model.layers[0].mlp.gate_proj.weight *= 1e2
+    model.save_pretrained(tmp_path / "dense")
+    edit_config(tmp_path / "dense", dtype=None)
+    run("quantize", tmp_path / "dense", "--out", tmp_path / "out")
+    model = load_quantized(tmp_path / "out")
+    assert model.dtype == torch.bfloat16 and logits_of(model).isfinite().all()
+
+
+def test_settings_and_files_are_not_lost(dense, tmp_path):
+    (dense / "generation_config.json").unlink()
+    edit_config(dense, do_sample=True, temperature=0.25, auto_map={"AutoTokenizer": ["code.Tokenizer", None]})
+    for name in ("code.py", "NOTICE", "1_Pooling/config.json", "original/params.json", "original/consolidated.pth"):
+        (dense / name).parent.mkdir(exist_ok=True)
+        (dense / name).write_text(name)
+    assert "other weights are not copied: original" in run("quantize", dense, "--out", tmp_path / "out")
+    source, result = (json.loads((folder / "config.json").read_text()) for folder in (dense, tmp_path / "out"))
+    assert source.items() <= result.items()
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out").generation_config.temperature == 0.25
+    assert all((tmp_path / "out" / name).read_text() == name for name in ("code.py", "NOTICE", "1_Pooling/config.json"))
+
+
+def test_an_empty_folder_is_filled_and_not_replaced(dense, tmp_path, monkeypatch):
+    """A mount point and the current folder can't be replaced."""
+    out = tmp_path / "out"
+    out.mkdir(mode=0o700)
+    before = out.stat()
+    monkeypatch.chdir(out)
+    run("quantize", dense, "--out", ".")
+    assert (out.stat().st_ino, out.stat().st_mode) == (before.st_ino, before.st_mode)
+    assert load_quantized(out).can_generate() and not list(out.glob(".*"))
+
+
+def test_an_out_that_can_not_be_a_folder_gets_one_line(dense, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    for out, cause in (
+        ("loop", "symbolic links"),
+        ("loop/in", "symbolic links"),
+        ("dense/config.json/in", "Not a dir"),
+    ):
+        message = run("quantize", dense, "--out", tmp_path / out, code=1)
+        assert message.startswith("vllm-rocm: can't quantize") and cause in message
+
+
+def test_sigterm_midway_leaves_nothing(dense, tmp_path):
+    code = """
+import os, signal
+from vllm_rocm._cli import quantize
+quantize.shutil.copyfile = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+from vllm_rocm.__main__ import main
+main()
+"""
+    assert run_python(code, "quantize", dense, "--out", tmp_path / "new/out").returncode != 0
+    assert list(tmp_path.iterdir()) == [dense]

@@ -29,6 +29,7 @@ MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window
 CASES = {
     "llama": ("Llama", {"attention_bias": True, "mlp_bias": True}),
     "mistral": ("Mistral", {"sliding_window": 9}),
+    "ministral": ("Ministral", MIXED),
     "qwen2": ("Qwen2", {"use_sliding_window": True, **MIXED}),
     "qwen3": ("Qwen3", {"head_dim": 128}),
     "gemma2": ("Gemma2", {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **MIXED}),

@@ -155,3 +155,17 @@ def test_whole_models_get_the_ranges_of_least_error():
     plain = Int4Weight.from_float(weight.bfloat16())
     errors = [(w.dequantize() - weight).square().sum() for w in (accelerate(layer, int4=True).weight, plain)]
     assert errors[0] < 0.95 * errors[1]
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"modules_to_save": ["lm_head"]}])
+def test_an_adapter_is_not_rounded(one_backend, options):
+    import peft
+
+    settings = peft.LoraConfig(r=32, target_modules="all-linear", init_lora_weights=False, **options)
+    model = peft.get_peft_model(tiny("Llama", device=one_backend.device), settings)
+    adapter = {name: tensor.clone() for name, tensor in peft.get_peft_model_state_dict(model).items()}
+    accelerate(model, int4=True)
+    torch.testing.assert_close(peft.get_peft_model_state_dict(model), adapter, rtol=0, atol=0)
+    with trace() as calls:
+        output = model.generate(input_ids=torch.ones(1, 3, dtype=torch.int64, device=model.device), max_new_tokens=2)
+    assert output.shape == (1, 5) and "wvSplitK_int4_g" in {call.op for call in calls}

@@ -150,11 +150,6 @@ def test_code_around_eager_attention_gets_its_weights(one_backend, on_class):
     assert_like_stock(model, customise)
 
 
-def test_quantizing_part_of_a_model_warns_of_its_saving():
-    with pytest.warns(UserWarning, match="LlamaModel may be part of a larger model"):
-        accelerate(tiny("Llama").model, int4=True)
-
-
 def test_a_changed_epsilon_and_scale(one_backend):
     def customise(model):
         model.model.norm.variance_epsilon = 3.0

@@ -197,7 +197,7 @@ DAMAGE = {
     "gate_up_proj: scales holds NaN": {f"{EXPERT}.weight_scale": torch.full((96, 4), torch.nan).half()},
     f"{EXPERT}.weight_shape is not": {f"{EXPERT}.weight_shape": torch.tensor([128, 96])},
     f"{EXPERT} has a bias": {f"{EXPERT}.bias": torch.ones(96)},
-    "no place for 1 of its tensors": {EXPERT.replace(".2.", ".3.") + ".weight_scale": torch.ones(96, 4).half()},
+    "has more experts than the 3": {EXPERT.replace(".2.", ".3.") + ".weight_scale": torch.ones(96, 4).half()},
 }
 
 
@@ -227,7 +227,7 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, changes, message):
     ("tensor", "message"),
     [
         (None, "down_proj_scales is missing"),
-        (torch.zeros(2, 5, 128, dtype=torch.uint8), r"down_proj_scales is uint8 \[2, 5, 128\], and config.json"),
+        (torch.zeros(2, 5, 128, dtype=torch.uint8), r"down_proj.* not MXFP4: scales has shape \[5, 128\]"),
         (torch.full((2, 128, 5), 255, dtype=torch.uint8), "stands for NaN"),
     ],
 )

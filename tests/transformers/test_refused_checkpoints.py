@@ -4,13 +4,11 @@ import json
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 
 from tests.checkpoints import AWQ, GPTQ, LAYER, compressed, edit_config, edit_tensors, write_checkpoint
-from tests.models import tiny
-from vllm_rocm import accelerate, load_quantized
-from vllm_rocm._transformers import skeleton
+from vllm_rocm import load_quantized
+from vllm_rocm._transformers.checkpoint import skeleton
 
 
 @pytest.mark.parametrize(
@@ -29,16 +27,13 @@ from vllm_rocm._transformers import skeleton
         (AWQ, "_proj: scales has shape"),
         (compressed(num_bits=8), "num_bits is 8"),
         (compressed(type="float"), "pack-quantized, which is unsupported for its weights of type 'float'"),
-        (compressed({"input_activations": {"num_bits": 8}}), "quantizes activations"),
         (GPTQ | {"rotation": "hadamard"}, "the setting rotation is unsupported"),
         (GPTQ | {"meta": {"rotation": "hadamard"}}, "the setting meta.rotation is unsupported"),
-        (GPTQ | {"act_bits": 8}, "act_bits is 8"),
         (compressed(), "qweight is quantized, and config.json's quantization_config does not describe it"),
         (GPTQ | {"adapter": {"rank": 8}}, "the setting adapter is unsupported"),
         (GPTQ | {"pack_dtype": "int16"}, "pack_dtype is 'int16', which is unsupported"),
         (GPTQ | {"dynamic": {"+:.*": {"rotation": "random"}}}, "rotation is unsupported"),
         (compressed(block_structure=[2, 2]), "block_structure is unsupported"),
-        (compressed() | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme is unsupported"),
         (compressed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
     ],
 )
@@ -57,10 +52,8 @@ def test_settings_that_are_refused(tmp_path, settings, message):
         ({"model.norm.weight": torch.ones(3)}, r"is float32 \[3\]"),
         ({"model.norm.weight": torch.full((128,), 1e6)}, "NaN or infinity as float16"),
         ({f"{LAYER}.weight_scale": torch.full((160, 4), torch.nan)}, "up_proj: scales holds NaN"),
-        ({"\x1b[2J": torch.ones(1)}, r"such as \\x1b\[2J"),
-        ({f"{LAYER}.weight": torch.ones(160, 128)}, "no place for 1"),
+        ({f"{LAYER}.\x1b[2J": torch.ones(1)}, r"\\x1b\[2J is unsupported in a quantized layer"),
         ({f"{LAYER}.bias": torch.ones(160)}, "has a bias"),
-        ({"model.layers.2.input_layernorm.weight": torch.ones(128)}, "no place for 1"),
         (
             {
                 f"{LAYER}.weight_packed": torch.ones(160, 32, dtype=torch.int32),
@@ -150,12 +143,6 @@ def test_arguments(tmp_path):
         load_quantized(tmp_path, device="cpu", device_map="auto")
     with pytest.raises(ValueError, match="dtype is torch.int8"):
         load_quantized(tmp_path, torch.int8)
-
-
-def test_a_classifier_is_unsupported_and_not_damaged(tmp_path):
-    accelerate(transformers.LlamaForSequenceClassification(tiny("Llama").config), int4=True).save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="LlamaForSequenceClassification, which is unsupported"):
-        load_quantized(tmp_path)
 
 
 def test_counts_of_labels_and_of_modules_have_limits(tmp_path, monkeypatch):

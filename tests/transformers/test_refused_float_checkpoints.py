@@ -2,10 +2,8 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from tests.checkpoints import FP8, LAYER, MXFP4, compressed_floats, edit_config, edit_tensors, write_checkpoint
-from tests.models import tiny
 from vllm_rocm import load_quantized
 
 E4M3 = torch.float8_e4m3fn
@@ -60,32 +58,18 @@ def test_settings_that_are_refused(tmp_path, settings, message):
         ("fp8_block", {"weight": bytes_of(160, 128, dtype=torch.float8_e5m2)}, "has dtype float8_e5m2"),
         ("fp8_block", {"weight": bytes_of(160, 128, dtype=torch.float8_e4m3fnuz)}, "(?i)e4m3fnuz"),
         ("fp8_block", {"weight": torch.ones(160, 128)}, "has dtype float32"),
-        ("fp8_block", {"pre_quant_scale": torch.ones(128)}, "no place for 1"),
+        ("fp8_block", {"pre_quant_scale": torch.ones(128)}, "pre_quant_scale is unsupported"),
         ("compressed_channel", {"weight_zero_point": torch.ones(160, 1).to(E4M3)}, "weight_zero_point is not zero"),
         ("mxfp4", {"weight_scale": bytes_of(160, 4, value=255)}, "up_proj: scales holds 255, which stands for NaN"),
         ("mxfp4", {"weight_scale": bytes_of(160, 8)}, r"not MXFP4: scales has shape \[160, 8\]"),
         ("mxfp4", {"weight_scale": None}, "weight_scale is missing"),
         ("mxfp4", {"weight_packed": bytes_of(8, 64), "weight_scale": bytes_of(8, 4)}, r"holds \[8, 128\] values"),
         ("mxfp4", {"weight_shape": torch.tensor([160, 96])}, r"weight_shape is \[160, 96\]"),
-        ("mxfp4", {"weight_global_scale": torch.ones(1)}, "no place for 1 .*weight_global_scale"),
+        ("mxfp4", {"weight_global_scale": torch.ones(1)}, "weight_global_scale is unsupported"),
     ],
 )
 def test_tensors_that_are_refused(tmp_path, kind, changes, message):
     write_checkpoint(tmp_path, kind)
     edit_tensors(tmp_path, {f"{LAYER}.{part}": tensor for part, tensor in changes.items()})
     with pytest.raises(ValueError, match=message):
-        load_quantized(tmp_path)
-
-
-def test_fp8_experts_in_one_tensor(tmp_path):
-    tiny("GptOss").save_pretrained(tmp_path)
-    edit_config(tmp_path, quantization_config=FP8)
-    changes = {}
-    for name, tensor in load_file(tmp_path / "model.safetensors").items():
-        if ".experts." in name and "bias" not in name:
-            changes |= {name: tensor.to(E4M3), f"{name}_scale_inv": torch.ones(1, 1)}
-    edit_tensors(tmp_path, changes)
-    with pytest.raises(
-        ValueError, match="is quantized, which is unsupported for experts that are stored as one tensor"
-    ):
         load_quantized(tmp_path)

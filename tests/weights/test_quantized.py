@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 from tests.support import assert_exact
-from vllm_rocm import Fp8Weight, Int4Weight, Mxfp4Weight
+from vllm_rocm import Fp8Weight, Int4Weight, Mxfp4Weight, linear
 
 KINDS = (Int4Weight, Fp8Weight, Mxfp4Weight)
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -84,7 +84,7 @@ def test_a_weight_knows_whether_it_could_overflow_fp16(kind, within, beyond):
         scales[-1, -1] = scale
         weight.load_state_dict(weight.state_dict() | {"scales": scales})
         assert weight._exceeds_fp16 is expected
-    del weight._exceeds_fp16
+    del weight._range
     assert pickle.loads(pickle.dumps(weight))._exceeds_fp16 is True
     blank = copy.deepcopy(weight).to("meta")
     assert blank._exceeds_fp16 is kind.from_state_dict(blank.state_dict())._exceeds_fp16 is False
@@ -105,3 +105,10 @@ def test_a_weight_reads_as_its_values_and_is_read_only(kind):
     torch.testing.assert_close(weight @ x, weight._tensors().dequantize(torch.float32) @ x)
     with pytest.raises(TypeError, match="read-only"):
         torch.nn.init.normal_(weight)
+
+
+def test_a_write_to_the_scales_is_noticed(one_backend):
+    weight = Fp8Weight.from_float(torch.ones(256, 256)).to(one_backend.device)
+    weight.scales *= 2**17
+    x = torch.full((160, 256), 2.0**-12, dtype=torch.float16, device=one_backend.device)
+    assert linear(x, weight).unique().tolist() == [2**13]

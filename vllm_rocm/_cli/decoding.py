@@ -1,6 +1,7 @@
 """Runs a transformers model for `generate`, and accounts for its calls."""
 
 import copy
+import functools
 import sys
 import time
 import warnings
@@ -25,11 +26,11 @@ from vllm_rocm._runtime.trace import TORCH
 from vllm_rocm._transformers.accelerate import swap_layers
 from vllm_rocm._transformers.attention_choice import restore_attention
 from vllm_rocm._transformers.attention_parts import attention_parts
-from vllm_rocm._transformers.configs import read_config
+from vllm_rocm._transformers.checkpoint.configs import read_config
+from vllm_rocm._transformers.checkpoint.folders import TOKENIZER_FILES, Folder
+from vllm_rocm._transformers.checkpoint.loading import load
 from vllm_rocm._transformers.coverage import Coverage, Part, parts_of
-from vllm_rocm._transformers.folders import TOKENIZER_FILES, Folder
 from vllm_rocm._transformers.generation import BY_LAYER
-from vllm_rocm._transformers.loading import load
 from vllm_rocm._transformers.slots import Slot, formats_of, quantize_weight, quantized_weights
 
 
@@ -84,6 +85,9 @@ class Session:
         if int4 and read_config(self.folder).quantization is not None:
             raise ValueError("its weights are quantized already; leave out --int4")
         self.model = load(self.folder, dtype, self.device, rounding=quantize_weight if int4 else None)
+        if not self.model.can_generate() or self.model.config.is_encoder_decoder:
+            name = type(self.model).__name__
+            raise ValueError(f"its architecture is {name}, which is unsupported; expected a causal language model")
         self.is_rounded_here = int4
         self.model.generation_config.cache_implementation = None  # The fused decoder takes the default one.
         transformers.utils.logging.disable_progress_bar()  # The references load without one.
@@ -105,6 +109,7 @@ class Session:
             config = copy.deepcopy(self.model.config)
             stock = self.model._original.from_pretrained(self.folder.name, config=config, dtype=dtype).to(self.device)
             restore_attention(stock)
+        stock.generation_config = self.model.generation_config
         for name, weight in weights.items():
             Slot.named(stock, name).install_dense(weight._tensors().dequantize(dtype))
         return stock
@@ -122,7 +127,7 @@ class Session:
     ) -> Report:
         with backend.entered(), trace() as calls:
             progress = _Progress(self.tokenizer, calls, stream)
-            output = self._generate(max_new_tokens, **sampling, streamer=progress, output_logits=verify)
+            output = self._generate(self.model, max_new_tokens, **sampling, streamer=progress, output_logits=verify)
             card = cards.card_of(self.prompt)
         parts = (*parts_of(self.model), *attention_parts(self.model, output.sequences.shape[1]))
         new = output.sequences[0, self.prompt.shape[1] :]
@@ -154,14 +159,15 @@ class Session:
     ) -> tuple[dict[str, float], dict[str, int] | None]:
         """The errors of the logits, and the counts of flipped experts if the references followed our choices.
 
-        Every model is fed the same tokens, so that a different choice of word can't hide or inflate an error.
+        Every model is fed the same tokens, so that a different choice of word can't hide or inflate an error. It gets
+        them one by one, because some kinds of RoPE depend on the length at which a token is seen.
         """
         logits = []
         own_choices = []
         for dtype in (self.dtype, torch.float32):
             model = self._stock(dtype)
             with near_ties.following(model, choices) as own:
-                logits.append(model(tokens[:, :-1]).logits[0, -len(ours) :])
+                logits.append(torch.cat(self._repeat(model, tokens, output_logits=True).logits))
             own_choices.append(own)
             del model  # Or both would be in memory at once.
         stock, exact = logits
@@ -173,18 +179,21 @@ class Session:
 
     def _expert_choices(self, backend: Backend, tokens: Tensor, *, is_fused: bool) -> dict[str, near_ties.Choices]:
         """A graph's replay shows none, so the same tokens are generated again without one. That gives equal bits."""
+        with backend.entered():
+            generate = functools.partial(self._repeat, self.model, tokens)
+            return near_ties.recorded(self.model, generate, tokens.shape[1] - 1, is_fused=is_fused)
+
+    def _repeat(self, model: Any, tokens: Tensor, **options: Any) -> Any:
+        """Makes the model generate these tokens, which start with the prompt."""
 
         def force(ids: Tensor, scores: Tensor) -> Tensor:
             return torch.full_like(scores, -torch.inf).scatter(1, tokens[:, ids.shape[1], None], 0.0)
 
-        def generate() -> None:
-            self._generate(tokens.shape[1] - self.prompt.shape[1], do_sample=False, logits_processor=[force])
+        new_tokens = tokens.shape[1] - self.prompt.shape[1]
+        return self._generate(model, new_tokens, do_sample=False, logits_processor=[force], **options)
 
-        with backend.entered():
-            return near_ties.recorded(self.model, generate, tokens.shape[1] - 1, is_fused=is_fused)
-
-    def _generate(self, max_new_tokens: int, **options: Any) -> Any:
-        return self.model.generate(
+    def _generate(self, model: Any, max_new_tokens: int, **options: Any) -> Any:
+        return model.generate(
             self.prompt,
             attention_mask=torch.ones_like(self.prompt),
             max_new_tokens=max_new_tokens,

@@ -83,27 +83,35 @@ def expert_modules(model: nn.Module) -> dict[str, nn.Module]:
 class OwnChoices:
     """What one layer of a reference would have chosen, and from which logits if its router shows them."""
 
-    ids: Tensor = field(init=False)
-    logits: Tensor | None = None
+    calls_ids: list[Tensor] = field(default_factory=list)  # This and the next have an entry for each call.
+    calls_logits: list[Tensor] = field(default_factory=list)
+
+    @property
+    def ids(self) -> Tensor:
+        return torch.cat(self.calls_ids)
 
     def follow(self, wanted: Choices, _: nn.Module, arguments: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         """A token whose experts differ from ours takes ours. The others keep their own weights, which so check ours."""
-        x, self.ids, weights = arguments
-        agrees = _agree(self.ids, wanted.ids)[:, None]
-        return x, self.ids.where(agrees, wanted.ids), weights.where(agrees, wanted.weights.to(weights.dtype))
+        x, ids, weights = arguments
+        start = sum(map(len, self.calls_ids))
+        our_ids, our_weights = (each[start : start + len(ids)] for each in wanted)
+        self.calls_ids.append(ids)
+        agrees = _agree(ids, our_ids)[:, None]
+        return x, ids.where(agrees, our_ids), weights.where(agrees, our_weights.to(weights.dtype))
 
     def keep_logits(self, experts: int, _: nn.Module, __: Any, output: Any) -> None:
         floats = (leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point())
-        self.logits = next((leaf.reshape(-1, experts) for leaf in floats if leaf.shape[-1] == experts), self.logits)
+        self.calls_logits += [leaf.reshape(-1, experts) for leaf in floats if leaf.shape[-1] == experts][:1]
 
     def clear_flips(self, ids: Tensor) -> Tensor:
         """The tokens for which `ids` differ from these, though the logits show no near tie."""
         differs = ~_agree(self.ids, ids)
-        if self.logits is None:
+        if len(self.calls_logits) != len(self.calls_ids):
             return differs
-        last = self.logits.shape[1] - 1
-        mine, theirs = (self.logits.gather(1, each.clamp(0, last)).sort().values for each in (self.ids, ids))
-        return differs & ((mine - theirs).abs().amax(1) > _NEAR * self.logits.abs().amax(1))
+        logits = torch.cat(self.calls_logits)
+        last = logits.shape[1] - 1
+        mine, theirs = (logits.gather(1, each.clamp(0, last)).sort().values for each in (self.ids, ids))
+        return differs & ((mine - theirs).abs().amax(1) > _NEAR * logits.abs().amax(1))
 
 
 @contextmanager

@@ -1,8 +1,13 @@
 """`vllm-rocm quantize`."""
 
+import functools
 import json
+import re
 import shutil
-import tempfile
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,19 +17,20 @@ from torch import Tensor
 
 from vllm_rocm._cli.common import Half, Json
 from vllm_rocm._cli.messages import bad_parameter, fail, fail_without, notice, transformers_as_text
+from vllm_rocm._runtime.dtypes import dtype_name
+from vllm_rocm._runtime.staging import staged
 from vllm_rocm._runtime.text import printable
 from vllm_rocm._transformers.accelerate import swap_layers
+from vllm_rocm._transformers.checkpoint.configs import read_config
+from vllm_rocm._transformers.checkpoint.folders import TOKENIZER_FILES, Folder
 from vllm_rocm._transformers.coverage import Coverage, parts_of
-from vllm_rocm._transformers.folders import TOKENIZER_FILES, Folder
 from vllm_rocm._transformers.slots import quantize_weight, quantized_weights
 from vllm_rocm._weights.int4 import Int4Weight
 
 _SHARD_SIZE = "2GB"
-_COPIED_FILES = (
-    *TOKENIZER_FILES, "added_tokens.json", "merges.txt", "special_tokens_map.json", "spiece.model",
-    "sentencepiece.bpe.model", "tekken.json", "chat_template.jinja", "chat_template.json", "generation_config.json",
-    "LICENSE", "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
-)  # fmt: skip
+_WEIGHTS = re.compile(
+    r"\.(safetensors|bin|pt|pth|ckpt|gguf|onnx|onnx_data|h5|msgpack|ot|tflite)(\.index(\.\w+)?\.json)?$"
+)
 
 
 def quantize(
@@ -35,17 +41,11 @@ def quantize(
 ) -> None:
     """Round a model's linear layers and experts to int4, and write a compressed-tensors checkpoint. Needs no GPU."""
     try:
-        target = out.resolve()
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise bad_parameter(f"{out} exists, and is not an empty folder", "--out")
-        if target == Path.cwd():
-            raise bad_parameter("the current folder can't be replaced; name a new one", "--out")
         source = Folder(model)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # Written beside its place and then renamed, so that no failure leaves half a checkpoint.
-        with tempfile.TemporaryDirectory(prefix=".vllm_rocm_", dir=target.parent) as staging, transformers_as_text():
-            facts = _write(source, Path(staging) / "checkpoint", dtype.dtype if dtype else None)
-            (Path(staging) / "checkpoint").replace(target)
+        with _ending_on_sigterm(), staged(out) as staging, transformers_as_text():
+            facts = _write(source, staging.folder, dtype.dtype if dtype else None)
     except ModuleNotFoundError as error:
         fail_without(error, "quantize")
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
@@ -57,35 +57,58 @@ def quantize(
     typer.echo(f"Wrote {printable(str(out))}: {sizes}")
 
 
+@contextmanager
+def _ending_on_sigterm() -> Iterator[None]:
+    """So that what was half written is gone by the time that the command has ended."""
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
 def _write(source: Folder, folder: Path, dtype: torch.dtype | None) -> dict[str, Any]:
-    import safetensors
     import transformers
 
-    from vllm_rocm._transformers.loading import load
+    from vllm_rocm._transformers.checkpoint.loading import load
+    from vllm_rocm._transformers.checkpoint.saving import write_checkpoint, write_json
+    from vllm_rocm._transformers.checkpoint.stored import WEIGHTS_FILE_KEY, weight_files
 
     transformers.utils.logging.enable_progress_bar()
-    model = load(source, dtype, torch.device("cpu"), rounding=_round, whole=True)
+    model = load(source, dtype, torch.device("cpu"), rounding=_round)
     layers = len(quantized_weights(model))
     if not layers:
         raise ValueError("it has no untied nn.Linear whose width is a multiple of 32")
     swap_layers(model)
     if (coverage := Coverage.of(parts_of(model))).share < 0.5:
         notice(coverage.summary())
-    # The source's own generation config is copied, since transformers refuses to save some that it loads.
-    model.generation_config = transformers.GenerationConfig.from_model_config(model.config)
-    try:
-        model.save_pretrained(folder, max_shard_size=_SHARD_SIZE, _in_place=True)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"the weights can't be written: {error}") from error
-    for shard in folder.glob("*.safetensors"):
-        shutil.copymode(folder / "config.json", shard)  # safetensors lets only the owner read them.
-    for name in (*_COPIED_FILES, *source.chat_templates()):
-        if (path := source.find(name)) and path.is_file():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / name)
+    # The source's own settings replace what transformers writes, which leaves some out and refuses others.
+    model.generation_config = transformers.GenerationConfig()
+    save = functools.partial(model._original.save_pretrained, model)
+    added = write_checkpoint(model, save, folder, in_place=True, max_shard_size=_SHARD_SIZE).settings
+    (folder / "generation_config.json").unlink(missing_ok=True)
+    settings = read_config(source).model
+    _copy_other_files(source, folder, {path.name for path in weight_files(source, settings)})
+    settings.pop(WEIGHTS_FILE_KEY, None)
+    dtypes = dict.fromkeys({"dtype"} | settings.keys() & {"torch_dtype"}, dtype_name(model.dtype))
+    write_json(folder / "config.json", settings | dtypes | added)
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         notice(f"{source.name} has no tokenizer files, so the result has none")
     return {"int4_layers": layers, "bytes": sum(path.stat().st_size for path in folder.glob("*.safetensors"))}
+
+
+def _copy_other_files(source: Folder, folder: Path, quantized_files: set[str]) -> None:
+    """Other weights, and the subfolders that hold any, are other copies of the model or other models."""
+    files = source.files()
+    weights = {file for file in files if _WEIGHTS.search(file)}
+    other_models = {Path(file).parent for file in weights} - {Path()}
+    for file in files:
+        if file not in weights and other_models.isdisjoint(Path(file).parents) and (path := source.find(file)):
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / file)
+    left = {Path(file).parts[0] for file in weights - quantized_files if not file.endswith(".json")}
+    if left:
+        notice(f"other weights are not copied: {', '.join(sorted(left))}")
 
 
 def _round(weight: Tensor, group_size: int) -> Int4Weight:

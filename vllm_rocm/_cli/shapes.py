@@ -12,9 +12,9 @@ import typer
 from vllm_rocm._cli.layer_rows import distinct_rows
 from vllm_rocm._cli.messages import bad_parameter, fail_without, notice, transformers_as_text
 from vllm_rocm._ops.layers import FLOAT_FORMATS, MAX_SIZE, Layer, LinearLayer
-from vllm_rocm._transformers import configs
-from vllm_rocm._transformers.configs import read_config, split_config
-from vllm_rocm._transformers.folders import MAX_CONFIG_BYTES, Folder, parse_json
+from vllm_rocm._transformers.checkpoint import configs
+from vllm_rocm._transformers.checkpoint.configs import read_config, split_config
+from vllm_rocm._transformers.checkpoint.folders import MAX_CONFIG_BYTES, Folder, parse_json
 from vllm_rocm._transformers.inventory import Inventory, fitted, inventory
 from vllm_rocm._transformers.storage import Storage
 

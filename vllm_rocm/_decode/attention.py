@@ -5,6 +5,7 @@ latent   norm + both compressions | norm + q | RoPE + the latent's norm + cache 
          attention | its merge | out of that space
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,10 @@ class Attention(NamedTuple):
     eps: float = 0.0
     offset: float = 0.0
 
+    def can_rotate(self, widths: Sequence[int]) -> bool:
+        """`widths` are the elements of a head that each of the step's angles would turn."""
+        return 0 < widths[self.rotation] <= self.head
+
     def __call__(self, x: Tensor, memory: Memory, inputs: StepInputs) -> Tensor:
         k_cache, v_cache, table, slots = memory.pages
         qkv = self.qkv(x).unflatten(1, (-1, self.head))
@@ -57,10 +62,14 @@ class LatentAttention(NamedTuple):
     latent_norm: Norm
     expand_kv: Linear
     heads: int
-    unrotated: int  # Of a head of q.
+    unrotated: int  # This and the next are the parts of a head of q.
+    rotated: int
     scale: float
     interleaved: bool
     window: None = None
+
+    def can_rotate(self, widths: Sequence[int]) -> bool:
+        return 0 < widths[0] == self.rotated
 
     def absorbed_weights(self) -> tuple[Tensor, Tensor]:
         """For each head, those into the latent's space and those out of it."""

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Parameter
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from vllm_rocm._runtime.cards import Card, card_of
 from vllm_rocm._runtime.errors import UnsupportedError
@@ -14,6 +16,7 @@ from vllm_rocm._runtime.errors import UnsupportedError
 _PLAIN = (Tensor, Parameter)
 _STRIDED = torch.strided
 _in_transform = torch._C._are_functorch_transforms_active
+_function_modes_are_on = torch._C._is_torch_function_mode_enabled
 _jit_tracing = torch._C._is_tracing
 
 
@@ -30,9 +33,19 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
-    """vLLM's parameter classes count as plain, because they only add loaders and leave the data alone."""
-    kind = type(tensor)
-    return kind in _PLAIN or (issubclass(kind, Parameter) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__)
+    """A subclass of Parameter is plain unless it intercepts torch's functions. vLLM's only pass each call on."""
+    kind: Any = type(tensor)
+    if kind in _PLAIN:
+        return True
+    if not issubclass(kind, Parameter) or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    intercept = kind.__torch_function__
+    return intercept is Parameter.__torch_function__ or intercept.__module__ == "vllm.model_executor.parameter"
+
+
+def _has_a_function_mode() -> bool:
+    """A default device is such a mode too, and changes only where new tensors go."""
+    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 
 def card_for(tensors: Sequence[Tensor | None]) -> Card:
@@ -57,6 +70,8 @@ def card_for(tensors: Sequence[Tensor | None]) -> Card:
             raise UnsupportedError("the tensors are on different devices")
     if _in_transform() or forward_ad._current_level >= 0:
         raise UnsupportedError("a torch.func transform or forward-mode autograd is active")
+    if _function_modes_are_on() and _has_a_function_mode():
+        raise UnsupportedError("a TorchFunctionMode is active")
     if _jit_tracing():
         raise UnsupportedError("torch.jit is tracing")
     return card_of(tensors[0])  # type: ignore[arg-type]

@@ -4,12 +4,18 @@ import unicodedata
 
 # Control characters, and the separators of lines and paragraphs. A lone surrogate can't be encoded.
 _UNSAFE = ("Cc", "Cs", "Zl", "Zp")
+# Unicode's Bidi_Control characters, which reorder the text around them. Emoji and some scripts need the other formats.
+_REORDERING = frozenset(map(chr, (0x061C, 0x200E, 0x200F, *range(0x202A, 0x202F), *range(0x2066, 0x206A))))
 _MAX_LINE = 2000
 
 
 def printable(text: str, keep: str = "") -> str:
     """Spells out each character that a terminal would act on, apart from those in `keep`."""
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in _UNSAFE and c not in keep else c for c in text)
+    return "".join(ascii(c)[1:-1] if _is_unsafe(c) and c not in keep else c for c in text)
+
+
+def _is_unsafe(character: str) -> bool:
+    return unicodedata.category(character) in _UNSAFE or character in _REORDERING
 
 
 def one_line(message: object) -> str:

@@ -11,7 +11,7 @@ from vllm_rocm._transformers.deltanet import swap_deltanets
 from vllm_rocm._transformers.experts import swap_experts
 from vllm_rocm._transformers.linears import swap_linears
 from vllm_rocm._transformers.norms import swap_norms
-from vllm_rocm._transformers.presence import has_transformers_code, is_part_of_a_model, why_transformers_is_too_old
+from vllm_rocm._transformers.presence import has_transformers_code, has_transformers_models, why_transformers_is_too_old
 from vllm_rocm._transformers.slots import formats_of, quantize_slots, quantized_weights
 from vllm_rocm._weights.int4 import Int4Weight
 
@@ -29,7 +29,7 @@ def accelerate(model: Model, int4: bool = False) -> Model:
     Args:
         model: Any torch module, usually a transformers model.
         int4: Replaces each untied linear weight, and the experts', with an `Int4Weight`, whose groups have the ranges
-            of least error. Routers stay as they are. A weight that is quantized already keeps its format.
+            of least error. Routers and adapters stay as they are. A weight that is quantized already keeps its format.
 
     Returns:
         `model` itself.
@@ -47,11 +47,10 @@ def accelerate(model: Model, int4: bool = False) -> Model:
         _warn(f"{len(offloaded)} layers, such as {offloaded[0]}, stay dense because their weights are offloaded")
     if int4 and (others := [w for w in quantized_weights(model).values() if not isinstance(w, Int4Weight)]):
         _warn(f"{len(others)} layers stay {formats_of(others)}, because a second rounding would add to their error")
-    if int4 and is_part_of_a_model(model):
-        _warn(
-            f"{type(model).__name__} may be part of a larger model. Call accelerate on that too before its "
-            "save_pretrained, or it writes a checkpoint that only load_quantized can read"
-        )
+    if int4 and has_transformers_models():
+        from vllm_rocm._transformers.models import teach_every_model_to_save
+
+        teach_every_model_to_save()
     coverage = Coverage.of(parts_of(model))
     if coverage.share < 0.5:
         _warn(coverage.summary())

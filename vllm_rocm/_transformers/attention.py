@@ -3,6 +3,7 @@
 It has one name for each implementation that it stands in for. Whatever the kernel can't compute goes to that one.
 """
 
+import math
 import operator
 from dataclasses import dataclass
 from typing import Any
@@ -68,6 +69,11 @@ def why_not_heads(key_size: int, value_size: int) -> str | None:
     return _plan.head_size_unsupported(key_size, value_size)
 
 
+def why_not_softcap(softcap: object) -> str | None:
+    is_usual = isinstance(softcap, int | float) and 0 < softcap < math.inf
+    return None if is_usual else f"the softcap is {softcap}; expected a positive number"
+
+
 def _attention(previous: str, layer: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     binding = bind(layer, previous)
     try:
@@ -127,6 +133,8 @@ def _why_not_options(layer: Any, is_eager: bool, options: dict[str, Any]) -> str
         return "the attention weights are asked for"
     if not isinstance(options.get("scaling"), float | int) and (is_eager or options.get("scaling") is not None):
         return "the scale of the scores is not a number"
+    if (softcap := options.get("softcap")) is not None and (reason := why_not_softcap(softcap)):
+        return reason
     if not is_eager and any(options.get(name) is not None for name in ("softcap", "s_aux", "sinks")):
         return "transformers' sdpa attention has no softcap or sinks; load the model with attn_implementation='eager'"
     return None

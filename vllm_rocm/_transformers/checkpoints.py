@@ -9,7 +9,7 @@ import torch
 from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._runtime.text import one_line
 from vllm_rocm._transformers.accelerate import accelerate
-from vllm_rocm._transformers.folders import Folder
+from vllm_rocm._transformers.checkpoint.folders import Folder
 
 
 def load_quantized(
@@ -26,12 +26,12 @@ def load_quantized(
     Args:
         folder: Holds `config.json` and the safetensors files. A string that is no folder is taken as a hub name.
         dtype: Of the activations and the unquantized weights. The default is the config's if that has 16 bits, or if
-            vllm_rocm saved the model. Otherwise it is float16, or bfloat16 for a model that would outgrow that.
+            vllm_rocm saved the model. Otherwise it is bfloat16, or float16 if the dense weights are stored in that.
         device: Where the model goes. The default is torch's.
         device_map: As in `from_pretrained`, in place of `device`. It needs the accelerate library.
 
     Returns:
-        The transformers model, accelerated and in eval mode.
+        The model of the checkpoint's own architecture, accelerated and in eval mode.
 
     Raises:
         FileNotFoundError: if `folder` is neither a folder nor a hub model that can be reached.
@@ -45,7 +45,7 @@ def load_quantized(
     place = None if device_map is not None else torch.empty(0, device=device).device
     try:
         files = Folder(folder)
-        from vllm_rocm._transformers.loading import load
+        from vllm_rocm._transformers.checkpoint.loading import load
 
         mapping = dict(device_map) if isinstance(device_map, Mapping) else device_map
         return accelerate(load(files, dtype, place, mapping, only_quantized=True))

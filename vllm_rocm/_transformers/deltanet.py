@@ -71,6 +71,8 @@ class AcceleratedDeltaNet(Subclassed):
         if "fix_query_key_value_ordering" in self.__dict__:
             return "the layer's fix_query_key_value_ordering has been replaced"
         sizes = self.num_k_heads, self.num_v_heads, self.head_k_dim, self.head_v_dim, self.conv1d.weight.shape[2]
+        if (DeltaNetLayer("", *sizes).channels, self.num_v_heads) != (len(self.conv1d.weight), len(self.A_log)):
+            return "the layer's sizes are not those of its weights"
         return _why_code_differs(self._original) or _why_no_kernel(self.conv1d.weight.dtype, normed, *sizes)
 
     def _checked_call(

@@ -14,6 +14,7 @@ from vllm_rocm._ops.eligibility import card_for
 from vllm_rocm._ops.fused_linear import GELU_TANH, SILU
 from vllm_rocm._ops.moe import MOE, Experts
 from vllm_rocm._ops.moe_reference import Stack
+from vllm_rocm._ops.routing import SELECT_EXPERTS
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import TORCH
 from vllm_rocm._transformers.experts import AcceleratedExperts, uses_the_interface, why_experts_stay
@@ -81,6 +82,10 @@ def _mixture(block: Any, family: Family, selection_of: Callable[[Any], Selection
             raise UnsupportedError("the shared expert's gate is quantized, has a bias, or is not of the router's dtype")
         shared_gate = gate[0]
     selection = selection_of(router)
+    try:
+        SELECT_EXPERTS.validate(router.weight.new_empty(0, len(router.weight)), *selection)
+    except ValueError as error:
+        raise UnsupportedError(str(error)) from None
     experts = _experts(block.experts, norm, selection.top_k)
     return Mixture(norm, router.weight.detach(), bias, selection, experts, shared, shared_gate)
 

@@ -35,7 +35,7 @@ def gate_settings(module: Any) -> tuple[Any, ...]:
     activation = getattr(module, "act_fn", None)
     state = getattr(activation, "__dict__", {})
     hooks = len(state.get("_forward_hooks", ())) + len(state.get("_forward_pre_hooks", ()))
-    numbers = (value for value in (*vars(module).values(), *state.values()) if isinstance(value, int | float))
+    numbers = (value for value in (*vars(module).values(), *state.values()) if isinstance(value, int | float | str))
     code = getattr(module._apply_gate, "__func__", module._apply_gate), type(activation), state.get("forward")
     return *map(id, code), id(activation), hooks, *numbers
 

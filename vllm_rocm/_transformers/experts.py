@@ -50,6 +50,15 @@ class AcceleratedExperts(Subclassed):
             return stock_forward(*args, **kwargs)
         return MOE(*arguments, fallback=lambda *_: stock_forward(*args, **kwargs))
 
+    def _save_to_state_dict(self: Any, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        """safetensors refuses the strides that we give a transposed parameter, so the state holds a copy of it."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
+        for key in (prefix + name for name in PROJECTIONS if name in self._parameters and not keep_vars):
+            if not destination[key].is_contiguous() and not destination[key].is_meta:
+                # The card may have no room for it. As an inference tensor it refuses a write, which would be lost.
+                with torch.inference_mode():
+                    destination[key] = destination[key].contiguous().cpu()
+
     def is_quantized(self: Any) -> bool:
         return any(name in self._modules for name in PROJECTIONS)
 

@@ -71,6 +71,7 @@ _QWEN3_5_MOE: dict[str, Any] = {**_QWEN3_5, **_GATED_SHARED, "selection": _softm
 FAMILIES = {
     "llama": Family("llama"),
     "mistral": Family("mistral", window_in_every_layer=True),
+    "ministral": Family("ministral", window_by_layer_type=True),
     "qwen2": Family("qwen2", window_by_layer_type=True),
     "qwen3": Family("qwen3", window_by_layer_type=True, norms_q_and_k=True),
     "gemma2": Family("gemma2", **_GEMMA, softcaps_scores=True, softcaps_logits=True),

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from vllm_rocm._decode.deltanet import DeltaNet
 from vllm_rocm._decode.replay import Queued
 from vllm_rocm._decode.run import Run
 from vllm_rocm._decode.workspace import Workspace, leaves_of
-from vllm_rocm._ops.eligibility import card_for
+from vllm_rocm._ops.eligibility import card_for, is_plain
 from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import record
@@ -45,7 +46,10 @@ class FusedModel:
         self._family = family
         self.body = model.get_submodule(family.body)
         embeddings = self.body.embed_tokens.weight
-        parameters = (named for part in (self.body, model.lm_head) for named in part.named_parameters())
+        parameters = [named for part in (self.body, model.lm_head) for named in part.named_parameters()]
+        for name, parameter in parameters:
+            if not is_plain(parameter):
+                raise UnsupportedError(f"{name} is a {type(parameter).__name__}, which is not a plain tensor")
         wide = f".mlp.{family.router}.", ".A_log", ".dt_bias"  # Their kernels take float32 too.
         dtypes = {
             each.dtype
@@ -77,6 +81,13 @@ class FusedModel:
             pairs = cosines.shape[-1] // (2 if self._family.repeats_angles else 1)
             angles.append(torch.cat([cosines[..., :pairs], sines[..., :pairs]], -1))
         return angles
+
+    def require_rotation(self, rope_start: Tensor) -> None:
+        """Only its result shows how much of a head the model's module turns."""
+        widths = [angles.shape[-1] for angles in self.angles(rope_start)]
+        mixers = (layer.mixer for layer in self.decoder.layers if not isinstance(layer.mixer, DeltaNet))
+        if not all(mixer.can_rotate(widths) for mixer in mixers):
+            raise UnsupportedError("the model's RoPE turns no part of a head, or more than the decoder's takes")
 
     def stops_ahead(self, visible: Tensor, rope_start: Tensor) -> Iterator[tuple[int, str]]:
         """How many steps away each point is that a run can't pass, and why. `visible` includes the coming token."""
@@ -126,6 +137,7 @@ class FusedSteps:
         self.steps_left, reason = min([(most, ""), *fused.stops_ahead(mask.bool(), self._rope_start)])
         if self.steps_left < 1:
             raise UnsupportedError(reason)
+        fused.require_rotation(self._rope_start)
         self.steps_taken = 0
         self._moved: list[int] = []  # The layers whose tokens are in the workspace alone.
         self._queued: Queued | None = None

@@ -4,7 +4,8 @@
     host     | queues both of these               | reads token i, stops or streams
 
 Only the model's step runs ahead of the stopping criteria. Processors, the random generator and streamers see what
-they would see in transformers' loop.
+they would see in transformers' loop. Those that a user wrote may also change the model, so it is watched then, and no
+step runs ahead of such a streamer.
 """
 
 import math
@@ -20,6 +21,7 @@ from vllm_rocm._ops.eligibility import card_for
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import Route, record
 from vllm_rocm._transformers.fused_steps import FusedModel, FusedSteps
+from vllm_rocm._transformers.snapshot import Snapshot, runs_users_code
 from vllm_rocm._transformers.token_choice import Chooser, Stopper
 
 BY_LAYER = "decode_by_layer"
@@ -72,17 +74,26 @@ def _cache_name(keywords: dict[str, Any]) -> str:
 class _Steps:
     """Gives the logits of each step: from the fused decoder wherever it can run, and otherwise from the model."""
 
-    def __init__(self, model: Any, keywords: dict[str, Any], max_length: float) -> None:
+    def __init__(self, model: Any, keywords: dict[str, Any], max_length: float, may_change: bool) -> None:
         self.keywords = keywords
         self._model = model
         self._max_length = max_length
         self._fused_model: FusedModel | None = None
         self._last_reason: str | None = None
         self._run: FusedSteps | None = None
+        self._may_change = may_change
+        self._snapshot: Snapshot | None = None
 
     def after(self, outputs: Any) -> Tensor:
         self.keywords = self._model._update_model_kwargs_for_generation(outputs, self.keywords)
         return outputs.logits[:, -1]
+
+    def notice_changes(self) -> None:
+        """After a change, the run ends and the model is inspected again."""
+        if self._snapshot is not None and not self._snapshot.is_current():
+            self._snapshot = self._fused_model = self._last_reason = None
+            if self._run is not None:
+                self._run.steps_left = 0
 
     def run_ahead(self, tokens: Tensor, *, returns_cache: bool) -> None:
         """A recurrent state that has run past the stop could not be handed back."""
@@ -112,7 +123,9 @@ class _Steps:
             return
         keywords = self.keywords
         try:
-            self._fused_model = self._fused_model or FusedModel(self._model)
+            if self._fused_model is None:
+                self._fused_model = FusedModel(self._model)
+                self._snapshot = Snapshot(self._model) if self._may_change else None
             cache = keywords[_cache_name(keywords)]
             self._run = FusedSteps(
                 self._fused_model, cache, keywords.get("attention_mask"), keywords["position_ids"], most
@@ -134,7 +147,9 @@ def sample(
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     chooser = Chooser(processors, config.do_sample)
     stopper = Stopper(criteria, config._pad_token_tensor, sequences)
-    steps = _Steps(model, keywords, criteria.max_length or math.inf)
+    has_users_streamer = streamer is not None and runs_users_code(streamer)
+    may_change = has_users_streamer or any(map(runs_users_code, (*processors, *criteria)))
+    steps = _Steps(model, keywords, criteria.max_length or math.inf, may_change)
 
     logits = steps.after(model._prefill(sequences, config, keywords))
     try:
@@ -149,12 +164,16 @@ def sample(
             tokens = stopper.padded(tokens)
             sequences = torch.cat([sequences, tokens[:, None]], 1)
             stopper.start_reading(sequences, tokens, all_scores, witness)
-            steps.run_ahead(sequences[:, -1], returns_cache=returns_cache)  # A criterion may have changed them.
+            if not has_users_streamer:
+                steps.notice_changes()
+                steps.run_ahead(sequences[:, -1], returns_cache=returns_cache)  # A criterion may have changed them.
             tokens_on_host = stopper.finish_reading()
             if streamer is not None:
                 streamer.put(tokens_on_host)
             if stopper.all_done:
                 break
+            if has_users_streamer:
+                steps.notice_changes()
             logits = steps.next_logits(sequences)
         steps.close(refill=returns_cache)
     except BaseException:

@@ -8,10 +8,10 @@ import torch
 
 from vllm_rocm._transformers import llama_style
 from vllm_rocm._transformers.accelerate import swap_layers
-from vllm_rocm._transformers.configs import Config
+from vllm_rocm._transformers.checkpoint.configs import Config
+from vllm_rocm._transformers.checkpoint.methods import scheme_of
 from vllm_rocm._transformers.coverage import Part, parts_of
 from vllm_rocm._transformers.experts import expert_shape, take_over
-from vllm_rocm._transformers.methods import scheme_of
 from vllm_rocm._transformers.slots import Slot, dense_slots, fitting_group
 from vllm_rocm._transformers.storage import DENSE, Storage
 
@@ -42,7 +42,7 @@ def inventory(config: Config, wanted: Storage, context: int) -> Inventory:
     flat.pop("text_config", None)
     kind = flat.get("model_type")
     if kind is not None and importlib.util.find_spec("transformers"):
-        from vllm_rocm._transformers.skeleton import is_known
+        from vllm_rocm._transformers.checkpoint.skeleton import is_known
 
         for each in (settings, flat):
             if is_known(each.get("model_type")):
@@ -80,8 +80,8 @@ def _storage_rule(quantization: object, wanted: Storage) -> StorageRule:
 
 def _real_parts(settings: dict[str, Any], storage_of: StorageRule, context: int) -> list[Part]:
     from vllm_rocm._transformers.attention_parts import attention_parts
-    from vllm_rocm._transformers.saved_experts import Naming
-    from vllm_rocm._transformers.skeleton import config_of, skeletons
+    from vllm_rocm._transformers.checkpoint.saved_experts import Naming
+    from vllm_rocm._transformers.checkpoint.skeleton import config_of, skeletons
 
     model = next(skeletons(config_of(settings), torch.bfloat16))
     naming = Naming(model)

@@ -16,6 +16,8 @@ def linear_of(module: Any) -> Linear:
     """Detached tensors keep their memory alive, even if a parameter is given other data while a graph reads them."""
     if reason := why_linear_stays(module):
         raise UnsupportedError(reason)
+    if not module.in_features or not module.out_features:
+        raise UnsupportedError("a linear layer has no rows or no columns")
     bias = None if module.bias is None else module.bias.detach()
     if not isinstance(module, QuantizedLinear):
         return Linear(Part(module.weight.detach(), bias=bias))

@@ -14,6 +14,7 @@ from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.quantized import QuantizedWeight
 
 _SETS_UP = re.compile("init|reset|resize")
+_ADAPTER = re.compile(r"lora_(A|B|a|b|up|down)$")
 _TORCHS_FORWARD = nn.Linear.forward
 
 
@@ -62,7 +63,7 @@ def untied_parameters(model: nn.Module) -> set[int]:
 
 def untied_linears(model: nn.Module) -> dict[str, nn.Linear]:
     """The layers whose weight can be replaced."""
-    untied = untied_parameters(model)
+    untied = untied_parameters(model) - _adapters_parameters(model)
     written = set().union(*map(_names_beside_a_write, {type(module) for module in model.modules()}))
     return {
         name: module
@@ -70,6 +71,18 @@ def untied_linears(model: nn.Module) -> dict[str, nn.Linear]:
         if isinstance(module, nn.Linear) and not why_linear_stays(module) and name.rpartition(".")[2] not in written
         if id(module.weight) in untied and module.weight.numel()
     }
+
+
+def _adapters_parameters(model: nn.Module) -> set[int]:
+    """An adapter is small, and is trained, merged and saved as tensors. PEFT's layers list the names of theirs."""
+    adapters = [module for name, module in model.named_modules() if _ADAPTER.search(name)]
+    for module in model.modules():
+        names = getattr(type(module), "adapter_layer_names", ())
+        adapters += (child for name, child in module.named_children() if name in names)
+        # Plain LoRA only calls the layer that it adapts. DoRA and the other kinds compute with its weight.
+        if names and ("lora_A" not in names or getattr(module, "lora_variant", None)):
+            adapters.append(module)
+    return {id(parameter) for adapter in adapters for parameter in adapter.parameters()}
 
 
 def _names_beside_a_write(kind: type) -> set[str]:

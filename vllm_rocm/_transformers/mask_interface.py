@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import masking_utils
 
+from vllm_rocm._runtime.write_watch import WriteWatch
 from vllm_rocm._transformers.masks import MaskPlan, Sizes, is_capturing, only_hides, plan_for_mask, plan_without_mask
 
 _STOCK_EAGER_MASK = masking_utils.eager_mask
@@ -18,7 +19,7 @@ _STOCK_EAGER_MASK = masking_utils.eager_mask
 class _BuiltMask:
     """What we know of a mask that was built here. It holds until someone writes to the mask."""
 
-    version: int
+    watch: WriteWatch
     in_capture: bool
     is_binary: bool
     plans: dict[tuple[Sizes, int], MaskPlan] = field(default_factory=dict)
@@ -32,14 +33,9 @@ def build_mask(previous: str, *args: Any, **kwargs: Any) -> Any:
     is_binary = builder is _STOCK_EAGER_MASK
     if getattr(kwargs.get("config"), "num_kv_shared_layers", 0) and kwargs.get("q_length") != 1:
         kwargs["allow_is_causal_skip"] = False  # Those layers may get only the last queries, and need their mask.
-    if torch.compiler.is_compiling():
-        mask = builder(*args, **kwargs)
-    else:
-        # A tensor made in inference mode has no version, by which to notice a hook's write.
-        with torch.inference_mode(False):
-            mask = builder(*args, **kwargs)
-        if isinstance(mask, Tensor) and not mask.is_inference():
-            _built[mask] = _BuiltMask(mask._version, is_capturing(mask.device), is_binary)
+    mask = builder(*args, **kwargs)
+    if not torch.compiler.is_compiling() and type(mask) is Tensor and not mask.is_meta:
+        _built[mask] = _BuiltMask(WriteWatch(mask), is_capturing(mask.device), is_binary)
     if is_binary and mask is not None:
         mask._vllm_rocm_was_binary = True  # The compiler follows an attribute, and can't follow `_built`.
     return mask
@@ -59,7 +55,7 @@ def plan_for(mask: Tensor | None, sizes: Sizes, causal: bool) -> MaskPlan:
         return plan_without_mask(sizes, causal) if capturing else _kept_plan(sizes, causal, _stream_of(sizes))
     built = _built.get(mask)
     # A mask from outside a capture may hold other values at each replay.
-    if built is None or built.version != mask._version or built.in_capture != capturing:
+    if built is None or built.watch.has_seen_a_write(mask) or built.in_capture != capturing:
         return plan_for_mask(mask, sizes, known_binary=False)
     key = sizes, _stream_of(sizes)
     if key not in built.plans:

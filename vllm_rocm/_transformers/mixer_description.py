@@ -8,7 +8,7 @@ from vllm_rocm._decode.deltanet import DeltaNet
 from vllm_rocm._decode.projection import Linear, Norm, Projection, Projections
 from vllm_rocm._decode.step import Mixer
 from vllm_rocm._runtime.errors import UnsupportedError
-from vllm_rocm._transformers.attention import bind, why_not_heads, why_not_stock
+from vllm_rocm._transformers.attention import bind, why_not_heads, why_not_softcap, why_not_stock
 from vllm_rocm._transformers.attention_choice import previous_name
 from vllm_rocm._transformers.classes import is_stock
 from vllm_rocm._transformers.deltanet import AcceleratedDeltaNet
@@ -64,6 +64,9 @@ def _latent_attention(module: Any, norm: Norm) -> LatentAttention:
     expand_q = None
     if module.q_lora_rank is not None:
         expand_q = Projection.of([linear_of(module.q_b_proj)], norm_of(module.q_a_layernorm, module.q_lora_rank))
+    q_rows = module.num_heads * (module.qk_nope_head_dim + module.qk_rope_head_dim)
+    if (module.q_b_proj if expand_q else module.q_proj).out_features != q_rows:
+        raise UnsupportedError("the attention's sizes are not those of its weights")
     compressions = module.q_a_proj if expand_q else module.q_proj, module.kv_a_proj_with_mqa
     return LatentAttention(
         compress=Projections.of([linear_of(each) for each in compressions], norm),
@@ -72,6 +75,7 @@ def _latent_attention(module: Any, norm: Norm) -> LatentAttention:
         expand_kv=expand_kv,
         heads=module.num_heads,
         unrotated=module.qk_nope_head_dim,
+        rotated=module.qk_rope_head_dim,
         scale=module.scaling,
         interleaved=bool(module.config.rope_interleave),
     )
@@ -85,6 +89,8 @@ def _attention(module: Any, family: Family, config: Any, norm: Norm) -> Attentio
         )
     # transformers' sdpa attention drops the softcap.
     softcap = module.attn_logit_softcapping if family.softcaps_scores and previous == "eager" else None
+    if softcap is not None and (reason := why_not_softcap(softcap)):
+        raise UnsupportedError(reason)
     layer_type = config.layer_types[module.layer_idx] if family.window_by_layer_type else None
     has_window = family.window_in_every_layer or layer_type == "sliding_attention"
     rotation = rope_layer_types(family, config).index(layer_type if family.rope_by_layer_type else None)

@@ -1,5 +1,7 @@
 """The methods of a transformers model that must know of our layers."""
 
+import functools
+import inspect
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,13 +16,12 @@ from vllm_rocm._transformers.attention_choice import (
     restore_attention,
     why_attention_stays,
 )
+from vllm_rocm._transformers.checkpoint.saving import Save, save_checkpoint
 from vllm_rocm._transformers.classes import Subclassed, extend_class, is_stock
-from vllm_rocm._transformers.configs import SIDE_FILES
 from vllm_rocm._transformers.families import FAMILIES
 from vllm_rocm._transformers.fused_steps import WORKSPACES
 from vllm_rocm._transformers.linears import QuantizedLinear
-from vllm_rocm._transformers.saving import to_checkpoint, would_be_converted
-from vllm_rocm._transformers.slots import Slot, quantized_weights
+from vllm_rocm._transformers.slots import quantized_weights
 
 _FUSED_MODES = ("greedy_search", "sample")
 
@@ -34,29 +35,8 @@ class AcceleratedModel(Subclassed):
         elif generation_mode not in _FUSED_MODES:
             generation.record_by_layer(f"the call is {generation_mode.value}; expected greedy search or sampling")
 
-    def save_pretrained(
-        self: Any, save_directory: Any, is_main_process: bool = True, state_dict: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        save = super().save_pretrained  # type: ignore[misc]
-        in_place = kwargs.pop("_in_place", False)
-        layers = quantized_weights(self)
-        # With an adapter loaded, transformers saves the adapter alone.
-        if not layers or getattr(self, "_hf_peft_config_loaded", False):
-            return save(save_directory, is_main_process, state_dict, *args, **kwargs)
-        for file in SIDE_FILES:
-            if Path(save_directory, file).exists():
-                raise ValueError(f"can't save to {save_directory}: its {file} describes another checkpoint")
-        state = dict(self.state_dict() if state_dict is None else state_dict)
-        earlier_keys = set(state)
-        settings = to_checkpoint(self, state, in_place)
-        linears = (f"{layer}.weight" for layer in layers if not Slot.named(self, layer).holds_experts)
-        if would_be_converted(self, (*linears, *state.keys() - earlier_keys)):
-            kwargs["save_original_format"] = False
-        self.config.quantization_config = settings
-        try:
-            return save(save_directory, is_main_process, state, *args, **kwargs)
-        finally:
-            del self.config.quantization_config
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _save_pretrained(self, super().save_pretrained, *args, **kwargs)  # type: ignore[misc]
 
     def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(head := self.get_output_embeddings(), QuantizedLinear):
@@ -102,6 +82,38 @@ class DecodingModel(AcceleratedModel):
         """A model that leaves its card must leave no memory there."""
         WORKSPACES.pop(self, None)
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
+
+
+def _save_pretrained(model: Any, save: Save, *args: Any, **kwargs: Any) -> Any:
+    # With an adapter loaded, transformers saves the adapter alone.
+    if not quantized_weights(model) or getattr(model, "_hf_peft_config_loaded", False):
+        return save(*args, **kwargs)
+    options = inspect.signature(PreTrainedModel.save_pretrained).bind(model, *args, **kwargs).arguments
+    del options["self"]
+    folder = Path(options.pop("save_directory"))
+    hub_options = options.pop("kwargs", {})
+    if not model.should_save_on_this_rank(options.pop("is_main_process", True)):
+        return None
+    pushes = options.pop("push_to_hub", False)
+    save_checkpoint(model, save, folder, **options)
+    if pushes:
+        hub_options |= {name: options[name] for name in ("token", "max_shard_size") if name in options}
+        model.push_to_hub(hub_options.pop("repo_id", folder.name), **hub_options)
+    return None
+
+
+@functools.cache
+def teach_every_model_to_save() -> None:
+    """A quantized module may be part of a model that we never see, whose checkpoint would load as random weights."""
+    theirs = PreTrainedModel.save_pretrained
+
+    @functools.wraps(theirs)
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(model, AcceleratedModel):  # Its own method has called this one.
+            return theirs(model, *args, **kwargs)
+        return _save_pretrained(model, functools.partial(theirs, model), *args, **kwargs)
+
+    PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
 
 
 def swap_models(model: nn.Module) -> list[str]:

@@ -7,9 +7,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from vllm_rocm._ops.eligibility import is_plain
 from vllm_rocm._ops.norm import gated_rms_norm, rms_norm
 from vllm_rocm._runtime.trace import record_fallback
-from vllm_rocm._transformers.classes import Subclassed, extend_class, is_stock_code, methods_of, wrapped_functions
+from vllm_rocm._transformers.classes import (
+    Subclassed,
+    change_class,
+    extend_class,
+    is_stock_code,
+    methods_of,
+    wrapped_functions,
+)
 from vllm_rocm._transformers.linears import align
 
 _EPSILON_NAMES = ("variance_epsilon", "eps", "epsilon")
@@ -29,6 +37,7 @@ class Norm(Subclassed):
 
     inputs: ClassVar[int] = 1
     _probed_methods: ClassVar[tuple[tuple[str, Any], ...]]
+    _probed_settings: tuple[tuple[str, Any], ...] = ()
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -49,8 +58,11 @@ class Norm(Subclassed):
         return self.compute(*args, *kwargs.values(), weight, epsilon_of(self))
 
     def is_replaced(self) -> bool:
-        return "_norm" in self.__dict__ or any(
-            getattr(self._original, name) is not method for name, method in self._probed_methods
+        """Whether its code or its settings are no longer those that were probed."""
+        return (
+            "_norm" in self.__dict__
+            or any(getattr(self._original, name) is not method for name, method in self._probed_methods)
+            or any(getattr(self, name, None) != value for name, value in self._probed_settings)
         )
 
     def _why_stock(self, args: tuple[Any, ...], kwargs: dict[str, Any], weight: Tensor | None) -> str | None:
@@ -58,9 +70,11 @@ class Norm(Subclassed):
         if len(inputs) != self.inputs or len(kwargs) > 1 or not all(isinstance(t, Tensor) for t in inputs):
             return "the norm was given other arguments than it was probed with"
         if self.is_replaced():
-            return "a method of the norm has been replaced"
+            return "a method or a setting of the norm has been replaced"
         if weight is None:
             return None
+        if not is_plain(weight):
+            return f"the norm's weight is a {type(weight).__name__}"
         # The classes disagree on the result's dtype then.
         if weight.dtype != inputs[0].dtype:
             return "the norm's weight has another dtype than its input"
@@ -97,10 +111,21 @@ class SigmoidGatedNorm(Norm):
 
 def swap_norms(model: nn.Module) -> None:
     for module in model.modules():
+        if isinstance(module, Norm) and module.is_replaced():
+            change_class(module, module._original)
         if not isinstance(module, Norm) and _may_be_norm(module) and (formula := _formula_of(module)):
+            module.__dict__["_probed_settings"] = _settings_of(module)
             extend_class(module, formula)
             for weight in module.parameters():
                 align(weight)
+
+
+def _settings_of(module: nn.Module) -> tuple[tuple[str, Any], ...]:
+    """The attributes that may choose its formula. Epsilon and the weight are read at each call."""
+    owners = (module, *(kind for kind in type(module).__mro__ if kind not in nn.Module.__mro__))
+    names = {name for owner in owners for name in vars(owner) if not name.startswith("_")}
+    values = ((name, getattr(module, name)) for name in sorted(names - {"training", "weight", *_EPSILON_NAMES}))
+    return tuple((name, value) for name, value in values if isinstance(value, int | float | str | tuple | None))
 
 
 def epsilon_of(module: Any) -> Any:

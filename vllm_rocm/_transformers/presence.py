@@ -10,10 +10,9 @@ def has_transformers_code(model: nn.Module) -> bool:
     return any(kind.__module__.startswith("transformers.") for kind in kinds)
 
 
-def is_part_of_a_model(model: nn.Module) -> bool:
-    """Whether it has transformers' layers and no head. A module does not know its parent."""
-    has_head = any(getattr(module, "base_model", module) is not module for module in model.modules())
-    return has_transformers_code(model) and not has_head
+def has_transformers_models() -> bool:
+    """Whether this process may hold one."""
+    return "transformers.modeling_utils" in sys.modules and not why_transformers_is_too_old()
 
 
 def why_transformers_is_too_old() -> str | None:

@@ -128,6 +128,11 @@ class Fp8Weight(QuantizedWeight):
         scales = held["scales"]
         return Fp8Tensors(codes, scales.expand(codes.shape[0], 1) if scales.numel() == 1 else scales)
 
+    def _with_rows(self, rows: Tensor) -> "Fp8Weight":
+        codes, scales = self._tensors()
+        scale_rows = rows if len(scales) == len(codes) else rows // BLOCK
+        return Fp8Weight(codes.view(torch.uint8)[rows].view(CODE_DTYPE), scales[scale_rows])
+
 
 def _with_codes_as(dtype: torch.dtype, state: dict[str, Any]) -> dict[str, Any]:
     buffers = state["_buffers"]

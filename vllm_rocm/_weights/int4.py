@@ -166,6 +166,12 @@ class Int4Weight(QuantizedWeight):
         held: Any = self._buffers
         return _without_empties(held["packed"], held["scales"], held["zeros"], held["order"])
 
+    def _with_rows(self, rows: Tensor) -> "Int4Weight":
+        packed, scales, zeros, order = self._tensors()
+        if zeros is not None:
+            zeros = nibbles.pack_zeros(nibbles.unpack_zeros(zeros, len(packed))[rows])
+        return Int4Weight(Int4Tensors(packed[rows], scales[rows], zeros, order))
+
 
 def _without_empties(packed: Tensor, scales: Tensor, zeros: Tensor, order: Tensor) -> Int4Tensors:
     return Int4Tensors(packed, scales, zeros if zeros.numel() else None, order if order.numel() else None)

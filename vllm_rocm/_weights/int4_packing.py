@@ -47,7 +47,7 @@ def from_gptq(qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | N
     scales = require("scales", scales, FLOATS, (None, m))
     zeros = unpack(require("qzeros", qzeros, INT32S, (len(scales), -(-m // 8))), IN_ORDER)[:, :m]
     zeros = zeros if v2 else (zeros + 1) % 16
-    return _assemble(k, lambda slab: unpack(qweight[:, slab].T, IN_ORDER), scales.T, zeros.T, g_idx)
+    return assemble(k, lambda slab: unpack(qweight[:, slab].T, IN_ORDER), scales.T, zeros.T, g_idx)
 
 
 def from_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Packed:
@@ -55,7 +55,7 @@ def from_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Packed:
     k, words = qweight.shape
     scales = require("scales", scales, FLOATS, (None, 8 * words))
     zeros = unpack(require("qzeros", qzeros, INT32S, (len(scales), words)), EVEN_FIRST)
-    return _assemble(k, lambda slab: unpack(qweight[:, words_of(slab)], EVEN_FIRST).T, scales.T, zeros.T, None)
+    return assemble(k, lambda slab: unpack(qweight[:, words_of(slab)], EVEN_FIRST).T, scales.T, zeros.T, None)
 
 
 def from_compressed_tensors(packed: Tensor, scales: Tensor, zeros: Tensor | None, g_idx: Tensor | None) -> Packed:
@@ -67,7 +67,7 @@ def from_compressed_tensors(packed: Tensor, scales: Tensor, zeros: Tensor | None
         zeros = unpack(require("weight_zero_point", zeros, INT32S, (-(-m // 8), scales.shape[1])).T, IN_ORDER).T[:m]
     if isinstance(g_idx, Tensor) and g_idx.shape == (k,) and bool((g_idx == -1).all()):  # That format's "not set".
         g_idx = None
-    return _assemble(k, lambda slab: unpack(packed[slab], IN_ORDER), scales, zeros, g_idx)
+    return assemble(k, lambda slab: unpack(packed[slab], IN_ORDER), scales, zeros, g_idx)
 
 
 def to_compressed_tensors(packed: Tensor, scales: Tensor, zeros: Tensor | None, in_place: bool) -> dict[str, Tensor]:
@@ -88,7 +88,7 @@ def _working_slabs(rows: Tensor, k: int) -> Iterator[slice]:
     return slabs(len(rows), k, 1 << 19) if rows.is_cpu else slabs(len(rows), k)
 
 
-def _assemble(
+def assemble(
     k: int, read: Callable[[slice], Tensor], scales: Tensor, zeros: Tensor | None, g_idx: Tensor | None
 ) -> Packed:
     """`read` gives a slab of the [m, k] nibbles. Scales and zeros are [m, groups]."""

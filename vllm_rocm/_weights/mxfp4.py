@@ -96,6 +96,9 @@ class Mxfp4Weight(QuantizedWeight):
         held: Any = self._buffers
         return Mxfp4Tensors(held["codes"], held["scales"])
 
+    def _with_rows(self, rows: Tensor) -> "Mxfp4Weight":
+        return Mxfp4Weight(self.codes[rows], self.scales[rows])
+
     def _largest_scale(self) -> float:
         return 2.0 ** (int(self.scales.amax()) - _BIAS)
 

@@ -25,6 +25,10 @@ class QuantizedTensors(Protocol):
     def dequantize(self, dtype: torch.dtype) -> Tensor: ...
 
 
+def _version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
 class QuantizedWeight(ReadsAsTensor):
     """An [m, k] matrix of codes and scales."""
 
@@ -35,7 +39,7 @@ class QuantizedWeight(ReadsAsTensor):
 
     format_version: Tensor
     scales: Tensor
-    _exceeds_fp16: bool  # Whether a value could overflow fp16. It is kept so that no call waits for the device.
+    _range: tuple[int, bool]  # The version of the scales that were measured, and whether a value could overflow fp16.
 
     def __init__(self, *stored: Tensor) -> None:
         """Takes validated tensors, in the order of `_FIELDS`."""
@@ -96,6 +100,10 @@ class QuantizedWeight(ReadsAsTensor):
         """It is on every eager call, so it reads `_buffers` and spares nn.Module's slow attribute look-up."""
         raise NotImplementedError
 
+    def _with_rows(self: Weight, rows: Tensor) -> Weight:
+        """A copy that has these rows, in their order."""
+        raise NotImplementedError
+
     def _codes(self) -> Tensor:
         return getattr(self, self._FIELDS[0])
 
@@ -107,12 +115,19 @@ class QuantizedWeight(ReadsAsTensor):
 
     def _measure_range(self) -> None:
         largest = 0.0 if self.scales.is_meta else self._largest_scale() * self._LARGEST_CODE
-        self._exceeds_fp16 = largest > torch.finfo(torch.float16).max
+        self._range = _version_of(self.scales), largest > torch.finfo(torch.float16).max
+
+    @property
+    def _exceeds_fp16(self) -> bool:
+        """It is kept so that no call waits for the device, but for the first after a write to the scales."""
+        scales: Any = self._buffers["scales"]
+        if not torch.compiler.is_compiling() and _version_of(scales) != self._range[0]:
+            self._measure_range()
+        return self._range[1]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_exceeds_fp16" not in state:  # Released pickles lack it.
-            self._measure_range()
+        self._measure_range()
 
     def _apply(self: Weight, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Weight:
         """A cast of the model, by `.half()`, `.to()` or `.type()`, would destroy the codes and round the scales."""
@@ -121,8 +136,9 @@ class QuantizedWeight(ReadsAsTensor):
             probe = fn(tensor.new_empty(0))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
+        exceeds_fp16 = self._exceeds_fp16
         super()._apply(without_cast, recurse)
-        self._exceeds_fp16 &= not self.scales.is_meta
+        self._range = _version_of(self.scales), exceeds_fp16 and not self.scales.is_meta
         return self
 
     def _load_from_state_dict(

@@ -41,6 +41,10 @@ class Layout(ABC):
         return torch.cat(list(tensors))
 
     @abstractmethod
+    def shape_of(self, blanks: Parts) -> tuple[int, int]:
+        """The m and k of a layer that no model describes."""
+
+    @abstractmethod
     def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
         """Refuses what the shapes and dtypes show to be wrong, before any tensor is read."""
 
@@ -56,6 +60,7 @@ class Int4Layout(Layout):
         repack: Takes the tensors by name.
         group_sizes: Every size that the settings name.
         notes: Settings that may be why a layer has another bit width.
+        scales_transposed: Whether the scales are `[groups, m]`, and the other tensors likewise have m last.
     """
 
     code_dtype = torch.int32
@@ -65,12 +70,17 @@ class Int4Layout(Layout):
     optional: tuple[str, ...] = ()
     group_sizes: frozenset[int] = frozenset()
     notes: str = ""
+    scales_transposed: bool = False
+
+    def shape_of(self, blanks: Parts) -> tuple[int, int]:
+        scales = next(blanks[part] for part in self.required if "scale" in part)
+        m = scales.shape[-1 if self.scales_transposed else 0]
+        return m, 8 * blanks[self.required[0]].numel() // m
 
     def stacked(self, part: str, tensors: Sequence[Tensor], m: int, k: int) -> Tensor:
         if m % 8:
             raise ValueError(f"they have {m} rows each, which is unsupported; expected a multiple of 8")
-        # GPTQ and AWQ store their matrices transposed.
-        return torch.cat(list(tensors), -1 if self.required[0] == "qweight" else 0)
+        return torch.cat(list(tensors), -1 if self.scales_transposed else 0)
 
     def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
         words = blanks[self.required[0]]
@@ -114,9 +124,13 @@ class Fp8Layout(Layout):
         """A dense layer has a `weight` too."""
         return "weight" in blanks and (blanks["weight"].itemsize == 1 or any(part in blanks for part in _FP8_SCALES))
 
+    def shape_of(self, blanks: Parts) -> tuple[int, int]:
+        m, k = blanks["weight"].shape
+        return m, k
+
     def stacked(self, part: str, tensors: Sequence[Tensor], m: int, k: int) -> Tensor:
         """Each row gets its own scales, unless every layer is whole blocks."""
-        joined = torch.stack([fp8.scalar_as_matrix(tensor) for tensor in tensors])
+        joined = torch.stack([_as_matrix(tensor) for tensor in tensors])
         _, rows, columns = joined.shape
         if rows != m and (rows * fp8.BLOCK, columns) != (m, fp8.blocks(k)):
             blocks = torch.arange(m, device=joined.device) // fp8.BLOCK
@@ -135,7 +149,7 @@ class Fp8Layout(Layout):
         shapes = {each: shape for each, shape in fp8.scale_shapes(m, k).items() if each in self.granularities}
         if scales.dtype not in dtypes:
             require(f"{name}.{present[0]}", scales, dtypes, ())
-        if fp8.scalar_as_matrix(scales).shape not in shapes.values():
+        if _as_matrix(scales).shape not in shapes.values():
             expected = " or ".join(f"{list(shape)}, a scale for each {each}" for each, shape in shapes.items())
             raise ValueError(
                 f"{name}.{present[0]} is {dtype_name(scales.dtype)} {list(scales.shape)}, and config.json gives it "
@@ -149,26 +163,49 @@ class Fp8Layout(Layout):
         scales = next(tensors[part] for part in _FP8_SCALES if part in tensors)
         if scales.itemsize == 1:
             scales = scales.view(torch.float8_e8m0fnu).float()
-        return fp8.Fp8Weight(tensors["weight"], scales)
+        return fp8.Fp8Weight(tensors["weight"], _as_matrix(scales))
+
+
+def _as_matrix(scales: Tensor) -> Tensor:
+    """A row's scales may be a vector. ModelOpt keeps an axis of one for the inside of a block, after each axis."""
+    if scales.dim() == 4:
+        return scales.squeeze((1, 3))
+    return scales.reshape(-1, 1) if scales.dim() < 2 else scales
 
 
 class Mxfp4Layout(Layout):
+    """Two codes a byte, and a byte of exponent for each group."""
+
     code_dtype = torch.uint8
-    required = ("weight_packed", "weight_scale")
     optional = ("weight_shape",)
+
+    def __init__(self, codes: str = "weight_packed") -> None:
+        self.required = codes, "weight_scale"
+
+    def claims(self, blanks: Parts) -> bool:
+        """A dense layer may have a tensor of the codes' name."""
+        return super().claims(blanks) and blanks[self.required[0]].itemsize == 1
+
+    def shape_of(self, blanks: Parts) -> tuple[int, int]:
+        m, pairs = blanks[self.required[0]].shape
+        return m, 2 * pairs
 
     def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
         try:
-            shape = Mxfp4Weight(blanks["weight_packed"], blanks["weight_scale"]).shape
+            shape = self._weight(blanks).shape
         except ValueError as error:
-            raise ValueError(f"{name}'s weight_packed and weight_scale are not MXFP4: {error}") from None
+            raise ValueError(f"{name}'s {' and '.join(self.required)} are not MXFP4: {error}") from None
         if shape != (m, k):
             raise ValueError(f"{name} holds {list(shape)} values, and config.json gives it {[m, k]}")
 
     def convert(self, m: int, k: int, /, **tensors: Tensor) -> Mxfp4Weight:
-        weight = Mxfp4Weight(tensors["weight_packed"], tensors["weight_scale"])
+        weight = self._weight(tensors)
         require_stated_shape(tensors.get("weight_shape"), weight)
         return weight
+
+    def _weight(self, tensors: Parts) -> Mxfp4Weight:
+        codes, scales = (tensors[part] for part in self.required)
+        return Mxfp4Weight(codes, scales.view(torch.uint8) if scales.dtype == torch.float8_e8m0fnu else scales)
 
 
 def require_stated_shape(weight_shape: Tensor | None, weight: QuantizedWeight) -> None:

@@ -8,9 +8,9 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
 from vllm_rocm._transformers.experts import sizes_of
 from vllm_rocm._transformers.slots import Slot
-from vllm_rocm._transformers.stored_experts import LAYERS
 from vllm_rocm._weights import fp8, mxfp4
 from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.quantized import QuantizedWeight
@@ -24,11 +24,11 @@ class Naming:
 
     def layers(self, slot: Slot) -> tuple[str, ...]:
         """Those of this projection of one expert."""
-        usual, numbered, *whole = LAYERS[slot.attribute]
-        if whole and slot.module._gate.interleaved:
-            return whole[0]
-        patterns = (pattern for each in self._conversions for pattern in each.source_patterns)
-        return numbered if any(f".{numbered[0]}." in pattern for pattern in patterns) else usual
+        namings = LAYERS[slot.attribute]
+        if slot.module._gate.interleaved:
+            return (slot.attribute,)
+        patterns = [pattern for each in self._conversions for pattern in each.source_patterns]
+        return next((names for names in namings if any(f"*.{names[0]}." in each for each in patterns)), namings[0])
 
     def stored(self, name: str) -> str:
         """With the steps that the files have, such as Mixtral's block_sparse_moe."""
@@ -63,9 +63,3 @@ def _fp8_scales(weight: fp8.Fp8Weight, m: int) -> Tensor:
 
 def is_gpt_oss_mxfp4(slot: Slot) -> bool:
     return slot.holds_experts and slot.module.is_transposed and isinstance(slot.weight, mxfp4.Mxfp4Weight)
-
-
-def blocks_of(slot: Slot, weight: Any) -> dict[str, Tensor]:
-    """By the endings of their names."""
-    scales = weight.scales.unflatten(0, (sizes_of(slot.module)[0], -1))
-    return {"_blocks": weight.codes.view(*scales.shape, -1), "_scales": scales}

@@ -50,15 +50,22 @@ class Folder:
     def glob(self, pattern: str) -> list[Path]:
         return [] if self.local is None else sorted(self.local.glob(pattern))
 
-    def chat_templates(self) -> list[str]:
-        """The files of the templates that have names, such as that for tools."""
-        from transformers.utils import CHAT_TEMPLATE_DIR, list_repo_templates
+    def files(self) -> list[str]:
+        """The paths of all its files, but for hidden ones."""
+        if self.local is None:
+            from huggingface_hub import is_offline_mode, list_repo_files
 
-        if self.local is not None:
-            names = [path.name for path in self.glob(f"{CHAT_TEMPLATE_DIR}/*.jinja")]
-        else:
-            names = list_repo_templates(self.name, local_files_only=False)
-        return [f"{CHAT_TEMPLATE_DIR}/{Path(name).name.removesuffix('.jinja')}.jinja" for name in names]
+            if not is_offline_mode():
+                return [file for file in list_repo_files(self.name) if not _is_hidden(Path(file))]
+        root = self.on_disk()
+        paths = (path.relative_to(root) for path in sorted(root.rglob("*")) if path.is_file())
+        return [str(path) for path in paths if not _is_hidden(path)]
+
+    def on_disk(self) -> Path:
+        """For a hub model, the folder of the files that have been downloaded."""
+        config = self.local / "config.json" if self.local is not None else self.find("config.json")
+        assert config is not None
+        return config.parent.absolute()
 
     def read_json(self, file: str, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any] | None:
         """None if there is no such file."""
@@ -70,6 +77,10 @@ class Folder:
         except (OSError, ValueError) as error:
             raise ValueError(f"{file} can't be read: {error}") from None
         return parse_json(file, content)
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(step.startswith(".") for step in path.parts)
 
 
 def parse_json(file: str, content: bytes) -> dict[str, Any]:

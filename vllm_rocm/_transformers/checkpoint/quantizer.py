@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantizer
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from vllm_rocm._transformers.experts import take_over
@@ -78,6 +79,15 @@ def _stage_one(model: Any, name: str, recipe: Recipe) -> None:
     holder.__class__ = _Staged if slot.holds_experts else _StagedLinear
 
 
+def separate_experts(model: Any, names: Iterable[str]) -> None:
+    """Replaces each of these modules with transformers' own list of its experts, whose layers are `nn.Linear`s."""
+    for name in names:
+        kind = MODULES_TO_PATCH_FOR_QUANTIZATION[type(model.get_submodule(name)).__name__]["module_name"]
+        with torch.device("meta"):
+            experts = kind(model.config.get_text_config())
+        model.set_submodule(name, experts.to(model.config.dtype))
+
+
 def stage(model: Any, recipes: dict[str, Recipe]) -> None:
     """Gives each layer the keys that the checkpoint has for it. They are buffers, which are never offloaded."""
     for name, recipe in recipes.items():
@@ -108,9 +118,10 @@ def _unpacked_keys(model: nn.Module, patterns: Iterable[str]) -> set[str]:
 class Job(QuantizationConfigMixin):
     """What `from_pretrained` is given as its `quantization_config`."""
 
-    def __init__(self, recipes: dict[str, Recipe], device: torch.device | None) -> None:
+    def __init__(self, recipes: dict[str, Recipe], separated: list[str], device: torch.device | None) -> None:
         self.quant_method = _METHOD
         self.recipes = recipes
+        self.separated = separated
         self.device = device
 
     def to_dict(self) -> dict[str, Any]:
@@ -138,6 +149,7 @@ class _Quantizer(HfQuantizer):
         return Storage(min(GROUP_SIZES)).weight_bytes() if is_rounded else param.element_size()
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        separate_experts(model, self.quantization_config.separated)
         stage(model, self.quantization_config.recipes)
         self._fp32_patterns = {name: model.__dict__[name] for name in _FP32_LISTS if model.__dict__.get(name)}
         model.__dict__.update({name: _unpacked_keys(model, each) for name, each in self._fp32_patterns.items()})

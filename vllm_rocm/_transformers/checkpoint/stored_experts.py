@@ -1,10 +1,9 @@
 """Presents the tensors of a layer's experts as those of two tall linear layers, which then load as any other does.
 
-A checkpoint holds each expert's projections as layers of their own, or all the experts in one tensor, as gpt-oss does.
+A checkpoint holds each expert's projections as layers of their own, or `stacked_experts` makes it seem to.
 """
 
 import functools
-import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,25 +12,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_rocm._runtime.dtypes import dtype_name
 from vllm_rocm._transformers import experts
+from vllm_rocm._transformers.checkpoint.matching import Names, drop_zero_bias, require_known_parts
+from vllm_rocm._transformers.checkpoint.methods.layouts import Layout
+from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme
+from vllm_rocm._transformers.checkpoint.quantizer import Recipe, staged_name
+from vllm_rocm._transformers.checkpoint.stored import Stored, StoredTensor
 from vllm_rocm._transformers.expert_gates import gate_of
-from vllm_rocm._transformers.layouts import Layout, Mxfp4Layout
-from vllm_rocm._transformers.matching import Names, Stored, drop_zero_bias
-from vllm_rocm._transformers.quantizer import Recipe, staged_name
-from vllm_rocm._transformers.schemes import Scheme
-from vllm_rocm._transformers.stored import StoredTensor
-from vllm_rocm._weights import mxfp4
 from vllm_rocm._weights.quantized import QuantizedWeight
 
 # The layers that make up a projection of one expert, under each of the namings in use.
 LAYERS = {
-    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3"), ("gate_up_proj",)),
-    "down_proj": (("down_proj",), ("w2",)),
+    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3"), ("fc1", "fc3"), ("gate_up_proj",)),
+    "down_proj": (("down_proj",), ("w2",), ("fc2",)),
 }
 
-_OF_ONE_EXPERT = re.compile(r"(.*\bexperts)\.\d+\.(\w+)\.(\w+)")
-_OF_ALL_EXPERTS = re.compile(r"(.*\bexperts)\.(?:gate_up|down)_proj(?:_blocks|_scales)?")
+OF_ONE_EXPERT = re.compile(r"(.*\bexperts)\.\d+\.(\w+)\.(\w+)")
+_OF_ALL_EXPERTS = re.compile(r"(.*\bexperts)\.(?:gate_up|down)_proj")
 _COLUMN_GROUPS = ("g_idx", "weight_g_idx")
 
 
@@ -62,18 +59,23 @@ class _Projection(NamedTuple):
         return list(dict.fromkeys(part for name in names for part in self.layers.get(name, ())))
 
 
+def module_name(names: Names, prefix: str) -> str:
+    """The model's name for the experts that the checkpoint calls `prefix`."""
+    (target, *_), _ = names.targets_of(f"{prefix}.down_proj")
+    return target.removesuffix(".down_proj")
+
+
 def _projections(model: Any, stored: Stored) -> Iterator[_Projection]:
     found: dict[str, dict[str, dict[str, None]]] = defaultdict(lambda: defaultdict(dict))
     for key in stored:
-        if match := _OF_ONE_EXPERT.fullmatch(key):
+        if match := OF_ONE_EXPERT.fullmatch(key):
             found[match[1]][match[2]][match[3]] = None
         elif match := _OF_ALL_EXPERTS.fullmatch(key):
             found.setdefault(match[1], defaultdict(dict))
     names = Names(model)
     modules = {name: module for name, module in model.named_modules() if experts.uses_the_interface(module)}
     for prefix, layers in found.items():
-        (target, *_), _ = names.targets_of(f"{prefix}.down_proj")
-        if (name := target.removesuffix(".down_proj")) in modules:
+        if (name := module_name(names, prefix)) in modules:
             for attribute in experts.PROJECTIONS:
                 if attribute in modules[name]._parameters:
                     yield _Projection(name, modules[name], attribute, prefix, dict(layers))
@@ -82,19 +84,22 @@ def _projections(model: Any, stored: Stored) -> Iterator[_Projection]:
 def packed_experts(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recipe]:
     """The quantized projections. In `stored`, their tensors give way to ones that join them when they are read."""
     recipes: dict[str, Recipe] = {}
+    names = Names(model)
     for projection in list(_projections(model, stored)):
-        stems = projection.stems()
-        if f"{projection.key}_blocks" in stored:
-            layout: Layout | None = Mxfp4Layout()
-        else:
-            layout = next(filter(None, (scheme.layout_of(_blanks(stored, projection, stem)) for stem in stems)), None)
+        if not (stems := projection.stems()):
+            continue
+        layout = next(filter(None, (scheme.layout_of(_blanks(stored, projection, stem)) for stem in stems)), None)
         if layout is None:
+            if not names.targets_of(f"{stems[0]}.weight")[1]:  # transformers does not know the experts one by one.
+                _join_dense(stored, projection, "weight", projection.attribute)
+                _join_biases(stored, projection)
             continue
         if reason := experts.why_experts_stay(projection.module):
             raise ValueError(f"{projection.prefix} is quantized, which is unsupported where {reason}")
-        parts = _joined(stored, projection, layout) if stems else _from_blocks(stored, projection)
+        _join_biases(stored, projection)
         count, m, k = projection.shape
-        recipes |= _offered(stored, projection, parts, functools.partial(_convert, layout, count * m, k))
+        convert = functools.partial(_convert, layout, count * m, k, _interleaved_rows(projection))
+        recipes |= _offered(stored, projection, _joined(stored, projection, layout), convert)
     return recipes
 
 
@@ -115,7 +120,7 @@ def rounded_experts(
         parameter = getattr(projection.module, projection.attribute)
         if keys := [f"{stem}.weight" for stem in projection.stems()]:
             shape: tuple[int, ...] = (count * m // len(keys), k)
-            is_plain = not _is_interleaved(projection)
+            is_plain = _interleaved_rows(projection) is None
         else:
             keys = [projection.key]
             shape = tuple(parameter.shape)
@@ -143,17 +148,40 @@ def _offered(
     return {name: Recipe({part: tensor.blank() for part, tensor in parts.items()}, convert)}
 
 
-def _convert(layout: Layout, m: int, k: int, /, **tensors: Tensor) -> QuantizedWeight:
+def _convert(layout: Layout, m: int, k: int, rows: Tensor | None, /, **tensors: Tensor) -> QuantizedWeight:
     weight = layout.convert(m, k, **tensors)
     if getattr(weight._tensors(), "order", None) is not None:
         raise ValueError("it has act-order, which is unsupported for experts")
-    return weight
+    return weight if rows is None else weight._with_rows(rows.to(weight.device))
 
 
-def _is_interleaved(projection: _Projection) -> bool:
-    """Whether the module mixes the rows of a gate and an up that the checkpoint holds apart."""
+def _interleaved_rows(projection: _Projection) -> Tensor | None:
+    """Where the module mixes the rows of a gate and an up that the checkpoint holds apart, the source of each row."""
+    count, m, _ = projection.shape
     gate = gate_of(projection.module, experts.sizes_of(projection.module)[2])
-    return len(projection.stems()) > projection.shape[0] and gate is not None and gate.interleaved
+    if len(projection.stems()) <= count or gate is None or not gate.interleaved:
+        return None
+    return torch.arange(count * m, device="cpu").view(count, 2, -1).mT.flatten()
+
+
+def _join_biases(stored: Stored, projection: _Projection) -> None:
+    if projection.module.has_bias and f"{projection.key}_bias" not in stored:
+        _join_dense(stored, projection, "bias", f"{projection.attribute}_bias")
+    for stem in projection.stems():
+        drop_zero_bias(stored, stem)
+
+
+def _join_dense(stored: Stored, projection: _Projection, part: str, parameter: str) -> None:
+    """Offers that part of every expert's layers as one of the module's parameters."""
+    rows = _interleaved_rows(projection)
+
+    def join(pieces: list[Tensor]) -> Tensor:
+        tall = torch.cat(pieces)
+        stack = (tall if rows is None else tall[rows]).unflatten(0, projection.shape[:2])
+        return stack.mT.contiguous() if part == "weight" and projection.module.is_transposed else stack
+
+    tensors = _alike(stored, [f"{stem}.{part}" for stem in projection.stems()])
+    stored[f"{projection.name}.{parameter}"] = _stacked(tensors, join)
 
 
 def _blanks(stored: Stored, projection: _Projection, stem: str) -> dict[str, Tensor]:
@@ -164,12 +192,8 @@ def _joined(stored: Stored, projection: _Projection, layout: Layout) -> Stored:
     stems = projection.stems()
     count, rows, k = projection.shape
     m = count * rows // len(stems)
-    if _is_interleaved(projection):
-        raise ValueError(f"{projection.prefix} holds the gate apart from up, which is unsupported for this model")
     first = _blanks(stored, projection, stems[0])
     layout.check(stems[0], m, k, layout.parts_in(stems[0], first))
-    for stem in stems:
-        drop_zero_bias(stored, stem)
     joined = {}
     for part in projection.parts():
         if part not in (*layout.required, *layout.optional):
@@ -181,6 +205,10 @@ def _joined(stored: Stored, projection: _Projection, layout: Layout) -> Stored:
             joined[part] = _shared_groups(tensors)
         else:
             joined[part] = _stacked(tensors, functools.partial(layout.stacked, part, m=m, k=k))
+    for stem in stems:
+        require_known_parts(stored, stem, _blanks(stored, projection, stem))
+    if any(f"{projection.prefix}.{count}.{layer}.{part}" in stored for layer in projection.layers for part in joined):
+        raise ValueError(f"{projection.prefix} has more experts than the {count} that config.json gives it")
     return joined
 
 
@@ -216,22 +244,3 @@ def _shared_groups(tensors: Sequence[StoredTensor]) -> StoredTensor:
     if odd := next((tensor for tensor in tensors if not torch.equal(tensor.read(), in_order)), None):
         raise ValueError(f"{odd.name} has act-order, which is unsupported for experts")
     return tensors[0]
-
-
-def _from_blocks(stored: Stored, projection: _Projection) -> Stored:
-    count, m, k = projection.shape
-    groups = (count, m, k // mxfp4.GROUP)
-    parts = {}
-    for part, suffix, shape in (("weight_packed", "blocks", (*groups, 16)), ("weight_scale", "scales", groups)):
-        if (tensor := stored.pop(f"{projection.key}_{suffix}", None)) is None:
-            raise ValueError(f"the tensor {projection.key}_{suffix} is missing")
-        if k % mxfp4.GROUP or (tensor.shape, tensor.dtype) != (shape, torch.uint8):
-            got = f"{dtype_name(tensor.dtype)} {list(tensor.shape)}"
-            raise ValueError(f"{tensor.name} is {got}, and config.json gives it uint8 {list(shape)}")
-        flat = count * m, math.prod(shape[2:])
-        parts[part] = StoredTensor(tensor.name, flat, tensor.dtype, functools.partial(_reshaped, tensor, flat))
-    return parts
-
-
-def _reshaped(tensor: StoredTensor, shape: tuple[int, int]) -> Tensor:
-    return tensor.read().reshape(shape)

@@ -1,10 +1,11 @@
 """Reads a checkpoint's settings: the model's, and apart from them the quantization's."""
 
 import re
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from vllm_rocm._transformers.folders import Folder
-from vllm_rocm._transformers.settings import Settings, word
+from vllm_rocm._transformers.checkpoint.folders import Folder
+from vllm_rocm._transformers.checkpoint.methods.settings import Settings, word
 
 # transformers makes a Python object for each of these, before any tensor can show that the number is wrong.
 MAX_COUNT = 4096
@@ -13,7 +14,10 @@ _COUNT_KEY = re.compile(
 )
 
 # Older tools wrote their settings beside config.json, and left the method out.
-SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_METHOD_OF_FILE = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_MODELOPT_FILE = "hf_quant_config.json"
+_COPY_FILE = "quantization_config.json"  # It repeats what config.json holds, or should hold.
+SIDE_FILES = (*_METHOD_OF_FILE, _MODELOPT_FILE, _COPY_FILE)
 
 # The tensors can't show which of two files is right about these. Each entry lists the names of one setting.
 _DECISIVE = (("quant_method", "method"), ("bits", "w_bit"), ("checkpoint_format", "format", "version"), ("pack_dtype",))
@@ -29,13 +33,29 @@ def read_config(folder: Folder) -> Config:
     if settings is None:
         cause = "it holds GGUF files, which are unsupported" if folder.glob("*.gguf") else "it has no config.json"
         raise ValueError(cause)
+    if versions := Settings("config.json", settings, may_be_empty=True).names("configuration_files"):
+        from transformers.configuration_utils import get_configuration_file
+
+        settings = folder.read_json(Path(get_configuration_file(versions)).name) or settings
+        settings.pop("configuration_files", None)
     model, quantization = split_config(settings)
+    if quantization is None:
+        quantization = folder.read_json(_COPY_FILE)
     source = "config.json"
-    for file, method in SIDE_FILES.items():
+    for file, method in _METHOD_OF_FILE.items():
         if isinstance(quantization, dict | None) and (side := folder.read_json(file)) is not None:
             quantization = {"quant_method": method} | _merged(source, quantization or {}, file, side)
             source = f"{source} or {file}"
-    return Config(model, quantization)
+    return Config(model, _with_modelopts_file(folder, quantization))
+
+
+def _with_modelopts_file(folder: Folder, quantization: object) -> object:
+    """Older releases of ModelOpt name no method, and may leave config.json as it was."""
+    entries = {} if quantization is None else quantization
+    if not isinstance(entries, dict) or word(entries.get("quant_method") or "modelopt") != "modelopt":
+        return quantization
+    entries = (folder.read_json(_MODELOPT_FILE) or {}) | entries
+    return entries | {"quant_method": "modelopt"} if entries.keys() & {"quantization", "quant_algo"} else quantization
 
 
 def split_config(settings: dict[str, Any]) -> Config:
@@ -49,8 +69,8 @@ def split_config(settings: dict[str, Any]) -> Config:
 
 def _merged(first_file: str, first: dict[str, Any], second_file: str, second: dict[str, Any]) -> dict[str, Any]:
     for names in _DECISIVE:
-        ours, theirs = ({word(s[name]) for name in names if s.get(name) is not None} for s in (first, second))
-        if ours and theirs and ours != theirs:
+        ours, theirs = ({str(s[name]) for name in names if s.get(name) is not None} for s in (first, second))
+        if ours and theirs and set(map(word, ours)) != set(map(word, theirs)):
             raise ValueError(
                 f"{first_file} says that the {names[0]} is {' and '.join(sorted(ours))}, and {second_file} says "
                 f"{' and '.join(sorted(theirs))}; correct the one that is wrong"

@@ -1,22 +1,33 @@
-"""Reads the settings of a compressed-tensors checkpoint."""
+"""The `compressed-tensors` method, which llm-compressor writes, and which we save in."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from vllm_rocm._transformers.fp8_settings import require_block_size
-from vllm_rocm._transformers.layouts import Fp8Layout, Int4Layout, Layout, Mxfp4Layout, require_stated_shape
-from vllm_rocm._transformers.schemes import ACTIVATIONS, KV_CACHE, Scheme, text_name
-from vllm_rocm._transformers.settings import Settings, matches, word
+from torch import Tensor
+
+from vllm_rocm._transformers.checkpoint.methods.fp8 import require_block_size
+from vllm_rocm._transformers.checkpoint.methods.layouts import (
+    Fp8Layout,
+    Int4Layout,
+    Layout,
+    Mxfp4Layout,
+    require_stated_shape,
+)
+from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, quantized_values, text_name
+from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matches, word
 from vllm_rocm._transformers.storage import DENSE, FP8, FP8_BLOCK, MXFP4, Storage
-from vllm_rocm._weights import fp8, mxfp4
+from vllm_rocm._weights import fp8, int4_packing, mxfp4
 from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.quantized import QuantizedWeight
 
 INT4_FORMAT = "pack-quantized"
 FP8_FORMAT = "float-quantized"
 MXFP4_FORMAT = "mxfp4-pack-quantized"
 MIXED_FORMAT = "mixed-precision"
 
-_HARMLESS = ("version", "producer", "quantization_status", "global_compression_ratio")
-_WEIGHTS_HARMLESS = ("observer", "observer_kwargs", "scale_dtype", "zp_dtype")
+_HARMLESS = ("quantization_status", "global_compression_ratio")
+_WEIGHTS_HARMLESS = ("observer", "observer_kwargs", "zp_dtype")
+_USUAL_GROUP_SIZES = (32, 64, 128)
 _KEEPS_THE_ORDER = ("weight", "static", "false")
 _REORDERS = ("group", "dynamic", "true")
 
@@ -32,15 +43,8 @@ def read_compressed_tensors(settings: Settings) -> Scheme:
         for name, entries in Settings("config_groups", settings.get("config_groups")).entries.items()
     ]
     groups = [group for group in every_group if group.storage != DENSE]
-    also_quantized = None
-    if any(group.storage.float_format for group in groups):
-        switches = {ACTIVATIONS: any(g.activations for g in every_group), KV_CACHE: settings.get("kv_cache_scheme")}
-        also_quantized = frozenset(what for what, is_on in switches.items() if is_on)
-    elif group := next((group for group in every_group if group.activations), None):
-        raise ValueError(
-            f"{group.name} quantizes activations ({group.activations}), which is unsupported without fp8 or MXFP4 "
-            "weights"
-        )
+    rounds_activations = any(group.activations for group in every_group)
+    also_quantized = quantized_values(activations=rounds_activations, kv_cache=settings.get("kv_cache_scheme"))
     settings.refuse_the_rest(_HARMLESS)
 
     def storage_of(layer: str) -> Storage:
@@ -71,16 +75,16 @@ class _Group:
     def __init__(self, name: str, entries: object, default_format: object) -> None:
         group = Settings(name, entries, f"{name}'s ")
         self.name = name
-        self.activations = " and ".join(key for key in ("input_activations", "output_activations") if group.get(key))
+        self.activations = bool(group.get("input_activations", "output_activations"))
         self.targets = _Targets(group.names("targets"))
-        self.format = word(group.get("format", default=default_format))
+        self.format = str(group.get("format", default=default_format))
         self.storage = DENSE
         # A group for attention has only activations.
         if group.get("weights") is not None or not self.activations:
             weights = Settings(f"{name}.weights", group.get("weights"), f"{name}'s ")
             self._read_weights(weights)
             weights.refuse_the_rest(_WEIGHTS_HARMLESS)
-        group.refuse_the_rest(())
+        group.refuse_the_rest()
 
     def _read_weights(self, weights: Settings) -> None:
         self.is_symmetric = weights.flag("symmetric", True)
@@ -116,7 +120,7 @@ class _Group:
         self.storage = FP8 if self.granularity in ("tensor", "channel") else FP8_BLOCK
 
     def _read_mxfp4(self, weights: Settings, group_size: int) -> None:
-        if "nvfp4" in self.format or word(weights.get("strategy")) == "tensor_group":
+        if "nvfp4" in word(self.format) or word(weights.get("strategy")) == word("tensor_group"):
             raise ValueError(f"{self.name}'s weights are NVFP4, which is unsupported; expected MXFP4")
         self._require_format("float", MXFP4_FORMAT)
         weights.choice("strategy", "group")
@@ -124,7 +128,7 @@ class _Group:
         self.storage = MXFP4
 
     def _require_format(self, kind: str, *formats: str) -> None:
-        if self.format not in (*formats, MIXED_FORMAT):
+        if word(self.format) not in map(word, (*formats, MIXED_FORMAT)):
             raise ValueError(
                 f"{self.name}'s format is {self.format}, which is unsupported for its weights of type {kind!r}; "
                 f"expected {' or '.join(formats)}"
@@ -159,3 +163,72 @@ def _int4_layout(groups: list[_Group]) -> Int4Layout:
     required += ["weight_g_idx"] * all(group.has_order for group in groups)
     optional = ("weight_zero_point", "weight_g_idx", "weight_shape")
     return Int4Layout(repack, tuple(required), optional, frozenset(group.storage.int4_group for group in groups))
+
+
+class Kind(NamedTuple):
+    """What the layers of one config group share."""
+
+    format: str
+    num_bits: int
+    type: str
+    symmetric: bool
+    strategy: str
+    group_size: int | None
+
+    @property
+    def has_fp8_groups(self) -> bool:
+        return self.format == FP8_FORMAT and self.strategy in ("group", "block")
+
+
+def kind_of(layer: str, weight: QuantizedWeight) -> Kind:
+    if isinstance(weight, Int4Weight):
+        if weight.order.numel():
+            raise ValueError(
+                f"can't save {layer}: it has act-order, which compressed-tensors does not hold. Keep the checkpoint "
+                "that it came from, or use torch.save"
+            )
+        is_whole_row = weight.scales.shape[1] == 1 and weight.group_size not in _USUAL_GROUP_SIZES
+        grouping = ("channel", None) if is_whole_row else ("group", weight.group_size)
+        return Kind(INT4_FORMAT, 4, "int", not weight.zeros.numel(), *grouping)
+    if isinstance(weight, fp8.Fp8Weight):
+        strategy = weight._granularity()
+        if strategy == "group" and weight.shape[1] % fp8.BLOCK:
+            raise ValueError(
+                f"can't save {layer}: the last group of each row is short, which compressed-tensors does not hold. "
+                "Use torch.save"
+            )
+        return Kind(FP8_FORMAT, 8, "float", True, strategy, fp8.BLOCK if strategy == "group" else None)
+    return Kind(MXFP4_FORMAT, 4, "float", True, "group", mxfp4.GROUP)
+
+
+def saved_parts(weight: Any, in_place: bool) -> dict[str, Tensor]:
+    if isinstance(weight, Int4Weight):
+        packed, scales, zeros, _ = weight._tensors()
+        return int4_packing.to_compressed_tensors(packed, scales, zeros, in_place)
+    if isinstance(weight, fp8.Fp8Weight):
+        scales = weight.scales.flatten() if weight._granularity() == "tensor" else weight.scales
+        parts = {"weight": weight.codes, "weight_scale": scales}
+    else:
+        parts = {"weight_packed": weight.codes, "weight_scale": weight.scales}
+    # safetensors refuses tensors that share memory, as those of a layer with two names would.
+    return {part: tensor.to("cpu", copy=not in_place) for part, tensor in parts.items()}
+
+
+def saved_settings(targets: Mapping[Kind, list[str]], dense_layers: list[str]) -> dict[str, Any]:
+    formats = {kind.format for kind in targets}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": formats.pop() if len(formats) == 1 else MIXED_FORMAT,
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{index}": _saved_group(*group) for index, group in enumerate(targets.items())},
+        "ignore": dense_layers,
+    }
+
+
+def _saved_group(kind: Kind, layers: list[str]) -> dict[str, Any]:
+    weights = kind._asdict()
+    if kind.strategy == "block":
+        weights["block_structure"] = [fp8.BLOCK, fp8.BLOCK]
+    if kind.format == MXFP4_FORMAT:
+        weights["scale_dtype"] = "torch.uint8"
+    return {"targets": layers, "format": weights.pop("format"), "weights": weights}

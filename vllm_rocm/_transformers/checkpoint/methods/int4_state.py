@@ -1,10 +1,11 @@
 """Folders that hold `Int4Weight`s by their own keys, as `save_pretrained` wrote them with 0.1.0."""
 
+from typing import Any
+
 from torch import Tensor
 
-from vllm_rocm._transformers.layouts import Int4Layout
-from vllm_rocm._transformers.matching import Stored
-from vllm_rocm._transformers.schemes import Scheme
+from vllm_rocm._transformers.checkpoint.methods.layouts import Int4Layout
+from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme
 from vllm_rocm._weights.int4 import Int4Weight
 
 _KEYS = ("packed", "format_version", "scales", "zeros", "order")
@@ -18,7 +19,7 @@ def _convert(**tensors: Tensor) -> Int4Weight:
 SCHEME = Scheme((Int4Layout(_convert, tuple(_PREFIX + key for key in _KEYS)),))
 
 
-def adopt(stored: Stored) -> Scheme | None:
+def adopt(stored: dict[str, Any]) -> Scheme | None:
     """If the folder is one of these, renames its tensors to be parts of their layers, as other formats' are."""
     if not any(name.endswith(".weight.format_version") for name in stored):
         return None

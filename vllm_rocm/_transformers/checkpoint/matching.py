@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,17 +13,14 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key
 
 from vllm_rocm._runtime.dtypes import dtype_name
+from vllm_rocm._transformers.checkpoint.methods.layouts import Parts
+from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, calibrated_by
+from vllm_rocm._transformers.checkpoint.quantizer import Recipe
+from vllm_rocm._transformers.checkpoint.stored import Stored, StoredTensor
 from vllm_rocm._transformers.experts import is_router
-from vllm_rocm._transformers.layouts import Parts
-from vllm_rocm._transformers.quantizer import Recipe
-from vllm_rocm._transformers.schemes import Scheme
-from vllm_rocm._transformers.stored import StoredTensor
-
-Stored = dict[str, StoredTensor]
 
 # Older releases of transformers stored these, and later ones compute them.
 _COMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
-_PACKED = (".qweight", ".weight_packed")
 
 
 class Names:
@@ -46,22 +43,38 @@ class Names:
         patterns = next(each for each in self.converters if pattern in each.source_patterns).target_patterns
         return [target.replace(patterns[0], each) for each in patterns], True
 
+    def has_a_place_for(self, name: str) -> bool:
+        """For the tensor itself, or for the weight that it is a part of."""
+        weight = f"{name.rpartition('.')[0]}.weight"
+        return any(self.targets_of(each)[0][0] in self.blanks for each in (name, weight))
+
+    def steps_of(self, name: str) -> list[Any]:
+        """The operations by which transformers converts the tensor."""
+        _, pattern = rename_source_key(name, self.renamings, self.converters, self.prefix, self.blanks)
+        return next((each.operations for each in self.converters if pattern in each.source_patterns), [])
+
 
 def converted_keys(model: Any, stored: Stored) -> set[str]:
     """The model's keys that transformers fills by merging or splitting stored tensors."""
-    found = map(Names(model).targets_of, _in_order(stored))
+    found = map(Names(model).targets_of, in_order(stored))
     return {target for targets, is_converted in found if is_converted for target in targets}
+
+
+def layers_in(stored: Stored) -> dict[str, Parts]:
+    """By each layer's name, meta tensors like its own."""
+    layers: dict[str, Parts] = defaultdict(dict)
+    for key, tensor in stored.items():
+        stem, _, part = key.rpartition(".")
+        layers[stem][part] = tensor.blank()
+    return layers
 
 
 def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recipe]:
     """The quantized linear layers. It also takes out of `stored` what the model has no use for in that form."""
     names = Names(model)
-    layers: dict[str, Parts] = defaultdict(dict)
-    for key, tensor in stored.items():
-        stem, _, part = key.rpartition(".")
-        layers[stem][part] = tensor.blank()
+    layers = layers_in(stored)
     recipes = {}
-    for stem in _in_order(layers):
+    for stem in in_order(layers):
         parts = layers[stem]
         if (layout := scheme.layout_of(parts)) is None:
             continue
@@ -80,6 +93,7 @@ def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recip
         blanks = layout.parts_in(stem, parts)
         if getattr(layer, "bias", None) is None:
             drop_zero_bias(stored, stem)
+        require_known_parts(stored, stem, parts.keys() - blanks.keys())
         m, k = layer.weight.shape
         layout.check(name, m, k, blanks)
         recipe = Recipe(blanks, partial(layout.convert, m, k))
@@ -88,6 +102,15 @@ def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recip
         else:
             recipes[name] = recipe
     return recipes
+
+
+def require_known_parts(stored: Stored, stem: str, others: Iterable[str]) -> None:
+    """`others` are a quantized layer's parts outside its layout. One that we don't know may change its values."""
+    for part in sorted(others):
+        if part == "weight":
+            del stored[f"{stem}.weight"]  # The dense original, which transformers passes over too.
+        elif part != "bias" and not calibrated_by(f"{stem}.{part}"):
+            raise ValueError(f"{stem}.{part} is unsupported in a quantized layer, and may change the result")
 
 
 def drop_zero_bias(stored: Stored, stem: str) -> None:
@@ -107,48 +130,77 @@ def _dequantize_when_read(stored: Stored, stem: str, recipe: Recipe, shape: tupl
     stored[f"{stem}.weight"] = StoredTensor(f"{stem}.weight", shape, torch.float32, read)
 
 
-def match(model: Any, stored: Stored) -> tuple[Stored, list[str]]:
-    """Returns the tensors that the staged model takes, and the names of those for which it has no place.
+class Match(NamedTuple):
+    """What becomes of each stored tensor."""
+
+    taken: Stored
+    calibrations: list[str]
+    skipped: list[str]  # The model has no place for these.
+    unexpected: list[str]  # Those of the skipped ones that neither the model nor its config accounts for.
+
+
+def match(model: Any, stored: Stored) -> Match:
+    """Holds the tensors against the staged model.
 
     Raises:
-        ValueError: if a tensor is missing, misshapen or there twice.
+        ValueError: if a tensor is missing or misshapen.
     """
     names = Names(model)
-    is_ignored = _any_of((*_COMPUTED, *(model._keys_to_ignore_on_load_unexpected or ())))
-    sources: dict[str, str] = {}
-    taken = {}
-    unexpected = []
-    for name in _in_order(stored):
+    is_computed = _any_of(_COMPUTED)
+    is_expected = _any_of((*(model._keys_to_ignore_on_load_unexpected or ()), *_mtp_layers(model.config)))
+    filled: set[str] = set()
+    found = Match({}, [], [], [])
+    for name in in_order(stored):
         targets, is_converted = names.targets_of(name)
         blank = names.blanks.get(targets[0])
         if blank is None:
-            unexpected += [] if is_ignored.search(name) or is_ignored.search(targets[0]) else [name]
+            if calibrated_by(name):
+                found.calibrations.append(name)
+            elif not is_computed.search(name):
+                found.skipped.append(name)
+                if not is_expected.search(name) and not is_expected.search(targets[0]):
+                    found.unexpected.append(name)
             continue
-        if not is_converted and targets[0] in sources:
-            raise ValueError(f"{sources[targets[0]]} and {name} both stand for {targets[0]}")
+        if not is_converted and targets[0] in filled:
+            continue  # transformers takes the first of two names for one tensor.
         _require_like(stored[name], blank, is_converted)
-        sources |= dict.fromkeys(targets, name)
-        taken[name] = stored[name]
+        filled.update(targets)
+        found.taken[name] = stored[name]
         is_weight = isinstance(blank, nn.Parameter) and blank.is_floating_point()
-        taken[name].finite_as = blank.dtype if is_weight else None
+        stored[name].finite_as = blank.dtype if is_weight else None
 
     ties = model.all_tied_weights_keys
-    filled = {ties.get(target, target) for target in sources}
+    filled = {ties.get(target, target) for target in filled}
     may_be_missing = _any_of(model._keys_to_ignore_on_load_missing or ())
     for target in names.blanks:
         if ties.get(target, target) not in filled and not may_be_missing.search(target):
-            packed = next((name for name in unexpected if name.endswith(_PACKED)), None)
-            if packed is not None and not any(key.endswith(_PACKED) for key in names.blanks):
-                raise ValueError(f"{packed} is quantized, and config.json's quantization_config does not describe it")
+            if codes := next((name for name in found.unexpected if stored[name].holds_codes()), None):
+                raise _unknown_codes(stored[codes])
             raise ValueError(f"the tensor {target} is missing")
-    return taken, unexpected
+    return found
+
+
+def _mtp_layers(config: Any) -> list[str]:
+    """Patterns for the layers that predict later tokens, where they are numbered after the model's last layer."""
+    text = config.get_text_config(decoder=True)
+    depth = getattr(text, "num_hidden_layers", None)
+    counts = (getattr(text, key, None) for key in ("num_nextn_predict_layers", "num_mtp_layers"))
+    count = next((count for count in counts if type(count) is int), 0)
+    return [rf"(^|\.)layers\.{depth + index}\." for index in range(count)] if type(depth) is int else []
+
+
+def _unknown_codes(tensor: StoredTensor) -> ValueError:
+    return ValueError(
+        f"{tensor.name} is quantized, and config.json's quantization_config does not describe it, or its form is "
+        f"unsupported ({tensor.name.rpartition('.')[2]} is {dtype_name(tensor.dtype)} {list(tensor.shape)})"
+    )
 
 
 def _require_like(tensor: StoredTensor, blank: Tensor, is_converted: bool) -> None:
     is_wide_float = tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
     has_fitting_dtype = tensor.dtype == blank.dtype or (is_wide_float and blank.is_floating_point())
-    if not has_fitting_dtype and tensor.dtype.itemsize == 1 and "experts." in tensor.name:
-        raise ValueError(f"{tensor.name} is quantized, which is unsupported for experts that are stored as one tensor")
+    if not has_fitting_dtype and tensor.holds_codes():
+        raise _unknown_codes(tensor)
     if not has_fitting_dtype or not (is_converted or tensor.shape == blank.shape):
         raise ValueError(
             f"{tensor.name} is {dtype_name(tensor.dtype)} {list(tensor.shape)}, and config.json gives it "
@@ -156,7 +208,7 @@ def _require_like(tensor: StoredTensor, blank: Tensor, is_converted: bool) -> No
         )
 
 
-def _in_order(names: Iterable[str]) -> list[str]:
+def in_order(names: Iterable[str]) -> list[str]:
     """Some of transformers' renamings depend on the names that came before."""
     return sorted(names, key=dot_natural_key)
 

@@ -1,20 +1,24 @@
-"""Reads the settings of the `fp8` and `fbgemm_fp8` methods."""
+"""The `fp8` and `fbgemm_fp8` methods."""
 
 import re
 from collections.abc import Callable
 
-from vllm_rocm._transformers.layouts import Fp8Layout
-from vllm_rocm._transformers.schemes import ACTIVATIONS, KV_CACHE, Scheme, is_in_a_block, text_name
-from vllm_rocm._transformers.settings import Settings, matches
+from vllm_rocm._transformers.checkpoint.methods.layouts import Fp8Layout
+from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, is_in_a_block, quantized_values, text_name
+from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matches
+from vllm_rocm._transformers.checkpoint.methods.writers import read_auto_rounds_activations, read_quarks_export
 from vllm_rocm._transformers.storage import DENSE, FP8, FP8_BLOCK, Storage
 from vllm_rocm._weights.fp8 import BLOCK
 
-# The tensors show what these say, or they only steer transformers' own loader.
-_HARMLESS = ("modules_to_convert", "expert_dtype", "weight_per_tensor", "act_per_tensor", "dequantize")
+# The tensors show what these say.
+_HARMLESS = ("modules_to_convert", "expert_dtype", "weight_per_tensor", "act_per_tensor", "group_size", "sym")
 
 
 def read_fp8(settings: Settings) -> Scheme:
-    settings.choice("fmt", "e4m3", "e4m3fn")
+    settings.choice("fmt", "e4m3")
+    settings.choice("bits", "8")
+    settings.choice("data_type", "fp", "fp8")
+    read_quarks_export(settings)
     settings.choice("activation_scheme", "dynamic", "static")
     has_exponent_scales = settings.choice("scale_fmt", "float", "ue8m0") == "ue8m0"
     if has_blocks := settings.get("weight_block_size") is not None:
@@ -23,7 +27,8 @@ def read_fp8(settings: Settings) -> Scheme:
     else:
         # Without the entry, vLLM takes a scale for each tensor, and transformers one for each block.
         granularities = ["tensor", "channel"] + ["block"] * ("weight_block_size" not in settings.entries)
-    also_quantized = frozenset({ACTIVATIONS, KV_CACHE} if settings.get("kv_cache_scheme") else {ACTIVATIONS})
+    also_quantized = quantized_values(activations=True, kv_cache=settings.get("kv_cache_scheme"))
+    also_quantized |= read_auto_rounds_activations(settings)
     storage_of = _unless_skipped(settings, FP8_BLOCK if has_blocks else FP8)
     settings.refuse_the_rest(_HARMLESS)
     return Scheme((Fp8Layout(granularities, has_exponent_scales),), storage_of, also_quantized)
@@ -32,17 +37,18 @@ def read_fp8(settings: Settings) -> Scheme:
 def read_fbgemm_fp8(settings: Settings) -> Scheme:
     storage_of = _unless_skipped(settings, FP8)
     settings.refuse_the_rest(["activation_scale_ub"])
-    return Scheme((Fp8Layout(["channel"]),), storage_of, frozenset({ACTIVATIONS}))
+    return Scheme((Fp8Layout(["channel"]),), storage_of, quantized_values(activations=True))
 
 
 def require_block_size(settings: Settings, name: str) -> None:
-    if (size := settings.get(name)) not in ([BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"):
-        raise ValueError(f"{name} is {size!r}, which is unsupported; expected {[BLOCK, BLOCK]}")
+    if settings.get(name) not in ([BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"):
+        raise settings.unsupported(name, [BLOCK, BLOCK])
 
 
 def _unless_skipped(settings: Settings, storage: Storage) -> Callable[[str], Storage]:
     """An entry names a layer, a module that holds it or the end of its name, and may be a pattern."""
-    entries = [text_name(name) for key in ("modules_to_not_convert", "ignored_layers") for name in settings.names(key)]
+    keys = "modules_to_not_convert", "ignored_layers", "ignore"
+    entries = [text_name(name) for key in keys for name in settings.names(key)]
     # A list may have thousands of plain names, which are too slow to match as patterns.
     names = tuple(entry for entry in entries if re.fullmatch(r"[\w.]+", entry))
     parents = tuple(f"{name.removesuffix('.')}." for name in names)

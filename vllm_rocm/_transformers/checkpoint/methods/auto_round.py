@@ -1,0 +1,89 @@
+"""AutoRound's own method. Its `packing_format` names the layout of another method."""
+
+import re
+
+from vllm_rocm._transformers.checkpoint.methods.fp8 import require_block_size
+from vllm_rocm._transformers.checkpoint.methods.gptq import Int4Layers, awq_layout, gptq_layout
+from vllm_rocm._transformers.checkpoint.methods.layouts import Fp8Layout, Layout, Mxfp4Layout
+from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, is_in_a_block, text_name
+from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matches, word
+from vllm_rocm._transformers.checkpoint.methods.writers import read_auto_rounds_activations
+from vllm_rocm._transformers.storage import DENSE, FP8, FP8_BLOCK, MXFP4, Storage
+from vllm_rocm._weights import mxfp4
+
+_GPTQ_V1 = ("auto_round:auto_gptq", "auto_round:gptq", "auto_round:gptq:exllamav2", "auto_round:gptq:tritonv2")
+_GPTQ_V2 = ("auto_round", "auto_round:gptqmodel", "auto_round:exllamav2", "auto_round:tritonv2")
+_AWQ = ("auto_round:auto_awq", "auto_round:awq")
+_FLOATS = ("auto_round:llm_compressor", "auto_round:fp8", "auto_round:fp8_static")
+_SCHEME = ("bits", "group_size", "sym", "data_type")
+
+
+def read_auto_round(settings: Settings) -> Scheme:
+    default = _storage(settings)
+    also_quantized = read_auto_rounds_activations(settings)
+    exceptions: dict[str, Storage] = {}
+    is_symmetric = settings.flag("sym")
+    extra_config = settings.section("extra_config")
+    for name in extra_config.entries:
+        layer = extra_config.section(name)
+        layer.entries = {key: settings.get(key) for key in _SCHEME} | dict(layer.entries)
+        exceptions[text_name(name)] = _storage(layer)
+        also_quantized |= read_auto_rounds_activations(layer)
+        is_symmetric &= layer.flag("sym")
+        layer.refuse_the_rest(_SCHEME)
+    patterns = [name for name in exceptions if not re.fullmatch(r"[\w.]+", name)]
+    blocks = tuple(text_name(name) for each in settings.names("block_name_to_quantize") for name in each.split(","))
+
+    def storage_of(layer: str) -> Storage:
+        layer = text_name(layer)
+        if layer in exceptions:
+            return exceptions[layer]
+        is_quantized = layer.startswith(blocks) if blocks else is_in_a_block(layer)
+        matched = (exceptions[pattern] for pattern in patterns if matches(f".*(?:{pattern})", layer))
+        return next(matched, default) if is_quantized else DENSE
+
+    layouts = _layouts(settings, {default, *exceptions.values()}, is_symmetric)
+    settings.choice("fmt", "e4m3")
+    settings.refuse_the_rest({"activation_scheme", "weight_block_size", "regex_config"})
+    return Scheme(layouts, storage_of, also_quantized)
+
+
+def _storage(settings: Settings) -> Storage:
+    bits = settings.get("bits")
+    if bits in (16, 32):
+        return DENSE
+    kind = settings.choice("data_type", "int", "int_sym", "int_asym", "fp", "fp8", "mx_fp", "mx_fp4", "mx_fp_rceil")
+    if kind in ("fp", "fp8"):
+        settings.required_choice("bits", "8")
+        if isinstance(settings.get("group_size"), list):
+            require_block_size(settings, "group_size")
+            return FP8_BLOCK
+        settings.choice("group_size", "0", "-1")
+        return FP8
+    settings.require_four_bits("bits")
+    if kind is not None and kind.startswith("mx"):
+        settings.required_choice("group_size", str(mxfp4.GROUP))
+        return MXFP4
+    return Storage(settings.group_size("group_size", default=128))
+
+
+def _layouts(settings: Settings, storages: set[Storage], is_symmetric: bool) -> tuple[Layout, ...]:
+    # Older releases wrote the packing as the backend.
+    key = "packing_format" if settings.get("packing_format") or word(settings.get("backend")) == "auto" else "backend"
+    packing = settings.choice(key, *_GPTQ_V1, *_GPTQ_V2, *_AWQ, *_FLOATS) or _GPTQ_V1[0]
+    settings.get("backend")
+    layouts: list[Layout] = []
+    if group_sizes := frozenset(storage.int4_group for storage in storages) - {0}:
+        if packing in _FLOATS:
+            raise settings.unsupported(key, "GPTQ's or AWQ's for int4 layers")
+        layers = Int4Layers(settings)
+        layers.group_sizes |= group_sizes
+        is_awq = packing in _AWQ
+        layouts.append(
+            awq_layout(layers, is_symmetric) if is_awq else gptq_layout(layers, is_symmetric, packing in _GPTQ_V2)
+        )
+    if storages & {FP8, FP8_BLOCK}:
+        layouts.append(Fp8Layout(["tensor", "channel", "block"]))
+    if MXFP4 in storages:
+        layouts.append(Mxfp4Layout())
+    return tuple(layouts)

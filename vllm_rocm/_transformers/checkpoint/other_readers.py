@@ -1,0 +1,36 @@
+"""What transformers makes of a compressed-tensors checkpoint. A weight that it can't find gets random values."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from vllm_rocm._transformers.checkpoint.matching import Names, in_order
+from vllm_rocm._transformers.checkpoint.methods.compressed_tensors import Kind
+from vllm_rocm._transformers.checkpoint.stacked_experts import needs_a_list
+from vllm_rocm._transformers.slots import Slot, quantized_weights
+
+
+def transformers_would_misread(model: Any, stored: Collection[str], expert_kinds: Collection[Kind]) -> bool:
+    """`stored` has the names of the tensors that were saved."""
+    # It expects such experts one by one in any compressed-tensors checkpoint.
+    if any(map(needs_a_list, model.modules())):
+        return True
+    # It reads all experts in one way, which knows neither zero points nor more than one fp8 scale a row.
+    if len(expert_kinds) > 1 or any(not each.symmetric or each.has_fp8_groups for each in expert_kinds):
+        return True
+    slots = {name: Slot.named(model, name) for name in quantized_weights(model)}
+    experts = {name for name, slot in slots.items() if slot.holds_experts}
+    unfilled = experts | {f"{name}.weight" for name in slots.keys() - experts}
+    names = Names(model)
+    names.blanks |= dict.fromkeys(unfilled, torch.empty(0))
+    others = names.blanks.keys() - experts
+    for key in in_order(stored):
+        stem, _, part = key.rpartition(".")
+        is_quantized = f"{stem}.weight_scale" in stored
+        targets, is_converted = names.targets_of(f"{stem}.weight" if is_quantized else key)
+        # Wherever it merges or splits a `weight`, it takes that for packed experts.
+        if is_converted and (is_quantized or part == "weight") and targets[0] in others:
+            return True
+        unfilled.difference_update(targets)
+    return bool(unfilled)

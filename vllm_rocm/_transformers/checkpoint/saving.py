@@ -1,0 +1,207 @@
+"""Saves a model with quantized layers: as compressed-tensors, or in gpt-oss's own method."""
+
+import json
+import re
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers import WeightConverter
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from vllm_rocm._runtime.staging import staged
+from vllm_rocm._transformers.checkpoint import skipped
+from vllm_rocm._transformers.checkpoint.configs import SIDE_FILES
+from vllm_rocm._transformers.checkpoint.folders import Folder
+from vllm_rocm._transformers.checkpoint.methods import compressed_tensors, mxfp4, scheme_of
+from vllm_rocm._transformers.checkpoint.other_readers import transformers_would_misread
+from vllm_rocm._transformers.checkpoint.saved_experts import Naming, is_gpt_oss_mxfp4, layers_of
+from vllm_rocm._transformers.checkpoint.stored import STOPS_TRANSFORMERS, WEIGHTS_FILE_KEY, files_of_index
+from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
+from vllm_rocm._transformers.experts import PROJECTIONS, AcceleratedExperts, sizes_of
+from vllm_rocm._transformers.linears import QuantizedLinear
+from vllm_rocm._transformers.slots import Slot
+from vllm_rocm._weights.quantized import QuantizedWeight
+
+PRODUCER = "vllm_rocm"
+
+# transformers' own `save_pretrained`, bound to the model.
+Save = Callable[..., Any]
+Held = dict[str, tuple[Slot, QuantizedWeight]]
+
+
+class _Checkpoint(NamedTuple):
+    state: dict[str, Tensor]  # Under the model's names, which transformers turns into those of the files.
+    carried: dict[str, Tensor]  # Under the names of the files.
+    settings: dict[str, Any]  # For config.json.
+    keeps_names: bool = False  # The files have the model's names.
+    expert_kinds: set[compressed_tensors.Kind] | None = None  # None in gpt-oss's method.
+
+
+def save_checkpoint(model: Any, save: Save, folder: Path, **options: Any) -> None:
+    """Replaces the folder's checkpoint whole, or not at all. `options` are those of `save_pretrained`."""
+    for file in SIDE_FILES:
+        if (folder / file).exists():
+            raise ValueError(f"can't save to {folder}: its {file} describes another checkpoint")
+    replaces_source = skipped.come_from(model, folder)
+    with staged(folder) as staging:
+        checkpoint = write_checkpoint(model, save, staging.folder, **options)
+        files = [folder / path.name for path in staging.folder.glob("*.safetensors")]
+        staging.outdated = _outdated_files(folder, options.get("variant"))
+        if any(path.name not in staging.outdated for path in folder.glob("*.safetensors")):
+            _write_index(staging.folder, options.get("variant"))  # Without one, vLLM reads every file.
+    if replaces_source:
+        skipped.remember(model, checkpoint.carried, files, scheme_of(checkpoint.settings["quantization_config"]))
+
+
+def write_checkpoint(
+    model: Any, save: Save, folder: Path, in_place: bool = False, state_dict: Any = None, **options: Any
+) -> _Checkpoint:
+    """Writes into an empty folder. `in_place` spares a copy of the packed weights, and leaves the model unusable.
+
+    Raises:
+        ValueError: if the format can't hold a weight. The model has not been changed then.
+        OSError: if a file can't be written.
+    """
+    checkpoint = _to_checkpoint(model, dict(model.state_dict() if state_dict is None else state_dict), in_place)
+    if checkpoint.keeps_names:
+        options["save_original_format"] = False
+    try:
+        save(folder, state_dict=checkpoint.state, **options)
+        shards = sorted(folder.glob("*.safetensors"))
+        if checkpoint.carried:
+            # They are added afterwards, because transformers would rename or split them as it does the model's.
+            save_file(load_file(shards[-1]) | checkpoint.carried, shards[-1], {"format": "pt"})
+            if len(shards) > 1:
+                _write_index(folder, options.get("variant"))
+    except safetensors.SafetensorError as error:
+        raise OSError(f"the weights can't be written: {error}") from error
+    kinds = checkpoint.expert_kinds
+    if kinds is not None and transformers_would_misread(model, _weight_map(folder), kinds):
+        checkpoint.settings[WEIGHTS_FILE_KEY] = STOPS_TRANSFORMERS
+    config = folder / "config.json"
+    write_json(config, json.loads(config.read_bytes()) | checkpoint.settings)
+    for shard in shards:
+        shutil.copymode(config, shard)  # safetensors lets only the owner read them.
+    return checkpoint
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
+
+
+def _index_name(variant: str | None) -> str:
+    return f"model.safetensors.index.{variant}.json" if variant else "model.safetensors.index.json"
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
+    places: dict[str, str] = {}
+    for shard in folder.glob("*.safetensors"):
+        with safetensors.safe_open(shard, "pt") as file:
+            places |= dict.fromkeys(file.keys(), shard.name)
+    return places
+
+
+def _write_index(folder: Path, variant: str | None) -> None:
+    size = sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
+    write_json(folder / _index_name(variant), {"metadata": {"total_size": size}, "weight_map": _weight_map(folder)})
+
+
+def _outdated_files(folder: Path, variant: str | None) -> list[str]:
+    """The weights of the checkpoint that is there. A reader might take one that stayed for the new ones."""
+    index = _index_name(variant)
+    stem = re.escape(f"model.{variant}" if variant else "model")
+    is_shard = re.compile(rf"{stem}(-\d{{5}}-of-\d{{5}})?\.safetensors").fullmatch
+    names = [path.name for path in folder.glob("*.safetensors") if is_shard(path.name)]
+    if (folder / index).exists():
+        try:
+            listed = [path.name for path in files_of_index(Folder(folder), index) if path.suffix == ".safetensors"]
+        except ValueError:
+            listed = []  # A damaged index is no reason to refuse a new checkpoint.
+        names += [*listed, index]
+    return names
+
+
+def _to_checkpoint(model: Any, state: dict[str, Tensor], in_place: bool) -> _Checkpoint:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    held = _take_weights(modules, state)
+    outside = skipped.read(model)
+    dense = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
+    matrices = (name for name, tensor in outside.tensors.items() if tensor.dim() == 2)
+    dense += (name.removesuffix(".weight") for name in matrices if name.endswith(".weight"))
+    if outside.weights or not all(is_gpt_oss_mxfp4(slot) for slot, _ in held.values()):
+        checkpoint = _to_compressed_tensors(model, held, state, outside, dense, in_place)
+    else:
+        for name, (slot, weight) in held.items():
+            state |= mxfp4.saved_tensors(name, weight, sizes_of(slot.module)[0])
+        checkpoint = _Checkpoint(state, outside.tensors, {"quantization_config": mxfp4.saved_settings(dense)})
+    checkpoint.settings["quantization_config"]["producer"] = PRODUCER
+    return checkpoint
+
+
+def _take_weights(modules: dict[str, nn.Module], state: dict[str, Tensor]) -> Held:
+    """Takes the quantized weights' entries out of `state`."""
+    held = {}
+    for name, module in modules.items():
+        if not isinstance(module, QuantizedWeight):
+            continue
+        parent, _, attribute = name.rpartition(".")
+        is_linear = attribute == "weight" and isinstance(modules[parent], QuantizedLinear)
+        if not is_linear and not (attribute in PROJECTIONS and isinstance(modules[parent], AcceleratedExperts)):
+            raise ValueError(f"can't save {name}: a checkpoint holds only the weights of linear layers and experts")
+        held[name] = Slot(modules[parent], attribute), module.from_state_dict(state, f"{name}.")
+        for key in module.state_dict():
+            del state[f"{name}.{key}"]
+    return held
+
+
+def _to_compressed_tensors(
+    model: Any, held: Held, state: dict[str, Tensor], outside: skipped.Skipped, dense: list[str], in_place: bool
+) -> _Checkpoint:
+    weights: dict[str, QuantizedWeight] = {}
+    targets = defaultdict(list)
+    expert_kinds = set()
+    naming = Naming(model)
+    for name, (slot, weight) in held.items():
+        target = parent = name.rpartition(".")[0]
+        layers = {parent: weight}
+        if slot.holds_experts:
+            names = naming.layers(slot)
+            layers = {f"{parent}.{layer}": rows for layer, rows in layers_of(slot, names, weight)}
+            # Readers match a layer by the names that most models use, whatever the tensors are called.
+            target = rf"re:{re.escape(parent)}\.\d+\.({'|'.join(dict.fromkeys(LAYERS[slot.attribute][0] + names))})$"
+        first = next(iter(layers))
+        kind = compressed_tensors.kind_of(first, layers[first])
+        targets[kind].append(target)
+        if slot.holds_experts:
+            expert_kinds.add(kind)
+        weights |= layers
+    for layer, weight in outside.weights.items():
+        targets[compressed_tensors.kind_of(layer, weight)].append(layer)
+
+    packed = _parts_of(weights, in_place)
+    linears = (name for name, (slot, _) in held.items() if not slot.holds_experts)
+    keeps_names = _would_be_converted(model, (*linears, *packed))
+    settings: dict[str, Any] = {"quantization_config": compressed_tensors.saved_settings(targets, dense)}
+    carried = outside.tensors | _parts_of(outside.weights, in_place=True)
+    return _Checkpoint(state | packed, carried, settings, keeps_names, expert_kinds)
+
+
+def _parts_of(weights: dict[str, QuantizedWeight], in_place: bool) -> dict[str, Tensor]:
+    return {
+        f"{layer}.{part}": tensor
+        for layer, weight in weights.items()
+        for part, tensor in compressed_tensors.saved_parts(weight, in_place).items()
+    }
+
+
+def _would_be_converted(model: Any, keys: Iterable[str]) -> bool:
+    """Whether transformers would split or merge one of these tensors, to restore an older layout."""
+    conversions = getattr(model, "_weight_conversions", None) or get_model_conversion_mapping(model)
+    converters = [each.reverse_transform() for each in conversions if isinstance(each, WeightConverter)]
+    return any(converter.rename_source_key(key)[1] is not None for key in keys for converter in converters)
