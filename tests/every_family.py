@@ -14,10 +14,11 @@ _SIZES = {
     _WIDTH: "hidden_size d_model n_embd embed_dim dim emb_dim embedding_dim out_hidden_size projection_dim "
     "word_embed_proj_dim hidden_dim text_hidden_size output_dim vision_output_dim projector_input_dim "
     "projector_output_dim lru_width attention_hidden_size embedding_size",
-    96: "intermediate_size ffn_dim n_inner d_ff ffn_hidden_size decoder_ffn_dim encoder_ffn_dim intermediate_size_mlp "
+    192: "moe_intermediate_size expert_ffn_hidden_size "
+    "intermediate_size ffn_dim n_inner d_ff ffn_hidden_size decoder_ffn_dim encoder_ffn_dim intermediate_size_mlp "
     "dense_intermediate_size shared_intermediate_size mlp_dim projector_hidden_size",
-    32: "moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size head_dim d_kv "
-    "expert_ffn_hidden_size q_lora_rank kv_lora_rank o_lora_rank v_head_dim linear_key_head_dim linear_value_head_dim "
+    32: "shared_expert_intermediate_size moe_shared_expert_intermediate_size head_dim d_kv "
+    "q_lora_rank kv_lora_rank o_lora_rank v_head_dim linear_key_head_dim linear_value_head_dim "
     "index_head_dim global_head_dim hidden_size_per_layer_input kv_channels mamba_head_dim swa_head_dim",
     16: "qk_rope_head_dim qk_nope_head_dim rotary_dim mamba_d_state ssm_state_size state_size mamba_chunk_size "
     "chunk_size",
@@ -42,7 +43,7 @@ _OWN_SETTINGS = {
         "enable_moe_block": True,
         "num_experts": 2,
         "top_k_experts": 2,
-        "moe_intermediate_size": 32,
+        "moe_intermediate_size": 192,
     },
     "Glm5Next": {"qk_rope_head_dim": 0, "qk_head_dim": 16, "head_dim": 0},
     "Lfm2Moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},

@@ -106,7 +106,8 @@ def _has_whole_words(module: Any) -> bool:
 
 
 def quantize_weight(weight: Tensor, group_size: int) -> Int4Weight:
-    return Int4Weight.from_float(weight, group_size, least_error=True)
+    """Eight rows share a word of zero points. Where vLLM merges layers that end inside a word, it loses that word."""
+    return Int4Weight.from_float(weight, group_size, symmetric=len(weight) % 8 != 0, least_error=True)
 
 
 def quantize_slots(model: nn.Module) -> list[str]:

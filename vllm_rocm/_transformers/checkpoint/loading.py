@@ -22,7 +22,7 @@ from vllm_rocm._transformers.checkpoint.matching import Match, Names, converted_
 from vllm_rocm._transformers.checkpoint.methods import int4_state, scheme_of
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, calibrated_by
 from vllm_rocm._transformers.checkpoint.quantizer import Job, Recipe, separate_experts, stage
-from vllm_rocm._transformers.checkpoint.saving import PRODUCER
+from vllm_rocm._transformers.checkpoint.saving import is_ours
 from vllm_rocm._transformers.checkpoint.skeleton import (
     config_of,
     generation_config_of,
@@ -74,7 +74,7 @@ def load(
         if scheme is not None and rounding is not None:
             raise ValueError("its weights are quantized already")
         # What we saved, or are about to, keeps its dtype.
-        keeps_dtype = not isinstance(quantization, dict) or quantization.get("producer") == PRODUCER
+        keeps_dtype = not isinstance(quantization, dict) or is_ours(quantization)
         dtype = dtype or _default_dtype(config, stored, keeps_dtype)
         plan = _first_fitting_plan(skeletons(config, dtype), stored, scheme, rounding)
         job = Job(plan.recipes, plan.separated, device)

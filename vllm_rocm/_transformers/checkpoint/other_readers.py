@@ -1,6 +1,6 @@
-"""What transformers makes of a compressed-tensors checkpoint. A weight that it can't find gets random values."""
+"""What others make of a compressed-tensors checkpoint. They give random values to a weight that they can't find."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -9,6 +9,11 @@ from vllm_rocm._transformers.checkpoint.matching import Names, in_order
 from vllm_rocm._transformers.checkpoint.methods.compressed_tensors import Kind
 from vllm_rocm._transformers.checkpoint.stacked_experts import needs_a_list
 from vllm_rocm._transformers.slots import Slot, quantized_weights
+
+
+def vllm_would_misread(slots: Iterable[Slot]) -> bool:
+    """Its gpt-oss passes over the names that it does not know, and knows packed experts only in other methods."""
+    return any(slot.holds_experts and slot.module._gate.interleaved for slot in slots)
 
 
 def transformers_would_misread(model: Any, stored: Collection[str], expert_kinds: Collection[Kind]) -> bool:

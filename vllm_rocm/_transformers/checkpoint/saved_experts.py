@@ -21,6 +21,10 @@ class Naming:
 
     def __init__(self, model: Any) -> None:
         self._conversions = get_model_conversion_mapping(model)
+        self._reversed = [
+            each.reverse_transform() for each in self._conversions[::-1] if isinstance(each, WeightRenaming)
+        ]
+        self.is_multimodal = "text_config" in model.config.sub_configs
 
     def layers(self, slot: Slot) -> tuple[str, ...]:
         """Those of this projection of one expert."""
@@ -32,8 +36,7 @@ class Naming:
 
     def stored(self, name: str) -> str:
         """With the steps that the files have, such as Mixtral's block_sparse_moe."""
-        renamings = [each.reverse_transform() for each in self._conversions[::-1] if isinstance(each, WeightRenaming)]
-        return rename_source_key(name, renamings, [])[0]
+        return rename_source_key(name, self._reversed, [])[0]
 
 
 def layers_of(slot: Slot, names: tuple[str, ...], weight: Any) -> Iterator[tuple[str, QuantizedWeight]]:

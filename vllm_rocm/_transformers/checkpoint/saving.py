@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import WeightConverter
@@ -19,16 +20,16 @@ from vllm_rocm._transformers.checkpoint import skipped
 from vllm_rocm._transformers.checkpoint.configs import SIDE_FILES
 from vllm_rocm._transformers.checkpoint.folders import Folder
 from vllm_rocm._transformers.checkpoint.methods import compressed_tensors, mxfp4, scheme_of
-from vllm_rocm._transformers.checkpoint.other_readers import transformers_would_misread
+from vllm_rocm._transformers.checkpoint.other_readers import transformers_would_misread, vllm_would_misread
 from vllm_rocm._transformers.checkpoint.saved_experts import Naming, is_gpt_oss_mxfp4, layers_of
-from vllm_rocm._transformers.checkpoint.stored import STOPS_TRANSFORMERS, WEIGHTS_FILE_KEY, files_of_index
+from vllm_rocm._transformers.checkpoint.stored import STOPS_TRANSFORMERS, STOPS_VLLM, WEIGHTS_FILE_KEY, files_of_index
 from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
 from vllm_rocm._transformers.experts import PROJECTIONS, AcceleratedExperts, sizes_of
 from vllm_rocm._transformers.linears import QuantizedLinear
 from vllm_rocm._transformers.slots import Slot
 from vllm_rocm._weights.quantized import QuantizedWeight
 
-PRODUCER = "vllm_rocm"
+_PRODUCER = "vllm_rocm"
 
 # transformers' own `save_pretrained`, bound to the model.
 Save = Callable[..., Any]
@@ -41,6 +42,11 @@ class _Checkpoint(NamedTuple):
     settings: dict[str, Any]  # For config.json.
     keeps_names: bool = False  # The files have the model's names.
     expert_kinds: set[compressed_tensors.Kind] | None = None  # None in gpt-oss's method.
+
+
+def is_ours(quantization: dict[str, Any]) -> bool:
+    """Whether we saved the checkpoint with these settings. Version 0.2.0 wrote the name alone."""
+    return quantization.get("producer") in (_PRODUCER, {"name": _PRODUCER})
 
 
 def save_checkpoint(model: Any, save: Save, folder: Path, **options: Any) -> None:
@@ -134,13 +140,14 @@ def _to_checkpoint(model: Any, state: dict[str, Tensor], in_place: bool) -> _Che
     dense = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
     matrices = (name for name, tensor in outside.tensors.items() if tensor.dim() == 2)
     dense += (name.removesuffix(".weight") for name in matrices if name.endswith(".weight"))
-    if outside.weights or not all(is_gpt_oss_mxfp4(slot) for slot, _ in held.values()):
+    projections = len(PROJECTIONS) * sum(isinstance(module, AcceleratedExperts) for module in modules.values())
+    if outside.weights or len(held) != projections or not all(is_gpt_oss_mxfp4(slot) for slot, _ in held.values()):
         checkpoint = _to_compressed_tensors(model, held, state, outside, dense, in_place)
     else:
         for name, (slot, weight) in held.items():
             state |= mxfp4.saved_tensors(name, weight, sizes_of(slot.module)[0])
         checkpoint = _Checkpoint(state, outside.tensors, {"quantization_config": mxfp4.saved_settings(dense)})
-    checkpoint.settings["quantization_config"]["producer"] = PRODUCER
+    checkpoint.settings["quantization_config"]["producer"] = {"name": _PRODUCER}  # vLLM fails on a bare name.
     return checkpoint
 
 
@@ -168,16 +175,13 @@ def _to_compressed_tensors(
     expert_kinds = set()
     naming = Naming(model)
     for name, (slot, weight) in held.items():
-        target = parent = name.rpartition(".")[0]
+        parent = name.rpartition(".")[0]
         layers = {parent: weight}
         if slot.holds_experts:
-            names = naming.layers(slot)
-            layers = {f"{parent}.{layer}": rows for layer, rows in layers_of(slot, names, weight)}
-            # Readers match a layer by the names that most models use, whatever the tensors are called.
-            target = rf"re:{re.escape(parent)}\.\d+\.({'|'.join(dict.fromkeys(LAYERS[slot.attribute][0] + names))})$"
+            layers = {f"{parent}.{layer}": rows for layer, rows in layers_of(slot, naming.layers(slot), weight)}
         first = next(iter(layers))
         kind = compressed_tensors.kind_of(first, layers[first])
-        targets[kind].append(target)
+        targets[kind] += _targets_of(name, slot, naming)
         if slot.holds_experts:
             expert_kinds.add(kind)
         weights |= layers
@@ -187,9 +191,24 @@ def _to_compressed_tensors(
     packed = _parts_of(weights, in_place)
     linears = (name for name, (slot, _) in held.items() if not slot.holds_experts)
     keeps_names = _would_be_converted(model, (*linears, *packed))
+    if vllm_would_misread(slot for slot, _ in held.values()):
+        packed[STOPS_VLLM] = torch.zeros(1, device="cpu")
     settings: dict[str, Any] = {"quantization_config": compressed_tensors.saved_settings(targets, dense)}
     carried = outside.tensors | _parts_of(outside.weights, in_place=True)
     return _Checkpoint(state | packed, carried, settings, keeps_names, expert_kinds)
+
+
+def _targets_of(name: str, slot: Slot, naming: Naming) -> list[str]:
+    """transformers looks for a layer by the model's name for it, and vLLM by that of the files."""
+    parents = dict.fromkeys(each.rpartition(".")[0] for each in (name, naming.stored(name)))
+    if slot.holds_experts:
+        # Readers match a layer by the names that most models use, whatever the tensors are called.
+        layers = "|".join(dict.fromkeys(LAYERS[slot.attribute][0] + naming.layers(slot)))
+        return [rf"re:{re.escape(parent)}\.\d+\.({layers})$" for parent in parents]
+    # vLLM moves a multimodal model's head into the text model, and translates only the names that have a dot.
+    return (
+        [*parents, r"re:language_model\.lm_head$"] if name == "lm_head.weight" and naming.is_multimodal else [*parents]
+    )
 
 
 def _parts_of(weights: dict[str, QuantizedWeight], in_place: bool) -> dict[str, Tensor]:

@@ -25,6 +25,8 @@ _DTYPES = str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}
 # config.json may name the file of weights. A name that does not exist stops transformers, and vLLM ignores it.
 WEIGHTS_FILE_KEY = "transformers_weights"
 STOPS_TRANSFORMERS = "transformers-would-misread-this.Open-it-with-vllm_rocm.load_quantized.safetensors"
+# vLLM stops at a tensor of this name, which belongs to no model.
+STOPS_VLLM = "vllm_would_misread_these_experts"
 
 
 @dataclass
@@ -74,6 +76,7 @@ def stored_tensors(paths: Iterable[Path]) -> Iterator[Stored]:
                 raise ValueError(f"{path.name} is not a regular file")
             found = _pickled(path) if path.suffix == ".bin" else _safetensors(path, files)
             tensors |= {tensor.name: tensor for tensor in found}
+        tensors.pop(STOPS_VLLM, None)
         yield tensors
 
 
