@@ -215,6 +215,7 @@ def _launches_of_a_step(family, layers, int4, kind=None):
     changes = {"sliding_window": 4096} if family == "GptOss" else {}
     changes |= {"layer_types": ["full_attention", kind][:layers]} if kind else {}
     model = vllm_rocm.accelerate(tiny(family, num_hidden_layers=layers, **changes), int4=int4)
+    fused(copy.deepcopy(model), prompt("cpu"), 2)  # A process's first call also probes the family's layers.
     counts = []
     for new_tokens in (3, 4):
         with library.launches() as launches, _TorchLaunches() as torchs:

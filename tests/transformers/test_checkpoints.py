@@ -121,7 +121,7 @@ def test_packed_words_survive_a_layer_that_transformers_keeps_in_fp32(tmp_path, 
 @pytest.mark.parametrize("family", ["Gemma3", "Qwen3_5"])
 def test_a_multimodal_checkpoint_with_renamed_tensors(one_backend, tmp_path, family):
     dense = multimodal(family)
-    text = {layer.weight for layer in dense.get_decoder().modules() if type(layer) is torch.nn.Linear}
+    text = [layer.weight for layer in dense.get_decoder().modules() if type(layer) is torch.nn.Linear]
     weights = [(weight, Quantized.random(*weight.shape, 32, torch.float16)) for weight in text if len(weight) % 8 == 0]
     for weight, q in weights:
         q.scales /= 32

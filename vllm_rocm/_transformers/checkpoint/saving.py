@@ -171,7 +171,7 @@ def _to_compressed_tensors(
     model: Any, held: Held, state: dict[str, Tensor], outside: skipped.Skipped, dense: list[str], in_place: bool
 ) -> _Checkpoint:
     weights: dict[str, QuantizedWeight] = {}
-    targets = defaultdict(list)
+    targets: dict[compressed_tensors.Kind, list[str]] = defaultdict(list)
     expert_kinds = set()
     naming = Naming(model)
     for name, (slot, weight) in held.items():
