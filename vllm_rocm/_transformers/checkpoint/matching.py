@@ -15,7 +15,7 @@ from transformers.core_model_loading import WeightRenaming, dot_natural_key, ren
 from vllm_rocm._runtime.dtypes import dtype_name
 from vllm_rocm._transformers.checkpoint.methods.layouts import Parts
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, calibrated_by
-from vllm_rocm._transformers.checkpoint.quantizer import Recipe
+from vllm_rocm._transformers.checkpoint.quantizer import Recipe, only_unpads
 from vllm_rocm._transformers.checkpoint.stored import Stored, StoredTensor
 from vllm_rocm._transformers.experts import is_router
 
@@ -81,7 +81,7 @@ def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recip
         (target, *_), is_converted = names.targets_of(f"{stem}.weight")
         if target not in names.blanks:
             continue
-        if is_converted:
+        if is_converted and not all(map(only_unpads, names.steps_of(f"{stem}.weight"))):
             raise ValueError(
                 f"{stem} is quantized, which is unsupported for a layer that transformers merges or splits as it loads"
             )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -100,6 +101,11 @@ def stage(model: Any, recipes: dict[str, Recipe]) -> None:
         model.config.get_text_config(decoder=True).tie_word_embeddings = False
 
 
+def only_unpads(step: Any) -> bool:
+    """Whether this step of a conversion leaves alone a weight that has the model's shape already."""
+    return type(step).__name__.endswith("UnpadVocab")
+
+
 def _is_dense(part: str, blank: Tensor) -> bool:
     """A weight that is about to be rounded has the name that fp8 codes have."""
     return part == "weight" and blank.itemsize > 1
@@ -147,6 +153,14 @@ class _Quantizer(HfQuantizer):
         layer, _, part = param_name.rpartition(".")
         is_rounded = _is_dense(part, param) and layer in self.quantization_config.recipes
         return Storage(min(GROUP_SIZES)).weight_bytes() if is_rounded else param.element_size()
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> Any:
+        def would_unpad_codes(conversion: Any) -> bool:
+            unpads = isinstance(conversion, WeightConverter) and all(map(only_unpads, conversion.operations))
+            return unpads and conversion.target_patterns[0].removesuffix(".weight") in self.quantization_config.recipes
+
+        kept = [each for each in weight_conversions if not would_unpad_codes(each)]
+        return super().update_weight_conversions(kept, *args, **kwargs)
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         separate_experts(model, self.quantization_config.separated)

@@ -189,8 +189,10 @@ def _to_compressed_tensors(
         targets[compressed_tensors.kind_of(layer, weight)].append(layer)
 
     packed = _parts_of(weights, in_place)
-    linears = (name for name, (slot, _) in held.items() if not slot.holds_experts)
-    keeps_names = _would_be_converted(model, (*linears, *packed))
+    linears = [name for name, (slot, _) in held.items() if not slot.holds_experts]
+    # DeepSeek-V4 renames its head's `weight` alone, which would part fp8 codes from their scales.
+    would_part = any(naming.stored(f"{name}_scale") != f"{naming.stored(name)}_scale" for name in linears)
+    keeps_names = would_part or _would_be_converted(model, (*linears, *packed))
     if vllm_would_misread(slot for slot, _ in held.values()):
         packed[STOPS_VLLM] = torch.zeros(1, device="cpu")
     settings: dict[str, Any] = {"quantization_config": compressed_tensors.saved_settings(targets, dense)}
