@@ -25,9 +25,11 @@ test-vllm:
 	@$(SETUP) test
 	$(TEST_PYTHON) -m tools.vllm_env $(WORKERS)
 
+# The slow tests on the newest release, and then every test on the one before it.
 test-vllm-slow:
 	@$(SETUP) test
 	$(TEST_PYTHON) -m tools.vllm_env $(WORKERS) -m slow
+	VLLM_RELEASE=0.35.0 $(TEST_PYTHON) -m tools.vllm_env $(WORKERS) -m "slow or not slow"
 
 # make test-isa ARCH=gfx1030 ISA_RUNNER=<folder>
 test-isa:

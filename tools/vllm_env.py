@@ -2,7 +2,7 @@
 
 Runs tests/vllm against the real vLLM. It pins other versions of transformers and compressed-tensors than the rest of
 the tests use, so it gets an environment of its own, which borrows the caller's torch and pytest, and this checkout.
-VLLM_RELEASE names another release than the one that the plugin is written for.
+VLLM_RELEASE names another release than the one that the plugin is written for. Every test runs on any release.
 """
 
 import os
@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-RELEASE = os.environ.pop("VLLM_RELEASE", "") or "0.35.0"  # vLLM would object to a variable that it does not know.
+RELEASE = os.environ.pop("VLLM_RELEASE", "") or "0.36.0"  # vLLM would object to a variable that it does not know.
 ENVIRONMENT = ROOT / f"build/vllm-{RELEASE}"
 PYTHON = ENVIRONMENT / "bin/python"
 VLLM = f"vllm=={RELEASE}"
@@ -62,14 +62,16 @@ def main(arguments: list[str]) -> int:
     if sys.version_info < (3, 11):
         sys.exit(f"{VLLM} needs Python 3.11 or later.")
     if not re.fullmatch(r"\d[\w.]*", RELEASE):
-        sys.exit(f"VLLM_RELEASE is {RELEASE!r}; expected a version such as 0.33.0.")
+        sys.exit(f"VLLM_RELEASE is {RELEASE!r}; expected a version such as 0.36.0.")
     install()
     # The install compiles no bytecode, since little of it runs. The first process must cache that for the others.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # The tests skip themselves without vLLM, and here that must not pass for success.
     if subprocess.run([PYTHON, "-c", "import vllm"], cwd=ROOT, check=False).returncode:
         sys.exit(f"vLLM does not import. Delete {ENVIRONMENT} to install it afresh.")
-    return subprocess.run([PYTHON, "-m", "pytest", "-q", "tests/vllm", *arguments], cwd=ROOT, check=False).returncode
+    # A name that a new release has removed must not hide its other breaks.
+    command = [str(PYTHON), "-m", "pytest", "-q", "--continue-on-collection-errors", "tests/vllm", *arguments]
+    return subprocess.run(command, cwd=ROOT, check=False).returncode
 
 
 if __name__ == "__main__":

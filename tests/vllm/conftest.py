@@ -1,3 +1,4 @@
+import copy
 import importlib.util
 import logging
 from pathlib import Path
@@ -26,11 +27,27 @@ def card(request):
         yield Backend(cards.ARCHS[request.param], "cpu")
 
 
+@pytest.fixture(scope="session")
+def _model_config(tmp_path_factory):
+    import transformers
+    from vllm.config import ModelConfig
+    from vllm.model_executor.models import registry
+
+    folder = tmp_path_factory.mktemp("llama")
+    transformers.LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_CACHE_ROOT", str(folder))
+        patch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())  # It would import vLLM again.
+        return ModelConfig(str(folder), dtype="float16", skip_tokenizer_init=True, max_model_len=256)
+
+
 @pytest.fixture
-def config(card):
+def config(card, _model_config, _one_rank):
     from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 
-    with set_current_vllm_config(made := VllmConfig(device_config=DeviceConfig("cpu"))):
+    made = VllmConfig(device_config=DeviceConfig("cpu"))
+    made.model_config = copy.copy(_model_config)
+    with set_current_vllm_config(made):
         yield made
 
 
@@ -57,7 +74,7 @@ def load(logged):
 
 
 @pytest.fixture
-def start(card, logged, monkeypatch):
+def start(config, logged, monkeypatch):
     """Runs the entry point. Afterwards vLLM is as it was."""
     from vllm.model_executor import custom_op
     from vllm.model_executor.kernels import linear as kernels
@@ -95,7 +112,7 @@ def start(card, logged, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def one_rank():
+def _one_rank():
     """vLLM's layers ask their groups of processes for their sizes."""
     from vllm.distributed import parallel_state
 

@@ -1,4 +1,4 @@
-"""Makes the real vLLM believe that it runs on ROCm. Only the card is faked: every class is vLLM's own."""
+"""Makes the real vLLM believe that it runs on ROCm, with the platform that the engine's tests use."""
 
 import importlib
 import os
@@ -16,11 +16,15 @@ def pretend(arch):
     with mock.patch("torch.cuda.get_device_properties", return_value=SimpleNamespace(gcnArchName=arch)):
         from vllm.platforms import rocm
 
+        from tools.fake_rocm import platforms as fake
+
         if arch != rocm._GCN_ARCH:
             importlib.reload(rocm)  # It works out its arch flags on import.
-            if platforms._current_platform is not None and platforms._current_platform.is_rocm():
-                platforms._current_platform.__class__ = rocm.RocmPlatform  # The old class has cached the capability.
-    if platforms._current_platform is None or not platforms._current_platform.is_rocm():
-        platforms._current_platform = rocm.RocmPlatform()
-        with mock.patch.dict(os.environ, HIP_VISIBLE_DEVICES=""):  # Or vLLM drops Triton for want of a driver.
-            importlib.import_module("vllm.triton_utils")
+            importlib.reload(fake)
+    if platforms._current_platform is not None and platforms._current_platform.is_rocm():
+        platforms._current_platform.__class__ = fake.CpuPlatform  # The old class has cached the capability.
+        return
+    platforms._current_platform = fake.CpuPlatform()
+    with mock.patch.dict(os.environ, HIP_VISIBLE_DEVICES=""):  # Or vLLM drops Triton for want of a driver.
+        importlib.import_module("vllm.triton_utils")
+    importlib.import_module("tools.fake_rocm.cpu_ops").install()

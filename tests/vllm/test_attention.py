@@ -21,7 +21,6 @@ from vllm.v1.attention.selector import AttentionSelectorConfig, get_attn_backend
 import vllm_rocm
 from tests.paged import Batch, assert_attends
 from tests.support import launching
-from tests.vllm.marks import needs_known_release
 
 LENGTHS = [(1, 21), (18, 18), (3, 20)]
 BLOCK = 16
@@ -33,8 +32,7 @@ def layer_for(config, backend, batch, cache="auto", **options):
     config.attention_config = AttentionConfig(backend=backend)
     heads, head = batch.q.shape[1:]
     with set_default_torch_dtype(batch.q.dtype):
-        layer = Attention(heads, head, 0.1, 2, cache_config=CacheConfig(cache_dtype=cache), prefix=backend, **options)
-    layer.use_direct_call = True  # vLLM's op around the backend takes only GPU tensors.
+        layer = Attention(heads, head, 0.1, 2, cache_config=CacheConfig(cache_dtype=cache), prefix=f"{backend}", **options)
     dtype = batch.q.dtype if cache == "auto" else torch.uint8
     layer.kv_cache = torch.zeros(2 * len(LENGTHS) + 1, 2, BLOCK, 2 * head, dtype=dtype)
     return layer
@@ -59,7 +57,6 @@ def run(config, layer, batch, **changes):
         "max_seq_len": 21,
         "seq_lens": torch.tensor([keys for _, keys in LENGTHS], dtype=torch.int32),
         "block_table": table,
-        "slot_mapping": slots,
         "causal": True,
     }
     metadata = TritonAttentionMetadata(**fields | changes)
@@ -87,6 +84,15 @@ def test_a_mixed_batch_gives_tritons_result_and_cache(card, start, config, case)
     assert_attends(got, batch.exact(scale=0.1, **meaning))
     torch.testing.assert_close(got, run(config, theirs, batch), rtol=0, atol=4e-3)
     assert torch.equal(ours.kv_cache, theirs.kv_cache)
+
+
+def test_the_metadata_needs_no_slot_mapping(card, start, config, load):
+    start()
+    batch = Batch(card, LENGTHS, head=96, dtype=torch.float16)
+    layer = layer_for(config, None, batch)
+    assert "took over attention (1 layer)" in load(layer)[-1]
+    with launching(*KERNELS):
+        assert_attends(run(config, layer, batch), batch.exact(scale=0.1))
 
 
 def test_an_fp8_cache_arrives_as_bytes(card, start, config):
@@ -178,7 +184,6 @@ def test_a_model_that_asserts_on_tritons_name_keeps_vllms_backend(start, config)
     assert chosen(config, head=96, architecture="Rnj1ForCausalLM") != "CUSTOM"
 
 
-@needs_known_release
 def test_adaptive_verification_keeps_the_graphs_that_it_needs(start, config):
     start()
     assert chosen(config, head=96) == "CUSTOM"
@@ -186,7 +191,6 @@ def test_adaptive_verification_keeps_the_graphs_that_it_needs(start, config):
     assert current_platform.get_attn_backend_cls(None, layer).startswith("vllm.")
 
 
-@needs_known_release
 @pytest.mark.parametrize(("named", "expected"), [(None, "CUSTOM"), ("TRITON_ATTN", "TRITON_ATTN")])
 def test_the_backend_that_vllm_sets_for_gemma_4_is_not_the_users_choice(start, config, named, expected):
     from vllm.model_executor.models.config import Gemma4Config

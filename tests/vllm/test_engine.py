@@ -15,10 +15,8 @@ from tests.models import tiny
 from tests.support import needs_simulator
 from tests.transformers.test_expert_checkpoints import write, write_gpt_oss
 from tests.vllm import engine
-from tests.vllm.marks import needs_known_release
 from tests.vllm.rocm_platform import ARCHS
 
-pytestmark = needs_known_release
 PROJECTIONS = r"layers.*_proj\.weight"
 # Tensor parallelism halves these, and a half still holds whole groups and blocks.
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}

@@ -8,19 +8,20 @@ import torch.nn.functional as F
 
 pytest.importorskip("vllm")
 
+from vllm.config import LoRAConfig
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
 
 from tests import checkpoints
-from tests.checkpoints import compressed, float_layer, int4_layer
+from tests.checkpoints import compressed, compressed_floats, float_layer, int4_layer
 from tests.support import launching
-from tests.vllm.marks import needs_known_release, one_card
+from tests.vllm.marks import one_card
 from tests.vllm.test_float_weights import SETTINGS as FLOATS
 from tests.vllm.test_float_weights import quantization
 from vllm_rocm._runtime import library
 
-pytestmark = [needs_known_release, pytest.mark.usefixtures("config", "one_rank")]
+pytestmark = pytest.mark.usefixtures("config")
 EXPERTS = 4
 HIDDEN = 128
 
@@ -87,6 +88,22 @@ def test_every_format_is_ours_on_every_card(start, load, kind):
     assert "took over experts (1 layer)" in load(layer)[-1]
 
 
+MXFP4_ACTIVATIONS = {
+    "none": None,
+    "mxfp4": {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32, "dynamic": True},
+    "fp8": {"num_bits": 8, "type": "float", "strategy": "group", "group_size": 128, "dynamic": True},
+}
+
+
+@one_card
+@pytest.mark.parametrize("activations", MXFP4_ACTIVATIONS)
+def test_compressed_tensors_mxfp4_experts_use_a_packed_method(start, monkeypatch, activations):
+    group = {"input_activations": MXFP4_ACTIVATIONS[activations]}
+    monkeypatch.setitem(SETTINGS, "mxfp4", compressed_floats("mxfp4-pack-quantized", group, num_bits=4, group_size=32))
+    start()
+    assert_mixes(*loaded("mxfp4"), chosen(3))
+
+
 @one_card
 def test_fp8_blocks_that_end_inside_an_expert(start):
     start()
@@ -143,7 +160,7 @@ def test_what_we_do_not_compute_stays_vllms(start, load, options, reason):
 def test_lora_and_a_named_backend_stay_vllms(start, config, load, reason):
     start("experts")
     if reason == "LoRA":
-        config.lora_config = SimpleNamespace()
+        config.lora_config = LoRAConfig()
     else:
         config.kernel_config.moe_backend = "triton"
     why, taken = load(built())

@@ -1,6 +1,6 @@
 """fp8 and MXFP4 checkpoints through vLLM's own quantization configs and weight loaders, against fp64."""
 
-from types import SimpleNamespace
+import inspect
 
 import pytest
 import torch
@@ -8,15 +8,15 @@ import torch
 pytest.importorskip("vllm")
 
 from vllm import _custom_ops
+from vllm.model_executor.kernels.linear import init_fp8_linear_kernel
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
-from vllm.model_executor.layers.quantization import get_quantization_config
+from vllm.model_executor.layers.quantization import fp8, get_quantization_config
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.checkpoints import FLOAT_SETTINGS, compressed_floats, float_layer
 from tests.support import assert_rounded, each_half, launching
-from tests.vllm.marks import needs_known_release, one_card
+from tests.vllm.marks import one_card
 
-pytestmark = [needs_known_release, pytest.mark.usefixtures("one_rank")]
 K = 512  # vLLM pads rows of this length.
 
 
@@ -49,7 +49,7 @@ def loaded(config, kind, dtype=torch.float16):
     """The layer, and its values."""
     # vLLM rounds fused layers again, to one scale for the whole tensor.
     shards = [136] if kind == "fp8_tensor" else [128, 128]
-    config.model_config = SimpleNamespace(dtype=dtype, quantization_config=None)
+    config.model_config.dtype = dtype
     with set_default_torch_dtype(dtype):
         layer = MergedColumnParallelLinear(
             K, shards, quant_config=quantization(SETTINGS[kind]), prefix="mlp.up_proj", return_bias=False
@@ -86,6 +86,28 @@ def test_vllm_alone_raises_on_rdna(card, config):
         loaded(config, "activations_channel")
 
 
+@pytest.mark.parametrize("card", ["gfx1030", "gfx1151"], indirect=True)
+def test_the_fp8_config_is_renamed_and_may_ask_for_ue8m0_activation_scales(card, start, config, monkeypatch):
+    wish = {"activation_scale_ue8m0": True}
+    if wish.keys() <= inspect.signature(init_fp8_linear_kernel).parameters.keys():
+        monkeypatch.setattr(fp8, "init_fp8_linear_kernel", lambda **options: init_fp8_linear_kernel(**options | wish))
+    start()
+    layer, values = loaded(config, "fp8_block")
+    x = card.randn(3, K, dtype=torch.float16)
+    with launching("fp8"):
+        assert_rounded(layer(x), x, values, layer.bias)
+
+
+@pytest.mark.parametrize("kind", ["compressed_tensor", "compressed_channel"])
+def test_a_kernel_that_dequantizes_as_it_loads_does_not_double_the_weights(card, start, config, kind):
+    start()
+    layer, values = loaded(config, kind)
+    assert layer.weight.nbytes == values.numel()
+    x = card.randn(3, K, dtype=torch.float16)
+    with launching("fp8"):
+        assert_rounded(layer(x), x, values, layer.bias)
+
+
 @pytest.mark.parametrize("kind", ["fp8_block", "activations_channel", "mxfp4"])
 def test_only_mi300s_own_fp8_products_stay(card, start, config, load, kind):
     start()
@@ -96,7 +118,6 @@ def test_only_mi300s_own_fp8_products_stay(card, start, config, load, kind):
 @one_card
 def test_modelopts_scales_for_each_row(card, start, config):
     start()
-    config.model_config = SimpleNamespace(dtype=torch.float16, quantization_config=None)
     settings = get_quantization_config("modelopt")("FP8_PER_CHANNEL_PER_TOKEN", True, None, [])
     with set_default_torch_dtype(torch.float16):
         layer = MergedColumnParallelLinear(K, [136], False, quant_config=settings, prefix="up", return_bias=False)

@@ -1,7 +1,5 @@
 """Checkpoints through vLLM's own quantization configs and weight loaders, against its Triton kernel."""
 
-import functools
-
 import pytest
 import torch
 
@@ -26,7 +24,7 @@ from vllm_rocm._runtime import cards, tuning
 from vllm_rocm._vllm.int4 import VllmRocmW4A16LinearKernel
 from vllm_rocm._vllm.peers import vllms_kernel
 
-pytestmark = pytest.mark.usefixtures("config", "one_rank")
+pytestmark = pytest.mark.usefixtures("config")
 K = 256
 SHARDS = [64, 32]
 FORMATS = {
@@ -98,10 +96,6 @@ def test_the_result_is_that_of_vllms_triton_kernel(card, start, case, monkeypatc
     shards = checkpoint(case, torch.float16)
     bias = card.ints(sum(SHARDS), dtype=torch.float16)
     x = card.ints(3, K, dtype=torch.float16, bound=1)
-    # vLLM registers its op for GPU tensors only.
-    cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
-    op = torch.ops.vllm.triton_w4a16_gemm.default
-    monkeypatch.setattr(torch.ops.vllm, "triton_w4a16_gemm", functools.partial(op.redispatch, cuda))
     with vllm_rocm.trace() as calls:
         native = loaded(case, shards, bias)(x)
     assert not calls

@@ -1,5 +1,6 @@
 """vLLM's dense layers. They reach its op only with GPU tensors, so the op's CUDA kernel is called by its key."""
 
+import sys
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,18 +15,17 @@ from vllm.model_executor.layers.linear import QKVParallelLinear, ReplicatedLinea
 import vllm_rocm
 from tests.cli.test_commands import run
 from tests.support import assert_exact, assert_sums, each_half, launching, product
-from tests.vllm.marks import needs_known_release
-from tools.fake_rocm.cpu_ops import dense_product
+from tools import fake_rocm
+from tools.fake_rocm.site import amdsmi
 from vllm_rocm._cli import tune
 from vllm_rocm._ops import raw
 from vllm_rocm._runtime import cards, library, timing
 
-pytestmark = pytest.mark.usefixtures("config", "one_rank")
+pytestmark = pytest.mark.usefixtures("config")
 
 
 @pytest.fixture(autouse=True)
 def _as_if_on_the_gpu(card, monkeypatch):
-    monkeypatch.setattr(layers, "rocm_unquantized_gemm", dense_product)
     monkeypatch.setattr(layers, "num_compute_units", lambda: card.arch.compute_units)
 
 
@@ -74,13 +74,23 @@ def test_by_default_vllm_keeps_the_shapes_that_it_has_a_right_kernel_for(card, s
     assert got == [*expected[card.arch.id], ["torch"]]
 
 
-@needs_known_release
 @pytest.mark.parametrize("card", ["gfx1151", "gfx942"], indirect=True)
 def test_we_take_the_few_tokens_that_vllm_sends_to_the_blas_for_a_weight_beyond_its_cache(card, start, monkeypatch):
     monkeypatch.setattr(layers, "_skinny_gemm_max_weight_bytes", lambda: 16 * 64 * 2)
     start()
     got = [routes(loaded(card, m, 64), card.ints(n, 64, dtype=torch.float16)) for n, m in ((2, 16), (2, 24), (1, 24))]
     assert got == [[], ["wvSplitK"], []]
+
+
+@pytest.mark.parametrize("card", ["gfx1151"], indirect=True)
+def test_amdsmi_lists_no_l3_cache(card, start, monkeypatch, request):
+    monkeypatch.setitem(sys.modules, "amdsmi", amdsmi)
+    monkeypatch.setenv(fake_rocm.ARCH, card.arch.id)
+    layers._skinny_gemm_max_weight_bytes.cache_clear()
+    request.addfinalizer(layers._skinny_gemm_max_weight_bytes.cache_clear)
+    start()
+    layer = loaded(card, 16, 64)
+    assert [routes(layer, card.ints(n, 64, dtype=torch.float16)) for n in range(2, 7)] == [[]] * 4 + [["wvSplitKrc"]]
 
 
 @pytest.mark.parametrize("card", ["gfx942"], indirect=True)
@@ -131,4 +141,6 @@ def test_vllms_switches_are_respected(card, start, load, monkeypatch, variable, 
 
 def test_nothing_is_registered_for_cpu_tensors(start):
     start("linear")
-    assert not torch._C._dispatch_has_kernel_for_dispatch_key("vllm::rocm_unquantized_gemm", "CPU")
+    with library.launches() as launches:
+        torch.ops.vllm.rocm_unquantized_gemm(*torch.ones(2, 7, 64, dtype=torch.float16))
+    assert not launches

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm, RMSNormG
 
 import vllm_rocm
 from tests.support import each_half, launching
-from tests.vllm.marks import needs_known_release, one_card
+from tests.vllm.marks import one_card
 from vllm_rocm._runtime import library
 
 WIDTH = 96
@@ -113,8 +113,7 @@ def test_inductor_keeps_the_norms_that_it_would_fuse(card, start, config, load):
 
 
 @one_card
-@needs_known_release
-def test_llamas_subclass_is_ours_and_what_computes_for_itself_is_reported(card, start, load, one_rank):
+def test_llamas_subclass_is_ours_and_what_computes_for_itself_is_reported(card, start, load):
     from vllm.model_executor.models.transformers.fusers.rms_norm import TPAwareRMSNorm
 
     class Doubling(RMSNorm):

@@ -20,7 +20,7 @@ from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
 from tests.ops.test_raw import build_foreign_library
 from tests.support import ROOT, run_python
-from tests.vllm.marks import needs_known_release, one_card
+from tests.vllm.marks import one_card
 from vllm_rocm._runtime import cards, tuning
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._vllm import plugin, policy
@@ -30,7 +30,7 @@ BOTH = "INFO vllm_rocm took over linear (1 layer), norms (2 layers): "
 
 
 @pytest.fixture
-def report(config, load, one_rank):
+def report(config, load):
     """Loads a small model, and gives the plugin's last line."""
     config.compilation_config.custom_ops = ["all"]
 
@@ -55,7 +55,6 @@ def test_the_default_depends_on_the_card(card, start, report):
     assert ("vLLM keeps its hand-written kernels" in line) != card.is_gfx10
 
 
-@needs_known_release
 def test_every_family_fits_the_known_release(start, load):
     start()
     assert not [line for line in load() if "skips" in line]
@@ -156,7 +155,6 @@ def test_no_amd_card_is_taken_for_blackwell(card, start):
 
 
 @one_card
-@needs_known_release
 def test_the_warm_up_needs_no_cutlass_on_a_v620(start, monkeypatch):
     from vllm.model_executor.warmup import kernel_warmup
 

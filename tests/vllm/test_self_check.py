@@ -8,12 +8,12 @@ import torch
 pytest.importorskip("vllm")
 
 from tests.vllm import test_attention, test_experts, test_float_weights, test_int4, test_linear, test_norms
-from tests.vllm.marks import needs_known_release, one_card
+from tests.vllm.marks import one_card
 from vllm_rocm._ops import OPS
 from vllm_rocm._vllm import self_check
 from vllm_rocm._vllm.policy import FAMILIES
 
-pytestmark = [one_card, needs_known_release, pytest.mark.usefixtures("config", "one_rank")]
+pytestmark = [one_card, pytest.mark.usefixtures("config")]
 HALF = torch.float16
 
 

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-KNOWN_VERSION = "0.35.0"
+KNOWN_VERSION = "0.36.0"
 
 
 class HookChangedError(Exception):

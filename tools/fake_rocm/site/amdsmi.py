@@ -23,6 +23,16 @@ def amdsmi_get_gpu_asic_info(handle: int) -> dict[str, str]:
     return {"target_graphics_version": os.environ["FAKE_ROCM_ARCH"], "device_id": "0", "market_name": "Fake"}
 
 
+def amdsmi_get_gpu_cache_info(handle: int) -> dict[str, list[dict[str, object]]]:
+    """One arch lists no L3, because vLLM then takes another path."""
+    kilobytes = {2: 4 << 10} if os.environ["FAKE_ROCM_ARCH"] == "gfx1151" else {2: 4 << 10, 3: 128 << 10}
+    caches = (
+        {"cache_level": level, "cache_size": size, "cache_properties": ["DATA_CACHE"]}
+        for level, size in kilobytes.items()
+    )
+    return {"cache": list(caches)}
+
+
 def amdsmi_get_gpu_device_uuid(handle: int) -> str:
     return f"fake-{handle}"
 
