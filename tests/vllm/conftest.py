@@ -1,4 +1,5 @@
 import copy
+import functools
 import importlib.util
 import logging
 from pathlib import Path
@@ -11,12 +12,13 @@ import vllm_rocm
 from tests.support import Backend
 from tests.vllm.rocm_platform import ARCHS, pretend
 from vllm_rocm._runtime import cards, library
-from vllm_rocm._vllm import hooks, plugin, raw_ops, report
 
 if library.TARGET != "sim":
     collect_ignore = [path for path in Path(__file__).parent.glob("test_*.py") if path.name != "test_engine.py"]
 elif importlib.util.find_spec("vllm"):
     pretend(ARCHS[0])
+    # These import Triton through torch's compiler, which must come after Triton was told to interpret.
+    from vllm_rocm._vllm import hooks, plugin, raw_ops, report, self_check
 
 
 @pytest.fixture(params=ARCHS)
@@ -58,16 +60,18 @@ def logged(monkeypatch):
     handler.emit = lambda record: lines.append(f"{record.levelname} {record.getMessage()}")
     monkeypatch.setattr(report.logger, "handlers", [handler])
     monkeypatch.setattr(report, "_waiting", {})
+    monkeypatch.setattr(report, "_said", set())
     report.logger.setLevel(logging.INFO)  # The engine would.
     return lines
 
 
 @pytest.fixture
-def load(logged):
+def load(config, logged):
     """Passes layers through the plugin's hook round vLLM's loaders, and gives what has been logged."""
 
     def run(*layers, dtype=torch.float16):
-        plugin._watched(lambda *_: torch.nn.Sequential(*layers))(None, None, SimpleNamespace(dtype=dtype))
+        load_model = plugin._watched(lambda vllm_config, model_config: torch.nn.Sequential(*layers))
+        load_model(config, SimpleNamespace(dtype=dtype))
         return logged
 
     return run
@@ -94,6 +98,7 @@ def start(config, logged, monkeypatch):
     monkeypatch.setattr(hooks, "replace", replace)
     monkeypatch.setattr(plugin, "_state", plugin._State())
     monkeypatch.setattr(raw_ops, "published", [])
+    monkeypatch.setattr(self_check.engine, "config", lambda: None)
     monkeypatch.setattr(linear, "library", torch.library.Library("vllm", "IMPL"))
     monkeypatch.setattr(quantization, "_CUSTOMIZED_METHOD_TO_QUANT_CONFIG", {})
     for lists in (value for name, value in vars(kernels).items() if name.startswith("_POSSIBLE")):
@@ -109,6 +114,12 @@ def start(config, logged, monkeypatch):
     linear.library._destroy()
     custom_op.op_registry_oot.clear()
     AttentionBackendEnum.CUSTOM.clear_override()
+
+
+@pytest.fixture
+def recheck(monkeypatch):
+    """The checks through vLLM's layers run again in this test. The other tests keep their cached results."""
+    monkeypatch.setattr(self_check, "_passes", functools.cache(self_check._passes.__wrapped__))
 
 
 @pytest.fixture(scope="session")

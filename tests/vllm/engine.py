@@ -108,6 +108,9 @@ def _generate():
             (output,) = result.outputs
             logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
             answers.append((result.prompt_token_ids, list(output.token_ids), logprobs, result.num_cached_tokens))
+    if llm.llm_engine.vllm_config.speculative_config:
+        counts = (each.value for each in llm.get_metrics() if each.name == "vllm:spec_decode_num_draft_tokens")
+        print("draft tokens:", sum(counts))
     Path(sys.argv[2]).write_text(json.dumps(answers))
 
 

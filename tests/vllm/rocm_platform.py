@@ -11,6 +11,7 @@ ARCHS = ("gfx1030", "gfx1151", "gfx942")
 def pretend(arch):
     """The first call must come before vLLM's layers are imported."""
     os.environ["TRITON_INTERPRET"] = "1"  # So vLLM's Triton kernels run on CPU tensors, as the reference.
+    os.environ["VLLM_TRITON_FORCE_FIRST_CONFIG"] = "1"  # Autotuning needs a card to time on.
     from vllm import platforms
 
     with mock.patch("torch.cuda.get_device_properties", return_value=SimpleNamespace(gcnArchName=arch)):
@@ -27,4 +28,5 @@ def pretend(arch):
     platforms._current_platform = fake.CpuPlatform()
     with mock.patch.dict(os.environ, HIP_VISIBLE_DEVICES=""):  # Or vLLM drops Triton for want of a driver.
         importlib.import_module("vllm.triton_utils")
-    importlib.import_module("tools.fake_rocm.cpu_ops").install()
+    for stand_ins in ("cpu_ops", "triton_interpreter"):
+        importlib.import_module(f"tools.fake_rocm.{stand_ins}").install()

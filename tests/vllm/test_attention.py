@@ -32,7 +32,9 @@ def layer_for(config, backend, batch, cache="auto", **options):
     config.attention_config = AttentionConfig(backend=backend)
     heads, head = batch.q.shape[1:]
     with set_default_torch_dtype(batch.q.dtype):
-        layer = Attention(heads, head, 0.1, 2, cache_config=CacheConfig(cache_dtype=cache), prefix=f"{backend}", **options)
+        layer = Attention(
+            heads, head, 0.1, 2, cache_config=CacheConfig(cache_dtype=cache), prefix=f"{backend}", **options
+        )
     dtype = batch.q.dtype if cache == "auto" else torch.uint8
     layer.kv_cache = torch.zeros(2 * len(LENGTHS) + 1, 2, BLOCK, 2 * head, dtype=dtype)
     return layer
@@ -137,14 +139,14 @@ def chosen(
     config, head=128, ratio=4, window=None, is_hybrid=False, named=None, architecture="LlamaForCausalLM", **options
 ):
     config.attention_config = AttentionConfig(backend=named)
-    config.model_config = SimpleNamespace(
-        get_sliding_window=lambda: window,
-        is_hybrid=is_hybrid,
-        get_num_attention_heads=lambda _: 2 * ratio,
-        get_num_kv_heads=lambda _: 2,
-        rswa_window=None,
-        architecture=architecture,
-    )
+    answers = {
+        "get_sliding_window": lambda _: window,
+        "is_hybrid": is_hybrid,
+        "get_num_attention_heads": lambda *_: 2 * ratio,
+        "get_num_kv_heads": lambda *_: 2,
+        "architecture": architecture,
+    }
+    config.model_config.__class__ = type("ModelConfig", (type(config.model_config),), answers)
     return get_attn_backend(head, torch.float16, options.pop("cache", "auto"), **options).get_name()
 
 
@@ -198,9 +200,13 @@ def test_the_backend_that_vllm_sets_for_gemma_4_is_not_the_users_choice(start, c
     start()
     chosen(config, named=named)
     heads = [SimpleNamespace(head_size=256), SimpleNamespace(head_size=512)]
-    config.model_config.model_arch_config = type("Layers", (list,), {"total_num_hidden_layers": 2})(heads)
-    config.model_config.hf_text_config = SimpleNamespace(layer_types=["sliding_attention", "full_attention"])
+    llama = config.model_config
+    config.model_config = SimpleNamespace(
+        model_arch_config=type("Layers", (list,), {"total_num_hidden_layers": 2})(heads),
+        hf_text_config=SimpleNamespace(layer_types=["sliding_attention", "full_attention"]),
+    )
     Gemma4Config.verify_and_update_config(config)
+    config.model_config = llama
     assert get_attn_backend(512, torch.float16, "auto").get_name() == expected
 
 

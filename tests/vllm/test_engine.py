@@ -1,6 +1,7 @@
 """vLLM's whole engine with the plugin's defaults: chunked prefill, mixed batches and prefix-cache hits."""
 
 import functools
+import re
 from typing import NamedTuple
 
 import pytest
@@ -63,6 +64,12 @@ CASES = {
         ),
         ATTENTION | INT4 | EXPERTS,
     ),
+    "awq_moe": Case(
+        functools.partial(
+            write_quantized, kind="awq", family="Qwen3Moe", sizes=MIXTURE, modules_to_not_convert=["mlp.gate"]
+        ),
+        ATTENTION | INT4 | EXPERTS,
+    ),
     # The second of two ranks starts in the middle of a block.
     "fp8_moe": Case(
         functools.partial(
@@ -73,6 +80,14 @@ CASES = {
             modules_to_not_convert=["lm_head", "model.layers.0.mlp.gate", "model.layers.1.mlp.gate"],
         ),
         ATTENTION | EXPERTS,
+    ),
+    "fp8_weights": Case(
+        functools.partial(write_quantized, kind="compressed_channel", ignore=["lm_head"]), ATTENTION | {"fp8": "fp8_"}
+    ),
+    "mxfp4_moe": Case(
+        functools.partial(write_quantized, kind="mxfp4", family="Qwen3Moe", sizes=MIXTURE, ignore=ROUTERS),
+        ATTENTION | EXPERTS | {"mxfp4": "mxfp4_"},
+        torch.bfloat16,
     ),
     "gemma4": Case(functools.partial(write_dense, family="Gemma4Text", sliding_window=24, **HEADS_OF_256), ATTENTION),
     "gpt_oss": Case(write_gpt_oss, ATTENTION | EXPERTS, torch.bfloat16),
@@ -86,20 +101,21 @@ CASES = {
 
 
 def archs_of(name):
-    """On gfx942 vLLM keeps fp8 linear layers, and rounds their activations as the reference does not."""
-    return [arch for arch in ARCHS if arch != "gfx942" or not name.startswith("fp8")]
+    """On gfx942 vLLM keeps these fp8 linear layers, and rounds their activations as the reference does not."""
+    return [arch for arch in ARCHS if arch != "gfx942" or name not in ("fp8", "fp8_moe")]
 
 
 def check(tmp_path, name, arch, start=engine.generate, **options):
     case = CASES[name]
     reference = case.write(tmp_path / "model")
-    if arch == "gfx1151" and name in ("gptq", "moe"):
-        options["setting"] = "all"  # By default vLLM keeps its HIP kernel for these int4 layers.
+    if arch == "gfx1151" and name in ("gptq", "awq", "moe", "awq_moe"):
+        options["setting"] = "all"  # By default vLLM keeps its HIP kernels for these int4 layers.
     if name == "gemma4":
         options["block_size"] = 16  # By default its blocks are longer than the shared prefix.
     run = start(tmp_path / "model", tmp_path, arch, dtype=str(case.dtype).removeprefix("torch."), **options)
     assert "vllm_rocm skips" not in run.log
-    assert len(run.kernels) == options.get("tensor_parallel_size", 1)
+    assert "prelude" in options or "Please report it" not in run.log
+    assert len(run.kernels) == options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1)
     for family, kernel in case.families.items():
         assert f"{family} (" in run.report
         assert all(any(launched.startswith(kernel) for launched in kernels) for kernels in run.kernels), run.kernels
@@ -149,6 +165,19 @@ def test_expert_parallel(tmp_path):
 
 
 @pytest.mark.slow
+@needs_simulator
+def test_pipeline_parallel(tmp_path):
+    check(tmp_path, "moe", "gfx1030", pipeline_parallel_size=2)
+
+
+@pytest.mark.slow
+def test_speculative_decoding(tmp_path):
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    run = check(tmp_path, "gptq", "gfx1030", speculative_config=drafts, disable_log_stats=False)
+    assert int(re.search(r"^draft tokens: (\d+)", run.log, re.MULTILINE)[1]) > 0
+
+
+@pytest.mark.slow
 def test_a_named_prefill_backend_shares_its_state_with_our_decode(tmp_path):
     run = check(tmp_path, "qwen3_next", "gfx942", additional_config={"gdn_prefill_backend": "triton"})
     assert not any(kernel.startswith("chunked_delta_rule") for kernel in run.kernels[0])
@@ -165,3 +194,19 @@ LINEAR.launch = lambda *arguments: right(*arguments) / 2
 def test_a_wrong_kernel_stays_out_of_the_answers(tmp_path):
     run = check(tmp_path, "dense", "gfx1030", prelude=PLANT_A_FAULT)
     assert "leaves linear to vLLM" in run.log and "Please report it" in run.log and "linear" not in run.report
+
+
+PLANT_A_LATER_RELEASE = """
+from vllm.model_executor.kernels.linear import MPLinearKernel, TritonW4A16LinearKernel
+three = TritonW4A16LinearKernel._get_weight_params = MPLinearKernel._get_weight_params
+MPLinearKernel._get_weight_params = lambda self, layer: (*three(self, layer), None)
+"""
+
+
+@pytest.mark.slow
+def test_a_changed_helper_costs_its_family_and_not_the_server(tmp_path):
+    reference = CASES["gptq"].write(tmp_path / "model")
+    run = engine.generate(tmp_path / "model", tmp_path, "gfx1030", prelude=PLANT_A_LATER_RELEASE, dtype="float16")
+    assert "leaves int4 to vLLM" in run.log and "too many values to unpack" in run.log
+    assert "int4" not in run.report and "attention (" in run.report
+    engine.assert_right(run, reference, torch.float16)

@@ -11,6 +11,7 @@ pytest.importorskip("vllm")
 from vllm.config import LoRAConfig
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers import fused_moe
+from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterExperts
 from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
 
 from tests import checkpoints
@@ -20,6 +21,7 @@ from tests.vllm.marks import one_card
 from tests.vllm.test_float_weights import SETTINGS as FLOATS
 from tests.vllm.test_float_weights import quantization
 from vllm_rocm._runtime import library
+from vllm_rocm._vllm import self_check
 
 pytestmark = pytest.mark.usefixtures("config")
 EXPERTS = 4
@@ -105,6 +107,21 @@ def test_compressed_tensors_mxfp4_experts_use_a_packed_method(start, monkeypatch
 
 
 @one_card
+@pytest.mark.parametrize(("kind", "is_rounded"), [("activations_channel", True), ("awq", False)])
+def test_activations_that_stay_in_16_bits_get_a_notice(start, load, kind, is_rounded):
+    start()
+    assert ("keeps the activations of experts in 16 bits" in load(built(kind))[0]) == is_rounded
+
+
+@one_card
+def test_a_user_who_insists_on_quantized_activations_does_not_get_ours(start, monkeypatch):
+    monkeypatch.setenv("VLLM_STRICT_QUANT_SCHEME", "1")
+    start()
+    with pytest.raises(NotImplementedError, match="No FP8 MoE backend"):
+        built("activations_channel")
+
+
+@one_card
 def test_fp8_blocks_that_end_inside_an_expert(start):
     start()
     assert_mixes(*loaded("fp8_block", hidden=160), chosen(3))
@@ -170,7 +187,7 @@ def test_lora_and_a_named_backend_stay_vllms(start, config, load, reason):
 @pytest.mark.parametrize("card", ["gfx942"], indirect=True)
 @pytest.mark.parametrize("setting", ["", "experts"])
 def test_aiters_kernel_stays_unless_ours_is_asked_for(start, load, monkeypatch, setting):
-    choice = None, type("AiterExperts", (), {})
+    choice = None, AiterExperts
     monkeypatch.setattr(fused_moe.unquantized_fused_moe_method, "select_unquantized_moe_backend", lambda **_: choice)
     start(setting)
     assert ("took over experts" in load(built())[-1]) == bool(setting)
@@ -188,6 +205,7 @@ def test_a_format_that_neither_can_run_raises_vllms_error(start, monkeypatch):
 def test_grouped_routing_is_vllms_own_formula(start, load, has_bias):
     theirs = grouped_topk_router.grouped_topk.__wrapped__
     start("routing")
+    assert not self_check.why_not("routing", torch.float16)  # So its launches are not counted.
     bias = torch.randn(32) / 8 if has_bias else None
     padding = torch.tensor([False, False, True])
     arguments = torch.ones(3, 8).half(), torch.randn(3, 32), 4, True, 8, 3, "sigmoid", 2.5, bias, padding

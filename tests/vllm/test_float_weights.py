@@ -7,10 +7,11 @@ import torch
 
 pytest.importorskip("vllm")
 
-from vllm import _custom_ops
 from vllm.model_executor.kernels.linear import init_fp8_linear_kernel
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.model_executor.layers.quantization import fp8, get_quantization_config
+from vllm.model_executor.layers.quantization.compressed_tensors.schemes import CompressedTensorsW8A16Fp8
+from vllm.model_executor.layers.quantization.utils.w8a8_utils import normalize_e4m3fn_to_e4m3fnuz
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.checkpoints import FLOAT_SETTINGS, compressed_floats, float_layer
@@ -37,7 +38,6 @@ SETTINGS = {
 
 @pytest.fixture(autouse=True)
 def _without_a_gpu(monkeypatch):
-    monkeypatch.setattr(_custom_ops, "scaled_fp8_quant", lambda x, scale: ((x / scale).to(torch.float8_e4m3fn), scale))
     monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: None)
 
 
@@ -115,6 +115,21 @@ def test_only_mi300s_own_fp8_products_stay(card, start, config, load, kind):
     assert ("took over nothing" in load(layer)[-1]) == (card.arch.id == "gfx942" and kind != "mxfp4")
 
 
+@pytest.mark.parametrize("card", ["gfx942"], indirect=True)
+def test_weight_only_codes_that_vllm_has_converted_to_e4m3fnuz(card, start, config, monkeypatch):
+    def convert_and_process(scheme, layer):
+        layer.weight.data, layer.weight_scale.data, _ = normalize_e4m3fn_to_e4m3fnuz(layer.weight, layer.weight_scale)
+        process(scheme, layer)
+
+    process = CompressedTensorsW8A16Fp8.process_weights_after_loading
+    monkeypatch.setattr(CompressedTensorsW8A16Fp8, "process_weights_after_loading", convert_and_process)
+    start()
+    layer, values = loaded(config, "compressed_channel")
+    x = card.randn(3, K, dtype=torch.float16)
+    with launching("fp8"):
+        assert_rounded(layer(x), x, values, layer.bias)
+
+
 @one_card
 def test_modelopts_scales_for_each_row(card, start, config):
     start()
@@ -131,11 +146,12 @@ def test_modelopts_scales_for_each_row(card, start, config):
 
 
 @one_card
-def test_a_user_who_insists_on_quantized_activations_does_not_get_ours(card, start, config, monkeypatch):
+def test_a_user_who_insists_on_quantized_activations_does_not_get_ours(start, config, recheck, logged, monkeypatch):
     monkeypatch.setenv("VLLM_STRICT_QUANT_SCHEME", "1")
     start()
     with pytest.raises(ValueError, match="VLLM_STRICT_QUANT_SCHEME"):
         loaded(config, "activations_channel")
+    assert not logged  # The check was not failed for it.
 
 
 @one_card

@@ -5,12 +5,12 @@ import torch
 
 pytest.importorskip("vllm")
 
-from vllm.model_executor.kernels.linear import MPLinearLayerConfig, choose_mp_linear_kernel
+from vllm.model_executor.kernels.linear import MPLinearLayerConfig, RDNA3W4A16LinearKernel, choose_mp_linear_kernel
+from vllm.model_executor.kernels.linear.mixed_precision import rdna_hybrid_w4a16
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
-from vllm.platforms import current_platform
 from vllm.scalar_type import scalar_types
 
 import vllm_rocm
@@ -31,6 +31,7 @@ FORMATS = {
     "gptq": ("gptq", 128, False),
     "gptq_by_row": ("gptq", -1, False),
     "awq": ("awq", 64, True),
+    "awq_small_groups": ("awq", 16, True),  # vLLM offers these no choice of kernel.
     "symmetric": ("compressed", 32, False),
     "asymmetric": ("compressed", 64, True),
     "asymmetric_by_row": ("compressed", -1, True),
@@ -53,11 +54,15 @@ def checkpoint(case, dtype):
     return [Quantized.random(m, K, group if group > 0 else K, dtype, zeros=zeros) for m in SHARDS]
 
 
-def loaded(case, shards, bias):
+def built(case, dtype):
     quantized = quantization(*FORMATS[case])
-    layer = MergedColumnParallelLinear(
-        K, SHARDS, params_dtype=bias.dtype, quant_config=quantized, prefix="mlp.gate_up_proj", return_bias=False
+    return MergedColumnParallelLinear(
+        K, SHARDS, params_dtype=dtype, quant_config=quantized, prefix="mlp.gate_up_proj", return_bias=False
     )
+
+
+def loaded(case, shards, bias):
+    layer = built(case, bias.dtype)
     for index, shard in enumerate(shards):
         if FORMATS[case][0] == "gptq":
             tensors = zip(("qweight", "qzeros", "scales"), shard.gptq(), strict=False)
@@ -82,7 +87,7 @@ def test_a_checkpoint_runs_on_our_kernels(card, start, case, dtype):
     shards = checkpoint(case, dtype)
     bias = card.ints(sum(SHARDS), dtype=dtype)
     layer = loaded(case, shards, bias)
-    for_a_prompt = "int4_gemm" if card.arch.id == "gfx1030" else "int4_dequantize"
+    for_a_prompt = "int4_gemm" if card.arch.id == "gfx1030" and case != "awq_small_groups" else "int4_dequantize"
     for n, op in ((3, "wvSplitK_int4_g"), (33, "int4_gemm"), (300, for_a_prompt)):
         x = card.ints(n, K, dtype=dtype)
         with launching(), vllm_rocm.trace() as calls:
@@ -126,10 +131,18 @@ def test_by_default_ours_replaces_triton_and_not_rdnas_hip_kernel(card, start):
     assert (choose_mp_linear_kernel(layer_config()) is VllmRocmW4A16LinearKernel) == (card.arch.id != "gfx1151")
 
 
-def test_awq_is_ours_on_every_card(card, start, load):
+@pytest.mark.parametrize("case", ["awq", "awq_small_groups"])
+def test_awq_is_ours_unless_vllm_gives_it_to_a_hip_kernel(card, start, load, case):
+    def kernel_name():
+        return type(getattr(built(case, torch.float16).quant_method, "kernel", None)).__name__
+
+    is_hip = kernel_name() == "RDNAHybridW4A16LinearKernel"
     start()
-    layer = loaded("awq", checkpoint("awq", torch.float16), card.ints(sum(SHARDS), dtype=torch.float16))
-    assert "took over int4 (1 layer)" in load(layer)[-1]
+    if is_hip:
+        assert kernel_name() == "RDNAHybridW4A16LinearKernel"
+    else:
+        layer = loaded(case, checkpoint(case, torch.float16), card.ints(sum(SHARDS), dtype=torch.float16))
+        assert "took over int4 (1 layer)" in load(layer)[-1]
 
 
 @pytest.mark.parametrize("card", ["gfx1151"], indirect=True)
@@ -146,19 +159,28 @@ def test_a_layer_is_ours_once_tune_has_beaten_vllm_on_its_shape_at_every_count(c
 def test_a_win_does_not_displace_a_kernel_that_was_not_timed(card, start, monkeypatch):
     tuning.save(cards.simulation.card, tuning.verdict("float16 n=1 m=64 k=384 int4 group=128", True))
     start()
-    untimed = type("RDNA3W4A16LinearKernel", (), {"can_implement": lambda config: (True, None)})
-    monkeypatch.setattr(VllmRocmW4A16LinearKernel, "rivals", (untimed, *VllmRocmW4A16LinearKernel.rivals))
+    for test in ("is_supported", "can_implement"):
+        monkeypatch.setattr(RDNA3W4A16LinearKernel, test, lambda *_: (True, None))
     assert VllmRocmW4A16LinearKernel.can_implement(layer_config()) == (False, "it has RDNA3W4A16LinearKernel")
 
 
 def test_tune_can_time_vllms_int4_kernel_where_vllm_would_choose_it(card, monkeypatch):
     monkeypatch.setattr(raw, "DEFINED_ELSEWHERE", ["wvSplitK"])
-    monkeypatch.setattr(type(current_platform), "num_compute_units", lambda _: 40)
     arguments = INT4_LINEAR.layer_call(LinearLayer("", 64, K, int4_group=128), 2, torch.float16, "cpu").arguments
     theirs = vllms_kernel(cards.simulation.card, INT4_LINEAR, arguments)
     assert (theirs is not None) == (card.arch.id == "gfx1151")
     if theirs:
         assert_exact(theirs(*arguments), INT4_LINEAR(*arguments))
+
+
+@pytest.mark.parametrize("card", ["gfx1151"], indirect=True)
+@pytest.mark.parametrize(("limit", "is_timed"), [(1, False), (2, True)])
+def test_vllm_is_asked_how_many_tokens_its_int4_kernel_takes(card, monkeypatch, limit, is_timed):
+    monkeypatch.setattr(raw, "DEFINED_ELSEWHERE", ["wvSplitK"])
+    monkeypatch.setattr(rdna_hybrid_w4a16, "_max_skinny_batch_size", lambda: limit)
+    monkeypatch.setattr(rdna_hybrid_w4a16, "triton_w4a16_skinny_fmt_gemm", lambda a, **_: a)  # It needs a GPU.
+    arguments = INT4_LINEAR.layer_call(LinearLayer("", 64, K, int4_group=128), 2, torch.float16, "cpu").arguments
+    assert (vllms_kernel(cards.simulation.card, INT4_LINEAR, arguments) is not None) == is_timed
 
 
 @one_card

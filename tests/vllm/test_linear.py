@@ -1,7 +1,6 @@
 """vLLM's dense layers. They reach its op only with GPU tensors, so the op's CUDA kernel is called by its key."""
 
 import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -112,15 +111,34 @@ def test_tune_times_vllms_kernel_and_we_take_only_the_calls_that_we_won(card, st
     assert got == [["wvSplitK"], [], []]
 
 
-@pytest.mark.parametrize("has_kernel", [False, True])
-def test_by_default_vllm_keeps_its_rdna4_kernel(card, monkeypatch, has_kernel):
-    from vllm_rocm._vllm import linear
+@pytest.mark.parametrize("card", ["gfx1201"], indirect=True)
+def test_by_default_vllm_keeps_its_rdna4_kernel(card, start, monkeypatch):
+    theirs = mock.Mock(side_effect=lambda x, weight, m, units, bias: torch.ops._rocm_C.skinny_gemm(x, weight, bias))
+    monkeypatch.setattr(layers.ops, "swmmac_gemm", theirs)
+    start()
+    layer = loaded(card, 16, 64)
+    assert [routes(layer, card.ints(n, 64, dtype=torch.float16)) for n in (9, 8)] == [["wvSplitKrc"], []]
+    assert theirs.call_args.args[0].shape == (8, 64)
 
-    monkeypatch.setattr(linear, "_custom_ops", SimpleNamespace(**{"swmmac_gemm": None} if has_kernel else {}))
-    monkeypatch.setattr(linear.rocm, "on_gfx1x", lambda: True)
-    monkeypatch.setattr(linear.rocm, "on_rdna4", lambda: True)
-    weight = card.ints(16, 64, dtype=torch.float16)
-    assert [linear._vllm_has_kernel(weight[:n], weight, None) for n in (8, 9)] == [has_kernel, False]
+
+@pytest.mark.parametrize("card", ["gfx942"], indirect=True)
+def test_vllm_is_asked_once_for_each_shape_which_kernel_it_would_use(card, start, load, monkeypatch):
+    def with_other_thresholds(x, weight, bias=None):
+        asked.append(len(x))
+        if len(x) == 2:
+            return torch.nn.functional.linear(x, weight, bias)
+        if len(x) == 7:
+            return torch.ops._rocm_C.skinny_gemm(x, weight, bias)
+        return (x.double()[:, None] * weight).sum(2).to(x.dtype)  # As AITER does, this runs neither.
+
+    asked = []
+    layer = loaded(card, 16, 64)
+    start()
+    load(layer)
+    monkeypatch.setattr(layers, "rocm_unquantized_gemm_impl", with_other_thresholds)
+    got = [routes(layer, card.ints(n, 64, dtype=torch.float16)) for n in (2, 2, 7, 12)]
+    assert got == [["wvSplitK"], ["wvSplitK"], [], []]
+    assert asked == [2, 7, 7, 12, 12]
 
 
 @pytest.mark.parametrize(

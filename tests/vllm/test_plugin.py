@@ -1,7 +1,9 @@
 """What the entry point takes over, what it says, and that it never stops the server."""
 
+import copy
 import json
 import re
+import weakref
 from unittest import mock
 
 import pytest
@@ -55,7 +57,7 @@ def test_the_default_depends_on_the_card(card, start, report):
     assert ("vLLM keeps its hand-written kernels" in line) != card.is_gfx10
 
 
-def test_every_family_fits_the_known_release(start, load):
+def test_every_family_fits_this_release(start, load):
     start()
     assert not [line for line in load() if "skips" in line]
     assert set(plugin._state.families) == set(FAMILIES)
@@ -140,10 +142,10 @@ def test_the_cards_are_left_alone_until_the_process_starts_the_gpu(start, report
 
 
 @one_card
-def test_a_model_that_fails_to_load_still_shows_the_warnings(start, logged):
+def test_a_model_that_fails_to_load_still_shows_the_warnings(start, config, logged):
     start("liner")
     with pytest.raises(ZeroDivisionError):
-        plugin._watched(lambda *_: 1 / 0)(None, None, None)
+        plugin._watched(lambda vllm_config, model_config: 1 / 0)(config, None)
     assert "ignores liner" in logged[0]
 
 
@@ -188,6 +190,23 @@ def test_a_changed_hook_costs_only_its_own_family(start, load, monkeypatch, fami
 
 
 @one_card
+def test_the_plugin_does_not_keep_a_deleted_engines_config_alive(start, config):
+    start()
+    engines = copy.copy(config)
+    plugin._watched(lambda vllm_config, model_config: torch.nn.Module())(engines, config.model_config)
+    alive = weakref.ref(engines)
+    del engines
+    assert alive() is None
+
+
+@one_card
+def test_a_loader_with_other_parameters_still_loads(start, logged):
+    start()
+    assert plugin._watched(lambda *, engine: engine)(engine="the model") == "the model"
+    assert "KeyError: 'vllm_config'" in logged[0]
+
+
+@one_card
 def test_another_plugins_backend_is_kept(start, load):
     register_backend(AttentionBackendEnum.CUSTOM, "other.Backend")
     start("attention")
@@ -219,7 +238,7 @@ sys.path.append(folder)
 plugins.load_general_plugins()
 y = _custom_ops.LLMM1(w, w[:1], 4)
 from vllm_rocm._vllm import plugin
-plugin._watched(lambda *_: torch.nn.Module())(None, None, mock.Mock())
+plugin._watched(lambda vllm_config, model_config: torch.nn.Module())(mock.Mock(), mock.Mock())
 has_wvsplitk = torch._C._dispatch_has_kernel_for_dispatch_key("_rocm_C::wvSplitK", "CUDA")
 print(json.dumps([was_theirs, "theirs" if y is w else y.tolist(), has_wvsplitk]))
 """
@@ -253,19 +272,42 @@ def test_both_import_orders_beside_vllms_library(foreign_folder, arch, first, ll
     assert "vllm_rocm skips _rocm_C" not in said
 
 
-def test_an_op_with_another_schema_keeps_its_kernel():
-    code = """
-import torch
+A_LATER_LIBRARY = """
+import json, logging, torch
+from tests.vllm.rocm_platform import pretend
+
 theirs = torch.library.Library("_rocm_C", "FRAGMENT")
-theirs.define("LLMM1(Tensor in_a, Tensor in_b) -> Tensor")
-theirs.impl("LLMM1", lambda a, b: a + b, "CPU")
-theirs.define("wvSplitK(Tensor in_a, Tensor in_b, Tensor? in_bias, int CuCount) -> Tensor")
+INT4 = "Tensor in_a, Tensor in_b, Tensor in_scale, Tensor? in_zero_points, Tensor? in_bias, int CuCount, int group_size"
+SCHEMAS = {
+    "LLMM1": "Tensor in_a, Tensor in_b, int rows_per_block, float gain=1.0",
+    "wvSplitK": "Tensor in_a, Tensor in_b, Tensor? in_bias, int CuCount, float gain",
+    "wvSplitKrc": "Tensor in_a, Tensor in_b, Tensor? in_bias, int CuCount",
+    "wvSplitK_int4_g": f"{INT4}, float gain=1.0",
+}
+for name, arguments in SCHEMAS.items():
+    theirs.define(f"{name}({arguments}) -> Tensor")
+    theirs.impl(name, lambda a, b, *rest: torch.tensor(float(rest[-1])), "CPU")
+pretend("gfx942")
+from vllm import _custom_ops
 from vllm_rocm._vllm import policy, raw_ops, report
-raw_ops.prepare()
-raw_ops.take_over(policy.Policy((), True, ""))
+
+logging.basicConfig(level=logging.INFO)
+ops = torch.ops._rocm_C
+_custom_ops.wvSplitKrc = lambda x, w, units: ops.wvSplitKrc(2 * x, w, None, units)  # Its kernel would halve the sums.
+_custom_ops.wvSplitK_int4_g = lambda w, x, s, units, group, z: ops.wvSplitK_int4_g(w, x, s, z, None, units, group, 2.0)
+raw_ops.take_over(policy.Policy(policy.visible_cards(), True, ""))
 report.flush()
-print(*raw_ops.published, torch.ops._rocm_C.LLMM1(torch.ones(1), torch.ones(1)).item())
+w = torch.ones(4, 8, dtype=torch.float16)
+results = [ops.LLMM1(w, w[:1], 4, *gain).tolist() for gain in ([], [1.0], [3.0])]
+print(json.dumps([raw_ops.published, *results, ops.wvSplitK(w, w, None, 1, 5.0).item()]))
 """
-    done = run_python(code, VLLM_ROCM_SIMULATE="gfx1030")
-    assert done.stdout == "wvSplitK 2.0\n", done.stderr
-    assert "skips _rocm_C::LLMM1, whose schema is (Tensor in_a, Tensor in_b) -> Tensor" in done.stderr
+
+
+def test_each_op_of_a_later_library_is_ours_only_if_it_still_means_the_same():
+    done = run_python(A_LATER_LIBRARY, VLLM_ROCM_SIMULATE="gfx942")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout.splitlines()[-1]) == [["LLMM1"], [[8] * 4], [[8] * 4], 3, 5]
+    said = done.stdout + done.stderr
+    assert "skips _rocm_C::wvSplitK," in said and "int CuCount, float gain) -> Tensor, not" in said
+    assert "WRONG: for 1 tokens of wvSplitKrc" in said
+    assert "wvSplitK_int4_g gets `gain`" in said and "LLMM1 gets `gain`" in said

@@ -7,7 +7,11 @@ import torch
 
 pytest.importorskip("vllm")
 
-from tests.vllm import test_attention, test_experts, test_float_weights, test_int4, test_linear, test_norms
+from vllm.config import set_current_vllm_config
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+from tests.vllm import test_linear
+from tests.vllm.families import LAYERS, list_torch_kernels
 from tests.vllm.marks import one_card
 from vllm_rocm._ops import OPS
 from vllm_rocm._vllm import self_check
@@ -18,11 +22,9 @@ HALF = torch.float16
 
 
 @pytest.fixture
-def plant(monkeypatch):
+def plant(monkeypatch, recheck):
     """Makes one of a family's ops lose half of each sum, or do what `fault` says."""
-    # The other tests keep their cached results.
     monkeypatch.setattr(self_check, "_fault", functools.cache(self_check._fault.__wrapped__))
-    monkeypatch.setattr(self_check, "_passes", functools.cache(self_check._passes.__wrapped__))
 
     def run(family, fault=None, index=-1):
         (op,) = (op for op in OPS if op.name == self_check._OPS[family][index])
@@ -61,32 +63,53 @@ def test_a_launch_that_fails_is_a_mismatch_too(card, plant, logged):
     assert self_check.why_not("norms", HALF) and "invalid device function" in logged[0]
 
 
-def test_the_check_leaves_the_seed_and_vllms_defaults_alone(card, plant):
+def test_the_check_leaves_the_seed_and_vllms_defaults_alone(card, start, plant):
+    start("routing")
     seed = torch.get_rng_state()
-    with torch.device("meta"), test_float_weights.set_default_torch_dtype(torch.bfloat16):
+    with torch.device("meta"), set_default_torch_dtype(torch.bfloat16):
         assert self_check.why_not("routing", HALF) is None
         assert torch.empty(1).is_meta and torch.get_default_dtype() == torch.bfloat16
     assert torch.equal(torch.get_rng_state(), seed)
 
 
-LAYERS = {
-    "linear": lambda card, config: test_linear.loaded(card, 16, 64),
-    "norms": lambda card, config: test_norms.built(test_norms.RMSNorm, HALF),
-    "int4": lambda card, config: test_int4.loaded("gptq", test_int4.checkpoint("gptq", HALF), torch.zeros(96).half()),
-    "fp8": lambda card, config: test_float_weights.loaded(config, "fp8_block")[0],
-    "experts": lambda card, config: test_experts.built(),
-    "attention": lambda card, config: test_attention.layer_for(
-        config, "CUSTOM", test_attention.Batch(card, test_attention.LENGTHS, head=64, dtype=HALF)
-    ),
-}
+@pytest.mark.parametrize("family", ["norms", "experts", "attention", "latent", "deltanet"])
+def test_the_checks_layers_leave_no_trace_in_the_models_config(card, start, config, recheck, family):
+    def traces():
+        compilation = config.compilation_config
+        names = list(compilation.static_forward_context), list(compilation.static_all_moe_layers)
+        counts = dict(compilation.disabled_custom_ops)
+        compilation.static_forward_context.clear(), compilation.static_all_moe_layers.clear()
+        compilation.disabled_custom_ops.clear()
+        return names, counts, config.model_config.max_model_len, config.cache_config.enable_prefix_caching
+
+    start(family)
+    LAYERS[family](card, config)
+    with_the_check = traces()
+    LAYERS[family](card, config)
+    assert with_the_check == traces()
+
+
+def test_a_check_that_is_first_needed_in_a_forward_pass_has_the_engines_config(card, start, config, load, recheck):
+    start("linear")
+    layer = test_linear.loaded(card, 16, 64)
+    load()
+    with set_current_vllm_config(None):
+        assert test_linear.routes(layer, card.ints(2, 64, dtype=HALF)) == ["gemv_f16_rdna2"]
+
+
+def test_the_model_may_name_backends_that_the_check_does_not(card, start, config, load, recheck):
+    config.kernel_config.linear_backend_per_quant = {"fp8_block_w8a8": "triton"}
+    config.cache_config.kv_cache_dtype_skip_layers = ["0"]
+    config.cache_config.sliding_window_cache_dtype = "fp8_e5m2"
+    start()
+    assert not self_check.why_not("fp8", HALF, "block", False) and not self_check.why_not("attention", HALF, True)
 
 
 @pytest.mark.parametrize("is_wrong", [False, True])
 @pytest.mark.parametrize("family", LAYERS)
 def test_a_layer_is_then_vllms(card, start, config, load, request, monkeypatch, family, is_wrong):
-    monkeypatch.setenv("VLLM_ROCM_FP8_PADDING", "0")  # That needs a GPU.
-    config.compilation_config.custom_ops = ["all"]
+    list_torch_kernels(monkeypatch)
     if is_wrong:
         request.getfixturevalue("plant")(family)
     start(family)
-    assert ("took over nothing" in load(LAYERS[family](card, config))[-1]) == is_wrong
+    assert ("took over nothing" in load(LAYERS[family](card, config).layer)[-1]) == is_wrong

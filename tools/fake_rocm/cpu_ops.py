@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from vllm import _custom_ops
 from vllm.model_executor.layers import utils as layers
+from vllm.platforms import current_platform
 
 _library = torch.library.Library("_C", "FRAGMENT")
 
@@ -31,10 +32,16 @@ def concat_and_cache_mla(latents: Tensor, keys: Tensor, cache: Tensor, slots: Te
     cache[slots[tokens] // cache.shape[1], slots[tokens] % cache.shape[1]] = torch.cat([latents, keys], 1)[tokens]
 
 
+def scaled_fp8_quant(x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    return (x / scale).to(current_platform.fp8_dtype()), scale
+
+
 def install() -> None:
     layers.rocm_unquantized_gemm = dense_product
     _custom_ops.topk_softmax = topk_softmax
+    _custom_ops.scaled_fp8_quant = scaled_fp8_quant
     _custom_ops.concat_and_cache_mla = concat_and_cache_mla
+    torch.cuda.is_current_stream_capturing = lambda: False  # A CPU build of torch raises.
     # The activation layers look their ops up when they are built, even if they then run in torch.
     for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):
         if not hasattr(torch.ops._C, name):

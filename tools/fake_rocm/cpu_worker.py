@@ -6,6 +6,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from vllm.distributed import get_tp_group
 from vllm.v1.worker import cpu_worker, gpu_worker  # cpu_worker first: it patches torch's streams and events.
 
 from tools.fake_rocm import cpu_ops, triton_interpreter
@@ -23,6 +24,10 @@ class Worker(cpu_worker.CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         gpu_worker.Worker.__init__(self, *args, **kwargs)
         self.parallel_config.disable_custom_all_reduce = True
+
+    def init_device(self) -> None:
+        super().init_device()
+        get_tp_group().device = torch.device("cpu")  # On ROCm it names a GPU, to which a loader of experts copies.
 
     def _scoped_allocator_max_split(self, **_: Any) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()  # A CPU build of torch has no CUDA allocator to ask.

@@ -1,4 +1,4 @@
-"""AWQ's linear layers, for which vLLM offers no choice of kernel on ROCm."""
+"""AWQ's linear layers, where vLLM offers no choice of kernel. Which those are depends on the release and the sizes."""
 
 from typing import Any, ClassVar
 
@@ -8,9 +8,13 @@ from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig, Auto
 from vllm.model_executor.utils import replace_parameter
 
 from vllm_rocm._ops.int4 import int4_product, unsupported_int4
-from vllm_rocm._vllm import hooks, report, self_check
+from vllm_rocm._vllm import hooks, report, self_check, signatures
+from vllm_rocm._vllm.vllms_copy import VllmsCopy
 from vllm_rocm._weights import int4_packing
 from vllm_rocm._weights.int4 import Int4Tensors, validated
+from vllm_rocm._weights.nibbles import EVEN_FIRST, pack, unpack, unpack_zeros
+
+_NAMES = ("qweight", "scales", "qzeros")
 
 
 class VllmRocmAwqConfig(AutoAWQConfig):
@@ -18,7 +22,9 @@ class VllmRocmAwqConfig(AutoAWQConfig):
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         method = super().get_quant_method(layer, prefix)
-        return VllmRocmAwqLinearMethod(self) if self.is_active and type(method) is AutoAWQLinearMethod else method
+        if self.is_active and type(method) is AutoAWQLinearMethod:
+            method.__class__ = VllmRocmAwqLinearMethod  # So it keeps whatever vLLM's constructor was given.
+        return method
 
 
 class VllmRocmAwqLinearMethod(AutoAWQLinearMethod):
@@ -27,28 +33,52 @@ class VllmRocmAwqLinearMethod(AutoAWQLinearMethod):
     is_ours = False
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        k = len(layer.qweight)
-        groups, m = layer.scales.shape
-        dtype = layer.scales.dtype
-        reason = unsupported_int4(dtype, m, k, k // groups) or self_check.why_not("int4", dtype)
-        self.is_ours = not report.leaves("int4", reason)
+        with report.skipping_on_error("int4"):
+            self.is_ours = not report.leaves("int4", signatures.new_option(self) or _why_not(layer))
         if not self.is_ours:
             super().process_weights_after_loading(layer)
             return
         packed = int4_packing.from_awq(layer.qweight.data, layer.qzeros.data, layer.scales.data)
-        for name, tensor in zip(("qweight", "scales", "qzeros"), validated(Int4Tensors(*packed)), strict=False):
+        for name, tensor in zip(_NAMES, validated(Int4Tensors(*packed)), strict=False):
             replace_parameter(layer, name, tensor)
+        if signatures.is_adapted(self.apply):
+            self.copy = VllmsCopy("int4", layer, self._restore)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self.is_ours:
             return super().apply(layer, x, bias)
         return int4_product(x, Int4Tensors(layer.qweight, layer.scales, layer.qzeros, None), bias)
 
+    def _restore(self, layer: Any) -> None:
+        scales = layer.scales.data
+        zeros = scales.new_full(scales.shape, 8) if layer.qzeros is None else unpack_zeros(layer.qzeros, len(scales))
+        for name, tensor in stored(unpack(layer.qweight, EVEN_FIRST), scales, zeros).items():
+            replace_parameter(layer, name, tensor)
+        super().process_weights_after_loading(layer)
+
+    def _apply_with_vllm(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        return super().apply(self.copy.get()[1] if self.is_ours else layer, *args, **kwargs)
+
+
+def _why_not(layer: Any) -> str | None:
+    k = len(layer.qweight)
+    groups, m = layer.scales.shape
+    dtype = layer.scales.dtype
+    return unsupported_int4(dtype, m, k, k // groups) or self_check.why_not("int4", dtype, True)
+
+
+def stored(codes: Tensor, scales: Tensor, zeros: Tensor) -> dict[str, Tensor]:
+    """A checkpoint's tensors, from unpacked ones that have the output features first."""
+    tensors = pack(codes.T, EVEN_FIRST), scales.T.contiguous(), pack(zeros.T, EVEN_FIRST)
+    return dict(zip(_NAMES, tensors, strict=True))
+
 
 def prepare() -> None:
     """Registers at once: the process that reads the checkpoint's config may never start a GPU."""
-    hooks.require_parameters(AutoAWQConfig.get_quant_method, "layer prefix")
-    hooks.require_parameters(AutoAWQLinearMethod.apply, "layer x bias")
+    method = VllmRocmAwqLinearMethod
+    signatures.adapt_overrides("int4", VllmRocmAwqConfig, AutoAWQConfig)
+    signatures.adapt_overrides("int4", method, AutoAWQLinearMethod, apply=method._apply_with_vllm)
+    signatures.watch_constructor(AutoAWQLinearMethod, "quant_config")
     register_quantization_config(AutoAWQConfig.get_name())(VllmRocmAwqConfig)
 
 

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from vllm.forward_context import get_forward_context
 from vllm.model_executor import custom_op
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
-from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 
 from vllm_rocm._decode.deltanet import Recurrence
 from vllm_rocm._decode.projection import Norm
@@ -15,23 +14,37 @@ from vllm_rocm._ops.definition import layer_calls
 from vllm_rocm._ops.layers import DeltaNetLayer
 from vllm_rocm._ops.norm import gated_rms_norm
 from vllm_rocm._runtime.trace import TORCH
-from vllm_rocm._vllm import hooks, report, self_check
+from vllm_rocm._vllm import hooks, report, self_check, signatures
 from vllm_rocm._vllm.policy import Policy
 
 _THEIRS = gdn.QwenGatedDeltaNetAttention
+_OPTIONS = (
+    "config vllm_config prefix gqa_interleaved_layout reduce_results overlap_ba_proj fused_gdn_gated_rms_norm "
+    "norm_eps a_log_dtype"
+)
+# We read a few of these. The others serve vLLM's own kernels, or options under which the layer is not ours.
+_BATCH_FIELDS = (
+    "num_prefills num_prefill_tokens num_decodes num_decode_tokens num_spec_decodes num_spec_decode_tokens "
+    "num_actual_tokens checkpoint flashinfer_checkpoint_plan aiter_checkpoint_chunk_indices has_initial_state "
+    "convolve_decodes_separately spec_query_start_loc non_spec_query_start_loc spec_state_indices_tensor "
+    "non_spec_state_indices_tensor spec_sequence_masks spec_sequence_masks_cpu spec_token_indx non_spec_token_indx "
+    "num_accepted_tokens uniform_spec_sequence_length write_pos_d is_flush_d replayssm_seq_lens_d "
+    "replayssm_align_block_size chunk_indices chunk_offsets prefill_query_start_loc prefill_state_indices "
+    "prefill_has_initial_state aiter_prefill_metadata nums_dict batch_ptr non_spec_query_lens_cpu "
+    "token_chunk_offset_ptr"
+)
 
 
 class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
     policy: ClassVar[Policy]
+    is_ours = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.is_ours = not report.leaves("deltanet", self._why_not())
-        if not self.is_ours:
-            return
-        self._forward_method = self._forward
-        self.leaves_prefill = report.leaves("deltanet", self._why_not_prefill())
-        if not self.leaves_prefill:
+        with report.skipping_on_error("deltanet"):
+            self.why_not_prefill = self._why_not_prefill()
+            self.is_ours = not report.leaves("deltanet", signatures.new_option(self) or self._why_not())
+        if self.is_ours and not self.why_not_prefill:
             # We keep no state from the middle of a prompt, so vLLM must end a chunk wherever it wants to cache one.
             self._checkpoint_alignment = None
 
@@ -50,15 +63,18 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
         for op, call in layer_calls(sizes, 1, dtype, "meta"):
             if (route := op.decide(self.policy.cards[0], *call.arguments).route).op == TORCH:
                 return route.reason
-        return self_check.why_not("deltanet", dtype)
+        variant = sizes, self.gqa_interleaved_layout, self.norm.activation, bool(self.why_not_prefill)
+        return self_check.why_not("deltanet", dtype, *variant)
 
     def _why_not_prefill(self) -> str | None:
         named, chosen = gdn._resolve_gdn_prefill_backend(self.vllm_config)
-        if named == "auto" and (chosen == "triton" or self.policy.prefers_ours):
+        if named == "auto" and (chosen == "triton" or self.policy.replaces_hand_written):
             return None
         return f"a batch has prefills, for which its backend is {chosen}"
 
-    def _forward(self, hidden_states: Tensor) -> Tensor:
+    def forward_hip(self, hidden_states: Tensor) -> Tensor:
+        if not self.is_ours:
+            return super().forward_hip(hidden_states)
         qkvz, _ = self.in_proj_qkvz(hidden_states)
         ba, _ = self.in_proj_ba(hidden_states)
         heads = hidden_states.new_empty(hidden_states.shape[0], self.num_v_heads // self.tp_size, self.head_v_dim)
@@ -72,13 +88,21 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
             return
         batches = get_forward_context().attn_metadata
         batch = batches.get(self.prefix) if isinstance(batches, dict) else None
-        if self.leaves_prefill and (batch is None or batch.num_prefills):
+        is_vllms_prefill = self.why_not_prefill and (batch is None or batch.num_prefills)
+        if is_vllms_prefill or report.leaves_call("deltanet", batch and signatures.new_field(batch, _BATCH_FIELDS)):
             heads = self._their_heads(mixed_qkvz, ba)
         elif batch is None:
             heads = self._heads(mixed_qkvz, ba, *self._empty_batch(mixed_qkvz), has_prompts=True)
         else:
             heads = self._heads(mixed_qkvz, ba, *self._sequences(batch), has_prompts=batch.num_prefills > 0)
         core_attn_out.copy_(heads)
+
+    def _core_with_vllm(self, mixed_qkvz: Tensor, ba: Tensor, *args: Any, **kwargs: Any) -> None:
+        """vLLM's method reads the projections in Qwen3.5's order only."""
+        if self.is_ours and self.gqa_interleaved_layout:
+            channels, z, b, a = self._their_parts(mixed_qkvz, ba)
+            mixed_qkvz, ba = torch.cat([channels, z.flatten(1)], 1), torch.cat([b, a], 1)
+        super()._forward_core_fused_norm_packed(mixed_qkvz, ba, *args, **kwargs)
 
     def _sequences(self, batch: Any) -> tuple[list[Tensor], Tensor, Tensor]:
         """The states, the starts and the slots. vLLM's slot 0 stands for padding, so ours start after it."""
@@ -115,30 +139,24 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
         """The convolution's channels, z, b and a."""
         return *qkvz.tensor_split([len(self.conv1d.weight)], 1), *self.split_ba(ba)
 
+    def _their_parts(self, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, ...]:
+        if not self.gqa_interleaved_layout:
+            return self._four_parts(qkvz, ba)
+        q, k, v, z, b, a = self.fix_query_key_value_ordering(qkvz, ba)
+        return torch.cat([each.flatten(1) for each in (q, k, v)], 1), z, b, a
+
     def _their_heads(self, qkvz: Tensor, ba: Tensor) -> Tensor:
-        if self.gqa_interleaved_layout:
-            q, k, v, z, b, a = self.fix_query_key_value_ordering(qkvz, ba)
-            channels = torch.cat([each.flatten(1) for each in (q, k, v)], 1)
-        else:
-            channels, z, b, a = self._four_parts(qkvz, ba)
+        channels, z, b, a = self._their_parts(qkvz, ba)
         heads = qkvz.new_zeros(len(qkvz), self.num_v_heads // self.tp_size, self.head_v_dim)
         self._forward_core(channels, b, a, heads)
         return self.norm(heads, z.reshape(heads.shape))
 
 
 def prepare() -> None:
-    options = (
-        "config vllm_config prefix gqa_interleaved_layout reduce_results overlap_ba_proj fused_gdn_gated_rms_norm "
-        "norm_eps a_log_dtype"
-    )
-    attributes = "beta_scale use_replayssm _checkpoint_alignment _forward_method vllm_config"
-    fields = "non_spec_query_start_loc non_spec_state_indices_tensor prefill_state_indices prefill_has_initial_state"
-    hooks.require_parameters(_THEIRS.__init__, options)
-    hooks.require_parameters(_THEIRS._forward_core, "mixed_qkv b a core_attn_out")
-    hooks.require_parameters(_THEIRS._forward_core_fused_norm_packed, "mixed_qkvz ba core_attn_out")
-    hooks.require_instance_attributes(_THEIRS, attributes)
-    hooks.require_attributes(GDNAttentionMetadata, fields)
-    hooks.require_attributes(gdn, "GDN_AITER_TRITON_AVAILABLE _resolve_gdn_prefill_backend _encode_layer_name")
+    ours = QwenGatedDeltaNetAttention
+    hooks.require_instance_attributes(_THEIRS, "_checkpoint_alignment")
+    signatures.adapt_overrides("deltanet", ours, _THEIRS, _forward_core_fused_norm_packed=ours._core_with_vllm)
+    signatures.watch_constructor(_THEIRS, _OPTIONS)
 
 
 def take_over(policy: Policy) -> None:
@@ -149,4 +167,7 @@ def take_over(policy: Policy) -> None:
 
 
 def runs(layer: nn.Module, dtype: torch.dtype) -> bool:
-    return isinstance(layer, QwenGatedDeltaNetAttention) and layer.is_ours
+    if not isinstance(layer, QwenGatedDeltaNetAttention) or not layer.is_ours:
+        return False
+    report.leaves("deltanet", layer.why_not_prefill)
+    return True

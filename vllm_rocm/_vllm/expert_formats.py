@@ -17,19 +17,27 @@ from vllm_rocm._weights import mxfp4
 from vllm_rocm._weights.fp8 import BLOCK, CODE_DTYPE, Fp8Weight
 from vllm_rocm._weights.int4 import Int4Tensors, validated
 from vllm_rocm._weights.mxfp4 import Mxfp4Weight
-from vllm_rocm._weights.nibbles import pack_zeros, reorder_in_place
+from vllm_rocm._weights.nibbles import EVEN_FIRST, IN_ORDER, pack, pack_zeros, reorder_in_place, unpack
 
 
 class Format:
     """16-bit experts, which need no conversion. The quantized formats derive from it."""
 
     storage: tuple[int, str] = (0, "")  # As an ExpertsLayer has it.
+    checkpoint = "dense"  # The kind in `checks/checkpoints.py` that vLLM loads in the same way.
     width_multiple = 1  # Tensor parallelism shares an expert's width out in these.
     rounds_activations = False  # The checkpoint asks for it, and our kernels don't do it.
 
     def convert(self, layer: Any, side: str) -> bool:
         """Brings the loaded parameters into our layout. Returns whether a value could overflow fp16."""
         return False
+
+    def codes_name(self, side: str) -> str:
+        return f"{side}_weight"
+
+    def as_loaded(self, codes: Tensor, side: str) -> Tensor:
+        """Undoes `convert` on the largest parameter. It may write to it."""
+        return codes
 
     def stack(self, layer: Any, side: str) -> Stack:
         """It is read at each call, because vLLM may move or replace a parameter."""
@@ -38,6 +46,9 @@ class Format:
 
 class _Quantized(Format):
     names: tuple[str, ...]  # Of the codes, the scales and, if there are any, the zero points.
+
+    def codes_name(self, side: str) -> str:
+        return f"{side}_{self.names[0]}"
 
     def stack(self, layer: Any, side: str) -> Stack:
         tensors = [getattr(layer, f"{side}_{name}").data.flatten(0, 1) for name in self.names]
@@ -56,6 +67,14 @@ class _Int4(_Quantized):
             raise UnsupportedError("integer experts are not 4 bits in groups")
         self.storage = group, ""
         self.names = names if has_zeros else names[:2]
+        self.is_in_bytes = names[0] == "qweight"
+        kinds = ("gptq", "awq") if self.is_in_bytes else ("int4", "int4_with_zeros")
+        self.checkpoint = kinds[has_zeros]
+
+    def as_loaded(self, codes: Tensor, side: str) -> Tensor:
+        for expert in codes:
+            expert.copy_(pack(unpack(expert, EVEN_FIRST), IN_ORDER))
+        return codes.view(torch.uint8) if self.is_in_bytes else codes
 
     def convert(self, layer: Any, side: str) -> bool:
         words = self.parameter(layer, side, 0).view(torch.int32)
@@ -74,11 +93,12 @@ class _Int4(_Quantized):
 class _Fp8(_Quantized):
     rounds_activations = True
 
-    def __init__(self, block: list[int] | None, scale_name: str) -> None:
+    def __init__(self, block: list[int] | None, scale_name: str, checkpoint: str) -> None:
         if block is not None and list(block) != [BLOCK, BLOCK]:
             raise UnsupportedError(f"a scale covers {list(block)} weights")
         self.storage = 0, "fp8-block" if block else "fp8"
         self.names = "weight", scale_name
+        self.checkpoint = checkpoint
 
     def convert(self, layer: Any, side: str) -> bool:
         experts, rows, _ = self.parameter(layer, side, 0).shape
@@ -102,11 +122,16 @@ class _RefinedFp8(_Fp8):
     """
 
     def __init__(self, method: Any) -> None:
-        super().__init__(method.weight_block_size, method.weight_scale_name)
+        super().__init__(method.weight_block_size, method.weight_scale_name, "fp8_block")
         self.size = method.moe_block_shape[0]
         self.lead = method.moe.tp_rank * method.moe.intermediate_size_per_partition % BLOCK
         if self.lead and method.moe.has_bias:
             raise UnsupportedError("experts with a bias are split inside a block of fp8")
+
+    def as_loaded(self, codes: Tensor, side: str) -> Tensor:
+        if side == "w13":
+            return codes.unflatten(1, (2, -1))[:, :, self.lead :].flatten(1, 2)
+        return codes[..., self.lead :].contiguous()
 
     def convert(self, layer: Any, side: str) -> bool:
         codes = self.parameter(layer, side, 0).view(torch.uint8)
@@ -129,12 +154,21 @@ class _Mxfp4(_Quantized):
     storage = 0, "mxfp4"
     width_multiple = mxfp4.GROUP
 
-    def __init__(self, codes_name: str, rounds_activations: bool) -> None:
+    def __init__(self, codes_name: str, checkpoint: str, rounds_activations: bool) -> None:
+        self.checkpoint = checkpoint
         self.names = codes_name, "weight_scale"
         self.rounds_activations = rounds_activations
 
     def convert(self, layer: Any, side: str) -> bool:
         return Mxfp4Weight(*(self.parameter(layer, side, index).flatten(0, 1) for index in (0, 1)))._exceeds_fp16
+
+
+_PACKED_MXFP4 = (
+    "PackedMxfp4MoEMethod",
+    "CompressedTensorsW4A4Mxfp4MoEMethod",
+    "CompressedTensorsW4A8Mxfp4MoEMethod",
+    "INCMxfp4MoEMethod",
+)
 
 
 def format_of(method: Any) -> Format:
@@ -154,11 +188,14 @@ def format_of(method: Any) -> Format:
         case "Fp8MoEMethod" if method.weight_scale_refine:
             return _RefinedFp8(method)
         case "Fp8MoEMethod":
-            return _Fp8(method.moe_block_shape, method.weight_scale_name)
+            block = method.moe_block_shape
+            return _Fp8(block, method.weight_scale_name, "fp8_block" if block else "fp8_tensor")
         case "CompressedTensorsW8A8Fp8MoEMethod":
-            return _Fp8(method.weight_block_size, "weight_scale")
+            block = method.weight_block_size
+            return _Fp8(block, "weight_scale", "w8a8_block" if block else "w8a8_channel")
         case "GptOssMxfp4MoEMethod":
-            return _Mxfp4("weight", rounds_activations=False)
-        case "CompressedTensorsW4A4Mxfp4MoEMethod":
-            return _Mxfp4("weight_packed", rounds_activations=True)
+            return _Mxfp4("weight", "gpt_oss", getattr(method, "activation_key", None) is not None)
+        case name if name in _PACKED_MXFP4:
+            # A method that does not say how it rounds its activations rounds them to MXFP4.
+            return _Mxfp4("weight_packed", "mxfp4", getattr(method, "activation_key", "mxfp4") is not None)
     raise UnsupportedError(f"the format is {type(method).__name__}'s")

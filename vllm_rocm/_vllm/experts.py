@@ -1,5 +1,6 @@
 """Mixtures of experts. vLLM's method for the format still creates and loads the weights, and ours computes."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,27 +11,44 @@ from torch import Tensor, nn
 from vllm import envs
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
+from vllm.model_executor.utils import replace_parameter
 
 from vllm_rocm._ops.layers import ExpertsLayer
 from vllm_rocm._ops.moe import MOE, Experts
 from vllm_rocm._ops.moe_reference import ACTIVATIONS
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import TORCH
-from vllm_rocm._vllm import hooks, report, self_check
+from vllm_rocm._vllm import hand_written, hooks, report, self_check, signatures, vllms_copy
 from vllm_rocm._vllm.expert_formats import Format, format_of
 from vllm_rocm._vllm.policy import Policy
 
 _SIDES = ("w13", "w2")
 _LAYERS = ("RoutedExperts", "GptOssRoutedExperts")
+_OPTIONS = (
+    "layer_name params_dtype moe_config quant_config expert_map_manager ckpt_gate_proj_name ckpt_down_proj_name "
+    "ckpt_up_proj_name is_fused_checkpoint_transposed renormalize use_grouped_topk num_expert_group topk_group "
+    "custom_routing_function scoring_func routed_scaling_factor swiglu_limit swiglu_alpha swiglu_beta "
+    "e_score_correction_bias apply_router_weight_on_input hash_indices_table"
+)
+_CONFIG_FIELDS = (
+    "num_experts experts_per_token hidden_dim intermediate_size num_local_experts num_logical_experts activation "
+    "device routing_method moe_parallel_config in_dtype router_logits_dtype hidden_dim_unpadded "
+    "intermediate_size_per_partition_unpadded intermediate_pad moe_backend max_num_tokens elastic_ep_max_dp_size "
+    "has_bias is_lora_enabled has_hash_routing require_decomposed_backend require_partial_expert_execution "
+    "require_routing_replay_capture shared_expert_prefix skip_final_all_reduce defer_moe_finalize_max_num_tokens "
+    "swiglu_limit swiglu_alpha swiglu_beta activation_situ_beta activation_situ_linear_beta max_capture_size "
+    "intermediate_size_per_partition tp_shard_with_padding rocm_aiter_fmoe_enabled is_fused_shared_expert_requested "
+    "qat_activation_key use_mxfp4_w4a4_dsv4"
+)
 # By vLLM's names: ours, and the limit, alpha and beta that it has built in.
-_ACTIVATIONS = {
+KNOWN_ACTIVATIONS = {
     "silu": ("silu", (None, None, None)),
     "gelu_tanh": ("gelu_tanh", (None, None, None)),
     "swigluoai": ("gpt_oss", (7.0, 1.702, 1.0)),
 }
 
 
-class OurMethod:
+class OurMethod(FusedMoEMethodBase):
     """Goes before a method of vLLM's. Without a `moe_kernel`, vLLM runs the shared experts and reduces the result."""
 
     is_monolithic = False
@@ -41,14 +59,23 @@ class OurMethod:
     format: Format
     activation: str
     exceeds_fp16: bool
+    vllm_has_kernel: bool
 
-    def maybe_roundup_sizes(self, hidden_size: int, width: int, *_: Any) -> tuple[int, int]:
-        return hidden_size, _rounded_width(self.format, width)
+    def maybe_roundup_sizes(
+        self, hidden_size: int, intermediate_size_per_partition: int, act_dtype: object, moe_parallel_config: object
+    ) -> tuple[int, int]:
+        return hidden_size, _rounded_width(self.format, intermediate_size_per_partition)
 
-    def get_fused_moe_quant_config(self, layer: nn.Module) -> None:
+    def get_fused_moe_quant_config(self, *_: Any, **__: Any) -> None:
         return None
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
+        if signatures.is_adapted(self.apply):
+            codes = [self.format.codes_name(side) for side in _SIDES]
+            loaded = layer.named_parameters(recurse=False)
+            # The conversion overwrites the scales and zero points, so these copies wait in the host's memory.
+            small = {name: each.data.to("cpu", copy=True) for name, each in loaded if name not in codes}
+            self.copy = vllms_copy.VllmsCopy("experts", layer, functools.partial(self._restored_for_vllm, small))
         self.exceeds_fp16 = max(self.format.convert(layer, side) for side in _SIDES)
 
     def apply(
@@ -63,11 +90,51 @@ class OurMethod:
         experts = Experts(gate_up, down, ACTIVATIONS[self.activation], is_interleaved, self.exceeds_fp16)
         return MOE(*experts.arguments(x, topk_weights, topk_ids))
 
+    def _become_vllms(self) -> Any:
+        if not self.vllm_has_kernel:
+            vllms_copy.refuse("experts")
+        self.__class__ = type(self).__bases__[1]
+        return self
 
-@functools.cache
-def _ours_before(theirs: Any) -> type[OurMethod]:
+    def _processed_by_vllm(self, *args: Any, **kwargs: Any) -> Any:
+        """The weights are loaded by now, so vLLM's kernel must take them without padding, and take our routing."""
+        theirs = self._become_vllms()
+        sizes = self.moe.hidden_dim, self.moe.intermediate_size_per_partition
+        rounded = theirs.maybe_roundup_sizes(*sizes, self.moe.in_dtype, self.moe.moe_parallel_config)
+        if theirs.is_monolithic or rounded != sizes:
+            vllms_copy.refuse("experts")
+        theirs.process_weights_after_loading(*args, **kwargs)
+        return theirs
+
+    def _restored_for_vllm(self, small: dict[str, Tensor], layer: Any) -> Any:
+        for side in _SIDES:
+            name = self.format.codes_name(side)
+            replace_parameter(layer, name, self.format.as_loaded(getattr(layer, name).data, side))
+        for name, tensor in small.items():
+            replace_parameter(layer, name, tensor.to(getattr(layer, name).device))
+        layer.quant_method = copy.copy(self)
+        return layer.quant_method._processed_by_vllm(layer)
+
+    def _apply_with_vllm(self, layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        theirs, their_layer = self.copy.get()
+        return theirs.apply(their_layer, *args, **kwargs)
+
+    def _round_up_with_vllm(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        return self._become_vllms().maybe_roundup_sizes(*args, **kwargs)
+
+
+def _ours_before(theirs: type) -> type[OurMethod]:
     """It has their name, because vLLM's weight loaders tell the formats apart by that."""
-    return type(theirs.__name__, (OurMethod, theirs), {})
+    ours = type(theirs.__name__, (OurMethod, theirs), {})
+    signatures.adapt_overrides(
+        "experts",
+        ours,
+        theirs,
+        maybe_roundup_sizes=OurMethod._round_up_with_vllm,
+        process_weights_after_loading=OurMethod._processed_by_vllm,
+        apply=OurMethod._apply_with_vllm,
+    )
+    return ours
 
 
 def _rounded_width(stored: Format, width: int) -> int:
@@ -75,38 +142,39 @@ def _rounded_width(stored: Format, width: int) -> int:
 
 
 def _choose_method(policy: Policy, layer: Any, vllms_method: Callable[[], Any]) -> Any:
-    if report.leaves("experts", _why_not_layer(layer)):
-        return vllms_method()
     try:
-        method = vllms_method()
+        theirs = vllms_method()
     except (NotImplementedError, ValueError):
         # vLLM has no kernel for this card. Any other cause is raised again here.
         with skip_checkpoint_backend_selection():
-            method = vllms_method()
-        return _ours(policy, layer, method, None) or vllms_method()
-    return _ours(policy, layer, method, getattr(method, "experts_cls", None)) or method
+            without_kernel = vllms_method()
+        if ours := _ours(policy, layer, without_kernel, vllm_has_kernel=False):
+            return ours
+        raise
+    return _ours(policy, layer, theirs, vllm_has_kernel=True) or theirs
 
 
-def _ours(policy: Policy, layer: Any, theirs: Any, vllms_kernel: type | None) -> OurMethod | None:
-    try:
-        stored = format_of(theirs)
-        reason = policy.why_vllm_keeps(vllms_kernel) or _why_not_format(policy, layer, stored)
-    except UnsupportedError as error:
-        reason = str(error)
-    if report.leaves("experts", reason):
-        return None
-    # Their constructor would look for a kernel again.
-    their_class: Any = type(theirs)
-    ours = object.__new__(_ours_before(their_class))
-    vars(ours).update(vars(theirs), supports_pre_processed_weights=False)
-    ours.format = stored
-    ours.activation = _ACTIVATIONS[layer.activation.value][0]
-    return ours
+def _ours(policy: Policy, layer: Any, theirs: Any, *, vllm_has_kernel: bool) -> OurMethod | None:
+    with report.skipping_on_error("experts"):
+        rival = getattr(theirs, "experts_cls", None) if vllm_has_kernel and not policy.prefers_ours else None
+        reason = _why_not_layer(layer) or hand_written.why_vllm_keeps(rival) or _why_not_format(policy, layer, theirs)
+        if report.leaves("experts", reason):
+            return None
+        # Their constructor would look for a kernel again.
+        ours: Any = object.__new__(_ours_before(type(theirs)))
+        vars(ours).update(vars(theirs), supports_pre_processed_weights=False)
+        ours.format = format_of(theirs)
+        ours.activation = KNOWN_ACTIVATIONS[layer.activation.value][0]
+        ours.vllm_has_kernel = vllm_has_kernel
+        return ours
+    return None
 
 
 def _why_not_layer(layer: Any) -> str | None:
     config = layer.moe_config
     parallel = config.moe_parallel_config
+    if option := signatures.new_option(layer) or signatures.new_field(config, _CONFIG_FIELDS):
+        return option
     if type(layer).__name__ not in _LAYERS:
         return f"the layer is a {type(layer).__name__}"
     if config.is_lora_enabled:
@@ -119,9 +187,9 @@ def _why_not_layer(layer: Any) -> str | None:
         return "AITER fuses the shared experts"
     if layer.apply_router_weight_on_input:
         return "the router weighs the experts' inputs"
-    if layer.activation.value not in _ACTIVATIONS:
+    if layer.activation.value not in KNOWN_ACTIVATIONS:
         return f"the activation is {layer.activation.value}"
-    settings = zip(_settings_of(layer), _ACTIVATIONS[layer.activation.value][1], strict=True)
+    settings = zip(_settings_of(layer), KNOWN_ACTIVATIONS[layer.activation.value][1], strict=True)
     if any(setting not in (None, built_in) for setting, built_in in settings):
         return "the activation has a limit or a factor of its own"
     return None
@@ -131,7 +199,11 @@ def _settings_of(layer: Any) -> tuple[float | None, ...]:
     return layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
 
 
-def _why_not_format(policy: Policy, layer: Any, stored: Format) -> str | None:
+def _why_not_format(policy: Policy, layer: Any, theirs: Any) -> str | None:
+    try:
+        stored = format_of(theirs)
+    except UnsupportedError as error:
+        return str(error)
     config = layer.moe_config
     if config.qat_activation_key or (stored.rounds_activations and envs.VLLM_STRICT_QUANT_SCHEME):
         return "the activations must be quantized"
@@ -141,32 +213,30 @@ def _why_not_format(policy: Policy, layer: Any, stored: Format) -> str | None:
     call = MOE.layer_call(sizes, 1, layer.params_dtype, "meta")
     assert call is not None
     route = MOE.decide(policy.cards[0], *call.arguments).route
-    return route.reason if route.op == TORCH else self_check.why_not("experts", layer.params_dtype)
+    if route.op == TORCH:
+        return route.reason
+    return self_check.why_not("experts", layer.params_dtype, stored.checkpoint, layer.activation.value)
 
 
 def prepare() -> None:
-    options = (
-        "layer_name params_dtype moe_config quant_config expert_map_manager ckpt_gate_proj_name ckpt_down_proj_name "
-        "ckpt_up_proj_name is_fused_checkpoint_transposed renormalize use_grouped_topk num_expert_group topk_group "
-        "custom_routing_function scoring_func routed_scaling_factor swiglu_limit swiglu_alpha swiglu_beta "
-        "e_score_correction_bias apply_router_weight_on_input hash_indices_table"
-    )
-    hooks.require_parameters(RoutedExperts.__init__, options)
-    hooks.require_parameters(RoutedExperts._get_quant_method, "prefix quant_config moe_config")
-    hooks.require_parameters(
-        FusedMoEMethodBase.apply, "layer x topk_weights topk_ids shared_experts shared_experts_input"
-    )
+    signatures.watch_constructor(RoutedExperts, _OPTIONS)
 
 
 def take_over(policy: Policy) -> None:
     """`register_oot` matches a class by its exact name, so gpt-oss's subclass would escape it."""
     theirs = RoutedExperts._get_quant_method
 
-    def get_quant_method(layer: Any, *arguments: Any) -> Any:
-        return _choose_method(policy, layer, functools.partial(theirs, layer, *arguments))
+    def get_quant_method(layer: Any, prefix: str, quant_config: Any, moe_config: Any) -> Any:
+        vllms_method = functools.partial(theirs, layer, prefix=prefix, quant_config=quant_config, moe_config=moe_config)
+        return _choose_method(policy, layer, vllms_method)
 
-    hooks.replace(RoutedExperts, "_get_quant_method", get_quant_method)
+    hooks.replace(RoutedExperts, "_get_quant_method", signatures.adapted("experts", get_quant_method, theirs, theirs))
 
 
 def runs(layer: nn.Module, dtype: torch.dtype) -> bool:
-    return isinstance(layer, RoutedExperts) and isinstance(layer.quant_method, OurMethod)
+    if not isinstance(layer, RoutedExperts) or not isinstance(layer.quant_method, OurMethod):
+        return False
+    if layer.quant_method.format.rounds_activations:
+        advice = "Set VLLM_STRICT_QUANT_SCHEME=1 to leave them to vLLM."
+        report.warn(f"vllm_rocm keeps the activations of experts in 16 bits, which vLLM would quantize. {advice}")
+    return True

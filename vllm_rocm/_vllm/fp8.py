@@ -1,11 +1,10 @@
 """Linear layers with fp8 weights. Their activations stay in 16 bits, whatever the checkpoint would round them to."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.kernels.linear import FP8ScaledMMLinearLayerConfig
 from vllm.model_executor.kernels.linear.base import LinearKernel
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
@@ -16,49 +15,63 @@ from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
 from vllm_rocm._vllm import hooks
 from vllm_rocm._vllm.kernel_lists import ListedKernel
 from vllm_rocm._vllm.policy import Policy
-from vllm_rocm._weights.fp8 import BLOCK, Fp8Weight
+from vllm_rocm._weights.fp8 import BLOCK, CODE_DTYPE, Fp8Weight
 
 
 class VllmRocmFp8LinearKernel(ListedKernel, LinearKernel):
     """The parameters keep vLLM's layout, because latent attention reads them too."""
 
     family = "fp8"
+    # The last says how to round the activations' scales, and we have none.
+    fields = "weight_quant_key activation_quant_key weight_shape input_dtype out_dtype activation_scale_ue8m0"
+    list_name: ClassVar[str] = "_POSSIBLE_FP8_KERNELS"
+    quantization: ClassVar[str] = "fp8_w8a8"  # The list's name in `linear_backend_per_quant`.
+    is_weight_only: ClassVar[bool] = False
     exceeds_fp16 = True  # Until the weights are measured.
 
-    def __init__(self, config: FP8ScaledMMLinearLayerConfig, layer_param_names: object = None) -> None:
+    def __init__(self, config: Any, *_: Any, **__: Any) -> None:
         self.config = config
-        self.has_blocks = _has_blocks(config)
+        self.has_blocks = _scale_cover(config) == "block"
 
     @classmethod
-    def executed_activation_key(cls, activation_quant_key: object) -> None:
-        return None
+    def choose(cls, config: Any) -> type:
+        listed = getattr(kernels, cls.list_name)
+        return kernels.choose_scaled_mm_linear_kernel(config, listed, quantization=cls.quantization)
 
     @classmethod
-    def dtype_of(cls, config: FP8ScaledMMLinearLayerConfig) -> torch.dtype:
+    def dtype_of(cls, config: Any) -> torch.dtype:
         return config.input_dtype
 
     @classmethod
-    def unsupported(cls, config: FP8ScaledMMLinearLayerConfig) -> str | None:
-        group = config.weight_quant_key.scale.group_shape
-        # ModelOpt calls a scale for each row one for each token.
-        if not (_has_blocks(config) or group.is_per_tensor() or group.is_per_channel() or group.is_per_token()):
-            return f"a scale covers {tuple(group)} weights"
-        if current_platform.is_fp8_fnuz():  # Its quantizers and its latent attention count on that.
+    def variant_of(cls, config: Any) -> tuple[str | None, bool]:
+        return _scale_cover(config), cls.is_weight_only
+
+    @classmethod
+    def unsupported(cls, config: Any) -> str | None:
+        if not (cover := _scale_cover(config)):
+            return f"a scale covers {tuple(config.weight_quant_key.scale.group_shape)} weights"
+        # Its quantizers and its latent attention count on that. It has no kernel that keeps weight-only layers small.
+        if current_platform.is_fp8_fnuz() and not cls.is_weight_only:
             return "it converts the weights to e4m3fnuz"
         if config.out_dtype != config.input_dtype:
             return "the output's dtype is not the activations'"
-        name = "fp8-block" if _has_blocks(config) else "fp8"
+        name = "fp8-block" if cover == "block" else "fp8"
         m, k = config.weight_shape
         codes, scales, _ = random_weight(name, m, k, config.input_dtype, "meta")
         problem = WeightLayout.of(codes, scales).problem("product", config.input_dtype, 1)
         return _plan.gemm_unsupported(cls.policy.cards[0].arch, problem)
 
-    def process_weights_after_loading(self, layer: nn.Module) -> None:
+    def convert(self, layer: Any) -> None:
         name = _scale_name(layer)
-        replace_parameter(layer, name, getattr(layer, name).data.float().contiguous())
+        scales = getattr(layer, name).data.float().contiguous()
+        if layer.weight.dtype == torch.float8_e4m3fnuz:
+            # The same bits mean twice as much in e4m3fn. vLLM writes none above 224, whose bits would be its NaN.
+            replace_parameter(layer, "weight", layer.weight.data.view(CODE_DTYPE))
+            scales = scales / 2
+        replace_parameter(layer, name, scales)
         self.exceeds_fp16 = Fp8Weight(*self._tensors(layer))._exceeds_fp16
 
-    def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def product(self, layer: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
         return QUANTIZED_LINEAR(x, *self._tensors(layer), None, self.exceeds_fp16, bias)
 
     def _tensors(self, layer: Any) -> tuple[Tensor, Tensor]:
@@ -69,24 +82,28 @@ class VllmRocmFp8LinearKernel(ListedKernel, LinearKernel):
         return codes, scales.view(-1, 1).expand(len(codes), 1)
 
 
-# Each of vLLM's lists gets a class of its own, which remembers the kernels behind it.
 class VllmRocmFp8BlockLinearKernel(VllmRocmFp8LinearKernel):
-    pass
+    list_name = "_POSSIBLE_FP8_BLOCK_KERNELS"
+    quantization = "fp8_block_w8a8"
 
 
 class VllmRocmFp8WeightOnlyLinearKernel(VllmRocmFp8LinearKernel):
-    pass
+    list_name = "_POSSIBLE_WFP8A16_KERNELS"
+    quantization = "w8a16_fp8"
+    is_weight_only = True
 
 
-_LISTS = {
-    "_POSSIBLE_FP8_KERNELS": VllmRocmFp8LinearKernel,
-    "_POSSIBLE_FP8_BLOCK_KERNELS": VllmRocmFp8BlockLinearKernel,
-    "_POSSIBLE_WFP8A16_KERNELS": VllmRocmFp8WeightOnlyLinearKernel,
-}
+_KERNELS = (VllmRocmFp8LinearKernel, VllmRocmFp8BlockLinearKernel, VllmRocmFp8WeightOnlyLinearKernel)
 
 
-def _has_blocks(config: FP8ScaledMMLinearLayerConfig) -> bool:
-    return tuple(config.weight_quant_key.scale.group_shape) == (BLOCK, BLOCK)
+def _scale_cover(config: Any) -> str | None:
+    """What one scale covers, if our kernels take it."""
+    group = config.weight_quant_key.scale.group_shape
+    if tuple(group) == (BLOCK, BLOCK):
+        return "block"
+    if group.is_per_channel() or group.is_per_token():  # ModelOpt calls a scale for each row one for each token.
+        return "channel"
+    return "tensor" if group.is_per_tensor() else None
 
 
 def _scale_name(layer: nn.Module) -> str:
@@ -94,16 +111,13 @@ def _scale_name(layer: nn.Module) -> str:
 
 
 def prepare() -> None:
-    fields = "weight_quant_key activation_quant_key weight_shape input_dtype out_dtype"
-    hooks.require_parameters(FP8ScaledMMLinearLayerConfig, fields)
-    hooks.require_parameters(LinearKernel.apply_weights, "layer x bias")
-    hooks.require_attributes(kernels, " ".join(_LISTS))
-    hooks.require_concrete(VllmRocmFp8LinearKernel)
+    lists = " ".join(kernel.list_name for kernel in _KERNELS)
+    hooks.require_attributes(kernels, f"{lists} choose_scaled_mm_linear_kernel")
 
 
 def take_over(policy: Policy) -> None:
-    for name, kernel in _LISTS.items():
-        kernel.lead(getattr(kernels, name), policy)
+    for kernel in _KERNELS:
+        kernel.lead(getattr(kernels, kernel.list_name), policy)
 
 
 def runs(layer: nn.Module, dtype: torch.dtype) -> bool:

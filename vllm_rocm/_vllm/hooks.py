@@ -1,8 +1,11 @@
 """Checks that a hook of vLLM's still is what it was in the release that the plugin was written for."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any
+
+import torch
 
 KNOWN_VERSION = "0.36.0"
 
@@ -11,20 +14,13 @@ class HookChangedError(Exception):
     pass
 
 
-def require_parameters(function: Callable[..., Any], names: str) -> None:
-    """An added parameter counts as a change: it may be an option that our kernels would ignore."""
-    found = " ".join(name for name in inspect.signature(function).parameters if name != "self")
-    if found != names:
-        raise HookChangedError(f"{function.__qualname__} takes ({found}), not ({names})")
-
-
 def require_attributes(owner: Any, names: str) -> None:
     if missing := [name for name in names.split() if not hasattr(owner, name)]:
         raise HookChangedError(f"{owner.__name__} has no {', '.join(missing)}")
 
 
 def require_instance_attributes(kind: Any, names: str) -> None:
-    """Read from the constructor's code, since no layer can be built before the engine has its configuration."""
+    """For attributes that we set, whose renaming would raise no error. It reads the constructor's code."""
     mentioned = inspect.unwrap(kind.__init__).__code__.co_names
     if missing := [name for name in names.split() if name not in mentioned]:
         raise HookChangedError(f"{kind.__name__} no longer sets {', '.join(missing)}")
@@ -35,11 +31,25 @@ def require_concrete(ours: Any) -> None:
         raise HookChangedError(f"{ours.__name__} also needs {', '.join(sorted(missing))}")
 
 
+def require_schema(theirs: Any, ours: Any) -> None:
+    """Their op takes the arguments of ours, and any other argument has a default."""
+    names = {argument.name for argument in ours._schema.arguments}
+
+    def essentials(op: Any) -> list[tuple[str, str, bool]]:
+        arguments = (each for each in op._schema.arguments if each.name in names or not each.has_default_value())
+        return [(each.name, str(each.type), each.is_write) for each in (*arguments, *op._schema.returns)]
+
+    if essentials(theirs) != essentials(ours):
+        found, known = ("(" + str(op._schema).partition("(")[2] for op in (theirs, ours))
+        raise HookChangedError(f"the schema of {theirs.name()} is {found}, not {known}")
+
+
 def replace(owner: Any, name: str, value: Any) -> None:
     """For what vLLM offers no registry. All such changes go through here, so that a test can undo them."""
     setattr(owner, name, value)
 
 
-def signature_of(op: Any) -> str:
-    """An op's schema without its name."""
-    return "(" + str(op.default._schema).partition("(")[2]
+def replace_kernel(space: torch.library.Library, name: str, kernel: Callable[..., Any], key: str) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        space.impl(name, kernel, key, allow_override=True)

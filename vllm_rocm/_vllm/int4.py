@@ -1,30 +1,37 @@
 """A W4A16 kernel for the layers, GPTQ and compressed-tensors among them, that let vLLM choose one."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear import MPLinearKernel, MPLinearLayerConfig
-from vllm.model_executor.parameter import permute_param_layout_
-from vllm.platforms import PlatformEnum, current_platform
+from vllm.model_executor.parameter import GroupQuantScaleParameter, PackedvLLMParameter, permute_param_layout_
+from vllm.platforms import current_platform
 from vllm.scalar_type import scalar_types
 
+from vllm_rocm import _plan
 from vllm_rocm._ops.formats import WeightLayout
 from vllm_rocm._ops.int4 import int4_product, unsupported_int4
-from vllm_rocm._vllm import awq, hooks
-from vllm_rocm._vllm.kernel_lists import ListedKernel, first_able
+from vllm_rocm._vllm import awq, hooks, probe
+from vllm_rocm._vllm.kernel_lists import ListedKernel
 from vllm_rocm._vllm.policy import Policy
+from vllm_rocm._weights import int4_packing
 from vllm_rocm._weights.int4 import Int4Tensors, validated
 from vllm_rocm._weights.nibbles import reorder_in_place
 
-# This kernel's weights are laid out as ours are, so `tune` can time it. With more tokens it calls Triton.
+# This kernel's weights are laid out as ours are, so `tune` can time it.
 _TIMED_KERNEL = "RDNAHybridW4A16LinearKernel"
-_TIMED_TOKENS = (1, 2, 4)
 
 
 class VllmRocmW4A16LinearKernel(ListedKernel, MPLinearKernel):
     family = "int4"
+    fields = "full_weight_shape partition_weight_shape weight_type act_type group_size zero_points out_type"
+
+    @classmethod
+    def choose(cls, config: MPLinearLayerConfig) -> type:
+        return kernels.choose_mp_linear_kernel(config)
 
     @classmethod
     def get_min_capability(cls) -> int:
@@ -35,6 +42,10 @@ class VllmRocmW4A16LinearKernel(ListedKernel, MPLinearKernel):
         return config.act_type
 
     @classmethod
+    def variant_of(cls, config: MPLinearLayerConfig) -> tuple[bool]:
+        return (config.zero_points,)
+
+    @classmethod
     def unsupported(cls, config: MPLinearLayerConfig) -> str | None:
         if config.weight_type != (scalar_types.uint4 if config.zero_points else scalar_types.uint4b8):
             return f"the weights are {config.weight_type}, and not uint4 with zero points or uint4b8 without"
@@ -43,22 +54,32 @@ class VllmRocmW4A16LinearKernel(ListedKernel, MPLinearKernel):
         return unsupported_int4(config.act_type, *_sizes(config))
 
     @classmethod
-    def has_won(cls, config: MPLinearLayerConfig) -> bool:
+    def has_won(cls, config: MPLinearLayerConfig, rival: type | None) -> bool:
         """A layer has one layout, so it is ours or vLLM's at every number of tokens."""
-        if getattr(first_able(cls.rivals, config), "__name__", None) != _TIMED_KERNEL:
+        if getattr(rival, "__name__", None) != _TIMED_KERNEL:
             return False
         m, k, group = _sizes(config)
         layout = WeightLayout("int4", m, k, 0, group, config.act_type)
-        return cls.policy.won(*(layout.tuning_key(config.act_type, n) for n in _TIMED_TOKENS))
+        return cls.policy.won(*{layout.tuning_key(config.act_type, n + 1) for n in range(_plan.MAX_SKINNY_TOKENS)})
 
-    def process_weights_after_loading(self, layer: nn.Module) -> None:
+    def convert(self, layer: nn.Module) -> None:
         self._transform_param(layer, self.w_q_name, lambda weight: reorder_in_place(_by_rows(weight, packed_dim=1)))
         self._transform_param(layer, self.w_s_name, _by_rows)
         if self.config.zero_points:
             self._transform_param(layer, self.w_zp_name, lambda zeros: _by_rows(zeros, packed_dim=0))
         validated(self._tensors(layer))
 
-    def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def restore(self, layer: nn.Module) -> None:
+        """To compressed-tensors' layout, which differs from ours only in the order of a word's nibbles."""
+        packed, scales, zeros, _ = self._tensors(layer)
+        int4_packing.to_compressed_tensors(packed, scales, zeros, in_place=True)
+        by_rows: dict[str, Any] = {"input_dim": 1, "output_dim": 0, "weight_loader": None}
+        setattr(layer, self.w_s_name, GroupQuantScaleParameter(data=scales, **by_rows))
+        for name, words, dim in ((self.w_q_name, packed, 1), (self.w_zp_name, zeros, 0)):
+            if words is not None:
+                setattr(layer, name, PackedvLLMParameter(data=words, packed_dim=dim, packed_factor=8, **by_rows))
+
+    def product(self, layer: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
         return int4_product(x, self._tensors(layer), bias)
 
     def _tensors(self, layer: nn.Module) -> Int4Tensors:
@@ -78,32 +99,25 @@ def _by_rows(parameter: Tensor, **packing: int) -> Tensor:
     return permute_param_layout_(parameter, input_dim=1, output_dim=0, **packing).data.contiguous()
 
 
-def vllms_kernel(x: Tensor, packed: Tensor, scales: Tensor, *_: object) -> Callable[..., Tensor] | None:
+def vllms_kernel(x: Tensor, packed: Tensor, scales: Tensor, *rest: Any) -> Callable[..., Tensor] | None:
+    """vLLM's product, if it would give this call to its HIP kernel."""
     shape = x.shape[1], len(packed)
     group = x.shape[1] // scales.shape[1]
     config = MPLinearLayerConfig(shape, shape, scalar_types.uint4, x.dtype, group, zero_points=True)
-    theirs = tuple(k for k in kernels._POSSIBLE_KERNELS[PlatformEnum.ROCM] if not issubclass(k, ListedKernel))
-    chosen = first_able(theirs, config)
-    if len(x) not in _TIMED_TOKENS or chosen is None or chosen.__name__ != _TIMED_KERNEL:
+    if getattr(VllmRocmW4A16LinearKernel.vllms_choice(config), "__name__", None) != _TIMED_KERNEL:
         return None
+    theirs = kernels.mixed_precision.rdna_hybrid_w4a16._rdna_hybrid_w4a16_apply_impl
     units = current_platform.num_compute_units()
 
     def product(x: Tensor, packed: Tensor, scales: Tensor, zeros: Tensor, order: None, bias: Tensor | None) -> Tensor:
-        return torch.ops._rocm_C.wvSplitK_int4_g(packed.view(torch.int8), x, scales, zeros, bias, units, group)
+        return theirs(x, packed.view(torch.int8), scales, zeros, bias, units, group)
 
-    return product
+    is_hip = probe.kernel_of(product, x, packed, scales, *rest) not in (probe.BLAS, probe.ANOTHER_LIBRARY)
+    return product if is_hip else None
 
 
 def prepare() -> None:
-    # A `has_g_idx` here, as older releases had, would mean reordered columns.
-    fields = "full_weight_shape partition_weight_shape weight_type act_type group_size zero_points out_type"
-    hooks.require_parameters(MPLinearLayerConfig, fields)
-    hooks.require_parameters(MPLinearKernel.__init__, "c w_q_param_name w_s_param_name w_zp_param_name")
-    hooks.require_parameters(MPLinearKernel.apply_weights, "layer x bias")
-    hooks.require_parameters(MPLinearKernel._transform_param, "layer name fn")
-    hooks.require_parameters(MPLinearKernel._get_weight_params, "layer")
-    hooks.require_attributes(kernels, "_POSSIBLE_KERNELS")
-    hooks.require_concrete(VllmRocmW4A16LinearKernel)
+    hooks.require_attributes(kernels, "_POSSIBLE_KERNELS choose_mp_linear_kernel")
     awq.prepare()
 
 

@@ -3,13 +3,12 @@
 vLLM's prefill expands the latents and needs flash-attn or AITER. Without either, prompts attend over the latents too.
 """
 
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.attention.mla_attention import MLACommonDecodeMetadata, QueryLenSupport
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention, MLACommonImpl, QueryLenSupport
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.prefill.base import MLAPrefillBackend
 from vllm.v1.attention.backends.mla.prefill.selector import get_mla_prefill_backend
@@ -17,27 +16,41 @@ from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend, TritonML
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from vllm_rocm._ops.attention import paged_attention
-from vllm_rocm._vllm import backends, hooks, report
+from vllm_rocm._vllm import backends, hooks, report, signatures, vllms_copy
 from vllm_rocm._vllm.policy import Policy
 
-
-@dataclass
-class _Queries(MLACommonDecodeMetadata):
-    starts: Tensor
-    longest: int
+_LAYER_OPTIONS = (
+    "num_heads scale qk_nope_head_dim qk_rope_head_dim v_head_dim q_lora_rank kv_lora_rank kv_b_proj dcp_q_replicate "
+    "cache_config quant_config prefix attn_backend use_sparse indexer topk_indices_buffer index_group_builder "
+    "non_causal_multi_token_decode shardq_eligible sliding_window prefill_backend_cls kv_sharing_target_layer_name "
+    "writes_shared_kv_cache **"
+)
+_IMPL_OPTIONS = (
+    "num_heads head_size scale num_kv_heads alibi_slopes sliding_window kv_cache_dtype logits_soft_cap attn_type "
+    "kv_sharing_target_layer_name q_lora_rank kv_lora_rank qk_nope_head_dim qk_rope_head_dim qk_head_dim v_head_dim "
+    "kv_b_proj indexer q_pad_num_heads **"
+)
+_BATCH_FIELDS = (
+    "num_reqs max_query_len max_seq_len num_actual_tokens query_start_loc slot_mapping num_decodes num_decode_tokens "
+    "num_prefills causal head_dim prefill decode shardq"
+)
+_DECODE_FIELDS = "block_table seq_lens dcp_tot_seq_lens"
 
 
 class VllmRocmLatentImpl(TritonMLAImpl):
     can_return_lse_for_decode = False
     supports_dcp = False
 
-    def register_decode_warmup(self, *_: Any) -> None:
+    def register_decode_warmup(self, *_: Any, **__: Any) -> None:
         """No Triton kernel runs."""
 
     def forward_mqa(
         self, q: Tensor | tuple[Tensor, Tensor], kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, layer: Any
-    ) -> tuple[Tensor, None]:
+    ) -> tuple[Tensor, Tensor | None]:
         queries = attn_metadata.decode
+        reason = signatures.new_field(attn_metadata, _BATCH_FIELDS) or signatures.new_field(queries, _DECODE_FIELDS)
+        if report.leaves_call("latent", reason or self.why_not_layer(layer)):
+            return self._forward_with_triton(q, kv_c_and_k_pe_cache, attn_metadata, layer=layer)
         keys = kv_c_and_k_pe_cache[:, :, None]
         scale = layer._k_scale if keys.dtype.itemsize == 1 else None
         out = paged_attention(
@@ -56,13 +69,25 @@ class VllmRocmLatentImpl(TritonMLAImpl):
         )
         return out, None
 
+    def why_not_layer(self, layer: nn.Module) -> str | None:
+        return signatures.new_option(layer) or signatures.new_option(self)
+
+    def _forward_with_triton(
+        self, q: Any, kv_c_and_k_pe_cache: Tensor, attn_metadata: Any, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        # Its kernel takes the same number of queries from each sequence, which a batch of prompts does not have.
+        if attn_metadata.decode.has_prompts:
+            vllms_copy.refuse("latent")
+        return super().forward_mqa(q, kv_c_and_k_pe_cache, attn_metadata, *args, **kwargs)
+
 
 class VllmRocmLatentBuilder(TritonMLAMetadataBuilder):
-    def _build_decode(
-        self, block_table_tensor: Tensor, seq_lens_device: Tensor, query_start_loc_device: Tensor, max_query_len: int,
-        **_: Any,
-    ) -> _Queries:  # fmt: skip
-        return _Queries(block_table_tensor, seq_lens_device, None, query_start_loc_device, max_query_len)
+    def _build_decode(self, *args: Any, **kwargs: Any) -> Any:
+        queries = super()._build_decode(*args, **kwargs)
+        queries.starts = kwargs["query_start_loc_device"]
+        queries.longest = kwargs["max_query_len"]
+        queries.has_prompts = self.query_len_support is QueryLenSupport.VARLEN and queries.longest > 1
+        return queries
 
 
 class VllmRocmLatentBackend(TritonMLABackend):
@@ -106,40 +131,47 @@ class NoExpandedPrefill(MLAPrefillBackend):
 
 
 def _choose(named: Any, layer: Any, vllms_choice: backends.Choice) -> str | None:
-    if not layer.use_mla or layer.use_sparse or named not in (None, backends.SLOT):
-        return None
-    reason = backends.why_not("latent", layer)
-    if layer.has_sliding_window or layer.use_dcp or layer.use_pcp:
-        reason = "the layer has a window, or its context is split over ranks"
-    if not reason and named is None and vllms_choice() != AttentionBackendEnum.TRITON_MLA.get_path():
-        reason = "it has chosen AITER"
-    if report.leaves("latent", reason):
+    if not layer.use_mla:
         return None
     config = get_current_vllm_config()
-    if config.attention_config.mla_prefill_backend is None:
-        try:
-            get_mla_prefill_backend(config)
-        except ValueError:
-            hooks.replace(current_platform, "get_mla_prefill_backend_cls", lambda selector_config: NoExpandedPrefill)
-    has_no_prefill = get_mla_prefill_backend(config) is NoExpandedPrefill
-    return backends.path_of(VllmRocmLatentPrefillBackend if has_no_prefill else VllmRocmLatentBackend)
+    backend = VllmRocmLatentBackend if _has_expanded_prefill(config) else VllmRocmLatentPrefillBackend
+    if named not in (None, backends.SLOT):
+        reason: str | None = f"the backend is set to {named.name}"
+    elif layer.use_sparse or layer.has_sliding_window or layer.use_dcp or layer.use_pcp:
+        reason = "the layer is sparse or has a window, or its context is split over ranks"
+    elif named is None and vllms_choice() != AttentionBackendEnum.TRITON_MLA.get_path():
+        reason = "it has chosen AITER"
+    else:
+        reason = backends.why_not("latent", layer, backend)
+    if report.leaves("latent", reason):
+        return None
+    if backend is VllmRocmLatentPrefillBackend:
+        hooks.replace(current_platform, "get_mla_prefill_backend_cls", lambda *_, **__: NoExpandedPrefill)
+    return backends.path_of(backend)
+
+
+def _has_expanded_prefill(config: Any) -> bool:
+    if config.attention_config.mla_prefill_backend is not None:
+        return True  # The user named it, and vLLM says so if it can't run.
+    try:
+        return get_mla_prefill_backend(config) is not NoExpandedPrefill
+    except ValueError:
+        return False
 
 
 def prepare() -> None:
-    queries = (
-        "block_table_tensor seq_lens_device max_seq_len query_start_loc_cpu query_start_loc_device num_decode_tokens "
-        "max_query_len dcp_tot_seq_lens_device"
-    )
-    hooks.require_parameters(TritonMLAImpl.forward_mqa, "q kv_c_and_k_pe_cache attn_metadata layer")
-    hooks.require_parameters(TritonMLAMetadataBuilder._build_decode, queries)
-    hooks.require_parameters(MLACommonDecodeMetadata, "block_table seq_lens dcp_tot_seq_lens")
+    impl = VllmRocmLatentImpl
     hooks.require_concrete(NoExpandedPrefill)
-    backends.prepare()
+    signatures.adapt_overrides("latent", impl, TritonMLAImpl, forward_mqa=impl._forward_with_triton)
+    signatures.watch_constructor(MLAAttention, _LAYER_OPTIONS)
+    for kind in (TritonMLAImpl, MLACommonImpl):
+        signatures.watch_constructor(kind, _IMPL_OPTIONS)
 
 
 def take_over(policy: Policy) -> None:
-    backends.choose_first(_choose)
+    backends.choose_first("latent", _choose)
 
 
 def runs(layer: nn.Module, dtype: torch.dtype) -> bool:
-    return isinstance(getattr(layer, "impl", None), VllmRocmLatentImpl)
+    impl = getattr(layer, "impl", None)
+    return isinstance(impl, VllmRocmLatentImpl) and not report.leaves("latent", impl.why_not_layer(layer))

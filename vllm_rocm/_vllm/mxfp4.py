@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.kernels.linear import MxFp4LinearKernel, MxFp4LinearLayerConfig
+from vllm.model_executor.kernels.linear import MxFp4LinearKernel
 
 from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
 from vllm_rocm._vllm import hooks
@@ -16,24 +16,22 @@ from vllm_rocm._weights.mxfp4 import Mxfp4Weight
 
 class VllmRocmMxfp4LinearKernel(ListedKernel, MxFp4LinearKernel):
     family = "mxfp4"
+    fields = "activation_quant_key"
     exceeds_fp16 = True  # Until the weights are measured.
 
     @classmethod
-    def executed_activation_key(cls, activation_quant_key: object) -> None:
-        return None
+    def choose(cls, config: Any) -> type:
+        return type(kernels.init_mxfp4_linear_kernel(config.activation_quant_key))
 
-    def process_weights_after_loading(self, layer: Any) -> None:
+    def convert(self, layer: Any) -> None:
         self.exceeds_fp16 = Mxfp4Weight(layer.weight.data, layer.weight_scale.data)._exceeds_fp16
 
-    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    def product(self, layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
         return QUANTIZED_LINEAR(x, layer.weight.data, layer.weight_scale.data, None, self.exceeds_fp16, bias)
 
 
 def prepare() -> None:
-    hooks.require_parameters(MxFp4LinearLayerConfig, "activation_quant_key")
-    hooks.require_parameters(MxFp4LinearKernel.apply_weights, "layer x bias")
-    hooks.require_attributes(kernels, "_POSSIBLE_MXFP4_KERNELS")
-    hooks.require_concrete(VllmRocmMxfp4LinearKernel)
+    hooks.require_attributes(kernels, "_POSSIBLE_MXFP4_KERNELS init_mxfp4_linear_kernel")
 
 
 def take_over(policy: Policy) -> None:

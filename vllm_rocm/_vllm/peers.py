@@ -1,6 +1,7 @@
 """vLLM's hand-written kernels, as calls that `vllm-rocm bench` and `tune` can time beside ours."""
 
 import importlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ def vllms_kernel(card: Card, op: Op, arguments: tuple[Any, ...]) -> Callable[...
     try:
         family = importlib.import_module(f"vllm_rocm._vllm.{_FAMILIES[op.name]}")
         family.prepare()
-    except Exception:  # The plugin then skips the family too, and says why.
+        return family.vllms_kernel(*arguments)
+    except Exception as error:  # Our own timings are still worth having.
+        warnings.warn(f"vllm_rocm can't time vLLM's kernel for {op.name}: {error!r}", stacklevel=2)
         return None
-    return family.vllms_kernel(*arguments)

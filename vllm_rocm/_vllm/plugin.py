@@ -8,13 +8,16 @@ Each family is a module with three functions:
     prepare()           raises if a hook has changed
     take_over(policy)   installs the hooks, through which each layer is decided as vLLM builds it
     runs(layer, dtype)  says whether a layer of the finished model is ours
+
+A family's first layer of each kind waits for the check in `self_check`.
 """
 
 import functools
 import importlib
+import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -24,7 +27,7 @@ from torch import nn
 
 from vllm_rocm._runtime import cards
 from vllm_rocm._runtime.errors import UnsupportedError
-from vllm_rocm._vllm import hooks, policy, raw_ops, report
+from vllm_rocm._vllm import hooks, policy, raw_ops, report, self_check
 from vllm_rocm._vllm.policy import FAMILIES, VARIABLE, Policy, Request
 
 # These wait for a model. Their imports may start the GPU, and `ops` can't be undone, so it is checked first.
@@ -45,7 +48,7 @@ _state = _State()
 
 @functools.cache
 def register() -> None:
-    with _skipping_on_error("its plugin"):
+    with report.skipping_on_error("its plugin"):
         _declare_variables()
         _watch_loaders()
         _register()
@@ -84,7 +87,7 @@ def _register() -> None:
 def _prepared(families: Sequence[str]) -> dict[str, ModuleType]:
     ready = {}
     for family in families:
-        with _skipping_on_error(family):
+        with report.skipping_on_error(family):
             module = raw_ops if family == "ops" else importlib.import_module(f"vllm_rocm._vllm.{family}")
             module.prepare()
             ready[family] = module
@@ -93,7 +96,7 @@ def _prepared(families: Sequence[str]) -> dict[str, ModuleType]:
 
 def _decide(request: Request, ready: dict[str, ModuleType]) -> None:
     """torch may call this with its start-up lock held, which an import of vLLM's modules could wait for forever."""
-    with _skipping_on_error("its plugin"):
+    with report.skipping_on_error("its plugin"):
         try:
             _state.policy = policy.decide(request, policy.visible_cards())
         except UnsupportedError as error:
@@ -105,7 +108,7 @@ def _decide(request: Request, ready: dict[str, ModuleType]) -> None:
 
 def _take_over(ready: dict[str, ModuleType]) -> None:
     for family, module in ready.items():
-        with _skipping_on_error(family):
+        with report.skipping_on_error(family):
             module.take_over(_state.policy)
             _state.families[family] = module
 
@@ -127,12 +130,16 @@ def _watch_loaders() -> None:
 
 def _watched(load_model: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
     @functools.wraps(load_model)
-    def load(loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> nn.Module:
+    def load(*args: Any, **kwargs: Any) -> nn.Module:
+        arguments: dict[str, Any] = {}
+        with report.skipping_on_error("its plugin"):
+            arguments = inspect.signature(load_model).bind(*args, **kwargs).arguments
+            self_check.engine.config = weakref.ref(arguments["vllm_config"])
         _take_over_late()
         try:
-            model = load_model(loader, vllm_config, model_config, *args, **kwargs)
-            with _skipping_on_error("its report"):
-                _report(model, model_config.dtype)
+            model = load_model(*args, **kwargs)
+            with report.skipping_on_error("its report"):
+                _report(model, arguments["model_config"].dtype)
             return model
         finally:
             report.flush()
@@ -143,10 +150,11 @@ def _watched(load_model: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
 def _report(model: nn.Module, dtype: torch.dtype) -> None:
     taken = []
     for family in sorted(_state.families, key=FAMILIES.index):
-        names = [name for name, layer in model.named_modules() if _state.families[family].runs(layer, dtype)]
-        _state.our_layers += (f"{family} {name}" for name in names)
-        if names:
-            taken.append(f"{family} ({len(names)} layer{'s' * (len(names) > 1)})")
+        with report.skipping_on_error(f"its report of {family}"):
+            names = [name for name, layer in model.named_modules() if _state.families[family].runs(layer, dtype)]
+            _state.our_layers += (f"{family} {name}" for name in names)
+            if names:
+                taken.append(f"{family} ({len(names)} layer{'s' * (len(names) > 1)})")
     if raw_ops.published:
         taken.append(f"ops ({' '.join(raw_ops.published)})")
     report.inform(f"vllm_rocm took over {', '.join(taken) or 'nothing'}: {_state.reason}.")
@@ -162,12 +170,3 @@ def _declare_variables() -> None:
     envs.environment_variables[VARIABLE] = lambda: ", ".join(_state.our_layers)
     for name in ("VLLM_ROCM_TUNING", "VLLM_ROCM_SIMULATE", "VLLM_ROCM_TARGET", "VLLM_ROCM_WERROR"):
         envs.environment_variables.setdefault(name, functools.partial(os.getenv, name))
-
-
-@contextmanager
-def _skipping_on_error(part: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # Any exception from a plugin stops the server.
-        cause = f"{type(error).__name__}: {error}"
-        report.warn(f"vllm_rocm skips {part}, which was written for vLLM {hooks.KNOWN_VERSION}. {cause}")

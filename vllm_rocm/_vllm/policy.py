@@ -1,7 +1,6 @@
 """What the user asked for, and where our kernels replace vLLM's."""
 
 import os
-import re
 from dataclasses import dataclass
 
 import torch
@@ -9,12 +8,10 @@ import torch
 from vllm_rocm._runtime import tuning
 from vllm_rocm._runtime.cards import Card, gpu, simulation
 from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._vllm import report
 
 VARIABLE = "VLLM_ROCM_PLUGIN"
 FAMILIES = ("linear", "ops", "norms", "int4", "fp8", "mxfp4", "experts", "routing", "attention", "latent", "deltanet")
-
-# vLLM names a kernel's class after how it is made. Conch is written in Triton, and Marlin runs on NVIDIA alone.
-_NOT_HAND_WRITTEN = re.compile("Triton|Conch|Emulation|Marlin")
 
 
 @dataclass(frozen=True)
@@ -28,16 +25,13 @@ class Request:
 class Policy:
     cards: tuple[Card, ...]
     # Whether ours also replace vLLM's hand-written kernels. Those were timed on AMD cards, and ours were not.
-    prefers_ours: bool
+    replaces_hand_written: bool
     reason: str
 
-    def why_vllm_keeps(self, kernel: type | None) -> str | None:
-        """`kernel` is the class that vLLM would choose, if it has one."""
-        if kernel is None or self.prefers_ours:
-            return None
-        if "Aiter" not in kernel.__name__ and _NOT_HAND_WRITTEN.search(kernel.__name__):
-            return None
-        return f"it has {kernel.__name__}"
+    @property
+    def prefers_ours(self) -> bool:
+        """A check's layer must be ours, even if vLLM would keep a layer of the model that had its sizes."""
+        return self.replaces_hand_written or report.checked.get() is not None
 
     def won(self, *keys: str) -> bool:
         """Whether, on every card, `tune` has timed some of these calls against vLLM's kernel, and ours won them all."""

@@ -10,7 +10,7 @@ from vllm._aiter_ops import rocm_aiter_ops
 from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
 
 from vllm_rocm._ops.routing import select_experts
-from vllm_rocm._vllm import hooks, self_check
+from vllm_rocm._vllm import hooks, report, self_check, signatures
 from vllm_rocm._vllm.policy import Policy
 
 _MAX_EXPERTS = 1024
@@ -22,18 +22,18 @@ def grouped_topk(
     routed_scaling_factor: float = 1.0, e_score_correction_bias: Tensor | None = None, is_padding: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     bias = e_score_correction_bias
-    if not _is_ours(bias, hidden_states.dtype):
-        groups = num_expert_group, topk_group
+    if report.leaves_call("routing", _why_not(bias, hidden_states.dtype)):
         return theirs(
-            hidden_states,
-            gating_output,
-            topk,
-            renormalize,
-            *groups,
-            scoring_func,
-            routed_scaling_factor,
-            bias,
-            is_padding,
+            hidden_states=hidden_states,
+            gating_output=gating_output,
+            topk=topk,
+            renormalize=renormalize,
+            num_expert_group=num_expert_group,
+            topk_group=topk_group,
+            scoring_func=scoring_func,
+            routed_scaling_factor=routed_scaling_factor,
+            e_score_correction_bias=bias,
+            is_padding=is_padding,
         )
     weights, ids = select_experts(
         gating_output,
@@ -50,24 +50,24 @@ def grouped_topk(
     return weights.masked_fill_(is_padding[:, None], 0), ids.masked_fill_(is_padding[:, None], -1)
 
 
-def _is_ours(bias: Tensor | None, dtype: torch.dtype) -> bool:
-    """Without a bias, vLLM ranks a group by its best expert, and our kernel by its best two."""
-    return bias is not None and len(bias) <= _MAX_EXPERTS and not self_check.why_not("routing", dtype)
+def _why_not(bias: Tensor | None, dtype: torch.dtype) -> str | None:
+    if bias is None:
+        return "there is no bias, so it ranks a group by its best expert and not by its best two"
+    if len(bias) > _MAX_EXPERTS:
+        return f"there are more than {_MAX_EXPERTS} experts"
+    return self_check.why_not("routing", dtype)
 
 
 def prepare() -> None:
-    names = (
-        "hidden_states gating_output topk renormalize num_expert_group topk_group scoring_func routed_scaling_factor "
-        "e_score_correction_bias is_padding"
-    )
-    hooks.require_parameters(grouped_topk_router.grouped_topk, names)
+    hooks.require_attributes(grouped_topk_router, "grouped_topk GroupedTopKRouter")
 
 
 def take_over(policy: Policy) -> None:
     """vLLM's routers are no pluggable layers, and this one calls the function by its name."""
-    hooks.replace(
-        grouped_topk_router, "grouped_topk", functools.partial(grouped_topk, grouped_topk_router.grouped_topk)
-    )
+    theirs = grouped_topk_router.grouped_topk
+    ours = signatures.adapted("routing", functools.partial(grouped_topk, theirs), theirs, theirs)
+    vars(ours)["theirs"] = theirs  # The check's reference.
+    hooks.replace(grouped_topk_router, "grouped_topk", ours)
 
 
 def runs(layer: Any, dtype: torch.dtype) -> bool:
@@ -76,4 +76,4 @@ def runs(layer: Any, dtype: torch.dtype) -> bool:
         return False
     experts = router.global_num_experts
     has_groups = experts > router.num_expert_group and experts % router.num_expert_group == 0
-    return has_groups and _is_ours(router.e_score_correction_bias, dtype)
+    return has_groups and not _why_not(router.e_score_correction_bias, dtype)

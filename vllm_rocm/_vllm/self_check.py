@@ -1,15 +1,24 @@
-"""Nothing has run on AMD silicon, so a family's kernels must agree with their references on the user's own card."""
+"""The check that a family must pass on the user's own card, before its first layer is taken over.
 
+Nothing has run on AMD silicon, so its kernels must agree with their references.
+A later vLLM may have changed what the family relies on, so a small layer of vLLM's must then give right results too.
+Those layers are in `checks/`, in a module for each family.
+"""
+
+import contextvars
 import functools
-from collections.abc import Iterator
+import importlib
+import logging
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import torch
 
 from vllm_rocm._ops import OPS, verify
 from vllm_rocm._runtime import cards, trace
 from vllm_rocm._runtime.dtypes import HALVES, dtype_name
-from vllm_rocm._vllm.report import logger
+from vllm_rocm._vllm import report
 
 # The ops that each family of the plugin calls.
 _OPS = {
@@ -25,24 +34,37 @@ _OPS = {
     "latent": ("paged_attention",),
     "deltanet": ("norm", "causal_conv1d", "gated_delta_rule"),
 }
+_ROUNDINGS = 4  # The most times that a layer rounds its values on their way through it. An op does so once.
+
+# vLLM has a current config only while it builds a model, and a check may first be needed in a forward pass.
+# The reference is weak, because the config holds the layers and their caches.
+engine = SimpleNamespace(config=lambda: None)
 
 
-def why_not(family: str, dtype: torch.dtype) -> str | None:
-    """The first call runs the kernels on the current card, so it must come after vLLM has chosen one."""
+@torch.compiler.assume_constant_result
+def why_not(family: str, dtype: torch.dtype, *variant: Hashable) -> str | None:
+    """The first call runs the kernels on the current card, so it must come after vLLM has chosen one.
+
+    `variant` describes the layer to the family's check, which runs once for each.
+    """
     if dtype not in HALVES:
         return f"the dtype is {dtype_name(dtype)}"
+    if running := report.checked.get():
+        # The other families stand aside, so that a fault is blamed on the right one.
+        return None if running == family else f"{running} is being checked"
     card = cards.simulation.card or cards.gpu(torch.cuda.current_device())
-    return None if _passes(card, family, dtype) else "our kernels failed their check"
+    return None if _passes(card, family, dtype, variant) else "our kernels failed their check"
 
 
 @functools.cache
-def _passes(card: cards.Card, family: str, dtype: torch.dtype) -> bool:
+def _passes(card: cards.Card, family: str, dtype: torch.dtype, variant: tuple[Hashable, ...]) -> bool:
     fault = next(filter(None, (_fault(card, name, dtype) for name in _OPS[family])), None)
+    # An empty context drops the modes that vLLM's loader has set for the model.
+    fault = fault or contextvars.Context().run(_layer_fault, card, family, dtype, variant)
     if fault:
-        logger.warning(
-            "vllm_rocm leaves %s to vLLM, because on this %s %s. Please report it, with what `vllm-rocm check` prints.",
-            *(family, card.name, fault),
-        )
+        advice = "Please report it, with vLLM's version and what `vllm-rocm check` prints."
+        line = f"vllm_rocm leaves {family} to vLLM, because on this {card.name} {fault}. {advice}"
+        report.say_once(logging.WARNING, line)
     return not fault
 
 
@@ -50,8 +72,30 @@ def _passes(card: cards.Card, family: str, dtype: torch.dtype) -> bool:
 def _fault(card: cards.Card, name: str, dtype: torch.dtype) -> str | None:
     (op,) = (op for op in OPS if op.name == name)
     with _as_in_a_fresh_process(), trace.withheld():
-        fault = verify.fault_of([op], dtype, "cpu" if card.is_simulated else "cuda")
+        fault = verify.fault_of([op], dtype, _device_of(card))
     return fault and f"the check of {name} in {dtype_name(dtype)} says {fault}"
+
+
+def _layer_fault(card: cards.Card, family: str, dtype: torch.dtype, variant: tuple[Hashable, ...]) -> str | None:
+    report.checked.set(family)
+    check = f"the check through vLLM's layer in {dtype_name(dtype)}"
+    try:
+        with _as_in_a_fresh_process(), trace.withheld() as calls, torch.no_grad():
+            module = importlib.import_module(f"vllm_rocm._vllm.checks.{family}")
+            results = list(module.results(dtype, torch.device(_device_of(card)), *variant))
+            errors = [(result.case, result.error()) for result in results]
+    except Exception as error:  # Whatever it is, the model's layers would have met it too.
+        return f"{check} says ERROR: {report.cause_of(error)}"
+    for case, size in errors:
+        if not size <= _ROUNDINGS * verify.tolerance(dtype):
+            return f"{check} says WRONG: for {case}, a row's relative error is {size:.1e}"
+    if results and all(call.op == trace.TORCH for call in calls):
+        return f"{check} says NOT RUN: the layer did not call our kernels"
+    return None
+
+
+def _device_of(card: cards.Card) -> str:
+    return "cpu" if card.is_simulated else "cuda"
 
 
 @contextmanager
