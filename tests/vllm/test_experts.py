@@ -107,6 +107,16 @@ def test_compressed_tensors_mxfp4_experts_use_a_packed_method(start, monkeypatch
 
 
 @one_card
+def test_autorounds_mxfp4_experts_are_packed_in_the_same_way(start, monkeypatch):
+    settings = {"quant_method": "inc", "packing_format": "auto_round:llm_compressor", "data_type": "mx_fp"}
+    monkeypatch.setitem(SETTINGS, "mxfp4", settings | {"bits": 4, "group_size": 32, "sym": True})
+    start()
+    layer, values = loaded("mxfp4")
+    assert type(layer.quant_method).__name__ == "INCMxfp4MoEMethod"
+    assert_mixes(layer, values, chosen(3))
+
+
+@one_card
 @pytest.mark.parametrize(("kind", "is_rounded"), [("activations_channel", True), ("awq", False)])
 def test_activations_that_stay_in_16_bits_get_a_notice(start, load, kind, is_rounded):
     start()
