@@ -60,7 +60,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize(
     ("family", "caller"),
-    [("Llama", "processor"), ("Llama", "criterion"), ("Llama", "prefix"), ("Qwen3_5Text", "streamer")],
+    [*(("Llama", each) for each in ("processor", "criterion", "prefix", "streamer")), ("Qwen3_5Text", "streamer")],
 )
 def test_a_change_during_the_call(one_backend, family, caller, change):
     model, stock = pair(family, one_backend.device, torch.float16)

@@ -5,9 +5,12 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import kernels
 from torch import nn
 
 _STOCK_PACKAGES = ("torch", "transformers", "kernels", "vllm_rocm")  # transformers takes decorators from kernels.
+# On a GPU, `from_pretrained` gives some layers a kernel from these repositories, which computes what the layer does.
+_STOCK_HUB_KERNELS = ("kernels-community/", "Atlas-Inference/gdn")
 
 # Where an instance may hold its class's `forward`: the accelerate library's hooks keep it in `_old_forward`.
 _FORWARD_SLOTS = ("forward", "_old_forward")
@@ -54,9 +57,9 @@ def has_own_forward(module: nn.Module) -> bool:
 
 
 def _is_class_forward(module: nn.Module, method: object) -> bool:
-    return (
-        isinstance(method, types.MethodType) and method.__self__ is module and method.__func__ is type(module).forward
-    )
+    if not isinstance(method, types.MethodType) or method.__self__ is not module:
+        return False
+    return method.__func__ is type(module).forward or _is_stock_hub_kernel(_package_of(method.__func__))
 
 
 def is_stock(function: Any) -> bool:
@@ -67,9 +70,18 @@ def is_stock(function: Any) -> bool:
 
 
 def is_stock_code(function: Any) -> bool:
+    package = _package_of(function)
+    return package in _STOCK_PACKAGES or _is_stock_hub_kernel(package)
+
+
+def _package_of(function: Any) -> str:
     """A wrapper may copy a function's name and module, and never has its globals."""
-    module = getattr(function, "__globals__", {}).get("__name__", "")
-    return module.partition(".")[0] in _STOCK_PACKAGES
+    return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+
+
+def _is_stock_hub_kernel(package: str) -> bool:
+    sources = (each.repo_info for each in kernels.get_loaded_kernels() if each.module.__name__ == package)
+    return any(source is not None and source.repo_id.startswith(_STOCK_HUB_KERNELS) for source in sources)
 
 
 def wrapped_functions(function: Any) -> Iterator[Any]:

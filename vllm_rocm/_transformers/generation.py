@@ -4,8 +4,8 @@
     host     | queues both of these               | reads token i, stops or streams
 
 Only the model's step runs ahead of the stopping criteria. Processors, the random generator and streamers see what
-they would see in transformers' loop. Those that a user wrote may also change the model, so it is watched then, and no
-step runs ahead of such a streamer.
+they would see in transformers' loop. Those that a user wrote may also change the model, so it is watched then. A step
+runs ahead of such a streamer only if it can be undone.
 """
 
 import math
@@ -95,9 +95,9 @@ class _Steps:
             if self._run is not None:
                 self._run.steps_left = 0
 
-    def run_ahead(self, tokens: Tensor, *, returns_cache: bool) -> None:
-        """A recurrent state that has run past the stop could not be handed back."""
-        if self._run is not None and (self._run.can_undo_a_step or not returns_cache):
+    def run_ahead(self, tokens: Tensor, *, may_be_undone: bool) -> None:
+        """A recurrent state can't go back, as it must if it is returned after a stop or the model is changed."""
+        if self._run is not None and (self._run.can_undo_a_step or not may_be_undone):
             self._run.queue(tokens)
 
     def next_logits(self, sequences: Tensor) -> Tensor:
@@ -166,7 +166,8 @@ def sample(
             stopper.start_reading(sequences, tokens, all_scores, witness)
             if not has_users_streamer:
                 steps.notice_changes()
-                steps.run_ahead(sequences[:, -1], returns_cache=returns_cache)  # A criterion may have changed them.
+            # A criterion may have changed the tokens.
+            steps.run_ahead(sequences[:, -1], may_be_undone=returns_cache or has_users_streamer)
             tokens_on_host = stopper.finish_reading()
             if streamer is not None:
                 streamer.put(tokens_on_host)

@@ -5,7 +5,7 @@ import operator
 import sys
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PrefixConstrainedLogitsProcessor
 
 from vllm_rocm._transformers.classes import is_stock, methods_of
@@ -31,22 +31,24 @@ class Snapshot:
         classes = {owner for module in modules for owner in type(module).__mro__}
         files = {sys.modules[owner.__module__] for owner in classes if owner.__module__ in sys.modules}
         configs = {id(module.config): module.config for module in modules if hasattr(module, "config")}.values()
-        self._tables: list[Any] = [vars(each) for each in (*modules, *classes, *files, *configs, nn.functional)]
-        self._tables += (vars(module)[name] for module in modules for name in _MODULE_TABLES)
-        self._tables += (value for config in configs for value in vars(config).values() if isinstance(value, dict))
-        self._tables += nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+        tables: list[Any] = [vars(each) for each in (*modules, *classes, *files, *configs, nn.functional)]
+        tables += (vars(module)[name] for module in modules for name in _MODULE_TABLES)
+        tables += (value for config in configs for value in vars(config).values() if isinstance(value, dict))
+        tables += nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+        # The comparison runs at every token, so it is made of loops that Python runs in C.
+        self._empty_tables = [table for table in tables if not table]
+        self._views = [table.values() for table in tables if table]
+        self._objects = list(itertools.chain.from_iterable(self._views))
         self._tensors = [*model.parameters(), *model.buffers()]
-        self._objects = self._present_objects()
-        self._versions = self._present_versions()
+        self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
+        self._numbers = self._present_numbers()
 
     def is_current(self) -> bool:
-        objects = self._present_objects()
-        has_same_objects = len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
-        return has_same_objects and self._present_versions() == self._versions
+        if any(self._empty_tables) or self._present_numbers() != self._numbers:
+            return False
+        return all(map(operator.is_, itertools.chain.from_iterable(self._views), self._objects))
 
-    def _present_objects(self) -> list[Any]:
-        return list(itertools.chain.from_iterable(table.values() for table in self._tables))
-
-    def _present_versions(self) -> list[tuple[int, int]]:
-        """A few tensors, such as RoPE's frequencies, are read once and not at each step."""
-        return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in self._tensors]
+    def _present_numbers(self) -> list[int]:
+        """A few tensors, such as RoPE's frequencies, are read once and not at each step, so a write must show."""
+        versions = map(operator.attrgetter("_version"), self._versioned)
+        return [sum(map(len, self._views)), *map(Tensor.data_ptr, self._tensors), *versions]
