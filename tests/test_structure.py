@@ -43,5 +43,6 @@ def test_every_public_function_documents_its_arguments():
 
 
 def test_importing_the_package_leaves_the_heavy_libraries_alone():
-    done = run_python("import sys, vllm_rocm; print(*{'torch._dynamo', 'transformers', 'vllm'} & set(sys.modules))")
+    heavy = {"torch._dynamo", "transformers", "kernels", "safetensors", "vllm", "typer"}
+    done = run_python(f"import sys, vllm_rocm; print(*{heavy} & set(sys.modules))")
     assert done.stdout == "\n", done.stderr

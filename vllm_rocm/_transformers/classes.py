@@ -1,11 +1,11 @@
 """Changes a module's class in place, so that hooks, ties and references to the module keep working."""
 
 import functools
+import sys
 import types
 from collections.abc import Iterator
 from typing import Any
 
-import kernels
 from torch import nn
 
 _STOCK_PACKAGES = ("torch", "transformers", "kernels", "vllm_rocm")  # transformers takes decorators from kernels.
@@ -80,7 +80,8 @@ def _package_of(function: Any) -> str:
 
 
 def _is_stock_hub_kernel(package: str) -> bool:
-    sources = (each.repo_info for each in kernels.get_loaded_kernels() if each.module.__name__ == package)
+    loaded = sys.modules["kernels"].get_loaded_kernels() if "kernels" in sys.modules else ()
+    sources = (each.repo_info for each in loaded if each.module.__name__ == package)
     return any(source is not None and source.repo_id.startswith(_STOCK_HUB_KERNELS) for source in sources)
 
 
