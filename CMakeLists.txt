@@ -28,14 +28,39 @@ if(VLLM_ROCM_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-# A family is a folder. Its .cu files hold the kernels, op*.cpp see torch, and its other .cpp files are planners.
+# A subject is a folder. Its .cu files hold the kernels, op*.cpp see torch, and its other .cpp files are planners.
 file(GLOB kernel_sources CONFIGURE_DEPENDS csrc/rocm/*/*.cu)
 file(GLOB op_sources CONFIGURE_DEPENDS csrc/rocm/*/op*.cpp)
-file(GLOB plan_sources CONFIGURE_DEPENDS csrc/rocm/*/*.cpp)
+file(GLOB plan_sources CONFIGURE_DEPENDS csrc/rocm/*/*.cpp csrc/rocm/*/*/*.cpp)
 list(FILTER plan_sources EXCLUDE REGEX "/(op[^/]*|(platform|torch)/[^/]+)\\.cpp$")
 list(APPEND plan_sources csrc/rocm/torch/overlap.cpp)
 list(APPEND op_sources csrc/rocm/skinny_gemms.cu csrc/rocm/torch/argument.cpp)
 set_source_files_properties(csrc/rocm/skinny_gemms.cu PROPERTIES LANGUAGE CXX)
+
+# Each weight format's kernels get files of their own, so that cores share the work.
+function(add_format entry name prefix)
+  set(gemm "VLLM_ROCM_GEMM_KERNELS(${entry}, ${prefix})")
+  if(prefix)
+    string(APPEND gemm "\nVLLM_ROCM_DEQUANTIZE_KERNEL(${entry}, ${prefix})")
+  endif()
+  set(moe "VLLM_ROCM_EXPERT_KERNELS(${entry}, ${prefix})")
+  foreach(subject gemm moe)
+    set(source ${PROJECT_BINARY_DIR}/formats/${subject}/${name}.cu)
+    file(CONFIGURE OUTPUT ${source} CONTENT "#include \"${subject}/format_kernels.h\"\n${${subject}}\n")
+    list(PREPEND kernel_sources ${source})
+  endforeach()
+  set(kernel_sources ${kernel_sources} PARENT_SCOPE)
+endfunction()
+
+add_format(DenseEntry dense "")
+set(format_list ${PROJECT_SOURCE_DIR}/csrc/rocm/gemm/formats/list.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${format_list})
+file(READ ${format_list} format_text)
+string(REGEX MATCHALL "  FORMAT\\([A-Za-z0-9]+, [a-z0-9_]+" format_lines "${format_text}")
+foreach(line ${format_lines})
+  string(REGEX MATCH "\\((.+), (.+)" found ${line})
+  add_format(${CMAKE_MATCH_1} ${CMAKE_MATCH_2} ${CMAKE_MATCH_2}_)
+endforeach()
 
 add_library(planners OBJECT ${plan_sources})
 

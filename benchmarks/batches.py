@@ -8,21 +8,23 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.common import DECODE_SHAPES, OTHER_SHAPES, check, cold_time, randn, table
-from vllm_rocm._ops.formats import random_weight
 from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
 from vllm_rocm._runtime.timing import microseconds, rotation
+from vllm_rocm._weights.fp8 import FP8_BY_BLOCK
+from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
+from vllm_rocm._weights.spec import WeightSpec, int4_spec
 
 TOKENS = (33, 64, 128, 512, 2048)
 # After these counts a plan gains a tile or a chunk of tokens, or gives way to the BLAS.
-STEPS = (1, 2, 4, 8, 16, 24, 32, 64, 96, 128, 160, 192, 196)
+STEPS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 160, 192, 196)
 # The format, the dtype of its scales, and that of x.
-WEIGHTS: dict[str, tuple[str | int, torch.dtype, torch.dtype]] = {
-    "int4, fp16 scales": (128, torch.float16, torch.bfloat16),
-    "int4, bf16 scales": (128, torch.bfloat16, torch.bfloat16),
-    "int4, fp16 x": (128, torch.float16, torch.float16),
-    "int4, groups of 32": (32, torch.float16, torch.bfloat16),
-    "fp8 blocks": ("fp8-block", torch.float32, torch.bfloat16),
-    "MXFP4": ("mxfp4", torch.uint8, torch.bfloat16),
+WEIGHTS: dict[str, tuple[WeightSpec, torch.dtype, torch.dtype]] = {
+    "int4, fp16 scales": (int4_spec(128), torch.float16, torch.bfloat16),
+    "int4, bf16 scales": (int4_spec(128), torch.bfloat16, torch.bfloat16),
+    "int4, fp16 x": (int4_spec(128), torch.float16, torch.float16),
+    "int4, groups of 32": (int4_spec(32), torch.float16, torch.bfloat16),
+    "fp8 blocks": (FP8_BY_BLOCK, torch.float32, torch.bfloat16),
+    "MXFP4": (MXFP4_SPEC, torch.uint8, torch.bfloat16),
 }
 
 
@@ -33,9 +35,9 @@ def blas_time(n: int, m: int, k: int) -> float:
 
 @cache
 def our_time(label: str, n: int, m: int, k: int) -> float:
-    name, scale_dtype, dtype = WEIGHTS[label]
-    weight = random_weight(name, m, k, scale_dtype, "cuda")
-    return cold_time(QUANTIZED_LINEAR, (randn(n, k, dtype=dtype), *weight, False, None))
+    spec, scale_dtype, dtype = WEIGHTS[label]
+    weight = spec.random(m, k, scale_dtype, "cuda")
+    return cold_time(QUANTIZED_LINEAR, (randn(n, k, dtype=dtype), *weight.operands, False, None))
 
 
 def dense_time(n: int, m: int, k: int) -> float:

@@ -15,9 +15,12 @@ from vllm_rocm._ops.moe import MOE
 from vllm_rocm._runtime.timing import read_limit, read_rate, rotation
 from vllm_rocm._transformers.coverage import parts_of
 from vllm_rocm._transformers.slots import Slot, dense_slots, fitting_group, quantized_weights
+from vllm_rocm._weights.fp8 import FP8_BY_BLOCK
+from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
+from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
 
 TOKENS = (1, 8, 64, 2048)
-FORMATS = {"bf16": (0, ""), "int4": (128, ""), "fp8": (0, "fp8-block"), "MXFP4": (0, "mxfp4")}
+FORMATS = {"bf16": DENSE, "int4": int4_spec(128), "fp8": FP8_BY_BLOCK, "MXFP4": MXFP4_SPEC}
 # The experts, how many a token takes, the hidden size and the width.
 LAYERS = {
     "Qwen3-30B-A3B": (128, 8, 2048, 768),
@@ -50,17 +53,17 @@ def layer_cell(layer: ExpertsLayer, tokens: int) -> str:
 def layers() -> None:
     rows = []
     for name, (experts, top_k, hidden, width) in LAYERS.items():
-        for label, storage in FORMATS.items():
-            gate_up, down = (_widest(storage, k) for k in (hidden, width))
+        for label, spec in FORMATS.items():
+            gate_up, down = (_widest(spec, k) for k in (hidden, width))
             layer = ExpertsLayer(name, experts, top_k, hidden, width, gate_up, down)
             rows.append([name, label, *(layer_cell(layer, tokens) for tokens in TOKENS)])
     title = "moe in bf16: microseconds, and the share of that which reading the chosen experts takes"
     table(title, ["layer", "weights", *(f"n = {tokens}" for tokens in TOKENS)], rows)
 
 
-def _widest(storage: tuple[int, str], k: int) -> tuple[int, str]:
+def _widest(spec: WeightSpec, k: int) -> WeightSpec:
     """int4 gets the groups that `accelerate` would give it."""
-    return (fitting_group(k), "") if storage[0] else storage
+    return int4_spec(fitting_group(k)) if spec.format == "int4" else spec
 
 
 def build(name: str, layers: int) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from benchmarks.common import DECODE_SHAPES, MB, OTHER_SHAPES, check, check_op, cold_time, randn, table
 from vllm_rocm import Int4Weight, int4_linear
 from vllm_rocm._ops.fp8 import FP8_GEMM
-from vllm_rocm._ops.int4 import INT4_LINEAR
+from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
 from vllm_rocm._runtime.timing import copies_for, microseconds, read_limit, rotation
 from vllm_rocm._weights.nibbles import EVEN_FIRST, unpack, unpack_zeros
 
@@ -22,7 +22,7 @@ def nbytes(weight: Int4Weight) -> int:
 
 
 def our_times(weight: Int4Weight, xs: Sequence[Tensor]) -> list[float]:
-    return [cold_time(INT4_LINEAR, (x, *weight._tensors(), None)) for x in xs]
+    return [cold_time(QUANTIZED_LINEAR, (x, *weight._packed().operands, False, None)) for x in xs]
 
 
 def torch_times(weight: Int4Weight, xs: Sequence[Tensor]) -> list[float]:

@@ -36,7 +36,7 @@ class Backend:
 
     @property
     def is_gfx10(self):
-        return self.arch.family == "rdna2"
+        return self.arch.generation == "rdna2"
 
     @property
     def flushes_subnormals(self):
@@ -151,7 +151,7 @@ def product(x, w, bias=None):
 @functools.cache
 def _sums_drift():
     """gfx11 silicon can be off in an fp32 sum's last bits when signs differ. Neither simulator nor emulator is."""
-    return library.TARGET == "hip" and backends()[0].arch.family == "rdna3"
+    return library.TARGET == "hip" and backends()[0].arch.generation == "rdna3"
 
 
 def assert_exact(got, exact):

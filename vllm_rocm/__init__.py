@@ -12,10 +12,10 @@ from vllm_rocm._ops.attention import paged_attention, plan_attention
 from vllm_rocm._ops.causal_conv import causal_conv1d
 from vllm_rocm._ops.delta_rule import gated_delta_rule
 from vllm_rocm._ops.dense import linear, select_kernel
-from vllm_rocm._ops.int4 import int4_linear
 from vllm_rocm._ops.kv_cache import write_kv_cache
 from vllm_rocm._ops.moe import moe
 from vllm_rocm._ops.norm import fused_add_rms_norm, gated_rms_norm, rms_norm
+from vllm_rocm._ops.quantized import int4_linear
 from vllm_rocm._ops.routing import select_experts
 from vllm_rocm._runtime.cards import simulate
 from vllm_rocm._runtime.trace import Route, trace

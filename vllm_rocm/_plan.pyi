@@ -8,7 +8,7 @@ _Layout = tuple[int, int, Sequence[int], Sequence[int]]
 
 class Arch:
     id: str
-    family: str
+    generation: str
     wave: int
     lds_bytes: int
     compute_units: int
@@ -42,6 +42,21 @@ def overlap(a: _Layout, b: _Layout, /) -> bool: ...
 def overlaps_itself(tensor: _Layout, /) -> bool: ...
 
 MAX_SKINNY_TOKENS: int
+
+class WeightFormat:
+    id: int
+    name: str
+    weight_bits: int
+    group_size: int
+    block_size: int
+    has_zero_points: bool
+    scale_dtype: str
+    product_op: str
+    fused_op: str
+    dequantize_op: str
+    def group_size_of(self, k: int, scales: int, /) -> int: ...
+
+def formats() -> list[WeightFormat]: ...
 
 class GemmProblem:
     op_id: int

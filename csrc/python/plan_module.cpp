@@ -1,4 +1,4 @@
-// vllm_rocm._plan: the arch table, and each family's limits and planners. It needs neither torch nor a GPU.
+// vllm_rocm._plan: the arch table, and each subject's limits and planners. It needs neither torch nor a GPU.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -46,7 +46,7 @@ void require_plannable(const UnsupportedReason& reason, std::initializer_list<in
 void bind_platform(py::module_& module) {
   py::class_<Arch>(module, "Arch")
       .def_readonly("id", &Arch::id)
-      .def_readonly("family", &Arch::name)
+      .def_readonly("generation", &Arch::name)
       .def_readonly("wave", &Arch::wave)
       .def_readonly("lds_bytes", &Arch::lds_bytes)
       .def_readonly("compute_units", &Arch::compute_units)
@@ -86,9 +86,9 @@ void bind_platform(py::module_& module) {
       .def_readonly("lds_bytes", &KernelDemand::lds_bytes);
   module.def("demands", [](const Arch& arch) {
     std::vector<KernelDemand> all;
-    for (const auto family : {gemm_demands, norm_demands, attention_demands, moe_demands, routing_demands,
-                              deltanet_demands, bandwidth_demands}) {
-      std::ranges::copy(family(arch), std::back_inserter(all));
+    for (const auto demands_on : {gemm_demands, norm_demands, attention_demands, moe_demands, routing_demands,
+                                  deltanet_demands, bandwidth_demands}) {
+      std::ranges::copy(demands_on(arch), std::back_inserter(all));
     }
     return all;
   });
@@ -143,6 +143,29 @@ std::vector<BoundGemmPlan> gemm_plans(const Arch& arch, const GemmProblem& p) {
     plans.push_back(bound(arch, p, plan));
   }
   return plans;
+}
+
+std::string_view op_name(const WeightFormat& format, GemmKind kind) { return kGemmOps[op_of(format, kind)].name; }
+
+void bind_formats(py::module_& module) {
+  py::class_<WeightFormat>(module, "WeightFormat")
+      .def_readonly("id", &WeightFormat::id)
+      .def_readonly("name", &WeightFormat::name)
+      .def_readonly("weight_bits", &WeightFormat::weight_bits)
+      .def_readonly("group_size", &WeightFormat::group_size)
+      .def_property_readonly("block_size", [](const WeightFormat& format) { return limits_of(format).block_size; })
+      .def_property_readonly("has_zero_points",
+                             [](const WeightFormat& format) { return limits_of(format).has_zero_points; })
+      .def_property_readonly("scale_dtype",
+                             [](const WeightFormat& format) { return torch_name_of(limits_of(format).scale_dtype); })
+      .def_property_readonly("product_op",
+                             [](const WeightFormat& format) { return op_name(format, GemmKind::kProduct); })
+      .def_property_readonly("fused_op", [](const WeightFormat& format) { return op_name(format, GemmKind::kFused); })
+      .def_property_readonly(
+          "dequantize_op",
+          [](const WeightFormat& format) { return format.has_groups ? op_name(format, GemmKind::kDequantize) : ""; })
+      .def("group_size_of", group_size_of);
+  module.def("formats", [] { return std::vector(std::begin(Formats::kTraits), std::end(Formats::kTraits)); });
 }
 
 void bind_gemm(py::module_& module) {
@@ -289,6 +312,7 @@ void bind_attention(py::module_& module) {
 PYBIND11_MODULE(_plan, module) {
   vllm_rocm::bind_platform(module);
   vllm_rocm::bind_overlap(module);
+  vllm_rocm::bind_formats(module);
   vllm_rocm::bind_gemm(module);
   vllm_rocm::bind_moe(module);
   vllm_rocm::bind_deltanet(module);

@@ -69,11 +69,14 @@ const Op kOps[] = {
     {"dense_gemm", "(Tensor x, Tensor w, Tensor? bias, int op, int choice) -> Tensor", TORCH_BOX(&ops::dense_gemm)},
     {"fp8_gemm", "(Tensor x, Tensor w, Tensor? bias, Tensor! out, Tensor scale_a, Tensor scale_b, int choice) -> ()",
      TORCH_BOX(&ops::fp8_gemm)},
-    {"quantized_gemm", "(Tensor x, Tensor w, Tensor scales, Tensor? zeros, Tensor? bias, int choice) -> Tensor",
+    {"quantized_gemm",
+     "(Tensor x, int format, Tensor w, Tensor scales, Tensor? zeros, Tensor? bias, int choice) -> Tensor",
      TORCH_BOX(&ops::quantized_gemm)},
-    {"dequantize", "(Tensor x, Tensor w, Tensor scales, Tensor? zeros) -> Tensor", TORCH_BOX(&ops::dequantize)},
+    {"dequantize", "(Tensor x, int format, Tensor w, Tensor scales, Tensor? zeros) -> Tensor",
+     TORCH_BOX(&ops::dequantize)},
     {"fused_linear",
-     "(Tensor x, Tensor? norm_weight, float epsilon, float offset, int activation, Tensor? residual, Tensor? w0, "
+     "(Tensor x, Tensor? norm_weight, float epsilon, float offset, int activation, Tensor? residual, int format, "
+     "Tensor? w0, "
      "Tensor? scales0, Tensor? zeros0, Tensor? bias0, Tensor? w1, Tensor? scales1, Tensor? zeros1, Tensor? bias1, "
      "Tensor? w2, Tensor? scales2, Tensor? zeros2, Tensor? bias2, int choice) -> Tensor",
      TORCH_BOX(&ops::fused_linear)},
@@ -91,8 +94,10 @@ const Op kOps[] = {
      "seq_lens, int max_seqlen_k, float scale, Tensor gate) -> ()",
      TORCH_BOX(&ops::gated_attention)},
     {"moe",
-     "(Tensor x, Tensor weights, Tensor ids, Tensor gate_up, Tensor? gate_up_scales, Tensor? gate_up_zeros, Tensor? "
-     "gate_up_bias, Tensor down, Tensor? down_scales, Tensor? down_zeros, Tensor? down_bias, int activation, bool "
+     "(Tensor x, Tensor weights, Tensor ids, int gate_up_format, Tensor gate_up, Tensor? gate_up_scales, Tensor? "
+     "gate_up_zeros, Tensor? "
+     "gate_up_bias, int down_format, Tensor down, Tensor? down_scales, Tensor? down_zeros, Tensor? down_bias, int "
+     "activation, bool "
      "interleaved, Tensor? residual, Tensor? shared, Tensor? shared_logits, bool may_round_weights, int choice) -> "
      "Tensor",
      TORCH_BOX(&ops::moe)},

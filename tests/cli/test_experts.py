@@ -22,8 +22,9 @@ from vllm_rocm._ops.moe import MOE
 from vllm_rocm._ops.routing import RouterLogits, SelectExperts
 from vllm_rocm._runtime import timing
 from vllm_rocm._transformers.checkpoint import loading
+from vllm_rocm._weights.spec import int4_spec
 
-LAYER = ExpertsLayer("experts", 8, 2, 64, 32, (32, ""), (32, ""))
+LAYER = ExpertsLayer("experts", 8, 2, 64, 32, int4_spec(32), int4_spec(32))
 
 
 @pytest.mark.parametrize("family", ["Qwen3Moe", "Mixtral", "GptOss"])

@@ -59,8 +59,8 @@ def test_each_launch_gets_its_own_devices_stream_and_wave_size(tmp_path):
         "tests/native/two_devices.cpp",
         "csrc/rocm/platform/device.cpp",
         "csrc/rocm/gemm/plan.cpp",
-        "csrc/rocm/gemm/rules.cpp",
-        "csrc/rocm/gemm/tiled_rules.cpp",
+        "csrc/rocm/gemm/skinny/rules.cpp",
+        "csrc/rocm/gemm/tiled/rules.cpp",
     )
     failure = (
         "a failed launch. GPU 2 is gfx1100, which vllm_rocm was not built for, and that can stop its kernels on the "

@@ -9,7 +9,8 @@ import vllm_rocm
 from tests.support import each_op, launching, needs_simulator, run_python
 from vllm_rocm._ops import OPS, verify
 from vllm_rocm._ops.definition import layer_calls
-from vllm_rocm._ops.layers import FLOAT_FORMATS, AttentionLayer, DeltaNetLayer, ExpertsLayer, LinearLayer, NormLayer
+from vllm_rocm._ops.layers import AttentionLayer, DeltaNetLayer, ExpertsLayer, LinearLayer, NormLayer
+from vllm_rocm._weights.spec import choices, int4_spec
 
 F16 = torch.float16
 
@@ -56,9 +57,9 @@ def test_the_fallback_is_traced_and_agrees_with_the_kernels(op):
     "layer",
     [
         LinearLayer("dense", 24, 256, bias=True),
-        LinearLayer("int4", 20, 256, int4_group=64),
-        *(LinearLayer(name, 140, 256, bias=True, float_format=name) for name in FLOAT_FORMATS),
-        ExpertsLayer("experts", 6, 2, 128, 64, (64, ""), (0, "mxfp4")),
+        LinearLayer("int4", 20, 256, spec=int4_spec(64)),
+        *(LinearLayer(name, 140, 256, bias=True, spec=spec) for name, spec in choices().items()),
+        ExpertsLayer("experts", 6, 2, 128, 64, int4_spec(64), choices()["mxfp4"]),
         NormLayer("norm", 96),
         AttentionLayer("attention", 4, 2, 64, 300),
         AttentionLayer("narrow values", 2, 2, 192, 40, 128),
@@ -81,12 +82,14 @@ from torch import Tensor
 from vllm_rocm import Route
 from vllm_rocm._cli.app import app
 from vllm_rocm._ops.definition import Decision, LayerCall, Op, register
-from vllm_rocm._ops.layers import NormLayer, random
+from vllm_rocm._weights.spec import choices, int4_spec
+from vllm_rocm._ops.layers import NormLayer
+from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._ops.norm import NORM
 
 class UnitRows(Op):
     name = "unit_rows"
-    family = "example"
+    category = "example"
 
     def reference(self, x: Tensor) -> Tensor:
         return float(sys.argv[1]) * torch.nn.functional.rms_norm(x, x.shape[-1:], eps=0.0)

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 
 from vllm_rocm._runtime.cards import ARCHS
+from vllm_rocm._weights.int4 import INT4
 
 pytest.importorskip("elftools")
 
@@ -76,12 +77,12 @@ def int4_loop(alu):
     """Each lane reads 128 weights in four loads, and as many loads of X. A longer loop without loads follows."""
     body = [*[LOAD] * 8, *["v_and_b32"] * alu, *["v_mfma_f32_16x16x16_f16"] * 7, "s_waitcnt vmcnt(0)", "s_branch 0"]
     kernel = kernel_of(*body, *["v_mov_b32"] * 1000, f"s_branch {len(body)}")
-    return hot_loops.measure_gemm(ARCHS["gfx942"], "int4", "bfloat16", kernel, 128 * 64)
+    return hot_loops.measure_gemm(ARCHS["gfx942"], INT4.traits, "bfloat16", kernel, 128 * 64)
 
 
 def test_the_figures_of_a_gemm_loop():
     loop = int4_loop(192)
-    assert loop == hot_loops.GemmLoop("int4", "bfloat16", "kernel", 1.5, 209 / 64, 4, 100, 4, 0)
+    assert loop == hot_loops.GemmLoop(INT4.traits, "bfloat16", "kernel", 1.5, 209 / 64, 4, 100, 4, 0)
     # 5.3e12 bytes a second at 0.5195 bytes a weight, over 304 CUs of 64 lanes at 2.1 GHz.
     assert hot_loops.issue_share(ARCHS["gfx942"], loop) == pytest.approx(0.3745, abs=1e-3)
     assert list(hot_loops.gemm_faults(ARCHS["gfx942"], loop)) == []

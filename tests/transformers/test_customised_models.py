@@ -185,7 +185,7 @@ def test_a_parent_that_uses_its_layers_weight(one_backend, family):
     model = accelerate(copy.deepcopy(dense), int4=True)
     weights = {name: module for name, module in model.named_modules() if isinstance(module, Int4Weight)}
     for name, weight in weights.items():
-        dense.get_parameter(name).copy_(weight._tensors().dequantize(torch.float32))
+        dense.get_parameter(name).copy_(weight._packed().dequantize(torch.float32))
     ids = torch.randint(96, (1, 5), device=one_backend.device)
     assert len(weights) >= 8
     torch.testing.assert_close(model(ids).logits, dense(ids).logits, atol=1e-3, rtol=1e-3)

@@ -82,7 +82,7 @@ def test_quantize_keeps_the_model_that_stock_builds(stock, tmp_path):
     weights = quantized_weights(model)
     for name, weight in weights.items():
         slot = Slot.named(stock, name)
-        values = weight._tensors().dequantize(torch.float32)
+        values = weight._packed().dequantize(torch.float32)
         assert_close(values, slot.matrix(), 0.15)
         slot.install_dense(values)
     # Some heads round their input to their weight's dtype, which for an int4 weight is that of its 16-bit scales.

@@ -72,7 +72,7 @@ def assert_same_experts(model, twin):
     for name, weight in weights.items():
         theirs = twin.get_parameter(name).detach()
         theirs = theirs.mT if twin.config.model_type == "gpt_oss" else theirs
-        assert_exact(weight._tensors().dequantize(torch.float32).cpu(), theirs.flatten(0, 1))
+        assert_exact(weight._packed().dequantize(torch.float32).cpu(), theirs.flatten(0, 1))
 
 
 def assert_saves_exactly(model, folder):

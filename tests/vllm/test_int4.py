@@ -18,11 +18,12 @@ from tests.int4_formats import Quantized
 from tests.support import assert_exact, assert_sums, each_half, launching, product
 from tests.vllm.marks import one_card
 from vllm_rocm._ops import raw
-from vllm_rocm._ops.int4 import INT4_LINEAR
 from vllm_rocm._ops.layers import LinearLayer
+from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
 from vllm_rocm._runtime import cards, tuning
 from vllm_rocm._vllm.int4 import VllmRocmW4A16LinearKernel
 from vllm_rocm._vllm.peers import vllms_kernel
+from vllm_rocm._weights.spec import int4_spec
 
 pytestmark = pytest.mark.usefixtures("config")
 K = 256
@@ -166,11 +167,13 @@ def test_a_win_does_not_displace_a_kernel_that_was_not_timed(card, start, monkey
 
 def test_tune_can_time_vllms_int4_kernel_where_vllm_would_choose_it(card, monkeypatch):
     monkeypatch.setattr(raw, "DEFINED_ELSEWHERE", ["wvSplitK"])
-    arguments = INT4_LINEAR.layer_call(LinearLayer("", 64, K, int4_group=128), 2, torch.float16, "cpu").arguments
-    theirs = vllms_kernel(cards.simulation.card, INT4_LINEAR, arguments)
+    arguments = QUANTIZED_LINEAR.layer_call(
+        LinearLayer("", 64, K, spec=int4_spec(128)), 2, torch.float16, "cpu"
+    ).arguments
+    theirs = vllms_kernel(cards.simulation.card, QUANTIZED_LINEAR, arguments)
     assert (theirs is not None) == (card.arch.id == "gfx1151")
     if theirs:
-        assert_exact(theirs(*arguments), INT4_LINEAR(*arguments))
+        assert_exact(theirs(*arguments), QUANTIZED_LINEAR(*arguments))
 
 
 @pytest.mark.parametrize("card", ["gfx1151"], indirect=True)
@@ -179,8 +182,10 @@ def test_vllm_is_asked_how_many_tokens_its_int4_kernel_takes(card, monkeypatch, 
     monkeypatch.setattr(raw, "DEFINED_ELSEWHERE", ["wvSplitK"])
     monkeypatch.setattr(rdna_hybrid_w4a16, "_max_skinny_batch_size", lambda: limit)
     monkeypatch.setattr(rdna_hybrid_w4a16, "triton_w4a16_skinny_fmt_gemm", lambda a, **_: a)  # It needs a GPU.
-    arguments = INT4_LINEAR.layer_call(LinearLayer("", 64, K, int4_group=128), 2, torch.float16, "cpu").arguments
-    assert (vllms_kernel(cards.simulation.card, INT4_LINEAR, arguments) is not None) == is_timed
+    arguments = QUANTIZED_LINEAR.layer_call(
+        LinearLayer("", 64, K, spec=int4_spec(128)), 2, torch.float16, "cpu"
+    ).arguments
+    assert (vllms_kernel(cards.simulation.card, QUANTIZED_LINEAR, arguments) is not None) == is_timed
 
 
 @one_card

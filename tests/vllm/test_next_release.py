@@ -40,13 +40,14 @@ from tests.vllm import test_experts
 from tests.vllm.families import HALF, LAYERS, TorchFp8Kernel, TorchMxfp4Kernel, list_torch_kernels
 from tests.vllm.marks import one_card
 from tests.vllm.planting import Release
-from vllm_rocm._ops.fused_linear import SILU
-from vllm_rocm._ops.moe_reference import Stack, mixture
+from vllm_rocm._ops.fused_linear import SILU, Linear
+from vllm_rocm._ops.moe_reference import moe_reference
 from vllm_rocm._runtime import library
 from vllm_rocm._vllm import linear, report, signatures
 from vllm_rocm._vllm.checks.batches import STEPS
 from vllm_rocm._vllm.hooks import HookChangedError
 from vllm_rocm._vllm.policy import FAMILIES
+from vllm_rocm._weights.packed import dense
 
 each_family = pytest.mark.parametrize("family", LAYERS)
 KERNELS = {"int4": kernels.TritonW4A16LinearKernel, "fp8": TorchFp8Kernel, "mxfp4": TorchMxfp4Kernel}
@@ -232,7 +233,8 @@ def _add_to_kernel(family, release):
 
 def _add_to_experts(release):
     def in_torch(method, layer, x, topk_weights, topk_ids, **_):
-        return mixture(x, topk_weights, topk_ids, Stack(layer.w13_weight), Stack(layer.w2_weight), SILU, False).half()
+        projections = Linear(dense(layer.w13_weight)), Linear(dense(layer.w2_weight))
+        return moe_reference(x, topk_weights, topk_ids, *projections, SILU, False).half()
 
     release.add_parameter(UnquantizedFusedMoEMethod, "apply", body=in_torch)
     release.pass_to_method(FusedMoEMethodBase, "apply")

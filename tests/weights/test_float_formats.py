@@ -33,13 +33,13 @@ def test_each_fp8_code_meets_its_own_scale(m, k, rows, columns):
     assert_exact(weight.dequantize(), expected)
     for start in range(0, m, 128):
         slab = slice(start, min(start + 128, m))
-        assert_exact(weight._tensors().rows(slab).dequantize(torch.bfloat16), expected[slab])
+        assert_exact(weight._packed().rows(slab).dequantize(torch.bfloat16), expected[slab])
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_a_scalar_scale_reaches_the_ops_as_a_column(shape, dtype):
-    scales = Fp8Weight(fp8_codes(200, 8), torch.full(shape, 0.25, dtype=dtype))._tensors().scales
+    scales = Fp8Weight(fp8_codes(200, 8), torch.full(shape, 0.25, dtype=dtype))._packed().scales
     assert (scales.shape, scales.stride(0), scales.dtype) == ((200, 1), 0, torch.float32)
     assert (scales == 0.25).all()
 
@@ -71,7 +71,7 @@ def test_every_mxfp4_byte_under_every_scale():
     weight = Mxfp4Weight(codes, scales)
     assert (weight.shape, weight.dequantize().dtype) == ((255, 512), torch.bfloat16)
     assert_exact(weight.dequantize(), expected)
-    assert_exact(weight._tensors().rows(slice(128, 140)).dequantize(torch.float16), expected[128:140])
+    assert_exact(weight._packed().rows(slice(128, 140)).dequantize(torch.float16), expected[128:140])
 
 
 def test_mxfp4_rounds_to_nearest_with_ties_to_even():

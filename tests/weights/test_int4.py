@@ -55,7 +55,7 @@ def test_from_float_is_within_half_a_step(dtype, symmetric, group):
     dense[2] = -2
     weight = Int4Weight.from_float(dense, group, symmetric)
     step = weight.scales.float().repeat_interleave(weight.group_size, 1)
-    assert ((weight._tensors().dequantize(torch.float32) - dense).abs() <= 0.5001 * step).all()
+    assert ((weight._packed().dequantize(torch.float32) - dense).abs() <= 0.5001 * step).all()
     assert (step <= 1.01 * dense.abs().amax(1, keepdim=True) / 7.5).all()
     assert weight.dtype in HALVES and (weight.zeros.numel() == 0) == symmetric
 
@@ -182,7 +182,7 @@ def test_least_error_makes_no_group_worse(symmetric, scale):
     errors = []
     for least_error in (False, True):
         values = (
-            Int4Weight.from_float(weight, 128, symmetric, least_error=least_error)._tensors().dequantize(torch.float32)
+            Int4Weight.from_float(weight, 128, symmetric, least_error=least_error)._packed().dequantize(torch.float32)
         )
         errors.append((values.double() - weight).view(-1, 128).square().sum(1))
     assert (errors[1] <= errors[0] * (1 + 1e-5)).all() and errors[1].sum() < 0.95 * errors[0].sum()

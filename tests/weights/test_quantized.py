@@ -93,8 +93,8 @@ def test_a_weight_knows_whether_it_could_overflow_fp16(kind, within, beyond):
 @each_kind
 def test_dequantizing_compiles_and_needs_no_values(kind):
     weight = Fp8Weight.from_float(torch.randn(136, 256), block=True) if kind is Fp8Weight else random(kind)
-    compiled = torch.compile(lambda: weight._tensors().dequantize(torch.float16), backend="aot_eager", fullgraph=True)
-    assert_exact(compiled(), weight._tensors().dequantize(torch.float16))
+    compiled = torch.compile(lambda: weight._packed().dequantize(torch.float16), backend="aot_eager", fullgraph=True)
+    assert_exact(compiled(), weight._packed().dequantize(torch.float16))
     assert weight.to("meta").dequantize().shape == (136, 256)
 
 
@@ -102,7 +102,7 @@ def test_dequantizing_compiles_and_needs_no_values(kind):
 def test_a_weight_reads_as_its_values_and_is_read_only(kind):
     weight = random(kind)
     x = torch.randn(256, 3)
-    torch.testing.assert_close(weight @ x, weight._tensors().dequantize(torch.float32) @ x)
+    torch.testing.assert_close(weight @ x, weight._packed().dequantize(torch.float32) @ x)
     with pytest.raises(TypeError, match="read-only"):
         torch.nn.init.normal_(weight)
 

@@ -36,8 +36,8 @@ def estimates(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> tuple[lis
             + (f", {share:.0%} of the issue rate" if share else "")
         )
         faults += hot_loops.gemm_faults(arch, loop)
-    families = hot_loops.tiled_findings, hot_loops.attention_findings, key_tiles.tile_findings
-    for finding in (finding for findings in families for finding in findings(planners, arch, kernels)):
+    analyses = hot_loops.tiled_findings, hot_loops.attention_findings, key_tiles.tile_findings
+    for finding in (finding for findings in analyses for finding in findings(planners, arch, kernels)):
         (report if finding.meets_bound else faults).append(finding.text)
     return report, faults
 

@@ -1,5 +1,6 @@
 """Estimates from the compiled main loops. They say what a kernel asks of a card, not how fast the card is."""
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -9,25 +10,14 @@ from typing import Any, NamedTuple
 from tools.audit.code_objects import Instruction, Kernel
 
 # The most vector ALU instructions that a lane may spend on a weight at n = 1.
-MAX_ALU_PER_WEIGHT = {
-    ("dense", "float16"): 1.0,
-    ("dense", "bfloat16"): 3.0,
-    **{(name, "float16"): 2.5 for name in ("int4", "fp8", "mxfp4")},
-    **{(name, "bfloat16"): 4.0 for name in ("int4", "fp8", "mxfp4")},
-}
+MAX_ALU_PER_DENSE_WEIGHT = {"float16": 1.0, "bfloat16": 3.0}
+MAX_ALU_PER_QUANTIZED_WEIGHT = {"float16": 2.5, "bfloat16": 4.0}
+USUAL_GROUP_SIZE = 128
 MIN_LOADS_IN_FLIGHT = 4
 MAX_ISSUE_SHARE = 0.8
 MIN_PRODUCT_SHARE = 0.5
 MIN_INTERLEAVED_SHARE = 0.5
 SHAPES = ((1024, 4096), (4096, 4096), (4096, 14336), (128256, 4096))
-
-
-class Format(NamedTuple):
-    op: str
-    group_size: int
-    weight_bytes: float
-    table_bytes: float  # Of scales and zero points, for each weight.
-    scale_dtype: str = "float16"
 
 
 class Card(NamedTuple):
@@ -39,12 +29,6 @@ class Card(NamedTuple):
     bytes_per_second: float
 
 
-FORMATS = {
-    "dense": Format("skinny_gemm", 0, 2, 0),
-    "int4": Format("int4_gemm", 128, 0.5, 2.5 / 128),
-    "fp8": Format("fp8_weight_gemm", 128, 1, 0, "float32"),
-    "mxfp4": Format("mxfp4_gemm", 32, 0.5, 1 / 32, "uint8"),
-}
 CARDS = {"gfx90a": Card("MI210", 104, 1.7e9, 1.6384e12), "gfx942": Card("MI300X", 304, 2.1e9, 5.3e12)}
 
 MATRIX = ("v_mfma", "v_wmma")
@@ -57,7 +41,7 @@ _LDS_SHUFFLES = ("ds_bpermute", "ds_permute", "ds_swizzle")
 
 @dataclass
 class GemmLoop:
-    format: str
+    format: Any  # The planners' WeightFormat.
     dtype: str
     kernel: str
     alu_per_weight: float
@@ -71,6 +55,18 @@ class GemmLoop:
 class Finding(NamedTuple):
     text: str
     meets_bound: bool
+
+
+def weight_bytes(format: Any) -> float:
+    return (format.weight_bits or 16) / 8
+
+
+def table_bytes(format: Any) -> float:
+    """Of scales and zero points, for each weight. A block's scale is too small to count."""
+    if format.block_size:
+        return 0
+    group_bytes = {"uint8": 1, "float16": 2, "float32": 4}[format.scale_dtype] + format.has_zero_points / 2
+    return group_bytes / (format.group_size or USUAL_GROUP_SIZE)
 
 
 def loops(kernel: Kernel) -> Iterator[list[Instruction]]:
@@ -101,16 +97,16 @@ def max_loads_in_flight(body: Sequence[Instruction]) -> int:
     return peak
 
 
-def measure_gemm(arch: Any, format_name: str, dtype: str, kernel: Kernel, weights_per_iteration: int) -> GemmLoop:
+def measure_gemm(arch: Any, format: Any, dtype: str, kernel: Kernel, weights_per_iteration: int) -> GemmLoop:
     """The main loop is the shortest of the loops that have the most 16-byte loads."""
     # A loop that writes to LDS belongs to the norm's prologue.
     candidates = (body for body in loops(kernel) if not count(body, _LDS_WRITES))
     body = max(candidates, key=lambda body: (count(body, WIDE_LOADS), -len(body)))
     weights = weights_per_iteration / arch.wave
-    nbytes = weights * FORMATS[format_name].weight_bytes
+    nbytes = weights * weight_bytes(format)
     registers = kernel.metadata[".vgpr_count"]
     return GemmLoop(
-        format_name,
+        format,
         dtype,
         kernel.name,
         alu_per_weight=(count(body, "v_") - count(body, MATRIX)) / weights,
@@ -125,26 +121,27 @@ def measure_gemm(arch: Any, format_name: str, dtype: str, kernel: Kernel, weight
 
 def gemm_loops(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> Iterator[GemmLoop]:
     """The kernels that one token gets, over small and large matrices, with and without the RMSNorm prologue."""
-    for format_name, dtype in MAX_ALU_PER_WEIGHT:
-        op, group_size, *_, scale_dtype = FORMATS[format_name]
-        plain = [planners.GemmProblem(op, dtype, 1, m, k, 16, group_size, scale_dtype) for m, k in SHAPES]
+    for format, dtype in itertools.product(planners.formats(), ("float16", "bfloat16")):
+        layout = 16, format.group_size or USUAL_GROUP_SIZE, format.scale_dtype
+        plain = [planners.GemmProblem(format.product_op, dtype, 1, m, k, *layout) for m, k in SHAPES]
         normed = [problem.fused([0, 0, 0], False, True) for problem in plain]
         defaults = (planners.gemm_plans(arch, problem)[0] for problem in (*plain, *normed))
         for name, plan in {plan.launches[0].kernel: plan for plan in defaults}.items():
-            yield measure_gemm(arch, format_name, dtype, kernels[name], plan.weights_per_iteration)
+            yield measure_gemm(arch, format, dtype, kernels[name], plan.weights_per_iteration)
 
 
 def issue_share(arch: Any, loop: GemmLoop) -> float | None:
     """The share of the card's vector issue rate that a quantized loop needs at full memory bandwidth."""
-    if loop.format == "dense" or arch.id not in CARDS:
+    if not loop.format.weight_bits or arch.id not in CARDS:
         return None
     card = CARDS[arch.id]
-    weights_per_second = card.bytes_per_second / (FORMATS[loop.format].weight_bytes + FORMATS[loop.format].table_bytes)
+    weights_per_second = card.bytes_per_second / (weight_bytes(loop.format) + table_bytes(loop.format))
     return weights_per_second * loop.alu_per_weight / (card.compute_units * 64 * card.clock_hz)
 
 
 def gemm_faults(arch: Any, loop: GemmLoop) -> Iterator[str]:
-    if loop.alu_per_weight > (bound := MAX_ALU_PER_WEIGHT[loop.format, loop.dtype]):
+    bounds = MAX_ALU_PER_QUANTIZED_WEIGHT if loop.format.weight_bits else MAX_ALU_PER_DENSE_WEIGHT
+    if loop.alu_per_weight > (bound := bounds[loop.dtype]):
         yield f"{loop.kernel}: spends {loop.alu_per_weight:.2f} instructions a weight, over {bound}"
     if loop.loads_in_flight < MIN_LOADS_IN_FLIGHT:
         yield f"{loop.kernel}: has {loop.loads_in_flight:.1f} loads of weights in flight, under {MIN_LOADS_IN_FLIGHT}"

@@ -63,8 +63,8 @@ def _row(work: Workload) -> dict[str, object]:
     row: dict[str, object] = {"shape": layer.shape, "n": work.tokens, "int4_group": None, "float_format": None}
     if isinstance(layer, LinearLayer):
         row["shape"] = f"{layer.m} x {layer.k}"
-        row["int4_group"] = layer.int4_group or None
-        row["float_format"] = layer.float_format or None
+        row["int4_group"] = layer.spec.group_size if layer.spec.format == "int4" else None
+        row["float_format"] = layer.spec.choice
     return row | dict(zip(_SERIES, times, strict=True))
 
 

@@ -10,17 +10,24 @@ from vllm_rocm import __version__
 from vllm_rocm._cli import install_faults, machine
 from vllm_rocm._cli.common import Backend, Json, Rows, Simulate, backends, progress
 from vllm_rocm._ops import OPS, verify
+from vllm_rocm._ops.definition import Arguments, Op
 from vllm_rocm._runtime import library
 from vllm_rocm._runtime.dtypes import HALVES, dtype_name
 
 
 def check(simulate: Simulate = None, as_json: Json = False) -> None:
-    """Run every kernel family against a reference, and print a report to paste into a bug."""
+    """Run every kernel against a reference, and print a report to paste into a bug."""
     faults = list(install_faults.faults())
     can_run = simulate or (not faults and (library.TARGET == "sim" or torch.cuda.is_available()))
     chosen = backends(simulate, ["gfx1030", "gfx942"]) if can_run else []
-    families = dict.fromkeys(op.family for op in OPS)
-    cases = [(backend, family, dtype) for backend in chosen for family in families for dtype in HALVES]
+    torch.manual_seed(0)
+    samples = {dtype: verify.samples_by_category(OPS, dtype) for dtype in HALVES}
+    cases = [
+        (backend, category, dtype, samples[dtype][category])
+        for backend in chosen
+        for category in samples[HALVES[0]]
+        for dtype in HALVES
+    ]
     results: Rows = [_result(*case) for case in progress(cases, "Checking")]
     facts = {
         "vllm_rocm": f"{__version__}, {library.TARGET} build",
@@ -46,14 +53,15 @@ def check(simulate: Simulate = None, as_json: Json = False) -> None:
     raise typer.Exit(0 if passed else 1)
 
 
-def _result(backend: Backend, family: str, dtype: torch.dtype) -> dict[str, object]:
-    torch.manual_seed(0)
+def _result(
+    backend: Backend, category: str, dtype: torch.dtype, samples: list[tuple[Op, Arguments]]
+) -> dict[str, object]:
     with backend.entered(), library.launches() as launches:
-        fault = verify.fault_of([op for op in OPS if op.family == family], dtype, backend.device)
+        fault = verify.fault_of(samples, dtype, backend.device)
     result = fault or ("ok" if launches else "NOT RUN: no kernel was launched")
     return {
         "arch": backend.arch,
-        "family": family,
+        "family": category,
         "dtype": dtype_name(dtype),
         "launches": len(launches),
         "result": result,

@@ -111,7 +111,7 @@ class Session:
             restore_attention(stock)
         stock.generation_config = self.model.generation_config
         for name, weight in weights.items():
-            Slot.named(stock, name).install_dense(weight._tensors().dequantize(dtype))
+            Slot.named(stock, name).install_dense(weight._packed().dequantize(dtype))
         return stock
 
     def _reference(self) -> str:

@@ -45,6 +45,6 @@ def _rows(parent: str, layers: dict[str, Layer]) -> Iterator[Layer]:
 
 def _merged(members: list[Layer | None]) -> LinearLayer | None:
     linears = [member for member in members if isinstance(member, LinearLayer)]
-    if len(linears) < len(members) or len({(each.k, each.int4_group, each.float_format) for each in linears}) > 1:
+    if len(linears) < len(members) or len({(each.k, each.spec) for each in linears}) > 1:
         return None
     return replace(linears[0], m=sum(each.m for each in linears), bias=any(each.bias for each in linears))

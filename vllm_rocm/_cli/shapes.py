@@ -11,12 +11,12 @@ import typer
 
 from vllm_rocm._cli.layer_rows import distinct_rows
 from vllm_rocm._cli.messages import bad_parameter, fail_without, notice, transformers_as_text
-from vllm_rocm._ops.layers import FLOAT_FORMATS, MAX_SIZE, Layer, LinearLayer
+from vllm_rocm._ops.layers import MAX_SIZE, Layer, LinearLayer
 from vllm_rocm._transformers.checkpoint import configs
 from vllm_rocm._transformers.checkpoint.configs import read_config, split_config
 from vllm_rocm._transformers.checkpoint.folders import MAX_CONFIG_BYTES, Folder, parse_json
 from vllm_rocm._transformers.inventory import Inventory, fitted, inventory
-from vllm_rocm._transformers.storage import Storage
+from vllm_rocm._weights.spec import WeightSpec, choices, int4_spec
 
 Config = Annotated[str | None, typer.Option("--config", help="A model's config.json, its folder or its hub name.")]
 Shapes = Annotated[list[str] | None, typer.Option("--shape", metavar="MxK", help="A weight's shape. May be repeated.")]
@@ -24,7 +24,7 @@ Tokens = Annotated[list[int] | None, typer.Option("--tokens", "-n", min=1, help=
 Int4 = Annotated[
     int, typer.Option("--int4", metavar="GROUP", min=0, help="Take the weights as int4 in groups of this size.")
 ]
-FloatFormat = enum.Enum("FloatFormat", {name: name for name in FLOAT_FORMATS})  # type: ignore[misc]
+FloatFormat = enum.Enum("FloatFormat", {name: name for name in choices()})  # type: ignore[misc]
 Weights = Annotated[FloatFormat | None, typer.Option("--weights", help="Take the weights as this float format.")]
 
 DEFAULT_CONTEXT = 4096
@@ -65,7 +65,7 @@ def select(
         raise bad_parameter(f"{group} is not a power of two from 8 up", "--int4")
     if group and weights:
         raise bad_parameter("give --int4 or --weights, not both")
-    wanted = Storage(group, weights.value if weights else "")
+    wanted = choices()[weights.value] if weights else int4_spec(group)
     typed: list[Layer] = [_typed_layer(text, wanted) for text in shapes or ()]
     if config is None and typed:
         return Selection(typed, None)
@@ -85,14 +85,14 @@ def select(
     return Selection(sorted(rows + typed, key=lambda layer: not isinstance(layer, LinearLayer)), model)
 
 
-def _typed_layer(text: str, wanted: Storage) -> LinearLayer:
+def _typed_layer(text: str, wanted: WeightSpec) -> LinearLayer:
     found = re.fullmatch(r"\s*0*([0-9]{1,10})\s*[x\u00d7*,]\s*0*([0-9]{1,10})\s*", text, re.IGNORECASE)
     if not found or not all(0 < int(size) <= MAX_SIZE for size in found.groups()):
         raise bad_parameter(f"{reprlib.repr(text)} is not two positive sizes up to 2^30, such as 4096x14336", "--shape")
     m, k = map(int, found.groups())
-    if wanted.float_format and not wanted.holds(k):
-        raise bad_parameter(f"a row of {k} does not divide into the groups of {wanted.float_format}", "--shape")
-    return LinearLayer(text, m, k, False, *fitted(wanted, k))
+    if wanted.choice and not wanted.holds(k):
+        raise bad_parameter(f"a row of {k} does not divide into the groups of {wanted}", "--shape")
+    return LinearLayer(text, m, k, False, fitted(wanted, k))
 
 
 def _require_small(layers: list[Layer]) -> None:

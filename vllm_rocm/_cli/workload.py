@@ -16,6 +16,7 @@ from vllm_rocm._runtime import cards, timing
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.trace import TORCH
 from vllm_rocm._vllm.peers import vllms_kernel
+from vllm_rocm._weights.spec import DENSE
 
 
 class WrongResultError(Exception):
@@ -29,7 +30,7 @@ def real_card(command: str) -> Card:
 
 
 def is_quantized(layer: Layer) -> bool:
-    return isinstance(layer, LinearLayer) and bool(layer.int4_group or layer.float_format)
+    return isinstance(layer, LinearLayer) and layer.spec.is_quantized
 
 
 def distinct_layers(layers: Sequence[Layer]) -> list[Layer]:
@@ -57,7 +58,7 @@ class Workload:
             return None
         work = self
         if isinstance(self.layer, LinearLayer) and is_quantized(self.layer):
-            dense = dataclasses.replace(self.layer, int4_group=0, float_format="")
+            dense = dataclasses.replace(self.layer, spec=DENSE)
             work = next(workloads(self.card, dense, self.tokens, self.arguments[0].dtype))
         return work.time(work.op.reference)
 

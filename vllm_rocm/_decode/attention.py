@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from vllm_rocm._decode.inputs import Memory, StepInputs
-from vllm_rocm._decode.projection import Linear, Norm, Projection, Projections
+from vllm_rocm._decode.projection import Norm, Projection, Projections
 from vllm_rocm._ops.attention import paged_attention
 from vllm_rocm._ops.by_head import LINEAR_BY_HEAD
+from vllm_rocm._ops.fused_linear import Linear
 from vllm_rocm._ops.gated_attention import GATED_ATTENTION
 from vllm_rocm._ops.latent_rope import LATENT_ROPE_AND_CACHE
 from vllm_rocm._ops.rope import ROPE_AND_CACHE
@@ -74,9 +75,13 @@ class LatentAttention(NamedTuple):
     def absorbed_weights(self) -> tuple[Tensor, Tensor]:
         """For each head, those into the latent's space and those out of it."""
         like = self.latent_norm.weight
-        w, scales, *_ = self.expand_kv.part
+        weight = self.expand_kv.weight
         # The kernels decode any format and any order of columns.
-        dense = w if scales is None else self.expand_kv(torch.eye(len(like), dtype=like.dtype, device=like.device)).T
+        dense = (
+            weight.codes
+            if weight.is_dense
+            else self.expand_kv(torch.eye(len(like), dtype=like.dtype, device=like.device)).T
+        )
         by_head = dense.unflatten(0, (self.heads, -1))
         return by_head[:, : self.unrotated].mT, by_head[:, self.unrotated :]
 

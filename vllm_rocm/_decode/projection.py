@@ -6,13 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_rocm._ops.dense import linear
-from vllm_rocm._ops.fused_linear import FUSED_LINEAR, MAX_PARTS, NO_ACTIVATION, Part, activated, flattened, layout_of
+from vllm_rocm._ops.fused_linear import (
+    FUSED_LINEAR,
+    MAX_PARTS,
+    MIXED_LAYOUTS,
+    NO_ACTIVATION,
+    Linear,
+    activated,
+    flattened,
+)
 from vllm_rocm._ops.norm import ADDS_GATE, NORM
-from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import record_fallback
-from vllm_rocm._weights.fp8 import BLOCK
+from vllm_rocm._weights.packed import FORMATS
 
 
 class Norm(NamedTuple):
@@ -24,48 +30,37 @@ class Norm(NamedTuple):
         return NORM(x, residual, *self, 0 if residual is None else ADDS_GATE, False)[0]
 
 
-class Linear(NamedTuple):
-    part: Part
-    order: Tensor | None = None  # Of the columns of an int4 weight with act-order.
-
-    def __call__(self, x: Tensor) -> Tensor:
-        w, scales, zeros, bias = self.part
-        if scales is None:
-            return linear(x, w, bias)
-        columns = x if self.order is None else x.index_select(1, self.order)
-        return QUANTIZED_LINEAR(columns, w, scales, zeros, False, bias)
-
-    def halves(self) -> list["Linear"]:
-        """Views of the gate's rows and of up's, for a layer that holds both."""
-        w, scales, *_ = self.part
-        if scales is not None and len(scales) != len(w) and len(w) % (2 * BLOCK):
-            raise UnsupportedError("a block of fp8 scales covers rows of both the gate and up")
-        halves = ((None, None) if tensor is None else tensor.chunk(2) for tensor in self.part)
-        return [Linear(Part._make(half), self.order) for half in zip(*halves, strict=True)]
+def halves_of(layer: Linear) -> list[Linear]:
+    """Views of the gate's rows and of up's, for a layer that holds both."""
+    weight, bias = layer
+    m = len(weight.codes) // 2
+    if not weight.is_dense and len(weight.scales) != 2 * m and m % FORMATS[weight.format].block_size:
+        raise UnsupportedError("a block of scales covers rows of both the gate and up")
+    spans = slice(0, m), slice(m, 2 * m)
+    return [Linear(weight.rows(span), None if bias is None else bias[span]) for span in spans]
 
 
 class Projection(NamedTuple):
     linears: tuple[Linear, ...]
     norm: Norm | None
     activation: int
-    has_one_order: bool
+    why_apart: str | None  # Why the layers can't share a launch.
 
     @classmethod
     def of(cls, linears: Sequence[Linear], norm: Norm | None = None, activation: int = NO_ACTIVATION) -> "Projection":
-        first, *others = (one.order for one in linears)
-        return cls(tuple(linears), norm, activation, all(_same_order(first, other) for other in others))
+        reasons = (_why_apart(linears[0], other) for other in linears[1:])
+        return cls(tuple(linears), norm, activation, next(filter(None, reasons), None))
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        if not self.has_one_order:
-            record_fallback("the weights that share an input differ in the order of their columns")
+        if self.why_apart:
+            record_fallback(self.why_apart)
             return self._one_by_one(x, residual)
         norm = self.norm
         columns = x
-        if (order := self.linears[0].order) is not None:
+        if (order := self.linears[0].weight.order) is not None:
             columns = (norm(x) if norm else x).index_select(1, order)
             norm = None
-        parts = flattened([one.part for one in self.linears])
-        arguments = columns, *(norm or (None, 0.0, 0.0)), self.activation, residual, *parts
+        arguments = columns, *(norm or (None, 0.0, 0.0)), self.activation, residual, *flattened(self.linears)
         return FUSED_LINEAR(*arguments, fallback=lambda *_: self._one_by_one(x, residual))
 
     def _one_by_one(self, x: Tensor, residual: Tensor | None) -> Tensor:
@@ -85,7 +80,7 @@ class Projections(NamedTuple):
     def of(cls, linears: Sequence[Linear], norm: Norm) -> "Projections":
         groups: list[list[Linear]] = []
         for one in linears:
-            if groups and len(groups[-1]) < MAX_PARTS and _can_share_a_launch(groups[-1][0], one):
+            if groups and len(groups[-1]) < MAX_PARTS and not _why_apart(groups[-1][0], one):
                 groups[-1].append(one)
             else:
                 groups.append([one])
@@ -94,12 +89,14 @@ class Projections(NamedTuple):
     def __call__(self, x: Tensor) -> list[Tensor]:
         results: list[Tensor] = []
         for launch in self.launches:
-            results += launch(x).split_with_sizes([len(one.part.w) for one in launch.linears], 1)
+            results += launch(x).split_with_sizes([len(one.weight.codes) for one in launch.linears], 1)
         return results
 
 
-def _can_share_a_launch(a: Linear, b: Linear) -> bool:
-    return layout_of(a.part) == layout_of(b.part) and _same_order(a.order, b.order)
+def _why_apart(a: Linear, b: Linear) -> str | None:
+    if not _same_order(a.weight.order, b.weight.order):
+        return "the weights that share an input differ in the order of their columns"
+    return None if a.layout() == b.layout() else MIXED_LAYOUTS
 
 
 def _same_order(a: Tensor | None, b: Tensor | None) -> bool:

@@ -24,11 +24,11 @@ from vllm_rocm._ops.kv_cache import (
     random_caches,
     scale_on_device,
 )
-from vllm_rocm._ops.layers import AttentionLayer, Layer, random
+from vllm_rocm._ops.layers import AttentionLayer, Layer
 from vllm_rocm._ops.layout import aligned_copy, as_int32, row_alignment, with_aligned_rows
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._runtime.cards import Card, find_arch
-from vllm_rocm._runtime.dtypes import HALVES
+from vllm_rocm._runtime.dtypes import HALVES, random
 from vllm_rocm._runtime.errors import ArgumentError
 from vllm_rocm._runtime.trace import Route
 
@@ -181,7 +181,7 @@ def _decide(
 
 class PagedAttention(Op):
     name = "paged_attention"
-    family = "attention"
+    category = "attention"
     mutates = ("out",)
     raw_ops = (RawOp("paged_flash_attention"),)
     reference = staticmethod(attention_reference.attend)

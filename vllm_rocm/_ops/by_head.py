@@ -7,10 +7,10 @@ from torch import Tensor
 
 from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, Op, register, to_torch
-from vllm_rocm._ops.layers import random
 from vllm_rocm._ops.layout import with_aligned_rows
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._runtime.cards import Card
+from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._runtime.trace import Route
 
 _KERNEL = Decision(Route("linear_by_head", "one launch for every head's product"))
@@ -25,7 +25,7 @@ class LinearByHead(Op):
     """`x` is `[n, heads, k]`, `w` is `[heads, m, k]`, and `out` is `[n, heads, m]`."""
 
     name = "linear_by_head"
-    family = "fused"
+    category = "fused"
     mutates = ("out",)
     raw_ops = (RawOp("linear_by_head", is_public=False),)
 

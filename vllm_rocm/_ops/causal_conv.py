@@ -10,11 +10,12 @@ from torch import Tensor
 from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, LayerCall, Op, register, to_torch
 from vllm_rocm._ops.kv_cache import check_tensor
-from vllm_rocm._ops.layers import DeltaNetLayer, Layer, random
+from vllm_rocm._ops.layers import DeltaNetLayer, Layer
 from vllm_rocm._ops.layout import aligned_copy, as_int32, row_alignment
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._ops.sequences import check_sequences, live_sequences, packed
 from vllm_rocm._runtime.cards import Card
+from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._runtime.errors import ArgumentError
 from vllm_rocm._runtime.trace import Route
 
@@ -59,7 +60,7 @@ class CausalConv(Op):
     """The channels are those of `x`, `x1` and `x2` in turn, each `[tokens, groups, width]`."""
 
     name = "causal_conv1d"
-    family = "deltanet"
+    category = "deltanet"
     mutates = ("state",)
     raw_ops = (RawOp("causal_conv1d", _empty_result, is_public=False),)
 

@@ -52,7 +52,7 @@ class Op(ABC):
 
     name: ClassVar[str]  # Under torch.compile the op is one opaque node, `torch.ops.vllm_rocm.<name>`.
     function_name: ClassVar[str] = ""  # What errors call it, if the public function has another name.
-    family: ClassVar[str]  # `vllm-rocm check` reports by family.
+    category: ClassVar[str]  # `vllm-rocm check` reports by category.
     mutates: ClassVar[tuple[str, ...]] = ()  # The arguments that it writes.
     raw_ops: ClassVar[tuple[RawOp, ...]] = ()  # The ops of torch_bindings.cpp that belong to it.
 
@@ -98,6 +98,10 @@ class Op(ABC):
     def fake(self, *arguments: Any) -> Any:
         """An empty result of the right shape. An op that only writes its arguments needs none."""
         return None
+
+    def category_of(self, arguments: Arguments) -> str:
+        """That of one of its samples."""
+        return self.category
 
     def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
         """The call that `layer` makes of this op, with random values, or None if it makes none."""

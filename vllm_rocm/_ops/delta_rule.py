@@ -11,12 +11,12 @@ from torch import Tensor
 from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, LayerCall, Op, register, to_torch
 from vllm_rocm._ops.kv_cache import check_tensor
-from vllm_rocm._ops.layers import DeltaNetLayer, Layer, random
+from vllm_rocm._ops.layers import DeltaNetLayer, Layer
 from vllm_rocm._ops.layout import as_int32, as_kernel_floats, row_alignment, with_aligned_rows
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._ops.sequences import check_sequences, live_sequences, packed
 from vllm_rocm._runtime.cards import Card
-from vllm_rocm._runtime.dtypes import HALVES
+from vllm_rocm._runtime.dtypes import HALVES, random
 from vllm_rocm._runtime.errors import ArgumentError
 from vllm_rocm._runtime.trace import Route
 
@@ -93,7 +93,7 @@ class DeltaRule(Op):
     """
 
     name = _NAME
-    family = "deltanet"
+    category = "deltanet"
     mutates = ("state",)
     raw_ops = (RawOp(_NAME, _empty_result, is_public=False),)
 

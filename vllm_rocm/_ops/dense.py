@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,15 +12,14 @@ from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, LayerCall, Op, TunableOp, register, to_torch
 from vllm_rocm._ops.eligibility import autocast_target, can_stay_opaque
 from vllm_rocm._ops.gemm import GemmDecision, product_fake, weight_first_fake
-from vllm_rocm._ops.int4 import int4_linear
-from vllm_rocm._ops.layers import Layer, LinearLayer, random
+from vllm_rocm._ops.layers import Layer, LinearLayer
 from vllm_rocm._ops.layout import MAX_ALIGNMENT, alignment_of, as_gemm_input, row_alignment
-from vllm_rocm._ops.quantized import QUANTIZED_LINEAR, checked_input
+from vllm_rocm._ops.quantized import quantized_linear
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._runtime import tuning
 from vllm_rocm._runtime.cards import ARCHS, Card, find_arch, plain_name
+from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._runtime.trace import TORCH, Route, record
-from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.quantized import QuantizedWeight
 
 # Beyond this the product is no longer bound by reading W, and the BLAS's tiles, staged through LDS, win.
@@ -55,13 +53,9 @@ def linear(x: Tensor, weight: Tensor | QuantizedWeight, bias: Tensor | None = No
             record(_MANY_TOKENS.route)
             return F.linear(x, weight, bias)
         return LINEAR(x, weight, bias)
-    if isinstance(weight, Int4Weight):
-        return int4_linear(x, weight, bias)
     if not isinstance(weight, QuantizedWeight):
         return F.linear(x, weight, bias)  # It raises, or the object has a __torch_function__.
-    tensors: Any = weight._tensors()
-    x, bias = checked_input("linear", x, tensors.k, tensors.codes, bias)
-    return QUANTIZED_LINEAR(x, *tensors, None, weight._exceeds_fp16, bias)
+    return quantized_linear(x, weight._packed(), bias)
 
 
 def _has_many_tokens(shape: torch.Size) -> bool:
@@ -154,7 +148,7 @@ def _decide(
 
 class Linear(TunableOp):
     name = "linear"
-    family = "dense"
+    category = "dense"
     weights = ("weight",)
     raw_ops = (
         RawOp("wvSplitK", weight_first_fake),
@@ -193,7 +187,7 @@ class Linear(TunableOp):
             yield random(n, k, dtype=dtype), random(m, k, dtype=dtype), random(m, dtype=dtype) if m % 2 else None
 
     def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
-        if not isinstance(layer, LinearLayer) or layer.int4_group or layer.float_format:
+        if not isinstance(layer, LinearLayer) or layer.spec.is_quantized:
             return None
         x = random(tokens, layer.k, dtype=dtype, device=device)
         weight = random(layer.m, layer.k, dtype=dtype, device=device)
@@ -213,7 +207,7 @@ class Llmm1(Op):
     """vLLM's LLMM1, at each of its rows a workgroup. `linear` only ever asks for 4."""
 
     name = "_llmm1"
-    family = "llmm1"
+    category = "llmm1"
     raw_ops = (RawOp("LLMM1", weight_first_fake),)
 
     def reference(self, x: Tensor, weight: Tensor, rows_per_block: int) -> Tensor:

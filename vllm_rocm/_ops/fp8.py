@@ -8,17 +8,16 @@ from torch import Tensor
 from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, Op, register, to_torch
 from vllm_rocm._ops.gemm import GemmDecision
-from vllm_rocm._ops.layers import random
 from vllm_rocm._ops.layout import as_gemm_input, row_alignment
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._runtime.cards import Card
-from vllm_rocm._runtime.dtypes import FP8S
+from vllm_rocm._runtime.dtypes import FP8S, random
 from vllm_rocm._runtime.trace import Route
 
 
 class Fp8Gemm(Op):
     name = "_fp8_gemm"
-    family = "fp8"
+    category = "fp8"
     mutates = ("out",)
     raw_ops = (RawOp("wvSplitKQ"), RawOp("fp8_gemm", is_public=False))
 

@@ -10,10 +10,10 @@ from vllm_rocm import _plan
 from vllm_rocm._ops.attention import PAGED_ATTENTION
 from vllm_rocm._ops.definition import Arguments, Decision, Op, register, to_torch
 from vllm_rocm._ops.kv_cache import random_caches
-from vllm_rocm._ops.layers import random
 from vllm_rocm._ops.layout import with_aligned_rows
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._runtime.cards import Card
+from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._runtime.trace import TORCH, Route
 
 _KERNELS = Decision(Route("gated_attention", "decode or its merge applies the gate"))
@@ -28,7 +28,7 @@ def _without_gate(gate: Tensor, *arguments: Any) -> Arguments:
 
 class GatedAttention(Op):
     name = "gated_attention"
-    family = "fused"
+    category = "fused"
     raw_ops = (RawOp("gated_attention", is_public=False),)
 
     def reference(

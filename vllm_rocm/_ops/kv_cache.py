@@ -9,11 +9,11 @@ from torch import Tensor
 
 from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, LayerCall, Op, register, to_torch
-from vllm_rocm._ops.layers import AttentionLayer, Layer, random
+from vllm_rocm._ops.layers import AttentionLayer, Layer
 from vllm_rocm._ops.layout import MAX_ALIGNMENT, alignment_of, row_alignment, with_adjacent_elements
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._runtime.cards import Card
-from vllm_rocm._runtime.dtypes import dtype_name, is_integer
+from vllm_rocm._runtime.dtypes import dtype_name, is_integer, random
 from vllm_rocm._runtime.errors import ArgumentError, UnsupportedError
 from vllm_rocm._runtime.trace import Route
 
@@ -161,7 +161,7 @@ def _decide(dtype: torch.dtype, v_dtype: torch.dtype, tokens: int, caches: Cache
 
 class WriteKvCache(Op):
     name = "write_kv_cache"
-    family = "attention"
+    category = "attention"
     mutates = ("k_cache", "v_cache")
     raw_ops = (RawOp("write_kv_cache"),)
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, Op, register, to_torch
 from vllm_rocm._ops.kv_cache import WRITE_KV_CACHE, cache_layout, cache_signature, random_caches
-from vllm_rocm._ops.layers import random
 from vllm_rocm._ops.norm import NORM
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._ops.rope import random_angles, rotated
 from vllm_rocm._runtime.cards import Card
+from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._runtime.trace import Route
 
 _KERNEL = Decision(Route("latent_rope_and_cache", "one launch for the latent's norm, RoPE and the cache write"))
@@ -27,7 +27,7 @@ class LatentRopeAndCache(Op):
     """
 
     name = "latent_rope_and_cache"
-    family = "fused"
+    category = "fused"
     mutates = ("q_out", "cache")
     raw_ops = (RawOp("latent_rope_and_cache", is_public=False),)
 

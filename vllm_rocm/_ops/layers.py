@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+from vllm_rocm._weights.spec import DENSE, WeightSpec
 
 MAX_SIZE = 2**30
-FLOAT_FORMATS = ("fp8", "fp8-block", "mxfp4")  # Plain fp8 has a scale for each row, or one for all.
 
 
 @dataclass(frozen=True)
@@ -15,12 +13,11 @@ class LinearLayer:
     m: int
     k: int
     bias: bool = False
-    int4_group: int = 0  # Zero unless the weights are int4.
-    float_format: str = ""  # One of FLOAT_FORMATS, or empty.
+    spec: WeightSpec = DENSE
 
     @property
     def shape(self) -> str:
-        return f"{self.m} x {self.k}{_format_name(self.int4_group, self.float_format)}"
+        return f"{self.m} x {self.k}{_suffix(self.spec)}"
 
 
 @dataclass(frozen=True)
@@ -61,14 +58,13 @@ class ExpertsLayer:
     top_k: int
     hidden: int
     width: int
-    gate_up: tuple[int, str] = (0, "")  # Each has a LinearLayer's `int4_group` and `float_format`.
-    down: tuple[int, str] = (0, "")
+    gate_up: WeightSpec = DENSE
+    down: WeightSpec = DENSE
 
     @property
     def shape(self) -> str:
-        gate_up, down = (_format_name(*storage) for storage in (self.gate_up, self.down))
-        down = "" if down == gate_up else f", down {down.removeprefix(', ') or 'dense'}"
-        return f"{self.top_k} of {self.experts} x {self.width} x {self.hidden}{gate_up}{down}"
+        down = "" if self.down == self.gate_up else f", down {self.down}"
+        return f"{self.top_k} of {self.experts} x {self.width} x {self.hidden}{_suffix(self.gate_up)}{down}"
 
 
 @dataclass(frozen=True)
@@ -94,13 +90,5 @@ class DeltaNetLayer:
 Layer = LinearLayer | NormLayer | AttentionLayer | ExpertsLayer | DeltaNetLayer
 
 
-def _format_name(int4_group: int, float_format: str) -> str:
-    detail = f"groups of {int4_group}" if int4_group else float_format
-    return f", {detail}" if detail else ""
-
-
-def random(*shape: int, dtype: torch.dtype, device: str = "cpu") -> Tensor:
-    """Normal values, in any float dtype. On the meta device it costs nothing, whatever the size."""
-    if device == "meta":
-        return torch.empty(shape, dtype=dtype, device=device)
-    return torch.randn(shape, dtype=dtype if dtype.itemsize > 1 else None, device=device).to(dtype)
+def _suffix(spec: WeightSpec) -> str:
+    return f", {spec}" if spec.is_quantized else ""

@@ -9,19 +9,22 @@ from torch import Tensor
 
 from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, LayerCall, TunableOp, register, to_torch
-from vllm_rocm._ops.formats import WeightLayout, random_weight
-from vllm_rocm._ops.fused_linear import GELU_TANH, SILU
+from vllm_rocm._ops.fused_linear import GELU_TANH, SILU, Linear
 from vllm_rocm._ops.gemm import DEFAULT_CHOICE
-from vllm_rocm._ops.layers import ExpertsLayer, Layer, random
-from vllm_rocm._ops.layout import as_gemm_input, as_kernel_floats, row_alignment
-from vllm_rocm._ops.moe_reference import ACTIVATIONS, GPT_OSS, Stack, mixture
+from vllm_rocm._ops.layers import ExpertsLayer, Layer
+from vllm_rocm._ops.layout import as_gemm_input, as_kernel_floats
+from vllm_rocm._ops.moe_reference import ACTIVATIONS, GPT_OSS, expert_count, moe_reference
 from vllm_rocm._ops.raw import PRIVATE, RawOp
+from vllm_rocm._ops.weight_layout import WeightLayout
 from vllm_rocm._runtime import timing, tuning
 from vllm_rocm._runtime.cards import Card
-from vllm_rocm._runtime.dtypes import dtype_name
+from vllm_rocm._runtime.dtypes import dtype_name, random
 from vllm_rocm._runtime.trace import Route
-from vllm_rocm._weights.int4 import Int4Tensors
-from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.fp8 import FP8_BY_BLOCK
+from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
+from vllm_rocm._weights.packed import PackedWeight, dense
+from vllm_rocm._weights.quantized import QuantizedWeight, as_packed
+from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
 
 _ID_DTYPES = (torch.int32, torch.int64)
 _moe = PRIVATE.moe.default
@@ -66,30 +69,29 @@ def moe(
 
 
 class Experts(NamedTuple):
-    """A layer's experts as plain values."""
+    """A layer's experts as plain values. Each projection holds the weights and the biases of them all."""
 
-    gate_up: Stack
-    down: Stack
+    gate_up: Linear
+    down: Linear
     activation: int
     interleaved: bool
-    exceeds_fp16: bool
 
     @classmethod
     def of(
         cls, gate_up: Any, down: Any, gate_up_bias: Tensor | None, down_bias: Tensor | None, activation: int,
         interleaved: bool,
     ) -> "Experts":  # fmt: skip
-        exceeds_fp16 = any(isinstance(each, QuantizedWeight) and each._exceeds_fp16 for each in (gate_up, down))
-        stacks = _stack("gate_up", gate_up, gate_up_bias), _stack("down", down, down_bias)
-        return cls(*stacks, activation, interleaved, exceeds_fp16)
+        projections = _projection("gate_up", gate_up, gate_up_bias), _projection("down", down, down_bias)
+        return cls(*projections, activation, interleaved)
 
     def arguments(
         self, x: Tensor, weights: Tensor, ids: Tensor, residual: Tensor | None = None, shared: Tensor | None = None,
         shared_logits: Tensor | None = None,
     ) -> Arguments:  # fmt: skip
         """`shared` is a shared expert's result. It is added like the residual, times the sigmoid of its logits."""
-        experts = *self.gate_up, *self.down, self.activation, self.interleaved
-        return x, weights, ids, *experts, residual, shared, shared_logits, self.exceeds_fp16
+        (gate_up, gate_up_bias), (down, down_bias), *gate = self
+        experts = *gate_up.operands, gate_up_bias, *down.operands, down_bias, *gate
+        return x, weights, ids, *experts, residual, shared, shared_logits, gate_up.exceeds_fp16 or down.exceeds_fp16
 
     def __call__(self, *tokens: Any) -> Tensor:
         arguments = self.arguments(*tokens)
@@ -97,35 +99,33 @@ class Experts(NamedTuple):
         return MOE(*arguments)
 
 
-def _stack(name: str, weight: Any, bias: Tensor | None) -> Stack:
-    if isinstance(weight, Tensor):
-        return Stack(weight, bias=bias)
-    if not isinstance(weight, QuantizedWeight):
+def _projection(name: str, weight: Any, bias: Tensor | None) -> Linear:
+    if not isinstance(weight, Tensor | QuantizedWeight):
         raise TypeError(f"moe: {name} is a {type(weight).__name__}; expected a tensor or a quantized weight")
-    tensors: Any = weight._tensors()
-    if not isinstance(tensors, Int4Tensors):
-        return Stack(tensors.codes, tensors.scales, bias=bias)
-    if tensors.order is not None:
+    packed = as_packed(weight)
+    if packed.order is not None:
         raise ValueError(f"moe: {name} has act-order, which is unsupported for experts")
-    return Stack(tensors.packed, tensors.scales, tensors.zeros, bias)
+    return Linear(packed, bias)
 
 
-def _stacks_of(arguments: Arguments) -> tuple[Stack, Stack]:
+def _projections_of(arguments: Arguments) -> tuple[Linear, Linear]:
     """From the op's arguments after the ids."""
-    return Stack(*arguments[:4]), Stack(*arguments[4:8])
+    return Linear(PackedWeight(*arguments[:4]), arguments[4]), Linear(PackedWeight(*arguments[5:9]), arguments[9])
 
 
 def _described(tensor: Tensor) -> str:
     return f"{dtype_name(tensor.dtype)} {list(tensor.shape)}"
 
 
-def _require_stack(name: str, stack: Stack, x: Tensor, experts: int, m: int, k: int) -> None:
-    if stack.scales is None and (stack.w.shape != (experts, m, k) or stack.w.dtype != x.dtype):
-        raise ValueError(f"moe: {name} is {_described(stack.w)}; expected {dtype_name(x.dtype)} {[experts, m, k]}")
-    if stack.scales is not None and (shape := [stack.w.shape[0], stack.k]) != [experts * m, k]:
+def _require_projection(name: str, projection: Linear, x: Tensor, experts: int, m: int, k: int) -> None:
+    weight, bias = projection
+    codes = weight.codes
+    if weight.is_dense and (codes.shape != (experts, m, k) or codes.dtype != x.dtype):
+        raise ValueError(f"moe: {name} is {_described(codes)}; expected {dtype_name(x.dtype)} {[experts, m, k]}")
+    if not weight.is_dense and (shape := [codes.shape[0], weight.k]) != [experts * m, k]:
         raise ValueError(f"moe: {name} is a quantized {shape}; expected {[experts * m, k]}, for {experts} experts")
-    if stack.bias is not None and (stack.bias.shape != (experts, m) or not stack.bias.is_floating_point()):
-        raise ValueError(f"moe: {name}_bias is {_described(stack.bias)}; expected {[experts, m]} floats")
+    if bias is not None and (bias.shape != (experts, m) or not bias.is_floating_point()):
+        raise ValueError(f"moe: {name}_bias is {_described(bias)}; expected {[experts, m]} floats")
 
 
 class _Call(NamedTuple):
@@ -141,18 +141,20 @@ class _Call(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> "_Call":
-        gate_up, down = _stacks_of(rest)
+        (gate_up, _), (down, _) = _projections_of(rest)
         n, hidden = x.shape
         layouts = _layout(gate_up, 2 * down.k), _layout(down, hidden)
-        return cls(x.dtype, n, ids.shape[1], down.count(hidden), *layouts, _may_round_weights(x, rest[-1]))
+        return cls(x.dtype, n, ids.shape[1], expert_count(down, hidden), *layouts, _may_round_weights(x, rest[-1]))
 
     def problem(self) -> _plan.MoeProblem:
-        gate_up, down = (layout.problem("fused", self.dtype, self.tokens) for layout in (self.gate_up, self.down))
+        gate_up, down = (
+            layout.problem(layout.traits.fused_op, self.dtype, self.tokens) for layout in (self.gate_up, self.down)
+        )
         return _plan.MoeProblem(gate_up, down, self.experts, self.top_k, self.may_round_weights)
 
     def tuning_key(self) -> str:
         product = tuning.call_key(self.dtype, self.tokens, self.gate_up.m, self.gate_up.k)
-        formats = " ".join(f"{layout.format} group={layout.group_size}" for layout in (self.gate_up, self.down))
+        formats = " ".join(layout.format_key for layout in (self.gate_up, self.down))
         return f"{product} experts={self.experts} top_k={self.top_k} {formats}"
 
 
@@ -160,10 +162,8 @@ def _may_round_weights(x: Tensor, exceeds_fp16: bool) -> bool:
     return not exceeds_fp16 or x.dtype != torch.float16
 
 
-def _layout(stack: Stack, m: int) -> WeightLayout:
-    if stack.scales is None:
-        return WeightLayout("dense", m, stack.k, row_alignment(stack.w), 0, torch.float16)
-    return WeightLayout.of(stack.w, stack.scales)._replace(m=m)
+def _layout(weight: PackedWeight, m: int) -> WeightLayout:
+    return WeightLayout.of(weight.format, weight.codes, weight.scales)._replace(m=m)
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,19 +195,21 @@ def _empty_result(x: Tensor, *_: Any) -> Tensor:
 
 class Moe(TunableOp):
     name = "moe"
-    family = "moe"
+    category = "moe"
     weights = ("gate_up", "gate_up_scales", "gate_up_zeros", "down", "down_scales", "down_zeros")
     raw_ops = (RawOp("moe", _empty_result, is_public=False),)
 
     def reference(
         self, x: Tensor, weights: Tensor, ids: Tensor,
-        gate_up: Tensor, gate_up_scales: Tensor | None, gate_up_zeros: Tensor | None, gate_up_bias: Tensor | None,
-        down: Tensor, down_scales: Tensor | None, down_zeros: Tensor | None, down_bias: Tensor | None,
+        gate_up_format: int, gate_up: Tensor, gate_up_scales: Tensor | None, gate_up_zeros: Tensor | None,
+        gate_up_bias: Tensor | None,
+        down_format: int, down: Tensor, down_scales: Tensor | None, down_zeros: Tensor | None, down_bias: Tensor | None,
         activation: int, interleaved: bool, residual: Tensor | None, shared: Tensor | None,
         shared_logits: Tensor | None, exceeds_fp16: bool,
     ) -> Tensor:  # fmt: skip
-        first = Stack(gate_up, gate_up_scales, gate_up_zeros, gate_up_bias)
-        y = mixture(x, weights, ids, first, Stack(down, down_scales, down_zeros, down_bias), activation, interleaved)
+        first = Linear(PackedWeight(gate_up_format, gate_up, gate_up_scales, gate_up_zeros), gate_up_bias)
+        second = Linear(PackedWeight(down_format, down, down_scales, down_zeros), down_bias)
+        y = moe_reference(x, weights, ids, first, second, activation, interleaved)
         if shared is not None and shared_logits is not None:
             y = y + shared * shared_logits.sigmoid()[:, None]
         return (y if residual is None else y + residual).to(x.dtype)
@@ -216,7 +218,7 @@ class Moe(TunableOp):
         return _empty_result(*arguments)
 
     def validate(self, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> None:
-        gate_up, down = _stacks_of(rest)
+        gate_up, down = _projections_of(rest)
         if x.dim() != 2 or not x.is_floating_point():
             raise ValueError(f"moe: x is {_described(x)}; expected [n, H] floats")
         n, hidden = x.shape
@@ -224,17 +226,17 @@ class Moe(TunableOp):
             raise ValueError(f"moe: ids is {_described(ids)}; expected int32 or int64 [{n}, top_k]")
         if weights.shape != ids.shape or not weights.is_floating_point():
             raise ValueError(f"moe: weights is {_described(weights)}; expected {list(ids.shape)} floats, like ids")
-        if down.scales is None and down.w.dim() != 3:
-            raise ValueError(f"moe: down is {_described(down.w)}; expected [E, {hidden}, I]")
-        experts = down.count(hidden)
-        _require_stack("down", down, x, experts, hidden, down.k)
-        _require_stack("gate_up", gate_up, x, experts, 2 * down.k, hidden)
-        for name, tensor in zip(self.argument_names, (x, weights, ids, *gate_up, *down), strict=False):
-            if tensor is not None and tensor.device != x.device:
+        if down.weight.is_dense and down.weight.codes.dim() != 3:
+            raise ValueError(f"moe: down is {_described(down.weight.codes)}; expected [E, {hidden}, I]")
+        experts = expert_count(down.weight, hidden)
+        _require_projection("down", down, x, experts, hidden, down.weight.k)
+        _require_projection("gate_up", gate_up, x, experts, 2 * down.weight.k, hidden)
+        for name, tensor in zip(self.argument_names, (x, weights, ids, *rest), strict=True):
+            if isinstance(tensor, Tensor) and tensor.device != x.device:
                 raise ValueError(f"moe: x is on device {x.device}, and {name} on {tensor.device}")
 
     def route(self, card: Card, x: Tensor, *rest: Any) -> Decision:
-        if any(stack.bias is not None and stack.bias.dtype != x.dtype for stack in _stacks_of(rest[2:])):
+        if any(bias is not None and bias.dtype != x.dtype for _, bias in _projections_of(rest[2:])):
             return to_torch("a bias is not in x's dtype")
         return _decide(card, _Call.of(x, *rest))
 
@@ -272,10 +274,10 @@ class Moe(TunableOp):
         return [(x, weights, each, *copy[3:]) for each in moved for copy in copies]
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        storages = (0, ""), (128, ""), (32, ""), (0, "fp8-block"), (0, "mxfp4")
+        specs = DENSE, int4_spec(128), int4_spec(32), FP8_BY_BLOCK, MXFP4_SPEC
         shapes = (72, 40), (128, 128), (96, 32), (144, 48), (128, 32)
-        for index, (storage, (hidden, width)) in enumerate(zip(storages, shapes, strict=True)):
-            layer = ExpertsLayer("", 3, 2, hidden, width, storage, storage)
+        for index, (spec, (hidden, width)) in enumerate(zip(specs, shapes, strict=True)):
+            layer = ExpertsLayer("", 3, 2, hidden, width, spec, spec)
             experts = random_experts(layer, dtype, "cpu", has_bias=index % 2 == 0)
             experts = experts._replace(activation=(SILU, GELU_TANH, GPT_OSS)[index % 3], interleaved=index % 3 == 2)
             for n in (1, 5, 40):
@@ -297,14 +299,13 @@ def random_tokens(layer: ExpertsLayer, n: int, dtype: torch.dtype, device: str) 
 
 
 def random_experts(layer: ExpertsLayer, dtype: torch.dtype, device: str, *, has_bias: bool = False) -> Experts:
-    def stack(storage: tuple[int, str], m: int, k: int) -> Stack:
+    def projection(spec: WeightSpec, m: int, k: int) -> Linear:
         bias = random(layer.experts, m, dtype=dtype, device=device) if has_bias else None
-        if weights := storage[0] or storage[1]:
-            return Stack(*random_weight(weights, layer.experts * m, k, dtype, device), bias)
-        return Stack(random(layer.experts, m, k, dtype=dtype, device=device), bias=bias)
+        weight = spec.random(layer.experts * m, k, dtype, device)
+        return Linear(dense(weight.codes.view(layer.experts, m, k)) if weight.is_dense else weight, bias)
 
-    gate_up = stack(layer.gate_up, 2 * layer.width, layer.hidden)
-    return Experts(gate_up, stack(layer.down, layer.hidden, layer.width), SILU, False, False)
+    gate_up = projection(layer.gate_up, 2 * layer.width, layer.hidden)
+    return Experts(gate_up, projection(layer.down, layer.hidden, layer.width), SILU, False)
 
 
 MOE = register(Moe())

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, LayerCall, Op, register, to_torch
-from vllm_rocm._ops.layers import Layer, NormLayer, random
+from vllm_rocm._ops.layers import Layer, NormLayer
 from vllm_rocm._ops.layout import MAX_ALIGNMENT, aligned_copy, row_alignment
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._runtime.cards import Card
-from vllm_rocm._runtime.dtypes import HALVES, dtype_name
+from vllm_rocm._runtime.dtypes import HALVES, dtype_name, random
 from vllm_rocm._runtime.trace import Route
 
 ADDS_GATE = 2  # In place of an activation. It serves a layer that adds its residual after a norm.
@@ -196,7 +196,7 @@ class Norm(Op):
     """The plain norm, and with a gate the gated one."""
 
     name = "norm"
-    family = "norms"
+    category = "norms"
     raw_ops = (
         RawOp("rms_norm"),
         RawOp("gated_rms_norm"),
@@ -280,7 +280,7 @@ class Norm(Op):
 class AddNorm(Op):
     name = "add_norm"
     function_name = "fused_add_rms_norm"
-    family = "norms"
+    category = "norms"
     mutates = ("x", "residual")
     raw_ops = (RawOp("fused_add_rms_norm"), RawOp("add_norm", is_public=False))
 

@@ -1,7 +1,6 @@
 """Products with quantized weights, at any number of tokens."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,17 +11,19 @@ from torch import Tensor
 from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, LayerCall, TunableOp, register, to_torch
 from vllm_rocm._ops.eligibility import autocast_target
-from vllm_rocm._ops.formats import WeightLayout, random_weight, rows_of, tensors_of
-from vllm_rocm._ops.gemm import GemmDecision, product_fake
-from vllm_rocm._ops.layers import FLOAT_FORMATS, Layer, LinearLayer, random
+from vllm_rocm._ops.gemm import GemmDecision, product_fake, weight_first_fake
+from vllm_rocm._ops.layers import Layer, LinearLayer
 from vllm_rocm._ops.layout import as_gemm_input
 from vllm_rocm._ops.raw import PRIVATE, RawOp
+from vllm_rocm._ops.weight_layout import WeightLayout
 from vllm_rocm._runtime import tuning
 from vllm_rocm._runtime.cards import Card
-from vllm_rocm._runtime.dtypes import dtype_name
+from vllm_rocm._runtime.dtypes import dtype_name, random
 from vllm_rocm._runtime.trace import Route
-from vllm_rocm._weights.fp8 import BLOCK
+from vllm_rocm._weights.int4 import INT4, Int4Weight
 from vllm_rocm._weights.nibbles import slabs
+from vllm_rocm._weights.packed import FORMATS, ROW_MULTIPLE, PackedWeight
+from vllm_rocm._weights.spec import WeightSpec
 
 SLAB_ELEMENTS = 120 << 20  # 252 MB of 16-bit values. The BLAS is fastest on a whole weight.
 REFERENCE_ELEMENTS = 1 << 23
@@ -31,56 +32,81 @@ _quantized_gemm = PRIVATE.quantized_gemm.default
 _dequantize = PRIVATE.dequantize.default
 
 
-def checked_input(name: str, x: Tensor, k: int, w: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """x and the bias, in the dtype of the product."""
+def int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None = None) -> Tensor:
+    """Computes `x @ weight.dequantize().T + bias`, for any number of tokens.
+
+    Args:
+        x: `[..., k]` floats on the weight's device. The kernels take float16 and bfloat16.
+        weight: An `[m, k]` Int4Weight.
+        bias: `[m]`, or anything else that broadcasts to the result.
+
+    Returns:
+        `[..., m]`, in x's dtype or autocast's.
+
+    Raises:
+        TypeError: if `weight` is not an Int4Weight.
+        ValueError: if x is not rows of k floats, or is on another device.
+    """
+    if not isinstance(weight, Int4Weight):
+        raise TypeError(f"int4_linear: weight is a {type(weight).__name__}; expected an Int4Weight")
+    return quantized_linear(x, weight._packed(), bias, "int4_linear")
+
+
+def quantized_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None, caller: str = "linear") -> Tensor:
+    """`linear`, for a weight whose tensors have been validated. `caller` is the function that errors name."""
+    format, codes, scales, zeros, order, exceeds_fp16 = weight
+    k = weight.k
     if not x.is_floating_point() or x.shape[-1:] != (k,):
-        raise ValueError(f"{name}: x is {dtype_name(x.dtype)} {list(x.shape)}; expected rows of k = {k} floats")
-    if x.device != w.device:
-        raise ValueError(f"{name}: x is on device {x.device}, and the weight on {w.device}")
+        raise ValueError(f"{caller}: x is {dtype_name(x.dtype)} {list(x.shape)}; expected rows of k = {k} floats")
+    if x.device != codes.device:
+        raise ValueError(f"{caller}: x is on device {x.device}, and the weight on {codes.device}")
     if torch._C._is_any_autocast_enabled() and (dtype := autocast_target(x)):
-        return x.to(dtype), None if bias is None else bias.to(dtype)
-    return x, bias
+        x = x.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+    if order is not None:
+        x = weight.in_column_order(x)
+    return QUANTIZED_LINEAR(x, format, codes, scales, zeros, exceeds_fp16, bias)
 
 
-class _Ways(NamedTuple):
-    """The two ways that a call can take. Up to 32 tokens there is only the first."""
+class _Routes(NamedTuple):
+    """The two routes of a call. Up to 32 tokens there is only the first."""
 
     in_registers: GemmDecision
     in_slabs: Decision | None
     prefers_slabs: bool
 
 
-def _ways(arch: _plan.Arch, dtype: torch.dtype, n: int, layout: WeightLayout) -> _Ways | str:
+def _routes(arch: _plan.Arch, dtype: torch.dtype, n: int, layout: WeightLayout) -> _Routes | str:
     """A string says why no kernel takes the call."""
-    problem = layout.problem("product", dtype, n)
+    problem = layout.problem(layout.traits.product_op, dtype, n)
     if reason := _plan.gemm_unsupported(arch, problem):
         return reason
     if n <= _plan.MAX_SKINNY_TOKENS:
-        op = "wvSplitK_int4_g" if layout.format == "int4" else layout.op("product")
+        op = "wvSplitK_int4_g" if layout.format == INT4.id else layout.traits.product_op
         route = Route(op, "few tokens, so the weight is decoded in registers")
-        return _Ways(GemmDecision.of(route, problem), None, False)
-    route = Route(layout.op("product"), "more than 32 tokens, which share each weight that is decoded in registers")
-    slab_route = Route(layout.op("dequantize"), "many tokens, so slabs of the weight are dequantized for the BLAS")
-    return _Ways(GemmDecision.of(route, problem), Decision(slab_route), _plan.prefers_blas(arch, problem))
+        return _Routes(GemmDecision.of(route, problem), None, False)
+    route = Route(layout.traits.product_op, "more than 32 tokens, which share each weight that is decoded in registers")
+    slab_route = Route(layout.traits.dequantize_op, "many tokens, so slabs of the weight are dequantized for the BLAS")
+    return _Routes(GemmDecision.of(route, problem), Decision(slab_route), _plan.prefers_blas(arch, problem))
 
 
 @tuning.cached_until_changed
 def _decide(card: Card, x_shape: torch.Size, dtype: torch.dtype, layout: WeightLayout, exceeds_fp16: bool) -> Decision:
     n = math.prod(x_shape[:-1])
-    ways = _ways(card.arch, dtype, n, layout)
-    if isinstance(ways, str):
-        return to_torch(ways)
+    routes = _routes(card.arch, dtype, n, layout)
+    if isinstance(routes, str):
+        return to_torch(routes)
     if n == 0:
-        return ways.in_registers
+        return routes.in_registers
     key = layout.tuning_key(dtype, n)
-    if ways.in_slabs:
+    if routes.in_slabs:
         if exceeds_fp16 and dtype == torch.float16:
             return to_torch("above 32 tokens the kernels round the weight to float16, whose range it may exceed")
-        if tuning.lookup(card, key) == ways.in_slabs.route.op:
-            return ways.in_slabs
-    tuned = ways.in_registers.tuned(card, key, torch_can_win=False)
-    is_default = tuned is ways.in_registers
-    return ways.in_slabs if ways.in_slabs and ways.prefers_slabs and is_default else tuned
+        if tuning.lookup(card, key) == routes.in_slabs.route.op:
+            return routes.in_slabs
+    tuned = routes.in_registers.tuned(card, key, torch_can_win=False)
+    is_default = tuned is routes.in_registers
+    return routes.in_slabs if routes.in_slabs and routes.prefers_slabs and is_default else tuned
 
 
 def _is_per_column(bias: Tensor, x: Tensor, m: int) -> bool:
@@ -90,23 +116,23 @@ def _is_per_column(bias: Tensor, x: Tensor, m: int) -> bool:
 
 def _slabs(m: int, k: int) -> Iterator[slice]:
     """They are about equally tall, because the BLAS is slow on a short last one."""
-    count = -(-m // max(BLOCK, SLAB_ELEMENTS // k // BLOCK * BLOCK))
-    return slabs(m, k, -(-m // (count * BLOCK)) * BLOCK * k, BLOCK)
+    count = -(-m // max(ROW_MULTIPLE, SLAB_ELEMENTS // k // ROW_MULTIPLE * ROW_MULTIPLE))
+    return slabs(m, k, -(-m // (count * ROW_MULTIPLE)) * ROW_MULTIPLE * k, ROW_MULTIPLE)
 
 
-def _product_in_slabs(x: Tensor, w: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None) -> Tensor:
-    m = w.shape[0]
+def _product_in_slabs(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    m = weight.codes.shape[0]
     k = x.shape[-1]
     is_one_slab = m * k <= SLAB_ELEMENTS
     # With a bias, F.linear may round the product before it adds that.
     if is_one_slab and bias is None:
-        return F.linear(x, _dequantize(x, w, scales, zeros))
+        return F.linear(x, _dequantize(x, *weight.operands))
     tokens = x.reshape(-1, k)
     if is_one_slab:
-        return F.linear(tokens, _dequantize(x, w, scales, zeros), bias).view(*x.shape[:-1], m)
+        return F.linear(tokens, _dequantize(x, *weight.operands), bias).view(*x.shape[:-1], m)
     y = tokens.new_empty(len(tokens), m)
     for slab in _slabs(m, k):
-        dense = _dequantize(x, *rows_of(w, scales, zeros, slab))
+        dense = _dequantize(x, *weight.rows(slab).operands)
         if bias is None:
             torch.mm(tokens, dense.T, out=y[:, slab])
         else:
@@ -115,96 +141,93 @@ def _product_in_slabs(x: Tensor, w: Tensor, scales: Tensor, zeros: Tensor | None
     return y.view(*x.shape[:-1], m)
 
 
-def exact_product(x: Tensor, w: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None) -> Tensor:
-    """In fp32, so that the result is rounded once here too, and no weight has to fit x's dtype."""
-    weight = tensors_of(w, scales, zeros)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-        all_slabs = slabs(len(w), weight.k, REFERENCE_ELEMENTS, BLOCK)
-        y = torch.cat([F.linear(wide, weight.rows(slab).dequantize(wide.dtype)) for slab in all_slabs], -1)
-    return (y if bias is None else y + bias.expand_as(y)).to(x.dtype)
+def _result_fake(x: Tensor, format: int, codes: Tensor, *_: Any) -> Tensor:
+    return product_fake(x, codes)
 
 
-class QuantizedProduct(TunableOp):
-    """An op whose arguments are x, the codes, the scales, the zero points, one of its own, and the bias."""
-
-    @abstractmethod
-    def may_exceed_fp16(self, scales: Tensor, own: Any) -> bool:
-        """Whether rounding the weight to fp16 could overflow."""
-
-    def fake(self, x: Tensor, w: Tensor, *_: Any) -> Tensor:
-        return product_fake(x, w)
-
-    def route(self, card: Card, x: Tensor, w: Tensor, scales: Tensor, *rest: Any) -> Decision:
-        _, own, bias = rest
-        if bias is not None and not _is_per_column(bias, x, len(w)):
-            return to_torch("the bias is not one value a column in x's dtype")
-        return _decide(card, x.shape, x.dtype, WeightLayout.of(w, scales), self.may_exceed_fp16(scales, own))
-
-    def launch(self, decision: Decision, x: Tensor, w: Tensor, scales: Tensor, *rest: Any) -> Tensor:
-        zeros, _, bias = rest
-        if bias is not None and bias.shape != w.shape[:1]:
-            bias = bias.reshape(-1).expand(len(w))
-        if isinstance(decision, GemmDecision):
-            return _quantized_gemm(as_gemm_input(x), w, scales, zeros, bias, decision.selector[1])
-        return _product_in_slabs(as_gemm_input(x), w, scales, zeros, bias)
-
-    def planned_launches(
-        self, card: Card, decision: Decision, x: Tensor, w: Tensor, scales: Tensor, *_: Any
-    ) -> list[_plan.PlannedLaunch]:
-        if isinstance(decision, GemmDecision):
-            return decision.launches(card)
-        layout = WeightLayout.of(w, scales)
-        heights = dict.fromkeys(slab.stop - slab.start for slab in _slabs(layout.m, layout.k))
-        problems = (layout._replace(m=rows).problem("dequantize", x.dtype, 1) for rows in heights)
-        return [_plan.gemm_plans(card.arch, problem)[0].launches[0] for problem in problems]
-
-    def tuning_key(self, x: Tensor, w: Tensor, scales: Tensor, *_: Any) -> str:
-        return WeightLayout.of(w, scales).tuning_key(x.dtype, len(x))
-
-    def candidates(self, card: Card, x: Tensor, w: Tensor, scales: Tensor, *_: Any) -> dict[str, Decision]:
-        ways = _ways(card.arch, x.dtype, len(x), WeightLayout.of(w, scales))
-        if isinstance(ways, str):
-            return {}
-        kernels = ways.in_registers.candidates(card)
-        blas = {ways.in_slabs.route.op: ways.in_slabs} if ways.in_slabs else {}
-        return blas | kernels if ways.prefers_slabs else kernels | blas
+def _dequantize_fake(x: Tensor, format: int, codes: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(codes.shape[0], x.shape[-1])
 
 
-def _dequantize_fake(x: Tensor, w: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(w.shape[0], x.shape[-1])
-
-
-class QuantizedLinear(QuantizedProduct):
+class QuantizedGemm(TunableOp):
     name = "quantized_linear"
-    family = "fp8_mxfp4"
+    category = "int4"
     weights = ("codes", "scales", "zeros")
     raw_ops = (
-        RawOp("quantized_gemm", product_fake, is_public=False),
+        RawOp("wvSplitK_int4_g", weight_first_fake, vllm_registers_fake=True),
+        RawOp("int4_dequantize"),
+        RawOp("quantized_gemm", _result_fake, is_public=False),
         RawOp("dequantize", _dequantize_fake, is_public=False),
     )
 
     def reference(
-        self, x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, exceeds_fp16: bool, bias: Tensor | None
-    ) -> Tensor:
-        return exact_product(x, codes, scales, zeros, bias)
+        self, x: Tensor, format: int, codes: Tensor, scales: Tensor, zeros: Tensor | None, exceeds_fp16: bool,
+        bias: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        """In fp32, so that the result is rounded once here too, and no weight has to fit x's dtype."""
+        weight = PackedWeight(format, codes, scales, zeros)
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+            all_slabs = slabs(len(codes), weight.k, REFERENCE_ELEMENTS, ROW_MULTIPLE)
+            y = torch.cat([F.linear(wide, weight.rows(slab).dequantize(wide.dtype)) for slab in all_slabs], -1)
+        return (y if bias is None else y + bias.expand_as(y)).to(x.dtype)
 
-    def may_exceed_fp16(self, scales: Tensor, exceeds_fp16: bool) -> bool:
-        return exceeds_fp16
+    def fake(self, *arguments: Any) -> Tensor:
+        return _result_fake(*arguments)
+
+    def route(self, card: Card, x: Tensor, format: int, codes: Tensor, scales: Tensor, *rest: Any) -> Decision:
+        _, exceeds_fp16, bias = rest
+        if bias is not None and not _is_per_column(bias, x, len(codes)):
+            return to_torch("the bias is not one value a column in x's dtype")
+        return _decide(card, x.shape, x.dtype, WeightLayout.of(format, codes, scales), exceeds_fp16)
+
+    def launch(self, decision: Decision, x: Tensor, format: int, codes: Tensor, scales: Tensor, *rest: Any) -> Tensor:
+        zeros, _, bias = rest
+        if bias is not None and bias.shape != codes.shape[:1]:
+            bias = bias.reshape(-1).expand(len(codes))
+        if isinstance(decision, GemmDecision):
+            return _quantized_gemm(as_gemm_input(x), format, codes, scales, zeros, bias, decision.selector[1])
+        return _product_in_slabs(as_gemm_input(x), PackedWeight(format, codes, scales, zeros), bias)
+
+    def planned_launches(self, card: Card, decision: Decision, x: Tensor, *weight: Any) -> list[_plan.PlannedLaunch]:
+        if isinstance(decision, GemmDecision):
+            return decision.launches(card)
+        layout = WeightLayout.of(*weight[:3])
+        heights = dict.fromkeys(slab.stop - slab.start for slab in _slabs(layout.m, layout.k))
+        problems = (layout._replace(m=rows).problem(layout.traits.dequantize_op, x.dtype, 1) for rows in heights)
+        return [_plan.gemm_plans(card.arch, problem)[0].launches[0] for problem in problems]
+
+    def tuning_key(self, x: Tensor, *weight: Any) -> str:
+        return WeightLayout.of(*weight[:3]).tuning_key(x.dtype, len(x))
+
+    def candidates(self, card: Card, x: Tensor, *weight: Any) -> dict[str, Decision]:
+        routes = _routes(card.arch, x.dtype, len(x), WeightLayout.of(*weight[:3]))
+        if isinstance(routes, str):
+            return {}
+        kernels = routes.in_registers.candidates(card)
+        blas = {routes.in_slabs.route.op: routes.in_slabs} if routes.in_slabs else {}
+        return blas | kernels if routes.prefers_slabs else kernels | blas
+
+    def category_of(self, arguments: Arguments) -> str:
+        return FORMATS[arguments[1]].category
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        for name in FLOAT_FORMATS:
-            weight = random_weight(name, 136, 352, dtype)
-            for n in (1, 4, 19, 40, 400):
-                yield random(n, 352, dtype=dtype), *weight, False, random(136, dtype=dtype) if n == 4 else None
+        for format in FORMATS.values():
+            # The rows end inside a block of scales, and the columns inside a tile wherever the groups allow that.
+            m = (format.block_size or 64) + 8
+            k = 352 if format.choices else 1024
+            for group_size in format.choices.values() or (32, 128):
+                weight = WeightSpec(format.name, group_size).random(m, k, dtype)
+                for n in (1, 4, 16, 19, 40, 400):
+                    yield random(n, k, dtype=dtype), *weight.operands, False, random(m, dtype=dtype) if n == 4 else None
 
     def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
-        if not isinstance(layer, LinearLayer) or not layer.float_format:
+        if not isinstance(layer, LinearLayer) or not layer.spec.is_quantized:
             return None
         x = random(tokens, layer.k, dtype=dtype, device=device)
-        weight = random_weight(layer.float_format, layer.m, layer.k, dtype, device)
+        weight = layer.spec.random(layer.m, layer.k, dtype, device)
         bias = random(layer.m, dtype=dtype, device=device) if layer.bias else None
-        return LayerCall(layer.name, (x, *weight, False, bias))
+        return LayerCall(layer.name, (x, *weight.operands, False, bias))
 
 
-QUANTIZED_LINEAR = register(QuantizedLinear())
+QUANTIZED_LINEAR = register(QuantizedGemm())

@@ -9,11 +9,11 @@ from torch import Tensor
 from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, Op, register, to_torch
 from vllm_rocm._ops.kv_cache import WRITE_KV_CACHE, cache_layout, cache_signature, random_caches
-from vllm_rocm._ops.layers import random
 from vllm_rocm._ops.layout import with_adjacent_elements
 from vllm_rocm._ops.norm import NORM
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._runtime.cards import Card
+from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._runtime.trace import Route
 
 _KERNEL = Decision(Route("rope_and_cache", "one launch for the norms of q and k, RoPE and the cache write"))
@@ -51,7 +51,7 @@ class RopeAndCache(Op):
     """
 
     name = "rope_and_cache"
-    family = "fused"
+    category = "fused"
     mutates = ("k_cache", "v_cache")
     raw_ops = (RawOp("rope_and_cache", _empty_q, is_public=False),)
 

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from vllm_rocm import _plan
 from vllm_rocm._ops.definition import Arguments, Decision, LayerCall, Op, register, to_torch
-from vllm_rocm._ops.layers import ExpertsLayer, Layer, random
+from vllm_rocm._ops.layers import ExpertsLayer, Layer
 from vllm_rocm._ops.layout import MAX_ALIGNMENT, as_gemm_input, as_kernel_floats, row_alignment, with_adjacent_elements
 from vllm_rocm._ops.norm import NORM
 from vllm_rocm._ops.raw import PRIVATE, RawOp
 from vllm_rocm._runtime.cards import Card
-from vllm_rocm._runtime.dtypes import dtype_name
+from vllm_rocm._runtime.dtypes import dtype_name, random
 from vllm_rocm._runtime.trace import Route
 
 _SCORINGS = ("softmax", "sigmoid")
@@ -82,7 +82,7 @@ def _empty_choice(logits: Tensor, bias: Any, top_k: int, *_: Any) -> tuple[Tenso
 
 class SelectExperts(Op):
     name = "select_experts"
-    family = "moe"
+    category = "moe"
     raw_ops = (RawOp("select_experts", _empty_choice, is_public=False),)
 
     def reference(
@@ -167,7 +167,7 @@ class RouterLogits(Op):
     """
 
     name = "router_logits"
-    family = "moe"
+    category = "moe"
     raw_ops = (RawOp("router_logits", _empty_logits, is_public=False),)
 
     def reference(

@@ -1,6 +1,7 @@
 """Compares an op with its reference."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -58,11 +59,19 @@ def error_of(op: Op, arguments: Arguments, device: torch.device | str | None = N
     return worst_row_error(outputs, outputs_of(op, op.reference, widened(arguments)))
 
 
-def fault_of(ops: Sequence[Op], dtype: torch.dtype, device: str) -> str | None:
-    """Runs every sample of the ops on `device`. Says what went wrong, unless each reached a kernel and was right."""
+def samples_by_category(ops: Sequence[Op], dtype: torch.dtype) -> dict[str, list[tuple[Op, Arguments]]]:
+    found = defaultdict(list)
+    for op in ops:
+        for sample in op.samples(dtype):
+            found[op.category_of(sample)].append((op, sample))
+    return found
+
+
+def fault_of(samples: Iterable[tuple[Op, Arguments]], dtype: torch.dtype, device: str) -> str | None:
+    """Runs the samples on `device`. Says what went wrong, unless each reached a kernel and was right."""
     with trace() as calls:
         try:
-            errors = [error_of(op, sample, device) for op in ops for sample in op.samples(dtype)]
+            errors = [error_of(op, sample, device) for op, sample in samples]
         except RuntimeError as error:
             return f"ERROR: {error}"
     if wrong := [error for error in errors if not error <= tolerance(dtype)]:

@@ -13,8 +13,8 @@ from vllm_rocm._transformers import experts
 from vllm_rocm._transformers.deltanet import AcceleratedDeltaNet
 from vllm_rocm._transformers.linears import QuantizedLinear, why_linear_stays
 from vllm_rocm._transformers.norms import Norm
-from vllm_rocm._transformers.storage import Storage
-from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.quantized import QuantizedWeight, as_packed
+from vllm_rocm._weights.spec import WeightSpec
 
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "num_selected_experts", "moe_topk", "moe_top_k", "moe_k")
 
@@ -140,14 +140,14 @@ def _why_dtype_stays(weight: Any) -> str | None:
 def _layer_of(model: Any, name: str, module: Any) -> Layer:
     if experts.uses_the_interface(module):
         count, hidden, width = experts.sizes_of(module)
-        gate_up, down = (Storage.of(getattr(module, projection)) for projection in experts.PROJECTIONS)
+        gate_up, down = (WeightSpec.of(as_packed(getattr(module, projection))) for projection in experts.PROJECTIONS)
         return ExpertsLayer(name, count, min(_top_k(model) or count, count), hidden, width, gate_up, down)
     if isinstance(module, AcceleratedDeltaNet):
         return module.as_layer(name)
     if isinstance(module, Norm):
         return NormLayer(name, len(module.weight), gated=module.inputs == 2)  # type: ignore[attr-defined]
-    storage = Storage.of(module.weight)
-    return LinearLayer(name, module.out_features, module.in_features, module.bias is not None, *storage)
+    spec = WeightSpec.of(as_packed(module.weight))
+    return LinearLayer(name, module.out_features, module.in_features, module.bias is not None, spec)
 
 
 def _top_k(model: Any) -> int | None:

@@ -8,18 +8,17 @@ import torch
 from torch import nn
 
 from vllm_rocm._decode.mlp import DenseMlp, Mixture, Selection
-from vllm_rocm._decode.projection import Norm, Projection
+from vllm_rocm._decode.projection import Norm, Projection, halves_of
 from vllm_rocm._decode.step import Decoder, Layer
 from vllm_rocm._ops.eligibility import card_for
-from vllm_rocm._ops.fused_linear import GELU_TANH, SILU
+from vllm_rocm._ops.fused_linear import GELU_TANH, SILU, Linear
 from vllm_rocm._ops.moe import MOE, Experts
-from vllm_rocm._ops.moe_reference import Stack
 from vllm_rocm._ops.routing import SELECT_EXPERTS
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import TORCH
 from vllm_rocm._transformers.experts import AcceleratedExperts, uses_the_interface, why_experts_stay
 from vllm_rocm._transformers.families import Family
-from vllm_rocm._transformers.leaf_description import linear_of, norm_of
+from vllm_rocm._transformers.leaf_description import detached, linear_of, norm_of
 from vllm_rocm._transformers.mixer_description import mixer_of
 
 # What an activation must give for these inputs, in fp32. They are written out, since torch's own may be patched.
@@ -60,9 +59,9 @@ def _layer(layer: Any, family: Family, config: Any, index: int) -> Layer:
 def _dense_mlp(module: Any, family: Family, norm: Norm | None) -> DenseMlp:
     gate_up = [linear_of(getattr(module, name)) for name in family.gate_up]
     if len(gate_up) == 1:
-        if len(gate_up[0].part.w) % 16:
+        if len(gate_up[0].weight.codes) % 16:
             raise UnsupportedError("the MLP's width is not a multiple of 8")
-        gate_up = gate_up[0].halves()
+        gate_up = halves_of(gate_up[0])
     activation = _activation(getattr(module, family.activation))
     return DenseMlp(Projection.of(gate_up, norm, activation), Projection.of([linear_of(module.down_proj)]))
 
@@ -77,10 +76,10 @@ def _mixture(block: Any, family: Family, selection_of: Callable[[Any], Selection
     shared = _dense_mlp(module, family, None) if module is not None and module.down_proj.in_features else None
     shared_gate = None
     if shared and family.shared_expert_gate:
-        gate, scales, _, gate_bias = linear_of(getattr(block, family.shared_expert_gate)).part
-        if scales is not None or gate_bias is not None or gate.dtype != router.weight.dtype:
+        gate, gate_bias = linear_of(getattr(block, family.shared_expert_gate))
+        if not gate.is_dense or gate_bias is not None or gate.codes.dtype != router.weight.dtype:
             raise UnsupportedError("the shared expert's gate is quantized, has a bias, or is not of the router's dtype")
-        shared_gate = gate[0]
+        shared_gate = gate.codes[0]
     selection = selection_of(router)
     try:
         SELECT_EXPERTS.validate(router.weight.new_empty(0, len(router.weight)), *selection)
@@ -96,7 +95,7 @@ def _experts(module: Any, norm: Norm, top_k: int) -> Experts:
     if reason or not isinstance(module, AcceleratedExperts):
         raise UnsupportedError(reason or "the experts have not been accelerated")
     experts = module.as_values()
-    gate_up, down = (Stack._make(t if t is None else t.detach() for t in stack) for stack in experts[:2])
+    gate_up, down = (Linear(detached(weight), bias if bias is None else bias.detach()) for weight, bias in experts[:2])
     experts = experts._replace(gate_up=gate_up, down=down)
     x = norm.weight[None]
     ids = torch.empty(1, top_k, device="meta")

@@ -91,7 +91,7 @@ def _suit_a_kernel(dense: Experts) -> bool:
     """As far as can be told while a graph is traced, when tensors have no card and no address."""
     return all(
         w.dtype in HALVES and w.shape[2] % 8 == 0 and w.stride(2) == 1 and (bias is None or bias.dtype == w.dtype)
-        for w, _, _, bias in (dense.gate_up, dense.down)
+        for (_, w, *_), bias in (dense.gate_up, dense.down)
     )
 
 

@@ -4,12 +4,13 @@ from typing import Any
 
 from torch import nn
 
-from vllm_rocm._decode.projection import Linear, Norm
-from vllm_rocm._ops.fused_linear import Part
+from vllm_rocm._decode.projection import Norm
+from vllm_rocm._ops.fused_linear import Linear
 from vllm_rocm._runtime.errors import UnsupportedError
-from vllm_rocm._transformers.linears import QuantizedLinear, why_linear_stays
+from vllm_rocm._transformers.linears import why_linear_stays
 from vllm_rocm._transformers.norms import OffsetNorm, PlainNorm, epsilon_of
-from vllm_rocm._weights.int4 import Int4Tensors
+from vllm_rocm._weights.packed import PackedWeight
+from vllm_rocm._weights.quantized import as_packed
 
 
 def linear_of(module: Any) -> Linear:
@@ -19,12 +20,11 @@ def linear_of(module: Any) -> Linear:
     if not module.in_features or not module.out_features:
         raise UnsupportedError("a linear layer has no rows or no columns")
     bias = None if module.bias is None else module.bias.detach()
-    if not isinstance(module, QuantizedLinear):
-        return Linear(Part(module.weight.detach(), bias=bias))
-    tensors: Any = module.weight._tensors()
-    if isinstance(tensors, Int4Tensors):
-        return Linear(Part(tensors.packed, tensors.scales, tensors.zeros, bias), tensors.order)
-    return Linear(Part(tensors.codes, tensors.scales, bias=bias))
+    return Linear(detached(as_packed(module.weight)), bias)
+
+
+def detached(weight: PackedWeight) -> PackedWeight:
+    return weight._replace(codes=weight.codes.detach())
 
 
 def norm_of(module: nn.Module, width: int, formulas: Any = PlainNorm | OffsetNorm) -> Norm:

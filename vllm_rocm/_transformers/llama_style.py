@@ -6,7 +6,7 @@ from typing import Any
 
 from vllm_rocm._ops.layers import MAX_SIZE, AttentionLayer, LinearLayer, NormLayer
 from vllm_rocm._transformers.coverage import Part
-from vllm_rocm._transformers.storage import DENSE, Storage
+from vllm_rocm._weights.spec import DENSE, WeightSpec
 
 MODEL_TYPES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "gemma3_text")
 
@@ -14,7 +14,7 @@ MODEL_TYPES = ("llama", "mistral", "ministral", "qwen2", "qwen3", "gemma", "gemm
 _OTHER_LAYERS = re.compile(r"expert|^moe_|lora_rank|^linear_(num|key|value|conv)_|mamba|ssm_|state_size")
 
 
-def parts(config: dict[str, Any], storage_of: Callable[[str, int, int], Storage], context: int) -> list[Part]:
+def parts(config: dict[str, Any], spec_of: Callable[[str, int, int], WeightSpec], context: int) -> list[Part]:
     """Those of the first layer stand for all the layers."""
 
     def size(key: str, default: int | None = None) -> int:
@@ -25,7 +25,7 @@ def parts(config: dict[str, Any], storage_of: Callable[[str, int, int], Storage]
 
     def linear(name: str, m: int, k: int, bias: bool) -> Part:
         name = f"model.layers.0.{name}"
-        return _linear_part(LinearLayer(name, m, k, bias, *storage_of(name, m, k)), layers)
+        return _linear_part(LinearLayer(name, m, k, bias, spec_of(name, m, k)), layers)
 
     def norm(name: str, width: int) -> Part:
         return Part(f"model.layers.0.{name}", 2 * width * layers, NormLayer(name, width))
@@ -46,7 +46,7 @@ def parts(config: dict[str, Any], storage_of: Callable[[str, int, int], Storage]
     qkv_bias = o_bias or kind.startswith("qwen2")
     mlp_bias = config.get("mlp_bias") is True
     tied = config.get("tie_word_embeddings", kind.startswith("gemma")) is True
-    head_storage = DENSE if tied else storage_of("lm_head", vocabulary, hidden)
+    head_spec = DENSE if tied else spec_of("lm_head", vocabulary, hidden)
     head_norms = ("q_norm", "k_norm") if kind.startswith(("qwen3", "gemma3")) else ()
     return [
         linear("self_attn.q_proj", q_heads * head, hidden, qkv_bias),
@@ -56,7 +56,7 @@ def parts(config: dict[str, Any], storage_of: Callable[[str, int, int], Storage]
         linear("mlp.gate_proj", inner, hidden, mlp_bias),
         linear("mlp.up_proj", inner, hidden, mlp_bias),
         linear("mlp.down_proj", hidden, inner, mlp_bias),
-        _linear_part(LinearLayer("lm_head", vocabulary, hidden, False, *head_storage), 1),
+        _linear_part(LinearLayer("lm_head", vocabulary, hidden, False, head_spec), 1),
         norm("input_layernorm", hidden),
         norm("post_attention_layernorm", hidden),
         *(norm(f"self_attn.{name}", head) for name in head_norms),
@@ -65,5 +65,5 @@ def parts(config: dict[str, Any], storage_of: Callable[[str, int, int], Storage]
 
 
 def _linear_part(layer: LinearLayer, count: int) -> Part:
-    element_bytes = Storage(layer.int4_group, layer.float_format).weight_bytes()
+    element_bytes = layer.spec.bytes_per_weight()
     return Part(layer.name, count * layer.m * (layer.k * element_bytes + 2 * layer.bias), layer)

@@ -5,8 +5,9 @@ from typing import Any
 from vllm_rocm import _plan
 from vllm_rocm._decode.attention import Attention, LatentAttention
 from vllm_rocm._decode.deltanet import DeltaNet
-from vllm_rocm._decode.projection import Linear, Norm, Projection, Projections
+from vllm_rocm._decode.projection import Norm, Projection, Projections
 from vllm_rocm._decode.step import Mixer
+from vllm_rocm._ops.fused_linear import Linear
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._transformers.attention import bind, why_not_heads, why_not_softcap, why_not_stock
 from vllm_rocm._transformers.attention_choice import previous_name
@@ -59,7 +60,7 @@ def _latent_attention(module: Any, norm: Norm) -> LatentAttention:
     if not is_stock(module.expand_kv):
         raise UnsupportedError("expand_kv has been replaced")
     expand_kv = linear_of(module.kv_b_proj)
-    if expand_kv.part.bias is not None or module.qk_nope_head_dim % 8:
+    if expand_kv.bias is not None or module.qk_nope_head_dim % 8:
         raise UnsupportedError("kv_b_proj has a bias, or keys whose size is not a multiple of 8")
     expand_q = None
     if module.q_lora_rank is not None:

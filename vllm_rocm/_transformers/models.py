@@ -40,9 +40,8 @@ class AcceleratedModel(Subclassed):
 
     def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(head := self.get_output_embeddings(), QuantizedLinear):
-            raise ValueError(
-                f"can't resize the embeddings: the head is {head.weight._FORMAT}. Resize the model before quantizing it"
-            )
+            label = head.weight._FORMAT.label
+            raise ValueError(f"can't resize the embeddings: the head is {label}. Resize the model before quantizing it")
         return super().resize_token_embeddings(*args, **kwargs)  # type: ignore[misc]
 
     def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:

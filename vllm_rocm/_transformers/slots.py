@@ -85,7 +85,7 @@ def quantized_weights(model: nn.Module) -> dict[str, QuantizedWeight]:
 
 
 def formats_of(weights: Iterable[QuantizedWeight]) -> str:
-    return " and ".join(dict.fromkeys(weight._FORMAT for weight in weights))
+    return " and ".join(dict.fromkeys(weight._FORMAT.label for weight in weights))
 
 
 def fitting_group(k: int, wanted: int = GROUP_SIZES[0]) -> int:

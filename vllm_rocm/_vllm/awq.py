@@ -7,12 +7,14 @@ from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQConfig, AutoAWQLinearMethod
 from vllm.model_executor.utils import replace_parameter
 
-from vllm_rocm._ops.int4 import int4_product, unsupported_int4
+from vllm_rocm._ops.layout import MAX_ALIGNMENT
+from vllm_rocm._ops.quantized import quantized_linear
+from vllm_rocm._ops.weight_layout import WeightLayout
 from vllm_rocm._vllm import hooks, report, self_check, signatures
 from vllm_rocm._vllm.vllms_copy import VllmsCopy
-from vllm_rocm._weights import int4_packing
-from vllm_rocm._weights.int4 import Int4Tensors, validated
+from vllm_rocm._weights.int4 import INT4, Int4Weight
 from vllm_rocm._weights.nibbles import EVEN_FIRST, pack, unpack, unpack_zeros
+from vllm_rocm._weights.packed import PackedWeight
 
 _NAMES = ("qweight", "scales", "qzeros")
 
@@ -38,8 +40,9 @@ class VllmRocmAwqLinearMethod(AutoAWQLinearMethod):
         if not self.is_ours:
             super().process_weights_after_loading(layer)
             return
-        packed = int4_packing.from_awq(layer.qweight.data, layer.qzeros.data, layer.scales.data)
-        for name, tensor in zip(_NAMES, validated(Int4Tensors(*packed)), strict=False):
+        weight = Int4Weight.from_awq(layer.qweight.data, layer.qzeros.data, layer.scales.data)._packed()
+        self.exceeds_fp16 = weight.exceeds_fp16
+        for name, tensor in zip(_NAMES, (weight.codes, weight.scales, weight.zeros), strict=True):
             replace_parameter(layer, name, tensor)
         if signatures.is_adapted(self.apply):
             self.copy = VllmsCopy("int4", layer, self._restore)
@@ -47,7 +50,8 @@ class VllmRocmAwqLinearMethod(AutoAWQLinearMethod):
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self.is_ours:
             return super().apply(layer, x, bias)
-        return int4_product(x, Int4Tensors(layer.qweight, layer.scales, layer.qzeros, None), bias)
+        weight = PackedWeight(INT4.id, layer.qweight, layer.scales, layer.qzeros, exceeds_fp16=self.exceeds_fp16)
+        return quantized_linear(x, weight, bias)
 
     def _restore(self, layer: Any) -> None:
         scales = layer.scales.data
@@ -64,7 +68,8 @@ def _why_not(layer: Any) -> str | None:
     k = len(layer.qweight)
     groups, m = layer.scales.shape
     dtype = layer.scales.dtype
-    return unsupported_int4(dtype, m, k, k // groups) or self_check.why_not("int4", dtype, True)
+    layout = WeightLayout(INT4.id, m, k, MAX_ALIGNMENT, k // groups, dtype)
+    return layout.why_unsupported(dtype) or self_check.why_not("int4", dtype, True)
 
 
 def stored(codes: Tensor, scales: Tensor, zeros: Tensor) -> dict[str, Tensor]:

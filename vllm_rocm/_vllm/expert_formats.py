@@ -11,19 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.utils import replace_parameter
 
-from vllm_rocm._ops.moe_reference import Stack
+from vllm_rocm._ops.fused_linear import Linear
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._weights import mxfp4
-from vllm_rocm._weights.fp8 import BLOCK, CODE_DTYPE, Fp8Weight
-from vllm_rocm._weights.int4 import Int4Tensors, validated
+from vllm_rocm._weights.fp8 import BLOCK, CODE_DTYPE, FP8, FP8_BY_BLOCK, FP8_BY_ROW, Fp8Weight
+from vllm_rocm._weights.int4 import INT4, Int4Weight
 from vllm_rocm._weights.mxfp4 import Mxfp4Weight
 from vllm_rocm._weights.nibbles import EVEN_FIRST, IN_ORDER, pack, pack_zeros, reorder_in_place, unpack
+from vllm_rocm._weights.packed import PackedWeight, dense
+from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
 
 
 class Format:
     """16-bit experts, which need no conversion. The quantized formats derive from it."""
 
-    storage: tuple[int, str] = (0, "")  # As an ExpertsLayer has it.
+    spec: WeightSpec = DENSE
+    exceeds_fp16 = False  # Whether a value of the converted weights could overflow fp16.
     checkpoint = "dense"  # The kind in `checks/checkpoints.py` that vLLM loads in the same way.
     width_multiple = 1  # Tensor parallelism shares an expert's width out in these.
     rounds_activations = False  # The checkpoint asks for it, and our kernels don't do it.
@@ -39,20 +42,22 @@ class Format:
         """Undoes `convert` on the largest parameter. It may write to it."""
         return codes
 
-    def stack(self, layer: Any, side: str) -> Stack:
+    def projection(self, layer: Any, side: str) -> Linear:
         """It is read at each call, because vLLM may move or replace a parameter."""
-        return Stack(getattr(layer, f"{side}_weight"), bias=getattr(layer, f"{side}_bias", None))
+        return Linear(dense(getattr(layer, f"{side}_weight")), getattr(layer, f"{side}_bias", None))
 
 
 class _Quantized(Format):
+    format_id: int
     names: tuple[str, ...]  # Of the codes, the scales and, if there are any, the zero points.
 
     def codes_name(self, side: str) -> str:
         return f"{side}_{self.names[0]}"
 
-    def stack(self, layer: Any, side: str) -> Stack:
+    def projection(self, layer: Any, side: str) -> Linear:
         tensors = [getattr(layer, f"{side}_{name}").data.flatten(0, 1) for name in self.names]
-        return Stack(*tensors)._replace(bias=getattr(layer, f"{side}_bias", None))
+        weight = PackedWeight(self.format_id, *tensors)._replace(exceeds_fp16=self.exceeds_fp16)
+        return Linear(weight, getattr(layer, f"{side}_bias", None))
 
     def parameter(self, layer: Any, side: str, index: int) -> Tensor:
         return getattr(layer, f"{side}_{self.names[index]}").data
@@ -62,10 +67,12 @@ class _Quantized(Format):
 
 
 class _Int4(_Quantized):
+    format_id = INT4.id
+
     def __init__(self, bits: int, group: int, names: tuple[str, str, str], has_zeros: bool) -> None:
         if bits != 4 or group < 1:
             raise UnsupportedError("integer experts are not 4 bits in groups")
-        self.storage = group, ""
+        self.spec = int4_spec(group)
         self.names = names if has_zeros else names[:2]
         self.is_in_bytes = names[0] == "qweight"
         kinds = ("gptq", "awq") if self.is_in_bytes else ("int4", "int4_with_zeros")
@@ -84,19 +91,18 @@ class _Int4(_Quantized):
             # A byte holds the zero points of two rows.
             zeros = torch.stack([pairs & 15, pairs >> 4], 2).flatten(0, 2)
             self.replace(layer, side, 2, pack_zeros(zeros).unflatten(0, (len(pairs), -1)))
-        packed, scales, zero_words, _ = self.stack(layer, side)
-        assert scales is not None
-        validated(Int4Tensors(packed, scales, zero_words, None))
-        return bool(15 * scales.abs().amax().float() > torch.finfo(torch.float16).max)
+        _, *tensors = self.projection(layer, side).weight.operands
+        return Int4Weight(*tensors)._exceeds_fp16
 
 
 class _Fp8(_Quantized):
+    format_id = FP8.id
     rounds_activations = True
 
     def __init__(self, block: list[int] | None, scale_name: str, checkpoint: str) -> None:
         if block is not None and list(block) != [BLOCK, BLOCK]:
             raise UnsupportedError(f"a scale covers {list(block)} weights")
-        self.storage = 0, "fp8-block" if block else "fp8"
+        self.spec = FP8_BY_BLOCK if block else FP8_BY_ROW
         self.names = "weight", scale_name
         self.checkpoint = checkpoint
 
@@ -106,7 +112,7 @@ class _Fp8(_Quantized):
         scales = self.parameter(layer, side, 1).float()
         if scales.dim() < 3:  # One for each of gate, up and down.
             scales = scales.view(experts, parts, 1).repeat_interleave(rows // parts, 1)
-        elif self.storage[1] == "fp8-block" and rows // parts % BLOCK:
+        elif self.spec == FP8_BY_BLOCK and rows // parts % BLOCK:
             # A short block ends each part, which one grid over all the experts can't express.
             by_row = scales.unflatten(1, (parts, -1)).repeat_interleave(BLOCK, 2)
             scales = by_row[:, :, : rows // parts].flatten(1, 2)
@@ -151,7 +157,8 @@ class _RefinedFp8(_Fp8):
 
 
 class _Mxfp4(_Quantized):
-    storage = 0, "mxfp4"
+    format_id = mxfp4.MXFP4.id
+    spec = mxfp4.MXFP4_SPEC
     width_multiple = mxfp4.GROUP
 
     def __init__(self, codes_name: str, checkpoint: str, rounds_activations: bool) -> None:

@@ -58,7 +58,6 @@ class OurMethod(FusedMoEMethodBase):
 
     format: Format
     activation: str
-    exceeds_fp16: bool
     vllm_has_kernel: bool
 
     def maybe_roundup_sizes(
@@ -76,7 +75,7 @@ class OurMethod(FusedMoEMethodBase):
             # The conversion overwrites the scales and zero points, so these copies wait in the host's memory.
             small = {name: each.data.to("cpu", copy=True) for name, each in loaded if name not in codes}
             self.copy = vllms_copy.VllmsCopy("experts", layer, functools.partial(self._restored_for_vllm, small))
-        self.exceeds_fp16 = max(self.format.convert(layer, side) for side in _SIDES)
+        self.format.exceeds_fp16 = max(self.format.convert(layer, side) for side in _SIDES)
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, shared_experts: object,
@@ -85,9 +84,9 @@ class OurMethod(FusedMoEMethodBase):
         if layer.expert_map is not None:
             # A padding token's id of -1 indexes the added entry.
             topk_ids = F.pad(layer.expert_map, (0, 1), value=-1)[topk_ids]
-        gate_up, down = (self.format.stack(layer, side) for side in _SIDES)
+        gate_up, down = (self.format.projection(layer, side) for side in _SIDES)
         is_interleaved = self.activation == "gpt_oss"
-        experts = Experts(gate_up, down, ACTIVATIONS[self.activation], is_interleaved, self.exceeds_fp16)
+        experts = Experts(gate_up, down, ACTIVATIONS[self.activation], is_interleaved)
         return MOE(*experts.arguments(x, topk_weights, topk_ids))
 
     def _become_vllms(self) -> Any:
@@ -209,7 +208,7 @@ def _why_not_format(policy: Policy, layer: Any, theirs: Any) -> str | None:
         return "the activations must be quantized"
     width = _rounded_width(stored, config.intermediate_size_per_partition)
     experts = config.num_local_experts
-    sizes = ExpertsLayer("", experts, min(layer.top_k, experts), config.hidden_dim, width, *[stored.storage] * 2)
+    sizes = ExpertsLayer("", experts, min(layer.top_k, experts), config.hidden_dim, width, *[stored.spec] * 2)
     call = MOE.layer_call(sizes, 1, layer.params_dtype, "meta")
     assert call is not None
     route = MOE.decide(policy.cards[0], *call.arguments).route

@@ -9,13 +9,13 @@ from vllm.model_executor.kernels.linear.base import LinearKernel
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
-from vllm_rocm import _plan
-from vllm_rocm._ops.formats import WeightLayout, random_weight
-from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
+from vllm_rocm._ops.quantized import quantized_linear
+from vllm_rocm._ops.weight_layout import WeightLayout
 from vllm_rocm._vllm import hooks
 from vllm_rocm._vllm.kernel_lists import ListedKernel
 from vllm_rocm._vllm.policy import Policy
-from vllm_rocm._weights.fp8 import BLOCK, CODE_DTYPE, Fp8Weight
+from vllm_rocm._weights.fp8 import BLOCK, CODE_DTYPE, FP8, FP8_BY_BLOCK, FP8_BY_ROW, Fp8Weight
+from vllm_rocm._weights.packed import PackedWeight
 
 
 class VllmRocmFp8LinearKernel(ListedKernel, LinearKernel):
@@ -55,11 +55,9 @@ class VllmRocmFp8LinearKernel(ListedKernel, LinearKernel):
             return "it converts the weights to e4m3fnuz"
         if config.out_dtype != config.input_dtype:
             return "the output's dtype is not the activations'"
-        name = "fp8-block" if cover == "block" else "fp8"
+        spec = FP8_BY_BLOCK if cover == "block" else FP8_BY_ROW
         m, k = config.weight_shape
-        codes, scales, _ = random_weight(name, m, k, config.input_dtype, "meta")
-        problem = WeightLayout.of(codes, scales).problem("product", config.input_dtype, 1)
-        return _plan.gemm_unsupported(cls.policy.cards[0].arch, problem)
+        return WeightLayout.of_spec(spec, m, k, config.input_dtype).why_unsupported(config.input_dtype)
 
     def convert(self, layer: Any) -> None:
         name = _scale_name(layer)
@@ -72,7 +70,7 @@ class VllmRocmFp8LinearKernel(ListedKernel, LinearKernel):
         self.exceeds_fp16 = Fp8Weight(*self._tensors(layer))._exceeds_fp16
 
     def product(self, layer: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
-        return QUANTIZED_LINEAR(x, *self._tensors(layer), None, self.exceeds_fp16, bias)
+        return quantized_linear(x, PackedWeight(FP8.id, *self._tensors(layer), exceeds_fp16=self.exceeds_fp16), bias)
 
     def _tensors(self, layer: Any) -> tuple[Tensor, Tensor]:
         scales = getattr(layer, _scale_name(layer)).data

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear import MxFp4LinearKernel
 
-from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
+from vllm_rocm._ops.quantized import quantized_linear
 from vllm_rocm._vllm import hooks
 from vllm_rocm._vllm.kernel_lists import ListedKernel
 from vllm_rocm._vllm.policy import Policy
-from vllm_rocm._weights.mxfp4 import Mxfp4Weight
+from vllm_rocm._weights.mxfp4 import MXFP4, Mxfp4Weight
+from vllm_rocm._weights.packed import PackedWeight
 
 
 class VllmRocmMxfp4LinearKernel(ListedKernel, MxFp4LinearKernel):
@@ -27,7 +28,8 @@ class VllmRocmMxfp4LinearKernel(ListedKernel, MxFp4LinearKernel):
         self.exceeds_fp16 = Mxfp4Weight(layer.weight.data, layer.weight_scale.data)._exceeds_fp16
 
     def product(self, layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
-        return QUANTIZED_LINEAR(x, layer.weight.data, layer.weight_scale.data, None, self.exceeds_fp16, bias)
+        weight = PackedWeight(MXFP4.id, layer.weight.data, layer.weight_scale.data, exceeds_fp16=self.exceeds_fp16)
+        return quantized_linear(x, weight, bias)
 
 
 def prepare() -> None:

@@ -10,10 +10,10 @@ from torch import Tensor
 from vllm_rocm._ops import raw
 from vllm_rocm._ops.definition import Op
 from vllm_rocm._ops.dense import LINEAR
-from vllm_rocm._ops.int4 import INT4_LINEAR
+from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
 from vllm_rocm._runtime.cards import Card
 
-_FAMILIES = {LINEAR.name: "linear", INT4_LINEAR.name: "int4"}
+_FAMILIES = {LINEAR.name: "linear", QUANTIZED_LINEAR.name: "int4"}
 
 
 def vllms_kernel(card: Card, op: Op, arguments: tuple[Any, ...]) -> Callable[..., Tensor] | None:

@@ -20,14 +20,14 @@ from vllm_rocm._runtime import cards, trace
 from vllm_rocm._runtime.dtypes import HALVES, dtype_name
 from vllm_rocm._vllm import report
 
-# The ops that each family of the plugin calls.
+# The ops that each family of the plugin calls. After a colon comes the category of the samples that matter.
 _OPS = {
     "linear": ("linear",),
-    "ops": ("linear", "_llmm1", "int4_linear", "_fp8_gemm"),
+    "ops": ("linear", "_llmm1", "quantized_linear:int4", "_fp8_gemm"),
     "norms": ("norm", "add_norm"),
-    "int4": ("int4_linear",),
-    "fp8": ("quantized_linear",),
-    "mxfp4": ("quantized_linear",),
+    "int4": ("quantized_linear:int4",),
+    "fp8": ("quantized_linear:fp8_mxfp4",),
+    "mxfp4": ("quantized_linear:fp8_mxfp4",),
     "experts": ("moe",),
     "routing": ("select_experts",),
     "attention": ("write_kv_cache", "paged_attention"),
@@ -70,9 +70,12 @@ def _passes(card: cards.Card, family: str, dtype: torch.dtype, variant: tuple[Ha
 
 @functools.cache
 def _fault(card: cards.Card, name: str, dtype: torch.dtype) -> str | None:
+    name, _, category = name.partition(":")
     (op,) = (op for op in OPS if op.name == name)
     with _as_in_a_fresh_process(), trace.withheld():
-        fault = verify.fault_of([op], dtype, _device_of(card))
+        fault = verify.fault_of(
+            verify.samples_by_category([op], dtype)[category or op.category], dtype, _device_of(card)
+        )
     return fault and f"the check of {name} in {dtype_name(dtype)} says {fault}"
 
 

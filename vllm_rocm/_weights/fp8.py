@@ -1,16 +1,19 @@
 """The fp8 weight format, which docs/fp8_mxfp4.md describes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._weights.checks import FLOATS, aligned, require, require_finite_matrix, require_one_device
 from vllm_rocm._weights.nibbles import slabs
+from vllm_rocm._weights.packed import TRAITS, WHOLE_ROW, Format, PackedWeight, register
 from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.spec import WeightSpec
 
-BLOCK = 128
+BLOCK = TRAITS["fp8"].block_size
 CODE_DTYPE = torch.float8_e4m3fn
 
 
@@ -28,27 +31,29 @@ def scalar_as_matrix(scales: Tensor) -> Tensor:
     return scales.reshape(1, 1) if scales.shape in ((), (1,)) else scales
 
 
-class Fp8Tensors(NamedTuple):
-    codes: Tensor  # e4m3fn [m, k]
-    scales: Tensor  # fp32 [m, 1], whose stride may be 0, or [m, blocks(k)], or [blocks(m), blocks(k)]
+def _decode(weight: PackedWeight) -> Tensor:
+    return weight.codes.float() * _spread(weight.scales, weight.codes.shape)
 
-    @property
-    def k(self) -> int:
-        return self.codes.shape[1]
 
-    def rows(self, slab: slice) -> "Fp8Tensors":
-        """The slab starts at a multiple of BLOCK."""
-        if len(self.scales) == len(self.codes):
-            return Fp8Tensors(self.codes[slab], self.scales[slab])
-        return Fp8Tensors(self.codes[slab], self.scales[slab.start // BLOCK : blocks(slab.stop)])
+def _random(m: int, k: int, group_size: int, dtype: torch.dtype, device: str) -> PackedWeight:
+    shape = scale_shapes(m, k)["channel" if group_size == WHOLE_ROW else "block"]
+    codes = random(m, k, dtype=CODE_DTYPE, device=device)
+    return PackedWeight(FP8.id, codes, random(*shape, dtype=torch.float32, device=device))
 
-    def dequantize(self, dtype: torch.dtype) -> Tensor:
-        """Each value is a product in fp32, which is then rounded to `dtype`."""
-        dense = torch.empty(self.codes.shape, dtype=dtype, device=self.codes.device)
-        for slab in slabs(len(dense), self.k, multiple=BLOCK):
-            codes, scales = self.rows(slab)
-            dense[slab] = codes.float() * _spread(scales, codes.shape)
-        return dense
+
+FP8 = register(
+    Format(
+        "fp8",
+        "fp8",
+        _decode,
+        _random,
+        lambda weight: Fp8Weight(weight.codes, weight.scales),
+        category="fp8_mxfp4",
+        choices={"fp8": WHOLE_ROW, "fp8-block": BLOCK},
+    )
+)
+FP8_BY_ROW = WeightSpec("fp8", WHOLE_ROW)  # Or with one scale for the tensor.
+FP8_BY_BLOCK = WeightSpec("fp8", BLOCK)
 
 
 class Fp8Weight(QuantizedWeight):
@@ -64,9 +69,9 @@ class Fp8Weight(QuantizedWeight):
         ValueError: if a shape or a dtype does not fit, a code is NaN, or a scale is not finite.
     """
 
-    _FORMAT = "fp8"
+    _FORMAT = FP8
     _VERSION = 1
-    _FIELDS = Fp8Tensors._fields
+    _FIELDS = ("codes", "scales")
     _LARGEST_CODE = 448
 
     codes: Tensor
@@ -122,14 +127,16 @@ class Fp8Weight(QuantizedWeight):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(_with_codes_as(CODE_DTYPE, state))
 
-    def _tensors(self) -> Fp8Tensors:
+    def _packed(self) -> PackedWeight:
         held: Any = self._buffers
         codes = held["codes"]
         scales = held["scales"]
-        return Fp8Tensors(codes, scales.expand(codes.shape[0], 1) if scales.numel() == 1 else scales)
+        if scales.numel() == 1:
+            scales = scales.expand(codes.shape[0], 1)
+        return PackedWeight(FP8.id, codes, scales, None, None, self._exceeds_fp16)
 
     def _with_rows(self, rows: Tensor) -> "Fp8Weight":
-        codes, scales = self._tensors()
+        _, codes, scales, *_ = self._packed()
         scale_rows = rows if len(scales) == len(codes) else rows // BLOCK
         return Fp8Weight(codes.view(torch.uint8)[rows].view(CODE_DTYPE), scales[scale_rows])
 

@@ -1,61 +1,31 @@
 """The int4 weight format, which docs/int4.md describes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._weights import int4_packing, nibbles
 from vllm_rocm._weights.checks import FLOATS, INT32S, require, require_groups, require_one_device
+from vllm_rocm._weights.packed import WHOLE_ROW, Format, PackedWeight, random_integers, register
 from vllm_rocm._weights.quantized import QuantizedWeight
 
 
-class Int4Tensors(NamedTuple):
-    packed: Tensor  # int32 [m, k / 8]
-    scales: Tensor  # [m, groups]
-    zeros: Tensor | None  # int32 [m / 8, groups]; None means 8
-    order: Tensor | None  # int32 [k]: the original column of each packed column
-
-    @property
-    def k(self) -> int:
-        return 8 * self.packed.shape[1]
-
-    @property
-    def group_size(self) -> int:
-        return self.k // self.scales.shape[1]
-
-    def rows(self, slab: slice) -> "Int4Tensors":
-        zeros = None if self.zeros is None else self.zeros[nibbles.words_of(slab)]
-        return Int4Tensors(self.packed[slab], self.scales[slab], zeros, self.order)
-
-    def dequantize(self, dtype: torch.dtype) -> Tensor:
-        """Each value is exact in fp32 and then rounded once."""
-        m = len(self.packed)
-        dense = torch.empty(m, self.k, dtype=dtype, device=self.packed.device)
-        for slab in nibbles.slabs(m, self.k):
-            packed, scales, zeros, _ = self.rows(slab)
-            steps = nibbles.unpack(packed, nibbles.EVEN_FIRST).unflatten(1, (-1, self.group_size)).float()
-            steps = steps - (8 if zeros is None else nibbles.unpack_zeros(zeros, len(packed))[..., None])
-            dense[slab] = (steps * scales[..., None]).flatten(1)
-        return dense if self.order is None else dense[:, self.order.argsort()]
+def _decode(weight: PackedWeight) -> Tensor:
+    steps = nibbles.unpack(weight.codes, nibbles.EVEN_FIRST).unflatten(1, (weight.scales.shape[1], -1)).float()
+    zeros = 8 if weight.zeros is None else nibbles.unpack_zeros(weight.zeros, len(steps))[..., None]
+    return ((steps - zeros) * weight.scales[..., None]).flatten(1)
 
 
-def validated(tensors: Int4Tensors) -> Int4Tensors:
-    packed = require("packed", tensors.packed, INT32S, (None, None))
-    m = len(packed)
-    k = tensors.k
-    scales = require("scales", tensors.scales, FLOATS, (m, None))
-    require_groups(k, scales.shape[1])
-    zeros = None if tensors.zeros is None else require("zeros", tensors.zeros, INT32S, (-(-m // 8), scales.shape[1]))
-    order = None if tensors.order is None else require("order", tensors.order, INT32S, (k,))
-    require_one_device("an int4 weight", packed, scales, zeros, order)
-    if not packed.is_meta:
-        if not scales.isfinite().all():
-            raise ValueError("scales holds NaN or infinity")
-        if order is not None and not torch.equal(order.sort().values, torch.arange(k).to(order)):
-            raise ValueError(f"order is not a permutation of the {k} columns")
-    zeros, order = (None if t is None else t.contiguous() for t in (zeros, order))
-    return Int4Tensors(packed.contiguous(), scales.contiguous(), zeros, order)
+def _random(m: int, k: int, group_size: int, dtype: torch.dtype, device: str) -> PackedWeight:
+    groups = 1 if group_size == WHOLE_ROW else k // group_size
+    codes = random_integers(m, k // 8, dtype=torch.int32, device=device)
+    scales = random(m, groups, dtype=dtype, device=device) / 8
+    return PackedWeight(INT4.id, codes, scales, random_integers(-(-m // 8), groups, dtype=torch.int32, device=device))
+
+
+INT4 = register(Format("int4", "int4", _decode, _random, lambda weight: Int4Weight(*weight[1:5]), category="int4"))
 
 
 class Int4Weight(QuantizedWeight):
@@ -65,18 +35,18 @@ class Int4Weight(QuantizedWeight):
     It dequantizes to the dtype of its scales.
     """
 
-    _FORMAT = "int4"
+    _FORMAT = INT4
     _VERSION = 1
-    _FIELDS = Int4Tensors._fields
+    _FIELDS = ("packed", "scales", "zeros", "order")
     _LARGEST_CODE = 15
 
     packed: Tensor
     zeros: Tensor  # These two are empty when absent, so that a key lost from a file can't pass for one never there.
     order: Tensor
 
-    def __init__(self, _tensors: Int4Tensors) -> None:
-        tensors = validated(_tensors)
-        super().__init__(*(tensors.packed.new_empty(0) if t is None else t for t in tensors))
+    def __init__(self, *_tensors: Any) -> None:
+        packed, *others = _validated(*_tensors)
+        super().__init__(packed, *(packed.new_empty(0) if tensor is None else tensor for tensor in others))
 
     @classmethod
     def from_float(
@@ -94,7 +64,7 @@ class Int4Weight(QuantizedWeight):
         Raises:
             ValueError: if the shape, the dtype or the group size does not fit, or a value is not finite.
         """
-        return cls(Int4Tensors(*int4_packing.from_float(weight, group_size, symmetric, least_error)))
+        return cls(*int4_packing.from_float(weight, group_size, symmetric, least_error))
 
     @classmethod
     def from_gptq(
@@ -112,7 +82,7 @@ class Int4Weight(QuantizedWeight):
         Raises:
             ValueError: if a shape or a dtype does not fit, the groups are ragged, or a scale is not finite.
         """
-        return cls(Int4Tensors(*int4_packing.from_gptq(qweight, qzeros, scales, g_idx, v2)))
+        return cls(*int4_packing.from_gptq(qweight, qzeros, scales, g_idx, v2))
 
     @classmethod
     def from_awq(cls, qweight: Tensor, qzeros: Tensor, scales: Tensor) -> "Int4Weight":
@@ -126,7 +96,7 @@ class Int4Weight(QuantizedWeight):
         Raises:
             ValueError: as `from_gptq` does.
         """
-        return cls(Int4Tensors(*int4_packing.from_awq(qweight, qzeros, scales)))
+        return cls(*int4_packing.from_awq(qweight, qzeros, scales))
 
     @classmethod
     def from_compressed_tensors(
@@ -148,30 +118,54 @@ class Int4Weight(QuantizedWeight):
             ValueError: as `from_gptq` does.
         """
         packed = int4_packing.from_compressed_tensors(weight_packed, weight_scale, weight_zero_point, g_idx)
-        return cls(Int4Tensors(*packed))
+        return cls(*packed)
 
     @property
     def group_size(self) -> int:
         """The columns that share a scale."""
-        return self._tensors().group_size
+        return self._packed().group_size
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, group_size={self.group_size}, scales={self.dtype}"
 
     @classmethod
     def _from_stored(cls, *stored: Tensor) -> "Int4Weight":
-        return cls(_without_empties(*stored))
+        packed, scales, zeros, order = stored
+        return cls(packed, scales, _unless_empty(zeros), _unless_empty(order))
 
-    def _tensors(self) -> Int4Tensors:
+    def _packed(self) -> PackedWeight:
         held: Any = self._buffers
-        return _without_empties(held["packed"], held["scales"], held["zeros"], held["order"])
+        zeros = _unless_empty(held["zeros"])
+        return PackedWeight(
+            INT4.id, held["packed"], held["scales"], zeros, _unless_empty(held["order"]), self._exceeds_fp16
+        )
 
     def _with_rows(self, rows: Tensor) -> "Int4Weight":
-        packed, scales, zeros, order = self._tensors()
+        zeros = _unless_empty(self.zeros)
         if zeros is not None:
-            zeros = nibbles.pack_zeros(nibbles.unpack_zeros(zeros, len(packed))[rows])
-        return Int4Weight(Int4Tensors(packed[rows], scales[rows], zeros, order))
+            zeros = nibbles.pack_zeros(nibbles.unpack_zeros(zeros, len(self.packed))[rows])
+        return Int4Weight(self.packed[rows], self.scales[rows], zeros, _unless_empty(self.order))
 
 
-def _without_empties(packed: Tensor, scales: Tensor, zeros: Tensor, order: Tensor) -> Int4Tensors:
-    return Int4Tensors(packed, scales, zeros if zeros.numel() else None, order if order.numel() else None)
+def _unless_empty(tensor: Tensor) -> Tensor | None:
+    return tensor if tensor.numel() else None
+
+
+def _validated(
+    packed: Tensor, scales: Tensor, zeros: Tensor | None = None, order: Tensor | None = None
+) -> int4_packing.Fields:
+    packed = require("packed", packed, INT32S, (None, None))
+    m = len(packed)
+    k = 8 * packed.shape[1]
+    scales = require("scales", scales, FLOATS, (m, None))
+    require_groups(k, scales.shape[1])
+    zeros = None if zeros is None else require("zeros", zeros, INT32S, (-(-m // 8), scales.shape[1]))
+    order = None if order is None else require("order", order, INT32S, (k,))
+    require_one_device("an int4 weight", packed, scales, zeros, order)
+    if not packed.is_meta:
+        if not scales.isfinite().all():
+            raise ValueError("scales holds NaN or infinity")
+        if order is not None and not torch.equal(order.sort().values, torch.arange(k).to(order)):
+            raise ValueError(f"order is not a permutation of the {k} columns")
+    zeros, order = (None if t is None else t.contiguous() for t in (zeros, order))
+    return packed.contiguous(), scales.contiguous(), zeros, order

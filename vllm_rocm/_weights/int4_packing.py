@@ -12,11 +12,11 @@ from vllm_rocm._weights import int4_rounding
 from vllm_rocm._weights.checks import FLOATS, INT32S, require, require_finite_matrix, require_groups
 from vllm_rocm._weights.nibbles import EVEN_FIRST, IN_ORDER, pack, pack_zeros, slabs, unpack, words_of
 
-# The fields of Int4Tensors.
-Packed = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+# An Int4Weight's codes, scales, zero points and order of columns.
+Fields = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
 
 
-def from_float(weight: Tensor, group_size: int, symmetric: bool, least_error: bool) -> Packed:
+def from_float(weight: Tensor, group_size: int, symmetric: bool, least_error: bool) -> Fields:
     weight, largest = require_finite_matrix(weight)
     k = weight.shape[1]
     group = k if group_size == -1 else operator.index(group_size)
@@ -40,7 +40,7 @@ def from_float(weight: Tensor, group_size: int, symmetric: bool, least_error: bo
     return (torch.cat(packed), torch.cat(scales), None if symmetric else pack_zeros(torch.cat(zeros)), None)
 
 
-def from_gptq(qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None, v2: bool) -> Packed:
+def from_gptq(qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | None, v2: bool) -> Fields:
     qweight = require("qweight", qweight, INT32S, (None, None))
     k = 8 * len(qweight)
     m = qweight.shape[1]
@@ -50,7 +50,7 @@ def from_gptq(qweight: Tensor, qzeros: Tensor, scales: Tensor, g_idx: Tensor | N
     return assemble(k, lambda slab: unpack(qweight[:, slab].T, IN_ORDER), scales.T, zeros.T, g_idx)
 
 
-def from_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Packed:
+def from_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Fields:
     qweight = require("qweight", qweight, INT32S, (None, None))
     k, words = qweight.shape
     scales = require("scales", scales, FLOATS, (None, 8 * words))
@@ -58,7 +58,7 @@ def from_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Packed:
     return assemble(k, lambda slab: unpack(qweight[:, words_of(slab)], EVEN_FIRST).T, scales.T, zeros.T, None)
 
 
-def from_compressed_tensors(packed: Tensor, scales: Tensor, zeros: Tensor | None, g_idx: Tensor | None) -> Packed:
+def from_compressed_tensors(packed: Tensor, scales: Tensor, zeros: Tensor | None, g_idx: Tensor | None) -> Fields:
     packed = require("weight_packed", packed, INT32S, (None, None))
     m = len(packed)
     k = 8 * packed.shape[1]
@@ -90,7 +90,7 @@ def _working_slabs(rows: Tensor, k: int) -> Iterator[slice]:
 
 def assemble(
     k: int, read: Callable[[slice], Tensor], scales: Tensor, zeros: Tensor | None, g_idx: Tensor | None
-) -> Packed:
+) -> Fields:
     """`read` gives a slab of the [m, k] nibbles. Scales and zeros are [m, groups]."""
     m, groups = scales.shape
     require_groups(k, groups)

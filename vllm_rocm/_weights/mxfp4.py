@@ -1,15 +1,17 @@
 """The MXFP4 weight format, which docs/fp8_mxfp4.md describes."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_rocm._weights.checks import aligned, require, require_finite_matrix, require_one_device
 from vllm_rocm._weights.nibbles import slabs
+from vllm_rocm._weights.packed import TRAITS, Format, PackedWeight, random_integers, register
 from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.spec import WeightSpec
 
-GROUP = 32
+GROUP = TRAITS["mxfp4"].group_size
 
 _BIAS = 127
 _NAN_SCALE = 255
@@ -17,25 +19,29 @@ _LARGEST_FINITE_SCALE = 252  # Under a larger one, a code of 4 or 6 overflows fp
 _SIGN = 8
 
 
-class Mxfp4Tensors(NamedTuple):
-    codes: Tensor  # uint8 [m, k / 2]; the low nibble is the even column
-    scales: Tensor  # uint8 [m, k / 32]: biased exponents
+def _decode(weight: PackedWeight) -> Tensor:
+    codes = torch.stack([weight.codes & 15, weight.codes >> 4], -1).reshape(*weight.scales.shape, GROUP)
+    return (_values_of(codes) * _powers(weight.scales)[..., None]).flatten(1)
 
-    @property
-    def k(self) -> int:
-        return 2 * self.codes.shape[1]
 
-    def rows(self, slab: slice) -> "Mxfp4Tensors":
-        return Mxfp4Tensors(self.codes[slab], self.scales[slab])
+def _random(m: int, k: int, group_size: int, dtype: torch.dtype, device: str) -> PackedWeight:
+    codes = random_integers(m, k // 2, dtype=torch.uint8, device=device)
+    scales = random_integers(m, k // GROUP, dtype=torch.uint8, device=device, within=range(_BIAS - 3, _BIAS + 1))
+    return PackedWeight(MXFP4.id, codes, scales)
 
-    def dequantize(self, dtype: torch.dtype) -> Tensor:
-        """Each value is exact in fp32 and then rounded once."""
-        dense = torch.empty(len(self.codes), self.k, dtype=dtype, device=self.codes.device)
-        for slab in slabs(len(dense), self.k):
-            pairs, scales = self.rows(slab)
-            codes = torch.stack([pairs & 15, pairs >> 4], -1).reshape(*scales.shape, GROUP)
-            dense[slab] = (_decode(codes) * _powers(scales)[..., None]).flatten(1)
-        return dense
+
+MXFP4 = register(
+    Format(
+        "mxfp4",
+        "MXFP4",
+        _decode,
+        _random,
+        lambda weight: Mxfp4Weight(weight.codes, weight.scales),
+        category="fp8_mxfp4",
+        choices={"mxfp4": GROUP},
+    )
+)
+MXFP4_SPEC = WeightSpec("mxfp4", GROUP)
 
 
 class Mxfp4Weight(QuantizedWeight):
@@ -51,9 +57,9 @@ class Mxfp4Weight(QuantizedWeight):
         ValueError: if a shape or a dtype does not fit, or a scale is 255, which stands for NaN.
     """
 
-    _FORMAT = "MXFP4"
+    _FORMAT = MXFP4
     _VERSION = 1
-    _FIELDS = Mxfp4Tensors._fields
+    _FIELDS = ("codes", "scales")
     _LARGEST_CODE = 6
 
     codes: Tensor
@@ -92,9 +98,9 @@ class Mxfp4Weight(QuantizedWeight):
         """That of `dequantize()`, which `.to()` never changes."""
         return torch.bfloat16
 
-    def _tensors(self) -> Mxfp4Tensors:
+    def _packed(self) -> PackedWeight:
         held: Any = self._buffers
-        return Mxfp4Tensors(held["codes"], held["scales"])
+        return PackedWeight(MXFP4.id, held["codes"], held["scales"], None, None, self._exceeds_fp16)
 
     def _with_rows(self, rows: Tensor) -> "Mxfp4Weight":
         return Mxfp4Weight(self.codes[rows], self.scales[rows])
@@ -120,7 +126,7 @@ def _fitting_scales(largest: Tensor) -> Tensor:
     return (exponents - 2).clamp(0, _LARGEST_FINITE_SCALE)
 
 
-def _decode(codes: Tensor) -> Tensor:
+def _values_of(codes: Tensor) -> Tensor:
     """0, 0.5, 1, 1.5, 2, 3, 4 and 6 lie on three lines. A table would need a copy to the device on every call."""
     steps = (codes % _SIGN).float()
     magnitudes = (steps / 2).maximum(steps - 2).maximum(2 * steps - 8)
@@ -128,7 +134,7 @@ def _decode(codes: Tensor) -> Tensor:
 
 
 def _encode(values: Tensor) -> Tensor:
-    """Inverts `_decode`, with ties going to the even code."""
+    """Inverts `_values_of`, with ties going to the even code."""
     magnitudes = values.abs()
     # Rounding comes before the sums, which would otherwise round a near tie into a tie.
     steps = (2 * magnitudes).round().minimum(magnitudes.round() + 2).minimum((magnitudes / 2).round() + 4)

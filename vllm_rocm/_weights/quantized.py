@@ -1,28 +1,18 @@
 """What every quantized weight format shares: its stored state, and its life as a module."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
 from vllm_rocm._weights.checks import INT32S, largest_magnitude, require
+from vllm_rocm._weights.packed import Format, PackedWeight, dense
 from vllm_rocm._weights.reads_as_tensor import ReadsAsTensor
 
 Weight = TypeVar("Weight", bound="QuantizedWeight")
 
 _VERSION_KEY = "format_version"
-
-
-class QuantizedTensors(Protocol):
-    """A weight's tensors as the ops take them."""
-
-    @property
-    def k(self) -> int: ...
-
-    def rows(self, slab: slice) -> "QuantizedTensors": ...
-
-    def dequantize(self, dtype: torch.dtype) -> Tensor: ...
 
 
 def _version_of(tensor: Tensor) -> int:
@@ -32,7 +22,7 @@ def _version_of(tensor: Tensor) -> int:
 class QuantizedWeight(ReadsAsTensor):
     """An [m, k] matrix of codes and scales."""
 
-    _FORMAT: ClassVar[str]  # Its name in messages.
+    _FORMAT: ClassVar[Format]
     _VERSION: ClassVar[int]
     _FIELDS: ClassVar[tuple[str, ...]]  # The stored tensors. The first holds the codes, a row for each of the matrix's.
     _LARGEST_CODE: ClassVar[int]
@@ -73,7 +63,7 @@ class QuantizedWeight(ReadsAsTensor):
     @property
     def shape(self) -> torch.Size:
         """`[m, k]`."""
-        return torch.Size((len(self._codes()), self._tensors().k))
+        return torch.Size((len(self._codes()), self._packed().k))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -96,7 +86,7 @@ class QuantizedWeight(ReadsAsTensor):
     def _from_stored(cls: type[Weight], *stored: Tensor) -> Weight:
         return cls(*stored)
 
-    def _tensors(self) -> QuantizedTensors:
+    def _packed(self) -> PackedWeight:
         """It is on every eager call, so it reads `_buffers` and spares nn.Module's slow attribute look-up."""
         raise NotImplementedError
 
@@ -108,7 +98,7 @@ class QuantizedWeight(ReadsAsTensor):
         return getattr(self, self._FIELDS[0])
 
     def _dense(self, dtype: torch.dtype | None) -> Tensor:
-        return self._tensors().dequantize(dtype or self.dtype)
+        return self._packed().dequantize(dtype or self.dtype)
 
     def _largest_scale(self) -> float:
         return largest_magnitude(self.scales)
@@ -161,7 +151,7 @@ class QuantizedWeight(ReadsAsTensor):
             loaded = self.from_state_dict(state_dict, prefix)
             require(self._FIELDS[0], loaded._codes(), (self._codes().dtype,), tuple(self._codes().shape))
         except (TypeError, ValueError) as error:
-            error_msgs.append(f"{self._FORMAT} weight {prefix[:-1]}: {error}")
+            error_msgs.append(f"{self._FORMAT.label} weight {prefix[:-1]}: {error}")
             return
         for name, tensor in loaded.named_buffers(remove_duplicate=False):
             mine = self.get_buffer(name)
@@ -172,3 +162,7 @@ class QuantizedWeight(ReadsAsTensor):
             else:
                 setattr(self, name, tensor.to(mine.device, copy=True))
         self._measure_range()
+
+
+def as_packed(weight: Tensor | QuantizedWeight) -> PackedWeight:
+    return dense(weight) if isinstance(weight, Tensor) else weight._packed()

@@ -1,154 +1,11 @@
-// Every GEMM kernel that is compiled.
+// Every GEMM kernel that is compiled. The formats' files list the tiles, and this says where each runs.
 #pragma once
 
-#include "platform/kernel_list.h"
+#include "gemm/formats/list.h"
 
 namespace vllm_rocm {
 
-// What the host knows of a weight format. Its device code is a type in formats/.
-struct WeightFormat {
-  std::string_view prefix;  // Of its kernels' names.
-  int weight_bits;          // Zero when W has the dtype of X.
-  bool has_groups;          // Each group of a row has a scale of its own.
-  int group_size = 0;       // Zero when it varies.
-
-  constexpr bool operator==(const WeightFormat&) const = default;
-};
-
-inline constexpr WeightFormat kDense{"", 0, false};
-inline constexpr WeightFormat kInt4{"int4_", 4, true};
-inline constexpr WeightFormat kFp8{"fp8_", 8, true};
-inline constexpr WeightFormat kMxfp4{"mxfp4_", 4, true, 32};
-
-inline constexpr int kFp8Block = 128;
-
-// dot_loop.h has the first, matrix_loop.h the next three, and tiled/ the last two.
-enum class MainLoop { kDot, kMatrix, kColumns, kExchange, kTiled, kDotTiled };
-
-// The kernels that a tile has, besides the plain ones for fp16 and bf16.
-enum GemmVariant {
-  kFp8Inputs = 1,
-  kNormed = 2,   // With the RMSNorm prologue.
-  kExperts = 4,  // With the schedulers of moe/.
-};
-
-struct GemmTile {
-  WeightFormat format;
-  MainLoop loop;
-  int tokens;
-  int rows;             // Of one wave.
-  int depth;            // Steps of k whose loads are in flight. pipeline_depth() adapts it to the arch.
-  int words = 4;        // 32-bit words in one load of W.
-  int max_threads = 0;  // The launch bound, and the largest block that is planned.
-  int variants = 0;
-
-  constexpr bool has(GemmVariant variant) const { return variants & variant; }
-  constexpr bool is_dot() const { return loop == MainLoop::kDot; }
-  constexpr bool is_tiled() const { return loop == MainLoop::kTiled || loop == MainLoop::kDotTiled; }
-  constexpr bool takes(DType dtype) const { return is_half(dtype) || (has(kFp8Inputs) && is_fp8(dtype)); }
-
-  // Two tiles are the same if their kernels have the same name.
-  constexpr bool operator==(const GemmTile& other) const {
-    return format == other.format && loop == other.loop && tokens == other.tokens && rows == other.rows &&
-           depth == other.depth && words == other.words;
-  }
-};
-
-// Tuning tables store these kernels' names, so a released row must stay.
-// clang-format off
-inline constexpr GemmTile kGemmTiles[] = {
-    // format, loop, tokens, rows, depth, words, max_threads, variants
-    {kDense, MainLoop::kDot, 1, 1, 4, 4, 512},
-    {kDense, MainLoop::kDot, 1, 2, 2, 4, 512, kFp8Inputs | kNormed | kExperts},
-    {kDense, MainLoop::kDot, 2, 2, 2, 4, 512, kFp8Inputs | kNormed | kExperts},
-    {kDense, MainLoop::kDot, 4, 4, 1, 4, 256, kFp8Inputs | kNormed | kExperts},
-    {kDense, MainLoop::kDot, 8, 4, 1, 4, 256},
-    {kDense, MainLoop::kMatrix, 8, 16, 2, 4, 512},
-    {kDense, MainLoop::kMatrix, 8, 16, 4, 4, 512, kNormed | kExperts},
-    {kDense, MainLoop::kMatrix, 16, 16, 2, 4, 512, kExperts},
-    {kDense, MainLoop::kMatrix, 16, 16, 4, 4, 512},
-    {kDense, MainLoop::kMatrix, 32, 16, 2, 4, 512},
-    {kDense, MainLoop::kMatrix, 32, 32, 2, 4, 512},
-    {kInt4, MainLoop::kDot, 1, 2, 1, 4, 512},
-    {kInt4, MainLoop::kDot, 1, 4, 1, 4, 512, kNormed | kExperts},
-    {kInt4, MainLoop::kDot, 2, 4, 1, 4, 256, kNormed | kExperts},
-    {kInt4, MainLoop::kDot, 4, 4, 1, 4, 256, kNormed | kExperts},
-    {kInt4, MainLoop::kDot, 1, 4, 1, 2, 256},
-    {kInt4, MainLoop::kDot, 4, 4, 1, 2, 256},
-    {kInt4, MainLoop::kDot, 4, 4, 1, 1, 256, kExperts},
-    {kInt4, MainLoop::kMatrix, 8, 16, 1, 4, 512, kNormed | kExperts},
-    {kInt4, MainLoop::kMatrix, 8, 32, 1, 4, 512, kNormed | kExperts},
-    {kInt4, MainLoop::kMatrix, 16, 16, 1, 4, 512},
-    {kInt4, MainLoop::kMatrix, 16, 32, 1, 4, 512, kExperts},
-    {kInt4, MainLoop::kMatrix, 24, 32, 1, 4, 512},
-    {kInt4, MainLoop::kMatrix, 32, 32, 1, 4, 256},
-    {kInt4, MainLoop::kMatrix, 32, 64, 1, 4, 256},
-    {kInt4, MainLoop::kMatrix, 8, 32, 1, 2, 512},
-    {kInt4, MainLoop::kMatrix, 16, 32, 1, 2, 512, kExperts},
-    {kInt4, MainLoop::kMatrix, 32, 32, 1, 2, 256},
-    {kInt4, MainLoop::kMatrix, 8, 32, 2, 1, 512},
-    {kInt4, MainLoop::kMatrix, 16, 32, 2, 1, 512},
-    {kInt4, MainLoop::kMatrix, 32, 32, 2, 1, 256},
-    {kInt4, MainLoop::kColumns, 2, 16, 1, 4, 512, kExperts},
-    {kInt4, MainLoop::kColumns, 2, 32, 1, 4, 512, kNormed},
-    {kInt4, MainLoop::kColumns, 4, 16, 1, 4, 512},
-    {kInt4, MainLoop::kColumns, 4, 32, 1, 4, 512, kNormed | kExperts},
-    {kInt4, MainLoop::kExchange, 8, 16, 1, 4, 512, kExperts},
-    {kInt4, MainLoop::kExchange, 8, 32, 1, 4, 512, kNormed},
-    {kInt4, MainLoop::kExchange, 16, 16, 1, 4, 512},
-    {kInt4, MainLoop::kExchange, 16, 32, 1, 4, 512, kExperts},
-    {kInt4, MainLoop::kExchange, 24, 32, 1, 4, 512},
-    {kInt4, MainLoop::kExchange, 32, 32, 1, 4, 256},
-    {kFp8, MainLoop::kDot, 1, 2, 2, 4, 512, kNormed | kExperts},
-    {kFp8, MainLoop::kDot, 1, 4, 1, 4, 512, kNormed},
-    {kFp8, MainLoop::kDot, 2, 4, 1, 4, 256, kNormed | kExperts},
-    {kFp8, MainLoop::kDot, 4, 4, 1, 4, 256, kNormed | kExperts},
-    {kFp8, MainLoop::kDot, 4, 4, 1, 2, 256, kExperts},
-    {kFp8, MainLoop::kMatrix, 8, 16, 2, 4, 512, kNormed | kExperts},
-    {kFp8, MainLoop::kMatrix, 16, 16, 2, 4, 512, kExperts},
-    {kFp8, MainLoop::kMatrix, 24, 32, 1, 4, 512},
-    {kFp8, MainLoop::kMatrix, 32, 32, 1, 4, 256},
-    {kFp8, MainLoop::kMatrix, 32, 64, 1, 4, 256},
-    {kFp8, MainLoop::kMatrix, 16, 16, 1, 8, 512, kNormed | kExperts},
-    {kFp8, MainLoop::kMatrix, 32, 32, 1, 8, 256},
-    {kMxfp4, MainLoop::kDot, 1, 2, 1, 4, 512},
-    {kMxfp4, MainLoop::kDot, 1, 4, 1, 4, 512, kNormed | kExperts},
-    {kMxfp4, MainLoop::kDot, 2, 4, 1, 4, 256, kNormed | kExperts},
-    {kMxfp4, MainLoop::kDot, 4, 4, 1, 4, 256, kNormed | kExperts},
-    {kMxfp4, MainLoop::kMatrix, 16, 32, 1, 4, 256, kNormed | kExperts},
-    {kMxfp4, MainLoop::kMatrix, 32, 32, 1, 4, 256},
-    {kMxfp4, MainLoop::kMatrix, 16, 32, 1, 2, 512, kExperts},
-    {kMxfp4, MainLoop::kMatrix, 32, 32, 1, 2, 256},
-    {kMxfp4, MainLoop::kColumns, 2, 16, 1, 4, 512},
-    {kMxfp4, MainLoop::kColumns, 2, 32, 1, 4, 512, kNormed | kExperts},
-    {kMxfp4, MainLoop::kColumns, 2, 32, 2, 4, 512},
-    {kMxfp4, MainLoop::kColumns, 4, 32, 1, 4, 512, kNormed | kExperts},
-    {kMxfp4, MainLoop::kExchange, 8, 16, 1, 4, 512},
-    {kMxfp4, MainLoop::kExchange, 8, 32, 1, 4, 512, kNormed | kExperts},
-    {kMxfp4, MainLoop::kExchange, 16, 32, 1, 4, 512, kExperts},
-    {kMxfp4, MainLoop::kExchange, 24, 32, 1, 4, 512},
-    {kMxfp4, MainLoop::kExchange, 32, 32, 1, 4, 512},
-    {kDense, MainLoop::kTiled, 64, 16, 1, 4, 256},
-    {kDense, MainLoop::kTiled, 64, 32, 1, 4, 256, kExperts},
-    {kDense, MainLoop::kTiled, 96, 32, 1, 4, 256, kExperts},
-    {kDense, MainLoop::kDotTiled, 32, 128, 1, 4, 256, kExperts},
-    {kInt4, MainLoop::kTiled, 64, 16, 1, 4, 256},
-    {kInt4, MainLoop::kTiled, 64, 32, 1, 4, 256, kExperts},
-    {kInt4, MainLoop::kTiled, 96, 32, 1, 4, 256, kExperts},
-    {kInt4, MainLoop::kTiled, 128, 32, 1, 4, 256, kExperts},
-    {kInt4, MainLoop::kDotTiled, 32, 128, 1, 4, 256, kExperts},
-    {kFp8, MainLoop::kTiled, 64, 16, 1, 4, 256},
-    {kFp8, MainLoop::kTiled, 64, 32, 1, 4, 256, kExperts},
-    {kFp8, MainLoop::kTiled, 96, 32, 1, 4, 256},
-    {kFp8, MainLoop::kTiled, 128, 32, 1, 4, 256, kExperts},
-    {kFp8, MainLoop::kDotTiled, 32, 128, 1, 4, 256, kExperts},
-    {kMxfp4, MainLoop::kTiled, 64, 16, 1, 4, 256},
-    {kMxfp4, MainLoop::kTiled, 64, 32, 1, 4, 256, kExperts},
-    {kMxfp4, MainLoop::kTiled, 96, 32, 1, 4, 256},
-    {kMxfp4, MainLoop::kTiled, 128, 32, 1, 4, 256, kExperts},
-    {kMxfp4, MainLoop::kDotTiled, 32, 128, 1, 4, 256, kExperts},
-};
-// clang-format on
+inline constexpr auto kGemmTiles = Formats::tiles();
 
 inline constexpr DType kGemmDtypes[] = {DType::kF16, DType::kBf16, DType::kE4m3fn, DType::kE4m3fnuz};
 
@@ -169,10 +26,6 @@ constexpr bool tile_runs_on(const GemmTile& tile, const Simd& simd) {
     // The fewer the lane groups, the more registers the operands and a stage of dense weights take.
     const int room = simd.registers * simd.k_groups;
     return tile.tokens <= (room >= 1024 ? 128 : room >= 512 || tile.format.has_groups ? 96 : 64);
-  }
-  // Half a token tile saves work only where an instruction is that narrow.
-  if (tile.tokens > 16 && tile.tokens % simd.matrix_columns) {
-    return false;
   }
   // The fewer the lane groups, the more registers an operand takes. The largest tile would then spill.
   if (tile.tokens * tile.rows > 1024 && simd.registers * simd.k_groups < 1024) {

@@ -6,12 +6,6 @@
 
 namespace vllm_rocm {
 
-// A row-major matrix.
-struct MatrixView {
-  const char* data;
-  int64_t stride;  // In bytes.
-};
-
 // Y[t, j] gets bias[t % rows, j % cols].
 struct Bias {
   const uint16_t* data = nullptr;
@@ -36,16 +30,6 @@ struct EpilogueArgs {
   Bias bias;
   Activation activation = Activation::kNone;
   const uint16_t* residual = nullptr;  // Laid out like Y.
-};
-
-// The scales and zero points of a format with groups.
-struct GroupTables {
-  MatrixView scales;  // [m, groups]
-  MatrixView zeros;   // [m / 8, groups] words.
-  int words_log2;     // Of W in one group. 31 when a group is a whole row.
-  int rows_log2;      // That share a row of fp8's scales.
-  DType scale_dtype;
-  bool has_zeros;
 };
 
 // One of the weights that a launch multiplies by the same X. They have the same strides, groups and layout of bias.
@@ -108,21 +92,12 @@ struct DequantizeArgs {
   char* out;
 };
 
-using GemmLauncher = void (*)(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue);
+// format_kernels.h defines these two for each entry of formats/list.h. A dense weight has no second.
+template <class Entry>
+void launch_gemm(const GemmPlan& plan, bool normed, DType dtype, const GemmArgs& args, const Queue& queue);
+template <class Entry>
+void launch_dequantize(const Geometry& geometry, DType dtype, const DequantizeArgs& args, const Queue& queue);
 
-struct FormatLaunchers {
-  GemmLauncher skinny;
-  GemmLauncher normed;
-  void (*dequantize)(const Geometry& geometry, DType dtype, const DequantizeArgs& args, const Queue& queue);
-};
-
-// Each format has a file of its own, so that the formats compile in parallel.
-FormatLaunchers dense_launchers();
-FormatLaunchers int4_launchers();
-FormatLaunchers fp8_launchers();
-FormatLaunchers mxfp4_launchers();
-
-void launch_tiled_gemm(const GemmPlan& plan, DType dtype, const GemmArgs& args, const Queue& queue);
 void launch_reduce_split_k(const GemmPlan& plan, const EpilogueArgs& out, const Queue& queue);
 void launch_by_head(const ByHeadProblem& problem, ByHeadArgs args, const Queue& queue);
 void launch_llmm1(const Llmm1Plan& plan, const GemmArgs& args, const Queue& queue);

@@ -6,7 +6,6 @@
 
 namespace vllm_rocm {
 
-// The files that hold a format's kernels each take one kind.
 enum class TileKind { kSkinny, kNormed, kTiled, kSkinnyExperts, kTiledExperts };
 
 constexpr bool has_kernel(const GemmTile& tile, TileKind kind, DType dtype) {
@@ -20,12 +19,12 @@ constexpr bool has_kernel(const GemmTile& tile, TileKind kind, DType dtype) {
 }
 
 // Launches the kernel for the plan's tile. `ByLoop` are the format's kernels of this kind, in the order of MainLoop.
-// They are instantiated for every row of `Format` and every dtype that the row takes, and for nothing else.
-template <const WeightFormat& Format, TileKind Kind, template <class, int...> class... ByLoop, class Plan, class Args>
+// They are instantiated for every tile of `Entry` and every dtype that the row takes, and for nothing else.
+template <class Entry, TileKind Kind, template <class, int...> class... ByLoop, class Plan, class Args>
 void launch_tile(const Plan& plan, DType dtype, const Args& args, const Queue& queue) {
   with_index<std::size(kGemmTiles)>(plan.choice.tile, [&](auto row) {
     constexpr GemmTile t = kGemmTiles[decltype(row)::value];
-    if constexpr (t.format == Format && has_kernel(t, Kind, DType::kF16)) {
+    if constexpr (t.format == Entry::kTraits && has_kernel(t, Kind, DType::kF16)) {
       with_index<std::size(kGemmDtypes)>(index_of(kGemmDtypes, dtype), [&](auto type) {
         constexpr GemmTile t = kGemmTiles[decltype(row)::value];
         constexpr DType kDtype = kGemmDtypes[decltype(type)::value];
@@ -36,7 +35,7 @@ void launch_tile(const Plan& plan, DType dtype, const Args& args, const Queue& q
         } else if constexpr (t.is_tiled()) {
           using Kernels = std::tuple<ByLoop<T, t.tokens, t.rows>...>;
           launch<std::tuple_element_t<t.loop == MainLoop::kDotTiled, Kernels>>(plan.geometry, args, queue);
-        } else if constexpr (Format.has_groups) {
+        } else if constexpr (t.format.has_groups) {
           using Kernels = std::tuple<ByLoop<T, t.tokens, t.rows, t.depth, t.words>...>;
           launch<std::tuple_element_t<kLoop, Kernels>>(plan.geometry, args, queue);
         } else {
@@ -50,9 +49,13 @@ void launch_tile(const Plan& plan, DType dtype, const Args& args, const Queue& q
   });
 }
 
-template <template <class> class Kernel>
-void launch_dequantize(const Geometry& geometry, DType dtype, const DequantizeArgs& args, const Queue& queue) {
-  with_half_type(dtype, [&]<class T>(T) { launch<Kernel<T>>(geometry, args, queue); });
-}
+// The tiled loops round a quantized weight from fp16, whatever the tokens' type.
+template <class Entry, class T>
+using TiledReader = typename Entry::template Reader<std::conditional_t<Entry::kTraits.has_groups, f16, T>, 4>;
 
 }  // namespace vllm_rocm
+
+// Declares a kernel template under its own name. The arguments after `Entry` go to `Kernel` before those of the tile.
+#define VLLM_ROCM_NAME_KERNEL(name, Kernel, Entry, ...) \
+  template <class T, int... Tile>                       \
+  struct name : Kernel<Entry, T, __VA_ARGS__, Tile...> {};

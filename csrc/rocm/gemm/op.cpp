@@ -14,16 +14,6 @@ GemmOpId checked_dense_op(int64_t op) {
   return static_cast<GemmOpId>(op);
 }
 
-FormatLaunchers launchers_of(const WeightFormat& format) {
-  if (format == kDense) {
-    return dense_launchers();
-  }
-  if (format == kInt4) {
-    return int4_launchers();
-  }
-  return format == kFp8 ? fp8_launchers() : mxfp4_launchers();
-}
-
 // Gives the parts their tiles and their columns of Y, one after the other. Up shares the gate's.
 void place_parts(GemmArgs& args, const GemmProblem& problem, const GemmTile& tile) {
   args.rows = static_cast<int>(is_fused(problem) ? problem.part_rows[0] : problem.m);
@@ -68,9 +58,9 @@ void launch_planned(CheckedGemm& gemm, const Argument& x, int64_t choice) {
     partials = x.new_floats(plan->partial_floats);
     args.out.partials = static_cast<float*>(partials->mutable_data_ptr());
   }
-  const FormatLaunchers launchers = launchers_of(problem.op().format);
-  const GemmLauncher skinny = problem.normed ? launchers.normed : launchers.skinny;
-  (plan->tile().is_tiled() ? launch_tiled_gemm : skinny)(*plan, problem.dtype, args, queue);
+  with_entry(Formats{}, problem.op().format, [&]<class Entry>(Entry) {
+    launch_gemm<Entry>(*plan, gemm.problem.normed, gemm.problem.dtype, gemm.args, gemm.queue);
+  });
   if (partials) {
     launch_reduce_split_k(*plan, args.out, queue);
   }
@@ -91,7 +81,7 @@ Tensor launch_into_new_tensor(CheckedGemm& gemm, const Argument& x, const Option
 }
 
 // `out` is a contiguous [m, k] in the problem's dtype.
-void launch_dequantize(const CheckedGemm& gemm, char* out) {
+void dequantize_into(const CheckedGemm& gemm, char* out) {
   const auto& [queue, problem, args] = gemm;
   if (problem.m == 0) {
     return;
@@ -100,13 +90,17 @@ void launch_dequantize(const CheckedGemm& gemm, char* out) {
   const auto blocks_per_row = static_cast<uint32_t>(geometry.blocks / ceil_div(problem.m, kDequantizeRows));
   const DequantizeArgs dequantize{
       args.w, args.groups, static_cast<uint32_t>(problem.m), static_cast<uint32_t>(problem.k / 8), blocks_per_row, out};
-  launchers_of(problem.op().format).dequantize(geometry, problem.dtype, dequantize, queue);
+  with_entry(Formats{}, problem.op().format, [&]<class Entry>(Entry) {
+    if constexpr (Entry::kTraits.has_groups) {
+      launch_dequantize<Entry>(geometry, gemm.problem.dtype, dequantize, gemm.queue);
+    }
+  });
 }
 
 }  // namespace
 
 Tensor fused_linear(const Tensor& x_tensor, const OptionalTensor& norm_weight, double epsilon, double weight_offset,
-                    int64_t activation, const OptionalTensor& residual_tensor, const OptionalTensor& w0,
+                    int64_t activation, const OptionalTensor& residual_tensor, int64_t format, const OptionalTensor& w0,
                     const OptionalTensor& scales0, const OptionalTensor& zeros0, const OptionalTensor& bias0,
                     const OptionalTensor& w1, const OptionalTensor& scales1, const OptionalTensor& zeros1,
                     const OptionalTensor& bias1, const OptionalTensor& w2, const OptionalTensor& scales2,
@@ -114,7 +108,8 @@ Tensor fused_linear(const Tensor& x_tensor, const OptionalTensor& norm_weight, d
   const Argument x("fused_linear", "x", x_tensor);
   x.require_rank(2, 2);
   CheckedGemm gemm =
-      checked_parts(x, {{w0, scales0, zeros0, bias0}, {w1, scales1, zeros1, bias1}, {w2, scales2, zeros2, bias2}});
+      checked_parts(x, checked_format(x.op(), format),
+                    {{w0, scales0, zeros0, bias0}, {w1, scales1, zeros1, bias1}, {w2, scales2, zeros2, bias2}});
   GemmProblem& problem = gemm.problem;
   EpilogueArgs& out = gemm.args.out;
   if (activation < 0 || activation > static_cast<int>(Activation::kGeluTanh)) {
@@ -190,8 +185,8 @@ Tensor vllm_int4_gemm(const Tensor& x_tensor, const Tensor& w_tensor, const Tens
   const Argument x(op.name, op.x_name, x_tensor);
   const Argument w(op.name, op.w_name, w_tensor);
   const Argument scales(op.name, "in_scale", scale_tensor);
-  CheckedGemm gemm =
-      checked_int4(kWvSplitKInt4G, x, w, scales, optional_argument(op.name, "in_zero_points", zero_tensor), group_size);
+  CheckedGemm gemm = checked_vllm_int4(kWvSplitKInt4G, x, w, scales,
+                                       optional_argument(op.name, "in_zero_points", zero_tensor), group_size);
   scales.require_dtype_of(x);
   return launch_into_new_tensor(gemm, x, bias, kDefaultChoice);
 }
@@ -231,33 +226,35 @@ void linear_by_head(const Tensor& out_tensor, const Tensor& x_tensor, const Tens
 
 void int4_dequantize(const Tensor& out_tensor, const Tensor& w_tensor, const Tensor& scale_tensor,
                      const OptionalTensor& zero_tensor, int64_t group_size) {
-  const GemmOp& op = kGemmOps[kInt4Dequantize];
+  constexpr GemmOpId kId = op_of(kInt4, GemmKind::kDequantize);
+  const GemmOp& op = kGemmOps[kId];
   const Argument out(op.name, op.x_name, out_tensor);
   const Argument w(op.name, op.w_name, w_tensor);
   const Argument scales(op.name, "scales", scale_tensor);
   const OptionalArgument zeros = optional_argument(op.name, "zeros", zero_tensor);
-  const CheckedGemm gemm = checked_int4(kInt4Dequantize, out, w, scales, zeros, group_size);
+  const CheckedGemm gemm = checked_vllm_int4(kId, out, w, scales, zeros, group_size);
   out.require_shape({gemm.problem.m, gemm.problem.k});
   out.require_contiguous();
   out.require_writable({w, scales, zeros});
-  launch_dequantize(gemm, out.mutable_data());
+  dequantize_into(gemm, out.mutable_data());
 }
 
-Tensor quantized_gemm(const Tensor& x_tensor, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros,
-                      const OptionalTensor& bias, int64_t choice) {
+Tensor quantized_gemm(const Tensor& x_tensor, int64_t format, const Tensor& w, const Tensor& scales,
+                      const OptionalTensor& zeros, const OptionalTensor& bias, int64_t choice) {
   const Argument x("quantized_gemm", "x", x_tensor);
-  CheckedGemm gemm = checked_quantized(GemmKind::kProduct, x, {x.op(), "w", w}, {x.op(), "scales", scales},
-                                       optional_argument(x.op(), "zeros", zeros));
+  CheckedGemm gemm = checked_quantized(checked_format(x.op(), format), GemmKind::kProduct, x, {x.op(), "w", w},
+                                       {x.op(), "scales", scales}, optional_argument(x.op(), "zeros", zeros));
   return launch_into_new_tensor(gemm, x, bias, choice);
 }
 
-Tensor dequantize(const Tensor& x_tensor, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros) {
+Tensor dequantize(const Tensor& x_tensor, int64_t format, const Tensor& w, const Tensor& scales,
+                  const OptionalTensor& zeros) {
   const Argument x("dequantize", "x", x_tensor);
-  const CheckedGemm gemm = checked_quantized(GemmKind::kDequantize, x, {x.op(), "w", w}, {x.op(), "scales", scales},
-                                             optional_argument(x.op(), "zeros", zeros));
+  const CheckedGemm gemm = checked_quantized(checked_format(x.op(), format), GemmKind::kDequantize, x, {x.op(), "w", w},
+                                             {x.op(), "scales", scales}, optional_argument(x.op(), "zeros", zeros));
   const int64_t sizes[] = {gemm.problem.m, gemm.problem.k};
   Tensor dense = x.new_empty(sizes, 2, x.dtype());
-  launch_dequantize(gemm, static_cast<char*>(dense.mutable_data_ptr()));
+  dequantize_into(gemm, static_cast<char*>(dense.mutable_data_ptr()));
   return dense;
 }
 

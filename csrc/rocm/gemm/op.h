@@ -1,7 +1,7 @@
 // The GEMM ops. Each checks its arguments, plans and launches.
 //
 // x may have any rank, which spares the Python functions two views a call. A `choice` that is not negative is a
-// GemmChoice code, and replaces the planner's.
+// GemmChoice code, and replaces the planner's. A `format` is the id of a WeightFormat.
 #pragma once
 
 #include "gemm/support.h"
@@ -22,14 +22,14 @@ Tensor vllm_int4_gemm(const Tensor& x, const Tensor& w, const Tensor& scales, co
                       const OptionalTensor& bias, int64_t group_size);
 
 // These two take a weight of any quantized format. The second returns it as [m, k] in the dtype of x.
-Tensor quantized_gemm(const Tensor& x, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros,
-                      const OptionalTensor& bias, int64_t choice);
-Tensor dequantize(const Tensor& x, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros);
+Tensor quantized_gemm(const Tensor& x, int64_t format, const Tensor& w, const Tensor& scales,
+                      const OptionalTensor& zeros, const OptionalTensor& bias, int64_t choice);
+Tensor dequantize(const Tensor& x, int64_t format, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros);
 
-// Multiplies x, after RMSNorm if there is a `norm_weight`, by up to three weights. A weight with scales is quantized.
+// Multiplies x, after RMSNorm if there is a `norm_weight`, by up to three weights of one format.
 // The results lie side by side, or with an Activation the first gates the second. The residual is added last.
 Tensor fused_linear(const Tensor& x, const OptionalTensor& norm_weight, double epsilon, double weight_offset,
-                    int64_t activation, const OptionalTensor& residual, const OptionalTensor& w0,
+                    int64_t activation, const OptionalTensor& residual, int64_t format, const OptionalTensor& w0,
                     const OptionalTensor& scales0, const OptionalTensor& zeros0, const OptionalTensor& bias0,
                     const OptionalTensor& w1, const OptionalTensor& scales1, const OptionalTensor& zeros1,
                     const OptionalTensor& bias1, const OptionalTensor& w2, const OptionalTensor& scales2,

@@ -50,7 +50,7 @@ MatrixView checked_table(const Argument& table, const Argument& x, int64_t rows,
 
 // What the formats with groups share. W has k weights in each row.
 CheckedGemm checked_groups(GemmOpId op, const Argument& x, const Argument& w, const Argument& scales,
-                           int64_t group_size, int rows_log2) {
+                           const OptionalArgument& zeros, int64_t group_size, int rows_log2) {
   const Queue queue = queue_for(x);
   const Tokens tokens = checked_tokens(x);
   const int64_t m = w.size(0);
@@ -68,6 +68,15 @@ CheckedGemm checked_groups(GemmOpId op, const Argument& x, const Argument& w, co
   tables.words_log2 = group_size == k ? 31 : floor_log2(group_size * kGemmOps[op].format.weight_bits / 32);
   tables.rows_log2 = rows_log2;
   tables.scale_dtype = scales.dtype();
+  tables.has_zeros = zeros.has_value();
+  if (zeros) {
+    // vLLM's callers match this text.
+    if (zeros->dtype() != DType::kInt32 && zeros->dtype() != DType::kUint32) {
+      refuse(x.op(), "Zero points must be int32 or uint32; ", zeros->name(), " has dtype ",
+             torch_name_of(zeros->dtype()));
+    }
+    tables.zeros = checked_table(*zeros, x, ceil_div(m, 8), scales.size(1));
+  }
   return gemm;
 }
 
@@ -84,15 +93,13 @@ void require_codes(const Argument& w, const Argument& x, const WeightFormat& for
   }
 }
 
-CheckedGemm checked_part(const Argument& x, const PartTensors& part) {
+CheckedGemm checked_part(const Argument& x, const WeightFormat& format, const PartTensors& part) {
   const Argument w(x.op(), "w", *part.w);
   const OptionalArgument scales = optional_argument(x.op(), "scales", part.scales);
   const OptionalArgument zeros = optional_argument(x.op(), "zeros", part.zeros);
-  if (zeros && !scales) {
-    zeros->reject("came without scales; expected both or neither");
-  }
+  require_tables(format, w, scales, zeros);
   CheckedGemm gemm =
-      scales ? checked_quantized(GemmKind::kFused, x, w, *scales, zeros) : checked_dense(kFusedDense, x, w);
+      scales ? checked_quantized(format, GemmKind::kFused, x, w, *scales, zeros) : checked_dense(kFusedDense, x, w);
   if (gemm.problem.m == 0) {
     w.reject("has no rows; expected at least one");
   }
@@ -106,8 +113,8 @@ CheckedGemm checked_part(const Argument& x, const PartTensors& part) {
 bool have_one_layout(const CheckedGemm& a, const CheckedGemm& b) {
   const auto layout = [](const CheckedGemm& gemm) {
     const GroupTables& tables = gemm.args.groups;
-    return std::tuple(gemm.problem.op_id, gemm.problem.group_size, gemm.problem.scale_dtype, gemm.args.w.stride,
-                      tables.scales.stride, tables.zeros.stride, tables.rows_log2, tables.has_zeros);
+    return std::tuple(gemm.problem.group_size, gemm.problem.scale_dtype, gemm.args.w.stride, tables.scales.stride,
+                      tables.zeros.stride, tables.rows_log2, tables.has_zeros);
   };
   return layout(a) == layout(b);
 }
@@ -160,55 +167,53 @@ CheckedGemm checked_dense(GemmOpId op, const Argument& x, const Argument& w) {
   return gemm;
 }
 
-CheckedGemm checked_int4(GemmOpId op, const Argument& x, const Argument& w, const Argument& scales,
-                         const OptionalArgument& zeros, int64_t group_size) {
+WeightFormat checked_format(std::string_view op, int64_t id) {
+  if (id < 0 || id >= Formats::kCount) {
+    refuse(op, "format is ", id, "; expected 0 to ", Formats::kCount - 1);
+  }
+  return Formats::kTraits[id];
+}
+
+void require_tables(const WeightFormat& format, const Argument& w, const OptionalArgument& scales,
+                    const OptionalArgument& zeros) {
+  if (scales.has_value() != format.has_groups) {
+    w.reject("is ", format.name, scales ? ", and came with scales; expected none" : ", and came without scales");
+  }
+  if (zeros && !limits_of(format).has_zero_points) {
+    zeros->reject("came with a weight that is ", format.name, "; expected none");
+  }
+}
+
+CheckedGemm checked_vllm_int4(GemmOpId op, const Argument& x, const Argument& w, const Argument& scales,
+                              const OptionalArgument& zeros, int64_t group_size) {
   w.require_dtype({DType::kInt8, DType::kUint8, DType::kInt32});
   require_codes(w, x, kInt4);
-  CheckedGemm gemm = checked_groups(op, x, w, scales, group_size, 0);
-  GroupTables& tables = gemm.args.groups;
-  tables.has_zeros = zeros.has_value();
-  if (zeros) {
-    // vLLM's callers match this text.
-    if (zeros->dtype() != DType::kInt32 && zeros->dtype() != DType::kUint32) {
-      refuse(x.op(), "Zero points must be int32 or uint32; ", zeros->name(), " has dtype ",
-             torch_name_of(zeros->dtype()));
-    }
-    tables.zeros = checked_table(*zeros, x, ceil_div(w.size(0), 8), scales.size(1));
-  }
-  return gemm;
+  return checked_groups(op, x, w, scales, zeros, group_size, 0);
 }
 
-CheckedGemm checked_quantized(GemmKind kind, const Argument& x, const Argument& w, const Argument& scales,
-                              const OptionalArgument& zeros) {
-  const WeightFormat& format = w.dtype() == DType::kE4m3fn ? kFp8 : scales.dtype() == DType::kUint8 ? kMxfp4 : kInt4;
-  const GemmOpId op = op_of(format, kind);
+CheckedGemm checked_quantized(const WeightFormat& format, GemmKind kind, const Argument& x, const Argument& w,
+                              const Argument& scales, const OptionalArgument& zeros) {
+  require_tables(format, w, scales, zeros);
+  const FormatLimits& limits = limits_of(format);
+  w.require_dtype({limits.code_dtype});
   require_codes(w, x, format);
   scales.require_rank(2, 2);
-  const int64_t k = x.size(-1);
-  if (format == kInt4) {
-    return checked_int4(op, x, w, scales, zeros, k / std::max<int64_t>(scales.size(1), 1));
-  }
-  if (zeros) {
-    zeros->reject("came with floating-point codes; expected none");
-  }
-  if (format == kMxfp4) {
-    w.require_dtype({DType::kUint8});
-    return checked_groups(op, x, w, scales, format.group_size, 0);
-  }
-  const int rows_log2 = scales.size(0) == w.size(0) ? 0 : floor_log2(kFp8Block);
-  return checked_groups(op, x, w, scales, scales.size(1) == 1 ? k : kFp8Block, rows_log2);
+  const bool has_blocks = limits.block_size && scales.size(0) != w.size(0);
+  const int64_t group_size = group_size_of(format, x.size(-1), scales.size(1));
+  return checked_groups(op_of(format, kind), x, w, scales, zeros, group_size,
+                        has_blocks ? floor_log2(limits.block_size) : 0);
 }
 
-CheckedGemm checked_parts(const Argument& x, const PartTensors (&parts)[kMaxParts]) {
+CheckedGemm checked_parts(const Argument& x, const WeightFormat& format, const PartTensors (&parts)[kMaxParts]) {
   if (!parts[0].w || (parts[2].w && !parts[1].w)) {
     refuse(x.op(), "a weight is missing before one that is present; expected one to three in order");
   }
-  CheckedGemm whole = checked_part(x, parts[0]);
+  CheckedGemm whole = checked_part(x, format, parts[0]);
   whole.problem.part_rows[0] = whole.problem.m;
   for (int index = 1; index < kMaxParts && parts[index].w; ++index) {
-    const CheckedGemm gemm = checked_part(x, parts[index]);
+    const CheckedGemm gemm = checked_part(x, format, parts[index]);
     if (!have_one_layout(gemm, whole)) {
-      refuse(x.op(), "weight ", index, " differs from weight 0; expected the same format, groups and row strides");
+      refuse(x.op(), "weight ", index, " differs from weight 0; expected the same groups and row strides");
     }
     const GemmArgs& own = gemm.args;
     const int rows = static_cast<int>(gemm.problem.m);

@@ -24,15 +24,21 @@ struct PartTensors {
 // For W in the dtype of X.
 CheckedGemm checked_dense(GemmOpId op, const Argument& x, const Argument& w);
 
-CheckedGemm checked_int4(GemmOpId op, const Argument& x, const Argument& w, const Argument& scales,
-                         const OptionalArgument& zeros, int64_t group_size);
+WeightFormat checked_format(std::string_view op, int64_t id);
 
-// The tensors say which format they are: fp8 by W's dtype, and MXFP4 by the scales'. The scales' shape gives the
-// groups.
-CheckedGemm checked_quantized(GemmKind kind, const Argument& x, const Argument& w, const Argument& scales,
-                              const OptionalArgument& zeros);
+// A dense weight has no scales and no zero points, and a quantized one must have scales.
+void require_tables(const WeightFormat& format, const Argument& w, const OptionalArgument& scales,
+                    const OptionalArgument& zeros);
 
-CheckedGemm checked_parts(const Argument& x, const PartTensors (&parts)[kMaxParts]);
+// For vLLM's int4 ops, which name the group size and take the codes as bytes or as words.
+CheckedGemm checked_vllm_int4(GemmOpId op, const Argument& x, const Argument& w, const Argument& scales,
+                              const OptionalArgument& zeros, int64_t group_size);
+
+// The scales' shape gives the groups.
+CheckedGemm checked_quantized(const WeightFormat& format, GemmKind kind, const Argument& x, const Argument& w,
+                              const Argument& scales, const OptionalArgument& zeros);
+
+CheckedGemm checked_parts(const Argument& x, const WeightFormat& format, const PartTensors (&parts)[kMaxParts]);
 
 // `like` has the bias's device and dtype. Where the bias wraps, an empty one is no bias.
 Bias checked_bias(const OptionalTensor& tensor, const Argument& like, const GemmProblem& problem);

@@ -79,7 +79,8 @@ std::optional<GemmChoice> parse_detail(const std::string& detail) {
 
 std::string kernel_name(const GemmTile& tile, DType dtype, std::string_view prefix) {
   constexpr std::string_view kLoops[] = {"dot", "matrix", "column", "exchange", "tiled", "dot_tiled"};
-  const std::string name = concat(prefix, tile.format.prefix, kLoops[static_cast<int>(tile.loop)], "_gemm");
+  const std::string format = tile.format == kDense ? "" : concat(tile.format.name, "_");
+  const std::string name = concat(prefix, format, kLoops[static_cast<int>(tile.loop)], "_gemm");
   if (tile.is_tiled()) {
     return template_name(name, dtype, tile.tokens, tile.rows);
   }
@@ -309,8 +310,10 @@ std::vector<KernelDemand> gemm_demands(const Arch& arch) {
     }
   }
   for (const DType dtype : {DType::kF16, DType::kBf16}) {
-    for (const GemmOpId op : {kInt4Dequantize, kFp8Dequantize, kMxfp4Dequantize}) {
-      demands.push_back(describe_dequantize({op, dtype, 0, 1, 8}).demand());
+    for (const WeightFormat& format : Formats::kTraits) {
+      if (format.has_groups) {
+        demands.push_back(describe_dequantize({op_of(format, GemmKind::kDequantize), dtype, 0, 1, 8}).demand());
+      }
     }
     demands.push_back(plan_by_head(arch, {dtype, 1, 1, 1, 8}).demand());
     for (const int rows : kLlmm1Rows) {

@@ -24,6 +24,8 @@ struct GemmChoice {
   }
 };
 
+static_assert(std::size(kGemmTiles) <= 256, "a GemmChoice's code has eight bits for the tile");
+
 struct GemmPlan {
   GemmChoice choice;
   int token_tiles_log2;
@@ -63,13 +65,13 @@ int max_waves_log2(const GemmTile& tile, const Arch& arch);
 // Whether a kernel can apply the problem's norm in its prologue.
 bool has_normed_kernel(const Arch& arch, const GemmProblem& problem);
 
-// The rules for a skinny kernel, which are in rules.cpp.
+// The rules for a skinny kernel, which are in skinny/rules.cpp.
 GemmChoice skinny_choice(const Arch& arch, const GemmProblem& problem);
 
 // The most threads that each tile can have while every workgroup is resident at once.
 int threads_if_all_resident(const GemmTile& tile, const Arch& arch, const GemmProblem& problem);
 
-// These two are in tiled_rules.cpp. The first is empty where a skinny kernel is better.
+// These two are in tiled/rules.cpp. The first is empty where a skinny kernel is better.
 std::optional<GemmPlan> default_tiled_plan(const Arch& arch, const GemmProblem& problem);
 
 // Whether there are so many tokens that a quantized W should be dequantized for the BLAS.

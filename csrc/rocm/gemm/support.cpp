@@ -32,6 +32,30 @@ UnsupportedReason size_reason(const GemmProblem& p) {
   return std::nullopt;
 }
 
+UnsupportedReason group_reason(const GemmProblem& p) {
+  const WeightFormat& format = p.op().format;
+  if (format.group_size) {
+    if (p.group_size != format.group_size) {
+      return concat("a scale covers ", p.group_size, " columns; expected ", format.group_size);
+    }
+  } else if (const int block = limits_of(format).block_size) {
+    if (p.group_size != p.k && p.group_size != block) {
+      return concat("a scale covers ", p.group_size, " columns; expected k = ", p.k, " or ", block);
+    }
+  } else if (!is_group_size(p.group_size, p.k)) {
+    return concat("group_size is ", p.group_size, "; expected k = ", p.k,
+                  " or a power of two from 8 up that divides it");
+  }
+  return std::nullopt;
+}
+
+UnsupportedReason scale_dtype_reason(DType dtype, const FormatLimits& limits) {
+  if (limits.other_scale_dtype == limits.scale_dtype) {
+    return dtype_reason("scales", dtype, {limits.scale_dtype});
+  }
+  return dtype_reason("scales", dtype, {limits.scale_dtype, limits.other_scale_dtype});
+}
+
 UnsupportedReason weight_reason(const GemmProblem& p) {
   const GemmOp& op = p.op();
   if (!op.format.has_groups) {
@@ -40,28 +64,14 @@ UnsupportedReason weight_reason(const GemmProblem& p) {
   if (p.k == 0) {
     return concat(op.w_name, " has k = 0; expected at least one group");
   }
-  if (op.format == kFp8) {
-    if (p.group_size != p.k && p.group_size != kFp8Block) {
-      return concat("a scale covers ", p.group_size, " columns; expected k = ", p.k, " or ", kFp8Block);
-    }
-    const auto reason = dtype_reason("scales", p.scale_dtype, {DType::kF32});
-    return reason ? reason : alignment_reason(op.w_name, p.w_alignment, 8);
-  }
-  if (op.format == kMxfp4) {
-    if (p.group_size != kMxfp4.group_size) {
-      return concat("a scale covers ", p.group_size, " columns; expected ", kMxfp4.group_size);
-    }
-    const auto reason = dtype_reason("scales", p.scale_dtype, {DType::kUint8});
-    return reason ? reason : alignment_reason(op.w_name, p.w_alignment, 16);
-  }
-  if (!is_group_size(p.group_size, p.k)) {
-    return concat("group_size is ", p.group_size, "; expected k = ", p.k,
-                  " or a power of two from 8 up that divides it");
-  }
-  if (auto reason = dtype_reason("scales", p.scale_dtype, {DType::kF16, DType::kBf16})) {
+  if (auto reason = group_reason(p)) {
     return reason;
   }
-  return alignment_reason(op.w_name, p.w_alignment, 4);
+  const FormatLimits& limits = limits_of(op.format);
+  if (auto reason = scale_dtype_reason(p.scale_dtype, limits)) {
+    return reason;
+  }
+  return alignment_reason(op.w_name, p.w_alignment, limits.row_alignment);
 }
 
 }  // namespace

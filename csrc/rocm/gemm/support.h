@@ -27,7 +27,8 @@ struct GemmOp {
   bool dot_only = false;    // Runs the kernel that an arch without a matrix unit would.
 };
 
-enum GemmOpId {
+// The quantized formats' own ops follow these, and `op_of` finds them.
+enum GemmOpId : int {
   kLlmm1,
   kWvSplitK,
   kWvSplitKrc,
@@ -36,17 +37,22 @@ enum GemmOpId {
   kSkinnyGemm,
   kWvSplitKQ,
   kWvSplitKInt4G,
-  kInt4Gemm,
-  kInt4Dequantize,
   kFusedDense,
-  kFusedInt4,
-  kFp8WeightGemm,
-  kFp8Dequantize,
-  kFusedFp8,
-  kMxfp4Gemm,
-  kMxfp4Dequantize,
-  kFusedMxfp4,
 };
+
+constexpr GemmOp quantized_op(std::string_view name, GemmKind kind, const WeightFormat& format) {
+  return {.name = name,
+          .kind = kind,
+          .x_name = kind == GemmKind::kDequantize ? "out" : "x",
+          .format = format,
+          .max_tokens = kind == GemmKind::kFused ? kMaxSkinnyTokens : kMaxExtent,
+          .k_multiple = std::max(format.group_size, 8)};
+}
+
+#define VLLM_ROCM_OPS_OF(Entry, name, product)                                  \
+  quantized_op(product, GemmKind::kProduct, Entry::kTraits),                    \
+      quantized_op(#name "_dequantize", GemmKind::kDequantize, Entry::kTraits), \
+      quantized_op("fused_" #name "_linear", GemmKind::kFused, Entry::kTraits),
 
 // In the order of GemmOpId.
 // clang-format off
@@ -64,24 +70,17 @@ inline constexpr GemmOp kGemmOps[] = {
      .max_tokens = 4, .k_multiple = 16, .bias_wraps = true},
     {.name = "wvSplitK_int4_g", .x_name = "in_b", .w_name = "in_a", .bias_name = "in_bias", .format = kInt4,
      .max_tokens = 32, .bias_wraps = true},
-    {.name = "int4_gemm", .format = kInt4},
-    {.name = "int4_dequantize", .kind = GemmKind::kDequantize, .x_name = "out", .format = kInt4},
     {.name = "fused_linear", .kind = GemmKind::kFused, .max_tokens = kMaxSkinnyTokens},
-    {.name = "fused_int4_linear", .kind = GemmKind::kFused, .format = kInt4, .max_tokens = kMaxSkinnyTokens},
-    {.name = "fp8_weight_gemm", .format = kFp8},
-    {.name = "fp8_dequantize", .kind = GemmKind::kDequantize, .format = kFp8},
-    {.name = "fused_fp8_linear", .kind = GemmKind::kFused, .format = kFp8, .max_tokens = kMaxSkinnyTokens},
-    {.name = "mxfp4_gemm", .format = kMxfp4, .k_multiple = 32},
-    {.name = "mxfp4_dequantize", .kind = GemmKind::kDequantize, .format = kMxfp4, .k_multiple = 32},
-    {.name = "fused_mxfp4_linear", .kind = GemmKind::kFused, .format = kMxfp4, .max_tokens = kMaxSkinnyTokens,
-     .k_multiple = 32},
+    VLLM_ROCM_QUANTIZED_FORMATS(VLLM_ROCM_OPS_OF)
 };
 // clang-format on
+#undef VLLM_ROCM_OPS_OF
 
-// A quantized format's op of this kind. Where vLLM has one too, ours is the later.
+// A format's op of this kind for 16-bit tokens, which it must have. Where vLLM has one too, ours is the later.
 constexpr GemmOpId op_of(const WeightFormat& format, GemmKind kind) {
   int index = std::size(kGemmOps) - 1;
-  while (kGemmOps[index].format != format || kGemmOps[index].kind != kind) {
+  while (kGemmOps[index].format != format || kGemmOps[index].kind != kind ||
+         kGemmOps[index].dtypes == GemmDtypes::kFp8) {
     --index;
   }
   return static_cast<GemmOpId>(index);
@@ -108,10 +107,21 @@ struct GemmProblem {
 // A fused call is always one launch.
 constexpr bool is_fused(const GemmProblem& problem) { return problem.op().kind == GemmKind::kFused; }
 
-// Kernels find an int4 group by a shift, so its size must be a power of two unless it is the whole row.
+// Kernels find a group by a shift, so its size must be a power of two unless it is the whole row.
 constexpr bool is_group_size(int64_t size, int64_t k) {
   const bool tiles_the_row = size >= 8 && std::has_single_bit(static_cast<uint64_t>(size)) && k % size == 0;
   return k > 0 && k % 8 == 0 && (size == k || tiles_the_row);
+}
+
+// The columns that share a scale, when a row of k has this many scales.
+constexpr int64_t group_size_of(const WeightFormat& format, int64_t k, int64_t scales) {
+  if (format.group_size) {
+    return format.group_size;
+  }
+  if (scales <= 1) {
+    return k;
+  }
+  return limits_of(format).block_size ? limits_of(format).block_size : k / scales;
 }
 
 // The reason starts with the op's name.

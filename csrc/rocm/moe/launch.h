@@ -1,4 +1,4 @@
-// The arguments of this family's kernels, and their launchers. These take checked arguments and never see torch.
+// The arguments of the experts' kernels, and their launchers. These take checked arguments and never see torch.
 #pragma once
 
 #include "gemm/launch.h"
@@ -89,8 +89,10 @@ struct RouterArgs {
   float* logits;
 };
 
-void launch_skinny_experts(const ExpertPlan& plan, DType dtype, const ExpertArgs& args, const Queue& queue);
-void launch_tiled_experts(const ExpertPlan& plan, DType dtype, const ExpertArgs& args, const Queue& queue);
+// format_kernels.h defines this for each entry of gemm/formats/list.h.
+template <class Entry>
+void launch_experts(const ExpertPlan& plan, DType dtype, const ExpertArgs& args, const Queue& queue);
+
 void launch_sort_pairs(const SortArgs& args, const Queue& queue);
 void launch_sum_pairs(const SumArgs& args, const Queue& queue);
 void launch_select(const Geometry& geometry, const SelectArgs& args, const Queue& queue);

@@ -11,6 +11,7 @@ constexpr std::string_view kOp = "moe";
 
 // One of the two projections, as the op is given it.
 struct Projection {
+  WeightFormat format;
   Argument w;
   OptionalArgument scales;
   OptionalArgument zeros;
@@ -43,20 +44,17 @@ Pairs checked_pairs(const Argument& x, const Argument& weights, const Argument& 
 
 // `x` has the product's k columns, and each expert has `rows` rows.
 CheckedProduct checked_product(const Argument& x, const Projection& projection, int64_t experts, int64_t rows) {
-  const auto& [w, scales, zeros, bias] = projection;
+  const auto& [format, w, scales, zeros, bias] = projection;
   CheckedProduct product{{kFusedDense, x.dtype(), 0, rows, x.size(1)}};
   GemmArgs& gemm = product.args.gemm;
   if (scales) {
-    const CheckedGemm checked = checked_quantized(GemmKind::kProduct, x, w, *scales, zeros);
+    const CheckedGemm checked = checked_quantized(format, GemmKind::kProduct, x, w, *scales, zeros);
     w.require_shape({experts * rows, w.size(1)});
     product.problem = checked.problem;
-    product.problem.op_id = op_of(checked.problem.op().format, GemmKind::kFused);
+    product.problem.op_id = op_of(format, GemmKind::kFused);
     product.problem.m = rows;
     gemm = checked.args;
   } else {
-    if (zeros) {
-      zeros->reject("came without scales; expected both or neither");
-    }
     w.require_device_of(x);
     w.require_dtype_of(x);
     w.require_shape({experts, rows, x.size(1)});
@@ -127,7 +125,8 @@ void launch_product(const ExpertPlan& plan, const SortArgs& pairs, ExpertArgs ar
   args.row_blocks = plan.row_blocks;
   args.list_offset = plan.list_offset;
   args.gemm.choice = plan.choice;
-  (plan.tile().is_tiled() ? launch_tiled_experts : launch_skinny_experts)(plan, args.gemm.out.dtype, args, queue);
+  with_entry(Formats{}, plan.tile().format,
+             [&]<class Entry>(Entry) { launch_experts<Entry>(plan, args.gemm.out.dtype, args, queue); });
 }
 
 // Allocates what the plan needs, before its first launch.
@@ -156,22 +155,28 @@ void launch_moe(const MoePlan& plan, const Argument& x, const Pairs& pairs, cons
 
 }  // namespace
 
-Tensor moe(const Tensor& x_tensor, const Tensor& weights, const Tensor& ids_tensor, const Tensor& gate_up_tensor,
-           const OptionalTensor& gate_up_scales, const OptionalTensor& gate_up_zeros,
-           const OptionalTensor& gate_up_bias, const Tensor& down_tensor, const OptionalTensor& down_scales,
-           const OptionalTensor& down_zeros, const OptionalTensor& down_bias, int64_t activation, bool interleaved,
-           const OptionalTensor& residual_tensor, const OptionalTensor& shared_tensor,
-           const OptionalTensor& shared_logits, bool may_round_weights, int64_t choice) {
+Tensor moe(const Tensor& x_tensor, const Tensor& weights, const Tensor& ids_tensor, int64_t gate_up_format,
+           const Tensor& gate_up_tensor, const OptionalTensor& gate_up_scales, const OptionalTensor& gate_up_zeros,
+           const OptionalTensor& gate_up_bias, int64_t down_format, const Tensor& down_tensor,
+           const OptionalTensor& down_scales, const OptionalTensor& down_zeros, const OptionalTensor& down_bias,
+           int64_t activation, bool interleaved, const OptionalTensor& residual_tensor,
+           const OptionalTensor& shared_tensor, const OptionalTensor& shared_logits, bool may_round_weights,
+           int64_t choice) {
   const Argument x(kOp, "x", x_tensor);
   const Argument ids(kOp, "ids", ids_tensor);
-  const Projection first{{kOp, "gate_up", gate_up_tensor},
+  const Projection first{checked_format(kOp, gate_up_format),
+                         {kOp, "gate_up", gate_up_tensor},
                          optional_argument(kOp, "gate_up_scales", gate_up_scales),
                          optional_argument(kOp, "gate_up_zeros", gate_up_zeros),
                          optional_argument(kOp, "gate_up_bias", gate_up_bias)};
-  const Projection second{{kOp, "down", down_tensor},
+  const Projection second{checked_format(kOp, down_format),
+                          {kOp, "down", down_tensor},
                           optional_argument(kOp, "down_scales", down_scales),
                           optional_argument(kOp, "down_zeros", down_zeros),
                           optional_argument(kOp, "down_bias", down_bias)};
+  for (const Projection* each : {&first, &second}) {
+    require_tables(each->format, each->w, each->scales, each->zeros);
+  }
   const Queue queue = queue_for(x);
   x.require_rank(2, 2);
   x.require_dtype({DType::kF16, DType::kBf16});

@@ -7,7 +7,7 @@
 // A team's waves split k between them, as in gemm/scheduler.h.
 #pragma once
 
-#include "gemm/kernel.h"
+#include "gemm/skinny/kernel.h"
 #include "moe/experts.h"
 #include "moe/pairs.h"
 

@@ -65,7 +65,7 @@ constexpr int simd_index(int wave, Matrix matrix) {
 constexpr Simd find_simd(int wave, Matrix matrix) { return kSimds[simd_index(wave, matrix)]; }
 
 // What the archs of one generation share, besides their Simd.
-struct Generation {
+struct Capabilities {
   std::string_view name;
   int lds_bytes = 64 * kKiB;
   bool dot2_f16 = true;
@@ -85,86 +85,86 @@ struct Generation {
   bool machine_code_has_run = true;  // On a card or an emulator. Otherwise the vLLM plugin waits to be asked.
 };
 
-struct Family : Simd, Generation {};
+struct Generation : Simd, Capabilities {};
 
 // gfx908 has a matrix unit, but not the full-K bf16 instruction, so it runs the vector kernels.
-inline constexpr Family kGcn5{find_simd(64, Matrix::kNone),
-                              {.name = "gcn5",
-                               .flops_per_byte = 26,
-                               .simd_registers = 256,
-                               .max_waves_per_simd = 10,
-                               .vllm_has_wv_split_k = false}};
-inline constexpr Family kCdna2{find_simd(64, Matrix::kMfma16),
-                               {.name = "cdna2", .flushes_subnormals = true, .flops_per_byte = 110}};
-inline constexpr Family kCdna3{find_simd(64, Matrix::kMfma16),
-                               {.name = "cdna3", .fp8 = Fp8::kE4m3fnuz, .flops_per_byte = 246}};
-inline constexpr Family kCdna4{find_simd(64, Matrix::kMfma32),
-                               {.name = "cdna4",
-                                .lds_bytes = 160 * kKiB,
-                                .dot2_bf16 = true,
-                                .rounds_to_bf16 = true,
-                                .fp8 = Fp8::kE4m3fn,
-                                .flops_per_byte = 312}};
-inline constexpr Family kCdna5{find_simd(32, Matrix::kWmma32),
-                               {.name = "cdna5",
-                                .lds_bytes = 320 * kKiB,
-                                .dot2_f16 = false,
-                                .rounds_to_bf16 = true,
-                                .fp8 = Fp8::kE4m3fn,
-                                .max_dot_tokens = 0,
-                                .flops_per_byte = 256,
-                                .vector_lanes = 128,
-                                .resident_waves = 32,
-                                .simd_registers = 1024,
-                                .max_waves_per_simd = 16,
-                                .vllm_has_wv_split_k = false,
-                                .machine_code_has_run = false}};
-inline constexpr Family kRdna2{find_simd(32, Matrix::kNone),
-                               {.name = "rdna2",
-                                .flops_per_byte = 80,
-                                .resident_waves = 32,
-                                .simd_registers = 1024,
-                                .max_waves_per_simd = 16,
-                                .cus_per_multiprocessor = 2,
-                                .vllm_has_wv_split_k = false,
-                                .refuses_wv_split_k = true}};
-inline constexpr Family kRdna3{find_simd(32, Matrix::kWmmaMirrored),
-                               {.name = "rdna3",
-                                .dot2_bf16 = true,
-                                .resident_waves = 32,
-                                .simd_registers = 1024,
-                                .max_waves_per_simd = 16,
-                                .cus_per_multiprocessor = 2}};
-inline constexpr Family kRdna4{find_simd(32, Matrix::kWmma16),
-                               {.name = "rdna4",
-                                .dot2_bf16 = true,
-                                .fp8 = Fp8::kE4m3fn,
-                                .flops_per_byte = 300,
-                                .resident_waves = 32,
-                                .simd_registers = 1024,
-                                .max_waves_per_simd = 16,
-                                .cus_per_multiprocessor = 2}};
-inline constexpr Family kHopper{find_simd(32, Matrix::kMmaSync),
-                                {.name = "hopper",
-                                 .lds_bytes = 227 * kKiB,
-                                 .dot2_f16 = false,
-                                 .rounds_to_bf16 = true,
-                                 .fp8 = Fp8::kE4m3fn,
-                                 .flops_per_byte = 295,
-                                 .vector_lanes = 128,
-                                 .max_waves_per_simd = 16,
-                                 .vllm_has_wv_split_k = false}};
-inline constexpr Family kAmpere{find_simd(32, Matrix::kMmaSync),
-                                {.name = "ampere",
-                                 .lds_bytes = 99 * kKiB,
-                                 .dot2_f16 = false,
-                                 .rounds_to_bf16 = true,
-                                 .flops_per_byte = 153,
-                                 .vector_lanes = 128,
-                                 .max_waves_per_simd = 12,
-                                 .vllm_has_wv_split_k = false}};
+inline constexpr Generation kGcn5{find_simd(64, Matrix::kNone),
+                                  {.name = "gcn5",
+                                   .flops_per_byte = 26,
+                                   .simd_registers = 256,
+                                   .max_waves_per_simd = 10,
+                                   .vllm_has_wv_split_k = false}};
+inline constexpr Generation kCdna2{find_simd(64, Matrix::kMfma16),
+                                   {.name = "cdna2", .flushes_subnormals = true, .flops_per_byte = 110}};
+inline constexpr Generation kCdna3{find_simd(64, Matrix::kMfma16),
+                                   {.name = "cdna3", .fp8 = Fp8::kE4m3fnuz, .flops_per_byte = 246}};
+inline constexpr Generation kCdna4{find_simd(64, Matrix::kMfma32),
+                                   {.name = "cdna4",
+                                    .lds_bytes = 160 * kKiB,
+                                    .dot2_bf16 = true,
+                                    .rounds_to_bf16 = true,
+                                    .fp8 = Fp8::kE4m3fn,
+                                    .flops_per_byte = 312}};
+inline constexpr Generation kCdna5{find_simd(32, Matrix::kWmma32),
+                                   {.name = "cdna5",
+                                    .lds_bytes = 320 * kKiB,
+                                    .dot2_f16 = false,
+                                    .rounds_to_bf16 = true,
+                                    .fp8 = Fp8::kE4m3fn,
+                                    .max_dot_tokens = 0,
+                                    .flops_per_byte = 256,
+                                    .vector_lanes = 128,
+                                    .resident_waves = 32,
+                                    .simd_registers = 1024,
+                                    .max_waves_per_simd = 16,
+                                    .vllm_has_wv_split_k = false,
+                                    .machine_code_has_run = false}};
+inline constexpr Generation kRdna2{find_simd(32, Matrix::kNone),
+                                   {.name = "rdna2",
+                                    .flops_per_byte = 80,
+                                    .resident_waves = 32,
+                                    .simd_registers = 1024,
+                                    .max_waves_per_simd = 16,
+                                    .cus_per_multiprocessor = 2,
+                                    .vllm_has_wv_split_k = false,
+                                    .refuses_wv_split_k = true}};
+inline constexpr Generation kRdna3{find_simd(32, Matrix::kWmmaMirrored),
+                                   {.name = "rdna3",
+                                    .dot2_bf16 = true,
+                                    .resident_waves = 32,
+                                    .simd_registers = 1024,
+                                    .max_waves_per_simd = 16,
+                                    .cus_per_multiprocessor = 2}};
+inline constexpr Generation kRdna4{find_simd(32, Matrix::kWmma16),
+                                   {.name = "rdna4",
+                                    .dot2_bf16 = true,
+                                    .fp8 = Fp8::kE4m3fn,
+                                    .flops_per_byte = 300,
+                                    .resident_waves = 32,
+                                    .simd_registers = 1024,
+                                    .max_waves_per_simd = 16,
+                                    .cus_per_multiprocessor = 2}};
+inline constexpr Generation kHopper{find_simd(32, Matrix::kMmaSync),
+                                    {.name = "hopper",
+                                     .lds_bytes = 227 * kKiB,
+                                     .dot2_f16 = false,
+                                     .rounds_to_bf16 = true,
+                                     .fp8 = Fp8::kE4m3fn,
+                                     .flops_per_byte = 295,
+                                     .vector_lanes = 128,
+                                     .max_waves_per_simd = 16,
+                                     .vllm_has_wv_split_k = false}};
+inline constexpr Generation kAmpere{find_simd(32, Matrix::kMmaSync),
+                                    {.name = "ampere",
+                                     .lds_bytes = 99 * kKiB,
+                                     .dot2_f16 = false,
+                                     .rounds_to_bf16 = true,
+                                     .flops_per_byte = 153,
+                                     .vector_lanes = 128,
+                                     .max_waves_per_simd = 12,
+                                     .vllm_has_wv_split_k = false}};
 
-struct Arch : Family {
+struct Arch : Generation {
   std::string_view id;
   int compute_units;  // Of a typical card. A real device reports its own.
   int cache_mib;      // The last-level cache of the largest card. HIP reports only L2, and not the Infinity Cache.

@@ -39,13 +39,13 @@ struct Gpu {
 };
 
 #if defined(__HIP_DEVICE_COMPILE__)
-inline constexpr Family kDevice = *find_arch(__amdgcn_processor__);
+inline constexpr Generation kDevice = *find_arch(__amdgcn_processor__);
 #elif VLLM_ROCM_NVIDIA && __CUDA_ARCH__ >= 900
-inline constexpr Family kDevice = kHopper;
+inline constexpr Generation kDevice = kHopper;
 #elif VLLM_ROCM_NVIDIA
-inline constexpr Family kDevice = kAmpere;
+inline constexpr Generation kDevice = kAmpere;
 #elif VLLM_ROCM_AMD
-inline constexpr Family kDevice = kGcn5;  // The host pass parses device code, and emits none of it.
+inline constexpr Generation kDevice = kGcn5;  // The host pass parses device code, and emits none of it.
 #endif
 
 #if VLLM_ROCM_AMD

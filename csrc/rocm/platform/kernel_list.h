@@ -1,7 +1,7 @@
-// What the families' kernel lists have in common.
+// What the subjects' kernel lists have in common.
 //
-// A family lists its kernels once, as constexpr rows. Its planner picks a row, its launcher instantiates every row, and
-// the audit and the tests read the rows as KernelDemands.
+// A subject, such as attention, lists its kernels once, as constexpr rows. Its planner picks a row, its launcher
+// instantiates every row, and the audit and the tests read the rows as KernelDemands.
 #pragma once
 
 #include <algorithm>

@@ -25,7 +25,7 @@ namespace vllm_rocm {
 template <size_t Count, class F>
 void with_index(size_t index, const F& f) {
   if constexpr (Count == 0) {
-    throw std::logic_error("a plan names a kernel that is not in its family's list");
+    throw std::logic_error("a plan names a kernel that is not in its subject's list");
   } else if (index == Count - 1) {
     f(std::integral_constant<size_t, Count - 1>());
   } else {

@@ -57,8 +57,8 @@ def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, guarded_res
         x = backend.ints(max(1, case.tokens - 1), k, dtype=dtype, bound=1)
         bias = backend.ints(case.m, dtype=dtype)
         with launching() as launches:
-            x, w, scales, bias = map(before_unmapped_page, (x, *known.raw[:2], bias))
-            y = PRIVATE.quantized_gemm(x, w, scales, None, bias, case.plan.choice)
+            x, w, scales, bias = map(before_unmapped_page, (x, *known.raw[1:3], bias))
+            y = PRIVATE.quantized_gemm(x, known.raw[0], w, scales, None, bias, case.plan.choice)
         assert_launched_as_planned(launches, case.plan)
         assert_sums(y, product(x, known.values, bias))
         ran.add(case.kernel)
@@ -161,12 +161,12 @@ def test_widths_that_are_no_multiple_of_128(backend, guard, name, k):
 @pytest.mark.parametrize("name", ["fp8 channel", "mxfp4"])
 def test_32_bit_offset(one_backend, name):
     known = weights.small(name, 2, 128, one_backend.device)
-    codes, scales, _ = known.raw
+    format, codes, scales, _ = known.raw
     far = rows_far_apart(codes.view(torch.uint8)).view(codes.dtype)
     x = one_backend.ints(200, 128, dtype=F16)
     for n in (1, 8, 200):
-        assert_sums(PRIVATE.quantized_gemm(x[:n], far, scales, None, None, -1), product(x[:n], known.values))
-    assert_exact(PRIVATE.dequantize(x, far, scales, None), known.values)
+        assert_sums(PRIVATE.quantized_gemm(x[:n], format, far, scales, None, None, -1), product(x[:n], known.values))
+    assert_exact(PRIVATE.dequantize(x, format, far, scales, None), known.values)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_32_bit_offset(one_backend, name):
         ("fp8 block", lambda w, s: (w[:, :128], s, None), r"must contain M\*K bytes"),
         ("fp8 block", lambda w, s: (w, s.half(), None), "scales has dtype float16"),
         ("fp8 block", lambda w, s: (w, s[:1], None), r"scales has shape \[1, 2\]; expected \[2, 2\]"),
-        ("fp8 block", lambda w, s: (w, s, s), "zeros came with floating-point codes"),
+        ("fp8 block", lambda w, s: (w, s, s), "zeros came with a weight that is fp8"),
         ("mxfp4", lambda w, s: (w, s[:, :4], None), r"scales has shape \[130, 4\]; expected \[130, 8\]"),
         ("mxfp4", lambda w, s: (w.view(torch.int32), s, None), "w has dtype int32"),
         ("mxfp4", lambda w, s: (w.repeat(1, 2)[:, 8:136], s, None), "w has rows aligned to 8 bytes"),
@@ -183,8 +183,28 @@ def test_32_bit_offset(one_backend, name):
 )
 def test_bad_input_is_refused(one_backend, name, spoil, message):
     x = one_backend.ints(1, 256, dtype=F16)
-    tensors = spoil(*weights.small(name, 130, 256, one_backend.device).raw[:2])
+    format, codes, scales, _ = weights.small(name, 130, 256, one_backend.device).raw
+    tensors = format, *spoil(codes, scales)
     with refused(message):
         PRIVATE.quantized_gemm(x, *tensors, None, -1)
     with refused(message):
         PRIVATE.dequantize(x, *tensors)
+
+
+def test_a_format_is_never_guessed_from_the_dtypes(one_backend):
+    x = one_backend.ints(1, 256, dtype=F16)
+    int4, words, half_scales, _ = weights.small("int4 32", 16, 256, one_backend.device).raw
+    mxfp4, pairs, exponents, _ = weights.small("mxfp4", 16, 256, one_backend.device).raw
+    cases = [
+        ("w has dtype int8", int4, words.view(torch.int8), half_scales),
+        ("w has dtype uint8", int4, pairs, half_scales),
+        ("scales has dtype float8_e4m3fn", mxfp4, pairs, exponents.view(torch.float8_e4m3fn)),  # NVFP4's tensors.
+        ("w is dense, and came with scales", 0, x, half_scales),
+        ("format is 99", 99, words, half_scales),
+        ("format is -1", -1, words, half_scales),
+    ]
+    for message, *weight in cases:
+        with refused(message):
+            PRIVATE.quantized_gemm(x, *weight, None, None, -1)
+        with refused(message):
+            PRIVATE.dequantize(x, *weight, None)

@@ -10,25 +10,32 @@ from tests.kernels.gemm.plans import Case, assert_launched_as_planned
 from tests.support import PRIVATE, assert_sums, demanded, each_half, launching, refused
 from vllm_rocm import _plan
 from vllm_rocm._ops import verify
-from vllm_rocm._ops.formats import WeightLayout
-from vllm_rocm._ops.fused_linear import FUSED_LINEAR, GELU_TANH, NO_ACTIVATION, SILU, Part, flattened
+from vllm_rocm._ops.fused_linear import FUSED_LINEAR, GELU_TANH, NO_ACTIVATION, SILU, Linear, flattened
+from vllm_rocm._ops.weight_layout import WeightLayout
+from vllm_rocm._weights.packed import PackedWeight, dense
 
 F16 = torch.float16
 FORMATS = ("dense", "int4 32", "int4 128", "fp8 group", "mxfp4")
 
 
+def dense_layer(w):
+    return Linear(dense(w))
+
+
 def exact_part(backend, m, k, dtype, name, guard):
     bias = guard(backend.ints(m, dtype=dtype))
     if name == "dense":
-        return Part(guard(backend.ints(m, k, dtype=dtype), pad=8), bias=bias)
-    return Part(*(t if t is None else guard(t) for t in weights.small(name, m, k, backend.device).raw), bias)
+        return Linear(dense(guard(backend.ints(m, k, dtype=dtype), pad=8)), bias)
+    format, *tensors = weights.small(name, m, k, backend.device).raw
+    return Linear(PackedWeight(format, *(t if t is None else guard(t) for t in tensors)), bias)
 
 
 def plans(arch, dtype, n, rows, k, name, *, gated, normed):
     if name == "dense":
         problem = _plan.GemmProblem("fused_linear", dtype, n, sum(rows), k)
     else:
-        problem = WeightLayout.of(*weights.small(name, sum(rows), k, "cpu").raw[:2]).problem("fused", dtype, n)
+        layout = WeightLayout.of(*weights.small(name, sum(rows), k, "cpu").raw[:3])
+        problem = layout.problem(layout.traits.fused_op, dtype, n)
     return _plan.gemm_plans(arch, problem.fused([*rows, 0, 0][:3], gated, normed))
 
 
@@ -57,7 +64,9 @@ def test_every_kernel_with_the_norm(backend, guard, guarded_results, dtype):
         with launching("normed_") as launches:
             y = PRIVATE.fused_linear(x, weight, 0.0, 2.0, NO_ACTIVATION, residual, *flattened(parts), case.plan.choice)
         assert_launched_as_planned(launches, case.plan)
-        products = [(signs * (weight + 2)).double() @ part.dense(torch.float64).T + part.bias for part in parts]
+        products = [
+            (signs * (weight + 2)).double() @ part.weight.dequantize(torch.float64).T + part.bias for part in parts
+        ]
         assert_sums(y, torch.cat(products, 1) + residual)
         ran.add(case.kernel)
     half = "f16" if dtype == F16 else "bf16"
@@ -82,7 +91,7 @@ def test_squares_in_fp16(one_backend, value, expected):
     x = one_backend.full((1, 64), value, F16)
     ones = one_backend.full((4, 64), 1, F16)
     with launching("normed_"):
-        y = FUSED_LINEAR(x, ones[0], 1e-6, 0.0, NO_ACTIVATION, None, *flattened([Part(ones)]))
+        y = FUSED_LINEAR(x, ones[0], 1e-6, 0.0, NO_ACTIVATION, None, *flattened([dense_layer(ones)]))
     assert y.tolist() == [[expected] * 4]
 
 
@@ -90,7 +99,7 @@ def test_squares_in_fp16(one_backend, value, expected):
 def test_the_largest_x_that_fits_in_lds_and_the_next(backend, n, k):
     arguments = backend.randn(n, k, dtype=F16), backend.randn(k, dtype=F16), 1e-6, 0.0, NO_ACTIVATION, None
     with launching() as launches:
-        error = verify.error_of(FUSED_LINEAR, (*arguments, *flattened([Part(backend.randn(24, k, dtype=F16))])))
+        error = verify.error_of(FUSED_LINEAR, (*arguments, *flattened([dense_layer(backend.randn(24, k, dtype=F16))])))
     assert error <= verify.tolerance(F16)
     assert len(launches) == (1 if n * k == 16384 else 2)
 
@@ -102,14 +111,14 @@ def test_bad_arguments_are_refused(one_backend):
     x = one_backend.full((2, 64), 1, F16)
     w = one_backend.full((8, 64), 1, F16)
     with refused("expected one to three"):
-        call()
-    with refused("same format, groups and row strides"):
-        call(Part(w), Part(w[::2]))
+        PRIVATE.fused_linear(x, None, 0.0, 0.0, NO_ACTIVATION, None, 0, *[None] * 12, -1)
+    with refused("same groups and row strides"):
+        call(dense_layer(w), dense_layer(w[::2]))
     with refused("two weights of one shape"):
-        call(Part(w), Part(w[:4]), activation=SILU)
+        call(dense_layer(w), dense_layer(w[:4]), activation=SILU)
     with refused("activation is 3"):
-        call(Part(w), Part(w), activation=3)
+        call(dense_layer(w), dense_layer(w), activation=3)
     with refused("norm_weight"):
-        call(Part(w), norm=w[0, :32])
+        call(dense_layer(w), norm=w[0, :32])
     with refused("residual"):
-        call(Part(w), residual=x)
+        call(dense_layer(w), residual=x)

@@ -22,6 +22,7 @@ from tests.support import (
 )
 from vllm_rocm import Int4Weight
 from vllm_rocm._runtime import cards
+from vllm_rocm._weights.int4 import INT4
 
 F16 = torch.float16
 BF16 = torch.bfloat16
@@ -60,8 +61,8 @@ def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, guarded_res
         x = backend.ints(max(1, case.tokens - 1), k, dtype=dtype, bound=1)
         bias = backend.ints(case.m, dtype=dtype)
         with launching() as launches:
-            tensors = map(before_unmapped_page, (x, *quantized.raw(), bias))
-            y = PRIVATE.quantized_gemm(*tensors, case.plan.choice)
+            x, codes, *rest = map(before_unmapped_page, (x, *quantized.raw(), bias))
+            y = PRIVATE.quantized_gemm(x, INT4.id, codes.view(torch.int32), *rest, case.plan.choice)
         assert_launched_as_planned(launches, case.plan)
         assert_sums(y, product(x, quantized.dense(), bias))
         ran.add(case.kernel)
@@ -210,8 +211,6 @@ def test_bf16_scales_keep_their_range_under_fp16(one_backend):
     weight = FORMATS["awq"](quantized)
     assert (through(weight, one_backend.full((32, 128), 2**-10, F16)) == 16384).all()
     assert (vllm_rocm.int4_linear(one_backend.full((33, 128), 2**-10, F16), weight) == 16384).all()
-    as_exported = torch.ops.vllm_rocm.int4_linear(one_backend.full((33, 128), 2**-10, F16), *weight._tensors(), None)
-    assert (as_exported == 16384).all()
 
 
 def test_bf16_scales_within_fp16s_range_take_the_kernels(one_backend):

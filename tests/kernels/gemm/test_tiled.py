@@ -64,7 +64,7 @@ def test_every_kernel_with_tensors_ending_at_an_unmapped_page(backend, guarded_r
             else:
                 known = weights.small(name, m, k, backend.device)
                 values = known.values
-                tensors = (t if t is None else before_unmapped_page(t) for t in known.raw)
+                tensors = (before_unmapped_page(t) if isinstance(t, torch.Tensor) else t for t in known.raw)
                 y = PRIVATE.quantized_gemm(x, *tensors, bias, case.plan.choice)
         assert_launched_as_planned(launches, case.plan)
         assert_sums(y, product(x, values, bias))

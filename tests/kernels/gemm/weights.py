@@ -6,7 +6,7 @@ import torch
 
 from tests.int4_formats import Quantized
 from vllm_rocm import Fp8Weight, Int4Weight, Mxfp4Weight, _plan
-from vllm_rocm._ops.formats import WeightLayout
+from vllm_rocm._ops.weight_layout import WeightLayout
 
 E2M1 = [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 FP8_LAYOUTS = ("fp8 tensor", "fp8 channel", "fp8 block", "fp8 group")
@@ -19,12 +19,13 @@ class Known:
 
     @property
     def raw(self):
-        """The codes, scales and zero points."""
-        return (*self.module._tensors(), None)[:3]
+        """The format's id, and the codes, scales and zero points."""
+        return self.module._packed().operands
 
     def plans(self, arch, dtype, n, **changes):
         """The default first. `changes` gives the plans of a weight of another size."""
-        return _plan.gemm_plans(arch, WeightLayout.of(*self.raw[:2])._replace(**changes).problem("product", dtype, n))
+        layout = WeightLayout.of(*self.raw[:3])._replace(**changes)
+        return _plan.gemm_plans(arch, layout.problem(layout.traits.product_op, dtype, n))
 
 
 def fp8(codes, scales):

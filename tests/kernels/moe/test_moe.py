@@ -14,6 +14,7 @@ from vllm_rocm import _plan
 from vllm_rocm._ops.layers import ExpertsLayer
 from vllm_rocm._ops.moe import MOE, MoeDecision, _Call
 from vllm_rocm._runtime import cards, library
+from vllm_rocm._weights.spec import choices, int4_spec
 
 F16 = torch.float16
 GATE_UP_BITS = 2**20 - 1  # Of a plan's choice.
@@ -128,7 +129,7 @@ def test_views_and_other_dtypes_of_ids_and_weights(one_backend, guard, n):
 
 def test_few_tokens_take_two_or_three_launches_and_many_a_sort_and_the_tiled_gemm(backend):
     card = cards.Card(backend.arch, "typical card", is_simulated=True)
-    layer = ExpertsLayer("", 128, 8, 2048, 768, (128, ""), (128, ""))
+    layer = ExpertsLayer("", 128, 8, 2048, 768, int4_spec(128), int4_spec(128))
     kernels = {}
     for n in (1, 8, 32, 2048):
         arguments = MOE.layer_call(layer, n, torch.bfloat16, "meta").arguments
@@ -139,7 +140,7 @@ def test_few_tokens_take_two_or_three_launches_and_many_a_sort_and_the_tiled_gem
 
 def test_weights_beyond_fp16_are_never_rounded_to_it(one_backend):
     layer = Layer.random("fp8 channel", 1, 64, 32, F16, one_backend.device)
-    codes, scales, _ = layer.gate_up.raw
+    _, codes, scales, _ = layer.gate_up.raw
     layer.gate_up.module = vllm_rocm.Fp8Weight(codes, scales * 2**14)
     layer.gate_up.values *= 2**14
     x = torch.eye(40, 64, dtype=F16, device=one_backend.device) * 2**-14
@@ -206,11 +207,11 @@ def test_the_rules_give_every_supported_call_a_plan(backend):
     """The launches are only recorded, so no weight is ever touched."""
     draw = random.Random(0).choice
     for _ in range(150):
-        storage = draw([(0, ""), (8, ""), (32, ""), (64, ""), (128, ""), (0, "fp8"), (0, "fp8-block"), (0, "mxfp4")])
-        step = storage[0] or (32 if storage[1] == "mxfp4" else 8)
+        spec = draw([*map(int4_spec, (0, 8, 32, 64, 128)), *choices().values()])
+        step = 8 if spec.format in ("dense", "fp8") else spec.group_size
         experts = draw([1, 3, 16])
         hidden, width = (step * draw([1, 2, 3, 11, 16, 45]) for _ in range(2))
-        layer = ExpertsLayer("", experts, min(draw([1, 2, 10]), experts), hidden, width, storage, storage)
+        layer = ExpertsLayer("", experts, min(draw([1, 2, 10]), experts), hidden, width, spec, spec)
         on_meta = MOE.layer_call(layer, draw([1, 1, 2, 3, 8, 32, 33, 300]), F16, "meta").arguments
         arguments = [torch.empty_like(a, device=backend.device) if isinstance(a, torch.Tensor) else a for a in on_meta]
         with library.launches(run=False) as launches:

@@ -105,16 +105,24 @@ def test_expert_offsets_past_4_gib(one_backend, name, n):
         spread[-rows:] = tensor.view(rows, -1)
         return spread
 
-    _, _, _, gate_up, scales, zeros, _, *down = one.arguments(x, weights, ids)
+    _, _, _, format, gate_up, scales, zeros, _, _, *down = one.arguments(x, weights, ids)
     gate_up = last_of_many(gate_up, 16)
     if name == "dense":
-        stacks = gate_up.unflatten(0, (experts, 16)), None, None, None, down[0].expand(experts, -1, -1), *down[1:4]
+        projections = (
+            gate_up.unflatten(0, (experts, 16)),
+            None,
+            None,
+            None,
+            format,
+            down[0].expand(experts, -1, -1),
+            *down[1:4],
+        )
     else:
         tables = (tensor.repeat(experts, 1) for tensor in (scales, zeros, *down[:3]))
-        stacks = gate_up, next(tables), next(tables), None, *tables, None
+        projections = gate_up, next(tables), next(tables), None, format, *tables, None
     assert gate_up[-1].data_ptr() - gate_up.data_ptr() > 2**32
     with launching("expert_"):
-        y = MOE(x, weights, ids + experts - 1, *stacks, *down[4:])
+        y = MOE(x, weights, ids + experts - 1, format, *projections, *down[4:])
     assert_close(y, one.exact(x, weights, ids))
 
 

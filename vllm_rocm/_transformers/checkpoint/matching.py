@@ -125,7 +125,7 @@ def _dequantize_when_read(stored: Stored, stem: str, recipe: Recipe, shape: tupl
 
     def read() -> Tensor:
         weight = recipe.converted(stem, {part: tensor.read() for part, tensor in parts.items()})
-        return weight._tensors().dequantize(torch.float32)
+        return weight._packed().dequantize(torch.float32)
 
     stored[f"{stem}.weight"] = StoredTensor(f"{stem}.weight", shape, torch.float32, read)
 

@@ -13,8 +13,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from vllm_rocm._transformers.experts import take_over
 from vllm_rocm._transformers.slots import GROUP_SIZES, Slot
-from vllm_rocm._transformers.storage import Storage
 from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.spec import int4_spec
 
 _METHOD = "vllm_rocm"
 # None of transformers' patterns for converting experts matches these.
@@ -152,7 +152,7 @@ class _Quantizer(HfQuantizer):
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         layer, _, part = param_name.rpartition(".")
         is_rounded = _is_dense(part, param) and layer in self.quantization_config.recipes
-        return Storage(min(GROUP_SIZES)).weight_bytes() if is_rounded else param.element_size()
+        return int4_spec(min(GROUP_SIZES)).bytes_per_weight() if is_rounded else param.element_size()
 
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any, **kwargs: Any) -> Any:
         def would_unpad_codes(conversion: Any) -> bool:

@@ -12,7 +12,7 @@ from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
 from vllm_rocm._transformers.experts import sizes_of
 from vllm_rocm._transformers.slots import Slot
 from vllm_rocm._weights import fp8, mxfp4
-from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.int4 import INT4, Int4Weight
 from vllm_rocm._weights.quantized import QuantizedWeight
 
 
@@ -47,14 +47,14 @@ def layers_of(slot: Slot, names: tuple[str, ...], weight: Any) -> Iterator[tuple
     for index, layer in enumerate(layers):
         rows = slice(index * m, (index + 1) * m)
         if isinstance(weight, Int4Weight):
-            yield layer, Int4Weight(weight._tensors().rows(rows))
+            yield layer, INT4.module(weight._packed().rows(rows))
         else:
             yield layer, type(weight)(weight.codes[rows], scales[index])
 
 
 def _fp8_scales(weight: fp8.Fp8Weight, m: int) -> Tensor:
     """Each layer's. Loading gives every row its own where a layer's last block is short, and this undoes that."""
-    codes, scales = weight._tensors()
+    _, codes, scales, *_ = weight._packed()
     in_rows = scales if len(scales) == len(codes) else scales.repeat_interleave(fp8.BLOCK, 0)[: len(codes)]
     in_rows = in_rows.unflatten(0, (-1, m))
     in_blocks = in_rows[:, :: fp8.BLOCK]

@@ -150,7 +150,7 @@ def _offered(
 
 def _convert(layout: Layout, m: int, k: int, rows: Tensor | None, /, **tensors: Tensor) -> QuantizedWeight:
     weight = layout.convert(m, k, **tensors)
-    if getattr(weight._tensors(), "order", None) is not None:
+    if weight._packed().order is not None:
         raise ValueError("it has act-order, which is unsupported for experts")
     return weight if rows is None else weight._with_rows(rows.to(weight.device))
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.quantization import get_quantization_config
 
-from vllm_rocm._ops.formats import random_weight, tensors_of
 from vllm_rocm._vllm import awq
 from vllm_rocm._weights import fp8
+from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
 from vllm_rocm._weights.nibbles import IN_ORDER, pack, pack_zeros
 
 _SCALE = 1 / 16  # It keeps the sums of a layer of experts well inside fp16's range.
@@ -63,15 +63,14 @@ def _fp8(cover: str, scale_name: str, m: int, k: int, dtype: torch.dtype) -> Wei
     codes = torch.randn(m, k).to(fp8.CODE_DTYPE)
     shape = {"tensor": (1, 1), "channel": (m, 1), "block": (fp8.blocks(m), fp8.blocks(k))}[cover]
     scales = (1 + torch.rand(shape)) * _SCALE
-    values = tensors_of(codes, scales.expand(m, 1) if cover == "tensor" else scales, None).dequantize(torch.float32)
+    values = fp8.Fp8Weight(codes, scales).dequantize()
     return Weight({"weight": codes, scale_name: scales[0] if cover == "tensor" else scales}, values)
 
 
 def _mxfp4(m: int, k: int, dtype: torch.dtype) -> Weight:
-    codes, exponents, _ = random_weight("mxfp4", m, k, dtype)
-    exponents -= 4
-    values = tensors_of(codes, exponents, None).dequantize(torch.float32)
-    return Weight({"weight_packed": codes, "weight_scale": exponents}, values)
+    weight = MXFP4_SPEC.random(m, k, dtype)
+    weight.scales.sub_(4)
+    return Weight({"weight_packed": weight.codes, "weight_scale": weight.scales}, weight.dequantize(torch.float32))
 
 
 def _compressed(layout: str, weights: dict[str, Any], activations: dict[str, Any] | None = None) -> dict[str, Any]:

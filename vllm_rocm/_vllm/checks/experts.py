@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from vllm import envs
 from vllm.model_executor.layers import fused_moe
 
-from vllm_rocm._ops.moe_reference import ACTIVATIONS, Stack, mixture
+from vllm_rocm._ops.fused_linear import Linear
+from vllm_rocm._ops.moe_reference import ACTIVATIONS, moe_reference
 from vllm_rocm._vllm.checks import TOKEN_COUNTS, Result
 from vllm_rocm._vllm.checks.checkpoints import CHECKPOINTS, Checkpoint
 from vllm_rocm._vllm.checks.sandbox import Sandbox, sandbox
 from vllm_rocm._vllm.experts import KNOWN_ACTIVATIONS
+from vllm_rocm._weights.packed import dense
 
 _EXPERTS = 4
 _TOP_K = 2
@@ -41,7 +43,7 @@ def results(dtype: torch.dtype, device: torch.device, kind: str, activation: str
             x, logits = box.random(n, _SIZE), torch.randn(n, _EXPERTS)
             with box.step():
                 got = layer(box.on_card(x), logits.to(device))
-            routed = mixture(x, *_route(logits), gate_up, down, ACTIVATIONS[ours], interleaved=ours == "gpt_oss")
+            routed = moe_reference(x, *_route(logits), gate_up, down, ACTIVATIONS[ours], interleaved=ours == "gpt_oss")
             yield Result(f"{n} tokens of {kind}", got, routed + x.tanh())
 
 
@@ -51,19 +53,19 @@ def _route(gating_output: Tensor, **_: Any) -> tuple[Tensor, Tensor]:
     return weights, ids.int()
 
 
-def _load(box: Sandbox, layer: Any, checkpoint: Checkpoint) -> list[Stack]:
+def _load(box: Sandbox, layer: Any, checkpoint: Checkpoint) -> list[Linear]:
     values = []
     for projection in ("gate_proj", "up_proj", "down_proj"):
         weights = [checkpoint.weight(_SIZE, _SIZE, box.dtype) for _ in range(_EXPERTS)]
         for expert, weight in enumerate(weights):
             list(layer.load_weights((f"{expert}.{projection}.{name}", each) for name, each in weight.tensors.items()))
         values.append(torch.stack([weight.values for weight in weights]))
-    return [Stack(torch.cat(values[:2], 1)), Stack(values[2])]
+    return [Linear(dense(torch.cat(values[:2], 1))), Linear(dense(values[2]))]
 
 
-def _load_gpt_oss(box: Sandbox, layer: Any, checkpoint: Checkpoint) -> list[Stack]:
+def _load_gpt_oss(box: Sandbox, layer: Any, checkpoint: Checkpoint) -> list[Linear]:
     """Its gate and up are one tensor, and its layer has a loader of its own."""
-    stacks = []
+    projections = []
     for side, m in (("w13", 2 * _SIZE), ("w2", _SIZE)):
         weights = [checkpoint.weight(m, _SIZE, box.dtype) for _ in range(_EXPERTS)]
         biases = box.random(_EXPERTS, m)
@@ -71,5 +73,5 @@ def _load_gpt_oss(box: Sandbox, layer: Any, checkpoint: Checkpoint) -> list[Stac
             for name, tensor in (weight.tensors | {"bias": bias}).items():
                 full_name = f"{side}_{name.removesuffix('_packed')}"
                 layer.weight_loader(getattr(layer, full_name), tensor, full_name, f"gpt_oss_{side}", expert)
-        stacks.append(Stack(torch.stack([weight.values for weight in weights]), bias=biases))
-    return stacks
+        projections.append(Linear(dense(torch.stack([weight.values for weight in weights])), biases))
+    return projections

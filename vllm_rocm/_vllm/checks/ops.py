@@ -10,12 +10,12 @@ from vllm import _custom_ops
 from vllm.platforms import current_platform
 
 from vllm_rocm import _plan
-from vllm_rocm._ops.formats import random_weight, tensors_of
-from vllm_rocm._ops.layers import random
 from vllm_rocm._runtime import trace
 from vllm_rocm._runtime.cards import card_of
+from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._vllm import raw_ops
 from vllm_rocm._vllm.checks import TOKEN_COUNTS, Result
+from vllm_rocm._weights.spec import int4_spec
 
 _M = 64
 _K = 256
@@ -50,9 +50,10 @@ def _product(
     """A weight's values, and a function that multiplies tokens by it as vLLM's layers do."""
     units = current_platform.num_compute_units()
     if name == "wvSplitK_int4_g":
-        packed, scales, zeros = random_weight(_GROUP, _M, _K, dtype)
+        weight = int4_spec(_GROUP).random(_M, _K, dtype)
+        _, packed, scales, zeros, *_ = weight
         assert zeros is not None
-        values = tensors_of(packed, scales, zeros).dequantize(torch.float32)
+        values = weight.dequantize(torch.float32)
         packed, scales, zeros = packed.view(torch.int8).to(device), scales.to(device), zeros.to(device)
         return values, lambda x: _custom_ops.wvSplitK_int4_g(packed, x, scales, units, _GROUP, zeros)
     values = random(_M, _K, dtype=inputs)

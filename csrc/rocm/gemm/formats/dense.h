@@ -1,10 +1,12 @@
 // Weights in the dtype of X. This is the simplest weight format, and shows what the main loops ask of every one.
 #pragma once
 
-#include "gemm/launch.h"
+#include "gemm/formats/format.h"
 #include "platform/memory.h"
 
 namespace vllm_rocm {
+
+inline constexpr WeightFormat kDense{.id = 0, .name = "dense", .weight_bits = 0, .has_groups = false};
 
 template <class T>
 struct DenseFormat {
@@ -50,6 +52,37 @@ struct DenseFormat {
    private:
     const char* data_;
   };
+};
+
+struct DenseEntry {
+  static constexpr WeightFormat kTraits = kDense;
+  static constexpr FormatLimits kLimits{};
+
+  template <class T, int LoadWords>
+  using Reader = DenseFormat<T>;
+  template <class X>
+  using DotValue = X;
+
+  // clang-format off
+  static constexpr GemmTile kTiles[] = {
+      // format, loop, tokens, rows, depth, words, max_threads, variants
+      {kDense, MainLoop::kDot, 1, 1, 4, 4, 512},
+      {kDense, MainLoop::kDot, 1, 2, 2, 4, 512, kFp8Inputs | kNormed | kExperts},
+      {kDense, MainLoop::kDot, 2, 2, 2, 4, 512, kFp8Inputs | kNormed | kExperts},
+      {kDense, MainLoop::kDot, 4, 4, 1, 4, 256, kFp8Inputs | kNormed | kExperts},
+      {kDense, MainLoop::kDot, 8, 4, 1, 4, 256},
+      {kDense, MainLoop::kMatrix, 8, 16, 2, 4, 512},
+      {kDense, MainLoop::kMatrix, 8, 16, 4, 4, 512, kNormed | kExperts},
+      {kDense, MainLoop::kMatrix, 16, 16, 2, 4, 512, kExperts},
+      {kDense, MainLoop::kMatrix, 16, 16, 4, 4, 512},
+      {kDense, MainLoop::kMatrix, 32, 16, 2, 4, 512},
+      {kDense, MainLoop::kMatrix, 32, 32, 2, 4, 512},
+      {kDense, MainLoop::kTiled, 64, 16, 1, 4, 256},
+      {kDense, MainLoop::kTiled, 64, 32, 1, 4, 256, kExperts},
+      {kDense, MainLoop::kTiled, 96, 32, 1, 4, 256, kExperts},
+      {kDense, MainLoop::kDotTiled, 32, 128, 1, 4, 256, kExperts},
+  };
+  // clang-format on
 };
 
 }  // namespace vllm_rocm

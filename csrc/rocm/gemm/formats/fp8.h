@@ -1,10 +1,12 @@
 // e4m3fn weights, with an fp32 scale for each row, for each 128 of a row, or for each block of 128 x 128.
 #pragma once
 
-#include "gemm/launch.h"
+#include "gemm/formats/format.h"
 #include "platform/codes.h"
 
 namespace vllm_rocm {
+
+inline constexpr WeightFormat kFp8{.id = 2, .name = "fp8", .weight_bits = 8, .has_groups = true};
 
 template <class T, int LoadWords>
 struct Fp8Format {
@@ -70,6 +72,40 @@ struct Fp8Format {
     const char* data_;
     const char* scales_;
   };
+};
+
+struct Fp8Entry {
+  static constexpr WeightFormat kTraits = kFp8;
+  static constexpr FormatLimits kLimits{
+      .code_dtype = DType::kE4m3fn, .scale_dtype = DType::kF32, .row_alignment = 8, .block_size = 128};
+
+  template <class T, int LoadWords>
+  using Reader = Fp8Format<T, LoadWords>;
+  // It takes FMAs under bf16, to which the codes decode slowly, and where dot2 would flush the smallest codes.
+  template <class X>
+  using DotValue = std::conditional_t<std::is_same_v<X, bf16> || kFlushesSubnormals, f16_for_fma, X>;
+
+  // clang-format off
+  static constexpr GemmTile kTiles[] = {
+      // format, loop, tokens, rows, depth, words, max_threads, variants
+      {kFp8, MainLoop::kDot, 1, 2, 2, 4, 512, kNormed | kExperts},
+      {kFp8, MainLoop::kDot, 1, 4, 1, 4, 512, kNormed},
+      {kFp8, MainLoop::kDot, 2, 4, 1, 4, 256, kNormed | kExperts},
+      {kFp8, MainLoop::kDot, 4, 4, 1, 4, 256, kNormed | kExperts},
+      {kFp8, MainLoop::kDot, 4, 4, 1, 2, 256, kExperts},
+      {kFp8, MainLoop::kMatrix, 8, 16, 2, 4, 512, kNormed | kExperts},
+      {kFp8, MainLoop::kMatrix, 16, 16, 2, 4, 512, kExperts},
+      {kFp8, MainLoop::kMatrix, 32, 32, 1, 4, 256},
+      {kFp8, MainLoop::kMatrix, 32, 64, 1, 4, 256},
+      {kFp8, MainLoop::kMatrix, 16, 16, 1, 8, 512, kNormed | kExperts},
+      {kFp8, MainLoop::kMatrix, 32, 32, 1, 8, 256},
+      {kFp8, MainLoop::kTiled, 64, 16, 1, 4, 256},
+      {kFp8, MainLoop::kTiled, 64, 32, 1, 4, 256, kExperts},
+      {kFp8, MainLoop::kTiled, 96, 32, 1, 4, 256},
+      {kFp8, MainLoop::kTiled, 128, 32, 1, 4, 256, kExperts},
+      {kFp8, MainLoop::kDotTiled, 32, 128, 1, 4, 256, kExperts},
+  };
+  // clang-format on
 };
 
 }  // namespace vllm_rocm

@@ -4,10 +4,12 @@
 // 16-bit floats that are exactly a constant plus the nibble.
 #pragma once
 
-#include "gemm/launch.h"
+#include "gemm/formats/format.h"
 #include "platform/codes.h"
 
 namespace vllm_rocm {
+
+inline constexpr WeightFormat kInt4{.id = 1, .name = "int4", .weight_bits = 4, .has_groups = true};
 
 template <class T, int LoadWords>
 struct Int4Format {
@@ -115,6 +117,59 @@ struct Int4Format {
     const char* zeros_;
     int zero_shift_;
   };
+};
+
+struct Int4Entry {
+  static constexpr WeightFormat kTraits = kInt4;
+  static constexpr FormatLimits kLimits{.code_dtype = DType::kInt32,
+                                        .scale_dtype = DType::kF16,
+                                        .other_scale_dtype = DType::kBf16,
+                                        .row_alignment = 4,
+                                        .has_zero_points = true};
+
+  template <class T, int LoadWords>
+  using Reader = Int4Format<T, LoadWords>;
+  template <class X>
+  using DotValue = X;
+
+  // clang-format off
+  static constexpr GemmTile kTiles[] = {
+      // format, loop, tokens, rows, depth, words, max_threads, variants
+      {kInt4, MainLoop::kDot, 1, 2, 1, 4, 512},
+      {kInt4, MainLoop::kDot, 1, 4, 1, 4, 512, kNormed | kExperts},
+      {kInt4, MainLoop::kDot, 2, 4, 1, 4, 256, kNormed | kExperts},
+      {kInt4, MainLoop::kDot, 4, 4, 1, 4, 256, kNormed | kExperts},
+      {kInt4, MainLoop::kDot, 1, 4, 1, 2, 256},
+      {kInt4, MainLoop::kDot, 4, 4, 1, 2, 256},
+      {kInt4, MainLoop::kDot, 4, 4, 1, 1, 256, kExperts},
+      {kInt4, MainLoop::kMatrix, 8, 16, 1, 4, 512, kNormed | kExperts},
+      {kInt4, MainLoop::kMatrix, 8, 32, 1, 4, 512, kNormed | kExperts},
+      {kInt4, MainLoop::kMatrix, 16, 16, 1, 4, 512},
+      {kInt4, MainLoop::kMatrix, 16, 32, 1, 4, 512, kExperts},
+      {kInt4, MainLoop::kMatrix, 32, 32, 1, 4, 256},
+      {kInt4, MainLoop::kMatrix, 32, 64, 1, 4, 256},
+      {kInt4, MainLoop::kMatrix, 8, 32, 1, 2, 512},
+      {kInt4, MainLoop::kMatrix, 16, 32, 1, 2, 512, kExperts},
+      {kInt4, MainLoop::kMatrix, 32, 32, 1, 2, 256},
+      {kInt4, MainLoop::kMatrix, 8, 32, 2, 1, 512},
+      {kInt4, MainLoop::kMatrix, 16, 32, 2, 1, 512},
+      {kInt4, MainLoop::kMatrix, 32, 32, 2, 1, 256},
+      {kInt4, MainLoop::kColumns, 2, 16, 1, 4, 512, kExperts},
+      {kInt4, MainLoop::kColumns, 2, 32, 1, 4, 512, kNormed},
+      {kInt4, MainLoop::kColumns, 4, 16, 1, 4, 512},
+      {kInt4, MainLoop::kColumns, 4, 32, 1, 4, 512, kNormed | kExperts},
+      {kInt4, MainLoop::kExchange, 8, 16, 1, 4, 512, kExperts},
+      {kInt4, MainLoop::kExchange, 8, 32, 1, 4, 512, kNormed},
+      {kInt4, MainLoop::kExchange, 16, 16, 1, 4, 512},
+      {kInt4, MainLoop::kExchange, 16, 32, 1, 4, 512, kExperts},
+      {kInt4, MainLoop::kExchange, 32, 32, 1, 4, 256},
+      {kInt4, MainLoop::kTiled, 64, 16, 1, 4, 256},
+      {kInt4, MainLoop::kTiled, 64, 32, 1, 4, 256, kExperts},
+      {kInt4, MainLoop::kTiled, 96, 32, 1, 4, 256, kExperts},
+      {kInt4, MainLoop::kTiled, 128, 32, 1, 4, 256, kExperts},
+      {kInt4, MainLoop::kDotTiled, 32, 128, 1, 4, 256, kExperts},
+  };
+  // clang-format on
 };
 
 }  // namespace vllm_rocm

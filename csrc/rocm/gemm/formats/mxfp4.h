@@ -1,10 +1,12 @@
 // MXFP4 weights: e2m1 codes, with a power of two for each 32 of a row. A byte e of the scales stands for 2^(e - 127).
 #pragma once
 
-#include "gemm/launch.h"
+#include "gemm/formats/format.h"
 #include "platform/codes.h"
 
 namespace vllm_rocm {
+
+inline constexpr WeightFormat kMxfp4{.id = 3, .name = "mxfp4", .weight_bits = 4, .has_groups = true, .group_size = 32};
 
 template <class T, int LoadWords>
 struct Mxfp4Format {
@@ -60,6 +62,44 @@ struct Mxfp4Format {
     const char* data_;
     const char* scales_;
   };
+};
+
+struct Mxfp4Entry {
+  static constexpr WeightFormat kTraits = kMxfp4;
+  static constexpr FormatLimits kLimits{.code_dtype = DType::kUint8, .scale_dtype = DType::kUint8, .row_alignment = 16};
+
+  template <class T, int LoadWords>
+  using Reader = Mxfp4Format<T, LoadWords>;
+  // The codes decode to fp16 in fewer instructions than to bf16, and an FMA takes either.
+  template <class X>
+  using DotValue = f16;
+
+  // clang-format off
+  static constexpr GemmTile kTiles[] = {
+      // format, loop, tokens, rows, depth, words, max_threads, variants
+      {kMxfp4, MainLoop::kDot, 1, 2, 1, 4, 512},
+      {kMxfp4, MainLoop::kDot, 1, 4, 1, 4, 512, kNormed | kExperts},
+      {kMxfp4, MainLoop::kDot, 2, 4, 1, 4, 256, kNormed | kExperts},
+      {kMxfp4, MainLoop::kDot, 4, 4, 1, 4, 256, kNormed | kExperts},
+      {kMxfp4, MainLoop::kMatrix, 16, 32, 1, 4, 256, kNormed | kExperts},
+      {kMxfp4, MainLoop::kMatrix, 32, 32, 1, 4, 256},
+      {kMxfp4, MainLoop::kMatrix, 16, 32, 1, 2, 512, kExperts},
+      {kMxfp4, MainLoop::kMatrix, 32, 32, 1, 2, 256},
+      {kMxfp4, MainLoop::kColumns, 2, 16, 1, 4, 512},
+      {kMxfp4, MainLoop::kColumns, 2, 32, 1, 4, 512, kNormed | kExperts},
+      {kMxfp4, MainLoop::kColumns, 2, 32, 2, 4, 512},
+      {kMxfp4, MainLoop::kColumns, 4, 32, 1, 4, 512, kNormed | kExperts},
+      {kMxfp4, MainLoop::kExchange, 8, 16, 1, 4, 512},
+      {kMxfp4, MainLoop::kExchange, 8, 32, 1, 4, 512, kNormed | kExperts},
+      {kMxfp4, MainLoop::kExchange, 16, 32, 1, 4, 512, kExperts},
+      {kMxfp4, MainLoop::kExchange, 32, 32, 1, 4, 512},
+      {kMxfp4, MainLoop::kTiled, 64, 16, 1, 4, 256},
+      {kMxfp4, MainLoop::kTiled, 64, 32, 1, 4, 256, kExperts},
+      {kMxfp4, MainLoop::kTiled, 96, 32, 1, 4, 256},
+      {kMxfp4, MainLoop::kTiled, 128, 32, 1, 4, 256, kExperts},
+      {kMxfp4, MainLoop::kDotTiled, 32, 128, 1, 4, 256, kExperts},
+  };
+  // clang-format on
 };
 
 }  // namespace vllm_rocm

@@ -8,8 +8,10 @@ from vllm_rocm._transformers.checkpoint.methods.layouts import Fp8Layout, Layout
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, is_in_a_block, text_name
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matches, word
 from vllm_rocm._transformers.checkpoint.methods.writers import read_auto_rounds_activations
-from vllm_rocm._transformers.storage import DENSE, FP8, FP8_BLOCK, MXFP4, Storage
 from vllm_rocm._weights import mxfp4
+from vllm_rocm._weights.fp8 import FP8_BY_BLOCK, FP8_BY_ROW
+from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
+from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
 
 _GPTQ_V1 = ("auto_round:auto_gptq", "auto_round:gptq", "auto_round:gptq:exllamav2", "auto_round:gptq:tritonv2")
 _GPTQ_V2 = ("auto_round", "auto_round:gptqmodel", "auto_round:exllamav2", "auto_round:tritonv2")
@@ -19,22 +21,22 @@ _SCHEME = ("bits", "group_size", "sym", "data_type")
 
 
 def read_auto_round(settings: Settings) -> Scheme:
-    default = _storage(settings)
+    default = _spec(settings)
     also_quantized = read_auto_rounds_activations(settings)
-    exceptions: dict[str, Storage] = {}
+    exceptions: dict[str, WeightSpec] = {}
     is_symmetric = settings.flag("sym")
     extra_config = settings.section("extra_config")
     for name in extra_config.entries:
         layer = extra_config.section(name)
         layer.entries = {key: settings.get(key) for key in _SCHEME} | dict(layer.entries)
-        exceptions[text_name(name)] = _storage(layer)
+        exceptions[text_name(name)] = _spec(layer)
         also_quantized |= read_auto_rounds_activations(layer)
         is_symmetric &= layer.flag("sym")
         layer.refuse_the_rest(_SCHEME)
     patterns = [name for name in exceptions if not re.fullmatch(r"[\w.]+", name)]
     blocks = tuple(text_name(name) for each in settings.names("block_name_to_quantize") for name in each.split(","))
 
-    def storage_of(layer: str) -> Storage:
+    def spec_of(layer: str) -> WeightSpec:
         layer = text_name(layer)
         if layer in exceptions:
             return exceptions[layer]
@@ -45,10 +47,10 @@ def read_auto_round(settings: Settings) -> Scheme:
     layouts = _layouts(settings, {default, *exceptions.values()}, is_symmetric)
     settings.choice("fmt", "e4m3")
     settings.refuse_the_rest({"activation_scheme", "weight_block_size", "regex_config"})
-    return Scheme(layouts, storage_of, also_quantized)
+    return Scheme(layouts, spec_of, also_quantized)
 
 
-def _storage(settings: Settings) -> Storage:
+def _spec(settings: Settings) -> WeightSpec:
     bits = settings.get("bits")
     if bits in (16, 32):
         return DENSE
@@ -57,23 +59,23 @@ def _storage(settings: Settings) -> Storage:
         settings.required_choice("bits", "8")
         if isinstance(settings.get("group_size"), list):
             require_block_size(settings, "group_size")
-            return FP8_BLOCK
+            return FP8_BY_BLOCK
         settings.choice("group_size", "0", "-1")
-        return FP8
+        return FP8_BY_ROW
     settings.require_four_bits("bits")
     if kind is not None and kind.startswith("mx"):
         settings.required_choice("group_size", str(mxfp4.GROUP))
-        return MXFP4
-    return Storage(settings.group_size("group_size", default=128))
+        return MXFP4_SPEC
+    return int4_spec(settings.group_size("group_size", default=128))
 
 
-def _layouts(settings: Settings, storages: set[Storage], is_symmetric: bool) -> tuple[Layout, ...]:
+def _layouts(settings: Settings, specs: set[WeightSpec], is_symmetric: bool) -> tuple[Layout, ...]:
     # Older releases wrote the packing as the backend.
     key = "packing_format" if settings.get("packing_format") or word(settings.get("backend")) == "auto" else "backend"
     packing = settings.choice(key, *_GPTQ_V1, *_GPTQ_V2, *_AWQ, *_FLOATS) or _GPTQ_V1[0]
     settings.get("backend")
     layouts: list[Layout] = []
-    if group_sizes := frozenset(storage.int4_group for storage in storages) - {0}:
+    if group_sizes := frozenset(spec.group_size for spec in specs if spec.format == "int4"):
         if packing in _FLOATS:
             raise settings.unsupported(key, "GPTQ's or AWQ's for int4 layers")
         layers = Int4Layers(settings)
@@ -82,8 +84,8 @@ def _layouts(settings: Settings, storages: set[Storage], is_symmetric: bool) -> 
         layouts.append(
             awq_layout(layers, is_symmetric) if is_awq else gptq_layout(layers, is_symmetric, packing in _GPTQ_V2)
         )
-    if storages & {FP8, FP8_BLOCK}:
+    if specs & {FP8_BY_ROW, FP8_BY_BLOCK}:
         layouts.append(Fp8Layout(["tensor", "channel", "block"]))
-    if MXFP4 in storages:
+    if MXFP4_SPEC in specs:
         layouts.append(Mxfp4Layout())
     return tuple(layouts)

@@ -15,10 +15,12 @@ from vllm_rocm._transformers.checkpoint.methods.layouts import (
 )
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, quantized_values, text_name
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matches, word
-from vllm_rocm._transformers.storage import DENSE, FP8, FP8_BLOCK, MXFP4, Storage
 from vllm_rocm._weights import fp8, int4_packing, mxfp4
+from vllm_rocm._weights.fp8 import FP8_BY_BLOCK, FP8_BY_ROW
 from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
 from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
 
 INT4_FORMAT = "pack-quantized"
 FP8_FORMAT = "float-quantized"
@@ -42,21 +44,21 @@ def read_compressed_tensors(settings: Settings) -> Scheme:
         _Group(name, entries, default_format)
         for name, entries in Settings("config_groups", settings.get("config_groups")).entries.items()
     ]
-    groups = [group for group in every_group if group.storage != DENSE]
+    groups = [group for group in every_group if group.spec != DENSE]
     rounds_activations = any(group.activations for group in every_group)
     also_quantized = quantized_values(activations=rounds_activations, kv_cache=settings.get("kv_cache_scheme"))
     settings.refuse_the_rest(_HARMLESS)
 
-    def storage_of(layer: str) -> Storage:
+    def spec_of(layer: str) -> WeightSpec:
         if ignored.name(layer) or ignored.match(layer):
             return DENSE
         # A layer's own name goes before a pattern, and that before its class.
         named = (group for group in groups if group.targets.name(layer))
         matched = (group for group in groups if group.targets.match(layer))
         by_class = (group for group in groups if group.targets.name("Linear"))
-        return next((group.storage for group in (*named, *matched, *by_class)), DENSE)
+        return next((group.spec for group in (*named, *matched, *by_class)), DENSE)
 
-    return Scheme(_layouts(groups), storage_of, also_quantized)
+    return Scheme(_layouts(groups), spec_of, also_quantized)
 
 
 class _Targets:
@@ -78,7 +80,7 @@ class _Group:
         self.activations = bool(group.get("input_activations", "output_activations"))
         self.targets = _Targets(group.names("targets"))
         self.format = str(group.get("format", default=default_format))
-        self.storage = DENSE
+        self.spec = DENSE
         # A group for attention has only activations.
         if group.get("weights") is not None or not self.activations:
             weights = Settings(f"{name}.weights", group.get("weights"), f"{name}'s ")
@@ -108,7 +110,7 @@ class _Group:
         self._require_format("int", INT4_FORMAT)
         weights.choice("strategy", "group", "channel")
         self.has_order = weights.choice("actorder", *_REORDERS, *_KEEPS_THE_ORDER) in _REORDERS
-        self.storage = Storage(group_size)
+        self.spec = int4_spec(group_size)
 
     def _read_fp8(self, weights: Settings, group_size: int) -> None:
         self._require_format("float", FP8_FORMAT, "naive-quantized")
@@ -117,7 +119,7 @@ class _Group:
         if self.granularity == "block":
             require_block_size(weights, "block_structure")
         self._require_group_size(group_size, fp8.BLOCK if self.granularity == "group" else -1)
-        self.storage = FP8 if self.granularity in ("tensor", "channel") else FP8_BLOCK
+        self.spec = FP8_BY_ROW if self.granularity in ("tensor", "channel") else FP8_BY_BLOCK
 
     def _read_mxfp4(self, weights: Settings, group_size: int) -> None:
         if "nvfp4" in word(self.format) or word(weights.get("strategy")) == word("tensor_group"):
@@ -125,7 +127,7 @@ class _Group:
         self._require_format("float", MXFP4_FORMAT)
         weights.choice("strategy", "group")
         self._require_group_size(group_size, mxfp4.GROUP)
-        self.storage = MXFP4
+        self.spec = MXFP4_SPEC
 
     def _require_format(self, kind: str, *formats: str) -> None:
         if word(self.format) not in map(word, (*formats, MIXED_FORMAT)):
@@ -141,11 +143,11 @@ class _Group:
 
 def _layouts(groups: list[_Group]) -> tuple[Layout, ...]:
     layouts: list[Layout] = []
-    if int4_groups := [group for group in groups if group.storage.int4_group]:
+    if int4_groups := [group for group in groups if group.spec.format == "int4"]:
         layouts.append(_int4_layout(int4_groups))
-    if granularities := {group.granularity for group in groups if group.storage in (FP8, FP8_BLOCK)}:
+    if granularities := {group.granularity for group in groups if group.spec in (FP8_BY_ROW, FP8_BY_BLOCK)}:
         layouts.append(Fp8Layout(granularities))
-    if any(group.storage == MXFP4 for group in groups):
+    if any(group.spec == MXFP4_SPEC for group in groups):
         layouts.append(Mxfp4Layout())
     return tuple(layouts)
 
@@ -162,7 +164,7 @@ def _int4_layout(groups: list[_Group]) -> Int4Layout:
     required += ["weight_zero_point"] * all(not group.is_symmetric for group in groups)
     required += ["weight_g_idx"] * all(group.has_order for group in groups)
     optional = ("weight_zero_point", "weight_g_idx", "weight_shape")
-    return Int4Layout(repack, tuple(required), optional, frozenset(group.storage.int4_group for group in groups))
+    return Int4Layout(repack, tuple(required), optional, frozenset(group.spec.group_size for group in groups))
 
 
 class Kind(NamedTuple):
@@ -203,7 +205,7 @@ def kind_of(layer: str, weight: QuantizedWeight) -> Kind:
 
 def saved_parts(weight: Any, in_place: bool) -> dict[str, Tensor]:
     if isinstance(weight, Int4Weight):
-        packed, scales, zeros, _ = weight._tensors()
+        _, packed, scales, zeros, *_ = weight._packed()
         return int4_packing.to_compressed_tensors(packed, scales, zeros, in_place)
     if isinstance(weight, fp8.Fp8Weight):
         scales = weight.scales.flatten() if weight._granularity() == "tensor" else weight.scales

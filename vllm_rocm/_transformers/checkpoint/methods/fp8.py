@@ -7,8 +7,8 @@ from vllm_rocm._transformers.checkpoint.methods.layouts import Fp8Layout
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, is_in_a_block, quantized_values, text_name
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matches
 from vllm_rocm._transformers.checkpoint.methods.writers import read_auto_rounds_activations, read_quarks_export
-from vllm_rocm._transformers.storage import DENSE, FP8, FP8_BLOCK, Storage
-from vllm_rocm._weights.fp8 import BLOCK
+from vllm_rocm._weights.fp8 import BLOCK, FP8_BY_BLOCK, FP8_BY_ROW
+from vllm_rocm._weights.spec import DENSE, WeightSpec
 
 # The tensors show what these say.
 _HARMLESS = ("modules_to_convert", "expert_dtype", "weight_per_tensor", "act_per_tensor", "group_size", "sym")
@@ -29,15 +29,15 @@ def read_fp8(settings: Settings) -> Scheme:
         granularities = ["tensor", "channel"] + ["block"] * ("weight_block_size" not in settings.entries)
     also_quantized = quantized_values(activations=True, kv_cache=settings.get("kv_cache_scheme"))
     also_quantized |= read_auto_rounds_activations(settings)
-    storage_of = _unless_skipped(settings, FP8_BLOCK if has_blocks else FP8)
+    spec_of = _unless_skipped(settings, FP8_BY_BLOCK if has_blocks else FP8_BY_ROW)
     settings.refuse_the_rest(_HARMLESS)
-    return Scheme((Fp8Layout(granularities, has_exponent_scales),), storage_of, also_quantized)
+    return Scheme((Fp8Layout(granularities, has_exponent_scales),), spec_of, also_quantized)
 
 
 def read_fbgemm_fp8(settings: Settings) -> Scheme:
-    storage_of = _unless_skipped(settings, FP8)
+    spec_of = _unless_skipped(settings, FP8_BY_ROW)
     settings.refuse_the_rest(["activation_scale_ub"])
-    return Scheme((Fp8Layout(["channel"]),), storage_of, quantized_values(activations=True))
+    return Scheme((Fp8Layout(["channel"]),), spec_of, quantized_values(activations=True))
 
 
 def require_block_size(settings: Settings, name: str) -> None:
@@ -45,7 +45,7 @@ def require_block_size(settings: Settings, name: str) -> None:
         raise settings.unsupported(name, [BLOCK, BLOCK])
 
 
-def _unless_skipped(settings: Settings, storage: Storage) -> Callable[[str], Storage]:
+def _unless_skipped(settings: Settings, spec: WeightSpec) -> Callable[[str], WeightSpec]:
     """An entry names a layer, a module that holds it or the end of its name, and may be a pattern."""
     keys = "modules_to_not_convert", "ignored_layers", "ignore"
     entries = [text_name(name) for key in keys for name in settings.names(key)]
@@ -54,9 +54,9 @@ def _unless_skipped(settings: Settings, storage: Storage) -> Callable[[str], Sto
     parents = tuple(f"{name.removesuffix('.')}." for name in names)
     patterns = [rf"(?:{entry})(?:\.|$|(?<=\.))" for entry in set(entries) - set(names)]
 
-    def storage_of(layer: str) -> Storage:
+    def spec_of(layer: str) -> WeightSpec:
         layer = text_name(layer)
         is_skipped = layer.endswith(names) or layer.startswith(parents) or any(matches(p, layer) for p in patterns)
-        return storage if is_in_a_block(layer) and not is_skipped else DENSE
+        return spec if is_in_a_block(layer) and not is_skipped else DENSE
 
-    return storage_of
+    return spec_of

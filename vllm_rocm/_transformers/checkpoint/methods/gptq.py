@@ -9,9 +9,9 @@ from vllm_rocm._transformers.checkpoint.methods.layouts import Int4Layout
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, is_in_a_block
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matches, word
 from vllm_rocm._transformers.checkpoint.methods.writers import read_auto_rounds_activations, read_quarks_export
-from vllm_rocm._transformers.storage import DENSE, Storage
 from vllm_rocm._weights import nibbles
 from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
 
 _TENSORS = ("qweight", "qzeros", "scales")
 
@@ -54,7 +54,7 @@ def _scheme(settings: Settings, layout: Int4Layout, layers: "Int4Layers") -> Sch
     settings.choice("data_type", "int", "int_sym")
     also_quantized = read_auto_rounds_activations(settings)
     settings.refuse_the_rest()
-    return Scheme((layout,), layers.storage_of, also_quantized)
+    return Scheme((layout,), layers.spec_of, also_quantized)
 
 
 class Int4Layers:
@@ -83,7 +83,7 @@ class Int4Layers:
             override.refuse_the_rest({"sym", "desc_act"})
         self.group_sizes = frozenset({self.group_size, *self.overrides.values()})
 
-    def storage_of(self, layer: str) -> Storage:
+    def spec_of(self, layer: str) -> WeightSpec:
         if is_in_a_block(layer):
             is_chosen = not self.chosen or layer.endswith(self.chosen)
         else:
@@ -91,7 +91,7 @@ class Int4Layers:
         if not is_chosen or any(name in layer for name in self.skipped):
             return DENSE
         sizes = (size for pattern, size in self.overrides.items() if matches(pattern, layer))
-        return Storage(next(sizes, self.group_size))
+        return int4_spec(next(sizes, self.group_size))
 
 
 def gptq_layout(

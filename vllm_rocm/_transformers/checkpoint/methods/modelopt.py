@@ -3,8 +3,8 @@
 from vllm_rocm._transformers.checkpoint.methods.layouts import Fp8Layout
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, Wildcards, is_in_a_block, quantized_values
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings
-from vllm_rocm._transformers.storage import DENSE, FP8, FP8_BLOCK, Storage
-from vllm_rocm._weights.fp8 import BLOCK
+from vllm_rocm._weights.fp8 import BLOCK, FP8_BY_BLOCK, FP8_BY_ROW
+from vllm_rocm._weights.spec import DENSE, WeightSpec
 
 # What shares a scale, for each algorithm.
 _GRANULARITIES = {"FP8": "tensor", "FP8_PER_CHANNEL_PER_TOKEN": "channel", "FP8_PB_WO": "block"}
@@ -29,10 +29,10 @@ def read_modelopt(settings: Settings) -> Scheme:
         each.refuse_the_rest({"config_groups", "group_size", "kv_cache_quantized_layers", "kv_cache_schema_version"})
     skipped = Wildcards(names)
 
-    def storage_of(layer: str) -> Storage:
+    def spec_of(layer: str) -> WeightSpec:
         if layer in skipped or not is_in_a_block(layer):
             return DENSE
-        return FP8_BLOCK if granularity == "block" else FP8
+        return FP8_BY_BLOCK if granularity == "block" else FP8_BY_ROW
 
     also_quantized = quantized_values(activations=granularity != "block", kv_cache=rounds_cache)
-    return Scheme((Fp8Layout([granularity]),), storage_of, also_quantized)
+    return Scheme((Fp8Layout([granularity]),), spec_of, also_quantized)

@@ -11,10 +11,12 @@ from vllm_rocm._transformers.checkpoint.methods.layouts import Fp8Layout, Int4La
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, Wildcards, quantized_values
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings
 from vllm_rocm._transformers.checkpoint.methods.writers import read_quarks_export
-from vllm_rocm._transformers.storage import DENSE, FP8, FP8_BLOCK, MXFP4, Storage
 from vllm_rocm._weights import int4_packing, mxfp4, nibbles
 from vllm_rocm._weights.checks import FLOATS, INT32S, require
-from vllm_rocm._weights.int4 import Int4Tensors, Int4Weight
+from vllm_rocm._weights.fp8 import FP8_BY_BLOCK, FP8_BY_ROW
+from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
+from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
 
 # These only choose the values, or fold what they do into the stored tensors.
 _OFFLINE_ALGORITHMS = ("awq", "gptq", "gptaq", "qronos", "autoround", "smooth", "smoothquant", "autosmoothquant")
@@ -26,7 +28,7 @@ _SIGN_BITS = 0x88888888 - 2**32  # Flipping them adds 8 to each nibble in two's 
 
 
 class _LayerConfig(NamedTuple):
-    storage: Storage
+    spec: WeightSpec
     dtype: str | None
     rounds_activations: bool
 
@@ -42,17 +44,17 @@ def read_quark(settings: Settings) -> Scheme:
     rounds_scores = settings.get("softmax_quant_spec")
     excluded = Wildcards(settings.names("exclude"))
     settings.refuse_the_rest({"kv_cache_post_rope"})
-    named = [(Wildcards([name]), config.storage) for name, config in by_name.items()]
+    named = [(Wildcards([name]), config.spec) for name, config in by_name.items()]
 
-    def storage_of(layer: str) -> Storage:
+    def spec_of(layer: str) -> WeightSpec:
         if layer in excluded:
             return DENSE
-        return next((storage for names, storage in named if layer in names), by_type.get("Linear", default).storage)
+        return next((spec for names, spec in named if layer in names), by_type.get("Linear", default).spec)
 
     configs = [default, *by_type.values(), *by_name.values()]
     rounds_activations = rounds_scores or any(config.rounds_activations for config in configs)
     also_quantized = quantized_values(activations=rounds_activations, kv_cache=rounds_cache)
-    return Scheme(_layouts(configs, pack_method != "order"), storage_of, also_quantized)
+    return Scheme(_layouts(configs, pack_method != "order"), spec_of, also_quantized)
 
 
 def _refuse_online_algorithms(entries: object) -> None:
@@ -79,12 +81,12 @@ def _layer_config(layer: Settings) -> _LayerConfig:
     dtype = weight.choice("dtype", "int4", "uint4", "fp8_e4m3", "fp4", "float16", "bfloat16")
     if dtype in (None, "float16", "bfloat16"):
         return _LayerConfig(DENSE, None, rounds_activations)
-    storage = _storage(weight, dtype)
+    spec = _spec(weight, dtype)
     weight.refuse_the_rest(_WEIGHT_HARMLESS)
-    return _LayerConfig(storage, dtype, rounds_activations)
+    return _LayerConfig(spec, dtype, rounds_activations)
 
 
-def _storage(weight: Settings, dtype: str | None) -> Storage:
+def _spec(weight: Settings, dtype: str | None) -> WeightSpec:
     sharing = {"fp8_e4m3": ("per_tensor", "per_channel", "per_block"), "fp4": ("per_group",)}
     qscheme = weight.required_choice("qscheme", *sharing.get(str(dtype), ("per_group", "per_channel")))
     if qscheme in ("per_channel", "per_group"):
@@ -95,15 +97,15 @@ def _storage(weight: Settings, dtype: str | None) -> Storage:
     if dtype == "fp4":
         weight.required_choice("scale_format", "e8m0")
         weight.required_choice("group_size", str(mxfp4.GROUP))
-        return MXFP4
+        return MXFP4_SPEC
     weight.choice("scale_format", "float32")
     if qscheme == "per_block":
         require_block_size(weight, "block_size")
-        return FP8_BLOCK
+        return FP8_BY_BLOCK
     if dtype == "fp8_e4m3":
-        return FP8
+        return FP8_BY_ROW
     weight.choice("zero_point_type", "int32")
-    return Storage(weight.group_size("group_size", default=-1))
+    return int4_spec(weight.group_size("group_size", default=-1))
 
 
 def _layouts(configs: list[_LayerConfig], is_reordered: bool) -> tuple[Layout, ...]:
@@ -112,7 +114,7 @@ def _layouts(configs: list[_LayerConfig], is_reordered: bool) -> tuple[Layout, .
         raise ValueError("it mixes int4 and uint4 layers, which is unsupported, since their tensors look alike")
     layouts: list[Layout] = []
     if dtypes & {"int4", "uint4"}:
-        group_sizes = frozenset(config.storage.int4_group for config in configs)
+        group_sizes = frozenset(config.spec.group_size for config in configs if config.spec.format == "int4")
         layouts.append(_Int4Layout("int4" in dtypes, is_reordered, group_sizes))
     if "fp8_e4m3" in dtypes:
         layouts.append(Fp8Layout(["tensor", "channel", "block"]))
@@ -148,7 +150,7 @@ class _Int4Layout(Int4Layout):
         def rows(slab: slice) -> Tensor:
             return self._unsigned(words[:, nibbles.words_of(slab)]).T if has_groups else self._unsigned(words[slab])
 
-        return Int4Weight(Int4Tensors(*int4_packing.assemble(k, rows, scales.T, self._unsigned(zeros).T[:m], None)))
+        return Int4Weight(*int4_packing.assemble(k, rows, scales.T, self._unsigned(zeros).T[:m], None))
 
     def _unsigned(self, words: Tensor) -> Tensor:
         return nibbles.unpack(words ^ self._flipped_bits, self._order)

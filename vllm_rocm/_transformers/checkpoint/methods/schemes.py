@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from vllm_rocm._transformers.checkpoint.methods.layouts import Layout, Parts
 from vllm_rocm._transformers.checkpoint.methods.settings import matches
-from vllm_rocm._transformers.storage import DENSE, Storage
+from vllm_rocm._weights.spec import DENSE, WeightSpec
 
 ACTIVATIONS = "activations"
 KV_CACHE = "KV cache"
@@ -25,12 +25,12 @@ class Scheme:
 
     Attributes:
         layouts: Those that the settings name.
-        storage_of: From the settings alone, for a layer's name.
+        spec_of: From the settings alone, for a layer's name.
         also_quantized: What the settings quantize beside the weights.
     """
 
     layouts: tuple[Layout, ...]
-    storage_of: Callable[[str], Storage] = lambda _: DENSE
+    spec_of: Callable[[str], WeightSpec] = lambda _: DENSE
     also_quantized: frozenset[str] = frozenset()
 
     def layout_of(self, blanks: Parts) -> Layout | None:

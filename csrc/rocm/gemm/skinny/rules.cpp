@@ -104,7 +104,7 @@ std::optional<GemmTile> nearest_tile(MainLoop loop, int tokens, int rows, const 
 // The tile on the matrix unit, if there is one. Groups too small for a whole step have main loops of their own.
 std::optional<GemmTile> grouped_matrix_tile(const Arch& arch, const GemmProblem& p) {
   const double tiles = tiles_per_cu(arch, p);
-  const int tokens = p.n > 16 && p.n <= 24 ? 24 : tile_tokens(p, 8, 32);
+  const int tokens = tile_tokens(p, 8, 32);
   // With at most one tile for each CU, 16 rows keep more CUs busy.
   const int wide_x_rows = tiles <= 1 ? 16 : 32;
   // They also spread a narrow X more evenly, because more such workgroups are resident at once.

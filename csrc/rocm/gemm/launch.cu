@@ -1,25 +1,10 @@
-#include "gemm/by_head.h"
-#include "gemm/formats/dense.h"
-#include "gemm/kernel.h"
-#include "gemm/launch_tile.h"
-#include "gemm/llgemm1.h"
+// The kernels that no weight format has a variant of.
+#include "gemm/epilogue.h"
+#include "gemm/skinny/by_head.h"
+#include "gemm/skinny/llgemm1.h"
+#include "platform/launch.h"
 
 namespace vllm_rocm {
-
-// These give the kernels the names that plans, profilers and the audit show.
-template <class T, int... Tile>
-struct dot_gemm : GemmKernel<T, DenseFormat<T>, MainLoop::kDot, Tile...> {};
-template <class T, int... Tile>
-struct matrix_gemm : GemmKernel<T, DenseFormat<T>, MainLoop::kMatrix, Tile...> {};
-template <class T, int... Tile>
-struct normed_dot_gemm : GemmKernel<T, DenseFormat<T>, MainLoop::kDot, Tile..., true> {};
-template <class T, int... Tile>
-struct normed_matrix_gemm : GemmKernel<T, DenseFormat<T>, MainLoop::kMatrix, Tile..., true> {};
-
-FormatLaunchers dense_launchers() {
-  return {launch_tile<kDense, TileKind::kSkinny, dot_gemm, matrix_gemm>,
-          launch_tile<kDense, TileKind::kNormed, normed_dot_gemm, normed_matrix_gemm>, nullptr};
-}
 
 void launch_reduce_split_k(const GemmPlan& plan, const EpilogueArgs& out, const Queue& queue) {
   launch<reduce_split_k>(plan_reduce_split_k(out.n, out.m), {out, plan.geometry.splits}, queue);

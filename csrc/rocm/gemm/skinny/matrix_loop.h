@@ -14,7 +14,7 @@
 #pragma once
 
 #include "gemm/launch.h"
-#include "gemm/pipeline.h"
+#include "gemm/skinny/pipeline.h"
 #include "platform/mma.h"
 #include "platform/packed.h"
 

@@ -1,11 +1,11 @@
 // A skinny GEMM kernel is a scheduler, a prologue, a main loop over a weight format, and an epilogue.
 #pragma once
 
-#include "gemm/dot_loop.h"
 #include "gemm/epilogue.h"
-#include "gemm/matrix_loop.h"
-#include "gemm/prologue.h"
-#include "gemm/scheduler.h"
+#include "gemm/skinny/dot_loop.h"
+#include "gemm/skinny/matrix_loop.h"
+#include "gemm/skinny/prologue.h"
+#include "gemm/skinny/scheduler.h"
 #include "platform/launch.h"
 
 namespace vllm_rocm {

@@ -10,7 +10,7 @@
 #pragma once
 
 #include "gemm/launch.h"
-#include "gemm/pipeline.h"
+#include "gemm/skinny/pipeline.h"
 #include "platform/packed.h"
 #include "platform/wave.h"
 

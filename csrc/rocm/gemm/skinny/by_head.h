@@ -3,7 +3,7 @@
 #pragma once
 
 #include "gemm/formats/dense.h"
-#include "gemm/kernel.h"
+#include "gemm/skinny/kernel.h"
 
 namespace vllm_rocm {
 

@@ -1,0 +1,73 @@
+"""A weight's format and group size without its tensors, for the code that works from a config."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from vllm_rocm._runtime.dtypes import random
+from vllm_rocm._weights import packed
+from vllm_rocm._weights.packed import FORMATS, TRAITS, WHOLE_ROW, Format, PackedWeight
+
+
+class WeightSpec(NamedTuple):
+    format: str
+    group_size: int = WHOLE_ROW
+
+    @classmethod
+    def of(cls, weight: PackedWeight) -> "WeightSpec":
+        if weight.is_dense:
+            return DENSE
+        format = FORMATS[weight.format]
+        has_row_scales = format.block_size and weight.scales.shape[1] == 1
+        return cls(format.name, WHOLE_ROW if has_row_scales else weight.group_size)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self != DENSE
+
+    @property
+    def choice(self) -> str | None:
+        """Its name for `--weights`, if it has one."""
+        return next((name for name, spec in choices().items() if spec == self), None)
+
+    def __str__(self) -> str:
+        return self.choice or (f"groups of {self.group_size}" if self.is_quantized else "dense")
+
+    def holds(self, k: int) -> bool:
+        """Whether a row divides into its groups. A format with blocks lets the last be short."""
+        return self.group_size == WHOLE_ROW or TRAITS[self.format].block_size > 0 or k % self.group_size == 0
+
+    def bytes_per_weight(self) -> float:
+        """With its share of a group's scale and zero point. A row's scale is too small to count."""
+        traits = TRAITS[self.format]
+        if self.group_size == WHOLE_ROW:
+            return (traits.weight_bits or 16) / 8
+        group_bytes = getattr(torch, traits.scale_dtype).itemsize + traits.has_zero_points / 2
+        return traits.weight_bits / 8 + group_bytes / (self.group_size * (traits.block_size or 1))
+
+    def random(self, m: int, k: int, dtype: torch.dtype, device: str = "cpu") -> PackedWeight:
+        """Its values are about one. `dtype` is that of the tokens."""
+        if not self.is_quantized:
+            return packed.dense(random(m, k, dtype=dtype, device=device))
+        return self._format().random(m, k, self.group_size, dtype, device)
+
+    def on_meta(self, m: int, k: int) -> Any:
+        """A QuantizedWeight that has no values."""
+        return self._format().module(self.random(m, k, torch.bfloat16, "meta"))
+
+    def _format(self) -> Format:
+        return FORMATS[TRAITS[self.format].id]
+
+
+DENSE = WeightSpec("dense")
+
+
+def int4_spec(group_size: int) -> WeightSpec:
+    """A group size of 0 means that the layer stays dense."""
+    return WeightSpec("int4", group_size) if group_size else DENSE
+
+
+def choices() -> dict[str, WeightSpec]:
+    """By the names that `--weights` takes."""
+    formats = (FORMATS[id] for id in sorted(FORMATS))
+    return {name: WeightSpec(format.name, size) for format in formats for name, size in format.choices.items()}
