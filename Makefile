@@ -23,22 +23,22 @@ test-slow:
 
 test-vllm:
 	@$(SETUP) test
-	$(TEST_PYTHON) -m tools.vllm_env $(WORKERS)
+	$(TEST_PYTHON) -m tools.tiers.vllm_env $(WORKERS)
 
 # The slow tests on the newest release, and then every test on the one before it.
 test-vllm-slow:
 	@$(SETUP) test
-	$(TEST_PYTHON) -m tools.vllm_env $(WORKERS) -m slow
-	VLLM_RELEASE=0.35.0 $(TEST_PYTHON) -m tools.vllm_env $(WORKERS) -m "slow or not slow"
+	$(TEST_PYTHON) -m tools.tiers.vllm_env $(WORKERS) -m slow
+	VLLM_RELEASE=0.35.0 $(TEST_PYTHON) -m tools.tiers.vllm_env $(WORKERS) -m "slow or not slow"
 
 # make test-isa ARCH=gfx1030 ISA_RUNNER=<folder>
 test-isa:
 	@$(SETUP) test audit
-	$(BIN)/python -m tools.isa "$$ARCH" "$$ISA_RUNNER"
+	$(BIN)/python -m tools.tiers.isa "$$ARCH" "$$ISA_RUNNER"
 
 test-sanitized:
 	@$(SETUP) test
-	$(BIN)/python -m tools.sanitize
+	$(BIN)/python -m tools.tiers.sanitize
 
 # ARCH narrows it: make audit ARCH="gfx1030 gfx942"
 audit:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.common import DECODE_SHAPES, OTHER_SHAPES, check, cold_time, randn, table
-from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
+from vllm_rocm._ops.gemm.quantized import QUANTIZED_LINEAR
 from vllm_rocm._runtime.timing import microseconds, rotation
 from vllm_rocm._weights.fp8 import FP8_BY_BLOCK
 from vllm_rocm._weights.mxfp4 import MXFP4_SPEC

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vllm_rocm._ops import verify
-from vllm_rocm._ops.definition import Arguments, Op, TunableOp
+from vllm_rocm._ops.core import verify
+from vllm_rocm._ops.core.definition import Arguments, Op, TunableOp
 from vllm_rocm._runtime.timing import microseconds
 
 DECODE_SHAPES = ((2048, 1024), (1024, 4096), (4096, 4096), (6144, 4096), (4096, 14336), (28672, 4096), (128256, 4096))

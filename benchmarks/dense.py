@@ -11,7 +11,7 @@ from torch import Tensor
 
 import vllm_rocm
 from benchmarks.common import DECODE_SHAPES, MB, OTHER_SHAPES, check, check_op, randn, table
-from vllm_rocm._ops.dense import LINEAR
+from vllm_rocm._ops.gemm.dense import LINEAR
 from vllm_rocm._runtime.timing import microseconds, read_limit, rotation
 
 TOKENS = (1, 4, 8, 16, 32)

@@ -10,11 +10,11 @@ from torch import Tensor
 from benchmarks import decode_step
 from benchmarks.common import cold_time, table
 from vllm_rocm import Mxfp4Weight, accelerate, trace
-from vllm_rocm._ops.layers import ExpertsLayer
-from vllm_rocm._ops.moe import MOE
+from vllm_rocm._ops.core.layers import ExpertsLayer
+from vllm_rocm._ops.moe.experts import MOE
 from vllm_rocm._runtime.timing import read_limit, read_rate, rotation
 from vllm_rocm._transformers.coverage import parts_of
-from vllm_rocm._transformers.slots import Slot, dense_slots, fitting_group, quantized_weights
+from vllm_rocm._transformers.layers.slots import Slot, dense_slots, fitting_group, quantized_weights
 from vllm_rocm._weights.fp8 import FP8_BY_BLOCK
 from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
 from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec

@@ -6,7 +6,7 @@ from statistics import geometric_mean
 import torch
 
 from benchmarks.common import DECODE_SHAPES, MB, OTHER_SHAPES, cold_time, randn, table
-from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
+from vllm_rocm._ops.gemm.quantized import QUANTIZED_LINEAR
 from vllm_rocm._runtime.timing import read_limit, rotation
 from vllm_rocm._weights.spec import choices
 

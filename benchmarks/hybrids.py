@@ -11,7 +11,7 @@ from torch import Tensor
 from benchmarks import experts
 from benchmarks.common import MB, check, randn, table
 from vllm_rocm import gated_delta_rule
-from vllm_rocm._ops.sequences import packed
+from vllm_rocm._ops.deltanet.sequences import packed
 from vllm_rocm._runtime.timing import copies_for, microseconds
 
 KEY_HEADS = 16

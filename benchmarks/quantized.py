@@ -9,8 +9,8 @@ from torch import Tensor
 
 from benchmarks.common import DECODE_SHAPES, MB, OTHER_SHAPES, check, check_op, cold_time, randn, table
 from vllm_rocm import Int4Weight, int4_linear
-from vllm_rocm._ops.fp8 import FP8_GEMM
-from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
+from vllm_rocm._ops.gemm.fp8 import FP8_GEMM
+from vllm_rocm._ops.gemm.quantized import QUANTIZED_LINEAR
 from vllm_rocm._runtime.timing import copies_for, microseconds, read_limit, rotation
 from vllm_rocm._weights.nibbles import EVEN_FIRST, unpack, unpack_zeros
 

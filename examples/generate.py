@@ -10,6 +10,8 @@ import transformers
 
 import vllm_rocm
 
+if len(sys.argv) < 2:
+    sys.exit(__doc__)
 name = sys.argv[1]
 new_tokens = int(sys.argv[2]) if len(sys.argv) > 2 else 64
 device = "cuda" if torch.cuda.is_available() else "cpu"

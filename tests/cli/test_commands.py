@@ -12,8 +12,10 @@ from tests.checkpoints import write_tokenizer
 from tests.kernels.gemm.plans import plan_name, plans_of
 from tests.models import tiny
 from tests.support import launching, needs_gpu, needs_simulator, run_python
-from vllm_rocm._cli import bench, install_faults, shapes, tune
+from vllm_rocm._cli import shapes
 from vllm_rocm._cli.app import app
+from vllm_rocm._cli.commands import bench, tune
+from vllm_rocm._cli.verify import install_faults
 from vllm_rocm._ops import OPS
 from vllm_rocm._runtime import cards, hip, library, tuning
 

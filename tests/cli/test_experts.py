@@ -14,12 +14,12 @@ from tests.checkpoints import edit_tensors, write_tokenizer
 from tests.cli.test_commands import run
 from tests.models import tiny
 from tests.support import launching, needs_simulator
-from vllm_rocm._cli import bench, tune
 from vllm_rocm._cli.app import app
+from vllm_rocm._cli.commands import bench, tune
 from vllm_rocm._cli.workload import Workload
-from vllm_rocm._ops.layers import ExpertsLayer
-from vllm_rocm._ops.moe import MOE
-from vllm_rocm._ops.routing import RouterLogits, SelectExperts
+from vllm_rocm._ops.core.layers import ExpertsLayer
+from vllm_rocm._ops.moe.experts import MOE
+from vllm_rocm._ops.moe.routing import RouterLogits, SelectExperts
 from vllm_rocm._runtime import timing
 from vllm_rocm._transformers.checkpoint import loading
 from vllm_rocm._weights.spec import int4_spec

@@ -3,6 +3,7 @@
 import json
 import weakref
 
+import peft
 import pytest
 import torch
 import transformers
@@ -12,9 +13,9 @@ from tests.checkpoints import edit_config, edit_tensors, write_checkpoint, write
 from tests.cli.test_commands import run
 from tests.every_family import logits_of
 from tests.models import multimodal, tiny
-from tests.support import run_python
+from tests.support import needs_simulator, run_python
 from vllm_rocm import Int4Weight, accelerate, load_quantized
-from vllm_rocm._cli import quantize
+from vllm_rocm._cli.commands import quantize
 
 
 @pytest.fixture
@@ -72,7 +73,7 @@ def test_one_dense_layer_is_held_at_a_time(dense, tmp_path, monkeypatch):
 
     def watched(self, index):
         tensor = read(self, index)
-        if self.name.endswith("proj.weight"):
+        if self.name.endswith("proj.weight") and tensor.dim() == 2:
             layers.append(weakref.ref(tensor.untyped_storage()))
             held.append(sum(layer() is not None for layer in layers))
         return tensor
@@ -172,10 +173,42 @@ def test_an_out_that_can_not_be_a_folder_gets_one_line(dense, tmp_path):
 def test_sigterm_midway_leaves_nothing(dense, tmp_path):
     code = """
 import os, signal
-from vllm_rocm._cli import quantize
+from vllm_rocm._cli.commands import quantize
 quantize.shutil.copyfile = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
 from vllm_rocm.__main__ import main
 main()
 """
     assert run_python(code, "quantize", dense, "--out", tmp_path / "new/out").returncode != 0
     assert list(tmp_path.iterdir()) == [dense]
+
+
+def test_a_fresh_file_system_is_empty_enough(dense, tmp_path):
+    (tmp_path / "out/lost+found").mkdir(parents=True)
+    run("quantize", dense, "--out", tmp_path / "out")
+    assert {"lost+found", "model.safetensors"} <= {path.name for path in (tmp_path / "out").iterdir()}
+
+
+@needs_simulator
+def test_an_adapter_is_copied_and_generate_applies_it(tmp_path):
+    dense = tmp_path / "dense"
+    model = tiny("Llama")
+    model.save_pretrained(dense)
+    write_tokenizer(dense)
+    peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)).save_pretrained(
+        dense
+    )
+    run("quantize", dense, "--out", tmp_path / "out")
+    assert (tmp_path / "out/adapter_model.safetensors").exists()
+    for arguments in ([dense], [dense, "--int4"], [tmp_path / "out"]):
+        run(
+            "generate",
+            "--model",
+            *arguments,
+            "--simulate",
+            "gfx942",
+            "--prompt",
+            "a b",
+            "--max-new-tokens",
+            "2",
+            "--verify",
+        )

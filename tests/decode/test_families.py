@@ -21,9 +21,9 @@ from tests.generation import (
 from tests.models import multimodal, tiny
 from tests.support import needs_simulator
 from vllm_rocm._runtime import library
-from vllm_rocm._transformers.families import FAMILIES
-from vllm_rocm._transformers.linears import install_quantized
-from vllm_rocm._transformers.slots import Slot, dense_slots, quantized_weights
+from vllm_rocm._transformers.generate.families import FAMILIES
+from vllm_rocm._transformers.layers.linears import install_quantized
+from vllm_rocm._transformers.layers.slots import Slot, dense_slots, quantized_weights
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
 CASES = {

@@ -21,7 +21,7 @@ from tests.generation import (
     prompt,
 )
 from tests.models import multimodal, tiny
-from vllm_rocm._decode.run import Run
+from vllm_rocm._decode.schedule import StepSchedule
 
 each_family = pytest.mark.parametrize("family", ["Qwen3Next", "DeepseekV3"])
 
@@ -123,14 +123,14 @@ def test_a_failure_inside_a_step_leaves_no_state_that_is_ahead_of_its_cache(one_
     model, stock = pair("Qwen3Next", one_backend.device)
     ids = prompt(one_backend.device)
     own = transformers.DynamicCache(config=model.config)
-    queue = Run.queue
+    queue = StepSchedule.queue
 
     def interrupted(run, x):
         queue(run, x)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt), pytest.warns(match="cache was emptied"):
-        patch.setattr(Run, "queue", interrupted)
+        patch.setattr(StepSchedule, "queue", interrupted)
         model.generate(ids, max_new_tokens=3, past_key_values=own)
     assert own.get_seq_length() == 0
     assert_as_accurate(fused(model, ids, past_key_values=own), stock)

@@ -1,5 +1,7 @@
 """A change to an accelerated model gives stock's result, whenever it is made."""
 
+import functools
+
 import pytest
 import torch
 import transformers
@@ -7,6 +9,8 @@ from torch import nn
 
 import vllm_rocm
 from tests.generation import RETURN_ALL, by_layer, forced, fused_steps, pair, prompt
+from vllm_rocm._transformers.generate import fused_model
+from vllm_rocm._transformers.generate.describe.model import describe
 
 
 def assert_close(logits, expected):
@@ -54,6 +58,7 @@ CHANGES = {
     "module": lambda model: setattr(model.model.layers[1].mlp, "act_fn", nn.ReLU()),
     "data": lambda model: scale(model.model.layers[0].mlp.up_proj.weight),
     "buffer": lambda model: model.model.rotary_emb.inv_freq.mul_(3),
+    "buffer's data": lambda model: model.model.rotary_emb.inv_freq.data.mul_(3),
 }
 
 
@@ -171,3 +176,34 @@ def test_a_kernels_limit_is_not_met_in_mid_call(one_backend, reason, family, cha
     (given,) = by_layer(calls)
     assert reason in given
     assert_close(output.logits, forced(stock, output).logits)
+
+
+def test_a_write_to_a_weight_that_latent_attention_absorbs(one_backend):
+    outputs = []
+    ids = prompt(one_backend.device)
+    for each in pair("DeepseekV3", one_backend.device, torch.float16):
+        options = meddling("criterion", functools.partial(each.model.layers[0].self_attn.kv_b_proj.weight.data.mul_, 2))
+        only_one = transformers.SequenceBiasLogitsProcessor([[[5], 1e4]])
+        outputs.append(each.generate(ids, max_new_tokens=6, logits_processor=[only_one], **RETURN_ALL | options))
+    assert_close(*(output.logits for output in outputs))
+
+
+def test_a_watch_does_not_inspect_an_unchanged_model_again(one_backend, monkeypatch):
+    inspections = []
+    monkeypatch.setattr(fused_model, "describe", lambda *args: inspections.append(1) or describe(*args))
+    model, _ = pair("DeepseekV3", one_backend.device, torch.float16)
+    model.generate(prompt(one_backend.device), max_new_tokens=6, **meddling("streamer", lambda: None))
+    assert len(inspections) == 1
+
+
+def test_a_transform_of_torch_func_passes_through_a_mask():
+    ids = prompt("cpu")
+    mask = torch.tensor([[0, 1, 1, 1, 1, 1, 1]])
+
+    def gradient(model):
+        def loss(embeddings):
+            return model(inputs_embeds=embeddings, attention_mask=mask, use_cache=False).logits[0, -1].sum()
+
+        return torch.func.grad(loss)(model.model.embed_tokens(ids))
+
+    torch.testing.assert_close(*map(gradient, pair(dtype=torch.float32)))

@@ -8,8 +8,8 @@ import torch
 import vllm_rocm
 from tests.generation import RETURN_ALL, assert_as_accurate, by_layer, fused, pair, prompt
 from tests.models import tiny
-from vllm_rocm._ops.routing import ROUTER_LOGITS, SELECT_EXPERTS
-from vllm_rocm._transformers.fused_steps import FusedModel
+from vllm_rocm._ops.moe.routing import ROUTER_LOGITS, SELECT_EXPERTS
+from vllm_rocm._transformers.generate.fused_steps import FusedModel
 
 ROUTERS = {
     "qwen": ("Qwen3Moe", {"num_experts": 12, "norm_topk_prob": False}),
@@ -37,7 +37,7 @@ def test_a_block_that_chooses_few_of_its_experts_is_stocks_in_fp32(one_backend, 
     assert "torch" not in {call.op for call in calls}
     assert ((y - exact).norm(dim=1) <= 2e-3 * exact.norm(dim=1)).all()
     _, logits = ROUTER_LOGITS(x, *mixture.norm, mixture.router, mixture.router_bias, None)
-    assert len({tuple(row) for row in SELECT_EXPERTS(logits, *mixture.selection)[1].tolist()}) > 1
+    assert len({tuple(row) for row in SELECT_EXPERTS(logits, *mixture.routing)[1].tolist()}) > 1
 
 
 @pytest.mark.parametrize("sequences", [1, 2])
@@ -65,7 +65,7 @@ def _other_router(model):
 
 CHANGES = {
     "has a forward hook": lambda model: model.model.layers[0].mlp.gate.register_forward_pre_hook(lambda _, x: -x[0]),
-    "Router.forward has been replaced": _other_router,
+    "Router does not run transformers' own code": _other_router,
     "activation is not": lambda model: setattr(model.model.layers[1].mlp.experts, "act_fn", torch.nn.Tanh()),
 }
 

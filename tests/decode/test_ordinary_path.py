@@ -60,7 +60,9 @@ CHANGES = {
     "Identity does not run": lambda model: setattr(model.model.layers[0], "mlp", nn.Identity()),
     "Identity is not a norm": lambda model: setattr(model.model, "norm", nn.Identity()),
     "activation, ReLU,": lambda model: setattr(model.model.layers[0].mlp, "act_fn", nn.ReLU()),
-    "not of a kind": lambda model: setattr(model.model, "embed_tokens", nn.Sequential(model.model.embed_tokens)),
+    "the embedding is a Sequential": lambda model: setattr(
+        model.model, "embed_tokens", nn.Sequential(model.model.embed_tokens)
+    ),
     "not as wide": lambda model: setattr(model.model.norm.weight, "data", model.model.norm.weight[:1]),
     "attention is sdpa": lambda model: model.set_attn_implementation("sdpa"),
 }

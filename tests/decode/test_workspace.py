@@ -14,9 +14,10 @@ import transformers
 import vllm_rocm
 from tests.generation import assert_as_accurate, assert_same_cache, cache_of, forced, fused, pair, prompt
 from tests.support import needs_gpu
-from vllm_rocm._decode import cache, run, workspace
+from vllm_rocm._decode import schedule, workspace
+from vllm_rocm._decode.cache import paged
 from vllm_rocm._runtime import library
-from vllm_rocm._transformers.fused_steps import WORKSPACES
+from vllm_rocm._transformers.generate.fused_steps import WORKSPACES
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 10}
 
@@ -24,7 +25,7 @@ MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window
 @pytest.fixture
 def small_growth(monkeypatch):
     monkeypatch.setattr(workspace, "_MAX_GROWTH", 4)
-    monkeypatch.setattr(run, "_SCHEDULED_STEPS", 3)
+    monkeypatch.setattr(schedule, "_SCHEDULED_STEPS", 3)
 
 
 def logits_of(model, ids, **options):
@@ -37,7 +38,7 @@ def test_the_cache_grows_with_the_context_and_a_window_wraps(one_backend, small_
     model, stock = pair("Gemma3Text", one_backend.device, **MIXED)
     stop = [lambda ids, _: torch.full((2,), ids.shape[1] == 25, device=ids.device)]
     output = fused(model, prompt(one_backend.device, 2, 3), 10**6, stopping_criteria=stop)
-    assert [len(k.data) for k, _ in WORKSPACES[model].rings] == ([10, 28] if kept else [])
+    assert [len(k.data) for k, _ in WORKSPACES[model].kv_buffers] == ([10, 28] if kept else [])
     fused(model, prompt(one_backend.device, 2, 3), 2)
     assert WORKSPACES[model].positions == 4 * kept
     assert_same_cache(cache_of(output), cache_of(assert_as_accurate(output, stock)))
@@ -50,7 +51,7 @@ def test_a_second_call_reuses_the_cache_and_sees_nothing_of_the_first(one_backen
     mask = torch.tensor([[0] * 5 + [1] * 4, [1] * 9], device=ids.device)
     fused(model, prompt(one_backend.device, 2, 9), attention_mask=mask)
     inputs = WORKSPACES[model].inputs
-    for pages, _ in inputs.memories:
+    for pages, _ in inputs.caches:
         pages.k.fill_(torch.nan)
         pages.v.fill_(torch.nan)
     assert torch.equal(logits_of(model, ids), fresh)
@@ -84,7 +85,7 @@ def test_a_capture_that_runs_out_of_memory_is_tried_again_and_then_left_out(monk
     model, _ = pair(device="cuda")
     ids = prompt("cuda")
     expected = logits_of(copy.deepcopy(model), ids)
-    step = run.step
+    step = schedule.forward
     captures = iter(range(100))
 
     def short_of_memory(*args):
@@ -93,7 +94,7 @@ def test_a_capture_that_runs_out_of_memory_is_tried_again_and_then_left_out(monk
             torch.empty(2**50, device="cuda")
         return logits
 
-    monkeypatch.setattr(run, "step", short_of_memory)
+    monkeypatch.setattr(schedule, "forward", short_of_memory)
     for _ in range(2):
         assert torch.equal(logits_of(model, ids), expected)
     assert next(captures) == failures + 1
@@ -181,11 +182,11 @@ def test_a_call_from_within_a_call(one_backend):
 @pytest.mark.parametrize(
     ("owner", "name", "survived", "error"),
     [
-        (cache.Ring, "write", 3, torch.OutOfMemoryError),
-        (cache.Ring, "reserve", 10, torch.OutOfMemoryError),
-        (run, "step", 1, torch.OutOfMemoryError),
-        (run.Run, "queue", 4, KeyboardInterrupt),
-        (cache.Ring, "read", 2, torch.OutOfMemoryError),
+        (paged.KVBuffer, "write", 3, torch.OutOfMemoryError),
+        (paged.KVBuffer, "reserve", 10, torch.OutOfMemoryError),
+        (schedule, "forward", 1, torch.OutOfMemoryError),
+        (schedule.StepSchedule, "queue", 4, KeyboardInterrupt),
+        (paged.KVBuffer, "read", 2, torch.OutOfMemoryError),
     ],
     ids=["moving the cache", "growing", "in a step", "interrupt", "returning the cache"],
 )

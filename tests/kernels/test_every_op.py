@@ -6,7 +6,7 @@ import torch
 
 import vllm_rocm
 from tests.support import before_unmapped_page, each_half, each_op, launching, needs_simulator
-from vllm_rocm._ops import verify
+from vllm_rocm._ops.core import verify
 from vllm_rocm._runtime import cards
 
 

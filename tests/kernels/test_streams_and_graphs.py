@@ -10,7 +10,7 @@ import torch
 import vllm_rocm
 from tests.support import OPS, assert_exact, assert_sums, needs_gpu, product, refused, run_python
 from vllm_rocm import _ops
-from vllm_rocm._ops import verify
+from vllm_rocm._ops.core import verify
 
 pytestmark = needs_gpu
 F16 = torch.float16

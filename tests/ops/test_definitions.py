@@ -7,9 +7,11 @@ import torch
 
 import vllm_rocm
 from tests.support import each_op, launching, needs_simulator, run_python
-from vllm_rocm._ops import OPS, verify
-from vllm_rocm._ops.definition import layer_calls
-from vllm_rocm._ops.layers import AttentionLayer, DeltaNetLayer, ExpertsLayer, LinearLayer, NormLayer
+from vllm_rocm._ops import OPS
+from vllm_rocm._ops.core import verify
+from vllm_rocm._ops.core.definition import layer_calls
+from vllm_rocm._ops.core.layers import AttentionLayer, DeltaNetLayer, ExpertsLayer, LinearLayer, NormLayer
+from vllm_rocm._runtime import library
 from vllm_rocm._weights.spec import choices, int4_spec
 
 F16 = torch.float16
@@ -45,12 +47,19 @@ def test_a_compiled_call_is_the_eager_one(one_backend, op):
 
 
 @each_op
-def test_the_fallback_is_traced_and_agrees_with_the_kernels(op):
+def test_the_fallback_is_traced_and_agrees_with_the_kernels(request, op):
     """Outside a simulation, CPU tensors go to torch."""
-    for sample in op.samples(F16):
-        with vllm_rocm.trace() as calls:
-            assert verify.error_of(op, sample) <= verify.tolerance(F16)
-        assert calls == [vllm_rocm.Route("torch", "CPU tensors outside simulate()")]
+    samples = list(op.samples(F16))
+    with vllm_rocm.trace() as calls:
+        fallbacks = [verify.outputs_of(op, op, sample) for sample in samples]
+    assert calls == [vllm_rocm.Route("torch", "CPU tensors outside simulate()")] * len(samples)
+
+    device = request.getfixturevalue("one_backend").device
+    for sample, fallback in zip(samples, fallbacks, strict=True):
+        with library.launches() as launches:
+            outputs = verify.outputs_of(op, op, verify.copied_to(sample, device))
+        assert launches
+        assert verify.worst_row_error(outputs, fallback) <= verify.tolerance(F16)
 
 
 @pytest.mark.parametrize(
@@ -80,11 +89,17 @@ NEW_OP = """
 import sys, torch
 from torch import Tensor
 from vllm_rocm import Route
+from vllm_rocm._runtime import library
 from vllm_rocm._cli.app import app
-from vllm_rocm._ops.definition import Decision, LayerCall, Op, register
+from vllm_rocm._runtime import library
+from vllm_rocm._ops.core.definition import Decision, LayerCall, Op, register
+from vllm_rocm._runtime import library
 from vllm_rocm._weights.spec import choices, int4_spec
-from vllm_rocm._ops.layers import NormLayer
+from vllm_rocm._runtime import library
+from vllm_rocm._ops.core.layers import NormLayer
+from vllm_rocm._runtime import library
 from vllm_rocm._runtime.dtypes import random
+from vllm_rocm._runtime import library
 from vllm_rocm._ops.norm import NORM
 
 class UnitRows(Op):

@@ -12,7 +12,7 @@ import vllm_rocm
 from tests.int4_formats import FORMATS, Quantized
 from tests.paged import Batch, assert_attends
 from tests.support import OPS, assert_exact, each_op, launching, refused, run_python
-from vllm_rocm._ops import aliasing, verify
+from vllm_rocm._ops.core import aliasing, verify
 
 F16 = torch.float16
 BF16 = torch.bfloat16

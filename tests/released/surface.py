@@ -42,9 +42,9 @@ def signatures():
 
 
 def schemas():
-    """The raw ops, and the ops that a program exported with torch.export holds."""
+    """Of the raw ops."""
     every = torch._C._jit_get_all_schemas()
-    return {schema.name: str(schema) for schema in every if schema.name.startswith(("_rocm_C::", "vllm_rocm::"))}
+    return {schema.name: str(schema) for schema in every if schema.name.startswith("_rocm_C::")}
 
 
 def flags():

@@ -1,32 +1,33 @@
-"""Programs written against a release keep working, and what they stored keeps opening.
+"""Programs written against a release keep working, and so do their tuning tables.
 
 The files in data/ were written by the release that they are named after. Add to them; never rewrite them.
 """
 
 import importlib.metadata
-import io
 import json
-import pickle
 import re
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import vllm_rocm
 from tests.released import surface
-from tests.support import assert_exact, needs_simulator, run_python
-from vllm_rocm import Int4Weight
-from vllm_rocm._cli import generate
+from tests.support import needs_simulator, run_python
+from vllm_rocm._cli.commands import generate
 
 DATA = Path(__file__).with_name("data")
-RELEASED = json.loads((DATA / "surface_0.1.0.json").read_text())
+RELEASES = {version: json.loads((DATA / f"surface_{version}.json").read_text()) for version in ("0.1.0", "0.2.0")}
+FIRST = RELEASES["0.1.0"]
+
+each_release = pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
 
 
-@pytest.mark.parametrize("name", RELEASED["signatures"])
-def test_signatures_only_gain_optional_parameters(name):
-    released = RELEASED["signatures"][name]
+@pytest.mark.parametrize(
+    ("version", "name"), [(version, name) for version, release in RELEASES.items() for name in release["signatures"]]
+)
+def test_signatures_only_gain_optional_parameters(version, name):
+    released = RELEASES[version]["signatures"][name]
     current = surface.signatures()[name]
     assert [parameter for parameter in current if parameter in released] == released
     positional = [parameter for parameter in released if "KEYWORD_ONLY" not in parameter]
@@ -34,21 +35,24 @@ def test_signatures_only_gain_optional_parameters(name):
     assert all(parameter[-1] is not None for parameter in current if parameter not in released)
 
 
-def test_schemas():
-    raw_ops = {name: schema for name, schema in RELEASED["schemas"].items() if name.startswith("_rocm_C::")}
-    assert raw_ops.items() <= surface.schemas().items()
+@each_release
+def test_schemas(release):
+    raw_ops = {name: schema for name, schema in release["schemas"].items() if name.startswith("_rocm_C::")}
+    assert raw_ops and raw_ops.items() <= surface.schemas().items()
 
 
-def test_flags():
-    # The default length depends on the place, and only a GPU's is longer.
-    flags = surface.flags() | {"generate --max-new-tokens": str(generate.SIMULATED_TOKENS)}
-    assert "generate --max-new-tokens" in surface.flags()
-    assert RELEASED["flags"].items() <= flags.items()
+@each_release
+def test_flags(release):
+    flags = surface.flags()
+    if release is FIRST:
+        # The default length now depends on the place, and only a GPU's is longer.
+        flags["generate --max-new-tokens"] = str(generate.SIMULATED_TOKENS)
+    assert release["flags"].items() <= flags.items()
 
 
 def test_entry_points():
     installed = importlib.metadata.distribution("vllm_rocm").entry_points
-    for group, name, target in RELEASED["entry_points"]:
+    for group, name, target in FIRST["entry_points"]:
         (entry,) = installed.select(group=group, name=name)
         assert entry.value == target
         assert callable(entry.load())
@@ -57,53 +61,24 @@ def test_entry_points():
 @needs_simulator
 def test_json_fields():
     current = surface.json_fields()
-    for document, fields in RELEASED["json_fields"].items():
-        assert set(fields) <= set(current[document]), document
+    for release in RELEASES.values():
+        for document, fields in release["json_fields"].items():
+            assert set(fields) <= set(current[document]), document
 
 
 @needs_simulator
-@pytest.mark.parametrize("arch", RELEASED["trace_names"])
+@pytest.mark.parametrize("arch", FIRST["trace_names"])
 def test_names_in_a_trace(arch):
-    """40 tokens no longer reach the BLAS with an int4 weight. Every other call keeps its op."""
-    expected = ["int4_gemm" if name == "int4_dequantize" else name for name in RELEASED["trace_names"][arch]]
-    assert surface.trace_names(arch) == expected
+    """After 0.1.0, 40 tokens no longer reach the BLAS with an int4 weight. Every other call keeps its op."""
+    expected = ["int4_gemm" if name == "int4_dequantize" else name for name in FIRST["trace_names"][arch]]
+    assert surface.trace_names(arch) == expected == RELEASES["0.2.0"]["trace_names"][arch]
 
 
 def test_every_lds_limit_that_was_accepted():
-    for arch, smallest_limits in RELEASED["smallest_lds_limits"].items():
+    for arch, smallest_limits in FIRST["smallest_lds_limits"].items():
         for head, smallest in zip((64, 128, 256), smallest_limits, strict=True):
             for limit in range(smallest, 340_000, 1000):
                 assert vllm_rocm.plan_attention(arch, head, torch.bfloat16, lds_limit=limit).lds_bytes <= limit
-
-
-def test_pickles():
-    stored = torch.load(DATA / "pickles_0.1.0.pt", weights_only=False)
-    assert type(stored["weight"]) is Int4Weight
-    assert_exact(stored["weight"].dequantize(), stored["dequantized"])
-    with torch.no_grad(), vllm_rocm.trace() as calls:
-        torch.testing.assert_close(stored["model"](stored["x"]), stored["y"])
-    assert len(calls) == 2
-    assert stored["route"] == vllm_rocm.Route("wvSplitK", "n <= 5")
-    assert type(stored["plan"]) is type(vllm_rocm.plan_attention("gfx942", 64, torch.float16))
-
-
-def test_a_pickled_weight_opens_in_a_fresh_process_and_as_a_safe_global():
-    code = "import sys, torch; print(torch.load(sys.argv[1], weights_only=False))"
-    done = run_python(code, DATA / "int4_weight_0.1.0.pt")
-    assert done.stdout.startswith("Int4Weight(shape=(16, 64), group_size=32"), done.stderr
-    with torch.serialization.safe_globals([Int4Weight]):
-        assert torch.load(DATA / "int4_weight_0.1.0.pt").shape == (16, 64)
-
-
-@pytest.mark.parametrize(("module", "name"), RELEASED["names_in_pickled_models"])
-def test_the_names_in_a_pickled_transformers_model(module, name):
-    assert callable(pickle.Unpickler(io.BytesIO()).find_class(module, name))
-
-
-def test_an_int4_model_that_save_pretrained_wrote():
-    folder = DATA / "int4_model_0.1.0"
-    state = vllm_rocm.load_quantized(folder).state_dict()
-    torch.testing.assert_close(dict(state), load_file(folder / "model.safetensors"), rtol=0, atol=0)
 
 
 FOLLOW_TABLE = """

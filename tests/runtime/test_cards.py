@@ -7,7 +7,7 @@ import torch
 import vllm_rocm
 from tests.support import needs_simulator, run_python
 from vllm_rocm import linear, trace
-from vllm_rocm._ops.dense import LINEAR
+from vllm_rocm._ops.gemm.dense import LINEAR
 from vllm_rocm._runtime import cards, library
 from vllm_rocm._runtime.errors import UnsupportedError
 

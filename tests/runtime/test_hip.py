@@ -1,4 +1,4 @@
-"""Binding to one HIP runtime, with stand-ins for the copies in ROCm and in torch's wheel."""
+"""AttentionBinding to one HIP runtime, with stand-ins for the copies in ROCm and in torch's wheel."""
 
 import json
 import re

@@ -8,7 +8,7 @@ import transformers
 from tests.models import FAMILIES, error, logits_in_pieces, tiny
 from tests.support import assert_exact, launching, needs_gpu
 from vllm_rocm import accelerate, trace
-from vllm_rocm._transformers.models import swap_models
+from vllm_rocm._transformers.model import swap_models
 
 # Recent releases call it `cache`; this name works in all of them.
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")

@@ -13,7 +13,7 @@ from tests.models import error, tiny
 from tests.support import assert_exact, launching
 from vllm_rocm import Int4Weight, accelerate, trace
 from vllm_rocm._transformers.coverage import parts_of
-from vllm_rocm._transformers.slots import Slot, quantized_weights
+from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
 
 ALL_CHOSEN = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 MODELS = {

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm_rocm._runtime.errors import UnsupportedError
-from vllm_rocm._transformers.masks import Sizes, plan_for_mask
-from vllm_rocm._transformers.pages import attend
+from vllm_rocm._transformers.attention.masks import AttentionShape, plan_for_mask
+from vllm_rocm._transformers.attention.pages import attend
 
 
 @st.composite
@@ -39,7 +39,7 @@ def test_pages_give_the_masks_result(case):
     q = torch.randn(batch, 2, queries, 8)
     k, v = torch.randn(2, batch, 2, keys, 8)
     try:
-        plan = plan_for_mask(mask, Sizes(batch, queries, keys, 2, mask.device), known_binary=False)
+        plan = plan_for_mask(mask, AttentionShape(batch, queries, keys, 2, mask.device), known_binary=False)
     except UnsupportedError:
         assert not is_usual
         return

@@ -87,7 +87,7 @@ def start(config, logged, monkeypatch):
     from vllm.v1.attention import selector
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-    from vllm_rocm._vllm import linear
+    from vllm_rocm._vllm.linear import dense
 
     def replace(owner, name, value):
         if owner is current_platform:  # Undoing a setattr would leave a bound method on the instance.
@@ -99,7 +99,7 @@ def start(config, logged, monkeypatch):
     monkeypatch.setattr(plugin, "_state", plugin._State())
     monkeypatch.setattr(raw_ops, "published", [])
     monkeypatch.setattr(self_check.engine, "config", lambda: None)
-    monkeypatch.setattr(linear, "library", torch.library.Library("vllm", "IMPL"))
+    monkeypatch.setattr(dense, "library", torch.library.Library("vllm", "IMPL"))
     monkeypatch.setattr(quantization, "_CUSTOMIZED_METHOD_TO_QUANT_CONFIG", {})
     for lists in (value for name, value in vars(kernels).items() if name.startswith("_POSSIBLE")):
         monkeypatch.setitem(lists, PlatformEnum.ROCM, [*lists.get(PlatformEnum.ROCM, ())])
@@ -111,7 +111,7 @@ def start(config, logged, monkeypatch):
         plugin.register()
 
     yield run
-    linear.library._destroy()
+    dense.library._destroy()
     custom_op.op_registry_oot.clear()
     AttentionBackendEnum.CUSTOM.clear_override()
 

@@ -13,7 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from tests import every_family
 from vllm_rocm import Int4Weight, accelerate
-from vllm_rocm._transformers.slots import Slot, quantized_weights
+from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
 
 HEADS = ("int4 head", "dense head")
 # Published configs have these, and vLLM reads them. transformers implies them.

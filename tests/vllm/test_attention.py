@@ -170,7 +170,7 @@ def test_with_no_flag_attention_is_ours_unless_vllms_hip_kernel_serves_the_model
     assert chosen(config, **model) == ("ROCM_ATTN" if card.arch.id in served_on else "CUSTOM")
 
 
-def test_a_backend_that_the_user_names_wins_and_naming_the_family_does_not_need_one(start, config):
+def test_a_backend_that_the_user_names_wins_and_naming_the_feature_does_not_need_one(start, config):
     start("attention")
     assert (chosen(config, named="TRITON_ATTN"), chosen(config)) == ("TRITON_ATTN", "CUSTOM")
 

@@ -14,7 +14,7 @@ import transformers
 from tests.checkpoints import edit_config
 from tests.models import tiny
 from tests.support import needs_simulator
-from tests.transformers.test_expert_checkpoints import write, write_gpt_oss
+from tests.transformers.checkpoint.test_expert_checkpoints import write, write_gpt_oss
 from tests.vllm import engine
 from tests.vllm.rocm_platform import ARCHS
 
@@ -44,7 +44,7 @@ def write_quantized(folder, kind, family="Llama", sizes=HEADS_OF_96, **settings)
 
 class Case(NamedTuple):
     write: object
-    families: dict  # Each family that the log must name, and the start of a kernel's name that proves it.
+    features: dict  # Each feature that the log must name, and the start of a kernel's name that proves it.
     dtype: torch.dtype = torch.float16
 
 
@@ -116,8 +116,8 @@ def check(tmp_path, name, arch, start=engine.generate, **options):
     assert "vllm_rocm skips" not in run.log
     assert "prelude" in options or "Please report it" not in run.log
     assert len(run.kernels) == options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1)
-    for family, kernel in case.families.items():
-        assert f"{family} (" in run.report
+    for feature, kernel in case.features.items():
+        assert f"{feature} (" in run.report
         assert all(any(launched.startswith(kernel) for launched in kernels) for kernels in run.kernels), run.kernels
     engine.assert_right(run, reference, case.dtype)
     return run
@@ -184,7 +184,7 @@ def test_a_named_prefill_backend_shares_its_state_with_our_decode(tmp_path):
 
 
 PLANT_A_FAULT = """
-from vllm_rocm._ops.dense import LINEAR
+from vllm_rocm._ops.gemm.dense import LINEAR
 right = LINEAR.launch
 LINEAR.launch = lambda *arguments: right(*arguments) / 2
 """
@@ -204,7 +204,7 @@ MPLinearKernel._get_weight_params = lambda self, layer: (*three(self, layer), No
 
 
 @pytest.mark.slow
-def test_a_changed_helper_costs_its_family_and_not_the_server(tmp_path):
+def test_a_changed_helper_costs_its_feature_and_not_the_server(tmp_path):
     reference = CASES["gptq"].write(tmp_path / "model")
     run = engine.generate(tmp_path / "model", tmp_path, "gfx1030", prelude=PLANT_A_LATER_RELEASE, dtype="float16")
     assert "leaves int4 to vLLM" in run.log and "too many values to unpack" in run.log

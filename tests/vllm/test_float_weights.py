@@ -73,11 +73,11 @@ def loaded(config, kind, dtype=torch.float16):
 def test_a_checkpoint_runs_on_our_kernels(card, start, config, load, kind, dtype):
     start()
     layer, values = loaded(config, kind, dtype)
-    family = "mxfp4" if kind == "mxfp4" else "fp8"
+    feature = "mxfp4" if kind == "mxfp4" else "fp8"
     x = card.randn(3, K, dtype=dtype)
-    with launching(family):
+    with launching(feature):
         assert_rounded(layer(x), x, values, layer.bias)
-    assert f"took over {family} (1 layer)" in load(layer)[-1]
+    assert f"took over {feature} (1 layer)" in load(layer)[-1]
 
 
 @pytest.mark.parametrize("card", ["gfx1030", "gfx1151"], indirect=True)

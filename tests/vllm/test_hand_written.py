@@ -15,7 +15,7 @@ from vllm.model_executor.layers.fused_moe import experts, modular_kernel
 from vllm.platforms import PlatformEnum
 
 from tests.vllm import test_float_weights
-from tests.vllm.families import TorchFp8Kernel
+from tests.vllm.features import TorchFp8Kernel
 from vllm_rocm._vllm.hand_written import is_hand_written
 
 # From reading each class of the tested releases. A new class that disagrees needs reading too.

@@ -17,11 +17,11 @@ import vllm_rocm
 from tests.int4_formats import Quantized
 from tests.support import assert_exact, assert_sums, each_half, launching, product
 from tests.vllm.marks import one_card
-from vllm_rocm._ops import raw
-from vllm_rocm._ops.layers import LinearLayer
-from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
+from vllm_rocm._ops.core import raw
+from vllm_rocm._ops.core.layers import LinearLayer
+from vllm_rocm._ops.gemm.quantized import QUANTIZED_LINEAR
 from vllm_rocm._runtime import cards, tuning
-from vllm_rocm._vllm.int4 import VllmRocmW4A16LinearKernel
+from vllm_rocm._vllm.linear.int4 import VllmRocmW4A16LinearKernel
 from vllm_rocm._vllm.peers import vllms_kernel
 from vllm_rocm._weights.spec import int4_spec
 

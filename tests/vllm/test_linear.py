@@ -16,8 +16,8 @@ from tests.cli.test_commands import run
 from tests.support import assert_exact, assert_sums, each_half, launching, product
 from tools import fake_rocm
 from tools.fake_rocm.site import amdsmi
-from vllm_rocm._cli import tune
-from vllm_rocm._ops import raw
+from vllm_rocm._cli.commands import tune
+from vllm_rocm._ops.core import raw
 from vllm_rocm._runtime import cards, library, timing
 
 pytestmark = pytest.mark.usefixtures("config")

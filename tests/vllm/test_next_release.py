@@ -37,19 +37,20 @@ from vllm.v1.attention.selector import AttentionSelectorConfig
 import vllm_rocm
 from tests.support import launching
 from tests.vllm import test_experts
-from tests.vllm.families import HALF, LAYERS, TorchFp8Kernel, TorchMxfp4Kernel, list_torch_kernels
+from tests.vllm.features import HALF, LAYERS, TorchFp8Kernel, TorchMxfp4Kernel, list_torch_kernels
 from tests.vllm.marks import one_card
 from tests.vllm.planting import Release
-from vllm_rocm._ops.fused_linear import SILU, Linear
-from vllm_rocm._ops.moe_reference import moe_reference
+from vllm_rocm._ops.gemm.fused_linear import SILU, Linear
+from vllm_rocm._ops.moe.reference import moe_reference
 from vllm_rocm._runtime import library
-from vllm_rocm._vllm import linear, report, signatures
+from vllm_rocm._vllm import report, signatures
 from vllm_rocm._vllm.checks.batches import STEPS
 from vllm_rocm._vllm.hooks import HookChangedError
-from vllm_rocm._vllm.policy import FAMILIES
-from vllm_rocm._weights.packed import dense
+from vllm_rocm._vllm.linear import dense
+from vllm_rocm._vllm.policy import FEATURES
+from vllm_rocm._weights.quantized import as_packed
 
-each_family = pytest.mark.parametrize("family", LAYERS)
+each_feature = pytest.mark.parametrize("feature", LAYERS)
 KERNELS = {"int4": kernels.TritonW4A16LinearKernel, "fp8": TorchFp8Kernel, "mxfp4": TorchMxfp4Kernel}
 
 
@@ -60,8 +61,8 @@ def release(start, monkeypatch, recheck):
     return Release(monkeypatch)
 
 
-def is_ours(family, lines):
-    return f"took over {family} (1 layer)" in lines[-1]
+def is_ours(feature, lines):
+    return f"took over {feature} (1 layer)" in lines[-1]
 
 
 def by_vllm(run):
@@ -80,8 +81,8 @@ def assert_close(got, expected):
     assert (got - expected).float().norm() <= 8 * torch.finfo(HALF).eps * expected.float().norm()
 
 
-def test_every_family_has_a_layer():
-    assert {*LAYERS, "ops"} == set(FAMILIES)
+def test_every_feature_has_a_layer():
+    assert {*LAYERS, "ops"} == set(FEATURES)
 
 
 # A helper changes behind an unchanged signature.
@@ -117,23 +118,23 @@ CALLERS = {
 }
 BATCHES = {sum(step): f"a batch of {list(step)} tokens" for step in STEPS}
 ROUTES = [
-    *((family, n, case) for family in ("attention", "latent", "deltanet") for n, case in BATCHES.items()),
-    *((family, n, f"{n} tokens") for family in ("linear", "norms", "routing") for n in (1, 2, 5, 6, 9, 33)),
+    *((feature, n, case) for feature in ("attention", "latent", "deltanet") for n, case in BATCHES.items()),
+    *((feature, n, f"{n} tokens") for feature in ("linear", "norms", "routing") for n in (1, 2, 5, 6, 9, 33)),
     *(
-        (family, n, f"{n} tokens")
-        for family, n in (("int4", 4), ("int4", 513), ("fp8", 33), ("mxfp4", 1), ("experts", 65))
+        (feature, n, f"{n} tokens")
+        for feature, n in (("int4", 4), ("int4", 513), ("fp8", 33), ("mxfp4", 1), ("experts", 65))
     ),
 ]
 
 
 @one_card
-@pytest.mark.parametrize(("family", "tokens", "case"), ROUTES)
-def test_a_change_at_one_token_count_is_met_at_start(card, start, config, load, release, family, tokens, case):
-    owner, name, change = CALLERS[family]
+@pytest.mark.parametrize(("feature", "tokens", "case"), ROUTES)
+def test_a_change_at_one_token_count_is_met_at_start(card, start, config, load, release, feature, tokens, case):
+    owner, name, change = CALLERS[feature]
     release.wrap(owner, name, change(tokens))
-    start(family)
-    warning, *_, taken = load(LAYERS[family](card, config).layer)
-    assert warning.startswith(f"WARNING vllm_rocm leaves {family} to vLLM") and f"WRONG: for {case}" in warning
+    start(feature)
+    warning, *_, taken = load(LAYERS[feature](card, config).layer)
+    assert warning.startswith(f"WARNING vllm_rocm leaves {feature} to vLLM") and f"WRONG: for {case}" in warning
     assert "took over nothing" in taken
 
 
@@ -164,34 +165,34 @@ HELPERS = {
 
 
 @one_card
-@each_family
-def test_a_helper_that_would_raise_in_a_forward_pass_is_met_at_start(card, start, config, load, release, family):
+@each_feature
+def test_a_helper_that_would_raise_in_a_forward_pass_is_met_at_start(card, start, config, load, release, feature):
     def only_in_the_check(function, *args, **kwargs):
         """The planted release is not whole, so its own kernels could not run the model's layer either."""
         return change(function, *args, **kwargs) if report.checked.get() else function(*args, **kwargs)
 
-    owner, name, change = HELPERS[family]
+    owner, name, change = HELPERS[feature]
     release.wrap(owner, name, only_in_the_check)
-    start(family)
-    built = LAYERS[family](card, config)
+    start(feature)
+    built = LAYERS[feature](card, config)
     warning, *_, taken = load(built.layer)
-    assert warning.startswith(f"WARNING vllm_rocm leaves {family} to vLLM") and "says ERROR: " in warning
+    assert warning.startswith(f"WARNING vllm_rocm leaves {feature} to vLLM") and "says ERROR: " in warning
     assert "took over nothing" in taken
-    if family not in ("experts", "attention"):  # vLLM's own choices for these need its compiled library.
+    if feature not in ("experts", "attention"):  # vLLM's own choices for these need its compiled library.
         assert by_vllm(built.run).isfinite().all()
 
 
 @one_card
-@pytest.mark.parametrize("family", [family for family in LAYERS if family not in ("linear", "routing")])
-def test_an_error_while_a_layer_is_decided_leaves_it_to_vllm(card, start, config, load, release, family):
+@pytest.mark.parametrize("feature", [feature for feature in LAYERS if feature not in ("linear", "routing")])
+def test_an_error_while_a_layer_is_decided_leaves_it_to_vllm(card, start, config, load, release, feature):
     def fail(*_):
         raise AttributeError("a field was renamed")
 
-    start(family)
-    for name in ("new_option", "new_field"):  # Each family's decision starts with one of these.
+    start(feature)
+    for name in ("new_option", "new_field"):  # Each feature's decision starts with one of these.
         release.patch.setattr(signatures, name, fail)
-    warning, *_, taken = load(LAYERS[family](card, config).layer)
-    assert warning.startswith(f"WARNING vllm_rocm skips {family}, ") and "a field was renamed" in warning
+    warning, *_, taken = load(LAYERS[feature](card, config).layer)
+    assert warning.startswith(f"WARNING vllm_rocm skips {feature}, ") and "a field was renamed" in warning
     assert "took over nothing" in taken
 
 
@@ -213,7 +214,7 @@ def _add_to_linear(release):
         return torch.ops.vllm.next_gemm.default.redispatch(keys, x, weight, bias, release.gain)
 
     theirs = layers.rocm_unquantized_gemm_impl
-    release.patch.setattr(linear, "OP", "next_gemm")
+    release.patch.setattr(dense, "OP", "next_gemm")
     release.patch.setattr(layers, "rocm_unquantized_gemm", product)
     release.patch.setattr(layers, "rocm_unquantized_gemm_impl", lambda x, w, b, gain=1.0: theirs(x, w, b) * gain)
 
@@ -226,14 +227,14 @@ def _add_to_norms(release):
     release.pass_to_method(layernorm.RMSNorm, "forward")
 
 
-def _add_to_kernel(family, release):
-    release.add_parameter(KERNELS[family], "apply_weights")
+def _add_to_kernel(feature, release):
+    release.add_parameter(KERNELS[feature], "apply_weights")
     release.pass_to_method(LinearKernel, "apply_weights")
 
 
 def _add_to_experts(release):
     def in_torch(method, layer, x, topk_weights, topk_ids, **_):
-        projections = Linear(dense(layer.w13_weight)), Linear(dense(layer.w2_weight))
+        projections = Linear(as_packed(layer.w13_weight)), Linear(as_packed(layer.w2_weight))
         return moe_reference(x, topk_weights, topk_ids, *projections, SILU, False).half()
 
     release.add_parameter(UnquantizedFusedMoEMethod, "apply", body=in_torch)
@@ -254,7 +255,7 @@ def _add_to_method(kind, name, release, **options):
 PARAMETERS = {
     "linear": _add_to_linear,
     "norms": _add_to_norms,
-    **{family: functools.partial(_add_to_kernel, family) for family in KERNELS},
+    **{feature: functools.partial(_add_to_kernel, feature) for feature in KERNELS},
     "experts": _add_to_experts,
     "routing": _add_to_routing,
     "attention": functools.partial(_add_to_method, TritonAttentionImpl, "forward"),
@@ -266,61 +267,61 @@ PARAMETERS = {
 
 
 @one_card
-@each_family
-def test_a_call_is_ours_while_it_leaves_a_new_parameter_at_its_default(card, start, config, load, release, family):
-    PARAMETERS[family](release)
-    start(family)
-    built = LAYERS[family](card, config)
+@each_feature
+def test_a_call_is_ours_while_it_leaves_a_new_parameter_at_its_default(card, start, config, load, release, feature):
+    PARAMETERS[feature](release)
+    start(feature)
+    built = LAYERS[feature](card, config)
     lines = load(built.layer)
-    assert is_ours(family, lines) and len(lines) == 1
+    assert is_ours(feature, lines) and len(lines) == 1
     ours = by_us(built.run)
 
     release.gain = 2.0
     with vllm_rocm.trace() as calls:
         assert_close(built.run(), 2 * ours)
     assert {call.op for call in calls} <= {"write_kv_cache"}  # That call has no new parameter.
-    assert f"leaves calls of {family} to vLLM" in lines[1] and "gets `gain`" in lines[1]
+    assert f"leaves calls of {feature} to vLLM" in lines[1] and "gets `gain`" in lines[1]
 
     release.gain = 1.0
     assert torch.equal(by_us(built.run), ours)
 
 
 @one_card
-@each_family
-def test_a_new_parameter_that_every_call_sets_leaves_the_family_to_vllm(card, start, config, load, release, family):
-    PARAMETERS[family](release)
+@each_feature
+def test_a_new_parameter_that_every_call_sets_leaves_the_feature_to_vllm(card, start, config, load, release, feature):
+    PARAMETERS[feature](release)
     release.gain = 2.0
-    start(family)
-    warning, *_, taken = load(LAYERS[family](card, config).layer)
-    assert warning.startswith(f"WARNING vllm_rocm leaves {family} to vLLM") and "gets `gain`" in warning
+    start(feature)
+    warning, *_, taken = load(LAYERS[feature](card, config).layer)
+    assert warning.startswith(f"WARNING vllm_rocm leaves {feature} to vLLM") and "gets `gain`" in warning
     assert "took over nothing" in taken
 
 
 @one_card
-@pytest.mark.parametrize("family", ["norms", "fp8", "mxfp4"])
+@pytest.mark.parametrize("feature", ["norms", "fp8", "mxfp4"])
 @pytest.mark.parametrize("gain", [1.0, 2.0])
-def test_a_call_with_a_new_parameter_compiles_as_one_graph(card, start, config, load, release, family, gain):
+def test_a_call_with_a_new_parameter_compiles_as_one_graph(card, start, config, load, release, feature, gain):
     def forward_native(self, x, residual=None, gain=1.0):
         return usual(self, x, residual) if gain == 1 else usual(self, x, residual) * gain
 
     def apply_weights(self, layer, x, bias=None, gain=1.0):
         return torch.nn.functional.linear(x.float(), layer.values, bias.float()).half() * gain
 
-    if family == "norms":
+    if feature == "norms":
         usual = layernorm.RMSNorm.forward_native
         release.patch.setattr(layernorm.RMSNorm, "forward_native", forward_native)
     else:
-        release.patch.setattr(KERNELS[family], "apply_weights", apply_weights)
+        release.patch.setattr(KERNELS[feature], "apply_weights", apply_weights)
         release.wrap(
-            KERNELS[family],
+            KERNELS[feature],
             "process_weights_after_loading",
             lambda _, k, layer: vars(layer).update(values=k.values(layer)),
         )
-    start(family)
-    layer = LAYERS[family](card, config).layer
-    assert is_ours(family, load(layer))
-    x = card.randn(3, 96 if family == "norms" else 512, dtype=HALF)
-    if family == "norms":
+    start(feature)
+    layer = LAYERS[feature](card, config).layer
+    assert is_ours(feature, load(layer))
+    x = card.randn(3, 96 if feature == "norms" else 512, dtype=HALF)
+    if feature == "norms":
         call = functools.partial(layer, gain=gain)
     else:
         (kernel,) = (each for each in vars(layer.scheme).values() if isinstance(each, LinearKernel))
@@ -389,33 +390,35 @@ def test_a_call_that_neither_can_compute_raises(card, start, config, release):
 
 
 @one_card
-@pytest.mark.parametrize("family", [*KERNELS, "experts"])
-def test_a_new_parameter_of_the_conversion_hands_the_layer_over(card, start, config, load, release, family):
-    kind = KERNELS.get(family, UnquantizedFusedMoEMethod)
+@pytest.mark.parametrize("feature", [*KERNELS, "experts"])
+def test_a_new_parameter_of_the_conversion_hands_the_layer_over(card, start, config, load, release, feature):
+    kind = KERNELS.get(feature, UnquantizedFusedMoEMethod)
     release.add_parameter(kind, "process_weights_after_loading", lambda result, gain: gains.append(gain))
-    release.pass_to_method(FusedMoEMethodBase if family == "experts" else LinearKernel, "process_weights_after_loading")
+    release.pass_to_method(
+        FusedMoEMethodBase if feature == "experts" else LinearKernel, "process_weights_after_loading"
+    )
     gains = []
-    start(family)
-    assert is_ours(family, load(LAYERS[family](card, config).layer))
+    start(feature)
+    assert is_ours(feature, load(LAYERS[feature](card, config).layer))
     config.compilation_config.static_forward_context.clear()
     release.gain = 2.0
-    assert "took over nothing" in load(LAYERS[family](card, config).layer)[-1]
+    assert "took over nothing" in load(LAYERS[feature](card, config).layer)[-1]
     assert gains == [2.0]
 
 
 @one_card
 @pytest.mark.parametrize(
-    ("family", "kind", "name", "our_op"),
+    ("feature", "kind", "name", "our_op"),
     [
         ("attention", TritonAttentionImpl, "do_kv_cache_update", "write_kv_cache"),
         ("deltanet", gdn.QwenGatedDeltaNetAttention, "_forward_core_fused_norm_packed", "gated_delta_rule"),
     ],
 )
-def test_a_new_parameter_of_an_inner_method(card, start, config, release, family, kind, name, our_op):
+def test_a_new_parameter_of_an_inner_method(card, start, config, release, feature, kind, name, our_op):
     gains = []
     _add_to_method(kind, name, release, scale=lambda result, gain: gains.append(gain))
-    start(family)
-    built = LAYERS[family](card, config)
+    start(feature)
+    built = LAYERS[feature](card, config)
     with vllm_rocm.trace() as calls:
         ours = built.run()
     assert our_op in {call.op for call in calls} and not gains
@@ -463,7 +466,7 @@ def test_no_call_is_wrapped_on_the_release_that_the_plugin_was_written_for(start
 
 @one_card
 @pytest.mark.parametrize(
-    ("family", "kind"),
+    ("feature", "kind"),
     [
         ("norms", layernorm.RMSNorm),
         ("int4", kernels.MPLinearKernel),
@@ -477,42 +480,44 @@ def test_no_call_is_wrapped_on_the_release_that_the_plugin_was_written_for(start
         ("deltanet", gdn.QwenGatedDeltaNetAttention),
     ],
 )
-def test_a_layer_is_ours_while_it_leaves_a_new_option_at_its_default(card, start, config, load, release, family, kind):
+def test_a_layer_is_ours_while_it_leaves_a_new_option_at_its_default(card, start, config, load, release, feature, kind):
     release.add_parameter(kind, "__init__", lambda result, gain: None)
-    start(family)
-    if family in KERNELS:
+    start(feature)
+    if feature in KERNELS:
         release.pass_to_kernels()
     else:
         release.patch.setattr(kind, "__init__", release.passing_gain(kind.__init__))
-    assert_only_the_default_is_ours(card, config, load, release, family)
+    assert_only_the_default_is_ours(card, config, load, release, feature)
 
 
 @one_card
-@pytest.mark.parametrize("family", [*KERNELS, "experts"])
-def test_a_layer_is_ours_while_its_config_leaves_a_new_field_at_its_default(card, start, config, load, release, family):
+@pytest.mark.parametrize("feature", [*KERNELS, "experts"])
+def test_a_layer_is_ours_while_its_config_leaves_a_new_field_at_its_default(
+    card, start, config, load, release, feature
+):
     fp8_config = getattr(kernels, "Fp8LinearLayerConfig", None) or kernels.FP8ScaledMMLinearLayerConfig
     kinds = {"int4": kernels.MPLinearLayerConfig, "fp8": fp8_config, "mxfp4": kernels.MxFp4LinearLayerConfig}
-    release.add_field(kinds.get(family, FusedMoEConfig))
-    start(family)
-    assert_only_the_default_is_ours(card, config, load, release, family)
+    release.add_field(kinds.get(feature, FusedMoEConfig))
+    start(feature)
+    assert_only_the_default_is_ours(card, config, load, release, feature)
 
 
-def assert_only_the_default_is_ours(card, config, load, release, family):
-    built = LAYERS[family](card, config)
-    assert is_ours(family, load(built.layer))
+def assert_only_the_default_is_ours(card, config, load, release, feature):
+    built = LAYERS[feature](card, config)
+    assert is_ours(feature, load(built.layer))
     by_us(built.run)
     config.compilation_config.static_forward_context.clear()
     release.gain = 2.0
-    built = LAYERS[family](card, config)
+    built = LAYERS[feature](card, config)
     *_, reason, taken = load(built.layer)
-    assert f" {family} to vLLM where" in reason and "gets `gain`" in reason and "took over nothing" in taken
-    if family != "experts":  # vLLM's own need its compiled library.
+    assert f" {feature} to vLLM where" in reason and "gets `gain`" in reason and "took over nothing" in taken
+    if feature != "experts":  # vLLM's own need its compiled library.
         assert by_vllm(built.run).isfinite().all()
 
 
 @one_card
 @pytest.mark.parametrize(
-    ("family", "kind"),
+    ("feature", "kind"),
     [
         ("attention", TritonAttentionMetadata),
         ("latent", mla_attention.MLACommonMetadata),
@@ -520,17 +525,17 @@ def assert_only_the_default_is_ours(card, config, load, release, family):
         ("deltanet", GDNAttentionMetadata),
     ],
 )
-def test_a_batch_is_ours_while_it_leaves_a_new_field_at_its_default(card, start, config, load, release, family, kind):
+def test_a_batch_is_ours_while_it_leaves_a_new_field_at_its_default(card, start, config, load, release, feature, kind):
     release.add_field(kind)
-    start(family)
-    built = LAYERS[family](card, config)
+    start(feature)
+    built = LAYERS[feature](card, config)
     lines = load(built.layer)
     ours = by_us(built.run)
     release.gain = 2.0
     with vllm_rocm.trace() as calls:
         assert_close(built.run(), ours)
     assert {call.op for call in calls} <= {"write_kv_cache"}
-    assert f"leaves calls of {family} to vLLM" in lines[-1] and f"{kind.__name__} gets `gain`" in lines[-1]
+    assert f"leaves calls of {feature} to vLLM" in lines[-1] and f"{kind.__name__} gets `gain`" in lines[-1]
 
 
 @one_card

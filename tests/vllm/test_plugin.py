@@ -26,7 +26,7 @@ from tests.vllm.marks import one_card
 from vllm_rocm._runtime import cards, tuning
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._vllm import plugin, policy
-from vllm_rocm._vllm.policy import FAMILIES
+from vllm_rocm._vllm.policy import FEATURES
 
 BOTH = "INFO vllm_rocm took over linear (1 layer), norms (2 layers): "
 
@@ -57,10 +57,10 @@ def test_the_default_depends_on_the_card(card, start, report):
     assert ("vLLM keeps its hand-written kernels" in line) != card.is_gfx10
 
 
-def test_every_family_fits_this_release(start, load):
+def test_every_feature_fits_this_release(start, load):
     start()
     assert not [line for line in load() if "skips" in line]
-    assert set(plugin._state.families) == set(FAMILIES)
+    assert set(plugin._state.features) == set(FEATURES)
 
 
 @pytest.mark.parametrize("card", ["gfx1151", "gfx942"], indirect=True)
@@ -90,7 +90,7 @@ def test_off(start, report):
     assert not AttentionBackendEnum.CUSTOM.is_overridden()
 
 
-def test_a_list_picks_families_and_a_typo_is_named(card, start, report, logged):
+def test_a_list_picks_features_and_a_typo_is_named(card, start, report, logged):
     start("norms, liner")
     assert report() == f"INFO vllm_rocm took over norms (2 layers): VLLM_ROCM_PLUGIN asks for it on {card.arch.id}."
     assert logged[0].startswith("WARNING vllm_rocm ignores liner in VLLM_ROCM_PLUGIN")
@@ -137,8 +137,8 @@ def test_the_cards_are_left_alone_until_the_process_starts_the_gpu(start, report
         assert not touched and AttentionBackendEnum.CUSTOM.is_overridden()
         for call, _ in waiting:
             call()
-    assert "linear" in plugin._state.families and "ops" not in plugin._state.families
-    assert report().startswith(BOTH) and "ops" in plugin._state.families
+    assert "linear" in plugin._state.features and "ops" not in plugin._state.features
+    assert report().startswith(BOTH) and "ops" in plugin._state.features
 
 
 @one_card
@@ -150,9 +150,9 @@ def test_a_model_that_fails_to_load_still_shows_the_warnings(start, config, logg
 
 
 def test_no_amd_card_is_taken_for_blackwell(card, start):
-    assert current_platform.is_device_capability_family(100) == card.is_gfx10
+    assert current_platform.is_device_capability_feature(100) == card.is_gfx10
     start()
-    assert not current_platform.is_device_capability_family(100) and not current_platform.is_device_capability(103)
+    assert not current_platform.is_device_capability_feature(100) and not current_platform.is_device_capability(103)
     assert current_platform.has_device_capability(90)
 
 
@@ -180,13 +180,13 @@ CHANGES = {
 
 
 @one_card
-@pytest.mark.parametrize("family", CHANGES)
-def test_a_changed_hook_costs_only_its_own_family(start, load, monkeypatch, family):
-    CHANGES[family](monkeypatch)
+@pytest.mark.parametrize("feature", CHANGES)
+def test_a_changed_hook_costs_only_its_own_feature(start, load, monkeypatch, feature):
+    CHANGES[feature](monkeypatch)
     start(" ".join(CHANGES))
     warning, _ = load()
-    assert warning.startswith(f"WARNING vllm_rocm skips {family}, ")
-    assert set(plugin._state.families) == set(CHANGES) - {family}
+    assert warning.startswith(f"WARNING vllm_rocm skips {feature}, ")
+    assert set(plugin._state.features) == set(CHANGES) - {feature}
 
 
 @one_card

@@ -1,4 +1,4 @@
-"""A fault is planted in each family's kernel, which must then stay vLLM's."""
+"""A fault is planted in each feature's kernel, which must then stay vLLM's."""
 
 import functools
 
@@ -11,11 +11,11 @@ from vllm.config import set_current_vllm_config
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.vllm import test_linear
-from tests.vllm.families import LAYERS, list_torch_kernels
+from tests.vllm.features import LAYERS, list_torch_kernels
 from tests.vllm.marks import one_card
 from vllm_rocm._ops import OPS
 from vllm_rocm._vllm import self_check
-from vllm_rocm._vllm.policy import FAMILIES
+from vllm_rocm._vllm.policy import FEATURES
 
 pytestmark = [one_card, pytest.mark.usefixtures("config")]
 HALF = torch.float16
@@ -23,11 +23,11 @@ HALF = torch.float16
 
 @pytest.fixture
 def plant(monkeypatch, recheck):
-    """Makes one of a family's ops lose half of each sum, or do what `fault` says."""
+    """Makes one of a feature's ops lose half of each sum, or do what `fault` says."""
     monkeypatch.setattr(self_check, "_fault", functools.cache(self_check._fault.__wrapped__))
 
-    def run(family, fault=None, index=-1):
-        (op,) = (op for op in OPS if op.name == self_check._OPS[family][index])
+    def run(feature, fault=None, index=-1):
+        (op,) = (op for op in OPS if op.name == self_check._OPS[feature][index])
         launch = op.launch
 
         def halved(decision, *arguments):
@@ -41,12 +41,12 @@ def plant(monkeypatch, recheck):
     return run
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_wrong_kernel_is_found_once_and_a_report_is_asked_for(card, plant, logged, family):
-    plant(family)
-    assert self_check.why_not(family, HALF) and self_check.why_not(family, HALF)
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_wrong_kernel_is_found_once_and_a_report_is_asked_for(card, plant, logged, feature):
+    plant(feature)
+    assert self_check.why_not(feature, HALF) and self_check.why_not(feature, HALF)
     (warning,) = logged
-    assert warning.startswith(f"WARNING vllm_rocm leaves {family} to vLLM") and "WRONG" in warning
+    assert warning.startswith(f"WARNING vllm_rocm leaves {feature} to vLLM") and "WRONG" in warning
     assert "Please report it" in warning
 
 
@@ -72,8 +72,8 @@ def test_the_check_leaves_the_seed_and_vllms_defaults_alone(card, start, plant):
     assert torch.equal(torch.get_rng_state(), seed)
 
 
-@pytest.mark.parametrize("family", ["norms", "experts", "attention", "latent", "deltanet"])
-def test_the_checks_layers_leave_no_trace_in_the_models_config(card, start, config, recheck, family):
+@pytest.mark.parametrize("feature", ["norms", "experts", "attention", "latent", "deltanet"])
+def test_the_checks_layers_leave_no_trace_in_the_models_config(card, start, config, recheck, feature):
     def traces():
         compilation = config.compilation_config
         names = list(compilation.static_forward_context), list(compilation.static_all_moe_layers)
@@ -82,10 +82,10 @@ def test_the_checks_layers_leave_no_trace_in_the_models_config(card, start, conf
         compilation.disabled_custom_ops.clear()
         return names, counts, config.model_config.max_model_len, config.cache_config.enable_prefix_caching
 
-    start(family)
-    LAYERS[family](card, config)
+    start(feature)
+    LAYERS[feature](card, config)
     with_the_check = traces()
-    LAYERS[family](card, config)
+    LAYERS[feature](card, config)
     assert with_the_check == traces()
 
 
@@ -106,10 +106,10 @@ def test_the_model_may_name_backends_that_the_check_does_not(card, start, config
 
 
 @pytest.mark.parametrize("is_wrong", [False, True])
-@pytest.mark.parametrize("family", LAYERS)
-def test_a_layer_is_then_vllms(card, start, config, load, request, monkeypatch, family, is_wrong):
+@pytest.mark.parametrize("feature", LAYERS)
+def test_a_layer_is_then_vllms(card, start, config, load, request, monkeypatch, feature, is_wrong):
     list_torch_kernels(monkeypatch)
     if is_wrong:
-        request.getfixturevalue("plant")(family)
-    start(family)
-    assert ("took over nothing" in load(LAYERS[family](card, config).layer)[-1]) == is_wrong
+        request.getfixturevalue("plant")(feature)
+    start(feature)
+    assert ("took over nothing" in load(LAYERS[feature](card, config).layer)[-1]) == is_wrong

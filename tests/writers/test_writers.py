@@ -5,13 +5,13 @@ import subprocess
 
 import pytest
 import torch
-from tools.environments import Environment
 
 from tests.every_family import logits_of
 from tests.support import ROOT
 from tests.writers.write import JOBS, name_of
+from tools.tiers.environments import Environment
 from vllm_rocm import load_quantized
-from vllm_rocm._transformers.slots import quantized_weights
+from vllm_rocm._transformers.layers.slots import quantized_weights
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:vllm_rocm")]
 

@@ -27,6 +27,8 @@ MIXTURES = list(FAMILIES)[1:]
 # A recipe is the tool's name for a scheme, and then our words for its options.
 JOBS = [
     *(("llm_compressor", "Llama", recipe) for recipe in ("W4A16 kv", "W4A16_ASYM", "FP8", "FP8_BLOCK", "MXFP4A16")),
+    *(("llm_compressor", "Llama", recipe) for recipe in ("W4A8", "W4AFP8")),
+    ("llm_compressor", "Qwen3Moe", "W4A8"),
     *(("llm_compressor", family, recipe) for family in MIXTURES for recipe in ("W4A16_ASYM", "FP8_DYNAMIC")),
     *(("auto_round", "Llama", f"W4A16 {options}") for options in ("", "asym", "tuned", "tuned asym")),
     *(("auto_round", "Llama", f"W4A16 tuned {name}") for name in ("auto_gptq", "auto_awq", "llm_compressor")),

@@ -5,12 +5,12 @@ from typing import Annotated
 import typer
 
 from vllm_rocm import __version__
-from vllm_rocm._cli.bench import bench
-from vllm_rocm._cli.check import check
-from vllm_rocm._cli.explain import explain
-from vllm_rocm._cli.generate import generate
-from vllm_rocm._cli.quantize import quantize
-from vllm_rocm._cli.tune import tune
+from vllm_rocm._cli.commands.bench import bench
+from vllm_rocm._cli.commands.check import check
+from vllm_rocm._cli.commands.explain import explain
+from vllm_rocm._cli.commands.generate import generate
+from vllm_rocm._cli.commands.quantize import quantize
+from vllm_rocm._cli.commands.tune import tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 

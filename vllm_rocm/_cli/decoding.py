@@ -15,23 +15,24 @@ import transformers
 from torch import Tensor
 
 from vllm_rocm import Route, trace
-from vllm_rocm._cli import near_ties
-from vllm_rocm._cli.card_coverage import coverage_on
 from vllm_rocm._cli.common import Backend
 from vllm_rocm._cli.messages import notice
-from vllm_rocm._ops.routing import SELECT_EXPERTS
+from vllm_rocm._cli.verify import near_ties
+from vllm_rocm._inspect.attention_parts import attention_parts
+from vllm_rocm._inspect.card_coverage import coverage_on
+from vllm_rocm._ops.moe.routing import SELECT_EXPERTS
 from vllm_rocm._runtime import cards, timing
 from vllm_rocm._runtime.text import printable
 from vllm_rocm._runtime.trace import TORCH
-from vllm_rocm._transformers.accelerate import swap_layers
-from vllm_rocm._transformers.attention_choice import restore_attention
-from vllm_rocm._transformers.attention_parts import attention_parts
+from vllm_rocm._transformers.api import swap_layers
+from vllm_rocm._transformers.attention.choice import restore_attention
+from vllm_rocm._transformers.checkpoint.adapters import apply_adapter
 from vllm_rocm._transformers.checkpoint.configs import read_config
 from vllm_rocm._transformers.checkpoint.folders import TOKENIZER_FILES, Folder
 from vllm_rocm._transformers.checkpoint.loading import load
-from vllm_rocm._transformers.coverage import Coverage, Part, parts_of
-from vllm_rocm._transformers.generation import BY_LAYER
-from vllm_rocm._transformers.slots import Slot, formats_of, quantize_weight, quantized_weights
+from vllm_rocm._transformers.coverage import Coverage, ModelPart, parts_of
+from vllm_rocm._transformers.generate.loop import BY_LAYER
+from vllm_rocm._transformers.layers.slots import Slot, formats_of, quantize_weight, quantized_weights
 
 
 @dataclass
@@ -88,6 +89,7 @@ class Session:
         if not self.model.can_generate() or self.model.config.is_encoder_decoder:
             name = type(self.model).__name__
             raise ValueError(f"its architecture is {name}, which is unsupported; expected a causal language model")
+        apply_adapter(self.model, self.folder)
         self.is_rounded_here = int4
         self.model.generation_config.cache_implementation = None  # The fused decoder takes the default one.
         transformers.utils.logging.disable_progress_bar()  # The references load without one.
@@ -105,6 +107,7 @@ class Session:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "vllm_rocm: ")  # The first load gave these.
                 stock = load(self.folder, dtype, self.device)  # transformers needs other libraries for these files.
+            apply_adapter(stock, self.folder)
         else:
             config = copy.deepcopy(self.model.config)
             stock = self.model._original.from_pretrained(self.folder.name, config=config, dtype=dtype).to(self.device)
@@ -209,7 +212,7 @@ def _counts(calls: list[Route]) -> dict[str, int]:
     return dict(Counter(call.op for call in calls if call.op != BY_LAYER))
 
 
-def _read_limit(parts: Iterable[Part], device: torch.device) -> float | None:
+def _read_limit(parts: Iterable[ModelPart], device: torch.device) -> float | None:
     if device.type != "cuda":
         return None
     try:

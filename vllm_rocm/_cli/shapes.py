@@ -9,13 +9,13 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from vllm_rocm._cli.layer_rows import distinct_rows
 from vllm_rocm._cli.messages import bad_parameter, fail_without, notice, transformers_as_text
-from vllm_rocm._ops.layers import MAX_SIZE, Layer, LinearLayer
+from vllm_rocm._inspect.inventory import Inventory, fitted, inventory
+from vllm_rocm._inspect.layer_rows import distinct_rows
+from vllm_rocm._ops.core.layers import MAX_SIZE, Layer, LinearLayer
 from vllm_rocm._transformers.checkpoint import configs
 from vllm_rocm._transformers.checkpoint.configs import read_config, split_config
 from vllm_rocm._transformers.checkpoint.folders import MAX_CONFIG_BYTES, Folder, parse_json
-from vllm_rocm._transformers.inventory import Inventory, fitted, inventory
 from vllm_rocm._weights.spec import WeightSpec, choices, int4_spec
 
 Config = Annotated[str | None, typer.Option("--config", help="A model's config.json, its folder or its hub name.")]
@@ -37,7 +37,7 @@ LLAMA_3_8B = {
 }
 
 
-class Selection(NamedTuple):
+class ChosenLayers(NamedTuple):
     layers: list[Layer]  # With the linear ones first.
     model: Inventory | None
 
@@ -59,7 +59,7 @@ def select(
     weights: FloatFormat | None,
     context: int,
     default: dict[str, int] | None = None,
-) -> Selection:
+) -> ChosenLayers:
     """The layers that the options name. A `group` above 0 makes the linear ones int4, and `weights` a float format."""
     if group and (group < 8 or group & (group - 1)):
         raise bad_parameter(f"{group} is not a power of two from 8 up", "--int4")
@@ -68,7 +68,7 @@ def select(
     wanted = choices()[weights.value] if weights else int4_spec(group)
     typed: list[Layer] = [_typed_layer(text, wanted) for text in shapes or ()]
     if config is None and typed:
-        return Selection(typed, None)
+        return ChosenLayers(typed, None)
     if config is None and default is None:
         raise bad_parameter("give --shape MxK or --config config.json")
     try:
@@ -82,7 +82,7 @@ def select(
         fail_without(error, f"--config {config}")
     for message in model.notices:
         notice(message)
-    return Selection(sorted(rows + typed, key=lambda layer: not isinstance(layer, LinearLayer)), model)
+    return ChosenLayers(sorted(rows + typed, key=lambda layer: not isinstance(layer, LinearLayer)), model)
 
 
 def _typed_layer(text: str, wanted: WeightSpec) -> LinearLayer:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from vllm_rocm._cli.common import backends
 from vllm_rocm._cli.messages import fail
-from vllm_rocm._ops import verify
-from vllm_rocm._ops.definition import Arguments, Decision, TunableOp, layer_calls
-from vllm_rocm._ops.layers import ExpertsLayer, Layer, LinearLayer
+from vllm_rocm._ops.core import verify
+from vllm_rocm._ops.core.definition import Arguments, Decision, TunableOp, layer_calls
+from vllm_rocm._ops.core.layers import ExpertsLayer, Layer, LinearLayer
 from vllm_rocm._runtime import cards, timing
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.trace import TORCH

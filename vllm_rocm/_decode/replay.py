@@ -12,22 +12,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_rocm._runtime import torch_internals
 from vllm_rocm._runtime.trace import Route, withheld
 
 # During a capture, torch's random generator refuses every other thread. So a capture and a draw both hold this.
 CAPTURE_LOCK = threading.RLock()
 
 
-class Queued(NamedTuple):
+class QueuedStep(NamedTuple):
     """A step's logits, and its calls. Nobody has recorded those yet, since the step may go unused."""
 
     logits: Tensor
     calls: list[Route]
 
 
-def run_eagerly(step: Callable[[], Tensor]) -> Queued:
+def run_eagerly(step: Callable[[], Tensor]) -> QueuedStep:
     with withheld() as calls:
-        return Queued(step(), calls)
+        return QueuedStep(step(), calls)
 
 
 @functools.cache
@@ -53,15 +54,15 @@ class Replayer:
         self._device = device
         self.has_failed = False  # It then runs each step eagerly.
         self._graphs: list[torch.cuda.CUDAGraph] = []  # A list, so that the finalizer can own the graph.
-        self._result: Queued | None = None
+        self._result: QueuedStep | None = None
         weakref.finalize(self, _destroy, self._graphs, device)
 
     def invalidate(self) -> None:
         self._result = None
 
-    def run(self, step: Callable[[], Tensor]) -> Queued:
+    def run(self, step: Callable[[], Tensor]) -> QueuedStep:
         """`step` must be the same work on the same addresses as at every call since `invalidate`."""
-        if torch._C._len_torch_dispatch_stack():
+        if torch_internals.count_dispatch_modes():
             return run_eagerly(step)  # The mode would see none of a replay's ops.
         if self._result is None and self._device.type == "cuda" and not self.has_failed:
             self._try_capture(step)
@@ -81,7 +82,7 @@ class Replayer:
                 if self._result is None:
                     torch.cuda.empty_cache()
                     self._capture(step)
-            except RuntimeError as error:
+            except (torch.AcceleratorError, torch.OutOfMemoryError) as error:
                 self.has_failed = True
                 message = f"vllm_rocm: the decode step can't be captured, so it runs eagerly: {error}"
                 warnings.warn(message, stacklevel=2)

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_rocm._decode.cache import Ring
-from vllm_rocm._decode.inputs import StepInputs
+from vllm_rocm._decode.batch import StepInputs
+from vllm_rocm._decode.cache.paged import KVBuffer
+from vllm_rocm._decode.forward import Decoder
 from vllm_rocm._decode.replay import Replayer
-from vllm_rocm._decode.step import Decoder
 
 # The cache grows by about this much at a time. Each growth costs a capture.
 _GROWTH_BYTES = 128 << 20
@@ -20,15 +20,15 @@ _MAX_GROWTH = 512
 _KEPT_SHARE = 1 / 8
 
 
-class Needs(NamedTuple):
+class CacheSpec(NamedTuple):
     """What one layer needs of the workspace."""
 
-    rings: Sequence[Tensor]  # For each, a tensor like those that it will hold.
+    kv_buffers: Sequence[Tensor]  # For each, a tensor like those that it will hold.
     limit: int | None  # The window outside which they forget.
     buffers: Sequence[tuple[Sequence[int], torch.dtype]]
 
     def key(self) -> object:
-        return [(like.shape[:2], like.shape[3], like.dtype) for like in self.rings], self.limit, self.buffers
+        return [(like.shape[:2], like.shape[3], like.dtype) for like in self.kv_buffers], self.limit, self.buffers
 
 
 def leaves_of(value: Any) -> Iterator[Any]:
@@ -49,38 +49,38 @@ class Workspace:
         self.device = device
         self.replayer = Replayer(device)
         self._key: object = None
-        self.rings: list[list[Ring]] = []  # This and the next have an entry for each layer.
+        self.kv_buffers: list[list[KVBuffer]] = []  # This and the next have an entry for each layer.
         self.buffers: list[list[Tensor]] = []
-        self.positions = 0  # That the rings have room for.
+        self.positions = 0  # That the KV buffers have room for.
         self.inputs: StepInputs | None = None
         self.schedule_row = torch.empty(0)  # The memory of those inputs that change with the position.
 
-    def adapt(self, decoder: Decoder, needs: Sequence[Needs], most: int) -> None:
+    def adapt(self, decoder: Decoder, specs: Sequence[CacheSpec], most: int) -> None:
         """Keeps what suits a call of at most `most` positions."""
         self.replayer.has_failed = False
-        key = [*map(_identity, leaves_of(decoder))], [layer.key() for layer in needs], torch.is_inference_mode_enabled()
+        key = [*map(_identity, leaves_of(decoder))], [layer.key() for layer in specs], torch.is_inference_mode_enabled()
         if key != self._key or self.positions > 2 * self.room_for(most):
             self.clear()
-            self.rings = [[Ring(like, layer.limit) for like in layer.rings] for layer in needs]
+            self.kv_buffers = [[KVBuffer(like, layer.limit) for like in layer.kv_buffers] for layer in specs]
             self.buffers = [
                 [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in layer.buffers]
-                for layer in needs
+                for layer in specs
             ]
             self._key = key
 
     def room_for(self, positions: int) -> int:
-        position_bytes = sum(ring.place_bytes for rings in self.rings for ring in rings)
+        position_bytes = sum(kv.place_bytes for kv_buffers in self.kv_buffers for kv in kv_buffers)
         growth = min(max(_GROWTH_BYTES // max(position_bytes, 1), _MIN_GROWTH), _MAX_GROWTH)
         return -(-positions // growth) * growth
 
     def grow(self, positions: int) -> None:
-        """Each ring must then `reserve` the new `positions`."""
+        """Each KV buffer must then `reserve` the new `positions`."""
         if positions > self.positions:
             self.forget_inputs()
             self.positions = self.room_for(positions)
 
     def is_worth_keeping(self) -> bool:
-        held = sum(ring.data.nbytes for rings in self.rings for ring in rings)
+        held = sum(kv.data.nbytes for kv_buffers in self.kv_buffers for kv in kv_buffers)
         held += sum(buffer.nbytes for buffers in self.buffers for buffer in buffers)
         if self.device.type != "cuda":
             return held <= _GROWTH_BYTES
@@ -94,6 +94,6 @@ class Workspace:
     def clear(self) -> None:
         self.forget_inputs()
         self._key = None
-        self.rings = []
+        self.kv_buffers = []
         self.buffers = []
         self.positions = 0

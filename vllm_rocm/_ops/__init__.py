@@ -3,9 +3,9 @@
 import importlib
 import pkgutil
 
-from vllm_rocm._ops.definition import OPS
+from vllm_rocm._ops.core.definition import OPS
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)
 
 __all__ = ["OPS"]

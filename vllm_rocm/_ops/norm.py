@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_rocm import _plan
-from vllm_rocm._ops.definition import Arguments, Decision, LayerCall, Op, register, to_torch
-from vllm_rocm._ops.layers import Layer, NormLayer
-from vllm_rocm._ops.layout import MAX_ALIGNMENT, aligned_copy, row_alignment
-from vllm_rocm._ops.raw import PRIVATE, RawOp
+from vllm_rocm._ops.core.definition import Arguments, Decision, LayerCall, Op, register, to_torch
+from vllm_rocm._ops.core.layers import Layer, NormLayer
+from vllm_rocm._ops.core.layout import MAX_ALIGNMENT, aligned_copy, row_alignment
+from vllm_rocm._ops.core.raw import PRIVATE, RawOp
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import HALVES, dtype_name, random
 from vllm_rocm._runtime.trace import Route
 
-ADDS_GATE = 2  # In place of an activation. It serves a layer that adds its residual after a norm.
+ADD_RESIDUAL = 2  # In place of an activation. It serves a layer that adds its residual after a norm.
 
 _ACTIVATIONS = {"silu": 0, "swish": 0, "sigmoid": 1}
 _SAMPLE_SHAPES = ((70, 128), (3, 4096), (7, 769), (2, 20000))
@@ -192,7 +192,7 @@ def _launches(
     return _plan.norm_launches(card.arch, problem)
 
 
-class Norm(Op):
+class RmsNorm(Op):
     """The plain norm, and with a gate the gated one."""
 
     name = "norm"
@@ -218,7 +218,7 @@ class Norm(Op):
         y = wide * rstd
         if weight is not None:
             y = y * (weight.to(wide.dtype) + offset)
-        if gate is not None and activation == ADDS_GATE:
+        if gate is not None and activation == ADD_RESIDUAL:
             y = y + gate
         elif gate is not None:
             y = y * (torch.sigmoid if activation else F.silu)(gate.to(wide.dtype))
@@ -235,7 +235,7 @@ class Norm(Op):
     def route(
         self, card: Card, x: Tensor, gate: Tensor | None, weight: Tensor | None, eps: float, *rest: object
     ) -> Decision:
-        is_gated = gate is not None and rest[1] != ADDS_GATE
+        is_gated = gate is not None and rest[1] != ADD_RESIDUAL
         return _route("gated_rms_norm" if is_gated else "rms_norm", x, gate, weight, eps)
 
     def launch(
@@ -325,5 +325,5 @@ def _write_both(x: Tensor, normed: Tensor, residual: Tensor, summed: Tensor) -> 
         raise
 
 
-NORM = register(Norm())
+NORM = register(RmsNorm())
 ADD_NORM = register(AddNorm())

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
+from vllm_rocm._pickles import pickled_as
+
 TORCH = "torch"
 
 
+@pickled_as("Route")
 @dataclass(frozen=True)
 class Route:
     """Where a call went.

@@ -1,7 +1,18 @@
 """Tells whether a tensor has been written to, without reading its values."""
 
-import torch
+from typing import TypeGuard
+
 from torch import Tensor
+from torch.nn import Parameter
+
+from vllm_rocm._runtime import torch_internals
+
+
+def can_watch(value: object) -> TypeGuard[Tensor]:
+    """Only memory from torch's allocators takes the mark. Under a torch.func transform, a tensor may have none."""
+    if not isinstance(value, Tensor) or type(value) not in (Tensor, Parameter) or value.is_meta:
+        return False
+    return not torch_internals.is_in_a_transform() and value.untyped_storage().resizable()
 
 
 class WriteWatch:
@@ -12,12 +23,12 @@ class WriteWatch:
     """
 
     def __init__(self, tensor: Tensor) -> None:
-        torch._lazy_clone(tensor)
+        torch_internals.mark_copy_on_write(tensor)
         self._view = _view_of(tensor)
 
     def has_seen_a_write(self, tensor: Tensor) -> bool:
         """`tensor` is the one that is watched. An assignment to its `.data` counts too."""
-        is_marked = torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+        is_marked = torch_internals.is_copy_on_write(tensor)
         return not is_marked or _view_of(tensor) != self._view
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from vllm_rocm._ops.layers import ExpertsLayer, Layer, LinearLayer, NormLayer
+from vllm_rocm._ops.core.layers import ExpertsLayer, Layer, LinearLayer, NormLayer
 from vllm_rocm._runtime.dtypes import HALVES, dtype_name
-from vllm_rocm._transformers import experts
-from vllm_rocm._transformers.deltanet import AcceleratedDeltaNet
-from vllm_rocm._transformers.linears import QuantizedLinear, why_linear_stays
-from vllm_rocm._transformers.norms import Norm
+from vllm_rocm._transformers.layers import experts
+from vllm_rocm._transformers.layers.deltanet import AcceleratedDeltaNet
+from vllm_rocm._transformers.layers.linears import QuantizedLinear, why_linear_stays
+from vllm_rocm._transformers.layers.norms import AcceleratedNorm
 from vllm_rocm._weights.quantized import QuantizedWeight, as_packed
 from vllm_rocm._weights.spec import WeightSpec
 
@@ -20,7 +20,7 @@ _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "num_selected_experts", 
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     """A module's own weights. `layer` is the call that it makes of our ops, and `reason` says why it makes none."""
 
     name: str
@@ -30,7 +30,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Left:
+class Fallback:
     layers: str
     share: float
     reason: str
@@ -44,10 +44,10 @@ class Left:
 class Coverage:
     token_bytes: int
     share: float
-    left_to_torch: list[Left]
+    left_to_torch: list[Fallback]
 
     @classmethod
-    def of(cls, parts: Iterable[Part], why_not: Callable[[Layer], str | None] = lambda _: None) -> "Coverage":
+    def of(cls, parts: Iterable[ModelPart], why_not: Callable[[Layer], str | None] = lambda _: None) -> "Coverage":
         """`why_not` gives the reason why a card sends a layer to torch."""
         total = 0.0
         left: Counter[str] = Counter()
@@ -57,7 +57,7 @@ class Coverage:
             if reason := part.reason or (part.layer and why_not(part.layer)):
                 left[reason] += part.token_bytes  # type: ignore[assignment]
                 names.setdefault(reason, {})[short_name(part.name)] = None
-        rows = [Left(", ".join(names[reason]), size / (total or 1), reason) for reason, size in left.most_common()]
+        rows = [Fallback(", ".join(names[reason]), size / (total or 1), reason) for reason, size in left.most_common()]
         return cls(round(total), 1 - left.total() / (total or 1), rows)
 
     def headline(self) -> str:
@@ -88,7 +88,7 @@ def text_modules(model: Any) -> dict[str, nn.Module]:
     return {name: module for name, module in modules.items() if module in text}
 
 
-def parts_of(model: nn.Module) -> Iterator[Part]:
+def parts_of(model: nn.Module) -> Iterator[ModelPart]:
     """The parts of an accelerated model that have weights."""
     modules = text_modules(model)
     fractions = {"": 1.0}
@@ -103,16 +103,16 @@ def parts_of(model: nn.Module) -> Iterator[Part]:
             if isinstance(module, nn.Conv1d) and isinstance(
                 owner := modules.get(name.rpartition(".")[0]), AcceleratedDeltaNet
             ):
-                yield Part(name, size, None, owner.why_not())
+                yield ModelPart(name, size, None, owner.why_not())
                 continue
             reason = _why_module_stays(name, module)
             if reason and experts.is_router(model, name):
                 reason = "a router of this kind is ours only in the fused decoder"
-            yield Part(name, fraction * size, None if reason else _layer_of(model, name, module), reason)
+            yield ModelPart(name, fraction * size, None if reason else _layer_of(model, name, module), reason)
 
 
 def _why_module_stays(name: str, module: Any) -> str | None:
-    if isinstance(module, Norm):
+    if isinstance(module, AcceleratedNorm):
         return None
     if isinstance(module, AcceleratedDeltaNet):
         return module.why_not()
@@ -144,7 +144,7 @@ def _layer_of(model: Any, name: str, module: Any) -> Layer:
         return ExpertsLayer(name, count, min(_top_k(model) or count, count), hidden, width, gate_up, down)
     if isinstance(module, AcceleratedDeltaNet):
         return module.as_layer(name)
-    if isinstance(module, Norm):
+    if isinstance(module, AcceleratedNorm):
         return NormLayer(name, len(module.weight), gated=module.inputs == 2)  # type: ignore[attr-defined]
     spec = WeightSpec.of(as_packed(module.weight))
     return LinearLayer(name, module.out_features, module.in_features, module.bias is not None, spec)

@@ -3,6 +3,9 @@
 import sys
 
 from torch import nn
+from torch.torch_version import TorchVersion
+
+_FLOOR = "5.27"
 
 
 def has_transformers_code(model: nn.Module) -> bool:
@@ -18,4 +21,6 @@ def has_transformers_models() -> bool:
 def why_transformers_is_too_old() -> str | None:
     """transformers must have been imported."""
     version = sys.modules["transformers"].__version__
-    return f"transformers is {version}; expected 5 or later" if int(version.partition(".")[0]) < 5 else None
+    return (
+        f"transformers is {version}; expected {_FLOOR} or later" if TorchVersion(version) < f"{_FLOOR}.dev0" else None
+    )

@@ -1,1 +1,1 @@
-"""The vLLM plugin. A family's module imports vLLM, so nothing but `plugin` may import one at its top level."""
+"""The vLLM plugin. A feature's module imports vLLM, so nothing but `plugin` may import one at its top level."""

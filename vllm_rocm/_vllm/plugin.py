@@ -3,13 +3,13 @@
 vLLM also runs it in processes that later fork, where the GPU must stay untouched. So `register` only imports and checks
 the hooks; what depends on the cards waits until the process starts the GPU for reasons of its own.
 
-Each family is a module with three functions:
+Each feature is a module with three functions:
 
     prepare()           raises if a hook has changed
     take_over(policy)   installs the hooks, through which each layer is decided as vLLM builds it
     runs(layer, dtype)  says whether a layer of the finished model is ours
 
-A family's first layer of each kind waits for the check in `self_check`.
+A feature's first layer of each kind waits for the check in `self_check`.
 """
 
 import functools
@@ -25,10 +25,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm_rocm._runtime import cards
+from vllm_rocm._runtime import cards, torch_internals
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._vllm import hooks, policy, raw_ops, report, self_check
-from vllm_rocm._vllm.policy import FAMILIES, VARIABLE, Policy, Request
+from vllm_rocm._vllm.policy import FEATURES, VARIABLE, Policy, Request
 
 # These wait for a model. Their imports may start the GPU, and `ops` can't be undone, so it is checked first.
 _LATE = ("ops", "experts", "routing", "latent", "deltanet")
@@ -39,7 +39,7 @@ class _State:
     reason: str = "no GPU was started"
     policy: Policy | None = None
     waiting: list[str] = field(default_factory=list)
-    families: dict[str, ModuleType] = field(default_factory=dict)
+    features: dict[str, ModuleType] = field(default_factory=dict)
     our_layers: list[str] = field(default_factory=list)
 
 
@@ -62,9 +62,9 @@ def _register() -> None:
 
     request = policy.read_request()
     if request.unknown:
-        choices = f"off, all, or a list of {', '.join(FAMILIES)}"
+        choices = f"off, all, or a list of {', '.join(FEATURES)}"
         report.warn(f"vllm_rocm ignores {', '.join(request.unknown)} in {VARIABLE}; expected {choices}.")
-    if not request.families:
+    if not request.features:
         _state.reason = f"{VARIABLE}={os.environ[VARIABLE]}"
         return
     if not current_platform.is_rocm():
@@ -72,25 +72,25 @@ def _register() -> None:
         return
     importlib.import_module("vllm_rocm._vllm.capability").disown_blackwell()
 
-    early = _prepared([family for family in request.families if family not in _LATE])
+    early = _prepared([feature for feature in request.features if feature not in _LATE])
     if envs.VLLM_BATCH_INVARIANT:  # The names that `prepare` registers still resolve.
         _state.reason = "VLLM_BATCH_INVARIANT is set"
         return
-    _state.waiting = [family for family in request.families if family in _LATE]
+    _state.waiting = [feature for feature in request.features if feature in _LATE]
     if cards.simulation.card:
         _decide(request, early)
         _take_over_late()
     else:
-        torch.cuda._lazy_call(lambda: _decide(request, early))
+        torch_internals.call_once_the_gpu_starts(lambda: _decide(request, early))
 
 
-def _prepared(families: Sequence[str]) -> dict[str, ModuleType]:
+def _prepared(features: Sequence[str]) -> dict[str, ModuleType]:
     ready = {}
-    for family in families:
-        with report.skipping_on_error(family):
-            module = raw_ops if family == "ops" else importlib.import_module(f"vllm_rocm._vllm.{family}")
+    for feature in features:
+        with report.skipping_on_error(feature):
+            module = policy.module_of(feature)
             module.prepare()
-            ready[family] = module
+            ready[feature] = module
     return ready
 
 
@@ -107,10 +107,10 @@ def _decide(request: Request, ready: dict[str, ModuleType]) -> None:
 
 
 def _take_over(ready: dict[str, ModuleType]) -> None:
-    for family, module in ready.items():
-        with report.skipping_on_error(family):
+    for feature, module in ready.items():
+        with report.skipping_on_error(feature):
             module.take_over(_state.policy)
-            _state.families[family] = module
+            _state.features[feature] = module
 
 
 def _take_over_late() -> None:
@@ -149,12 +149,12 @@ def _watched(load_model: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
 
 def _report(model: nn.Module, dtype: torch.dtype) -> None:
     taken = []
-    for family in sorted(_state.families, key=FAMILIES.index):
-        with report.skipping_on_error(f"its report of {family}"):
-            names = [name for name, layer in model.named_modules() if _state.families[family].runs(layer, dtype)]
-            _state.our_layers += (f"{family} {name}" for name in names)
+    for feature in sorted(_state.features, key=FEATURES.index):
+        with report.skipping_on_error(f"its report of {feature}"):
+            names = [name for name, layer in model.named_modules() if _state.features[feature].runs(layer, dtype)]
+            _state.our_layers += (f"{feature} {name}" for name in names)
             if names:
-                taken.append(f"{family} ({len(names)} layer{'s' * (len(names) > 1)})")
+                taken.append(f"{feature} ({len(names)} layer{'s' * (len(names) > 1)})")
     if raw_ops.published:
         taken.append(f"ops ({' '.join(raw_ops.published)})")
     report.inform(f"vllm_rocm took over {', '.join(taken) or 'nothing'}: {_state.reason}.")

@@ -1,7 +1,9 @@
 """What the user asked for, and where our kernels replace vLLM's."""
 
+import importlib
 import os
 from dataclasses import dataclass
+from types import ModuleType
 
 import torch
 
@@ -11,12 +13,26 @@ from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._vllm import report
 
 VARIABLE = "VLLM_ROCM_PLUGIN"
-FAMILIES = ("linear", "ops", "norms", "int4", "fp8", "mxfp4", "experts", "routing", "attention", "latent", "deltanet")
+# What the plugin can take over, under the names that users give, each with its module.
+_MODULES = {
+    "linear": "linear.dense",
+    "ops": "raw_ops",
+    "norms": "norms",
+    "int4": "linear.int4",
+    "fp8": "linear.fp8",
+    "mxfp4": "linear.mxfp4",
+    "experts": "moe.experts",
+    "routing": "moe.routing",
+    "attention": "attention.paged",
+    "latent": "attention.latent",
+    "deltanet": "attention.deltanet",
+}
+FEATURES = tuple(_MODULES)
 
 
 @dataclass(frozen=True)
 class Request:
-    families: tuple[str, ...]
+    features: tuple[str, ...]
     is_named: bool
     unknown: tuple[str, ...] = ()
 
@@ -38,14 +54,19 @@ class Policy:
         return all({tuning.beats_vllm(card, key) for key in keys} - {None} == {True} for card in self.cards)
 
 
+def module_of(feature: str) -> ModuleType:
+    """This imports parts of vLLM."""
+    return importlib.import_module(f"vllm_rocm._vllm.{_MODULES[feature]}")
+
+
 def read_request() -> Request:
     words = os.environ.get(VARIABLE, "").lower().replace(",", " ").split()
     if not words:
-        return Request(FAMILIES, is_named=False)
+        return Request(FEATURES, is_named=False)
     if {"off", "0"} & set(words):
         return Request((), is_named=True)
-    families = tuple(family for family in FAMILIES if family in words or "all" in words)
-    return Request(families, is_named=True, unknown=tuple(word for word in words if word not in (*FAMILIES, "all")))
+    features = tuple(feature for feature in FEATURES if feature in words or "all" in words)
+    return Request(features, is_named=True, unknown=tuple(word for word in words if word not in (*FEATURES, "all")))
 
 
 def visible_cards() -> tuple[Card, ...]:

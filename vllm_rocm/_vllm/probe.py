@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils._python_dispatch import TorchDispatchMode
+from vllm_rocm._runtime.torch_internals import TorchDispatchMode
 
 BLAS = "the BLAS"
 ANOTHER_LIBRARY = "another library"  # AITER or Triton.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm_rocm._ops import raw
+from vllm_rocm._ops.core import raw
 from vllm_rocm._runtime import library
 from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._vllm import hooks, report, self_check, signatures

@@ -15,7 +15,7 @@ from vllm_rocm._vllm.hooks import KNOWN_VERSION
 # vLLM sets up a handler for its own loggers only.
 logger = logging.getLogger("vllm.vllm_rocm")
 
-# The family whose check is running. The check's layers are not the model's, so nothing is logged about them.
+# The feature whose check is running. The check's layers are not the model's, so nothing is logged about them.
 checked: ContextVar[str | None] = ContextVar("checked", default=None)
 
 _waiting: dict[str, int] = {}
@@ -23,7 +23,7 @@ _said: set[str] = set()
 
 
 class DeclinedError(Exception):
-    """A family left a layer or a call of its own check to vLLM, so the check proves nothing."""
+    """A feature left a layer or a call of its own check to vLLM, so the check proves nothing."""
 
 
 def warn(line: str) -> None:
@@ -41,23 +41,23 @@ def say_once(level: int, line: str) -> None:
         logger.log(level, "%s", line)
 
 
-def leaves(family: str, reason: str | None) -> bool:
+def leaves(feature: str, reason: str | None) -> bool:
     """Whether there is a reason to leave a layer to vLLM. Many layers share one, and it is logged once."""
-    if reason and _is_about_the_model(family, reason):
-        inform(f"vllm_rocm leaves {family} to vLLM where {reason}.")
+    if reason and _is_about_the_model(feature, reason):
+        inform(f"vllm_rocm leaves {feature} to vLLM where {reason}.")
     return bool(reason)
 
 
 @torch.compiler.assume_constant_result  # torch.compile then runs it, where it could not trace it.
-def leaves_call(family: str, reason: str | None) -> bool:
+def leaves_call(feature: str, reason: str | None) -> bool:
     """Whether there is a reason to leave one call to vLLM."""
-    if reason and _is_about_the_model(family, reason):
-        say_once(logging.INFO, f"vllm_rocm leaves calls of {family} to vLLM where {reason}.")
+    if reason and _is_about_the_model(feature, reason):
+        say_once(logging.INFO, f"vllm_rocm leaves calls of {feature} to vLLM where {reason}.")
     return bool(reason)
 
 
-def _is_about_the_model(family: str, reason: str) -> bool:
-    if checked.get() == family:
+def _is_about_the_model(feature: str, reason: str) -> bool:
+    if checked.get() == feature:
         raise DeclinedError(reason)
     return checked.get() is None
 

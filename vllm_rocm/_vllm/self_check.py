@@ -1,8 +1,8 @@
-"""The check that a family must pass on the user's own card, before its first layer is taken over.
+"""The check that a feature must pass on the user's own card, before its first layer is taken over.
 
 Nothing has run on AMD silicon, so its kernels must agree with their references.
-A later vLLM may have changed what the family relies on, so a small layer of vLLM's must then give right results too.
-Those layers are in `checks/`, in a module for each family.
+A later vLLM may have changed what the feature relies on, so a small layer of vLLM's must then give right results too.
+Those layers are in `checks/`, in a module for each feature.
 """
 
 import contextvars
@@ -15,12 +15,13 @@ from types import SimpleNamespace
 
 import torch
 
-from vllm_rocm._ops import OPS, verify
+from vllm_rocm._ops import OPS
+from vllm_rocm._ops.core import verify
 from vllm_rocm._runtime import cards, trace
 from vllm_rocm._runtime.dtypes import HALVES, dtype_name
 from vllm_rocm._vllm import report
 
-# The ops that each family of the plugin calls. After a colon comes the category of the samples that matter.
+# The ops that each feature of the plugin calls. After a colon comes the category of the samples that matter.
 _OPS = {
     "linear": ("linear",),
     "ops": ("linear", "_llmm1", "quantized_linear:int4", "_fp8_gemm"),
@@ -42,28 +43,28 @@ engine = SimpleNamespace(config=lambda: None)
 
 
 @torch.compiler.assume_constant_result
-def why_not(family: str, dtype: torch.dtype, *variant: Hashable) -> str | None:
+def why_not(feature: str, dtype: torch.dtype, *variant: Hashable) -> str | None:
     """The first call runs the kernels on the current card, so it must come after vLLM has chosen one.
 
-    `variant` describes the layer to the family's check, which runs once for each.
+    `variant` describes the layer to the feature's check, which runs once for each.
     """
     if dtype not in HALVES:
         return f"the dtype is {dtype_name(dtype)}"
     if running := report.checked.get():
-        # The other families stand aside, so that a fault is blamed on the right one.
-        return None if running == family else f"{running} is being checked"
+        # The other features stand aside, so that a fault is blamed on the right one.
+        return None if running == feature else f"{running} is being checked"
     card = cards.simulation.card or cards.gpu(torch.cuda.current_device())
-    return None if _passes(card, family, dtype, variant) else "our kernels failed their check"
+    return None if _passes(card, feature, dtype, variant) else "our kernels failed their check"
 
 
 @functools.cache
-def _passes(card: cards.Card, family: str, dtype: torch.dtype, variant: tuple[Hashable, ...]) -> bool:
-    fault = next(filter(None, (_fault(card, name, dtype) for name in _OPS[family])), None)
+def _passes(card: cards.Card, feature: str, dtype: torch.dtype, variant: tuple[Hashable, ...]) -> bool:
+    fault = next(filter(None, (_fault(card, name, dtype) for name in _OPS[feature])), None)
     # An empty context drops the modes that vLLM's loader has set for the model.
-    fault = fault or contextvars.Context().run(_layer_fault, card, family, dtype, variant)
+    fault = fault or contextvars.Context().run(_layer_fault, card, feature, dtype, variant)
     if fault:
         advice = "Please report it, with vLLM's version and what `vllm-rocm check` prints."
-        line = f"vllm_rocm leaves {family} to vLLM, because on this {card.name} {fault}. {advice}"
+        line = f"vllm_rocm leaves {feature} to vLLM, because on this {card.name} {fault}. {advice}"
         report.say_once(logging.WARNING, line)
     return not fault
 
@@ -79,12 +80,12 @@ def _fault(card: cards.Card, name: str, dtype: torch.dtype) -> str | None:
     return fault and f"the check of {name} in {dtype_name(dtype)} says {fault}"
 
 
-def _layer_fault(card: cards.Card, family: str, dtype: torch.dtype, variant: tuple[Hashable, ...]) -> str | None:
-    report.checked.set(family)
+def _layer_fault(card: cards.Card, feature: str, dtype: torch.dtype, variant: tuple[Hashable, ...]) -> str | None:
+    report.checked.set(feature)
     check = f"the check through vLLM's layer in {dtype_name(dtype)}"
     try:
         with _as_in_a_fresh_process(), trace.withheld() as calls, torch.no_grad():
-            module = importlib.import_module(f"vllm_rocm._vllm.checks.{family}")
+            module = importlib.import_module(f"vllm_rocm._vllm.checks.{feature}")
             results = list(module.results(dtype, torch.device(_device_of(card)), *variant))
             errors = [(result.case, result.error()) for result in results]
     except Exception as error:  # Whatever it is, the model's layers would have met it too.

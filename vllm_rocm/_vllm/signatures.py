@@ -43,7 +43,7 @@ class Signature:
         return None
 
 
-def adapted(family: str, ours: Function, theirs: Any, fallback: Function) -> Function:
+def adapted(feature: str, ours: Function, theirs: Any, fallback: Function) -> Function:
     """`ours`, taking the parameters of `theirs`. A call that sets one which `ours` lacks goes to `fallback`."""
     wanted = _defaults(ours)
     found = _defaults(theirs)
@@ -57,7 +57,7 @@ def adapted(family: str, ours: Function, theirs: Any, fallback: Function) -> Fun
 
     def call(*args: Any, **kwargs: Any) -> Any:
         arguments = signature.bind(args, kwargs)
-        if report.leaves_call(family, signature.why_not(arguments)):
+        if report.leaves_call(feature, signature.why_not(arguments)):
             return fallback(*args, **kwargs)
         return ours(*[arguments.get(name, found[name]) for name in wanted])
 
@@ -70,7 +70,7 @@ def is_adapted(function: Function) -> bool:
     return hasattr(function, "ours")
 
 
-def adapt_overrides(family: str, ours: type, *theirs: type, **fallbacks: Function) -> None:
+def adapt_overrides(feature: str, ours: type, *theirs: type, **fallbacks: Function) -> None:
     """Adapts each method of `ours` that overrides one of vLLM's. Its fallback is vLLM's method, unless one is named.
 
     `theirs` is the base class, and then any others whose place `ours` takes. Those may take more than the base does.
@@ -86,7 +86,7 @@ def adapt_overrides(family: str, ours: type, *theirs: type, **fallbacks: Functio
             continue
         statics = (inspect.getattr_static(kind, name) for kind in theirs if hasattr(kind, name))
         originals = [getattr(static, "__func__", static) for static in statics]
-        new = adapted(family, function, widest(originals), fallbacks.get(name, originals[0]))
+        new = adapted(feature, function, widest(originals), fallbacks.get(name, originals[0]))
         hooks.replace(ours, name, type(method)(new) if isinstance(method, classmethod | staticmethod) else new)
 
 

@@ -21,9 +21,9 @@ from vllm_rocm._vllm.policy import VARIABLE
 class VllmsCopy:
     """It takes no memory until a call needs it."""
 
-    def __init__(self, family: str, layer: nn.Module, hand_over: Callable[[nn.Module], Any]) -> None:
+    def __init__(self, feature: str, layer: nn.Module, hand_over: Callable[[nn.Module], Any]) -> None:
         """`hand_over` gets the copy, brings it into vLLM's layout, and returns the object that computes with it."""
-        self._family = family
+        self._feature = feature
         self._original = layer
         self._hand_over = hand_over
         self._config = get_current_vllm_config()
@@ -35,7 +35,7 @@ class VllmsCopy:
 
     @functools.cached_property
     def made(self) -> tuple[Any, nn.Module]:
-        line = f"vllm_rocm keeps a second copy of the weights of {self._family} layers that vLLM must also compute."
+        line = f"vllm_rocm keeps a second copy of the weights of {self._feature} layers that vLLM must also compute."
         report.say_once(logging.WARNING, line)
         layer = copy.copy(self._original)
         layer._parameters = {name: _cloned(parameter) for name, parameter in layer._parameters.items()}
@@ -58,9 +58,9 @@ def _cloned(parameter: Any) -> nn.Parameter | None:
     return clone
 
 
-def refuse(family: str) -> NoReturn:
+def refuse(feature: str) -> NoReturn:
     """For a call that needs vLLM's kernel where there is none. The log has named the parameter."""
     raise HookChangedError(
-        f"vllm_rocm can't compute a call of {family} with a parameter that is new to it, and vLLM has no kernel for "
-        f"the layer as it is loaded. Set {VARIABLE} to a list of families without {family}."
+        f"vllm_rocm can't compute a call of {feature} with a parameter that is new to it, and vLLM has no kernel for "
+        f"the layer as it is loaded. Set {VARIABLE} to a list of features without {feature}."
     )

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vllm_rocm._pickles import pickled_as
 from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._weights.checks import FLOATS, aligned, require, require_finite_matrix, require_one_device
 from vllm_rocm._weights.nibbles import slabs
@@ -56,6 +57,7 @@ FP8_BY_ROW = WeightSpec("fp8", WHOLE_ROW)  # Or with one scale for the tensor.
 FP8_BY_BLOCK = WeightSpec("fp8", BLOCK)
 
 
+@pickled_as("Fp8Weight")
 class Fp8Weight(QuantizedWeight):
     """An [m, k] matrix of e4m3 codes, each of which is multiplied by the scale of its tensor, row or block.
 

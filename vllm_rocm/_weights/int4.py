@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_rocm._pickles import pickled_as
 from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._weights import int4_packing, nibbles
 from vllm_rocm._weights.checks import FLOATS, INT32S, require, require_groups, require_one_device
@@ -28,6 +29,7 @@ def _random(m: int, k: int, group_size: int, dtype: torch.dtype, device: str) ->
 INT4 = register(Format("int4", "int4", _decode, _random, lambda weight: Int4Weight(*weight[1:5]), category="int4"))
 
 
+@pickled_as("Int4Weight")
 class Int4Weight(QuantizedWeight):
     """An [m, k] matrix of 4-bit values with a scale, and optionally a zero point, for each group of a row.
 
@@ -145,6 +147,10 @@ class Int4Weight(QuantizedWeight):
         if zeros is not None:
             zeros = nibbles.pack_zeros(nibbles.unpack_zeros(zeros, len(self.packed))[rows])
         return Int4Weight(self.packed[rows], self.scales[rows], zeros, _unless_empty(self.order))
+
+
+# torch.serialization.safe_globals matches a class by this name, so it must be the one that old pickles hold.
+Int4Weight.__module__ = "vllm_rocm._int4.weight"
 
 
 def _unless_empty(tensor: Tensor) -> Tensor | None:

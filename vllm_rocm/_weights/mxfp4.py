@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_rocm._pickles import pickled_as
 from vllm_rocm._weights.checks import aligned, require, require_finite_matrix, require_one_device
 from vllm_rocm._weights.nibbles import slabs
 from vllm_rocm._weights.packed import TRAITS, Format, PackedWeight, random_integers, register
@@ -44,6 +45,7 @@ MXFP4 = register(
 MXFP4_SPEC = WeightSpec("mxfp4", GROUP)
 
 
+@pickled_as("Mxfp4Weight")
 class Mxfp4Weight(QuantizedWeight):
     """An [m, k] matrix of e2m1 codes, with a power of two as the scale of each 32 in a row.
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
+from vllm_rocm._runtime.torch_internals import version_of
 from vllm_rocm._weights.checks import INT32S, largest_magnitude, require
 from vllm_rocm._weights.packed import Format, PackedWeight, dense
 from vllm_rocm._weights.reads_as_tensor import ReadsAsTensor
@@ -13,10 +14,6 @@ from vllm_rocm._weights.reads_as_tensor import ReadsAsTensor
 Weight = TypeVar("Weight", bound="QuantizedWeight")
 
 _VERSION_KEY = "format_version"
-
-
-def _version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 class QuantizedWeight(ReadsAsTensor):
@@ -105,13 +102,13 @@ class QuantizedWeight(ReadsAsTensor):
 
     def _measure_range(self) -> None:
         largest = 0.0 if self.scales.is_meta else self._largest_scale() * self._LARGEST_CODE
-        self._range = _version_of(self.scales), largest > torch.finfo(torch.float16).max
+        self._range = version_of(self.scales), largest > torch.finfo(torch.float16).max
 
     @property
     def _exceeds_fp16(self) -> bool:
         """It is kept so that no call waits for the device, but for the first after a write to the scales."""
         scales: Any = self._buffers["scales"]
-        if not torch.compiler.is_compiling() and _version_of(scales) != self._range[0]:
+        if not torch.compiler.is_compiling() and version_of(scales) != self._range[0]:
             self._measure_range()
         return self._range[1]
 
@@ -128,7 +125,7 @@ class QuantizedWeight(ReadsAsTensor):
 
         exceeds_fp16 = self._exceeds_fp16
         super()._apply(without_cast, recurse)
-        self._range = _version_of(self.scales), exceeds_fp16 and not self.scales.is_meta
+        self._range = version_of(self.scales), exceeds_fp16 and not self.scales.is_meta
         return self
 
     def _load_from_state_dict(

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from vllm_rocm._runtime import torch_internals
+from vllm_rocm._runtime.torch_internals import tree_leaves, tree_map_only
 from vllm_rocm._runtime.trace import record_fallback
 
 # `data` is left out, since it is what code writes a weight through.
@@ -19,12 +20,14 @@ _VIEWS = {
 def _refuse_a_write(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
     target = (args[0] if args else kwargs.get("tensor")) if in_place else kwargs.get("out")
-    if isinstance(target, ReadsAsTensor | _ReadOnly):
+    if isinstance(target, ReadsAsTensor):
         raise TypeError(f"{name} would write to a quantized weight, which is read-only")
+    if isinstance(target, ReadOnlyCopy):
+        raise TypeError(f"{name} would write to a copy of a weight, which is read-only; use load_state_dict")
 
 
-class _ReadOnly(Tensor):
-    """What looks like a view of the weight. It is a copy, so a write to it would be lost without a word."""
+class ReadOnlyCopy(Tensor):
+    """What looks like a view of a weight. It is a copy, so a write to it would be lost without a word."""
 
     @classmethod
     def __torch_function__(
@@ -33,8 +36,15 @@ class _ReadOnly(Tensor):
         _refuse_a_write(function.__name__, args, kwargs or {})
         if function.__name__ in (*_VIEWS, "__getitem__", "__get__"):
             return super().__torch_function__(function, types, args, kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch_internals.without_subclass_functions():
             return function(*args, **kwargs or {})
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """What is stored or copied is a plain tensor."""
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.clone()
 
 
 class ReadsAsTensor(nn.Module):
@@ -62,9 +72,9 @@ class ReadsAsTensor(nn.Module):
         return self._read(other.dtype) @ other
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self._read().as_subclass(_ReadOnly)[index]
+        return self._read().as_subclass(ReadOnlyCopy)[index]
 
     def __getattr__(self, name: str) -> Any:
         if name.endswith("_") and not name.startswith("_") and hasattr(Tensor, name):
             raise AttributeError(f"{name} would write to a quantized weight, which is read-only")
-        return getattr(self._read().as_subclass(_ReadOnly), name) if name in _VIEWS else super().__getattr__(name)
+        return getattr(self._read().as_subclass(ReadOnlyCopy), name) if name in _VIEWS else super().__getattr__(name)

@@ -9,7 +9,7 @@ from transformers.models.qwen3_next import modeling_qwen3_next
 
 import vllm_rocm
 from tests.support import assert_exact, each_half, launching, needs_simulator, refused
-from vllm_rocm._ops.sequences import packed
+from vllm_rocm._ops.deltanet.sequences import packed
 
 UPDATE = inspect.unwrap(modeling_qwen3_next.causal_conv1d_update)
 

@@ -9,7 +9,7 @@ from transformers.models.qwen3_next import modeling_qwen3_next
 
 import vllm_rocm
 from tests.support import HALVES, PRIVATE, assert_exact, demanded, each_half, launching, needs_simulator, refused
-from vllm_rocm._ops.sequences import packed
+from vllm_rocm._ops.deltanet.sequences import packed
 from vllm_rocm._runtime import library
 
 F16, BF16 = HALVES

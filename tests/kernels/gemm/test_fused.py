@@ -9,9 +9,9 @@ from tests.kernels.gemm import weights
 from tests.kernels.gemm.plans import Case, assert_launched_as_planned
 from tests.support import PRIVATE, assert_sums, demanded, each_half, launching, refused
 from vllm_rocm import _plan
-from vllm_rocm._ops import verify
-from vllm_rocm._ops.fused_linear import FUSED_LINEAR, GELU_TANH, NO_ACTIVATION, SILU, Linear, flattened
-from vllm_rocm._ops.weight_layout import WeightLayout
+from vllm_rocm._ops.core import verify
+from vllm_rocm._ops.gemm.fused_linear import FUSED_LINEAR, GELU_TANH, NO_ACTIVATION, SILU, Linear, flattened
+from vllm_rocm._ops.gemm.weight_layout import WeightLayout
 from vllm_rocm._weights.packed import PackedWeight, dense
 
 F16 = torch.float16

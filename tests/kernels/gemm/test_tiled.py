@@ -22,8 +22,8 @@ from tests.support import (
     product,
     rows_far_apart,
 )
-from vllm_rocm._ops import quantized
-from vllm_rocm._ops.quantized import QUANTIZED_LINEAR
+from vllm_rocm._ops.gemm import quantized
+from vllm_rocm._ops.gemm.quantized import QUANTIZED_LINEAR
 from vllm_rocm._runtime import cards, tuning
 
 F16 = torch.float16

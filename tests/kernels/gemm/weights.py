@@ -6,7 +6,7 @@ import torch
 
 from tests.int4_formats import Quantized
 from vllm_rocm import Fp8Weight, Int4Weight, Mxfp4Weight, _plan
-from vllm_rocm._ops.weight_layout import WeightLayout
+from vllm_rocm._ops.gemm.weight_layout import WeightLayout
 
 E2M1 = [sign * value for sign in (1, -1) for value in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 FP8_LAYOUTS = ("fp8 tensor", "fp8 channel", "fp8 block", "fp8 group")

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 import vllm_rocm
 from tests.kernels.gemm.weights import Known, small
-from vllm_rocm._ops.moe import Experts
-from vllm_rocm._ops.moe_reference import ACTIVATIONS
+from vllm_rocm._ops.moe.experts import Experts
+from vllm_rocm._ops.moe.reference import ACTIVATIONS
 
 
 def _known(name, experts, m, k, dtype, device):

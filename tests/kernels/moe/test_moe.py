@@ -11,8 +11,8 @@ from tests.kernels.gemm.weights import FP8_LAYOUTS
 from tests.kernels.moe.layers import Layer, assert_close
 from tests.support import PRIVATE, demanded, each_half, launching, refused
 from vllm_rocm import _plan
-from vllm_rocm._ops.layers import ExpertsLayer
-from vllm_rocm._ops.moe import MOE, MoeDecision, _Call
+from vllm_rocm._ops.core.layers import ExpertsLayer
+from vllm_rocm._ops.moe.experts import MOE, MoeDecision, _Call
 from vllm_rocm._runtime import cards, library
 from vllm_rocm._weights.spec import choices, int4_spec
 

@@ -8,7 +8,7 @@ import torch
 import vllm_rocm
 from tests.kernels.moe.layers import Layer, assert_close
 from tests.support import assert_exact, each_half, launching, needs_simulator
-from vllm_rocm._ops.moe import MOE
+from vllm_rocm._ops.moe.experts import MOE
 
 F16 = torch.float16
 

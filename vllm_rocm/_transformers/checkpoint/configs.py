@@ -13,6 +13,11 @@ _COUNT_KEY = re.compile(
     r"(^|_)(layers|n_layer|depths?|(n|num)_\w{0,40}(layer|blocks|experts|heads?|codebooks|labels))$"
 )
 
+PRODUCER = "vllm_rocm"
+
+# config.json may name the file of weights.
+WEIGHTS_FILE_KEY = "transformers_weights"
+
 # Older tools wrote their settings beside config.json, and left the method out.
 _METHOD_OF_FILE = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _MODELOPT_FILE = "hf_quant_config.json"
@@ -26,6 +31,11 @@ _DECISIVE = (("quant_method", "method"), ("bits", "w_bit"), ("checkpoint_format"
 class Config(NamedTuple):
     model: dict[str, Any]
     quantization: object  # None for a dense model.
+
+
+def is_ours(quantization: dict[str, Any]) -> bool:
+    """Whether we saved the checkpoint with these settings. Version 0.2.0 wrote the name alone."""
+    return quantization.get("producer") in (PRODUCER, {"name": PRODUCER})
 
 
 def read_config(folder: Folder) -> Config:
@@ -63,6 +73,8 @@ def split_config(settings: dict[str, Any]) -> Config:
     text = settings.get("text_config")
     holders = (settings, text) if isinstance(text, dict) else (settings,)
     found = [holder.pop(key, None) for holder in holders for key in ("quantization_config", "compression_config")]
+    if isinstance(text, dict):
+        text.pop(WEIGHTS_FILE_KEY, None)  # Ours repeats it there, and only the outer one names the model's files.
     _require_small_counts(settings)
     return Config(settings, next((value for value in found if value is not None), None))
 

@@ -11,18 +11,16 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from vllm_rocm._runtime.dtypes import HALVES, dtype_name
 from vllm_rocm._runtime.text import one_line
 from vllm_rocm._transformers.checkpoint import skipped
-from vllm_rocm._transformers.checkpoint.configs import read_config
+from vllm_rocm._transformers.checkpoint.configs import is_ours, read_config
 from vllm_rocm._transformers.checkpoint.folders import Folder
-from vllm_rocm._transformers.checkpoint.matching import Match, Names, converted_keys, match, packed_layers
+from vllm_rocm._transformers.checkpoint.matching import KeyMapping, MatchedTensors, converted_keys, match, packed_layers
 from vllm_rocm._transformers.checkpoint.methods import int4_state, scheme_of
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, calibrated_by
-from vllm_rocm._transformers.checkpoint.quantizer import Job, Recipe, separate_experts, stage
-from vllm_rocm._transformers.checkpoint.saving import is_ours
+from vllm_rocm._transformers.checkpoint.quantizer import ConversionStopped, LoadConfig, Recipe, separate_experts, stage
 from vllm_rocm._transformers.checkpoint.skeleton import (
     config_of,
     generation_config_of,
@@ -32,10 +30,10 @@ from vllm_rocm._transformers.checkpoint.skeleton import (
 from vllm_rocm._transformers.checkpoint.stacked_experts import separately_stored, unstack
 from vllm_rocm._transformers.checkpoint.stored import Stored, stored_tensors, weight_files
 from vllm_rocm._transformers.checkpoint.stored_experts import packed_experts, rounded_experts
-from vllm_rocm._transformers.slots import Slot, formats_of, int4_groups, quantized_weights
+from vllm_rocm._transformers.layers.slots import Slot, formats_of, int4_groups, quantized_weights
 from vllm_rocm._weights.int4 import Int4Weight
 
-Rounding = Callable[[Tensor, int], Int4Weight]
+Rounding = Callable[..., Int4Weight]  # It takes `weight` and `group_size`.
 
 # A norm's result reaches its largest weight times the root of its width. This leaves room for a few such in a sum.
 _MAX_FP16_NORM = 2.0**14
@@ -45,7 +43,7 @@ class _Plan(NamedTuple):
     skeleton: Any
     recipes: dict[str, Recipe]
     separated: list[str]  # The modules of experts that become lists.
-    tensors: Match
+    tensors: MatchedTensors
 
 
 def load(
@@ -66,8 +64,7 @@ def load(
     scheme = None if quantization is None else scheme_of(quantization)
     config = config_of(settings)
     generation_config = generation_config_of(folder, settings)
-    files = weight_files(folder, settings)
-    with stored_tensors(files) as stored:
+    with stored_tensors(weight_files(folder, settings)) as stored:
         scheme = scheme or int4_state.adopt(stored)
         if scheme is None and only_quantized:
             raise _no_settings(stored)
@@ -77,10 +74,10 @@ def load(
         keeps_dtype = not isinstance(quantization, dict) or is_ours(quantization)
         dtype = dtype or _default_dtype(config, stored, keeps_dtype)
         plan = _first_fitting_plan(skeletons(config, dtype), stored, scheme, rounding)
-        job = Job(plan.recipes, plan.separated, device)
-        model = _from_pretrained(plan.skeleton, plan.tensors.taken, dtype, job, device_map)
+        load_config = LoadConfig(plan.recipes, plan.tensors.sources, plan.separated, device)
+        model = _from_pretrained(plan.skeleton, plan.tensors.taken, dtype, load_config, device_map)
+        skipped.keep(model, dict(plan.tensors.skipped), scheme)
     _warn_of_unread_tensors(scheme, plan.tensors, dtype)
-    skipped.remember(model, plan.tensors.skipped, files, scheme)
     if rounding is not None:
         # These are the layers that transformers had to split or merge first.
         for name, group_size in int4_groups(model).items():
@@ -103,10 +100,10 @@ def _first_fitting_plan(
 ) -> _Plan:
     """A later candidate, such as the text model alone, must not leave out a tensor that an earlier one takes."""
     errors = []
-    earlier: list[Names] = []
+    earlier: list[KeyMapping] = []
     for skeleton in candidates:
         require_small_buffers(skeleton)
-        names = Names(skeleton)
+        names = KeyMapping(skeleton)
         try:
             plan = _plan(skeleton, dict(stored), scheme, rounding)
         except ValueError as error:
@@ -128,20 +125,15 @@ def _plan(skeleton: Any, stored: Stored, scheme: Scheme | None, rounding: Roundi
     else:
         recipes = packed_experts(skeleton, stored, scheme)
         recipes |= packed_layers(skeleton, stored, scheme)
-    stage(skeleton, recipes)
-    return _Plan(skeleton, recipes, separated, match(skeleton, stored))
+    stage(skeleton, {name: recipe.parts for name, recipe in recipes.items()})
+    return _Plan(skeleton, recipes, separated, match(skeleton, stored, recipes))
 
 
 def _rounded_layers(skeleton: Any, stored: Stored, rounding: Rounding | None) -> dict[str, Recipe]:
     if rounding is None:
         return {}
 
-    def convert(group_size: int, weight: Tensor) -> Int4Weight:
-        rounded = rounding(weight, group_size)
-        weight.data = weight.new_empty(0)  # transformers would hold it until it had read the next one.
-        return rounded
-
-    converts = {name: partial(convert, group_size) for name, group_size in int4_groups(skeleton).items()}
+    converts = {name: partial(rounding, group_size=size) for name, size in int4_groups(skeleton).items()}
     recipes = rounded_experts(skeleton, stored, converts)
     converted = converted_keys(skeleton, stored)
     for name in converts:
@@ -151,7 +143,9 @@ def _rounded_layers(skeleton: Any, stored: Stored, rounding: Rounding | None) ->
     return recipes
 
 
-def _from_pretrained(skeleton: Any, tensors: Stored, dtype: torch.dtype, job: Job, device_map: Any) -> Any:
+def _from_pretrained(
+    skeleton: Any, tensors: Stored, dtype: torch.dtype, load_config: LoadConfig, device_map: Any
+) -> Any:
     offload_folder = None if device_map is None else tempfile.mkdtemp(prefix="vllm_rocm_offload_")
     remove_folder = partial(shutil.rmtree, offload_folder or "", ignore_errors=True)
     try:
@@ -161,33 +155,20 @@ def _from_pretrained(skeleton: Any, tensors: Stored, dtype: torch.dtype, job: Jo
                 config=skeleton.config,
                 state_dict=tensors,
                 dtype=dtype,
-                quantization_config=job,
+                quantization_config=load_config,
                 device_map=device_map,
                 offload_folder=offload_folder,
                 use_kernels=False,
             )
-        _require_shapes(model, skeleton)
     except BaseException as error:
         remove_folder()
-        # transformers has logged which tensors it could not merge.
-        if type(error) is RuntimeError and "above report" in str(error):
-            raise ValueError("some tensors that transformers merges are missing or misshapen") from error
+        if isinstance(error, ConversionStopped) and error.__cause__ is not None:
+            raise error.__cause__ from None
         raise
     if offload_folder is not None:
         weakref.finalize(model, remove_folder)
         _warn_of_resident_weights(model)
     return model
-
-
-def _require_shapes(model: Any, skeleton: Any) -> None:
-    """A merged tensor's shape is known only now, and not every release of transformers checks it for a quantizer."""
-    blanks = dict(skeleton.named_parameters(remove_duplicate=False))
-    for name, parameter in model.named_parameters():
-        if parameter.shape != blanks[name].shape:
-            raise ValueError(
-                f"the tensors of {name} make {list(parameter.shape)}, and config.json gives it "
-                f"{list(blanks[name].shape)}"
-            )
 
 
 def _warn_of_resident_weights(model: Any) -> None:
@@ -199,7 +180,7 @@ def _warn_of_resident_weights(model: Any) -> None:
         warnings.warn(f"vllm_rocm: {message}", stacklevel=2)
 
 
-def _warn_of_unread_tensors(scheme: Scheme | None, tensors: Match, dtype: torch.dtype) -> None:
+def _warn_of_unread_tensors(scheme: Scheme | None, tensors: MatchedTensors, dtype: torch.dtype) -> None:
     messages = []
     if unexpected := tensors.unexpected:  # transformers warns of these too.
         messages.append(

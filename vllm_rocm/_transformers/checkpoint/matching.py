@@ -1,8 +1,9 @@
 """Holds a checkpoint's names and shapes against the model, before any tensor is read."""
 
+import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,15 +16,15 @@ from transformers.core_model_loading import WeightRenaming, dot_natural_key, ren
 from vllm_rocm._runtime.dtypes import dtype_name
 from vllm_rocm._transformers.checkpoint.methods.layouts import Parts
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, calibrated_by
-from vllm_rocm._transformers.checkpoint.quantizer import Recipe, only_unpads
+from vllm_rocm._transformers.checkpoint.quantizer import Recipe, placeholder
 from vllm_rocm._transformers.checkpoint.stored import Stored, StoredTensor
-from vllm_rocm._transformers.experts import is_router
+from vllm_rocm._transformers.layers.experts import is_router
 
 # Older releases of transformers stored these, and later ones compute them.
 _COMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
 
 
-class Names:
+class KeyMapping:
     """Renames stored tensors as `from_pretrained` will."""
 
     def __init__(self, model: Any) -> None:
@@ -50,13 +51,18 @@ class Names:
 
     def steps_of(self, name: str) -> list[Any]:
         """The operations by which transformers converts the tensor."""
+        converter, _ = self.converter_of(name)
+        return [] if converter is None else converter.operations
+
+    def converter_of(self, name: str) -> tuple[Any, str | None]:
+        """With the pattern by which it takes the tensor."""
         _, pattern = rename_source_key(name, self.renamings, self.converters, self.prefix, self.blanks)
-        return next((each.operations for each in self.converters if pattern in each.source_patterns), [])
+        return next((each for each in self.converters if pattern in each.source_patterns), None), pattern
 
 
 def converted_keys(model: Any, stored: Stored) -> set[str]:
     """The model's keys that transformers fills by merging or splitting stored tensors."""
-    found = map(Names(model).targets_of, in_order(stored))
+    found = map(KeyMapping(model).targets_of, in_order(stored))
     return {target for targets, is_converted in found if is_converted for target in targets}
 
 
@@ -71,7 +77,7 @@ def layers_in(stored: Stored) -> dict[str, Parts]:
 
 def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recipe]:
     """The quantized linear layers. It also takes out of `stored` what the model has no use for in that form."""
-    names = Names(model)
+    names = KeyMapping(model)
     layers = layers_in(stored)
     recipes = {}
     for stem in in_order(layers):
@@ -81,7 +87,7 @@ def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recip
         (target, *_), is_converted = names.targets_of(f"{stem}.weight")
         if target not in names.blanks:
             continue
-        if is_converted and not all(map(only_unpads, names.steps_of(f"{stem}.weight"))):
+        if is_converted and not all(map(_only_unpads, names.steps_of(f"{stem}.weight"))):
             raise ValueError(
                 f"{stem} is quantized, which is unsupported for a layer that transformers merges or splits as it loads"
             )
@@ -102,6 +108,11 @@ def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recip
         else:
             recipes[name] = recipe
     return recipes
+
+
+def _only_unpads(step: Any) -> bool:
+    """Whether this step of a conversion leaves alone a weight that has the model's shape already."""
+    return type(step).__name__.endswith("UnpadVocab")
 
 
 def require_known_parts(stored: Stored, stem: str, others: Iterable[str]) -> None:
@@ -130,26 +141,28 @@ def _dequantize_when_read(stored: Stored, stem: str, recipe: Recipe, shape: tupl
     stored[f"{stem}.weight"] = StoredTensor(f"{stem}.weight", shape, torch.float32, read)
 
 
-class Match(NamedTuple):
+class MatchedTensors(NamedTuple):
     """What becomes of each stored tensor."""
 
-    taken: Stored
+    taken: Stored  # For from_pretrained, with a placeholder for each quantized weight.
+    sources: dict[str, Stored]  # The parts of each quantized weight.
     calibrations: list[str]
-    skipped: list[str]  # The model has no place for these.
+    skipped: Stored  # The model has no place for these.
     unexpected: list[str]  # Those of the skipped ones that neither the model nor its config accounts for.
 
 
-def match(model: Any, stored: Stored) -> Match:
+def match(model: Any, stored: Stored, recipes: Mapping[str, Recipe]) -> MatchedTensors:
     """Holds the tensors against the staged model.
 
     Raises:
         ValueError: if a tensor is missing or misshapen.
     """
-    names = Names(model)
+    names = KeyMapping(model)
     is_computed = _any_of(_COMPUTED)
     is_expected = _any_of((*(model._keys_to_ignore_on_load_unexpected or ()), *_mtp_layers(model.config)))
     filled: set[str] = set()
-    found = Match({}, [], [], [])
+    merged: dict[str, list[str]] = defaultdict(list)
+    found = MatchedTensors({}, defaultdict(dict), [], {}, [])
     for name in in_order(stored):
         targets, is_converted = names.targets_of(name)
         blank = names.blanks.get(targets[0])
@@ -157,7 +170,7 @@ def match(model: Any, stored: Stored) -> Match:
             if calibrated_by(name):
                 found.calibrations.append(name)
             elif not is_computed.search(name):
-                found.skipped.append(name)
+                found.skipped[name] = stored[name]
                 if not is_expected.search(name) and not is_expected.search(targets[0]):
                     found.unexpected.append(name)
             continue
@@ -165,8 +178,17 @@ def match(model: Any, stored: Stored) -> Match:
             continue  # transformers takes the first of two names for one tensor.
         _require_like(stored[name], blank, is_converted)
         filled.update(targets)
-        found.taken[name] = stored[name]
         is_weight = isinstance(blank, nn.Parameter) and blank.is_floating_point()
+        layer, _, part = targets[0].rpartition(".")
+        if layer in recipes and part in recipes[layer].parts:
+            found.sources[layer][part] = stored[name]
+            # Under its stored name, transformers notes the renaming that it took, and undoes that when it saves.
+            weight = f"{name.rpartition('.')[0]}.weight"
+            found.taken[weight] = StoredTensor(weight, (1,), torch.float32, placeholder)
+            continue
+        found.taken[name] = stored[name]
+        if is_converted:
+            merged[targets[0]].append(name)
         stored[name].finite_as = blank.dtype if is_weight else None
 
     ties = model.all_tied_weights_keys
@@ -177,7 +199,25 @@ def match(model: Any, stored: Stored) -> Match:
             if codes := next((name for name in found.unexpected if stored[name].holds_codes()), None):
                 raise _unknown_codes(stored[codes])
             raise ValueError(f"the tensor {target} is missing")
+    for target, sources in merged.items():
+        _require_mergeable(model, names, target, {name: stored[name] for name in sources})
     return found
+
+
+def _require_mergeable(model: Any, names: KeyMapping, target: str, sources: Stored) -> None:
+    """Runs transformers' conversion on blanks. With real tensors, its error would come late and name no cause."""
+    converter = copy.deepcopy(names.converter_of(next(iter(sources)))[0])
+    for name, tensor in sources.items():
+        converter.add_tensor(target, name, names.converter_of(name)[1], tensor.blank())
+    try:
+        results = converter.convert(target, model=model, config=model.config)
+    except (IndexError, KeyError, RuntimeError, ValueError) as error:  # Only their code has run.
+        raise ValueError(f"some tensors that transformers merges into {target} are missing or misshapen") from error
+    for key, result in results.items():
+        shape = (result[0] if isinstance(result, list) else result).shape
+        if key in names.blanks and shape != names.blanks[key].shape:
+            expected = list(names.blanks[key].shape)
+            raise ValueError(f"the tensors of {key} make {list(shape)}, and config.json gives it {expected}")
 
 
 def _mtp_layers(config: Any) -> list[str]:

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from vllm_rocm._transformers.checkpoint.matching import Names, in_order
-from vllm_rocm._transformers.checkpoint.methods.compressed_tensors import Kind
+from vllm_rocm._transformers.checkpoint.matching import KeyMapping, in_order
+from vllm_rocm._transformers.checkpoint.methods.compressed_tensors import ConfigGroup
 from vllm_rocm._transformers.checkpoint.stacked_experts import needs_a_list
-from vllm_rocm._transformers.slots import Slot, quantized_weights
+from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
 
 
 def vllm_would_misread(slots: Iterable[Slot]) -> bool:
@@ -16,7 +16,7 @@ def vllm_would_misread(slots: Iterable[Slot]) -> bool:
     return any(slot.holds_experts and slot.module._gate.interleaved for slot in slots)
 
 
-def transformers_would_misread(model: Any, stored: Collection[str], expert_kinds: Collection[Kind]) -> bool:
+def transformers_would_misread(model: Any, stored: Collection[str], expert_kinds: Collection[ConfigGroup]) -> bool:
     """`stored` has the names of the tensors that were saved."""
     # It expects such experts one by one in any compressed-tensors checkpoint.
     if any(map(needs_a_list, model.modules())):
@@ -27,7 +27,7 @@ def transformers_would_misread(model: Any, stored: Collection[str], expert_kinds
     slots = {name: Slot.named(model, name) for name in quantized_weights(model)}
     experts = {name for name, slot in slots.items() if slot.holds_experts}
     unfilled = experts | {f"{name}.weight" for name in slots.keys() - experts}
-    names = Names(model)
+    names = KeyMapping(model)
     names.blanks |= dict.fromkeys(unfilled, torch.empty(0))
     others = names.blanks.keys() - experts
     for key in in_order(stored):

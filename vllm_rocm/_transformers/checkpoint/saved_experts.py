@@ -6,24 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.core_model_loading import PrefixChange, WeightRenaming, rename_source_key
 
 from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
-from vllm_rocm._transformers.experts import sizes_of
-from vllm_rocm._transformers.slots import Slot
+from vllm_rocm._transformers.layers.experts import sizes_of
+from vllm_rocm._transformers.layers.slots import Slot
 from vllm_rocm._weights import fp8, mxfp4
 from vllm_rocm._weights.int4 import INT4, Int4Weight
 from vllm_rocm._weights.quantized import QuantizedWeight
 
 
-class Naming:
+class StoredNames:
     """What a model's own checkpoints call its experts. Making one walks the whole model."""
 
     def __init__(self, model: Any) -> None:
         self._conversions = get_model_conversion_mapping(model)
-        self._reversed = [
-            each.reverse_transform() for each in self._conversions[::-1] if isinstance(each, WeightRenaming)
-        ]
+        # Undoing a change of prefix would add one to names that never lost it.
+        renamings = (each for each in self._conversions[::-1] if isinstance(each, WeightRenaming))
+        self._reversed = [each.reverse_transform() for each in renamings if not isinstance(each, PrefixChange)]
         self.is_multimodal = "text_config" in model.config.sub_configs
 
     def layers(self, slot: Slot) -> tuple[str, ...]:

@@ -17,19 +17,17 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from vllm_rocm._runtime.staging import staged
 from vllm_rocm._transformers.checkpoint import skipped
-from vllm_rocm._transformers.checkpoint.configs import SIDE_FILES
+from vllm_rocm._transformers.checkpoint.configs import PRODUCER, SIDE_FILES, WEIGHTS_FILE_KEY
 from vllm_rocm._transformers.checkpoint.folders import Folder
-from vllm_rocm._transformers.checkpoint.methods import compressed_tensors, mxfp4, scheme_of
+from vllm_rocm._transformers.checkpoint.methods import compressed_tensors, mxfp4
 from vllm_rocm._transformers.checkpoint.other_readers import transformers_would_misread, vllm_would_misread
-from vllm_rocm._transformers.checkpoint.saved_experts import Naming, is_gpt_oss_mxfp4, layers_of
-from vllm_rocm._transformers.checkpoint.stored import STOPS_TRANSFORMERS, STOPS_VLLM, WEIGHTS_FILE_KEY, files_of_index
+from vllm_rocm._transformers.checkpoint.saved_experts import StoredNames, is_gpt_oss_mxfp4, layers_of
+from vllm_rocm._transformers.checkpoint.stored import STOPS_TRANSFORMERS, STOPS_VLLM, files_of_index
 from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
-from vllm_rocm._transformers.experts import PROJECTIONS, AcceleratedExperts, sizes_of
-from vllm_rocm._transformers.linears import QuantizedLinear
-from vllm_rocm._transformers.slots import Slot
+from vllm_rocm._transformers.layers.experts import PROJECTIONS, AcceleratedExperts, sizes_of
+from vllm_rocm._transformers.layers.linears import QuantizedLinear
+from vllm_rocm._transformers.layers.slots import Slot
 from vllm_rocm._weights.quantized import QuantizedWeight
-
-_PRODUCER = "vllm_rocm"
 
 # transformers' own `save_pretrained`, bound to the model.
 Save = Callable[..., Any]
@@ -41,28 +39,25 @@ class _Checkpoint(NamedTuple):
     carried: dict[str, Tensor]  # Under the names of the files.
     settings: dict[str, Any]  # For config.json.
     keeps_names: bool = False  # The files have the model's names.
-    expert_kinds: set[compressed_tensors.Kind] | None = None  # None in gpt-oss's method.
-
-
-def is_ours(quantization: dict[str, Any]) -> bool:
-    """Whether we saved the checkpoint with these settings. Version 0.2.0 wrote the name alone."""
-    return quantization.get("producer") in (_PRODUCER, {"name": _PRODUCER})
+    expert_kinds: set[compressed_tensors.ConfigGroup] | None = None  # None in gpt-oss's method.
 
 
 def save_checkpoint(model: Any, save: Save, folder: Path, **options: Any) -> None:
     """Replaces the folder's checkpoint whole, or not at all. `options` are those of `save_pretrained`."""
-    for file in SIDE_FILES:
-        if (folder / file).exists():
-            raise ValueError(f"can't save to {folder}: its {file} describes another checkpoint")
-    replaces_source = skipped.come_from(model, folder)
+    variant = options.get("variant")
+    outdated = _outdated_files(folder, variant)
+    others = [path.name for path in folder.glob("*.safetensors") if path.name not in outdated]
+    settings_files = [file for file in SIDE_FILES if (folder / file).exists()]
+    if settings_files and others:
+        raise ValueError(
+            f"can't save to {folder}: its {settings_files[0]} may describe {others[0]}, which this save does not "
+            "replace. Save to another folder"
+        )
     with staged(folder) as staging:
-        checkpoint = write_checkpoint(model, save, staging.folder, **options)
-        files = [folder / path.name for path in staging.folder.glob("*.safetensors")]
-        staging.outdated = _outdated_files(folder, options.get("variant"))
-        if any(path.name not in staging.outdated for path in folder.glob("*.safetensors")):
-            _write_index(staging.folder, options.get("variant"))  # Without one, vLLM reads every file.
-    if replaces_source:
-        skipped.remember(model, checkpoint.carried, files, scheme_of(checkpoint.settings["quantization_config"]))
+        write_checkpoint(model, save, staging.folder, **options)
+        staging.outdated = outdated + settings_files
+        if others:
+            _write_index(staging.folder, variant)  # Without one, vLLM reads every file.
 
 
 def write_checkpoint(
@@ -91,10 +86,17 @@ def write_checkpoint(
     if kinds is not None and transformers_would_misread(model, _weight_map(folder), kinds):
         checkpoint.settings[WEIGHTS_FILE_KEY] = STOPS_TRANSFORMERS
     config = folder / "config.json"
-    write_json(config, json.loads(config.read_bytes()) | checkpoint.settings)
+    write_config(folder, json.loads(config.read_bytes()), checkpoint.settings)
     for shard in shards:
         shutil.copymode(config, shard)  # safetensors lets only the owner read them.
     return checkpoint
+
+
+def write_config(folder: Path, settings: dict[str, Any], added: dict[str, Any]) -> None:
+    # AutoModelForCausalLM may take a multimodal model's text_config alone, and must be stopped too.
+    if WEIGHTS_FILE_KEY in added and isinstance(settings.get("text_config"), dict):
+        settings["text_config"][WEIGHTS_FILE_KEY] = added[WEIGHTS_FILE_KEY]
+    write_json(folder / "config.json", settings | added)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -136,7 +138,7 @@ def _outdated_files(folder: Path, variant: str | None) -> list[str]:
 def _to_checkpoint(model: Any, state: dict[str, Tensor], in_place: bool) -> _Checkpoint:
     modules = dict(model.named_modules(remove_duplicate=False))
     held = _take_weights(modules, state)
-    outside = skipped.read(model)
+    outside = skipped.kept_by(model)
     dense = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
     matrices = (name for name, tensor in outside.tensors.items() if tensor.dim() == 2)
     dense += (name.removesuffix(".weight") for name in matrices if name.endswith(".weight"))
@@ -147,7 +149,7 @@ def _to_checkpoint(model: Any, state: dict[str, Tensor], in_place: bool) -> _Che
         for name, (slot, weight) in held.items():
             state |= mxfp4.saved_tensors(name, weight, sizes_of(slot.module)[0])
         checkpoint = _Checkpoint(state, outside.tensors, {"quantization_config": mxfp4.saved_settings(dense)})
-    checkpoint.settings["quantization_config"]["producer"] = {"name": _PRODUCER}  # vLLM fails on a bare name.
+    checkpoint.settings["quantization_config"]["producer"] = {"name": PRODUCER}  # vLLM fails on a bare name.
     return checkpoint
 
 
@@ -171,9 +173,10 @@ def _to_compressed_tensors(
     model: Any, held: Held, state: dict[str, Tensor], outside: skipped.Skipped, dense: list[str], in_place: bool
 ) -> _Checkpoint:
     weights: dict[str, QuantizedWeight] = {}
-    targets: dict[compressed_tensors.Kind, list[str]] = defaultdict(list)
+    targets: dict[compressed_tensors.ConfigGroup, list[str]] = defaultdict(list)
+    in_any_class = defaultdict(list)
     expert_kinds = set()
-    naming = Naming(model)
+    naming = StoredNames(model)
     for name, (slot, weight) in held.items():
         parent = name.rpartition(".")[0]
         layers = {parent: weight}
@@ -182,9 +185,12 @@ def _to_compressed_tensors(
         first = next(iter(layers))
         kind = compressed_tensors.kind_of(first, layers[first])
         targets[kind] += _targets_of(name, slot, naming)
+        in_any_class[kind].append(_without_wrappers(model, name, slot, naming))
         if slot.holds_experts:
             expert_kinds.add(kind)
         weights |= layers
+    for kind, patterns in in_any_class.items():
+        targets[kind].append(rf"re:(?:{_wrappers(model)}\.)*(?:{'|'.join(patterns)})$")
     for layer, weight in outside.weights.items():
         targets[compressed_tensors.kind_of(layer, weight)].append(layer)
 
@@ -196,21 +202,37 @@ def _to_compressed_tensors(
     if vllm_would_misread(slot for slot, _ in held.values()):
         packed[STOPS_VLLM] = torch.zeros(1, device="cpu")
     settings: dict[str, Any] = {"quantization_config": compressed_tensors.saved_settings(targets, dense)}
-    carried = outside.tensors | _parts_of(outside.weights, in_place=True)
+    carried = outside.tensors | _parts_of(outside.weights, in_place)
     return _Checkpoint(state | packed, carried, settings, keeps_names, expert_kinds)
 
 
-def _targets_of(name: str, slot: Slot, naming: Naming) -> list[str]:
+def _targets_of(name: str, slot: Slot, naming: StoredNames) -> list[str]:
     """transformers looks for a layer by the model's name for it, and vLLM by that of the files."""
     parents = dict.fromkeys(each.rpartition(".")[0] for each in (name, naming.stored(name)))
     if slot.holds_experts:
-        # Readers match a layer by the names that most models use, whatever the tensors are called.
-        layers = "|".join(dict.fromkeys(LAYERS[slot.attribute][0] + naming.layers(slot)))
-        return [rf"re:{re.escape(parent)}\.\d+\.({layers})$" for parent in parents]
+        return [rf"re:{re.escape(parent)}{_each_expert(slot, naming)}$" for parent in parents]
     # vLLM moves a multimodal model's head into the text model, and translates only the names that have a dot.
     return (
         [*parents, r"re:language_model\.lm_head$"] if name == "lm_head.weight" and naming.is_multimodal else [*parents]
     )
+
+
+def _each_expert(slot: Slot, naming: StoredNames) -> str:
+    """Readers match a layer by the names that most models use, whatever the tensors are called."""
+    layers = "|".join(dict.fromkeys(LAYERS[slot.attribute][0] + naming.layers(slot)))
+    return rf"\.\d+\.({layers})"
+
+
+def _wrappers(model: Any) -> str:
+    """A pattern for one of the steps by which the classes of one config differ in their layers' names."""
+    steps = dict.fromkeys(["model", "language_model", "text_model", re.escape(model.base_model_prefix or "model")])
+    return f"(?:{'|'.join(steps)})"
+
+
+def _without_wrappers(model: Any, name: str, slot: Slot, naming: StoredNames) -> str:
+    """A pattern for the layer in any class. `AutoModel` would give random values to one that it can't match."""
+    layer = re.sub(rf"^(?:{_wrappers(model)}\.)*", "", name.rpartition(".")[0])
+    return re.escape(layer) + (_each_expert(slot, naming) if slot.holds_experts else "")
 
 
 def _parts_of(weights: dict[str, QuantizedWeight], in_place: bool) -> dict[str, Tensor]:

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 import transformers
-from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 from transformers.models.auto import modeling_auto
 
+from vllm_rocm._runtime.torch_internals import tree_leaves
+from vllm_rocm._transformers.checkpoint.configs import WEIGHTS_FILE_KEY
 from vllm_rocm._transformers.checkpoint.folders import Folder
-from vllm_rocm._transformers.checkpoint.stored import WEIGHTS_FILE_KEY
 
 MAX_MODULES = 1 << 17
 _MAX_COMPUTED_BYTES = 1 << 31

@@ -10,11 +10,11 @@ from torch import Tensor
 from transformers.core_model_loading import Concatenate, Transpose
 from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
-from vllm_rocm._transformers import experts
-from vllm_rocm._transformers.checkpoint.matching import Names
+from vllm_rocm._transformers.checkpoint.matching import KeyMapping
 from vllm_rocm._transformers.checkpoint.methods.schemes import calibrated_by
 from vllm_rocm._transformers.checkpoint.stored import Stored, StoredTensor
 from vllm_rocm._transformers.checkpoint.stored_experts import OF_ONE_EXPERT, module_name
+from vllm_rocm._transformers.layers import experts
 
 # What follows a projection's name in that of its codes. fp8 codes may have the bare name.
 _CODE_ENDINGS = (".weight_packed", ".qweight", ".weight", "_blocks", "_packed", "")
@@ -28,7 +28,7 @@ _PARTS = {
 
 def unstack(model: Any, stored: Stored) -> None:
     """In `stored`, the stacked tensors give way to ones that read a single expert."""
-    names = Names(model)
+    names = KeyMapping(model)
     for key in [key for key, tensor in stored.items() if len(tensor.shape) > 2 and tensor.holds_codes()]:
         if key not in stored:
             continue
@@ -43,7 +43,7 @@ def unstack(model: Any, stored: Stored) -> None:
 
 def separately_stored(model: Any, stored: Stored) -> list[str]:
     """The modules, such as Llama 4's experts, that can take their layers only as a list of `nn.Linear`s."""
-    names = Names(model)
+    names = KeyMapping(model)
     prefixes = {found[1] for found in map(OF_ONE_EXPERT.fullmatch, stored) if found}
     stored_modules = {module_name(names, prefix) for prefix in prefixes}
     return [name for name, module in model.named_modules() if name in stored_modules and needs_a_list(module)]
@@ -53,7 +53,7 @@ def needs_a_list(module: Any) -> bool:
     return type(module).__name__ in MODULES_TO_PATCH_FOR_QUANTIZATION and not experts.uses_the_interface(module)
 
 
-def _require_plain_conversion(names: Names, dense_name: str, key: str) -> None:
+def _require_plain_conversion(names: KeyMapping, dense_name: str, key: str) -> None:
     """We join a gate to its up, and tell a transposed matrix by its shape. No other step of transformers' is known."""
     if any(type(step) not in (Concatenate, Transpose) for step in names.steps_of(dense_name)):
         raise ValueError(f"{key} is quantized, which is unsupported for experts that transformers rearranges")

@@ -15,6 +15,7 @@ from torch import Tensor
 from transformers.modeling_utils import str_to_torch_dtype
 
 from vllm_rocm._runtime.dtypes import dtype_name
+from vllm_rocm._transformers.checkpoint.configs import WEIGHTS_FILE_KEY
 from vllm_rocm._transformers.checkpoint.folders import Folder
 
 _MAX_INDEX_BYTES = 1 << 28  # The index of a large mixture of experts has tens of megabytes.
@@ -22,8 +23,7 @@ _MAX_FILES = 512  # All are open at once.
 _DTYPES = str_to_torch_dtype | {"F8_E8M0": torch.float8_e8m0fnu}
 
 
-# config.json may name the file of weights. A name that does not exist stops transformers, and vLLM ignores it.
-WEIGHTS_FILE_KEY = "transformers_weights"
+# As the file of weights, a name that does not exist stops transformers, and vLLM ignores it.
 STOPS_TRANSFORMERS = "transformers-would-misread-this.Open-it-with-vllm_rocm.load_quantized.safetensors"
 # vLLM stops at a tensor of this name, which belongs to no model.
 STOPS_VLLM = "vllm_would_misread_these_experts"

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_rocm._transformers import experts
-from vllm_rocm._transformers.checkpoint.matching import Names, drop_zero_bias, require_known_parts
+from vllm_rocm._transformers.checkpoint.matching import KeyMapping, drop_zero_bias, require_known_parts
 from vllm_rocm._transformers.checkpoint.methods.layouts import Layout
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme
 from vllm_rocm._transformers.checkpoint.quantizer import Recipe, staged_name
 from vllm_rocm._transformers.checkpoint.stored import Stored, StoredTensor
-from vllm_rocm._transformers.expert_gates import gate_of
+from vllm_rocm._transformers.layers import experts
+from vllm_rocm._transformers.layers.expert_gates import gate_of
 from vllm_rocm._weights.quantized import QuantizedWeight
 
 # The layers that make up a projection of one expert, under each of the namings in use.
@@ -59,7 +59,7 @@ class _Projection(NamedTuple):
         return list(dict.fromkeys(part for name in names for part in self.layers.get(name, ())))
 
 
-def module_name(names: Names, prefix: str) -> str:
+def module_name(names: KeyMapping, prefix: str) -> str:
     """The model's name for the experts that the checkpoint calls `prefix`."""
     (target, *_), _ = names.targets_of(f"{prefix}.down_proj")
     return target.removesuffix(".down_proj")
@@ -72,7 +72,7 @@ def _projections(model: Any, stored: Stored) -> Iterator[_Projection]:
             found[match[1]][match[2]][match[3]] = None
         elif match := _OF_ALL_EXPERTS.fullmatch(key):
             found.setdefault(match[1], defaultdict(dict))
-    names = Names(model)
+    names = KeyMapping(model)
     modules = {name: module for name, module in model.named_modules() if experts.uses_the_interface(module)}
     for prefix, layers in found.items():
         if (name := module_name(names, prefix)) in modules:
@@ -84,7 +84,7 @@ def _projections(model: Any, stored: Stored) -> Iterator[_Projection]:
 def packed_experts(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recipe]:
     """The quantized projections. In `stored`, their tensors give way to ones that join them when they are read."""
     recipes: dict[str, Recipe] = {}
-    names = Names(model)
+    names = KeyMapping(model)
     for projection in list(_projections(model, stored)):
         if not (stems := projection.stems()):
             continue
@@ -112,7 +112,7 @@ def rounded_experts(
     some other way, or must refuse.
     """
     recipes: dict[str, Recipe] = {}
-    names = Names(model)
+    names = KeyMapping(model)
     for projection in list(_projections(model, stored)):
         if (convert := converts.get(f"{projection.name}.{projection.attribute}")) is None:
             continue

@@ -1,6 +1,6 @@
 """Small layers of vLLM's, which `self_check` runs on the user's card with the plugin's hooks in place.
 
-Each family has a module here, with one function:
+Each feature has a module here, with one function:
 
     results(dtype, device, *variant)    yields a Result for each call that it makes
 """
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_rocm._ops import verify
+from vllm_rocm._ops.core import verify
 
 # vLLM's routes and ours change at every few tokens up to 10, and after powers of two from there on.
 TOKEN_COUNTS = (*range(1, 11), 16, 17, 32, 33, 65, 129, 257, 513)

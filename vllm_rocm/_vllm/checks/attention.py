@@ -8,9 +8,9 @@ from torch import Tensor
 from vllm.model_executor.layers.attention import Attention
 from vllm.platforms import current_platform
 
-from vllm_rocm._ops.attention_reference import attend
-from vllm_rocm._ops.sequences import packed
-from vllm_rocm._vllm.attention import VllmRocmAttentionBackend
+from vllm_rocm._ops.attention.reference import attend
+from vllm_rocm._ops.deltanet.sequences import packed
+from vllm_rocm._vllm.attention.paged import VllmRocmAttentionBackend
 from vllm_rocm._vllm.checks import Result
 from vllm_rocm._vllm.checks.batches import LENGTH, NAME, SEQUENCES, stepped
 from vllm_rocm._vllm.checks.sandbox import sandbox

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.quantization import get_quantization_config
 
-from vllm_rocm._vllm import awq
+from vllm_rocm._vllm.linear import awq
 from vllm_rocm._weights import fp8
 from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
 from vllm_rocm._weights.nibbles import IN_ORDER, pack, pack_zeros

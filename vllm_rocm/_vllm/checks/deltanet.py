@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 
-from vllm_rocm._ops.causal_conv import CAUSAL_CONV
-from vllm_rocm._ops.delta_rule import DELTA_RULE
-from vllm_rocm._ops.layers import DeltaNetLayer
-from vllm_rocm._ops.sequences import packed
+from vllm_rocm._ops.core.layers import DeltaNetLayer
+from vllm_rocm._ops.deltanet.causal_conv import CAUSAL_CONV
+from vllm_rocm._ops.deltanet.delta_rule import DELTA_RULE
+from vllm_rocm._ops.deltanet.sequences import packed
 from vllm_rocm._vllm.checks import Result
 from vllm_rocm._vllm.checks.batches import LENGTH, NAME, SEQUENCES, stepped
 from vllm_rocm._vllm.checks.sandbox import Sandbox, load, sandbox

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from vllm import envs
 from vllm.model_executor.layers import fused_moe
 
-from vllm_rocm._ops.fused_linear import Linear
-from vllm_rocm._ops.moe_reference import ACTIVATIONS, moe_reference
+from vllm_rocm._ops.gemm.fused_linear import Linear
+from vllm_rocm._ops.moe.reference import ACTIVATIONS, moe_reference
 from vllm_rocm._vllm.checks import TOKEN_COUNTS, Result
 from vllm_rocm._vllm.checks.checkpoints import CHECKPOINTS, Checkpoint
 from vllm_rocm._vllm.checks.sandbox import Sandbox, sandbox
-from vllm_rocm._vllm.experts import KNOWN_ACTIVATIONS
+from vllm_rocm._vllm.moe.experts import KNOWN_ACTIVATIONS
 from vllm_rocm._weights.packed import dense
 
 _EXPERTS = 4

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from vllm.model_executor.layers.attention import MLAAttention
 
+from vllm_rocm._vllm.attention.latent import NoExpandedPrefill, VllmRocmLatentPrefillBackend
 from vllm_rocm._vllm.checks import Result
 from vllm_rocm._vllm.checks.attention import SCALE, attended
 from vllm_rocm._vllm.checks.batches import DECODE_STEPS, LENGTH, NAME, SEQUENCES, STEPS, stepped
 from vllm_rocm._vllm.checks.checkpoints import CHECKPOINTS
 from vllm_rocm._vllm.checks.sandbox import sandbox
-from vllm_rocm._vllm.latent import NoExpandedPrefill, VllmRocmLatentPrefillBackend
 
 _HEADS = 2
 _HEAD = 64  # Of the values, and of each of the two parts of a key.

@@ -1,4 +1,4 @@
-"""Linear layers, which the quantized families check in the same way."""
+"""Linear layers, which the quantized features check in the same way."""
 
 from collections.abc import Iterable, Iterator
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from vllm import _custom_ops
 from vllm.platforms import current_platform
 
@@ -13,6 +12,7 @@ from vllm_rocm import _plan
 from vllm_rocm._runtime import trace
 from vllm_rocm._runtime.cards import card_of
 from vllm_rocm._runtime.dtypes import random
+from vllm_rocm._runtime.torch_internals import TorchDispatchMode
 from vllm_rocm._vllm import raw_ops
 from vllm_rocm._vllm.checks import TOKEN_COUNTS, Result
 from vllm_rocm._weights.spec import int4_spec

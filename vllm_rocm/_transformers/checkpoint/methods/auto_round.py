@@ -5,7 +5,7 @@ import re
 from vllm_rocm._transformers.checkpoint.methods.fp8 import require_block_size
 from vllm_rocm._transformers.checkpoint.methods.gptq import Int4Layers, awq_layout, gptq_layout
 from vllm_rocm._transformers.checkpoint.methods.layouts import Fp8Layout, Layout, Mxfp4Layout
-from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, is_in_a_block, text_name
+from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, is_in_a_block, reads, text_name
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matches, word
 from vllm_rocm._transformers.checkpoint.methods.writers import read_auto_rounds_activations
 from vllm_rocm._weights import mxfp4
@@ -20,6 +20,7 @@ _FLOATS = ("auto_round:llm_compressor", "auto_round:fp8", "auto_round:fp8_static
 _SCHEME = ("bits", "group_size", "sym", "data_type")
 
 
+@reads("auto-round")
 def read_auto_round(settings: Settings) -> Scheme:
     default = _spec(settings)
     also_quantized = read_auto_rounds_activations(settings)

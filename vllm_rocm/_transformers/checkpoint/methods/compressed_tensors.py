@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from vllm_rocm._transformers.checkpoint.methods.fp8 import require_block_size
@@ -11,11 +12,13 @@ from vllm_rocm._transformers.checkpoint.methods.layouts import (
     Int4Layout,
     Layout,
     Mxfp4Layout,
+    Parts,
     require_stated_shape,
 )
-from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, quantized_values, text_name
+from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, quantized_values, reads, text_name
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matches, word
 from vllm_rocm._weights import fp8, int4_packing, mxfp4
+from vllm_rocm._weights.checks import FLOATS, require
 from vllm_rocm._weights.fp8 import FP8_BY_BLOCK, FP8_BY_ROW
 from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
@@ -25,6 +28,7 @@ from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
 INT4_FORMAT = "pack-quantized"
 FP8_FORMAT = "float-quantized"
 MXFP4_FORMAT = "mxfp4-pack-quantized"
+_UNPACKED_FORMAT = "int-quantized"
 MIXED_FORMAT = "mixed-precision"
 
 _HARMLESS = ("quantization_status", "global_compression_ratio")
@@ -34,6 +38,7 @@ _KEEPS_THE_ORDER = ("weight", "static", "false")
 _REORDERS = ("group", "dynamic", "true")
 
 
+@reads("compressed-tensors")
 def read_compressed_tensors(settings: Settings) -> Scheme:
     default_format = settings.get("format")
     sparsity = settings.get("sparsity_config")
@@ -107,7 +112,7 @@ class _Group:
 
     def _read_int4(self, weights: Settings, group_size: int) -> None:
         weights.require_four_bits("num_bits")
-        self._require_format("int", INT4_FORMAT)
+        self._require_format("int", INT4_FORMAT, _UNPACKED_FORMAT)
         weights.choice("strategy", "group", "channel")
         self.has_order = weights.choice("actorder", *_REORDERS, *_KEEPS_THE_ORDER) in _REORDERS
         self.spec = int4_spec(group_size)
@@ -145,6 +150,8 @@ def _layouts(groups: list[_Group]) -> tuple[Layout, ...]:
     layouts: list[Layout] = []
     if int4_groups := [group for group in groups if group.spec.format == "int4"]:
         layouts.append(_int4_layout(int4_groups))
+        if any(word(group.format) != word(INT4_FORMAT) for group in int4_groups):
+            layouts.append(_UnpackedInt4Layout(frozenset(group.spec.group_size for group in int4_groups)))
     if granularities := {group.granularity for group in groups if group.spec in (FP8_BY_ROW, FP8_BY_BLOCK)}:
         layouts.append(Fp8Layout(granularities))
     if any(group.spec == MXFP4_SPEC for group in groups):
@@ -167,7 +174,43 @@ def _int4_layout(groups: list[_Group]) -> Int4Layout:
     return Int4Layout(repack, tuple(required), optional, frozenset(group.spec.group_size for group in groups))
 
 
-class Kind(NamedTuple):
+class _UnpackedInt4Layout(Int4Layout):
+    """A signed byte for each code and zero point. The presets that also quantize activations store these."""
+
+    code_dtype = torch.int8
+
+    def __init__(self, group_sizes: frozenset[int]) -> None:
+        super().__init__(self._repack, ("weight", "weight_scale"), ("weight_zero_point", "weight_g_idx"), group_sizes)
+
+    def claims(self, blanks: Parts) -> bool:
+        return "weight" in blanks and blanks["weight"].dtype == torch.int8
+
+    def shape_of(self, blanks: Parts) -> tuple[int, int]:
+        m, k = blanks["weight"].shape
+        return m, k
+
+    def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
+        require(f"{name}.weight", blanks["weight"], (torch.int8,), (m, k))
+
+    def _repack(
+        self, weight: Tensor, weight_scale: Tensor, weight_zero_point: Any = None, weight_g_idx: Any = None
+    ) -> Int4Weight:
+        scales = require("weight_scale", weight_scale, FLOATS, (len(weight), None))
+        zeros = None
+        if weight_zero_point is not None:
+            zeros = _unsigned(require("weight_zero_point", weight_zero_point, (torch.int8,), tuple(scales.shape)))
+        return Int4Weight(
+            *int4_packing.assemble(weight.shape[1], lambda slab: _unsigned(weight[slab]), scales, zeros, weight_g_idx)
+        )
+
+
+def _unsigned(values: Tensor) -> Tensor:
+    if values.min() < -8 or values.max() > 7:
+        raise ValueError("it holds integers of more than 4 bits, which are unsupported")
+    return values + 8
+
+
+class ConfigGroup(NamedTuple):
     """What the layers of one config group share."""
 
     format: str
@@ -182,7 +225,7 @@ class Kind(NamedTuple):
         return self.format == FP8_FORMAT and self.strategy in ("group", "block")
 
 
-def kind_of(layer: str, weight: QuantizedWeight) -> Kind:
+def kind_of(layer: str, weight: QuantizedWeight) -> ConfigGroup:
     if isinstance(weight, Int4Weight):
         if weight.order.numel():
             raise ValueError(
@@ -191,7 +234,7 @@ def kind_of(layer: str, weight: QuantizedWeight) -> Kind:
             )
         is_whole_row = weight.scales.shape[1] == 1 and weight.group_size not in _USUAL_GROUP_SIZES
         grouping = ("channel", None) if is_whole_row else ("group", weight.group_size)
-        return Kind(INT4_FORMAT, 4, "int", not weight.zeros.numel(), *grouping)
+        return ConfigGroup(INT4_FORMAT, 4, "int", not weight.zeros.numel(), *grouping)
     if isinstance(weight, fp8.Fp8Weight):
         strategy = weight._granularity()
         if strategy == "group" and weight.shape[1] % fp8.BLOCK:
@@ -199,8 +242,10 @@ def kind_of(layer: str, weight: QuantizedWeight) -> Kind:
                 f"can't save {layer}: the last group of each row is short, which compressed-tensors does not hold. "
                 "Use torch.save"
             )
-        return Kind(FP8_FORMAT, 8, "float", True, strategy, fp8.BLOCK if strategy == "group" else None)
-    return Kind(MXFP4_FORMAT, 4, "float", True, "group", mxfp4.GROUP)
+        return ConfigGroup(FP8_FORMAT, 8, "float", True, strategy, fp8.BLOCK if strategy == "group" else None)
+    if not isinstance(weight, mxfp4.Mxfp4Weight):
+        raise ValueError(f"can't save {layer}: compressed-tensors does not hold {weight._FORMAT.label}. Use torch.save")
+    return ConfigGroup(MXFP4_FORMAT, 4, "float", True, "group", mxfp4.GROUP)
 
 
 def saved_parts(weight: Any, in_place: bool) -> dict[str, Tensor]:
@@ -216,7 +261,7 @@ def saved_parts(weight: Any, in_place: bool) -> dict[str, Tensor]:
     return {part: tensor.to("cpu", copy=not in_place) for part, tensor in parts.items()}
 
 
-def saved_settings(targets: Mapping[Kind, list[str]], dense_layers: list[str]) -> dict[str, Any]:
+def saved_settings(targets: Mapping[ConfigGroup, list[str]], dense_layers: list[str]) -> dict[str, Any]:
     formats = {kind.format for kind in targets}
     return {
         "quant_method": "compressed-tensors",
@@ -227,7 +272,7 @@ def saved_settings(targets: Mapping[Kind, list[str]], dense_layers: list[str]) -
     }
 
 
-def _saved_group(kind: Kind, layers: list[str]) -> dict[str, Any]:
+def _saved_group(kind: ConfigGroup, layers: list[str]) -> dict[str, Any]:
     weights = kind._asdict()
     if kind.strategy == "block":
         weights["block_structure"] = [fp8.BLOCK, fp8.BLOCK]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 
 from vllm_rocm._transformers.checkpoint.methods.layouts import Fp8Layout
-from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, is_in_a_block, quantized_values, text_name
+from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, is_in_a_block, quantized_values, reads, text_name
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matches
 from vllm_rocm._transformers.checkpoint.methods.writers import read_auto_rounds_activations, read_quarks_export
 from vllm_rocm._weights.fp8 import BLOCK, FP8_BY_BLOCK, FP8_BY_ROW
@@ -14,6 +14,7 @@ from vllm_rocm._weights.spec import DENSE, WeightSpec
 _HARMLESS = ("modules_to_convert", "expert_dtype", "weight_per_tensor", "act_per_tensor", "group_size", "sym")
 
 
+@reads("fp8")
 def read_fp8(settings: Settings) -> Scheme:
     settings.choice("fmt", "e4m3")
     settings.choice("bits", "8")
@@ -34,6 +35,7 @@ def read_fp8(settings: Settings) -> Scheme:
     return Scheme((Fp8Layout(granularities, has_exponent_scales),), spec_of, also_quantized)
 
 
+@reads("fbgemm_fp8")
 def read_fbgemm_fp8(settings: Settings) -> Scheme:
     spec_of = _unless_skipped(settings, FP8_BY_ROW)
     settings.refuse_the_rest(["activation_scale_ub"])

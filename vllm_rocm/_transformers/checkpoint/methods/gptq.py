@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm._transformers.checkpoint.methods.layouts import Int4Layout
-from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, is_in_a_block
+from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, is_in_a_block, reads
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matches, word
 from vllm_rocm._transformers.checkpoint.methods.writers import read_auto_rounds_activations, read_quarks_export
 from vllm_rocm._weights import nibbles
@@ -16,6 +16,7 @@ from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
 _TENSORS = ("qweight", "qzeros", "scales")
 
 
+@reads("gptq")
 def read_gptq(settings: Settings) -> Scheme:
     settings.require_four_bits("bits", "wbits")
     named = {str(value) for key in ("checkpoint_format", "format") if (value := settings.get(key)) is not None}
@@ -36,13 +37,15 @@ def read_gptq(settings: Settings) -> Scheme:
     return _scheme(settings, layout, layers)
 
 
+@reads("awq")
 def read_awq(settings: Settings) -> Scheme:
     settings.require_four_bits("bits", "w_bit")
     for key in ("version", "format", "checkpoint_format"):
         settings.choice(key, "gemm")
     if word(backend := settings.get("backend")) == word("llm-awq"):
         raise ValueError(f"backend is {backend!r}, whose layout is unsupported")
-    settings.get("sym", "desc_act", "meta")  # transformers writes GPTQ's defaults into these, and AWQ ignores them.
+    settings.get("sym", "desc_act")  # transformers writes GPTQ's defaults into these, and AWQ ignores them.
+    settings.section("meta").refuse_a_change_of_meaning()
     settings.choice("pack_method", "reorder")
     read_quarks_export(settings).choice("pack_method", "reorder")
     layers = Int4Layers(settings)

@@ -1,5 +1,6 @@
 """The tensors that make up a quantized layer in a checkpoint, and how they become a weight."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -90,18 +91,39 @@ class Int4Layout(Layout):
             raise ValueError(f"{name} has another bit width than 4: {bits:.0f} bits are unsupported{notes}")
 
     def convert(self, m: int, k: int, /, **tensors: Tensor) -> Int4Weight:
-        weight = self.repack(**tensors)
+        weight = self.repack(**self._in_equal_groups(k, tensors))
         if weight.shape != (m, k):
             raise ValueError(
                 f"it holds {list(weight.shape)} values of 4 bits, and config.json gives it {[m, k]}; it has another "
                 "bit width, or is of another model"
             )
-        # A short last group can leave as many scales as a smaller group size would.
-        groups = k // weight.group_size
-        for size in self.group_sizes:
-            if weight.group_size not in self.group_sizes and groups > 1 and size > 0 and -(-k // size) == groups:
-                raise ValueError(f"a group_size of {size} is ragged over k = {k}, which is unsupported")
         return weight
+
+    def _in_equal_groups(self, k: int, tensors: Parts) -> Parts:
+        """Where a row's last group is short, this cuts every group into equal ones that share its scale."""
+        axis = 0 if self.scales_transposed else -1
+        scales = next(tensor for part, tensor in tensors.items() if "scale" in part)
+        groups = scales.shape[axis] if scales.dim() == 2 else 1
+        sizes = [size for size in sorted(self.group_sizes) if size > 0 and -(-k // size) == groups]
+        if groups == 1 or not sizes or any(k % size == 0 for size in sizes):
+            return tensors
+        if len(sizes) > 1:
+            raise ValueError(
+                f"its {groups} groups over k = {k} may be of {sizes[0]} or {sizes[1]}, which is unsupported"
+            )
+        (size,) = sizes
+        smaller = math.gcd(k, size)
+        equal = dict(tensors)
+        for part, tensor in tensors.items():
+            columns = torch.arange(k, device=tensor.device)
+            if part.endswith("g_idx") and tensor.shape == (k,) and tensor.min() >= 0:
+                ordered, order = tensor.sort(stable=True)
+                if not torch.equal(ordered.long(), columns // size):
+                    raise ValueError(f"{part} does not give each group but the last {size} columns")
+                equal[part] = order.argsort() // smaller
+            elif ("scale" in part or "zero" in part) and tensor.dim() == 2 and tensor.shape[axis] == groups:
+                equal[part] = tensor.index_select(axis, columns[::smaller] // size)
+        return equal
 
 
 @dataclass

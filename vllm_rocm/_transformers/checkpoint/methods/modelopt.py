@@ -1,7 +1,7 @@
 """The fp8 checkpoints of NVIDIA's ModelOpt."""
 
 from vllm_rocm._transformers.checkpoint.methods.layouts import Fp8Layout
-from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, Wildcards, is_in_a_block, quantized_values
+from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, Wildcards, is_in_a_block, quantized_values, reads
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings
 from vllm_rocm._weights.fp8 import BLOCK, FP8_BY_BLOCK, FP8_BY_ROW
 from vllm_rocm._weights.spec import DENSE, WeightSpec
@@ -10,6 +10,7 @@ from vllm_rocm._weights.spec import DENSE, WeightSpec
 _GRANULARITIES = {"FP8": "tensor", "FP8_PER_CHANNEL_PER_TOKEN": "channel", "FP8_PB_WO": "block"}
 
 
+@reads("modelopt")
 def read_modelopt(settings: Settings) -> Scheme:
     """config.json holds the settings in one flat object. hf_quant_config.json holds them under `quantization`."""
     nested = settings.section("quantization")

@@ -5,12 +5,13 @@ from typing import Any
 from torch import Tensor
 
 from vllm_rocm._transformers.checkpoint.methods.layouts import Mxfp4Layout
-from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme
+from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, reads
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings
 from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
 from vllm_rocm._weights.spec import DENSE
 
 
+@reads("mxfp4")
 def read_mxfp4(settings: Settings) -> Scheme:
     settings.refuse_the_rest(["modules_to_not_convert"])
     return Scheme((Mxfp4Layout(),), lambda layer: MXFP4_SPEC if ".experts." in layer else DENSE)

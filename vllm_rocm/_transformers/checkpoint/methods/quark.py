@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vllm_rocm._transformers.checkpoint.methods.fp8 import require_block_size
 from vllm_rocm._transformers.checkpoint.methods.layouts import Fp8Layout, Int4Layout, Layout, Mxfp4Layout, Parts
-from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, Wildcards, quantized_values
+from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, Wildcards, quantized_values, reads
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings
 from vllm_rocm._transformers.checkpoint.methods.writers import read_quarks_export
 from vllm_rocm._weights import int4_packing, mxfp4, nibbles
@@ -33,6 +33,7 @@ class _LayerConfig(NamedTuple):
     rounds_activations: bool
 
 
+@reads("quark")
 def read_quark(settings: Settings) -> Scheme:
     settings.choice("quant_mode", "eager_mode")
     _refuse_online_algorithms(settings.get("algo_config", default=[]))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from vllm_rocm._transformers.checkpoint.methods.layouts import Layout, Parts
-from vllm_rocm._transformers.checkpoint.methods.settings import matches
+from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matches
 from vllm_rocm._weights.spec import DENSE, WeightSpec
 
 ACTIVATIONS = "activations"
@@ -37,6 +37,15 @@ class Scheme:
         """None for a dense layer. The tensors decide, since the settings may name layers as another library does."""
         claims = [layout for layout in self.layouts if layout.claims(blanks)]
         return max(claims, key=lambda layout: blanks[layout.required[0]].dtype == layout.code_dtype, default=None)
+
+
+Reader = Callable[[Settings], Scheme]
+READERS: dict[str, Reader] = {}
+
+
+def reads(method: str) -> Callable[[Reader], Reader]:
+    """Registers the function that reads the settings of this `quant_method`."""
+    return lambda reader: READERS.setdefault(method, reader)
 
 
 def quantized_values(*, activations: object = False, kv_cache: object = False) -> frozenset[str]:

@@ -18,13 +18,16 @@ _PROVENANCE = {
     "author", "by", "calib", "calibration", "comment", "comments", "commit", "created", "creator", "dataset", "date",
     "description", "generator", "library", "license", "meta", "metadata", "note", "notes", "origin", "original",
     "producer", "provenance", "provider", "quantizer", "revision", "source", "timestamp", "tool", "toolkit", "uri",
-    "url", "version", "versions", "writer",
+    "url", "version", "versions", "writer", "with", "from", "exporter", "exported", "vendor", "framework", "git",
+    "hash", "samples", "name", "path", "repo", "time", "contact",
 }  # fmt: skip
+# These words name a step that the reader must repeat as the model runs.
+_STEPS = {"adapter", "hadamard", "rotation", "transform"}
 # Beside one of these words, a version or a source may be that of the tensors' meaning.
-_MEANING = {
-    "adapter", "format", "hadamard", "layout", "pack", "packing", "rotation", "scale", "scales", "schema", "transform",
+_MEANING = _STEPS | {
+    "format", "layout", "pack", "packing", "scale", "scales", "schema", "zero", "zeros", "bias", "offset", "codebook",
+    "order", "permutation", "dtype", "weight", "weights",
 }  # fmt: skip
-
 # These record how the values were chosen, or pick a kernel of another library. Writers put them under any method.
 _HARMLESS = {
     "damp_percent", "damp_auto_increment", "static_groups", "true_sequential", "act_group_aware", "hyb_act", "mse",
@@ -124,12 +127,17 @@ class Settings:
 
     def refuse_a_change_of_meaning(self) -> None:
         """For a writer's free-form notes, among which some record a step that the reader must repeat."""
-        self.refuse_the_rest(self.entries.keys() - {"rotation", "adapter"})
+        self.refuse_the_rest({name for name in self.entries if not _words_of(name) & _STEPS})
 
 
 def _is_provenance(name: str) -> bool:
-    words = set(re.findall("[a-z]+", name.lower()))
+    words = _words_of(name)
     return bool(words & _PROVENANCE) and not words & _MEANING
+
+
+def _words_of(name: str) -> set[str]:
+    """Of a key in snake case or camel case."""
+    return {each.lower() for each in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
 
 
 def matches(pattern: str, layer: str) -> bool:

@@ -1,0 +1,73 @@
+"""`vllm-rocm explain`."""
+
+import contextlib
+import dataclasses
+from typing import Annotated
+
+import torch
+import typer
+
+from vllm_rocm._cli import shapes as options
+from vllm_rocm._cli.common import Half, Json, Rows, show
+from vllm_rocm._cli.messages import bad_parameter
+from vllm_rocm._inspect.card_coverage import coverage_on
+from vllm_rocm._ops.core.definition import Arguments, Op, layer_calls
+from vllm_rocm._runtime import cards, library
+from vllm_rocm._runtime.cards import Card
+from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._runtime.trace import TORCH
+
+
+def explain(
+    arch: Annotated[str | None, typer.Option(help="Any arch. Without it: the GPU, with its tuning table.")] = None,
+    config: options.Config = None,
+    shapes: options.Shapes = None,
+    tokens: options.Tokens = None,
+    dtype: Half = Half.bfloat16,
+    group: options.Int4 = 0,
+    weights: options.Weights = None,
+    context: Annotated[
+        int, typer.Option(min=1, max=2**29, help="The keys that attention sees.")
+    ] = options.DEFAULT_CONTEXT,
+    as_json: Json = False,
+) -> None:
+    """Say which op and plan each layer gets, and why. Needs no GPU."""
+    card = _card(arch)
+    layers, model = options.select(config, shapes, group, weights, context)
+    rows: Rows = []
+    for n in tokens or [1]:
+        if n > 2**20:
+            raise bad_parameter(f"{n} is above 2^20", "--tokens")
+        for layer in layers:
+            for op, call in layer_calls(layer, n, dtype.dtype, "meta"):
+                rows.append({"layer": call.name, "n": n, "shape": layer.shape, **_routed(card, op, call.arguments)})
+    title = f"{card.arch.id}, {card.arch.compute_units} compute units, {dtype.value}"
+    if model is None:
+        show(title, rows, as_json)
+        return
+    coverage = coverage_on(card, model.parts, dtype.dtype)
+    show(title, rows, as_json, coverage=dataclasses.asdict(coverage), notices=model.notices)
+    if not as_json:
+        typer.echo("\n".join(coverage.lines()))
+
+
+def _routed(card: Card, op: Op, arguments: Arguments) -> dict[str, str]:
+    decision = op.decide(card, *arguments)
+    launches = [] if decision.route.op == TORCH else op.planned_launches(card, decision, *arguments)
+    plan = "; ".join(
+        f"{launch!r}, {launch.blocks * launch.splits} x {launch.threads} threads, {launch.lds_bytes} B of LDS"
+        for launch in launches
+    )
+    return {"op": decision.route.op, "reason": decision.route.reason, "plan": plan}
+
+
+def _card(arch: str | None) -> Card:
+    if arch is None:
+        if library.TARGET != "sim" and torch.cuda.is_available():
+            with contextlib.suppress(UnsupportedError):
+                return cards.gpu(0)
+        raise bad_parameter("there is no GPU to ask; name an arch, such as gfx1100", "--arch")
+    try:
+        return Card(cards.find_arch(arch), "typical card", is_simulated=True)
+    except ValueError as error:
+        raise bad_parameter(str(error), "--arch") from None

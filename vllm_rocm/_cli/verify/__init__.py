@@ -1,0 +1,1 @@
+"""What `check` and `generate --verify` compare and report."""

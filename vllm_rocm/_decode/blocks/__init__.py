@@ -1,0 +1,1 @@
+"""The blocks that a decoder's layer is made of."""

@@ -1,0 +1,103 @@
+"""The first half of a layer with attention, up to its output projection.
+
+plain    norm + q, k, v | q and k norms + RoPE + cache write | attention | its merge + any gate
+latent   norm + both compressions | norm + q | RoPE + the latent's norm + cache write | q into the latent's space |
+         attention | its merge | out of that space
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_rocm._decode.batch import LayerCache, StepInputs
+from vllm_rocm._decode.blocks.projection import Norm, Projection, Projections
+from vllm_rocm._ops.attention.gated import GATED_ATTENTION
+from vllm_rocm._ops.attention.latent_rope import LATENT_ROPE_AND_CACHE
+from vllm_rocm._ops.attention.paged import paged_attention
+from vllm_rocm._ops.attention.rope import ROPE_AND_CACHE
+from vllm_rocm._ops.gemm.by_head import LINEAR_BY_HEAD
+from vllm_rocm._ops.gemm.fused_linear import Linear
+
+
+class Attention(NamedTuple):
+    qkv: Projection
+    head: int
+    scale: float
+    window: int | None
+    softcap: float | None = None
+    rotation: int = 0  # Which of the step's angles it takes.
+    interleaved: bool = False  # RoPE pairs neighbours, and not the two halves of a head.
+    gated: bool = False  # Each head of q is followed by the gate of its output.
+    sinks: Tensor | None = None
+    q_weight: Tensor | None = None  # This and the rest describe the norms of q and k.
+    k_weight: Tensor | None = None
+    eps: float = 0.0
+    offset: float = 0.0
+
+    def can_rotate(self, widths: Sequence[int]) -> bool:
+        """`widths` are the elements of a head that each of the step's angles would turn."""
+        return 0 < widths[self.rotation] <= self.head
+
+    def __call__(self, x: Tensor, layer_cache: LayerCache, inputs: StepInputs) -> Tensor:
+        k_cache, v_cache, table, slots = layer_cache.pages
+        qkv = self.qkv(x).unflatten(1, (-1, self.head))
+        rotation = inputs.angles[self.rotation], self.interleaved
+        norms = self.q_weight, self.k_weight, self.eps, self.offset
+        q = ROPE_AND_CACHE(qkv, *rotation, *norms, k_cache, v_cache, slots, self.gated)
+        cache = k_cache, v_cache, table, inputs.starts, inputs.lengths
+        if self.gated:
+            return GATED_ATTENTION(qkv[:, 1 : 2 * q.shape[1] : 2], q, *cache, table.shape[1], self.scale).flatten(1)
+        out = paged_attention(
+            q, *cache, 1, table.shape[1], scale=self.scale, window=self.window, softcap=self.softcap, sinks=self.sinks
+        )
+        return out.flatten(1)
+
+
+class LatentAttention(NamedTuple):
+    """Every head reads one cached latent. The weights that would expand it are applied to q and to the result."""
+
+    compress: Projections  # To q or its own latent, and to the keys' latent with their rotated part.
+    expand_q: Projection | None
+    latent_norm: Norm
+    expand_kv: Linear
+    heads: int
+    unrotated: int  # This and the next are the parts of a head of q.
+    rotated: int
+    scale: float
+    interleaved: bool
+    window: None = None
+
+    def can_rotate(self, widths: Sequence[int]) -> bool:
+        return 0 < widths[0] == self.rotated
+
+    def absorbed_weights(self) -> tuple[Tensor, Tensor]:
+        """For each head, those into the latent's space and those out of it."""
+        like = self.latent_norm.weight
+        weight = self.expand_kv.weight
+        # The kernels decode any format and any order of columns.
+        dense = (
+            weight.codes
+            if weight.is_dense
+            else self.expand_kv(torch.eye(len(like), dtype=like.dtype, device=like.device)).T
+        )
+        by_head = dense.unflatten(0, (self.heads, -1))
+        return by_head[:, : self.unrotated].mT, by_head[:, self.unrotated :]
+
+    def __call__(self, x: Tensor, layer_cache: LayerCache, inputs: StepInputs) -> Tensor:
+        cache, _, table, slots = layer_cache.pages
+        into_latent, out_of_latent = layer_cache.buffers
+        weight, eps, _ = self.latent_norm
+        latent = len(weight)
+        q, kv = self.compress(x)
+        q = (self.expand_q(q) if self.expand_q else q).unflatten(1, (self.heads, -1))
+        wide_q = x.new_empty(len(x), self.heads, cache.shape[3])
+        rotating = wide_q[..., latent:], q[..., self.unrotated :], kv[:, None]
+        LATENT_ROPE_AND_CACHE(*rotating, inputs.angles[0], self.interleaved, weight, eps, cache, slots)
+        LINEAR_BY_HEAD(wide_q[..., :latent], q[..., : self.unrotated], into_latent)
+        sequences = table, inputs.starts, inputs.lengths, 1, table.shape[1]
+        attended = paged_attention(wide_q, cache, cache[..., :latent], *sequences, scale=self.scale)
+        out = x.new_empty(len(x), *out_of_latent.shape[:2])
+        LINEAR_BY_HEAD(out, attended, out_of_latent)
+        return out.flatten(1)

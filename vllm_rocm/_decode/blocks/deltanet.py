@@ -1,0 +1,26 @@
+"""The first half of a layer with Gated DeltaNet, up to its output projection.
+
+norm + q, k, v, z, b, a | convolution | gates + delta rule + gated norm
+"""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from vllm_rocm._decode.batch import LayerCache, StepInputs
+from vllm_rocm._decode.blocks.projection import Norm, Projections
+from vllm_rocm._ops.deltanet.recurrence import Recurrence
+
+
+class DeltaNet(NamedTuple):
+    projections: Projections
+    recurrence: Recurrence
+    norm: Norm
+    window: None = None
+
+    def __call__(self, x: Tensor, layer_cache: LayerCache, inputs: StepInputs) -> Tensor:
+        slots = inputs.starts[:-1]  # Each sequence has one token, and the slot of its own number.
+        out, _ = self.recurrence(
+            self.projections(x), layer_cache.buffers, inputs.starts, slots, (self.norm.weight, self.norm.eps)
+        )
+        return out.flatten(1)

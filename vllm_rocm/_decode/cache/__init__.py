@@ -1,0 +1,1 @@
+"""What the decoder keeps of earlier tokens."""

@@ -1,0 +1,107 @@
+"""The parts of the model that a config describes, for the commands that need no weights."""
+
+import importlib.util
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from vllm_rocm._inspect import llama_style
+from vllm_rocm._transformers.api import swap_layers
+from vllm_rocm._transformers.checkpoint.configs import Config
+from vllm_rocm._transformers.checkpoint.methods import scheme_of
+from vllm_rocm._transformers.coverage import ModelPart, parts_of
+from vllm_rocm._transformers.layers.experts import expert_shape, take_over
+from vllm_rocm._transformers.layers.slots import Slot, dense_slots, fitting_group
+from vllm_rocm._weights.packed import WHOLE_ROW
+from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
+
+# From a linear layer's name, m and k.
+SpecRule = Callable[[str, int, int], WeightSpec]
+
+
+class Inventory(NamedTuple):
+    parts: list[ModelPart]
+    notices: list[str]
+
+
+def inventory(config: Config, wanted: WeightSpec, context: int) -> Inventory:
+    """Unless `wanted` is dense, the linear layers take it, whatever the config says.
+
+    Raises:
+        ValueError: if the config is damaged, or its model can't be known.
+    """
+    notices = []
+    try:
+        spec_of = _spec_rule(config.quantization, wanted)
+    except ValueError as error:
+        notices.append(f"{error}. The layers are given as they are in the 16-bit model")
+        spec_of = _spec_rule(None, DENSE)
+    settings = config.model
+    text = settings.get("text_config")
+    flat = settings | (text if isinstance(text, dict) else {})
+    flat.pop("text_config", None)
+    kind = flat.get("model_type")
+    if kind is not None and importlib.util.find_spec("transformers"):
+        from vllm_rocm._transformers.checkpoint.skeleton import is_known
+
+        for each in (settings, flat):
+            if is_known(each.get("model_type")):
+                return Inventory(_real_parts(each, spec_of, context), notices)
+        notices.append(f"transformers does not know the model_type {kind!r}, so the model is taken to be Llama-style")
+    elif kind is not None and kind not in llama_style.MODEL_TYPES:
+        raise ValueError(
+            f"the model_type {kind!r} is not Llama-style, so its layers can't be known without transformers. "
+            "In vllm_rocm's checkout, run: pip install '.[transformers]'"
+        )
+    return Inventory(llama_style.parts(flat, spec_of, context), notices)
+
+
+def fitted(wanted: WeightSpec, k: int) -> WeightSpec:
+    """What rounding gives a layer of this width."""
+    if wanted.format == "int4":
+        return int4_spec(fitting_group(k, wanted.group_size))
+    return wanted if wanted.holds(k) else DENSE
+
+
+def _spec_rule(quantization: object, wanted: WeightSpec) -> SpecRule:
+    if wanted != DENSE or quantization is None:
+        return lambda _, m, k: fitted(wanted, k)
+    scheme = scheme_of(quantization)
+
+    def as_stored(name: str, m: int, k: int) -> WeightSpec:
+        spec = scheme.spec_of(name)
+        spec = int4_spec(k) if spec == int4_spec(WHOLE_ROW) else spec
+        # The writers of these formats skip a layer that does not pack into whole words and groups.
+        has_whole_words = spec.format != "int4" or m % 8 == k % 8 == 0
+        return spec if has_whole_words and spec.holds(k) else DENSE
+
+    return as_stored
+
+
+def _real_parts(settings: dict[str, Any], spec_of: SpecRule, context: int) -> list[ModelPart]:
+    from vllm_rocm._inspect.attention_parts import attention_parts
+    from vllm_rocm._transformers.checkpoint.saved_experts import StoredNames
+    from vllm_rocm._transformers.checkpoint.skeleton import config_of, skeletons
+
+    model = next(skeletons(config_of(settings), torch.bfloat16))
+    naming = StoredNames(model)
+    for name, slot in dense_slots(model).items():
+        if (spec := _spec_of_slot(name, slot, spec_of, naming)) != DENSE:
+            try:
+                slot.install(spec.on_meta(*slot.shape))
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+    swap_layers(model)
+    return [*parts_of(model), *attention_parts(model, context)]
+
+
+def _spec_of_slot(name: str, slot: Slot, spec_of: SpecRule, naming: Any) -> WeightSpec:
+    if not slot.holds_experts:
+        return spec_of(name, *slot.shape)
+    # Settings name each expert's projections as layers of their own: as most models do, or as this one's files do.
+    take_over(slot.module)
+    expert = name.removesuffix(slot.attribute) + "0."
+    shape = expert_shape(slot.module, slot.attribute)
+    usual = spec_of(expert + ("down_proj" if slot.attribute == "down_proj" else "gate_proj"), *shape)
+    return usual if usual != DENSE else spec_of(naming.stored(expert + naming.layers(slot)[0]), *shape)

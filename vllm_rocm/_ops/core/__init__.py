@@ -1,0 +1,1 @@
+"""What every op is built from: its definition, its dispatch and its checks."""

@@ -1,0 +1,1 @@
+"""Gated DeltaNet: a short convolution, and then the gated delta rule."""

@@ -1,0 +1,233 @@
+"""Products with quantized weights, at any number of tokens."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_rocm import _plan
+from vllm_rocm._ops.core.definition import Arguments, Decision, LayerCall, TunableOp, register, to_torch
+from vllm_rocm._ops.core.eligibility import autocast_target
+from vllm_rocm._ops.core.layers import Layer, LinearLayer
+from vllm_rocm._ops.core.layout import as_gemm_input
+from vllm_rocm._ops.core.raw import PRIVATE, RawOp
+from vllm_rocm._ops.gemm.decision import GemmDecision, product_fake, weight_first_fake
+from vllm_rocm._ops.gemm.weight_layout import WeightLayout
+from vllm_rocm._runtime import torch_internals, tuning
+from vllm_rocm._runtime.cards import Card
+from vllm_rocm._runtime.dtypes import dtype_name, random
+from vllm_rocm._runtime.trace import Route
+from vllm_rocm._weights.int4 import INT4, Int4Weight
+from vllm_rocm._weights.nibbles import slabs
+from vllm_rocm._weights.packed import FORMATS, ROW_MULTIPLE, PackedWeight
+from vllm_rocm._weights.spec import WeightSpec
+
+SLAB_ELEMENTS = 120 << 20  # 252 MB of 16-bit values. The BLAS is fastest on a whole weight.
+REFERENCE_ELEMENTS = 1 << 23
+
+_quantized_gemm = PRIVATE.quantized_gemm.default
+_dequantize = PRIVATE.dequantize.default
+
+
+def int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None = None) -> Tensor:
+    """Computes `x @ weight.dequantize().T + bias`, for any number of tokens.
+
+    Args:
+        x: `[..., k]` floats on the weight's device. The kernels take float16 and bfloat16.
+        weight: An `[m, k]` Int4Weight.
+        bias: `[m]`, or anything else that broadcasts to the result.
+
+    Returns:
+        `[..., m]`, in x's dtype or autocast's.
+
+    Raises:
+        TypeError: if `weight` is not an Int4Weight.
+        ValueError: if x is not rows of k floats, or is on another device.
+    """
+    if not isinstance(weight, Int4Weight):
+        raise TypeError(f"int4_linear: weight is a {type(weight).__name__}; expected an Int4Weight")
+    return quantized_linear(x, weight._packed(), bias, "int4_linear")
+
+
+def quantized_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None, caller: str = "linear") -> Tensor:
+    """`linear`, for a weight whose tensors have been validated. `caller` is the function that errors name."""
+    format, codes, scales, zeros, order, exceeds_fp16 = weight
+    k = weight.k
+    if not x.is_floating_point() or x.shape[-1:] != (k,):
+        raise ValueError(f"{caller}: x is {dtype_name(x.dtype)} {list(x.shape)}; expected rows of k = {k} floats")
+    if x.device != codes.device:
+        raise ValueError(f"{caller}: x is on device {x.device}, and the weight on {codes.device}")
+    if torch_internals.is_any_autocast_enabled() and (dtype := autocast_target(x)):
+        x = x.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+    if order is not None:
+        x = weight.in_column_order(x)
+    return QUANTIZED_LINEAR(x, format, codes, scales, zeros, exceeds_fp16, bias)
+
+
+class _Routes(NamedTuple):
+    """The two routes of a call. Up to 32 tokens there is only the first."""
+
+    in_registers: GemmDecision
+    in_slabs: Decision | None
+    prefers_slabs: bool
+
+
+def _routes(arch: _plan.Arch, dtype: torch.dtype, n: int, layout: WeightLayout) -> _Routes | str:
+    """A string says why no kernel takes the call."""
+    problem = layout.problem(layout.traits.product_op, dtype, n)
+    if reason := _plan.gemm_unsupported(arch, problem):
+        return reason
+    if n <= _plan.MAX_SKINNY_TOKENS:
+        op = "wvSplitK_int4_g" if layout.format == INT4.id else layout.traits.product_op
+        route = Route(op, "few tokens, so the weight is decoded in registers")
+        return _Routes(GemmDecision.of(route, problem), None, False)
+    route = Route(layout.traits.product_op, "more than 32 tokens, which share each weight that is decoded in registers")
+    slab_route = Route(layout.traits.dequantize_op, "many tokens, so slabs of the weight are dequantized for the BLAS")
+    return _Routes(GemmDecision.of(route, problem), Decision(slab_route), _plan.prefers_blas(arch, problem))
+
+
+@tuning.cached_until_changed
+def _decide(card: Card, x_shape: torch.Size, dtype: torch.dtype, layout: WeightLayout, exceeds_fp16: bool) -> Decision:
+    n = math.prod(x_shape[:-1])
+    routes = _routes(card.arch, dtype, n, layout)
+    if isinstance(routes, str):
+        return to_torch(routes)
+    if n == 0:
+        return routes.in_registers
+    key = layout.tuning_key(dtype, n)
+    if routes.in_slabs:
+        if exceeds_fp16 and dtype == torch.float16:
+            return to_torch("above 32 tokens the kernels round the weight to float16, whose range it may exceed")
+        if tuning.lookup(card, key) == routes.in_slabs.route.op:
+            return routes.in_slabs
+    tuned = routes.in_registers.tuned(card, key, torch_can_win=False)
+    is_default = tuned is routes.in_registers
+    return routes.in_slabs if routes.in_slabs and routes.prefers_slabs and is_default else tuned
+
+
+def _is_per_column(bias: Tensor, x: Tensor, m: int) -> bool:
+    width = bias.shape[-1] if bias.dim() else 1
+    return bias.dtype == x.dtype and bias.dim() <= x.dim() and bias.numel() == width and width in (1, m)
+
+
+def _slabs(m: int, k: int) -> Iterator[slice]:
+    """They are about equally tall, because the BLAS is slow on a short last one."""
+    count = -(-m // max(ROW_MULTIPLE, SLAB_ELEMENTS // k // ROW_MULTIPLE * ROW_MULTIPLE))
+    return slabs(m, k, -(-m // (count * ROW_MULTIPLE)) * ROW_MULTIPLE * k, ROW_MULTIPLE)
+
+
+def _product_in_slabs(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
+    m = weight.codes.shape[0]
+    k = x.shape[-1]
+    is_one_slab = m * k <= SLAB_ELEMENTS
+    # With a bias, F.linear may round the product before it adds that.
+    if is_one_slab and bias is None:
+        return F.linear(x, _dequantize(x, *weight.operands))
+    tokens = x.reshape(-1, k)
+    if is_one_slab:
+        return F.linear(tokens, _dequantize(x, *weight.operands), bias).view(*x.shape[:-1], m)
+    y = tokens.new_empty(len(tokens), m)
+    for slab in _slabs(m, k):
+        dense = _dequantize(x, *weight.rows(slab).operands)
+        if bias is None:
+            torch.mm(tokens, dense.T, out=y[:, slab])
+        else:
+            torch.addmm(bias[slab], tokens, dense.T, out=y[:, slab])
+        del dense  # Or two slabs would be alive at once.
+    return y.view(*x.shape[:-1], m)
+
+
+def _result_fake(x: Tensor, format: int, codes: Tensor, *_: Any) -> Tensor:
+    return product_fake(x, codes)
+
+
+def _dequantize_fake(x: Tensor, format: int, codes: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(codes.shape[0], x.shape[-1])
+
+
+class QuantizedGemm(TunableOp):
+    name = "quantized_linear"
+    category = "int4"
+    weights = ("codes", "scales", "zeros")
+    raw_ops = (
+        RawOp("wvSplitK_int4_g", weight_first_fake, vllm_registers_fake=True),
+        RawOp("int4_dequantize"),
+        RawOp("quantized_gemm", _result_fake, is_public=False),
+        RawOp("dequantize", _dequantize_fake, is_public=False),
+    )
+
+    def reference(
+        self, x: Tensor, format: int, codes: Tensor, scales: Tensor, zeros: Tensor | None, exceeds_fp16: bool,
+        bias: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        """In fp32, so that the result is rounded once here too, and no weight has to fit x's dtype."""
+        weight = PackedWeight(format, codes, scales, zeros)
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+            all_slabs = slabs(len(codes), weight.k, REFERENCE_ELEMENTS, ROW_MULTIPLE)
+            y = torch.cat([F.linear(wide, weight.rows(slab).dequantize(wide.dtype)) for slab in all_slabs], -1)
+        return (y if bias is None else y + bias.expand_as(y)).to(x.dtype)
+
+    def fake(self, *arguments: Any) -> Tensor:
+        return _result_fake(*arguments)
+
+    def route(self, card: Card, x: Tensor, format: int, codes: Tensor, scales: Tensor, *rest: Any) -> Decision:
+        _, exceeds_fp16, bias = rest
+        if bias is not None and not _is_per_column(bias, x, len(codes)):
+            return to_torch("the bias is not one value a column in x's dtype")
+        return _decide(card, x.shape, x.dtype, WeightLayout.of(format, codes, scales), exceeds_fp16)
+
+    def launch(self, decision: Decision, x: Tensor, format: int, codes: Tensor, scales: Tensor, *rest: Any) -> Tensor:
+        zeros, _, bias = rest
+        if bias is not None and bias.shape != codes.shape[:1]:
+            bias = bias.reshape(-1).expand(len(codes))
+        if isinstance(decision, GemmDecision):
+            return _quantized_gemm(as_gemm_input(x), format, codes, scales, zeros, bias, decision.selector[1])
+        return _product_in_slabs(as_gemm_input(x), PackedWeight(format, codes, scales, zeros), bias)
+
+    def planned_launches(self, card: Card, decision: Decision, x: Tensor, *weight: Any) -> list[_plan.PlannedLaunch]:
+        if isinstance(decision, GemmDecision):
+            return decision.launches(card)
+        layout = WeightLayout.of(*weight[:3])
+        heights = dict.fromkeys(slab.stop - slab.start for slab in _slabs(layout.m, layout.k))
+        problems = (layout._replace(m=rows).problem(layout.traits.dequantize_op, x.dtype, 1) for rows in heights)
+        return [_plan.gemm_plans(card.arch, problem)[0].launches[0] for problem in problems]
+
+    def tuning_key(self, x: Tensor, *weight: Any) -> str:
+        return WeightLayout.of(*weight[:3]).tuning_key(x.dtype, len(x))
+
+    def candidates(self, card: Card, x: Tensor, *weight: Any) -> dict[str, Decision]:
+        routes = _routes(card.arch, x.dtype, len(x), WeightLayout.of(*weight[:3]))
+        if isinstance(routes, str):
+            return {}
+        kernels = routes.in_registers.candidates(card)
+        blas = {routes.in_slabs.route.op: routes.in_slabs} if routes.in_slabs else {}
+        return blas | kernels if routes.prefers_slabs else kernels | blas
+
+    def category_of(self, arguments: Arguments) -> str:
+        return FORMATS[arguments[1]].category
+
+    def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
+        for format in FORMATS.values():
+            # The rows end inside a block of scales, and the columns inside a tile wherever the groups allow that.
+            m = (format.block_size or 64) + 8
+            k = 352 if format.choices else 1024
+            for group_size in format.choices.values() or (32, 128):
+                weight = WeightSpec(format.name, group_size).random(m, k, dtype)
+                for n in (1, 4, 16, 19, 40, 400):
+                    yield random(n, k, dtype=dtype), *weight.operands, False, random(m, dtype=dtype) if n == 4 else None
+
+    def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
+        if not isinstance(layer, LinearLayer) or not layer.spec.is_quantized:
+            return None
+        x = random(tokens, layer.k, dtype=dtype, device=device)
+        weight = layer.spec.random(layer.m, layer.k, dtype, device)
+        bias = random(layer.m, dtype=dtype, device=device) if layer.bias else None
+        return LayerCall(layer.name, (x, *weight.operands, False, bias))
+
+
+QUANTIZED_LINEAR = register(QuantizedGemm())

@@ -1,0 +1,1 @@
+"""Mixtures of experts: the routing of tokens, and the experts' MLPs."""

@@ -1,0 +1,311 @@
+"""A mixture of experts, in every weight format."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_rocm import _plan
+from vllm_rocm._ops.core.definition import Arguments, Decision, LayerCall, TunableOp, register, to_torch
+from vllm_rocm._ops.core.layers import ExpertsLayer, Layer
+from vllm_rocm._ops.core.layout import as_gemm_input, as_kernel_floats
+from vllm_rocm._ops.core.raw import PRIVATE, RawOp
+from vllm_rocm._ops.gemm.decision import DEFAULT_CHOICE
+from vllm_rocm._ops.gemm.fused_linear import GELU_TANH, SILU, Linear
+from vllm_rocm._ops.gemm.weight_layout import WeightLayout
+from vllm_rocm._ops.moe.reference import ACTIVATIONS, GPT_OSS, expert_count, moe_reference
+from vllm_rocm._runtime import timing, tuning
+from vllm_rocm._runtime.cards import Card
+from vllm_rocm._runtime.dtypes import dtype_name, random
+from vllm_rocm._runtime.trace import Route
+from vllm_rocm._weights.fp8 import FP8_BY_BLOCK
+from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
+from vllm_rocm._weights.packed import PackedWeight, dense
+from vllm_rocm._weights.quantized import QuantizedWeight, as_packed
+from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
+
+_ID_DTYPES = (torch.int32, torch.int64)
+_moe = PRIVATE.moe.default
+
+
+def moe(
+    x: Tensor,
+    gate_up: Tensor | QuantizedWeight,
+    down: Tensor | QuantizedWeight,
+    weights: Tensor,
+    ids: Tensor,
+    *,
+    activation: str = "silu",
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+) -> Tensor:
+    """Passes each token through its experts' gated MLPs, and adds their results by weight.
+
+    Args:
+        x: `[n, H]` floats. The kernels take float16 and bfloat16, with H and I multiples of 8.
+        gate_up: `[E, 2I, H]` in x's dtype, gate rows first, or a quantized weight of those rows, `[E * 2I, H]`.
+        down: `[E, H, I]`, or a quantized `[E * H, I]`.
+        weights: `[n, top_k]` floats.
+        ids: `[n, top_k]`, int32 or int64. An id may repeat, and one outside 0 to E - 1 adds nothing.
+        activation: "silu", "gelu_tanh" or "gpt_oss". Its result is rounded once to x's dtype.
+        interleaved: The gate has the even rows of each expert and up the odd ones, as in gpt-oss.
+        gate_up_bias: `[E, 2I]`, in the order of the rows.
+        down_bias: `[E, H]`. The weights multiply it too.
+
+    Returns:
+        `[n, H]`, in x's dtype.
+
+    Raises:
+        TypeError: if `gate_up` or `down` is neither a tensor nor a quantized weight.
+        ValueError: if a shape, a dtype or a device does not fit, or an int4 weight has act-order.
+    """
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"moe: activation is {activation!r}; expected {', '.join(map(repr, ACTIVATIONS))}")
+    experts = Experts.of(gate_up, down, gate_up_bias, down_bias, ACTIVATIONS[activation], bool(interleaved))
+    return experts(x, weights, ids)
+
+
+class Experts(NamedTuple):
+    """A layer's experts as plain values. Each projection holds the weights and the biases of them all."""
+
+    gate_up: Linear
+    down: Linear
+    activation: int
+    interleaved: bool
+
+    @classmethod
+    def of(
+        cls, gate_up: Any, down: Any, gate_up_bias: Tensor | None, down_bias: Tensor | None, activation: int,
+        interleaved: bool,
+    ) -> "Experts":  # fmt: skip
+        projections = _projection("gate_up", gate_up, gate_up_bias), _projection("down", down, down_bias)
+        return cls(*projections, activation, interleaved)
+
+    def arguments(
+        self, x: Tensor, weights: Tensor, ids: Tensor, residual: Tensor | None = None, shared: Tensor | None = None,
+        shared_logits: Tensor | None = None,
+    ) -> Arguments:  # fmt: skip
+        """`shared` is a shared expert's result. It is added like the residual, times the sigmoid of its logits."""
+        (gate_up, gate_up_bias), (down, down_bias), *gate = self
+        experts = *gate_up.operands, gate_up_bias, *down.operands, down_bias, *gate
+        return x, weights, ids, *experts, residual, shared, shared_logits, gate_up.exceeds_fp16 or down.exceeds_fp16
+
+    def __call__(self, *tokens: Any) -> Tensor:
+        arguments = self.arguments(*tokens)
+        MOE.validate(*arguments)
+        return MOE(*arguments)
+
+
+def _projection(name: str, weight: Any, bias: Tensor | None) -> Linear:
+    if not isinstance(weight, Tensor | QuantizedWeight):
+        raise TypeError(f"moe: {name} is a {type(weight).__name__}; expected a tensor or a quantized weight")
+    packed = as_packed(weight)
+    if packed.order is not None:
+        raise ValueError(f"moe: {name} has act-order, which is unsupported for experts")
+    return Linear(packed, bias)
+
+
+def _projections_of(arguments: Arguments) -> tuple[Linear, Linear]:
+    """From the op's arguments after the ids."""
+    return Linear(PackedWeight(*arguments[:4]), arguments[4]), Linear(PackedWeight(*arguments[5:9]), arguments[9])
+
+
+def _described(tensor: Tensor) -> str:
+    return f"{dtype_name(tensor.dtype)} {list(tensor.shape)}"
+
+
+def _require_projection(name: str, projection: Linear, x: Tensor, experts: int, m: int, k: int) -> None:
+    weight, bias = projection
+    codes = weight.codes
+    if weight.is_dense and (codes.shape != (experts, m, k) or codes.dtype != x.dtype):
+        raise ValueError(f"moe: {name} is {_described(codes)}; expected {dtype_name(x.dtype)} {[experts, m, k]}")
+    if not weight.is_dense and (shape := [codes.shape[0], weight.k]) != [experts * m, k]:
+        raise ValueError(f"moe: {name} is a quantized {shape}; expected {[experts * m, k]}, for {experts} experts")
+    if bias is not None and (bias.shape != (experts, m) or not bias.is_floating_point()):
+        raise ValueError(f"moe: {name}_bias is {_described(bias)}; expected {[experts, m]} floats")
+
+
+class _Call(NamedTuple):
+    """All that a plan depends on. The layouts are those of one expert."""
+
+    dtype: torch.dtype
+    tokens: int
+    top_k: int
+    experts: int
+    gate_up: WeightLayout
+    down: WeightLayout
+    may_round_weights: bool
+
+    @classmethod
+    def of(cls, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> "_Call":
+        (gate_up, _), (down, _) = _projections_of(rest)
+        n, hidden = x.shape
+        layouts = _layout(gate_up, 2 * down.k), _layout(down, hidden)
+        return cls(x.dtype, n, ids.shape[1], expert_count(down, hidden), *layouts, _may_round_weights(x, rest[-1]))
+
+    def problem(self) -> _plan.MoeProblem:
+        gate_up, down = (
+            layout.problem(layout.traits.fused_op, self.dtype, self.tokens) for layout in (self.gate_up, self.down)
+        )
+        return _plan.MoeProblem(gate_up, down, self.experts, self.top_k, self.may_round_weights)
+
+    def tuning_key(self) -> str:
+        product = tuning.call_key(self.dtype, self.tokens, self.gate_up.m, self.gate_up.k)
+        formats = " ".join(layout.format_key for layout in (self.gate_up, self.down))
+        return f"{product} experts={self.experts} top_k={self.top_k} {formats}"
+
+
+def _may_round_weights(x: Tensor, exceeds_fp16: bool) -> bool:
+    return not exceeds_fp16 or x.dtype != torch.float16
+
+
+def _layout(weight: PackedWeight, m: int) -> WeightLayout:
+    return WeightLayout.of(weight.format, weight.codes, weight.scales)._replace(m=m)
+
+
+@dataclass(frozen=True, slots=True)
+class MoeDecision(Decision):
+    choice: int
+
+
+def _plans(card: Card, call: _Call) -> dict[str, int]:
+    """Their choices, by their names in a tuning table."""
+    plans = _plan.moe_plans(card.arch, call.problem())
+    return {"; ".join(repr(launch) for launch in launches if launch.detail): choice for choice, launches in plans}
+
+
+@tuning.cached_until_changed
+def _decide(card: Card, call: _Call) -> Decision:
+    if reason := _plan.moe_unsupported(card.arch, call.problem()):
+        return to_torch(reason)
+    reason = "the pairs of a token and an expert are grouped by expert on the device"
+    name = tuning.lookup(card, call.tuning_key()) if call.tokens else None
+    # An entry may have been timed at a count of tokens that has other plans.
+    if name is None or (choice := _plans(card, call).get(name)) is None:
+        return MoeDecision(Route("moe", reason), DEFAULT_CHOICE)
+    return MoeDecision(Route("moe", f"{reason}; tuned to {name}"), choice)
+
+
+def _empty_result(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+class Moe(TunableOp):
+    name = "moe"
+    category = "moe"
+    weights = ("gate_up", "gate_up_scales", "gate_up_zeros", "down", "down_scales", "down_zeros")
+    raw_ops = (RawOp("moe", _empty_result, is_public=False),)
+
+    def reference(
+        self, x: Tensor, weights: Tensor, ids: Tensor,
+        gate_up_format: int, gate_up: Tensor, gate_up_scales: Tensor | None, gate_up_zeros: Tensor | None,
+        gate_up_bias: Tensor | None,
+        down_format: int, down: Tensor, down_scales: Tensor | None, down_zeros: Tensor | None, down_bias: Tensor | None,
+        activation: int, interleaved: bool, residual: Tensor | None, shared: Tensor | None,
+        shared_logits: Tensor | None, exceeds_fp16: bool,
+    ) -> Tensor:  # fmt: skip
+        first = Linear(PackedWeight(gate_up_format, gate_up, gate_up_scales, gate_up_zeros), gate_up_bias)
+        second = Linear(PackedWeight(down_format, down, down_scales, down_zeros), down_bias)
+        y = moe_reference(x, weights, ids, first, second, activation, interleaved)
+        if shared is not None and shared_logits is not None:
+            y = y + shared * shared_logits.sigmoid()[:, None]
+        return (y if residual is None else y + residual).to(x.dtype)
+
+    def fake(self, *arguments: Any) -> Tensor:
+        return _empty_result(*arguments)
+
+    def validate(self, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> None:
+        gate_up, down = _projections_of(rest)
+        if x.dim() != 2 or not x.is_floating_point():
+            raise ValueError(f"moe: x is {_described(x)}; expected [n, H] floats")
+        n, hidden = x.shape
+        if ids.dim() != 2 or ids.shape[0] != n or ids.dtype not in _ID_DTYPES:
+            raise ValueError(f"moe: ids is {_described(ids)}; expected int32 or int64 [{n}, top_k]")
+        if weights.shape != ids.shape or not weights.is_floating_point():
+            raise ValueError(f"moe: weights is {_described(weights)}; expected {list(ids.shape)} floats, like ids")
+        if down.weight.is_dense and down.weight.codes.dim() != 3:
+            raise ValueError(f"moe: down is {_described(down.weight.codes)}; expected [E, {hidden}, I]")
+        experts = expert_count(down.weight, hidden)
+        _require_projection("down", down, x, experts, hidden, down.weight.k)
+        _require_projection("gate_up", gate_up, x, experts, 2 * down.weight.k, hidden)
+        for name, tensor in zip(self.argument_names, (x, weights, ids, *rest), strict=True):
+            if isinstance(tensor, Tensor) and tensor.device != x.device:
+                raise ValueError(f"moe: x is on device {x.device}, and {name} on {tensor.device}")
+
+    def route(self, card: Card, x: Tensor, *rest: Any) -> Decision:
+        if any(bias is not None and bias.dtype != x.dtype for _, bias in _projections_of(rest[2:])):
+            return to_torch("a bias is not in x's dtype")
+        return _decide(card, _Call.of(x, *rest))
+
+    def launch(self, decision: MoeDecision, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> Tensor:
+        *experts, residual, shared, shared_logits, exceeds_fp16 = rest
+        addends = (addend if addend is None else addend.contiguous() for addend in (residual, shared))
+        tokens = as_gemm_input(x), as_kernel_floats(weights), ids.contiguous()
+        return _moe(*tokens, *experts, *addends, shared_logits, _may_round_weights(x, exceeds_fp16), decision.choice)
+
+    def planned_launches(self, card: Card, decision: MoeDecision, *arguments: Any) -> list[_plan.PlannedLaunch]:
+        plans = _plan.moe_plans(card.arch, _Call.of(*arguments).problem())
+        return next(launches for choice, launches in plans if decision.choice in (choice, DEFAULT_CHOICE))
+
+    def tuning_key(self, *arguments: Any) -> str:
+        return _Call.of(*arguments).tuning_key()
+
+    def candidates(self, card: Card, *arguments: Any) -> dict[str, Decision]:
+        usual = self.decide(card, *arguments)
+        if not isinstance(usual, MoeDecision):
+            return {}
+        return {name: MoeDecision(usual.route, choice) for name, choice in _plans(card, _Call.of(*arguments)).items()}
+
+    def read_bytes(self, arguments: Arguments) -> int:
+        _, _, ids, *_ = arguments
+        return self.weight_bytes(arguments) * len(ids.unique()) // _Call.of(*arguments).experts
+
+    def rotation(self, arguments: Arguments) -> list[Arguments]:
+        """A call reads few of the experts, so the ids rotate too."""
+        x, weights, ids, *_ = arguments
+        experts = _Call.of(*arguments).experts
+        chosen, places = ids.unique(return_inverse=True)
+        copies = super().rotation(arguments)
+        turns = max(1, min(experts // len(chosen), timing.MAX_COPIES // len(copies)))
+        moved = [(places + turn * len(chosen)).to(ids.dtype) for turn in range(turns)]
+        return [(x, weights, each, *copy[3:]) for each in moved for copy in copies]
+
+    def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
+        specs = DENSE, int4_spec(128), int4_spec(32), FP8_BY_BLOCK, MXFP4_SPEC
+        shapes = (72, 40), (128, 128), (96, 32), (144, 48), (128, 32)
+        for index, (spec, (hidden, width)) in enumerate(zip(specs, shapes, strict=True)):
+            layer = ExpertsLayer("", 3, 2, hidden, width, spec, spec)
+            experts = random_experts(layer, dtype, "cpu", has_bias=index % 2 == 0)
+            experts = experts._replace(activation=(SILU, GELU_TANH, GPT_OSS)[index % 3], interleaved=index % 3 == 2)
+            for n in (1, 5, 40):
+                residual = random(n, hidden, dtype=dtype) if index % 2 else None
+                shared = (random(n, hidden, dtype=dtype), torch.randn(n)) if index in (0, 1) else ()
+                yield experts.arguments(*random_tokens(layer, n, dtype, "cpu"), residual, *shared)
+
+    def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
+        if not isinstance(layer, ExpertsLayer):
+            return None
+        experts = random_experts(layer, dtype, device)
+        return LayerCall(layer.name, experts.arguments(*random_tokens(layer, tokens, dtype, device)))
+
+
+def random_tokens(layer: ExpertsLayer, n: int, dtype: torch.dtype, device: str) -> tuple[Tensor, Tensor, Tensor]:
+    """x, the weights and the ids. x is small enough for weights of about one to leave the activations in range."""
+    scores, ids = random(n, layer.experts, dtype=torch.float32, device=device).topk(layer.top_k)
+    return random(n, layer.hidden, dtype=dtype, device=device) * layer.hidden**-0.5, scores.softmax(1), ids.int()
+
+
+def random_experts(layer: ExpertsLayer, dtype: torch.dtype, device: str, *, has_bias: bool = False) -> Experts:
+    def projection(spec: WeightSpec, m: int, k: int) -> Linear:
+        bias = random(layer.experts, m, dtype=dtype, device=device) if has_bias else None
+        weight = spec.random(layer.experts * m, k, dtype, device)
+        return Linear(dense(weight.codes.view(layer.experts, m, k)) if weight.is_dense else weight, bias)
+
+    gate_up = projection(layer.gate_up, 2 * layer.width, layer.hidden)
+    return Experts(gate_up, projection(layer.down, layer.hidden, layer.width), SILU, False)
+
+
+MOE = register(Moe())

@@ -1,0 +1,60 @@
+"""A mixture of experts in plain torch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vllm_rocm._ops.gemm.fused_linear import GELU_TANH, SILU, Linear, activated
+from vllm_rocm._weights.packed import ROW_MULTIPLE, PackedWeight
+
+GPT_OSS = 3
+ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gpt_oss": GPT_OSS}
+
+
+def expert_count(weight: PackedWeight, m: int) -> int:
+    """Dense expert weights are `[E, m, k]`. Quantized ones have the experts' rows in one matrix, `[E * m, k]`."""
+    return weight.codes.shape[0] if weight.is_dense else weight.codes.shape[0] // max(m, 1)
+
+
+def _product(x: Tensor, projection: Linear, expert: int, m: int) -> Tensor:
+    weight, bias = projection
+    if weight.is_dense:
+        values = weight.codes[expert].to(x.dtype)
+    else:
+        shared_rows = expert * m % ROW_MULTIPLE  # Of the scales or the zero points, with the expert before.
+        values = weight.rows(slice(expert * m - shared_rows, (expert + 1) * m)).dequantize(x.dtype)[shared_rows:]
+    y = F.linear(x, values)
+    return y if bias is None else y + bias[expert]
+
+
+def gated(gate_and_up: Tensor, activation: int, interleaved: bool) -> Tensor:
+    if interleaved:
+        gate_and_up = torch.cat([gate_and_up[..., 0::2], gate_and_up[..., 1::2]], -1)
+    if activation != GPT_OSS:
+        return activated(gate_and_up, activation)
+    gate, up = gate_and_up.chunk(2, -1)
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+
+def moe_reference(
+    x: Tensor, weights: Tensor, ids: Tensor, gate_up: Linear, down: Linear, activation: int, interleaved: bool
+) -> Tensor:
+    """Each projection holds all the experts' weights and biases. The sums are in fp32 or wider.
+
+    This reads the ids on the host, and dequantizes one expert at a time.
+    """
+    hidden = x.shape[1]
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    y = torch.zeros_like(wide, memory_format=torch.contiguous_format)
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        for expert in () if x.is_meta else ids.unique().tolist():
+            if not 0 <= expert < expert_count(down.weight, hidden):
+                continue
+            is_chosen = ids == expert
+            (tokens,) = is_chosen.any(1).nonzero(as_tuple=True)
+            activations = gated(_product(wide[tokens], gate_up, expert, 2 * down.weight.k), activation, interleaved)
+            # Adding a repeated id's weights first gives each token one term, and so the sum a fixed order.
+            weight = weights.to(wide.dtype).where(is_chosen, 0)[tokens].sum(1, keepdim=True)
+            y.index_add_(0, tokens, weight * _product(activations.to(x.dtype).to(wide.dtype), down, expert, hidden))
+    return y

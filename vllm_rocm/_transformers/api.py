@@ -1,0 +1,130 @@
+"""`accelerate` and `load_quantized`. Importing this does not import transformers."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from vllm_rocm._runtime.dtypes import HALVES
+from vllm_rocm._runtime.text import one_line
+from vllm_rocm._transformers.attention import pages  # noqa: F401  (An exported program needs its op.)
+from vllm_rocm._transformers.checkpoint.folders import Folder
+from vllm_rocm._transformers.coverage import Coverage, parts_of
+from vllm_rocm._transformers.layers.deltanet import swap_deltanets
+from vllm_rocm._transformers.layers.experts import swap_experts
+from vllm_rocm._transformers.layers.linears import swap_linears
+from vllm_rocm._transformers.layers.norms import swap_norms
+from vllm_rocm._transformers.layers.slots import formats_of, quantize_slots, quantized_weights
+from vllm_rocm._transformers.presence import has_transformers_code, has_transformers_models, why_transformers_is_too_old
+from vllm_rocm._weights.int4 import Int4Weight
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def accelerate(model: Model, int4: bool = False) -> Model:
+    """Puts a model's layers on our kernels, in place. It is safe to call twice.
+
+    It takes every plain `nn.Linear`, every RMS norm whose formula our ops compute, Qwen's Gated DeltaNet, and the
+    attention and the experts of any model that uses transformers' interfaces for those. Ties, hooks and `state_dict`
+    keys stay as they are, except for the weights that `int4` replaces.
+    It warns if most of a token's weight bytes are left to torch.
+
+    Args:
+        model: Any torch module, usually a transformers model.
+        int4: Replaces each untied linear weight, and the experts', with an `Int4Weight`, whose groups have the ranges
+            of least error. Routers and adapters stay as they are. A weight that is quantized already keeps its format.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        TypeError: if `model` is not a module.
+        ValueError: if a weight can't be quantized. The model is then unchanged.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"accelerate: model is a {type(model).__name__}; expected a torch.nn.Module")
+    offloaded = quantize_slots(model) if int4 else []
+    for reason in swap_layers(model):
+        _warn(f"attention stays transformers' own: {reason}")
+    if offloaded:
+        _warn(f"{len(offloaded)} layers, such as {offloaded[0]}, stay dense because their weights are offloaded")
+    if int4 and (others := [w for w in quantized_weights(model).values() if not isinstance(w, Int4Weight)]):
+        _warn(f"{len(others)} layers stay {formats_of(others)}, because a second rounding would add to their error")
+    if int4 and has_transformers_models():
+        from vllm_rocm._transformers.model import teach_every_model_to_save
+
+        teach_every_model_to_save()
+    coverage = Coverage.of(parts_of(model))
+    if coverage.share < 0.5:
+        _warn(coverage.summary())
+    return model
+
+
+def load_quantized(
+    folder: str | os.PathLike[str],
+    dtype: torch.dtype | None = None,
+    device: torch.device | str | None = None,
+    *,
+    device_map: str | int | torch.device | Mapping[str, Any] | None = None,
+) -> Any:
+    """Loads a checkpoint of int4, fp8 or MXFP4 weights. No weight is made dense.
+
+    If the checkpoint quantizes activations or the KV cache too, they run in `dtype`, and a warning says so.
+
+    Args:
+        folder: Holds `config.json` and the safetensors files. A string that is no folder is taken as a hub name.
+        dtype: Of the activations and the unquantized weights. The default is the config's if that has 16 bits, or if
+            vllm_rocm saved the model. Otherwise it is bfloat16, or float16 if the dense weights are stored in that.
+        device: Where the model goes. The default is torch's.
+        device_map: As in `from_pretrained`, in place of `device`. It needs the accelerate library.
+
+    Returns:
+        The model of the checkpoint's own architecture, accelerated and in eval mode.
+
+    Raises:
+        FileNotFoundError: if `folder` is neither a folder nor a hub model that can be reached.
+        ValueError: if the checkpoint is damaged or unsupported. The message names the cause.
+        ModuleNotFoundError: without the `transformers` extra.
+    """
+    if dtype not in (None, *HALVES, torch.float32):
+        raise ValueError(f"load_quantized: dtype is {dtype!r}; expected torch.float16, bfloat16 or float32")
+    if device is not None and device_map is not None:
+        raise ValueError("load_quantized: give device or device_map, not both")
+    place = None if device_map is not None else torch.empty(0, device=device).device
+    try:
+        files = Folder(folder)
+        from vllm_rocm._transformers.checkpoint.adapters import apply_adapter
+        from vllm_rocm._transformers.checkpoint.loading import load
+
+        mapping = dict(device_map) if isinstance(device_map, Mapping) else device_map
+        model = load(files, dtype, place, mapping, only_quantized=True)
+        apply_adapter(model, files)
+        return accelerate(model)
+    except ModuleNotFoundError as error:
+        cure = "In vllm_rocm's checkout, run: pip install '.[transformers]'"
+        raise ModuleNotFoundError(f"load_quantized needs {error.name}. {cure}", name=error.name) from error
+    except ValueError as error:
+        # The cause's own message may hold a file's raw text, so it is left out of the traceback.
+        raise ValueError(one_line(f"can't load {folder}: {error}")).with_traceback(error.__traceback__) from None
+
+
+def swap_layers(model: nn.Module) -> list[str]:
+    """Returns the reasons why the attention of some layers stays as it is."""
+    swap_linears(model)
+    swap_norms(model)
+    swap_experts(model)
+    if not has_transformers_code(model):
+        return []
+    if reason := why_transformers_is_too_old():
+        return [reason]
+    from vllm_rocm._transformers.model import swap_models
+
+    swap_deltanets(model)
+    return swap_models(model)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"vllm_rocm: {message}", stacklevel=3)

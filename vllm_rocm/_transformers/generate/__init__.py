@@ -1,0 +1,1 @@
+"""Runs `generate` on the fused decoder."""

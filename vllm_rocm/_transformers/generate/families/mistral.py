@@ -1,0 +1,39 @@
+"""Mistral is Llama with a sliding window. Ministral has it in some layers alone, and Mixtral has experts."""
+
+from typing import Any
+
+from vllm_rocm._decode.forward import DecoderLayer
+from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._transformers.generate.describe import mixers, mlp
+from vllm_rocm._transformers.generate.describe.leaves import pre_norms, projection_of
+from vllm_rocm._transformers.generate.describe.model import Family
+
+
+def _mistral(layer: Any, config: Any) -> DecoderLayer:
+    before_mixer, before_mlp = pre_norms(layer, config)
+    attention = mixers.attention(layer.self_attn, before_mixer, config.sliding_window)
+    return DecoderLayer(attention, projection_of(layer.self_attn.o_proj), mlp.gated_mlp(layer.mlp, before_mlp))
+
+
+def _ministral(layer: Any, config: Any) -> DecoderLayer:
+    before_mixer, before_mlp = pre_norms(layer, config)
+    window = mixers.window_by_layer_type(layer.self_attn, config)
+    attention = mixers.attention(layer.self_attn, before_mixer, window)
+    return DecoderLayer(attention, projection_of(layer.self_attn.o_proj), mlp.gated_mlp(layer.mlp, before_mlp))
+
+
+def _mixtral(layer: Any, config: Any) -> DecoderLayer:
+    before_mixer, before_mlp = pre_norms(layer, config)
+    attention = mixers.attention(layer.self_attn, before_mixer, config.sliding_window)
+    block = layer.mlp
+    if block.training and block.jitter_noise:
+        raise UnsupportedError("the router's jitter is on")
+    moe = mlp.moe_mlp(block.experts, block.gate, mlp.softmax_routing(block.gate), before_mlp)
+    return DecoderLayer(attention, projection_of(layer.self_attn.o_proj), moe)
+
+
+FAMILIES = {
+    "mistral": Family("mistral", _mistral),
+    "ministral": Family("ministral", _ministral),
+    "mixtral": Family("mixtral", _mixtral),
+}

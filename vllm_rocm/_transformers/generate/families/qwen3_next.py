@@ -1,0 +1,43 @@
+"""Qwen3-Next and Qwen3.5: Gated DeltaNet in most layers, and attention with an output gate in the others."""
+
+from functools import partial
+from typing import Any
+
+from vllm_rocm._decode.blocks.mlp import DenseMlp, MoeMlp
+from vllm_rocm._decode.blocks.projection import Norm
+from vllm_rocm._decode.forward import DecoderLayer
+from vllm_rocm._transformers.generate.describe import mixers, mlp
+from vllm_rocm._transformers.generate.describe.leaves import pre_norms, projection_of
+from vllm_rocm._transformers.generate.describe.model import Family, Rope
+
+
+def _layer(layer: Any, config: Any, *, always_renormalizes: bool) -> DecoderLayer:
+    before_mixer, before_mlp = pre_norms(layer, config)
+    feed_forward = _feed_forward(layer.mlp, before_mlp, always_renormalizes)
+    if "linear_attn" in layer._modules:
+        deltanet = mixers.deltanet(layer.linear_attn, before_mixer)
+        return DecoderLayer(deltanet, projection_of(layer.linear_attn.out_proj), feed_forward)
+    attention = mixers.attention(layer.self_attn, before_mixer)._replace(gated=True)
+    attention = mixers.with_qk_norms(attention, layer.self_attn)
+    return DecoderLayer(attention, projection_of(layer.self_attn.o_proj), feed_forward)
+
+
+def _feed_forward(block: Any, norm: Norm, always_renormalizes: bool) -> DenseMlp | MoeMlp:
+    if not mlp.has_experts(block):
+        return mlp.gated_mlp(block, norm)
+    routing = mlp.softmax_routing(block.gate, always_renormalizes or block.gate.norm_topk_prob)
+    moe = mlp.moe_mlp(block.experts, block.gate, routing, norm)
+    return mlp.with_shared_expert(moe, block.shared_expert, block.shared_expert_gate)
+
+
+def _qwen3_5(package: str, body: str) -> Family:
+    return Family(package, partial(_layer, always_renormalizes=True), body, Rope(has_three_axes=True))
+
+
+FAMILIES = {
+    "qwen3_next": Family("qwen3_next", partial(_layer, always_renormalizes=False)),
+    "qwen3_5_text": _qwen3_5("qwen3_5", "model"),
+    "qwen3_5": _qwen3_5("qwen3_5", "model.language_model"),
+    "qwen3_5_moe_text": _qwen3_5("qwen3_5_moe", "model"),
+    "qwen3_5_moe": _qwen3_5("qwen3_5_moe", "model.language_model"),
+}

@@ -1,0 +1,1 @@
+"""The layers that `accelerate` swaps, apart from attention."""

@@ -1,0 +1,128 @@
+"""The places in a model that can hold a quantized weight: a linear layer, or one projection of a layer's experts."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from vllm_rocm._transformers.layers import experts, linears
+from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.quantized import QuantizedWeight
+
+GROUP_SIZES = (128, 64, 32)
+
+
+class Slot(NamedTuple):
+    """Its name is that of the linear layer, or of the experts' parameter."""
+
+    module: Any
+    attribute: str
+
+    @classmethod
+    def named(cls, model: nn.Module, name: str) -> "Slot":
+        parent, _, last = name.rpartition(".")
+        if last in experts.PROJECTIONS and experts.uses_the_interface(owner := model.get_submodule(parent)):
+            return cls(owner, last)
+        return cls(model.get_submodule(name), "weight")
+
+    @property
+    def holds_experts(self) -> bool:
+        return self.attribute != "weight"
+
+    @property
+    def weight(self) -> Any:
+        return getattr(self.module, self.attribute)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """As one matrix."""
+        if not self.holds_experts:
+            return tuple(self.weight.shape)
+        m, k = experts.expert_shape(self.module, self.attribute)
+        return experts.sizes_of(self.module)[0] * m, k
+
+    def matrix(self) -> Tensor:
+        """The dense weight."""
+        rows = experts.rows_of(self.module, self.attribute) if self.holds_experts else self.weight
+        return rows.detach().reshape(self.shape)
+
+    def install(self, weight: QuantizedWeight) -> None:
+        if self.holds_experts:
+            experts.install_quantized_experts(self.module, self.attribute, weight)
+        else:
+            linears.install_quantized(self.module, weight)
+
+    def install_dense(self, matrix: Tensor) -> None:
+        if self.holds_experts:
+            experts.install_dense_experts(self.module, self.attribute, matrix)
+        else:
+            linears.install_dense(self.module, matrix)
+
+
+def _expert_slots(modules: Iterable[tuple[str, Any]]) -> dict[str, Slot]:
+    return {
+        f"{name}.{projection}".lstrip("."): Slot(module, projection)
+        for name, module in modules
+        for projection in experts.PROJECTIONS
+    }
+
+
+def dense_slots(model: nn.Module) -> dict[str, Slot]:
+    """Those whose weight can be replaced. A router's is not, because a small error there changes the experts."""
+    layers = linears.untied_linears(model).items()
+    slots = {name: Slot(layer, "weight") for name, layer in layers if not experts.is_router(model, name)}
+    stacks = _expert_slots(experts.our_experts(model).items()).items()
+    untied = linears.untied_parameters(model)
+    return slots | {name: slot for name, slot in stacks if id(slot.weight) in untied}
+
+
+def quantized_weights(model: nn.Module) -> dict[str, QuantizedWeight]:
+    """By the names of their slots."""
+    modules = list(model.named_modules())
+    weights = {name: module.weight for name, module in modules if isinstance(module, linears.QuantizedLinear)}
+    stacks = _expert_slots((name, module) for name, module in modules if isinstance(module, experts.AcceleratedExperts))
+    return weights | {name: slot.weight for name, slot in stacks.items() if isinstance(slot.weight, QuantizedWeight)}
+
+
+def formats_of(weights: Iterable[QuantizedWeight]) -> str:
+    return " and ".join(dict.fromkeys(weight._FORMAT.label for weight in weights))
+
+
+def fitting_group(k: int, wanted: int = GROUP_SIZES[0]) -> int:
+    """Where `wanted` does not divide k, a smaller group that does. 0 means that the layer stays dense."""
+    return next((size for size in (wanted, *GROUP_SIZES) if 0 < size <= wanted and k % size == 0), 0)
+
+
+def int4_groups(model: nn.Module) -> dict[str, int]:
+    """The group size of each slot that int4 can take."""
+    slots = dense_slots(model).items()
+    fitting = ((name, slot) for name, slot in slots if not slot.holds_experts or _has_whole_words(slot.module))
+    return {name: group for name, slot in fitting if (group := fitting_group(slot.shape[1]))}
+
+
+def _has_whole_words(module: Any) -> bool:
+    """Eight rows share a word of zero points, and a checkpoint holds each expert's apart."""
+    return all(size % 8 == 0 for size in experts.sizes_of(module)[1:])
+
+
+def quantize_weight(weight: Tensor, group_size: int) -> Int4Weight:
+    """Eight rows share a word of zero points. Where vLLM merges layers that end inside a word, it loses that word."""
+    return Int4Weight.from_float(weight, group_size, symmetric=len(weight) % 8 != 0, least_error=True)
+
+
+def quantize_slots(model: nn.Module) -> list[str]:
+    """Returns the slots that stay dense only because their weights are offloaded."""
+    quantized = {}
+    offloaded = []
+    for name, group_size in int4_groups(model).items():
+        slot = Slot.named(model, name)
+        if slot.weight.is_meta:
+            offloaded.append(name)
+            continue
+        try:
+            quantized[name] = quantize_weight(slot.matrix(), group_size)
+        except ValueError as error:
+            raise ValueError(f"can't quantize {name or 'the layer'}: {error}") from None
+    for name, int4 in quantized.items():  # Only now, so that a refusal leaves the model as it was.
+        Slot.named(model, name).install(int4)
+    return offloaded

@@ -1,0 +1,100 @@
+"""The methods of a transformers model that must know of our layers."""
+
+import functools
+import inspect
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import GenerationMixin, PreTrainedModel
+
+from vllm_rocm._pickles import pickled_as
+from vllm_rocm._transformers.attention.choice import (
+    choose_our_attention,
+    copy_configs,
+    restore_attention,
+    why_attention_stays,
+)
+from vllm_rocm._transformers.checkpoint.saving import Save, save_checkpoint
+from vllm_rocm._transformers.generate.entry import with_our_loop
+from vllm_rocm._transformers.generate.fused_steps import WORKSPACES
+from vllm_rocm._transformers.layers.classes import Subclassed, extend_class
+from vllm_rocm._transformers.layers.linears import QuantizedLinear
+from vllm_rocm._transformers.layers.slots import quantized_weights
+
+
+@pickled_as("AcceleratedModel")
+class AcceleratedModel(Subclassed):
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _save_pretrained(self, super().save_pretrained, *args, **kwargs)  # type: ignore[misc]
+
+    def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(head := self.get_output_embeddings(), QuantizedLinear):
+            label = head.weight._FORMAT.label
+            raise ValueError(f"can't resize the embeddings: the head is {label}. Resize the model before quantizing it")
+        return super().resize_token_embeddings(*args, **kwargs)  # type: ignore[misc]
+
+    def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if restore_attention(self):
+            message = "vllm_rocm: continuous batching needs transformers' own attention, so the model has it again"
+            warnings.warn(message, stacklevel=2)
+        return super().init_continuous_batching(*args, **kwargs)  # type: ignore[misc]
+
+
+@pickled_as("DecodingModel")
+class DecodingModel(AcceleratedModel):
+    """A model that can generate."""
+
+    @functools.wraps(GenerationMixin.generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = with_our_loop(self, args, kwargs)
+        return super().generate(*args, **kwargs)  # type: ignore[misc]
+
+    def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """A model that leaves its card must leave no memory there."""
+        WORKSPACES.pop(self, None)
+        return super()._apply(*args, **kwargs)  # type: ignore[misc]
+
+
+def _save_pretrained(model: Any, save: Save, *args: Any, **kwargs: Any) -> Any:
+    # With an adapter loaded, transformers saves the adapter alone.
+    if not quantized_weights(model) or getattr(model, "_hf_peft_config_loaded", False):
+        return save(*args, **kwargs)
+    options = inspect.signature(PreTrainedModel.save_pretrained).bind(model, *args, **kwargs).arguments
+    del options["self"]
+    folder = Path(options.pop("save_directory"))
+    hub_options = options.pop("kwargs", {})
+    if not model.should_save_on_this_rank(options.pop("is_main_process", True)):
+        return None
+    pushes = options.pop("push_to_hub", False)
+    save_checkpoint(model, save, folder, **options)
+    if pushes:
+        hub_options |= {name: options[name] for name in ("token", "max_shard_size") if name in options}
+        model.push_to_hub(hub_options.pop("repo_id", folder.name), **hub_options)
+    return None
+
+
+@functools.cache
+def teach_every_model_to_save() -> None:
+    """A quantized module may be part of a model that we never see, whose checkpoint would load as random weights."""
+    theirs = PreTrainedModel.save_pretrained
+
+    @functools.wraps(theirs)
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(model, AcceleratedModel):  # Its own method has called this one.
+            return theirs(model, *args, **kwargs)
+        return _save_pretrained(model, functools.partial(theirs, model), *args, **kwargs)
+
+    PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+
+
+def swap_models(model: nn.Module) -> list[str]:
+    """Selects our attention. Returns the reasons why that of some layers stays as it is."""
+    if not isinstance(model, AcceleratedModel):
+        copy_configs(model)
+    choose_our_attention(model)
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and not isinstance(module, AcceleratedModel):
+            extend_class(module, DecodingModel if isinstance(module, GenerationMixin) else AcceleratedModel)
+    return [reason for reason in dict.fromkeys(why_attention_stays(model).values()) if reason]

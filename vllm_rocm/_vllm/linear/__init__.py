@@ -1,0 +1,1 @@
+"""vLLM's linear layers, in every weight format."""

@@ -1,0 +1,1 @@
+"""vLLM's mixtures of experts."""
