@@ -14,6 +14,17 @@ settings.register_profile("seeded", deadline=None, derandomize=True, suppress_he
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The simulator compiles a kernel without matrix instructions once for each wave size, so more archs repeat it."""
+    first_of_each_wave = {backend.arch.wave: backend.arch.id for backend in reversed(backends())}
+    for item in items:
+        if item.get_closest_marker("differs_by_wave") and "backend" in item.fixturenames:
+            arch = item.callspec.params["backend"].arch
+            if arch.id != first_of_each_wave[arch.wave]:
+                item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def _seed(request):
     torch.manual_seed(zlib.crc32(request.node.nodeid.encode()))

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from vllm_rocm import _plan
 from vllm_rocm._runtime.cards import ARCHS
 from vllm_rocm._weights.int4 import INT4
 
@@ -13,6 +14,7 @@ from tools.audit import flow, hot_loops, key_tiles
 from tools.audit.code_objects import Instruction, Kernel
 
 LOAD = "global_load_dwordx4 v[0:3], v[4:5], off"
+(DENSE,) = (format for format in _plan.formats() if not format.weight_bits)
 
 
 def kernel_of(*lines, registers=100):
@@ -93,7 +95,7 @@ def test_the_figures_of_a_gemm_loop():
     [
         ("gfx1030", {"alu_per_weight": 4.01}, "spends 4.01 instructions a weight, over 4.0"),
         ("gfx1030", {"alu_per_weight": 2.6, "dtype": "float16"}, "over 2.5"),
-        ("gfx942", {"alu_per_weight": 3.1, "format": "dense"}, "over 3.0"),
+        ("gfx942", {"alu_per_weight": 3.1, "format": DENSE}, "over 3.0"),
         ("gfx942", {"alu_per_weight": 3.3}, "needs 82% of the MI300X's issue rate"),
         ("gfx942", {"loads_in_flight": 3.9}, "has 3.9 loads of weights in flight"),
         ("gfx942", {"lds_shuffles": 1}, "reduces through LDS"),
@@ -105,8 +107,6 @@ def test_each_bound_of_a_gemm_loop(arch, changes, fault):
 
 
 def attention_findings(arch, lines):
-    from vllm_rocm import _plan
-
     keys = _plan.fit_prefill(ARCHS[arch], 256, ARCHS[arch].lds_bytes).keys
     names = [_plan.prefill_kernel(dtype, dtype, 256, keys) for dtype in ("float16", "bfloat16")]
     return list(hot_loops.attention_findings(_plan, ARCHS[arch], dict.fromkeys(names, kernel_of(*lines))))
@@ -128,8 +128,6 @@ def test_the_share_of_products_counts_the_inner_loop_eight_times(others, share, 
 
 @pytest.mark.parametrize(("scalings", "share", "meets_bound"), [(20, "75%", True), (90, "40%", False)])
 def test_scaling_a_weight_is_no_product_of_the_tiled_gemm(scalings, share, meets_bound):
-    from vllm_rocm import _plan
-
     kernel = kernel_of(*["v_dot2c_f32_f16"] * 60, *["v_fma_mixlo_f16"] * scalings, "s_branch 0", "v_mov_b32")
     kernels = {demand.kernel: kernel for demand in _plan.demands(ARCHS["gfx1030"])}
     findings = hot_loops.tiled_findings(_plan, ARCHS["gfx1030"], kernels)

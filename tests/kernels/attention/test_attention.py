@@ -177,6 +177,7 @@ def test_the_order_of_waves_changes_no_bit(backend, lengths):
 @each_half
 @pytest.mark.parametrize(("head", "offset"), [(64, 0), (64, 1), (20, 0)])
 @pytest.mark.parametrize("kv_dtype", [None, *FP8S], ids=["same", "fn", "fnuz"])
+@pytest.mark.differs_by_wave
 def test_write_kv_cache(backend, guard, dtype, kv_dtype, head, offset):
     kv_dtype = kv_dtype or dtype
     k, v = (guard(200 * backend.randn(7, 3, head, dtype=dtype), pad=8, offset=offset) for _ in "kv")

@@ -52,6 +52,7 @@ def test_a_view_that_starts_later_in_the_keys_is_not_taken_for_their_start(one_b
 
 
 @pytest.mark.parametrize(("head", "values"), [(192, 128), (576, 0), (24, 10)])
+@pytest.mark.differs_by_wave
 def test_write_kv_cache_takes_narrower_values(backend, guard, head, values):
     k, v = (backend.ints(3, 2, size, dtype=F16) for size in (head, values))
     k_cache = guard(backend.full((2, 4, 2, head), 9, F16))

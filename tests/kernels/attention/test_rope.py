@@ -12,6 +12,7 @@ F16 = torch.float16
 
 @pytest.mark.parametrize(("head", "rotated"), [(64, 64), (128, 96), (256, 256), (2, 2), (130, 2)])
 @pytest.mark.parametrize("owner", [modeling_phi3, modeling_glm], ids=["halves", "interleaved"])
+@pytest.mark.differs_by_wave
 def test_both_pairings_whole_and_partial(backend, guard, owner, head, rotated):
     qkv = guard(backend.ints(3, 7, head, dtype=F16), pad=1)
     cosines, sines = backend.ints(2, 3, rotated // 2, dtype=torch.float32)

@@ -29,6 +29,7 @@ def assert_batch(x, weight, state, lengths, slots):
 
 @each_half
 @pytest.mark.parametrize("layout", ["transformers", "vLLM"])
+@pytest.mark.differs_by_wave
 def test_every_kernel_on_a_batch_that_mixes_prefill_and_decode(backend, guard, guarded_results, dtype, layout):
     lengths = [1, 17, 0, 2, 50, 3, 16, 20, 4, 1]
     x = guard(backend.ints(sum(lengths) + 19, 260, dtype=dtype), pad=2)

@@ -12,6 +12,7 @@ SWEEP = [(k, rows, dtype) for k in range(8, 8193, 8) for rows in ROWS_PER_BLOCK 
 @each_half
 @pytest.mark.parametrize("rows", ROWS_PER_BLOCK)
 @pytest.mark.parametrize("k", [4096, 4104, 4352, 5120, 6144, 7168, 8192])
+@pytest.mark.differs_by_wave
 def test_zeros_and_ones(backend, k, rows, dtype):
     # Sparse enough that every sum is exact in bf16, and the last wave always contributes.
     w = (torch.rand(32, k, device=backend.device) < 1 / 32).to(dtype)
@@ -48,6 +49,7 @@ def test_random_data_at_every_k(backend):
 
 @each_half
 @pytest.mark.parametrize("k", [4104, 4352, 8192, 8200, 24584])
+@pytest.mark.differs_by_wave
 def test_waves_16_to_31_are_not_lost(backend, guard, k, dtype):
     x = backend.full((1, k), 0, dtype)
     x[:, -8:] = 1

@@ -41,6 +41,7 @@ def assert_routes_as(router, logits, top_k, **options):
 
 @pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (8, 2), (60, 4), (128, 8), (200, 70), (512, 10), (1024, 8)])
 @pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.differs_by_wave
 def test_qwens_softmax(backend, guarded_results, experts, top_k, renormalize):
     sizes = {"hidden_size": experts, "num_attention_heads": 1, "num_experts": experts, "num_experts_per_tok": top_k}
     router = Qwen3MoeTopKRouter(transformers.Qwen3MoeConfig(**sizes, norm_topk_prob=renormalize))
@@ -53,6 +54,7 @@ def test_gpt_osss_softmax_over_the_chosen(one_backend):
 
 
 @pytest.mark.parametrize(("experts", "renormalize"), [(256, True), (40, False)])
+@pytest.mark.differs_by_wave
 def test_deepseeks_groups_and_bias(backend, experts, renormalize):
     sizes = {"hidden_size": experts, "n_routed_experts": experts, "norm_topk_prob": renormalize}
     router = DeepseekV3TopkRouter(transformers.DeepseekV3Config(**sizes))
@@ -62,6 +64,7 @@ def test_deepseeks_groups_and_bias(backend, experts, renormalize):
 
 
 @pytest.mark.parametrize("options", [{}, GROUPED], ids=["plain", "grouped"])
+@pytest.mark.differs_by_wave
 def test_ties_go_to_the_lower_id(backend, options):
     logits = backend.full((3, 256), 0, torch.bfloat16)
     logits[1, 0::2] = -0.0
@@ -71,6 +74,7 @@ def test_ties_go_to_the_lower_id(backend, options):
 
 
 @pytest.mark.parametrize(("experts", "top_k"), [(130, 9), (512, 10), (200, 70)])
+@pytest.mark.differs_by_wave
 def test_the_best_may_tie_across_waves_or_crowd_into_one(backend, experts, top_k):
     scattered = backend.ints(6, experts, dtype=torch.float32, bound=experts // 8)
     rising = torch.arange(experts, device=backend.device) // 3
@@ -80,6 +84,7 @@ def test_the_best_may_tie_across_waves_or_crowd_into_one(backend, experts, top_k
 
 
 @pytest.mark.parametrize("options", [{}, {"scoring": "sigmoid"}, GROUPED, GROUPED | {"scoring": "softmax"}])
+@pytest.mark.differs_by_wave
 def test_ids_are_distinct_and_in_range_whatever_the_logits_hold(backend, options):
     values = torch.tensor([math.nan, -math.inf, math.inf, 0, -3e38, 3e38], device=backend.device)
     logits = torch.cat([values[:, None].expand(-1, 72), values[torch.randint(6, (4, 72))]])
@@ -88,6 +93,7 @@ def test_ids_are_distinct_and_in_range_whatever_the_logits_hold(backend, options
     assert all(len(set(row)) == 36 and min(row) >= 0 and max(row) < 72 for row in ids.tolist())
 
 
+@pytest.mark.differs_by_wave
 def test_nan_comes_last_and_a_masked_wave_spoils_no_weight(backend):
     logits = backend.full((1, 130), -math.inf, torch.float32)
     logits[0, 129] = 5

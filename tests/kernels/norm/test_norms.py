@@ -47,6 +47,7 @@ def run_raw(mode, x, other, weight, out):
 
 
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.differs_by_wave
 def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, mode):
     widths = sorted(
         {w + d for w in (*(2**p for p in range(3, 16)), *range(128, 16385, 128)) for d in (-8, -1, 0, 8)} | {1, 2, 3}
@@ -69,6 +70,7 @@ def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, mode):
 @pytest.mark.parametrize(
     ("rows", "width"), [*((16384, w) for w in (128, 512, 1536, 2048, 4096)), (32768, 128), (32768, 8192)]
 )
+@pytest.mark.differs_by_wave
 def test_rounded_once_at_the_benchmark_shapes(backend, rows, width):
     plan = planned(backend, "plain", BF16, BF16, rows, width)
     x = backend.randn(rows if backend.device == "cuda" else 70, width, dtype=BF16)
@@ -83,6 +85,7 @@ def test_rounded_once_at_the_benchmark_shapes(backend, rows, width):
 
 @pytest.mark.parametrize("activation", ["silu", "sigmoid"])
 @pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.differs_by_wave
 def test_gate_over_its_whole_range(backend, dtype, activation):
     gate = torch.linspace(-95, 95, 2048, device=backend.device).to(dtype).view(4, 512)
     x = backend.randn(4, 512, dtype=dtype)
@@ -92,6 +95,7 @@ def test_gate_over_its_whole_range(backend, dtype, activation):
 
 
 @pytest.mark.parametrize("shape", [(8192, 128), (8193, 128), (16384, 512)], ids=str)
+@pytest.mark.differs_by_wave
 def test_block_larger_than_the_launch_bound(backend, shape):
     if library.TARGET == "hip-host":  # The emulator checks the same bound, on a launch that it can afford.
         shape = (shape[0] // 32 + shape[0] % 2, shape[1])
@@ -100,6 +104,7 @@ def test_block_larger_than_the_launch_bound(backend, shape):
 
 
 @pytest.mark.parametrize("width", [1, 7, 9, 769, 2880, 8193])
+@pytest.mark.differs_by_wave
 def test_an_odd_width_does_not_spill_into_the_next_row(backend, guard, width):
     signs = torch.tensor([1, -1, 1, -1, 1, -1, 1], device=backend.device)[:, None]
     x = guard((signs * torch.arange(1, 8, device=backend.device)[:, None]).to(F16).expand(7, width))
@@ -111,6 +116,7 @@ def test_an_odd_width_does_not_spill_into_the_next_row(backend, guard, width):
 @pytest.mark.parametrize("width", [64, 3584])
 @pytest.mark.parametrize("moved", range(4))
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.differs_by_wave
 def test_misaligned_start(backend, guard, mode, moved, width):
     tensors = [
         backend.full((2, width), 2, F16),
@@ -132,6 +138,7 @@ def test_misaligned_start(backend, guard, mode, moved, width):
     ],
     ids=str,
 )
+@pytest.mark.differs_by_wave
 def test_strided_heads(backend, guard, mode, shape, strides):
     x = guard(backend.randn(*shape, dtype=BF16), strides=strides)
     other = guard(backend.randn(*shape, dtype=BF16), pad=8)
@@ -139,6 +146,7 @@ def test_strided_heads(backend, guard, mode, shape, strides):
         run_raw(mode, x, other, guard(backend.randn(shape[-1], dtype=BF16)), guard(backend.full(shape, 0, BF16)))
 
 
+@pytest.mark.differs_by_wave
 def test_transposed_rows(backend):
     x = backend.full((8, 2), 2, BF16).T
     with launching():
@@ -148,18 +156,21 @@ def test_transposed_rows(backend):
 
 
 @pytest.mark.parametrize("width", [64, 65])
+@pytest.mark.differs_by_wave
 def test_squares_in_fp16(backend, width):
     x = torch.tensor([[300], [60000], [0]], device=backend.device, dtype=F16).repeat(1, width)
     with launching():
         assert vllm_rocm.rms_norm(x).tolist() == [[1] * width, [1] * width, [0] * width]
 
 
+@pytest.mark.differs_by_wave
 def test_rounding_order(backend):
     x = torch.tensor([[1, 5] * 32], device=backend.device, dtype=BF16)
     with launching():
         assert vllm_rocm.rms_norm(x, backend.full((64,), 3, BF16))[0, 1] == 4.15625
 
 
+@pytest.mark.differs_by_wave
 def test_one_plus_w_is_not_formed_in_bf16(backend):
     x = torch.tensor([[1, 2] * 32], device=backend.device, dtype=BF16)
     with launching():
@@ -167,6 +178,7 @@ def test_one_plus_w_is_not_formed_in_bf16(backend):
     assert y[0, :2].tolist() == [10.625, 21.25]
 
 
+@pytest.mark.differs_by_wave
 def test_weight_dtype_and_rank_are_not_assumed(backend):
     x = backend.full((2, 8), 2, BF16)
     for dtype in (F32, F16):
@@ -191,6 +203,7 @@ def test_the_statistic_is_stored_for_the_right_row(backend):
 
 
 @pytest.mark.parametrize("width", [128, 769, 4096])
+@pytest.mark.differs_by_wave
 def test_a_row_does_not_depend_on_its_batch(backend, width):
     row = backend.randn(1, width, dtype=F32)
     alone = vllm_rocm.rms_norm(row)
@@ -201,6 +214,7 @@ def test_a_row_does_not_depend_on_its_batch(backend, width):
             assert torch.equal(vllm_rocm.rms_norm(batch)[rows - 7], alone[0])
 
 
+@pytest.mark.differs_by_wave
 def test_32_bit_offset(backend):
     x, other, out = (rows_far_apart(backend.randn(2, 64, dtype=F16)) for _ in range(3))
     run_raw("gated", x, other, backend.randn(64, dtype=F16), out)

@@ -1,9 +1,9 @@
 // What a weight format declares. Each format's file has a device type, and an entry for list.h with:
 //
 //   kTraits, kLimits    its WeightFormat and its FormatLimits
-//   kTiles              the GemmTile of each of its kernels. Tuning tables store their names, so a released one must
-//   stay Reader<T, Words>    its device type, which decodes a load of so many words to T DotValue<X>         what the
-//   dot loop decodes it to, when the tokens are of type X
+//   kTiles              the GemmTile of each of its kernels, whose names tuning tables store
+//   Reader<T, Words>    its device type, which decodes a load of so many words to T
+//   DotValue<X>         what the dot loop decodes it to, when the tokens are of type X
 #pragma once
 
 #include "platform/kernel_list.h"
