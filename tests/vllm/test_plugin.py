@@ -150,9 +150,9 @@ def test_a_model_that_fails_to_load_still_shows_the_warnings(start, config, logg
 
 
 def test_no_amd_card_is_taken_for_blackwell(card, start):
-    assert current_platform.is_device_capability_feature(100) == card.is_gfx10
+    assert current_platform.is_device_capability_family(100) == card.is_gfx10
     start()
-    assert not current_platform.is_device_capability_feature(100) and not current_platform.is_device_capability(103)
+    assert not current_platform.is_device_capability_family(100) and not current_platform.is_device_capability(103)
     assert current_platform.has_device_capability(90)
 
 

@@ -27,7 +27,8 @@ def plant(monkeypatch, recheck):
     monkeypatch.setattr(self_check, "_fault", functools.cache(self_check._fault.__wrapped__))
 
     def run(feature, fault=None, index=-1):
-        (op,) = (op for op in OPS if op.name == self_check._OPS[feature][index])
+        name, _, _ = self_check._OPS[feature][index].partition(":")
+        (op,) = (op for op in OPS if op.name == name)
         launch = op.launch
 
         def halved(decision, *arguments):

@@ -216,6 +216,7 @@ class QuantizedGemm(TunableOp):
             # The rows end inside a block of scales, and the columns inside a tile wherever the groups allow that.
             m = (format.block_size or 64) + 8
             k = 352 if format.choices else 1024
+            k += -k % (format.traits.group_size or 1)
             for group_size in format.choices.values() or (32, 128):
                 weight = WeightSpec(format.name, group_size).random(m, k, dtype)
                 for n in (1, 4, 16, 19, 40, 400):
