@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -77,6 +78,38 @@ def test_the_loop_is_stocks_token_for_token(one_backend, options):
     assert torch.equal(next_random, torch.rand(1, device=ids.device))
     assert ours.keys() == theirs.keys()
     assert_same_cache(cache_of(ours), cache_of(theirs))
+
+
+@pytest.mark.parametrize("given_in", ["call", "config"])
+def test_stop_strings(one_backend, given_in):
+    # transformers finds a token's text by decoding it after "abcdef".
+    words = {"abcdef": 0} | {f"<{token}>": token for token in range(1, 96)}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<1>"))
+    )
+    model, _ = pair(device=one_backend.device)
+    ids = prompt(one_backend.device)
+    unstopped = fused(model, ids, 8, no_repeat_ngram_size=1).sequences
+    stop = {"stop_strings": [f"<{unstopped[0, -4]}>"]}
+    if given_in == "config":
+        model.generation_config.update(**stop)
+        stop = {}
+    stopped = fused(model, ids, 8, no_repeat_ngram_size=1, tokenizer=tokenizer, **stop).sequences
+    assert torch.equal(stopped, unstopped[:, :-3])
+
+
+def test_arguments_by_position(one_backend):
+    model, _ = pair(device=one_backend.device)
+    ids = prompt(one_backend.device)
+    config = transformers.GenerationConfig(max_new_tokens=8)
+    processors = [transformers.SequenceBiasLogitsProcessor([[[7], 1e9]])]
+    criteria = [lambda tokens, _: torch.full((1,), tokens.shape[1] == ids.shape[1] + 3, device=ids.device)]
+    streamer = Streamer()
+    with vllm_rocm.trace() as calls:
+        output = model.generate(ids, config, processors, criteria, None, None, None, streamer)
+    assert output.tolist() == [[*ids[0].tolist(), 7, 7, 7]]
+    assert streamer.seen == [ids.tolist(), [7], [7], [7], "end"]
+    assert fused_steps(calls) == 2 and not by_layer(calls)
 
 
 @pytest.mark.parametrize("rows", [1, 3])
