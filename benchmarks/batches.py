@@ -53,17 +53,21 @@ def summary(speedups: Sequence[float]) -> str:
 
 def against_blas(title: str, shapes: Sequence[tuple[int, int]]) -> None:
     rows: list[list[object]] = []
+    worst_steps: list[list[object]] = []
     for label in WEIGHTS:
         cells = [summary([blas_time(n, *shape) / our_time(label, n, *shape) for shape in shapes]) for n in TOKENS]
         steps = [
             (our_time(label, n + 1, *shape) / our_time(label, n, *shape), n, shape) for n in STEPS for shape in shapes
         ]
         ratio, n, (m, k) = max(steps)
-        rows.append([label, *cells, f"{ratio:.2f} after {n}, on {m} x {k}"])
+        rows.append([label, *cells])
+        worst_steps.append([label, ratio, n, f"{m} x {k}"])
     dense = [summary([blas_time(n, *shape) / dense_time(n, *shape) for shape in shapes]) for n in TOKENS[:3]]
-    rows.append(["dense `wvSplitKrc`", *dense, "", "", ""])
-    header = ["Weights", *(f"n = {n}" for n in TOKENS), "Most that one more token multiplies the time by"]
+    rows.append(["dense `wvSplitKrc`", *dense, "", ""])
+    header = ["Weights", *(f"n = {n}" for n in TOKENS)]
     table(f"{title}: speed over F.linear, as a geometric mean and on the worst shape", header, rows)
+    header = ["Weights", "Factor", "After n", "m x k"]
+    table(f"{title}: the most that one more token multiplies the time by", header, worst_steps)
 
 
 def main() -> None:

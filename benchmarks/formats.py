@@ -15,19 +15,18 @@ TOKENS = (1, 8, 32)
 
 def against_the_limit(title: str, shapes: Sequence[tuple[int, int]]) -> None:
     rows: list[list[object]] = []
-    shares: dict[str, list[float]] = {name: [] for name in choices()}
-    for m, k in shapes:
-        rows.append([f"{m} x {k}"])
-        for name, spec in choices().items():
+    for name, spec in choices().items():
+        shares = []
+        for m, k in shapes:
             weight = spec.random(m, k, torch.bfloat16, "cuda")
             nbytes = weight.codes.nbytes + weight.scales.nbytes
             limit = read_limit(rotation(torch.ones(nbytes // 16 * 16, dtype=torch.uint8, device="cuda")))
             times = [cold_time(QUANTIZED_LINEAR, (randn(n, k), *weight.operands, False, None)) for n in TOKENS]
-            shares[name] += [limit / times[0]] * (nbytes >= 25 * MB)
-            rows[-1].append(" / ".join(f"{time:.1f}" for time in times) + f", {limit / times[0]:.0%}")
-    rows.append(["geometric mean from 25 MB", *(f"{geometric_mean(column):.1%}" for column in shares.values())])
-    heading = f"{title}: bf16, microseconds at 1 / 8 / 32 tokens, and one token's share of the read limit"
-    table(heading, ["m x k", *choices()], rows)
+            shares += [limit / times[0]] * (nbytes >= 25 * MB)
+            rows.append([name, f"{m} x {k}", *(f"{time:.1f}" for time in times), f"{limit / times[0]:.0%}"])
+        rows.append([name, "geometric mean from 25 MB", *[""] * len(TOKENS), f"{geometric_mean(shares):.1%}"])
+    header = ["weights", "m x k", *(f"n = {n}" for n in TOKENS), "of the read limit at n = 1"]
+    table(f"{title}: bf16, microseconds", header, rows)
 
 
 def main() -> None:

@@ -57,12 +57,15 @@ def int4(title: str, shapes: Sequence[tuple[int, int]]) -> None:
         slowdowns.append([b / a for a, b in zip(ours, small_groups, strict=True)])
         shares += [limit / ours[0]] * (weight.packed.nbytes >= 25 * MB)
         pairs = (f"{a:.1f} / {b:.1f}" for a, b in zip(ours, theirs, strict=True))
-        rows.append([f"{m} x {k}", limit, *pairs, " / ".join(f"{ratio:.2f}" for ratio in slowdowns[-1])])
+        rows.append([f"{m} x {k}", limit, *pairs])
     means = [f"{geometric_mean(column):.3f}x" for column in zip(*speedups, strict=True)]
-    slower = " / ".join(f"{geometric_mean(column):.2f}" for column in zip(*slowdowns, strict=True))
-    rows.append(["geometric mean", f"{geometric_mean(shares):.1%} from 25 MB", *means, slower])
-    header = ["m x k", "read", *(f"n = {n}" for n in TOKENS), "time of groups of 32 over 128"]
-    table(f"{title}: int4_linear / torch._weight_int4pack_mm, bf16, groups of 128, microseconds", header, rows)
+    rows.append(["geometric mean", f"{geometric_mean(shares):.1%} from 25 MB", *means])
+    counts = [f"n = {n}" for n in TOKENS]
+    heading = f"{title}: int4_linear / torch._weight_int4pack_mm, bf16, groups of 128, microseconds"
+    table(heading, ["m x k", "read", *counts], rows)
+    by_count = list(zip(*slowdowns, strict=True))
+    rows = [["geometric mean", *map(geometric_mean, by_count)], ["worst shape", *map(max, by_count)]]
+    table(f"{title}: the time of groups of 32, over that of groups of 128", ["", *counts], rows)
 
 
 def fp8_row(m: int, k: int) -> list[object]:
