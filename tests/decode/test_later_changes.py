@@ -57,6 +57,7 @@ CHANGES = {
     "attribute": lambda model: setattr(model.model.layers[1].self_attn, "scaling", 1.0),
     "module": lambda model: setattr(model.model.layers[1].mlp, "act_fn", nn.ReLU()),
     "data": lambda model: scale(model.model.layers[0].mlp.up_proj.weight),
+    "parameter": lambda model: setattr(model.model.norm, "weight", nn.Parameter(3 * model.model.norm.weight)),
     "buffer": lambda model: model.model.rotary_emb.inv_freq.mul_(3),
     "buffer's data": lambda model: model.model.rotary_emb.inv_freq.data.mul_(3),
 }
@@ -65,7 +66,11 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize(
     ("family", "caller"),
-    [*(("Llama", each) for each in ("processor", "criterion", "prefix", "streamer")), ("Qwen3_5Text", "streamer")],
+    [
+        *(("Llama", each) for each in ("processor", "criterion", "prefix", "streamer")),
+        ("Qwen3_5Text", "criterion"),
+        ("Qwen3_5Text", "streamer"),
+    ],
 )
 def test_a_change_during_the_call(one_backend, family, caller, change):
     model, stock = pair(family, one_backend.device, torch.float16)

@@ -202,7 +202,7 @@ def test_a_failure_leaves_the_users_cache_and_the_next_call_right(
 
     def failing(*args, **kwargs):
         # A step that can't be captured is tried again.
-        if next(calls) in range(survived, survived + (3 if name == "step" else 1)):
+        if next(calls) in range(survived, survived + (3 if name == "forward" else 1)):
             raise error
         return original(*args, **kwargs)
 

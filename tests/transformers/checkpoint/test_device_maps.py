@@ -1,6 +1,7 @@
 """Models with the accelerate library's hooks."""
 
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -51,7 +52,7 @@ def test_forced_hooks(device, tmp_path, int4, hooks_first):
 
 def test_offloaded_layers(device, tmp_path):
     tiny("Llama").save_pretrained(tmp_path)
-    load = transformers.AutoModelForCausalLM.from_pretrained
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, use_kernels=False)  # Those need the network.
     model = accelerate(load(tmp_path, device_map=split_map(device), offload_folder=tmp_path / "offload"))
     assert model.model.layers[1].mlp.up_proj.weight.is_meta
     assert_same_calls_and_logits(model, accelerate(load(tmp_path).to(device)))

@@ -97,9 +97,13 @@ class _Steps:
             if self._run is not None:
                 self._run.steps_left = 0
 
+    @property
+    def can_undo_a_step(self) -> bool:
+        return self._run is not None and self._run.can_undo_a_step
+
     def run_ahead(self, tokens: Tensor, *, may_be_undone: bool) -> None:
         """A recurrent state can't go back, as it must if it is returned after a stop or the model is changed."""
-        if self._run is not None and (self._run.can_undo_a_step or not may_be_undone):
+        if self._run is not None and (self.can_undo_a_step or not may_be_undone):
             self._run.queue(tokens)
 
     def next_logits(self, sequences: Tensor) -> Tensor:
@@ -170,7 +174,9 @@ def sample(
             tokens = stop_checker.padded(tokens)
             sequences = torch.cat([sequences, tokens[:, None]], 1)
             stop_checker.start_reading(sequences, tokens, all_scores, witness)
-            if not has_users_streamer:
+            # Looking for changes takes the host's time, so it is best done while the device runs the next step.
+            looks_later = has_users_streamer or steps.can_undo_a_step
+            if not looks_later:
                 steps.notice_changes()
             # A criterion may have changed the tokens.
             steps.run_ahead(sequences[:, -1], may_be_undone=returns_cache or has_users_streamer)
@@ -179,7 +185,7 @@ def sample(
                 streamer.put(tokens_on_host)
             if stop_checker.all_done:
                 break
-            if has_users_streamer:
+            if looks_later:
                 steps.notice_changes()
             logits = steps.next_logits(sequences)
         steps.close(refill=returns_cache)

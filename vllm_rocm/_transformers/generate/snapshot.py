@@ -44,8 +44,8 @@ class Snapshot:
         # The comparison runs at every token, so it is made of loops that Python runs in C.
         self._empty_tables = [table for table in tables if not table]
         self._views = [table.values() for table in tables if table]
-        self._objects = list(itertools.chain.from_iterable(self._views))
-        self._tensors = [*model.parameters(), *model.buffers()]
+        self._objects = self._present_objects()
+        self._tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.numel()]
         self._versioned = [tensor for tensor in self._tensors if not tensor.is_inference()]
         self._numbers = self._present_numbers()
         self._watches = list(map(WriteWatch, self._read_ahead))
@@ -56,8 +56,15 @@ class Snapshot:
         if any(self._empty_tables) or self._present_numbers() != self._numbers:
             return False
         self._watches = list(map(WriteWatch, self._read_ahead))  # Asking for an address counts as a write.
-        return all(map(operator.is_, itertools.chain.from_iterable(self._views), self._objects))
+        try:
+            # A list passes over identical entries far faster than any loop, and asks only the others if they are equal.
+            return self._present_objects() == self._objects
+        except (RuntimeError, ValueError):  # An entry was replaced, and a tensor or an array has no single answer.
+            return False
+
+    def _present_objects(self) -> list[Any]:
+        return list(itertools.chain.from_iterable(self._views))
 
     def _present_numbers(self) -> list[int]:
         versions = map(operator.attrgetter(torch_internals.VERSION_ATTRIBUTE), self._versioned)
-        return [sum(map(len, self._views)), *map(Tensor.data_ptr, self._tensors), *versions]
+        return [*map(Tensor.data_ptr, self._tensors), *versions]
