@@ -60,10 +60,6 @@ def assert_as_accurate(output, stock, **options):
     return exact
 
 
-def cache_of(output):
-    return output["cache" if "cache" in output else "past_key_values"]
-
-
 def assert_same_cache(cache, exact):
     assert cache.get_seq_length() == exact.get_seq_length()
     for ours, theirs in zip(cache.layers, exact.layers, strict=True):

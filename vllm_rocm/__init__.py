@@ -46,3 +46,7 @@ __all__ = [
     "trace",
     "write_kv_cache",
 ]
+
+# pickle stores a function by its module, and this is the one that will not move.
+for _name in filter(str.islower, __all__):
+    globals()[_name].__module__ = __name__

@@ -1,6 +1,7 @@
 """Keeps pickles independent of the modules in which our classes live.
 
-Every pickle that we write names only `restore`, so this module and that function must keep their names.
+A pickle of any of our objects names only `restore`, so this module and that function must keep their names.
+A public function is pickled by its public name.
 """
 
 import copyreg
@@ -39,11 +40,26 @@ _PLACES = {
     "DecodingModel": "_transformers.model:DecodingModel",
 }
 
+
+def _functions(*names: str) -> dict[str, str]:
+    return {name: name for name in names}
+
+
 # What the pickles of 0.1.0 and 0.2.0 name, by module.
 _OLD_NAMES = {
-    "_attention": {"AttentionPlan": _PLACES["AttentionPlan"]},
+    "_attention": {
+        "AttentionPlan": _PLACES["AttentionPlan"],
+        **_functions("paged_attention", "plan_attention", "write_kv_cache"),
+    },
+    "_cards": _functions("simulate"),
+    "_int4.linear": _functions("int4_linear"),
     "_int4.weight": {"Int4Weight": _PLACES["Int4Weight"]},
-    "_tracing": {"Route": _PLACES["Route"]},
+    "_linear": _functions("linear"),
+    "_norms": _functions("fused_add_rms_norm", "gated_rms_norm", "rms_norm"),
+    "_routing": _functions("select_kernel"),
+    "_tracing": {"Route": _PLACES["Route"], **_functions("trace")},
+    "_models.accelerate": _functions("accelerate"),
+    "_models.checkpoints": _functions("load_quantized"),
     "_models.attention": {
         "_blank": "_transformers.old_pickles:blank_attention",
         "_begin_pass": "_transformers.old_pickles:accelerate_at_first_call",
@@ -54,7 +70,16 @@ _OLD_NAMES = {
         "_PlainNorm": _PLACES["PlainNorm"],
         "_GatedNorm": _PLACES["SiluGatedNorm"],
     },
-    "_ops.attention": {"AttentionPlan": _PLACES["AttentionPlan"]},
+    "_ops.attention": {"AttentionPlan": _PLACES["AttentionPlan"], **_functions("paged_attention", "plan_attention")},
+    "_ops.causal_conv": _functions("causal_conv1d"),
+    "_ops.delta_rule": _functions("gated_delta_rule"),
+    "_ops.dense": _functions("linear", "select_kernel"),
+    "_ops.int4": _functions("int4_linear"),
+    "_ops.kv_cache": _functions("write_kv_cache"),
+    "_ops.moe": _functions("moe"),
+    "_ops.routing": _functions("select_experts"),
+    "_transformers.accelerate": _functions("accelerate"),
+    "_transformers.checkpoints": _functions("load_quantized"),
     "_transformers.attention": {"Binding": _PLACES["AttentionBinding"]},
     "_transformers.classes": {"blank": "_transformers.old_pickles:blank_module"},
     "_transformers.deltanet": {"AcceleratedDeltaNet": _PLACES["AcceleratedDeltaNet"]},

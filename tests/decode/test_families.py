@@ -12,7 +12,6 @@ from tests.generation import (
     assert_as_accurate,
     assert_same_cache,
     by_layer,
-    cache_of,
     fused,
     fused_steps,
     pair,
@@ -76,9 +75,9 @@ def test_logits_and_cache_are_stocks(one_backend, case, int4):
     mask[1, :3] = 0
     output = fused(model, ids, 9, attention_mask=mask)
     exact = assert_as_accurate(output, dequantized(model, stock), attention_mask=mask)
-    for cache in (cache_of(output), cache_of(exact)):
+    for cache in (output.cache, exact.cache):
         cache.reorder_cache(torch.tensor([0, 2]))  # What padding leaves in a cache means nothing.
-    assert_same_cache(cache_of(output), cache_of(exact))
+    assert_same_cache(output.cache, exact.cache)
 
 
 @pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
@@ -179,7 +178,7 @@ def test_longrope_is_fused_on_both_sides_of_its_switch(one_backend, family):
     assert_as_accurate(output, stock)
     assert by_layer(calls)[0] == "the model changes its RoPE at this length"
     # Phi-3 starts its cache again there. Some releases of transformers put only the last token in it.
-    is_whole = cache_of(output).get_seq_length() == 14
+    is_whole = output.cache.get_seq_length() == 14
     assert fused_steps(calls) == 6 or (not is_whole and family == "Phi3")
 
 

@@ -13,7 +13,6 @@ from tests.generation import (
     assert_as_accurate,
     assert_same_cache,
     by_layer,
-    cache_of,
     forced,
     fused,
     fused_steps,
@@ -41,7 +40,7 @@ def with_logits_of(output, stock):
     logits = iter(output.logits)
 
     def replace(_, __, own):
-        if cache_of(own).get_seq_length() >= output.sequences.shape[1] - len(output.logits):
+        if own.cache.get_seq_length() >= output.sequences.shape[1] - len(output.logits):
             own.logits = next(logits, own.logits[:, -1])[:, None]
 
     stock.register_forward_hook(replace)
@@ -77,11 +76,11 @@ def test_the_loop_is_stocks_token_for_token(one_backend, options):
     assert streamers[0].seen == streamers[1].seen
     assert torch.equal(next_random, torch.rand(1, device=ids.device))
     assert ours.keys() == theirs.keys()
-    assert_same_cache(cache_of(ours), cache_of(theirs))
+    assert_same_cache(ours.cache, theirs.cache)
 
 
-@pytest.mark.parametrize("given_in", ["call", "config"])
-def test_stop_strings(one_backend, given_in):
+@pytest.mark.parametrize("given_in", ["call", "model", "config"])
+def test_stop_strings(one_backend, monkeypatch, given_in):
     # transformers finds a token's text by decoding it after "abcdef".
     words = {"abcdef": 0} | {f"<{token}>": token for token in range(1, 96)}
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -91,11 +90,19 @@ def test_stop_strings(one_backend, given_in):
     ids = prompt(one_backend.device)
     unstopped = fused(model, ids, 8, no_repeat_ngram_size=1).sequences
     stop = {"stop_strings": [f"<{unstopped[0, -4]}>"]}
-    if given_in == "config":
+    options = {"max_new_tokens": 8, "no_repeat_ngram_size": 1}
+    if given_in == "model":
         model.generation_config.update(**stop)
-        stop = {}
-    stopped = fused(model, ids, 8, no_repeat_ngram_size=1, tokenizer=tokenizer, **stop).sequences
-    assert torch.equal(stopped, unstopped[:, :-3])
+    elif given_in == "config":
+        options = {"generation_config": transformers.GenerationConfig(**options, **stop)}
+    else:
+        options |= stop
+    warned = []
+    monkeypatch.setattr(transformers.generation.utils.logger, "warning_once", warned.append)
+    with vllm_rocm.trace() as calls:
+        stopped = model.generate(ids, tokenizer=tokenizer, **options)
+    assert torch.equal(stopped, unstopped[:, :-3]) and fused_steps(calls) == 4
+    assert not [message for message in warned if "stop_strings" in message]
 
 
 def test_arguments_by_position(one_backend):
@@ -110,6 +117,43 @@ def test_arguments_by_position(one_backend):
     assert output.tolist() == [[*ids[0].tolist(), 7, 7, 7]]
     assert streamer.seen == [ids.tolist(), [7], [7], [7], "end"]
     assert fused_steps(calls) == 2 and not by_layer(calls)
+    with pytest.raises(TypeError, match="too many positional"):
+        model.generate(ids, *[None] * 11)
+
+
+class OwnGenerate(transformers.LlamaForCausalLM):
+    def generate(self, ids, mask, options):
+        streamer = None if "num_beams" in options else Streamer()
+        # One token is forced, so that rounding can't part our run from stock's.
+        options = {"max_new_tokens": 3, "sequence_bias": [[[7], 1e4]]} | options
+        output = super().generate(ids, attention_mask=mask, streamer=streamer, **options)
+        return output.tolist(), streamer and streamer.seen
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_beams": 3, "use_cache": False}, {"prompt_lookup_num_tokens": 2}],
+    ids=["greedy", "beams", "lookup"],
+)
+def test_a_class_with_a_generate_of_its_own(one_backend, options):
+    _, stock = pair(device=one_backend.device)
+    stock.__class__ = OwnGenerate
+    model = vllm_rocm.accelerate(copy.deepcopy(stock))
+    ids = prompt(one_backend.device)
+    with vllm_rocm.trace() as calls:
+        result = model.generate(ids, torch.ones_like(ids), options)
+    assert result == stock.generate(ids, torch.ones_like(ids), options)
+    assert fused_steps(calls) == (0 if options else 2) and bool(by_layer(calls)) == bool(options)
+
+
+def test_a_call_that_passes_our_generate_by_says_so(one_backend):
+    _, model = pair(device=one_backend.device)
+    taken_before = model.generate
+    vllm_rocm.accelerate(model)
+    with vllm_rocm.trace() as calls:
+        taken_before(prompt(one_backend.device), max_new_tokens=2)
+    (reason,) = by_layer(calls)
+    assert "before accelerate" in reason
 
 
 @pytest.mark.parametrize("rows", [1, 3])
@@ -158,7 +202,7 @@ def test_a_step_past_the_stop_leaves_no_mark(one_backend):
 
     output = fused(model, prompt(one_backend.device), 50, logits_processor=[process], stopping_criteria=[stop])
     assert lengths == [7, 8, 9, 10, 11]
-    assert_same_cache(cache_of(output), cache_of(assert_as_accurate(output, stock)))
+    assert_same_cache(output.cache, assert_as_accurate(output, stock).cache)
 
 
 @pytest.mark.parametrize("given", ["returned", "own", "own, without windows"])
@@ -167,7 +211,7 @@ def test_a_cache_continues_and_no_other_call_overwrites_it(one_backend, given):
     ids = prompt(one_backend.device, 2)
     if given == "returned":
         first = fused(model, ids)
-        sequences, cache = first.sequences, cache_of(first)
+        sequences, cache = first.sequences, first.cache
     else:
         cache = transformers.DynamicCache(config=model.config if given == "own" else None)
         sequences = model.generate(ids, max_new_tokens=5, past_key_values=cache)
@@ -178,7 +222,7 @@ def test_a_cache_continues_and_no_other_call_overwrites_it(one_backend, given):
     longer = torch.cat([sequences, prompt(one_backend.device, 2, 3)], 1)
     mask = torch.ones_like(longer)
     second = fused(model, longer, past_key_values=cache, attention_mask=mask)
-    assert cache_of(second) is cache
+    assert second.cache is cache
     assert cache.get_seq_length() == longer.shape[1] + 4
     assert_as_accurate(second, stock, attention_mask=mask)
 
@@ -225,4 +269,4 @@ def test_trace_lists_each_steps_calls(one_backend):
 def test_one_token_needs_no_decoder(one_backend):
     model, stock = pair(device=one_backend.device)
     output = fused(model, prompt(one_backend.device), 1)
-    assert_same_cache(cache_of(output), cache_of(forced(stock, output)))
+    assert_same_cache(output.cache, forced(stock, output).cache)

@@ -14,7 +14,6 @@ from tests.generation import (
     assert_as_accurate,
     assert_same_cache,
     by_layer,
-    cache_of,
     forced,
     fused,
     pair,
@@ -41,7 +40,7 @@ def test_a_cache_that_is_handed_back_has_not_run_past_the_stop(one_backend, fami
     ids = prompt(one_backend.device)
     output = fused(model, ids, 9, stopping_criteria=[lambda ids, *_, **__: ids[:, 0] * 0 + ids.shape[1] >= 11])
     assert len(output.logits) == 4
-    assert_same_cache(cache_of(output), cache_of(forced(copy.deepcopy(stock).float(), output)))
+    assert_same_cache(output.cache, forced(copy.deepcopy(stock).float(), output).cache)
 
 
 @each_family

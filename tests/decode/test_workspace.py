@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import vllm_rocm
-from tests.generation import assert_as_accurate, assert_same_cache, cache_of, forced, fused, pair, prompt
+from tests.generation import assert_as_accurate, assert_same_cache, forced, fused, pair, prompt
 from tests.support import needs_gpu
 from vllm_rocm._decode import schedule, workspace
 from vllm_rocm._decode.cache import paged
@@ -41,7 +41,7 @@ def test_the_cache_grows_with_the_context_and_a_window_wraps(one_backend, small_
     assert [len(k.data) for k, _ in WORKSPACES[model].kv_buffers] == ([10, 28] if kept else [])
     fused(model, prompt(one_backend.device, 2, 3), 2)
     assert WORKSPACES[model].positions == 4 * kept
-    assert_same_cache(cache_of(output), cache_of(assert_as_accurate(output, stock)))
+    assert_same_cache(output.cache, assert_as_accurate(output, stock).cache)
 
 
 def test_a_second_call_reuses_the_cache_and_sees_nothing_of_the_first(one_backend):
@@ -214,4 +214,4 @@ def test_a_failure_leaves_the_users_cache_and_the_next_call_right(
     assert torch.equal(logits_of(model, ids, new_tokens=9), torch.stack(expected.logits))
     tokens = own.get_seq_length() + 1
     expected.sequences, expected.logits = expected.sequences[:, :tokens], expected.logits[: tokens - 7]
-    assert_same_cache(own, cache_of(forced(stock, expected)))
+    assert_same_cache(own, forced(stock, expected).cache)

@@ -99,6 +99,16 @@ def test_pickled_models_open_in_a_fresh_process(version):
     assert done.stdout.split() == MODELS[version], done.stderr
 
 
+@pytest.mark.parametrize("name", filter(str.islower, vllm_rocm.__all__))
+def test_a_public_function_is_pickled_by_its_public_name(name):
+    assert our_names_in(pickle.dumps(getattr(vllm_rocm, name), protocol=2)) == {f"vllm_rocm {name}"}
+
+
+def test_the_functions_that_0_2_0_pickled():
+    functions = pickle.loads((DATA / "functions_0.2.0.pickle").read_bytes())
+    assert len(functions) == 17 and all(function is getattr(vllm_rocm, name) for name, function in functions.items())
+
+
 def test_every_name_in_the_tables_resolves():
     for module, names in _pickles._OLD_NAMES.items():
         for name in names:

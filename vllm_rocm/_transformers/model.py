@@ -17,7 +17,7 @@ from vllm_rocm._transformers.attention.choice import (
     why_attention_stays,
 )
 from vllm_rocm._transformers.checkpoint.saving import Save, save_checkpoint
-from vllm_rocm._transformers.generate.entry import with_our_loop
+from vllm_rocm._transformers.generate.entry import FusedGenerationMixin
 from vllm_rocm._transformers.generate.fused_steps import WORKSPACES
 from vllm_rocm._transformers.layers.classes import Subclassed, extend_class
 from vllm_rocm._transformers.layers.linears import QuantizedLinear
@@ -46,10 +46,7 @@ class AcceleratedModel(Subclassed):
 class DecodingModel(AcceleratedModel):
     """A model that can generate."""
 
-    @functools.wraps(GenerationMixin.generate)
-    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = with_our_loop(self, args, kwargs)
-        return super().generate(*args, **kwargs)  # type: ignore[misc]
+    _after = (FusedGenerationMixin,)
 
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
         """A model that leaves its card must leave no memory there."""

@@ -18,8 +18,10 @@ class WeightSpec(NamedTuple):
         if weight.is_dense:
             return DENSE
         format = FORMATS[weight.format]
-        has_row_scales = format.block_size and weight.scales.shape[1] == 1
-        return cls(format.name, WHOLE_ROW if has_row_scales else weight.group_size)
+        if not format.block_size or weight.scales.shape[1] > 1:
+            return cls(format.name, weight.group_size)
+        has_blocks = weight.k <= format.block_size and len(weight.scales) < len(weight.codes)
+        return cls(format.name, format.block_size if has_blocks else WHOLE_ROW)
 
     @property
     def is_quantized(self) -> bool:
@@ -36,6 +38,10 @@ class WeightSpec(NamedTuple):
     def holds(self, k: int) -> bool:
         """Whether a row divides into its groups. A format with blocks lets the last be short."""
         return self.group_size == WHOLE_ROW or TRAITS[self.format].block_size > 0 or k % self.group_size == 0
+
+    def fitting(self, k: int) -> int:
+        """The first width from k up that it holds."""
+        return k if self.holds(k) else k + -k % self.group_size
 
     def bytes_per_weight(self) -> float:
         """With its share of a group's scale and zero point. A row's scale is too small to count."""
@@ -71,3 +77,9 @@ def choices() -> dict[str, WeightSpec]:
     """By the names that `--weights` takes."""
     formats = (FORMATS[id] for id in sorted(FORMATS))
     return {name: WeightSpec(format.name, size) for format in formats for name, size in format.choices.items()}
+
+
+def sample_specs() -> list[WeightSpec]:
+    """Every quantized format, for the ops' samples. One whose group size is free comes with a small and a usual one."""
+    formats = (FORMATS[id] for id in sorted(FORMATS))
+    return [WeightSpec(format.name, size) for format in formats for size in format.choices.values() or (32, 128)]

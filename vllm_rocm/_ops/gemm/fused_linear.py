@@ -1,5 +1,6 @@
 """A product that also does the work on either side of it, so that a decoder's layer takes few launches."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,10 +23,8 @@ from vllm_rocm._runtime import tuning
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._runtime.trace import TORCH, Route
-from vllm_rocm._weights.fp8 import FP8_BY_BLOCK
-from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
 from vllm_rocm._weights.packed import PackedWeight
-from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
+from vllm_rocm._weights.spec import DENSE, WeightSpec, sample_specs
 
 NO_ACTIVATION = 0
 SILU = 1
@@ -165,9 +164,10 @@ class FusedLinear(Op):
         return [*norm, *decision.gemm.launches(card)]
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        shapes = (1, 1032), (3, 512), (1, 1024), (2, 320), (1, 352), (17, 1024)
-        specs = DENSE, int4_spec(32), int4_spec(128), FP8_BY_BLOCK, MXFP4_SPEC, DENSE
-        for (n, k), spec in zip(shapes, specs, strict=True):
+        shapes = itertools.cycle([(3, 512), (1, 1024), (2, 320), (1, 352)])
+        cases = (DENSE, (1, 1032)), *zip(sample_specs(), shapes, strict=False), (DENSE, (17, 1024))
+        for spec, (n, least_k) in cases:
+            k = spec.fitting(least_k)
             x = random(n, k, dtype=dtype)
             norm = random(k, dtype=dtype), 1e-6, float(n == 3)
             parts = [_random_linear(spec, m, k, dtype, has_bias=n == 3) for m in (52, 52, 19)]

@@ -22,8 +22,8 @@ from vllm_rocm._runtime.dtypes import dtype_name, random
 from vllm_rocm._runtime.trace import Route
 from vllm_rocm._weights.int4 import INT4, Int4Weight
 from vllm_rocm._weights.nibbles import slabs
-from vllm_rocm._weights.packed import FORMATS, ROW_MULTIPLE, PackedWeight
-from vllm_rocm._weights.spec import WeightSpec
+from vllm_rocm._weights.packed import FORMATS, ROW_MULTIPLE, TRAITS, PackedWeight
+from vllm_rocm._weights.spec import sample_specs
 
 SLAB_ELEMENTS = 120 << 20  # 252 MB of 16-bit values. The BLAS is fastest on a whole weight.
 REFERENCE_ELEMENTS = 1 << 23
@@ -212,15 +212,13 @@ class QuantizedGemm(TunableOp):
         return FORMATS[arguments[1]].category
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        for format in FORMATS.values():
+        for spec in sample_specs():
             # The rows end inside a block of scales, and the columns inside a tile wherever the groups allow that.
-            m = (format.block_size or 64) + 8
-            k = 352 if format.choices else 1024
-            k += -k % (format.traits.group_size or 1)
-            for group_size in format.choices.values() or (32, 128):
-                weight = WeightSpec(format.name, group_size).random(m, k, dtype)
-                for n in (1, 4, 16, 19, 40, 400):
-                    yield random(n, k, dtype=dtype), *weight.operands, False, random(m, dtype=dtype) if n == 4 else None
+            m = (TRAITS[spec.format].block_size or 64) + 8
+            k = spec.fitting(352 if spec.choice else 1024)
+            weight = spec.random(m, k, dtype)
+            for n in (1, 4, 16, 19, 40, 400):
+                yield random(n, k, dtype=dtype), *weight.operands, False, random(m, dtype=dtype) if n == 4 else None
 
     def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
         if not isinstance(layer, LinearLayer) or not layer.spec.is_quantized:

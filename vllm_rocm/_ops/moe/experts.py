@@ -20,11 +20,9 @@ from vllm_rocm._runtime import timing, tuning
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import dtype_name, random
 from vllm_rocm._runtime.trace import Route
-from vllm_rocm._weights.fp8 import FP8_BY_BLOCK
-from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
 from vllm_rocm._weights.packed import PackedWeight, dense
 from vllm_rocm._weights.quantized import QuantizedWeight, as_packed
-from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
+from vllm_rocm._weights.spec import DENSE, WeightSpec, sample_specs
 
 _ID_DTYPES = (torch.int32, torch.int64)
 _moe = PRIVATE.moe.default
@@ -274,9 +272,8 @@ class Moe(TunableOp):
         return [(x, weights, each, *copy[3:]) for each in moved for copy in copies]
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        specs = DENSE, int4_spec(128), int4_spec(32), FP8_BY_BLOCK, MXFP4_SPEC
-        shapes = (72, 40), (128, 128), (96, 32), (144, 48), (128, 32)
-        for index, (spec, (hidden, width)) in enumerate(zip(specs, shapes, strict=True)):
+        for index, spec in enumerate((DENSE, *sample_specs())):
+            hidden, width = map(spec.fitting, (144, 48) if spec.is_quantized else (72, 40))
             layer = ExpertsLayer("", 3, 2, hidden, width, spec, spec)
             experts = random_experts(layer, dtype, "cpu", has_bias=index % 2 == 0)
             experts = experts._replace(activation=(SILU, GELU_TANH, GPT_OSS)[index % 3], interleaved=index % 3 == 2)

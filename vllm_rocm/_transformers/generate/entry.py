@@ -1,5 +1,7 @@
 """Gives `generate` our loop as its `custom_generate`. transformers then prepares the call as it does for its own."""
 
+import contextvars
+import copy
 import functools
 import inspect
 from typing import Any
@@ -12,44 +14,70 @@ from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.layers.stock_code import is_stock
 
 _FUSED_MODES = ("greedy_search", "sample")
-_PARAMETERS = [
-    name for name in inspect.signature(GenerationMixin.generate).parameters if name not in ("self", "kwargs")
-]
+_SIGNATURE = inspect.signature(GenerationMixin.generate)
+_is_in_our_generate = contextvars.ContextVar("is_in_our_generate", default=False)
 
 Keywords = dict[str, Any]
 
 
-def with_our_loop(model: Any, args: tuple[Any, ...], kwargs: Keywords) -> tuple[tuple[Any, ...], Keywords]:
-    """The arguments for `generate`. They are those that were given, if the call can't take our loop."""
-    call = dict(zip(_PARAMETERS, args, strict=False)) | kwargs
+class FusedGenerationMixin(GenerationMixin):
+    """Comes after a model's own classes, so it sees a call as their `generate` has left it."""
+
+    @functools.wraps(GenerationMixin.generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = _SIGNATURE.bind(self, *args, **kwargs).arguments
+        del call["self"]
+        call |= call.pop("kwargs", {})
+        token = _is_in_our_generate.set(True)
+        try:
+            return super().generate(**call | _keywords_for_our_loop(self, call))
+        finally:
+            _is_in_our_generate.reset(token)
+
+    def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _is_in_our_generate.get():
+            loop.record_by_layer("generate was called on a base class, or through a method taken before accelerate")
+        return super()._sample(*args, **kwargs)
+
+
+def _keywords_for_our_loop(model: Any, call: Keywords) -> Keywords:
+    """There are none if the call can't take our loop."""
     if reason := _why_not_this_model(model, call):
         loop.record_by_layer(reason)
-        return args, kwargs
-    settings = {name: value for name, value in call.items() if name not in _PARAMETERS}
+        return {}
+    settings = {name: value for name, value in call.items() if name not in _SIGNATURE.parameters}
     config, _ = model._prepare_generation_config(call.get("generation_config"), **settings)
     if reason := _why_not_this_config(config, call):
         loop.record_by_layer(reason)
-        return args, kwargs
+        return {}
 
     # transformers passes neither the streamer nor the tokenizer on to a custom loop.
     added = {"custom_generate": functools.partial(_decode, call.get("streamer"))}
-    if config.stop_strings is not None and call.get("tokenizer") is not None:
-        criteria = StoppingCriteriaList(call.get("stopping_criteria") or ())
-        if not any(type(each) is StopStringCriteria for each in criteria):  # One of the caller's takes its place.
-            criteria.append(StopStringCriteria(call["tokenizer"], config.stop_strings))
-        added |= {"stopping_criteria": criteria, "stop_strings": None}  # type: ignore[dict-item]
-    by_position = tuple(added.pop(name, value) for name, value in zip(_PARAMETERS, args, strict=False))
-    return by_position, kwargs | added
+    if config.stop_strings is None or call.get("tokenizer") is None:
+        return added
+    return added | _stop_strings_as_a_criterion(model, call, config.stop_strings)
+
+
+def _stop_strings_as_a_criterion(model: Any, call: Keywords, stop_strings: Any) -> Keywords:
+    criteria = StoppingCriteriaList(call.get("stopping_criteria") or ())
+    if not any(type(each) is StopStringCriteria for each in criteria):  # One of the caller's takes its place.
+        criteria.append(StopStringCriteria(call["tokenizer"], stop_strings))
+    changed: Keywords = {"stopping_criteria": criteria}
+    # They are cleared where they were set, because transformers warns of a keyword beside a config.
+    if call.get("generation_config") is not None:
+        changed["generation_config"] = copy.copy(call["generation_config"])
+        changed["generation_config"].stop_strings = None
+    if "stop_strings" in call or model.generation_config.stop_strings is not None:
+        changed["stop_strings"] = None
+    return changed
 
 
 def _why_not_this_model(model: Any, call: Keywords) -> str | None:
     if model.config.model_type not in FAMILIES:
         return f"the fused decoder does not know the model type {model.config.model_type}"
-    if call.get("custom_generate") is not None or not is_stock(type(model)._sample):
+    loops = type(model)._sample, GenerationMixin._sample
+    if call.get("custom_generate") is not None or not all(map(is_stock, loops)):
         return "the model has a sampling loop of its own"
-    parameters = inspect.signature(model._original.generate).parameters.values()
-    if not any(each.kind is each.VAR_KEYWORD for each in parameters):
-        return "the model's own generate takes no custom_generate"
     is_sharded = is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model)
     if call.get("synced_gpus") or is_sharded:
         return "the model is spread over several processes"
@@ -68,10 +96,7 @@ def _decode(
     **keywords: Any,
 ) -> Any:  # fmt: skip
     prepared = input_ids, logits_processor, stopping_criteria, generation_config
-    reason = loop.why_stock_loop(model, input_ids, generation_config, keywords)
-    if reason is None and generation_config.get_generation_mode() in _FUSED_MODES:
-        return loop.sample(model, *prepared, streamer, keywords)
-    if reason is None:
-        raise ValueError("the model's own generate changed the call's mode after our loop was chosen for it")
-    loop.record_by_layer(reason)
-    return model._sample(*prepared, streamer=streamer, **keywords)
+    if reason := loop.why_by_layer(model, input_ids, generation_config, keywords):
+        loop.record_by_layer(reason)
+        return model._sample(*prepared, streamer=streamer, **keywords)
+    return loop.sample(model, *prepared, streamer, keywords)

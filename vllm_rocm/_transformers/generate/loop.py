@@ -28,11 +28,9 @@ from vllm_rocm._transformers.generate.token_choice import Sampler, StopChecker
 
 BY_LAYER = "decode_by_layer"
 
-_CACHE_NAMES = ("cache", "past_key_values")
-
 # The decoder follows the first of these, and the rest matter only before the first token.
 _KNOWN_KEYWORDS = {
-    *_CACHE_NAMES, "attention_mask", "position_ids", "use_cache", "logits_to_keep",
+    "cache", "attention_mask", "position_ids", "use_cache", "logits_to_keep",
     "inputs_embeds", "pixel_values", "token_type_ids", "mm_encoder_outputs", "tokenizer",
     "mm_token_type_ids", "image_grid_thw", "pixel_values_videos", "video_grid_thw",
 }  # fmt: skip
@@ -42,9 +40,9 @@ def record_by_layer(reason: str) -> None:
     record(Route(BY_LAYER, reason))
 
 
-def why_stock_loop(model: Any, tokens: Tensor, config: Any, keywords: dict[str, Any]) -> str | None:
+def why_by_layer(model: Any, tokens: Tensor, config: Any, keywords: dict[str, Any]) -> str | None:
     """What can be told at once. The model's layers are looked at after the first token, so as not to delay it."""
-    cache = keywords.get(_cache_name(keywords))
+    cache = keywords.get("cache")
     if config.output_attentions or config.output_hidden_states:
         return "the attention weights or the hidden states are asked for"
     if config.is_assistant:
@@ -67,10 +65,6 @@ def why_stock_loop(model: Any, tokens: Tensor, config: Any, keywords: dict[str, 
     except UnsupportedError as error:
         return str(error)
     return None
-
-
-def _cache_name(keywords: dict[str, Any]) -> str:
-    return next((name for name in _CACHE_NAMES if name in keywords), "")
 
 
 class _Steps:
@@ -136,7 +130,7 @@ class _Steps:
         try:
             if self._fused_model is None:
                 self._fused_model = FusedModel(self._model)
-            cache = keywords[_cache_name(keywords)]
+            cache = keywords["cache"]
             self._run = FusedSteps(
                 self._fused_model, cache, keywords.get("attention_mask"), keywords["position_ids"], most
             )
@@ -151,8 +145,7 @@ class _Steps:
 def sample(
     model: Any, sequences: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, keywords: dict[str, Any]
 ) -> Any:
-    cache_name = _cache_name(keywords)
-    returns_cache = config.return_dict_in_generate or getattr(keywords[cache_name], "_is_user_defined", False)
+    returns_cache = config.return_dict_in_generate or getattr(keywords["cache"], "_is_user_defined", False)
     all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     sampler = Sampler(processors, config.do_sample)
@@ -197,5 +190,5 @@ def sample(
         streamer.end()
     if not config.return_dict_in_generate:
         return sequences
-    cache = {cache_name: steps.keywords[cache_name]}
-    return GenerateDecoderOnlyOutput(sequences=sequences, scores=all_scores, logits=all_logits, **cache)  # type: ignore[arg-type]
+    cache = steps.keywords["cache"]
+    return GenerateDecoderOnlyOutput(sequences=sequences, scores=all_scores, logits=all_logits, cache=cache)  # type: ignore[arg-type]

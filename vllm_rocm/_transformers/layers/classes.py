@@ -17,6 +17,7 @@ class Subclassed:
     """Goes before a module's original class, whose name and attributes the module keeps."""
 
     _original: Any
+    _after: tuple[type, ...] = ()  # Classes of ours that go after it.
 
     @classmethod
     def _over(cls: Any, original: type) -> Any:
@@ -24,14 +25,15 @@ class Subclassed:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # pickle can't find by name a class that was made at run time.
-        ours, original = type(self).__bases__
+        ours, original, *_ = type(self).__bases__
         return _pickles.restore, (_pickles.name_of(ours), original), self.__getstate__()  # type: ignore[attr-defined]
 
 
 @functools.cache
 def _subclass(ours: Any, original: Any) -> Any:
     # transformers reads a model's `__module__` to tell its own code from custom code.
-    return type(original.__name__, (ours, original), {"_original": original, "__module__": original.__module__})
+    attributes = {"_original": original, "__module__": original.__module__}
+    return type(original.__name__, (ours, original, *ours._after), attributes)
 
 
 def extend_class(module: Any, ours: Any) -> None:
