@@ -1,6 +1,7 @@
 """Loading and saving, over every family in transformers that can be built small."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 USUAL = [
     "Gemma4ForConditionalGeneration",
     "GptOssForCausalLM",
+    "Inkling2ForCausalLM",
     "Llama4ForCausalLM",
     "MixtralForCausalLM",
     "NemotronHForCausalLM",
@@ -61,12 +63,12 @@ def assert_close(logits, expected, tolerance):
 
 
 def opened(kind, folder):
-    """The model and the keys to which transformers gave random values, or None if it raised."""
+    """The model and the weights to which transformers gave random values, or None if it raised."""
     try:
         model, report = kind.from_pretrained(folder, output_loading_info=True)
     except Exception:
         return None
-    return model, set(report["missing_keys"])
+    return model, {re.sub(r"\.weight_\w+$", ".weight", key) for key in report["missing_keys"]}
 
 
 def assert_transformers_is_right_or_raises(folder, model, may_raise=False):

@@ -183,7 +183,7 @@ def match(model: Any, stored: Stored, recipes: Mapping[str, Recipe]) -> MatchedT
         if layer in recipes and part in recipes[layer].parts:
             found.sources[layer][part] = stored[name]
             # Under its stored name, transformers notes the renaming that it took, and undoes that when it saves.
-            weight = f"{name.rpartition('.')[0]}.weight"
+            weight = name if part == "weight" else f"{name.rpartition('.')[0]}.weight"
             found.taken[weight] = StoredTensor(weight, (1,), torch.float32, placeholder)
             continue
         found.taken[name] = stored[name]

@@ -16,7 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from vllm_rocm._transformers.checkpoint.stored import Stored
 from vllm_rocm._transformers.layers.experts import take_over
-from vllm_rocm._transformers.layers.slots import GROUP_SIZES, Slot
+from vllm_rocm._transformers.layers.slots import GROUP_SIZES, Slot, quantized_weights
 from vllm_rocm._weights.quantized import QuantizedWeight
 from vllm_rocm._weights.spec import int4_spec
 
@@ -166,6 +166,8 @@ class _Quantizer(HfQuantizer):
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
         """Leaves the model as `accelerate(model, int4=True)` would have made it."""
+        if missed := set(map(_slot_name, self.quantization_config.recipes)) - quantized_weights(model).keys():
+            raise ValueError(f"transformers gives the tensors of {min(missed)} another place, which is unsupported")
         for holder in (model, model.config):
             for name in ("hf_quantizer", "is_quantized", "quantization_method", "quantization_config"):
                 holder.__dict__.pop(name, None)
