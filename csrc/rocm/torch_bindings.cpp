@@ -4,15 +4,16 @@
 // name aborts the process, so Python publishes there just the names that are missing.
 #include <torch/csrc/stable/library.h>
 
+#include <span>
 #include <utility>
 
-#include "attention/op.h"
-#include "bandwidth/op.h"
+#include "attention/schemas.h"
+#include "bandwidth/schemas.h"
 #include "build_record.h"
-#include "deltanet/op.h"
-#include "gemm/op.h"
-#include "moe/op.h"
-#include "norm/op.h"
+#include "deltanet/schemas.h"
+#include "gemm/schemas.h"
+#include "moe/schemas.h"
+#include "norm/schemas.h"
 #include "platform/device.h"
 #include "platform/launch_log.h"
 #include "skinny_gemms.h"
@@ -22,13 +23,7 @@ namespace {
 
 using torch::stable::detail::StableLibrary;
 
-struct Op {
-  const char* name;
-  const char* signature;
-  void (*kernel)(StableIValue*, uint64_t, uint64_t);
-};
-
-const Op kOps[] = {
+const Op kPublicOps[] = {
     {"LLMM1", "(Tensor in_a, Tensor in_b, int rows_per_block) -> Tensor", TORCH_BOX(&ops::LLMM1)},
     {"wvSplitK", "(Tensor in_a, Tensor in_b, Tensor? in_bias, int CuCount) -> Tensor", TORCH_BOX(&ops::wvSplitK)},
     {"wvSplitKrc", "(Tensor in_a, Tensor in_b, Tensor? in_bias, int CuCount) -> Tensor", TORCH_BOX(&ops::wvSplitKrc)},
@@ -58,66 +53,11 @@ const Op kOps[] = {
      "(Tensor k, Tensor v, Tensor! k_cache, Tensor! v_cache, Tensor slot_mapping, Tensor? k_scale, Tensor? v_scale) -> "
      "()",
      TORCH_BOX(&ops::write_kv_cache)},
-
-    // Python does not publish the rest. Its own functions and the benchmarks call them.
-    {"norm",
-     "(Tensor input, Tensor? z, Tensor? weight, Tensor(a!)? rstd, float epsilon, float offset, int activation) -> "
-     "Tensor",
-     TORCH_BOX(&ops::norm)},
-    {"add_norm", "(Tensor! input, Tensor! residual, Tensor? weight, float epsilon, float offset) -> ()",
-     TORCH_BOX(&ops::add_norm)},
-    {"dense_gemm", "(Tensor x, Tensor w, Tensor? bias, int op, int choice) -> Tensor", TORCH_BOX(&ops::dense_gemm)},
-    {"fp8_gemm", "(Tensor x, Tensor w, Tensor? bias, Tensor! out, Tensor scale_a, Tensor scale_b, int choice) -> ()",
-     TORCH_BOX(&ops::fp8_gemm)},
-    {"quantized_gemm",
-     "(Tensor x, int format, Tensor w, Tensor scales, Tensor? zeros, Tensor? bias, int choice) -> Tensor",
-     TORCH_BOX(&ops::quantized_gemm)},
-    {"dequantize", "(Tensor x, int format, Tensor w, Tensor scales, Tensor? zeros) -> Tensor",
-     TORCH_BOX(&ops::dequantize)},
-    {"fused_linear",
-     "(Tensor x, Tensor? norm_weight, float epsilon, float offset, int activation, Tensor? residual, int format, "
-     "Tensor? w0, "
-     "Tensor? scales0, Tensor? zeros0, Tensor? bias0, Tensor? w1, Tensor? scales1, Tensor? zeros1, Tensor? bias1, "
-     "Tensor? w2, Tensor? scales2, Tensor? zeros2, Tensor? bias2, int choice) -> Tensor",
-     TORCH_BOX(&ops::fused_linear)},
-    {"linear_by_head", "(Tensor! out, Tensor x, Tensor w) -> ()", TORCH_BOX(&ops::linear_by_head)},
-    {"rope_and_cache",
-     "(Tensor qkv, Tensor angles, bool interleaved, Tensor? q_weight, Tensor? k_weight, float epsilon, float offset, "
-     "Tensor! k_cache, Tensor! v_cache, Tensor slots, bool gated) -> Tensor",
-     TORCH_BOX(&ops::rope_and_cache)},
-    {"latent_rope_and_cache",
-     "(Tensor! q_out, Tensor q, Tensor kv, Tensor angles, bool interleaved, Tensor weight, float epsilon, Tensor! "
-     "cache, Tensor slots) -> ()",
-     TORCH_BOX(&ops::latent_rope_and_cache)},
-    {"gated_attention",
-     "(Tensor! out, Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor cu_seqlens_q, Tensor "
-     "seq_lens, int max_seqlen_k, float scale, Tensor gate) -> ()",
-     TORCH_BOX(&ops::gated_attention)},
-    {"moe",
-     "(Tensor x, Tensor weights, Tensor ids, int gate_up_format, Tensor gate_up, Tensor? gate_up_scales, Tensor? "
-     "gate_up_zeros, Tensor? "
-     "gate_up_bias, int down_format, Tensor down, Tensor? down_scales, Tensor? down_zeros, Tensor? down_bias, int "
-     "activation, bool "
-     "interleaved, Tensor? residual, Tensor? shared, Tensor? shared_logits, bool may_round_weights, int choice) -> "
-     "Tensor",
-     TORCH_BOX(&ops::moe)},
-    {"select_experts",
-     "(Tensor logits, Tensor? bias, int top_k, bool sigmoid, bool renormalize, int groups, int top_groups, float "
-     "scale) -> (Tensor, Tensor)",
-     TORCH_BOX(&ops::select_experts)},
-    {"router_logits",
-     "(Tensor x, Tensor norm_weight, float epsilon, float offset, Tensor w, Tensor? bias, Tensor? shared_gate) -> "
-     "(Tensor, Tensor)",
-     TORCH_BOX(&ops::router_logits)},
-    {"causal_conv1d",
-     "(Tensor x0, Tensor? x1, Tensor? x2, Tensor weight, Tensor! state, Tensor cu_seqlens, Tensor slots) -> Tensor",
-     TORCH_BOX(&ops::causal_conv1d)},
-    {"gated_delta_rule",
-     "(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor! state, Tensor cu_seqlens, Tensor slots, Tensor? "
-     "a_log, Tensor? dt_bias, Tensor? z, Tensor? norm_weight, float epsilon) -> Tensor",
-     TORCH_BOX(&ops::gated_delta_rule)},
-    {"read_only", "(Tensor data, Tensor! witness, int iterations) -> ()", TORCH_BOX(&ops::read_only)},
 };
+
+// Python does not publish these. Its own functions and the benchmarks call them.
+const std::span<const Op> kPrivateOps[] = {kNormSchemas, kGemmSchemas,     kAttentionSchemas,
+                                           kMoeSchemas,  kDeltanetSchemas, kBandwidthSchemas};
 
 // A registration lasts as long as its library object, so these are never freed.
 StableLibrary& open_library(StableLibrary::Kind kind, const char* space, const char* key) {
@@ -135,8 +75,13 @@ void register_op(const Op& op, const char* space, bool define) {
 }
 
 [[maybe_unused]] const bool kRegistered = [] {
-  for (const Op& op : kOps) {
+  for (const Op& op : kPublicOps) {
     register_op(op, "_vllm_rocm", true);
+  }
+  for (const std::span<const Op> ops : kPrivateOps) {
+    for (const Op& op : ops) {
+      register_op(op, "_vllm_rocm", true);
+    }
   }
   return true;
 }();
@@ -149,7 +94,7 @@ void register_op(const Op& op, const char* space, bool define) {
 // Puts our kernel behind _rocm_C::name, defining that name first if asked. Returns whether it did.
 extern "C" bool vllm_rocm_publish(const char* name, bool define) {
   try {
-    for (const vllm_rocm::Op& op : vllm_rocm::kOps) {
+    for (const vllm_rocm::Op& op : vllm_rocm::kPublicOps) {
       if (std::string_view(op.name) == name) {
         vllm_rocm::register_op(op, "_rocm_C", define);
         return true;

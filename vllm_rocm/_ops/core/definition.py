@@ -54,7 +54,7 @@ class Op(ABC):
     function_name: ClassVar[str] = ""  # What errors call it, if the public function has another name.
     category: ClassVar[str]  # `vllm-rocm check` reports by category.
     mutates: ClassVar[tuple[str, ...]] = ()  # The arguments that it writes.
-    raw_ops: ClassVar[tuple[RawOp, ...]] = ()  # The ops of torch_bindings.cpp that belong to it.
+    raw_ops: ClassVar[tuple[RawOp, ...]] = ()  # The ops of the library that belong to it.
 
     def __init__(self) -> None:
         parameters = inspect.signature(self.reference, eval_str=True).parameters

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from vllm_rocm._runtime import library
 
-# Every op of torch_bindings.cpp is here, whoever owns its name in `_rocm_C`.
+# Every op of the library is here, whoever owns its name in `_rocm_C`.
 PRIVATE = torch.ops._vllm_rocm
 
 # The public names that vLLM's library had defined before ours were published.

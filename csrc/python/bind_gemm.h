@@ -1,0 +1,121 @@
+// Binds the weight formats, and the limits and planners of the GEMMs.
+#pragma once
+
+#include "gemm/plan.h"
+#include "python/binding.h"
+
+namespace vllm_rocm {
+
+// A GEMM plan, with what follows from its arch and its problem.
+struct BoundGemmPlan {
+  Launches launches;
+  int64_t choice;
+  int k_tile;
+  int weights_per_load;
+  int weights_per_iteration;  // That one wave reads.
+};
+
+inline BoundGemmPlan bound(const Arch& arch, const GemmProblem& p, const GemmPlan& plan) {
+  const GemmTile& tile = plan.tile();
+  return {describe(plan, p), plan.choice.code(), k_tile_of(tile, arch, p.dtype), weights_per_load(tile, p.dtype),
+          tile.rows * k_per_iteration(tile, arch, p.dtype)};
+}
+
+inline GemmOpId gemm_op_named(std::string_view name) {
+  const auto op = std::ranges::find(kGemmOps, name, &GemmOp::name);
+  if (op == std::end(kGemmOps)) {
+    throw py::value_error(concat(name, " is not a GEMM op"));
+  }
+  return static_cast<GemmOpId>(op - std::begin(kGemmOps));
+}
+
+// LLMM1 and the dequantizer have one plan each. LLMM1's takes 4 rows a workgroup.
+inline std::vector<BoundGemmPlan> gemm_plans(const Arch& arch, const GemmProblem& p) {
+  require_plannable(gemm_unsupported(arch, p), {p.n, p.m, p.k});
+  if (p.normed && !has_normed_kernel(arch, p)) {
+    throw py::value_error("no kernel has the RMSNorm prologue for this problem");
+  }
+  if (p.op_id == kLlmm1) {
+    return {{{describe(plan_llmm1(arch, p.m, p.k, 4), p.dtype)}, 4, 0, 0, 0}};
+  }
+  if (p.op().kind == GemmKind::kDequantize) {
+    return {{{describe_dequantize(p)}, -1, 0, 0, 0}};
+  }
+  std::vector<BoundGemmPlan> plans;
+  for (const GemmPlan& plan : gemm_candidates(arch, p)) {
+    plans.push_back(bound(arch, p, plan));
+  }
+  return plans;
+}
+
+inline std::string_view op_name(const WeightFormat& format, GemmKind kind) {
+  return kGemmOps[op_of(format, kind)].name;
+}
+
+inline void bind_formats(py::module_& module) {
+  py::class_<WeightFormat>(module, "WeightFormat")
+      .def_readonly("id", &WeightFormat::id)
+      .def_readonly("name", &WeightFormat::name)
+      .def_readonly("weight_bits", &WeightFormat::weight_bits)
+      .def_readonly("group_size", &WeightFormat::group_size)
+      .def_property_readonly("block_size", [](const WeightFormat& format) { return limits_of(format).block_size; })
+      .def_property_readonly("has_zero_points",
+                             [](const WeightFormat& format) { return limits_of(format).has_zero_points; })
+      .def_property_readonly("scale_dtype",
+                             [](const WeightFormat& format) { return torch_name_of(limits_of(format).scale_dtype); })
+      .def_property_readonly("product_op",
+                             [](const WeightFormat& format) { return op_name(format, GemmKind::kProduct); })
+      .def_property_readonly("fused_op", [](const WeightFormat& format) { return op_name(format, GemmKind::kFused); })
+      .def_property_readonly(
+          "dequantize_op",
+          [](const WeightFormat& format) { return format.has_groups ? op_name(format, GemmKind::kDequantize) : ""; })
+      .def("group_size_of", group_size_of);
+  module.def("formats", [] { return std::vector(std::begin(Formats::kTraits), std::end(Formats::kTraits)); });
+}
+
+inline void bind_gemm(py::module_& module) {
+  py::class_<GemmProblem>(module, "GemmProblem")
+      .def(py::init([](std::string_view op, DType dtype, int64_t n, int64_t m, int64_t k, int w_alignment,
+                       int64_t group_size, DType scale_dtype) {
+             return GemmProblem{gemm_op_named(op), dtype, n, m, k, w_alignment, group_size, scale_dtype};
+           }),
+           "op"_a, "dtype"_a, "n"_a, "m"_a, "k"_a, "w_alignment"_a = 16, "group_size"_a = 0,
+           "scale_dtype"_a = "float16")
+      .def("fused",
+           [](GemmProblem p, const std::array<int64_t, kMaxParts>& part_rows, bool gated, bool normed) {
+             p.part_rows = part_rows;
+             p.gated = gated;
+             p.normed = normed;
+             return p;
+           })
+      .def_property_readonly("op_id", [](const GemmProblem& p) { return static_cast<int>(p.op_id); });
+  py::class_<BoundGemmPlan>(module, "GemmPlan")
+      .def_readonly("launches", &BoundGemmPlan::launches)
+      .def_readonly("choice", &BoundGemmPlan::choice)
+      .def_readonly("k_tile", &BoundGemmPlan::k_tile)
+      .def_readonly("weights_per_load", &BoundGemmPlan::weights_per_load)
+      .def_readonly("weights_per_iteration", &BoundGemmPlan::weights_per_iteration);
+  module.def("gemm_unsupported", gemm_unsupported);
+  module.def("has_normed_kernel", has_normed_kernel);
+  module.def("prefers_blas", prefers_blas);
+  module.attr("MAX_SKINNY_TOKENS") = kMaxSkinnyTokens;
+  module.def("gemm_plans", gemm_plans);
+  module.def("gemm_plan_named", [](const Arch& arch, const GemmProblem& p, const std::string& name) {
+    require_plannable(gemm_unsupported(arch, p), {p.n, p.m, p.k});
+    if (p.op_id == kLlmm1 || name.starts_with("LLGemm1_kernel<")) {
+      // The entry only says that LLMM1's one plan beat torch, and that plan is the default.
+      return std::optional<BoundGemmPlan>();
+    }
+    const auto plan = gemm_plan_named(arch, p, name);
+    return plan ? std::optional(bound(arch, p, *plan)) : std::nullopt;
+  });
+  module.def("llmm1_launches", [](const Arch& arch, const GemmProblem& p, int64_t rows_per_block) {
+    return Launches{describe(plan_llmm1(arch, p.m, p.k, rows_per_block), p.dtype)};
+  });
+  py::class_<ByHeadProblem>(module, "ByHeadProblem").def(py::init<DType, int64_t, int64_t, int64_t, int64_t>());
+  module.def("by_head_unsupported", by_head_unsupported);
+  module.def("by_head_launch", plan_by_head);
+  module.def("is_group_size", is_group_size);
+}
+
+}  // namespace vllm_rocm
