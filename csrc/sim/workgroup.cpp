@@ -13,6 +13,8 @@
 
 #include "platform/launch_log.h"
 #include "sim/fiber.h"
+#include "sim/handoff.h"
+#include "sim/handoff_ledger.h"
 #include "sim/late_copies.h"
 
 namespace vllm_rocm::sim {
@@ -30,6 +32,7 @@ struct Lane {
   Waiting waiting;
   uintptr_t call_site;  // The barrier's line or the rendezvous's function.
   LateCopies copies;
+  int global_memory_barriers;
 };
 
 struct Unmap {
@@ -51,14 +54,16 @@ class Core {
   ~Core() { operator delete[](lds_, std::align_val_t{64}); }
 
   // Returns the end of the LDS that it wrote.
-  int run_block(const Launch& launch, Block block, bool reverse) {
+  int run_block(const Launch& launch, HandoffLedger& ledger, Block block, bool reverse) {
     launch_ = &launch;
+    ledger_ = &ledger;
     block_ = block;
     fault_ = nullptr;
     const int waves = launch.geometry.threads / launch.arch.wave;
     std::fill_n(lds_, ceil_div(launch.geometry.lds_bytes, 4), kLdsFill);
     for (int t = 0; t < launch.geometry.threads; ++t) {
       lanes_[t].copies.forget();
+      lanes_[t].global_memory_barriers = 0;
       lanes_[t].fiber.start(stacks_.get() + t * kStackBytes, kStackBytes, lane_main);
     }
     do {
@@ -103,6 +108,12 @@ class Core {
   int thread() const { return thread_; }
   void* lds() const { return lds_; }
   LateCopies& copies() { return lanes_[thread_].copies; }
+  HandoffLedger& ledger() const { return *ledger_; }
+  void pass_global_memory_barrier() { ++lanes_[thread_].global_memory_barriers; }
+
+  Moment now() const {
+    return {block_.split * launch_->geometry.blocks + block_.index, thread_, lanes_[thread_].global_memory_barriers};
+  }
 
   static inline thread_local Core* current = nullptr;
 
@@ -153,6 +164,7 @@ class Core {
   Lane lanes_[kMaxBlockThreads];
   void* offers_[kMaxBlockThreads];
   const Launch* launch_ = nullptr;
+  HandoffLedger* ledger_ = nullptr;
   Block block_{};
   int thread_ = 0;
   int wave_end_ = 0;
@@ -213,6 +225,7 @@ int run_grid(const Launch& launch) {
   std::atomic<int64_t> next = 0;
   std::mutex mutex;
   std::exception_ptr failure;
+  HandoffLedger ledger;
   int lds_written = 0;
 
   const auto work = [&] {
@@ -220,9 +233,11 @@ int run_grid(const Launch& launch) {
       std::unique_ptr<Core> core = pool.take();
       Core::current = core.get();
       int written = 0;
-      for (int64_t i; (i = next++) < total;) {
+      for (int64_t turn; (turn = next++) < total;) {
+        // The workgroups reverse with the waves, so that another is the last to finish.
+        const int64_t i = reverse ? total - 1 - turn : turn;
         const Block block{static_cast<uint32_t>(i % g.blocks), static_cast<int>(i / g.blocks)};
-        written = std::max(written, core->run_block(launch, block, reverse != (i % 2 == 1)));
+        written = std::max(written, core->run_block(launch, ledger, block, reverse != (i % 2 == 1)));
       }
       core->check_lds_overrun(g.lds_bytes);
       pool.give_back(std::move(core));
@@ -249,6 +264,9 @@ int run_grid(const Launch& launch) {
   }
   if (failure) {
     std::rethrow_exception(failure);
+  }
+  if (!ledger.are_counters_zero()) {
+    throw std::runtime_error("left a counter that is not zero");
   }
   return lds_written;
 }
@@ -283,6 +301,22 @@ void begin_copy(char* to, const char* from) {
 void end_group_of_copies() { Core::current->copies().end_group(); }
 void wait_for_groups(int pending) { Core::current->copies().land_all_but_groups(pending); }
 void wait_for_copies(int pending) { Core::current->copies().land_all_but_copies(pending); }
+
+void note_partial(const void* address, size_t bytes) {
+  Core::current->ledger().store(Core::current->now(), address, bytes);
+}
+
+void require_partial(const void* address, size_t bytes) {
+  if (const char* cause = Core::current->ledger().fault_of_load(Core::current->now(), address, bytes)) {
+    fault(cause);
+  }
+}
+
+void pass_global_memory_barrier() { Core::current->pass_global_memory_barrier(); }
+void release() { Core::current->ledger().release(Core::current->now()); }
+void acquire() { Core::current->ledger().acquire(Core::current->now()); }
+int count(int* counter) { return Core::current->ledger().count(Core::current->now(), counter); }
+void reset(int* counter) { Core::current->ledger().reset(counter); }
 
 void rendezvous(Combine combine, void* mine) {
   Core::current->wait(Waiting::kAtRendezvous, reinterpret_cast<uintptr_t>(combine), mine);

@@ -53,6 +53,26 @@ def test_the_simulator_reports(faulty, fault, report):
     assert report in faulty(fault)
 
 
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [
+        ("none", "73536 73536"),
+        ("none, step by step", "73536 73536"),
+        ("no release", "no release before its count"),
+        ("late release", "no release before its count"),
+        ("no acquire", "no acquire after the count"),
+        ("early acquire", "no acquire after the count"),
+        ("no barrier before the count", "no barrier between its store and the release"),
+        ("LDS barrier before the count", "no barrier between its store and the release"),
+        ("LDS barrier after the count", "no barrier after the acquire"),
+        ("no store", "that nobody has stored"),
+        ("no reset", "left a counter that is not zero"),
+    ],
+)
+def test_the_simulator_reports_a_broken_handoff(faulty, fault, report):
+    assert report in faulty(fault, "handoff")
+
+
 def test_each_launch_gets_its_own_devices_stream_and_wave_size(tmp_path):
     program = compiled(
         tmp_path,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from tools.audit.code_objects import Kernel
+from tools.audit.fences import fence_faults
 from tools.audit.flow import has_unawaited_lds_load
 
 _TRAPS = ("s_trap", "s_sethalt", "s_sendmsghalt")
@@ -11,6 +12,7 @@ _CALLS = ("s_swappc_b64", "s_swap_pc_i64", "s_call_b64", "s_call_i64")
 
 
 class Arch(Protocol):
+    generation: str
     wave: int
     lds_bytes: int
 
@@ -55,5 +57,6 @@ def _faults_of(arch: Arch, demand: Demand, kernel: Kernel | None) -> Iterator[st
         yield f"uses {facts['.private_segment_fixed_size']} bytes of scratch"
     if has_unawaited_lds_load(kernel):
         yield "lets a load into LDS pass two barriers without a wait"
+    yield from fence_faults(arch.generation, kernel)
     if spills := facts[".vgpr_spill_count"] + facts[".sgpr_spill_count"]:
         yield f"spills {spills} registers"

@@ -28,3 +28,4 @@ class StepInputs(NamedTuple):
     lengths: Tensor
     angles: Sequence[Tensor]
     caches: Sequence[LayerCache]
+    counters: Tensor  # Zero between launches, so every launch of the step may use them.

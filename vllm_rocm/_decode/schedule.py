@@ -86,7 +86,7 @@ class StepSchedule:
         )
         caches = list(map(LayerCache, pages, workspace.buffers))
         starts = torch.arange(len(x) + 1, dtype=torch.int32, device=x.device)
-        workspace.inputs = StepInputs(torch.empty_like(x), starts, lengths, angles, caches)
+        workspace.inputs = StepInputs(torch.empty_like(x), starts, lengths, angles, caches, workspace.counters)
 
     def _fill_tables(self) -> None:
         """A sequence's table lists its visible positions, those to come included, so padding needs no mask."""

@@ -10,6 +10,7 @@ from vllm_rocm._decode.batch import StepInputs
 from vllm_rocm._decode.cache.paged import KVBuffer
 from vllm_rocm._decode.forward import Decoder
 from vllm_rocm._decode.replay import Replayer
+from vllm_rocm._ops.core.counters import new_counters
 
 # The cache grows by about this much at a time. Each growth costs a capture.
 _GROWTH_BYTES = 128 << 20
@@ -54,6 +55,7 @@ class Workspace:
         self.positions = 0  # That the KV buffers have room for.
         self.inputs: StepInputs | None = None
         self.schedule_row = torch.empty(0)  # The memory of those inputs that change with the position.
+        self.counters = torch.empty(0)
 
     def adapt(self, decoder: Decoder, specs: Sequence[CacheSpec], most: int) -> None:
         """Keeps what suits a call of at most `most` positions."""
@@ -66,7 +68,10 @@ class Workspace:
                 [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in layer.buffers]
                 for layer in specs
             ]
+            self.counters = new_counters(self.device)
             self._key = key
+        else:
+            self.counters.zero_()  # No call then depends on how an earlier one ended.
 
     def room_for(self, positions: int) -> int:
         position_bytes = sum(kv.place_bytes for kv_buffers in self.kv_buffers for kv in kv_buffers)
