@@ -8,8 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.common import MB, check, randn, table
+from benchmarks.common import MB, check, check_op, randn, table
 from vllm_rocm import paged_attention
+from vllm_rocm._ops.attention.rope import ROPE_ATTENTION, random_angles
+from vllm_rocm._ops.core.counters import new_counters
+from vllm_rocm._ops.core.definition import Arguments
 from vllm_rocm._runtime.timing import copies_for, microseconds, read_limit
 
 # Sequences, keys in each, query heads, KV heads, head size.
@@ -28,6 +31,15 @@ DECODES = (
     (32, 1024, 32, 32, 96),
     (32, 1024, 32, 32, 128),
     (32, 2048, 16, 2, 512),
+)
+STEPS = (
+    (1, 256, 32, 8, 128),
+    (1, 1024, 32, 8, 128),
+    (8, 1024, 32, 8, 128),
+    (1, 16384, 32, 8, 128),
+    (1, 1024, 32, 4, 128),
+    (1, 1024, 24, 4, 256),
+    (8, 1024, 24, 4, 256),
 )
 # Sequences, keys in each, and heads.
 LATENT_DECODES = ((1, 262144, 16), (8, 32768, 16), (32, 8192, 16), (128, 4096, 16), (32, 8192, 128), (1, 1024, 128))
@@ -89,6 +101,28 @@ def decode_row(sequences: int, keys: int, q_heads: int, kv_heads: int, head: int
     ]
 
 
+def step_row(sequences: int, keys: int, q_heads: int, kv_heads: int, head: int) -> list[object]:
+    """With norms and RoPE, on the fused decoder's layout. Without counters, the merge is always a launch."""
+    k, v = randn(2, sequences, keys, kv_heads, head)
+    calls = [paged(randn(sequences, 1, q_heads, head), k, v, 1) for _ in range(copies_for(2 * k.nbytes))]
+    new = *randn(2, sequences, kv_heads, head), None, random_angles(sequences, head).cuda(), False
+    norms = randn(head), randn(head), 1e-6, 0.0
+
+    def steps(counters: Tensor) -> list[Arguments]:
+        options = head**-0.5, 0, 0.0, None, counters
+        return [
+            (q, *new, *norms, k_cache, v_cache, table, table[:, -1].contiguous(), lengths, *options)
+            for q, k_cache, v_cache, table, _, lengths, *_ in calls
+        ]
+
+    times = [microseconds(lambda call: paged_attention(*call), calls)]
+    for counters in (new_counters("cuda")[:0], new_counters("cuda")):
+        arguments = steps(counters)
+        check_op(ROPE_ATTENTION, *arguments[0], tolerance=1e-2)
+        times.append(microseconds(lambda step: ROPE_ATTENTION(*step), arguments))
+    return [f"{sequences} x {keys}", f"{q_heads}/{kv_heads} x {head}", *times]
+
+
 def latent_row(sequences: int, keys: int, heads: int) -> list[object]:
     def attend(call: list[Any]) -> Tensor:
         q, k, _, *rest = call
@@ -110,3 +144,5 @@ def main() -> None:
     header = ["sequences x keys", "heads", "cache, MB", "read", "ours", "of limit"]
     table("Decode, bf16, blocks of 16, microseconds", header, [decode_row(*case) for case in DECODES])
     table("Latent decode, likewise", header, [latent_row(*case) for case in LATENT_DECODES])
+    header = ["sequences x keys", "heads", "attention alone", "with norms, RoPE and cache write", "and with counters"]
+    table("A step of the fused decoder, microseconds", header, [step_row(*case) for case in STEPS])

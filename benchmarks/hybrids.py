@@ -11,12 +11,15 @@ from torch import Tensor
 from benchmarks import experts
 from benchmarks.common import MB, check, randn, table
 from vllm_rocm import gated_delta_rule
+from vllm_rocm._ops.core.counters import new_counters
+from vllm_rocm._ops.deltanet.recurrence import Recurrence
 from vllm_rocm._ops.deltanet.sequences import packed
 from vllm_rocm._runtime.timing import copies_for, microseconds
 
 KEY_HEADS = 16
 HEAD = 128
 DECODES = ((1, 32), (8, 32), (32, 32), (32, 48), (128, 32))  # Sequences and value heads.
+STEPS = ((1, 32), (1, 48), (8, 32), (8, 48), (32, 32))
 PREFILLS = ((1, 4096, 16), (1, 4096, 32), (1, 1024, 32), (1, 16384, 48), (8, 512, 32))  # With the tokens of each.
 MODELS = {"Qwen3-Next-80B": 8, "Qwen3.5-9B": 8, "DeepSeek-V3, 32 experts": 4}  # With their layers.
 
@@ -54,6 +57,20 @@ def decode_row(sequences: int, value_heads: int) -> list[object]:
     return [sequences, value_heads, round(state.nbytes / MB), limit, *cells]
 
 
+def step_row(sequences: int, value_heads: int) -> list[object]:
+    channels = (2 * KEY_HEADS + value_heads) * HEAD
+    projected = [randn(sequences, width) for width in (channels, value_heads * HEAD, value_heads, value_heads)]
+    recurrence = Recurrence(randn(channels, 4), randn(value_heads), randn(value_heads), KEY_HEADS, HEAD, HEAD)
+    rest = *packed([1] * sequences, range(sequences), "cuda"), (randn(HEAD), 1e-6)
+    first = randn(sequences, channels, 4), state_of(sequences, value_heads)
+    sets = [[state.clone() for state in first] for _ in range(copies_for(first[1].nbytes))]
+    counters = new_counters("cuda")
+    check(recurrence(projected, sets[0], *rest, counters)[0], recurrence(projected, sets[1], *rest)[0])
+    two = microseconds(lambda states: recurrence(projected, states, *rest), sets)
+    one = microseconds(lambda states: recurrence(projected, states, *rest, counters), sets)
+    return [sequences, value_heads, two, one]
+
+
 def triton_time(sets: list[Tokens], state: Tensor, starts: Tensor, ours: Tensor) -> float:
     """vLLM normalises q and k in the launch before these, so that is not timed."""
     chunk = importlib.import_module("vllm.third_party.flash_linear_attention.ops.chunk")
@@ -82,6 +99,8 @@ def prefill_row(sequences: int, length: int, value_heads: int) -> list[object]:
 def kernels() -> None:
     header = ["sequences", "value heads", "state, MB", "read and write", "transformers' layout", "vLLM's layout"]
     table("Decode, microseconds, and the limit's share of them", header, [decode_row(*case) for case in DECODES])
+    header = ["sequences", "value heads", "two launches", "one"]
+    table("A step with its convolution and its norm, microseconds", header, [step_row(*case) for case in STEPS])
     header = ["sequences x tokens", "value heads", "ours", "vLLM's Triton"]
     table(f"Prefill, bf16, {KEY_HEADS} key heads, microseconds", header, [prefill_row(*case) for case in PREFILLS])
 

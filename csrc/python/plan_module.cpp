@@ -78,6 +78,9 @@ void bind_deltanet(py::module_& module) {
   py::class_<DeltaProblem>(module, "DeltaProblem")
       .def(py::init<DType, DType, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int, bool>());
   module.def("delta_unsupported", delta_unsupported);
+  py::class_<DeltaStepProblem>(module, "DeltaStepProblem").def(py::init<ConvProblem, DeltaProblem, int64_t>());
+  module.def("delta_step_unsupported", delta_step_unsupported);
+  module.def("delta_step_launch", [](const DeltaStepProblem& p) { return plan_delta_step(p.delta); });
   module.def("delta_launches",
              [](const Arch& arch, const DeltaProblem& p) { return describe(plan_delta(arch, p), p.dtype); });
 }
@@ -102,13 +105,14 @@ void bind_attention(py::module_& module) {
       .def(py::init<DType, int64_t, int64_t, int64_t, int64_t, int64_t, int, int64_t>(), "dtype"_a, "blocks"_a,
            "block_size"_a, "kv_heads"_a, "head"_a, "value_head"_a, "alignment"_a = 16, "max_stride"_a = 0);
   py::class_<AttentionProblem>(module, "AttentionProblem")
-      .def(py::init<DType, CacheLayout, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, double>(),
+      .def(py::init<DType, CacheLayout, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, double, int64_t,
+                    bool>(),
            "dtype"_a, "cache"_a, "q_heads"_a, "sequences"_a, "tokens"_a, "max_queries"_a, "max_keys"_a,
-           "table_blocks"_a, "window"_a = 0, "softcap"_a = 0.0);
+           "table_blocks"_a, "window"_a = 0, "softcap"_a = 0.0, "counters"_a = 0, "rotates"_a = false);
   py::class_<WriteCacheProblem>(module, "WriteCacheProblem").def(py::init<DType, CacheLayout, int64_t, bool>());
   py::class_<RopeProblem>(module, "RopeProblem").def(py::init<DType, CacheLayout, int64_t, int64_t>());
-  module.def("rope_unsupported", rope_unsupported);
-  module.def("rope_launch", plan_rope);
+  module.def("rope_attention_unsupported", rope_attention_unsupported);
+  module.def("latent_rope_launch", plan_latent_rope);
   module.def("latent_rope_unsupported", latent_rope_unsupported);
   module.attr("MAX_ROPE_HEAD") = kRopeMaxHead;
   module.attr("MAX_VALUE_HEAD") = kMaxValueHead;

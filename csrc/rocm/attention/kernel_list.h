@@ -13,7 +13,7 @@ inline constexpr int kAttentionMaxThreads = 256;
 inline constexpr int kMergeThreads = 128;
 inline constexpr int kWriteCacheThreads = 128;
 inline constexpr int kRopeMaxThreads = 64;  // One wave.
-inline constexpr int kRopeMaxHead = 256;
+inline constexpr int kRopeMaxHead = 256;    // Of the decode kernels that can apply RoPE.
 
 // A head runs on the first of these widths that holds it. The last is that of latent attention, whose values are the
 // first 512 elements of its keys.
@@ -105,6 +105,16 @@ constexpr AttentionShape attention_shape(const Simd& simd, int head, bool decode
     return {.row_waves = 4, .wave_rows = 16, .keys = 16, .q_in_lds = true, .double_buffers = false};
   }
   return {.row_waves = 8, .wave_rows = 16, .keys = 32, .q_in_lds = q_is_bulky && head > 64};
+}
+
+// Where the last workgroup merges, so many lanes take a row.
+constexpr int last_merge_lanes(int value_width) { return std::min(value_width / 8, 16); }
+
+// The splits that those lanes load at once. Small heads without a matrix unit would lose waves to more registers.
+constexpr int last_merge_depth(const Simd& simd, int value_width) {
+  const int loads = simd.has_matrix() || value_width >= 256 ? 32 : 16;
+  const int lanes = last_merge_lanes(value_width);
+  return std::min(loads * 4 * lanes / value_width, lanes);
 }
 
 // tile_layouts.h has their formulas.

@@ -48,8 +48,26 @@ struct Divisor {
   }
 };
 
+// A step's tokens as the projection left them, for a decode kernel that prepares them itself.
+struct NewTokens {
+  HeadsView q;
+  HeadsView k;
+  HeadsView v;
+  const float* angles;  // For each token, the cosines of its rotated pairs and then their sines.
+  int64_t angles_stride;
+  const int* slots;
+  const char* q_weight;  // This and the next are null without a norm.
+  const char* k_weight;
+  int rotated_pairs;
+  bool interleaved;  // A pair is two neighbours, and not an element from each half of what rotates.
+  float inverse_head;
+  float epsilon;
+  float weight_offset;
+  uint32_t cache_slots;
+};
+
 struct AttentionArgs {
-  const int* query_starts;
+  const int* query_starts;  // Null if there are `new_tokens`. Each sequence then has `decode_queries` of them.
   const int* lengths;
   const int* table;
   int64_t table_stride;
@@ -87,8 +105,11 @@ struct AttentionArgs {
   float scale;
   float softcap;
   const void* sinks;
-  float* partials;  // Each split's output, then its row_max and row_sum. `Partials` has the layout.
-  HeadsView gate;   // Decode multiplies its output by the sigmoid of this, unless it is null.
+  float* partials;         // Each split's output, then its row_max and row_sum. `Partials` has the layout.
+  HeadsView gate;          // Decode multiplies its output by the sigmoid of this, unless it is null.
+  int* counters;           // One for each tile of rows, if its last workgroup merges the splits. Otherwise null.
+  int64_t q_split_stride;  // With `new_tokens`, `q` is room for each split's copy.
+  NewTokens new_tokens;
 };
 
 struct WriteCacheArgs {
@@ -104,30 +125,6 @@ struct WriteCacheArgs {
   uint32_t head;
   uint32_t value_head;
   DType cache_dtype;
-};
-
-struct RopeArgs {
-  HeadsView qkv;        // The heads of q, then k, then v.
-  const float* angles;  // For each token, the cosines of its rotated pairs and then their sines.
-  int64_t angles_stride;
-  const int* slots;
-  const uint16_t* q_weight;  // This and the next are null without a norm.
-  const uint16_t* k_weight;
-  int q_heads;
-  int q_step;  // 2 where each head of q is followed by its gate.
-  int kv_heads;
-  int head;
-  int rotated_pairs;
-  bool interleaved;  // A pair is two neighbours, and not an element from each half of what rotates.
-  DType dtype;
-  float inverse_head;
-  float epsilon;
-  float weight_offset;
-  int cache_slots;
-  Divisor block_size;
-  uint16_t* q;
-  CacheView k_cache;
-  CacheView v_cache;
 };
 
 // Each view has the part of a head that rotates.
@@ -156,7 +153,6 @@ void launch_prefill(const AttentionLaunch& plan, AttentionArgs args, const Queue
 void launch_decode(const AttentionPlan& plan, AttentionArgs args, const Queue& queue);
 
 void launch_write_cache(const WriteCachePlan& plan, const WriteCacheArgs& args, const Queue& queue);
-void launch_rope(const Geometry& geometry, const RopeArgs& args, const Queue& queue);
 void launch_latent_rope(const Geometry& geometry, const LatentRopeArgs& args, const Queue& queue);
 
 }  // namespace vllm_rocm

@@ -1,7 +1,6 @@
 #include "attention/kernel.h"
 #include "attention/latent_rope.h"
 #include "attention/merge.h"
-#include "attention/rope.h"
 #include "attention/write_cache.h"
 
 namespace vllm_rocm {
@@ -24,10 +23,6 @@ void launch_write_cache(const WriteCachePlan& plan, const WriteCacheArgs& args, 
     constexpr WriteCacheKernel k = kWriteCacheKernels[decltype(row)::value];
     launch<write_cache<TypeOf<k.dtype>, StoredType<k.dtype, k.fp8_cache>, k.elements>>(plan.geometry, args, queue);
   });
-}
-
-void launch_rope(const Geometry& geometry, const RopeArgs& args, const Queue& queue) {
-  launch<rope_and_cache>(geometry, args, queue);
 }
 
 void launch_latent_rope(const Geometry& geometry, const LatentRopeArgs& args, const Queue& queue) {

@@ -17,9 +17,12 @@
 #pragma once
 
 #include "attention/cache_reader.h"
+#include "attention/last_merge.h"
 #include "attention/matrix_products.h"
+#include "attention/rope.h"
 #include "attention/softmax.h"
 #include "attention/vector_products.h"
+#include "platform/launch.h"
 
 namespace vllm_rocm {
 
@@ -34,6 +37,7 @@ class AttentionLoop {
   static constexpr bool kCanDoubleBuffer = kShape.double_buffers;
   static constexpr bool kLooksAhead = kShape.looks_ahead;
   static constexpr bool kHasMatrix = G::kSimd.has_matrix();
+  static constexpr bool kCanPrepare = Decode && sizeof(Stored) == 2 && Head <= kRopeMaxHead;
 
   static constexpr TileLayout kKLayout = tile_layout(G::kSimd, Head, false);
   static constexpr TileLayout kVLayout = tile_layout(G::kSimd, Head, true, !Decode && sizeof(Stored) == 2);
@@ -54,13 +58,21 @@ class AttentionLoop {
     if constexpr (Decode) {
       expected_.read(args_, work_.decoded_sequence(args_, block), block.split * Keys);
     }
-    const bool has_work = work_.locate(args_, block);
+    const bool has_work = work_.locate_rows(args_, block);
+    if constexpr (kCanPrepare) {
+      if (!args_.query_starts) {
+        prepare_tokens<G, T, Head, kShape.waves()>(args_, work_, block.split);
+        global_memory_barrier();
+      }
+      q_offset_ = block.split * args_.q_split_stride;
+    }
     if constexpr (Decode) {
       expected_.arrive();
     }
     if (!has_work) {
       return;
     }
+    work_.locate_keys(args_, block.split);
     if (work_.keys.begin < work_.keys.end) {
       // A wide kernel never has two tiles on their way at once.
       typename KReader::Staging staging[is_wide(Head) ? 1 : 2];
@@ -74,7 +86,11 @@ class AttentionLoop {
         loop_over_keys(k, v);
       }
     }
-    store_rows(block.split);
+    if constexpr (Decode) {
+      finish_split(reread_arguments(args_), block);
+    } else {
+      store_rows(args_, 0, 1);
+    }
   }
 
  private:
@@ -85,7 +101,7 @@ class AttentionLoop {
 
   DEVICE void load_queries() {
     products_.template load_queries<KReader::kPadsWithZeros>(
-        [&](int row) INLINE_LAMBDA { return work_.row_in(args_, args_.q, work_.first_row + row); },
+        [&](int row) INLINE_LAMBDA { return work_.row_in(args_, args_.q, work_.first_row + row) + q_offset_; },
         args_.k_rows.last_vector);
   }
 
@@ -286,48 +302,59 @@ class AttentionLoop {
     }
   }
 
-  DEVICE void store_rows(int split) {
+  // The merge kernel reads every split. The last workgroup knows which have keys, so the others need not count.
+  DEVICE void finish_split(const AttentionArgs& args, Block block) {
+    const int splits = args.counters ? work_.busy_splits(args, block.split) : args.splits;
+    if (block.split >= splits) {
+      return;
+    }
+    store_rows(args, block.split, splits);
+    if (args.counters && splits > 1 && is_last_to_finish(args.counters + block.index, splits, lds<int>())) {
+      LastMerge<G, T, value_width(Head)>::run(reread_arguments(args), work_, splits);
+    }
+  }
+
+  DEVICE void store_rows(const AttentionArgs& args, int split, int splits) {
     UNROLL
     for (int r = 0; r < kRows; ++r) {
       const float row_sum = softmax_.row_sum(r);
       // Recomputed here, or the address arithmetic of Q's loads would hold registers across the loop.
       const int row = work_.first_row + materialize(Products::row(r));
-      const int head = work_.head_of(args_, row);
+      const int head = work_.head_of(args, row);
       if (row >= work_.rows) {
         continue;
       }
-      if (Decode && args_.splits > 1) {
-        const int query = work_.sequence * args_.decode_queries.value + work_.query_of(args_, row);
-        const Partials partials = Partials::of(args_, query * args_.q_heads.value + head);
+      if (Decode && splits > 1) {
+        const Partials partials = work_.partials_of(args, row);
         products_.for_each_output(r, [&](int d, float a, float b) INLINE_LAMBDA {
           // Or ROCm's LLVM reads each pair with overlapping vector loads, which leaves the accumulators in scratch.
           anchor(a);
           anchor(b);
-          store(partials.sums + Partials::sum_index(args_, split, d), bit_cast<Words<2>>(Float2{a, b}));
+          store_partial(partials.sums + Partials::sum_index(args, split, d), bit_cast<Words<2>>(Float2{a, b}));
           if (d == 0) {
-            store(partials.statistics + 2 * split, bit_cast<Words<2>>(Float2{softmax_.row_max(r), row_sum}));
+            store_partial(partials.statistics + 2 * split, bit_cast<Words<2>>(Float2{softmax_.row_max(r), row_sum}));
           }
         });
       } else {
-        const float factor = output_factor(args_, head, softmax_.row_max(r), row_sum);
-        if (Decode && args_.gate.data) {
-          store_row<true>(r, row, factor);
+        const float factor = output_factor(args, head, softmax_.row_max(r), row_sum);
+        if (Decode && args.gate.data) {
+          store_row<true>(args, r, row, factor);
         } else {
-          store_row<false>(r, row, factor);
+          store_row<false>(args, r, row, factor);
         }
       }
     }
   }
 
   template <bool Gated>
-  DEVICE void store_row(int r, int row, float factor) const {
-    char* out = work_.row_in(args_, args_.out, row);
-    const char* gate = Gated ? work_.row_in(args_, args_.gate, row) : nullptr;
-    const uint32_t last = 8 * args_.v_rows.last_vector + 6;
+  DEVICE void store_row(const AttentionArgs& args, int r, int row, float factor) const {
+    char* out = work_.row_in(args, args.out, row);
+    const char* gate = Gated ? work_.row_in(args, args.gate, row) : nullptr;
+    const uint32_t last = 8 * args.v_rows.last_vector + 6;
     products_.for_each_output(r, [&](uint32_t d, float a, float b) INLINE_LAMBDA {
       Float2 values{a * factor, b * factor};
       if constexpr (Gated) {
-        values = gated_pair(args_, values, load<uint32_t>(gate + 2 * min_of(d, last)));
+        values = gated_pair(args, values, load<uint32_t>(gate + 2 * min_of(d, last)));
       }
       if (d <= last) {
         store(out + 2 * d, narrow_pair<T>(values.low, values.high));
@@ -338,6 +365,7 @@ class AttentionLoop {
   const AttentionArgs& args_;
   AttentionWork<kShape.rows(), Keys, Decode> work_;
   ExpectedBlocks<typename KReader::Copiers> expected_;
+  int64_t q_offset_ = 0;
   Products products_;
   Softmax softmax_;
 };

@@ -1,5 +1,5 @@
-// Joins the splits of the decoded rows. A group of neighbouring lanes divides the splits of eight dimensions of a row
-// between them.
+// Joins the splits of the decoded rows, in a launch of its own. A group of neighbouring lanes divides the splits of
+// eight dimensions of a row between them.
 #pragma once
 
 #include "attention/scheduler.h"
@@ -27,7 +27,7 @@ struct merge_attention {
     const int head = row - slot * args.q_heads.value;
     const int sequence = args.decode_queries.divide(slot);
     const int query = slot - sequence * args.decode_queries.value;
-    const Queries queries = Queries::of(args, sequence);
+    const Queries queries = Queries::of_decoded(args, sequence);
 
     // The partials of a row that is not decode's were never written. They are read all the same, and dropped, so that
     // these loads need not wait for the one above.

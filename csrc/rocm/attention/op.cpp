@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "attention/op_arguments.h"
+#include "torch/counters.h"
 #include "torch/queue.h"
 
 namespace vllm_rocm::ops {
@@ -58,24 +59,19 @@ AttentionArgs planned_args(const AttentionProblem& p, const AttentionPlan& plan)
   return args;
 }
 
-void attend(std::string_view op, const OptionalTensor& gate_tensor, const Tensor& out_tensor, const Tensor& q_tensor,
-            const Tensor& k_tensor, const Tensor& v_tensor, const Tensor& table_tensor, const Tensor& starts_tensor,
-            const Tensor& lengths_tensor, int64_t max_seqlen_q, int64_t max_seqlen_k, double scale, bool causal,
-            int64_t window, double softcap, const OptionalTensor& sinks_tensor, const OptionalTensor& k_scale_tensor,
-            const OptionalTensor& v_scale_tensor, int64_t lds_limit) {
-  const OptionalArgument gate = optional_argument(op, "gate", gate_tensor);
-  const Argument out(op, "out", out_tensor);
-  const Argument q(op, "q", q_tensor);
-  const Argument k(op, "k_cache", k_tensor);
-  const Argument v(op, "v_cache", v_tensor);
-  const Argument table(op, "block_table", table_tensor);
-  const Argument starts(op, "cu_seqlens_q", starts_tensor);
-  const Argument lengths(op, "seq_lens", lengths_tensor);
-  const OptionalArgument sinks = optional_argument(op, "sinks", sinks_tensor);
-  const OptionalArgument k_scale = optional_argument(op, "k_scale", k_scale_tensor);
-  const OptionalArgument v_scale = optional_argument(op, "v_scale", v_scale_tensor);
-  const Queue queue = queue_for(q);
+// What every call attends to, as its op got it.
+struct Context {
+  Argument k;
+  Argument v;
+  Argument table;
+  Argument lengths;
+  OptionalArgument sinks;
+  OptionalArgument counters;
+};
 
+// The caller fills in the options.
+AttentionProblem checked_problem(const Argument& q, const Context& context) {
+  const auto& [k, v, table, lengths, sinks, counters] = context;
   const CacheLayout cache = checked_caches(q, k, v);
   const int64_t q_heads = q.size(1);
   if (q_heads == 0 || q_heads % cache.kv_heads) {
@@ -85,55 +81,34 @@ void attend(std::string_view op, const OptionalTensor& gate_tensor, const Tensor
   table.require_rank(2, 2);
   table.require_adjacent_elements();
   table.require_dtype({DType::kInt32});
-  const AttentionProblem problem{q.dtype(),    cache,         q_heads, table.size(0), q.size(0),       max_seqlen_q,
-                                 max_seqlen_k, table.size(1), window,  softcap,       gate.has_value()};
-  refuse_if(op, attention_unsupported(problem));
-  check_scalars(op, problem, scale, lds_limit, queue.arch);
-  v.require_dtype_of(k);
-  q.require_row_alignment(16);
-  starts.require_vector(q, problem.sequences + 1, {DType::kInt32});
-  lengths.require_vector(q, problem.sequences, {DType::kInt32});
-  if (sinks) {
-    sinks->require_vector(q, q_heads, {DType::kF32, DType::kF16, DType::kBf16});
-  }
-  const CacheView k_view = cache_view(k, k.data(), k_scale);
-  const CacheView v_view = cache_view(v, v.data(), v_scale);
-  out.require_device_of(q);
-  out.require_dtype_of(q);
-  out.require_shape({problem.tokens, q_heads, cache.value_head});
-  out.require_row_alignment(4);
-  if (gate) {
-    gate->require_device_of(q);
-    gate->require_dtype_of(q);
-    gate->require_shape_of(out);
-    gate->require_row_alignment(16);
-  }
-  out.require_writable({q, k, v, table, starts, lengths, sinks, k_scale, v_scale, gate});
-  if (problem.tokens == 0 || problem.sequences == 0) {
-    return;
-  }
+  AttentionProblem problem{q.dtype(), cache, q_heads, table.size(0), q.size(0), 0, 0, table.size(1)};
+  problem.counters = checked_counters(counters, q);
+  return problem;
+}
 
-  const AttentionPlan plan = plan_attention(queue.arch, problem, lds_limit ? lds_limit : queue.arch.lds_bytes);
-  AttentionArgs args = planned_args(problem, plan);
-  args.q = heads_view(q, q.data());
-  args.out = heads_view(out, out.mutable_data());
-  args.k = k_view;
-  args.v = v_view;
-  args.k_rows = rows_of(k);
-  args.v_rows = rows_of(v);
-  args.values_are_keys = is_view_of_start(v, k);
-  args.gate = gate ? heads_view(*gate, gate->data()) : HeadsView{};
-  args.query_starts = starts.data<int>();
-  args.lengths = lengths.data<int>();
-  // Decode reads an entry of the table before it knows whether there are any keys.
-  args.table = plan.key_capacity ? table.data<int>() : args.lengths;
-  args.table_stride = plan.key_capacity ? table.stride(0) : 0;
-  args.causal = causal || window;
-  args.scale = static_cast<float>(scale);
-  if (sinks) {
-    args.sinks = sinks->data();
-    args.sink_dtype = sinks->dtype();
+void check_context(const Argument& q, const Context& context, const AttentionProblem& p) {
+  context.v.require_dtype_of(context.k);
+  context.lengths.require_vector(q, p.sequences, {DType::kInt32});
+  if (context.sinks) {
+    context.sinks->require_vector(q, p.q_heads, {DType::kF32, DType::kF16, DType::kBf16});
   }
+}
+
+// `args` has the queries, the output, the caches' views and the options.
+void attend(const Argument& q, const Context& context, const AttentionPlan& plan, AttentionArgs args,
+            const Queue& queue) {
+  args.k_rows = rows_of(context.k);
+  args.v_rows = rows_of(context.v);
+  args.values_are_keys = is_view_of_start(context.v, context.k);
+  args.lengths = context.lengths.data<int>();
+  // Decode reads an entry of the table before it knows whether there are any keys.
+  args.table = plan.key_capacity ? context.table.data<int>() : args.lengths;
+  args.table_stride = plan.key_capacity ? context.table.stride(0) : 0;
+  if (context.sinks) {
+    args.sinks = context.sinks->data();
+    args.sink_dtype = context.sinks->dtype();
+  }
+  args.counters = plan.last_merges ? context.counters->mutable_data<int>() : nullptr;
   OptionalTensor partials;
   if (plan.partial_floats) {
     partials = q.new_floats(plan.partial_floats);
@@ -147,6 +122,78 @@ void attend(std::string_view op, const OptionalTensor& gate_tensor, const Tensor
   }
 }
 
+void attend_to_cache(std::string_view op, const Tensor& out_tensor, const Tensor& q_tensor, const Tensor& k_tensor,
+                     const Tensor& v_tensor, const Tensor& table_tensor, const Tensor& starts_tensor,
+                     const Tensor& lengths_tensor, int64_t max_seqlen_q, int64_t max_seqlen_k, double scale,
+                     bool causal, int64_t window, double softcap, const OptionalTensor& sinks_tensor,
+                     const OptionalTensor& k_scale_tensor, const OptionalTensor& v_scale_tensor, int64_t lds_limit,
+                     const OptionalTensor& counters_tensor) {
+  const Argument out(op, "out", out_tensor);
+  const Argument q(op, "q", q_tensor);
+  const Context context{{op, "k_cache", k_tensor},
+                        {op, "v_cache", v_tensor},
+                        {op, "block_table", table_tensor},
+                        {op, "seq_lens", lengths_tensor},
+                        optional_argument(op, "sinks", sinks_tensor),
+                        optional_argument(op, "counters", counters_tensor)};
+  const auto& [k, v, table, lengths, sinks, counters] = context;
+  const Argument starts(op, "cu_seqlens_q", starts_tensor);
+  const OptionalArgument k_scale = optional_argument(op, "k_scale", k_scale_tensor);
+  const OptionalArgument v_scale = optional_argument(op, "v_scale", v_scale_tensor);
+  const Queue queue = queue_for(q);
+
+  AttentionProblem problem = checked_problem(q, context);
+  problem.max_queries = max_seqlen_q;
+  problem.max_keys = max_seqlen_k;
+  problem.window = window;
+  problem.softcap = softcap;
+  refuse_if(op, attention_unsupported(problem));
+  check_scalars(op, problem, scale, lds_limit, queue.arch);
+  check_context(q, context, problem);
+  q.require_row_alignment(16);
+  starts.require_vector(q, problem.sequences + 1, {DType::kInt32});
+  const CacheView k_view = cache_view(k, k.data(), k_scale);
+  const CacheView v_view = cache_view(v, v.data(), v_scale);
+  out.require_device_of(q);
+  out.require_dtype_of(q);
+  out.require_shape({problem.tokens, problem.q_heads, problem.cache.value_head});
+  out.require_row_alignment(4);
+  out.require_writable({q, k, v, table, starts, lengths, sinks, k_scale, v_scale, counters});
+  if (counters) {
+    counters->require_writable({q, k, v, table, starts, lengths, sinks, k_scale, v_scale});
+  }
+  if (problem.tokens == 0 || problem.sequences == 0) {
+    return;
+  }
+
+  const AttentionPlan plan = plan_attention(queue.arch, problem, lds_limit ? lds_limit : queue.arch.lds_bytes);
+  AttentionArgs args = planned_args(problem, plan);
+  args.q = heads_view(q, q.data());
+  args.out = heads_view(out, out.mutable_data());
+  args.k = k_view;
+  args.v = v_view;
+  args.query_starts = starts.data<int>();
+  args.causal = causal || window;
+  args.scale = static_cast<float>(scale);
+  attend(q, context, plan, args, queue);
+}
+
+const char* checked_head_weight(const OptionalArgument& weight, const Argument& q) {
+  if (!weight) {
+    return nullptr;
+  }
+  weight->require_vector(q, q.size(2), {q.dtype()});
+  return weight->data();
+}
+
+HeadsView checked_heads(const Argument& heads, const Argument& q, int64_t count) {
+  heads.require_device_of(q);
+  heads.require_dtype_of(q);
+  heads.require_shape({q.size(0), count, q.size(2)});
+  heads.require_adjacent_elements();
+  return heads_view(heads, heads.data());
+}
+
 }  // namespace
 
 void paged_flash_attention(const Tensor& out, const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
@@ -154,15 +201,101 @@ void paged_flash_attention(const Tensor& out, const Tensor& q, const Tensor& k_c
                            int64_t max_seqlen_q, int64_t max_seqlen_k, double scale, bool causal, int64_t window,
                            double softcap, const OptionalTensor& sinks, const OptionalTensor& k_scale,
                            const OptionalTensor& v_scale, int64_t lds_limit) {
-  attend("paged_flash_attention", std::nullopt, out, q, k_cache, v_cache, block_table, cu_seqlens_q, seq_lens,
-         max_seqlen_q, max_seqlen_k, scale, causal, window, softcap, sinks, k_scale, v_scale, lds_limit);
+  attend_to_cache("paged_flash_attention", out, q, k_cache, v_cache, block_table, cu_seqlens_q, seq_lens, max_seqlen_q,
+                  max_seqlen_k, scale, causal, window, softcap, sinks, k_scale, v_scale, lds_limit, std::nullopt);
 }
 
-void gated_attention(const Tensor& out, const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
-                     const Tensor& block_table, const Tensor& cu_seqlens_q, const Tensor& seq_lens,
-                     int64_t max_seqlen_k, double scale, const Tensor& gate) {
-  attend("gated_attention", gate, out, q, k_cache, v_cache, block_table, cu_seqlens_q, seq_lens, 1, max_seqlen_k, scale,
-         true, 0, 0.0, std::nullopt, std::nullopt, std::nullopt, 0);
+void merging_attention(const Tensor& counters, const Tensor& out, const Tensor& q, const Tensor& k_cache,
+                       const Tensor& v_cache, const Tensor& block_table, const Tensor& cu_seqlens_q,
+                       const Tensor& seq_lens, int64_t max_seqlen_q, int64_t max_seqlen_k, double scale, bool causal,
+                       int64_t window, double softcap, const OptionalTensor& sinks, const OptionalTensor& k_scale,
+                       const OptionalTensor& v_scale) {
+  attend_to_cache("merging_attention", out, q, k_cache, v_cache, block_table, cu_seqlens_q, seq_lens, max_seqlen_q,
+                  max_seqlen_k, scale, causal, window, softcap, sinks, k_scale, v_scale, 0, counters);
+}
+
+Tensor rope_attention(const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
+                      const OptionalTensor& gate_tensor, const Tensor& angles_tensor, bool interleaved,
+                      const OptionalTensor& q_weight_tensor, const OptionalTensor& k_weight_tensor, double epsilon,
+                      double weight_offset, const Tensor& k_cache_tensor, const Tensor& v_cache_tensor,
+                      const Tensor& table_tensor, const Tensor& slot_tensor, const Tensor& lengths_tensor, double scale,
+                      int64_t window, double softcap, const OptionalTensor& sinks_tensor,
+                      const Tensor& counters_tensor) {
+  constexpr std::string_view kOp = "rope_attention";
+  const Argument q(kOp, "q", q_tensor);
+  const Argument k(kOp, "k", k_tensor);
+  const Argument v(kOp, "v", v_tensor);
+  const OptionalArgument gate = optional_argument(kOp, "gate", gate_tensor);
+  const Argument angles(kOp, "angles", angles_tensor);
+  const OptionalArgument q_weight = optional_argument(kOp, "q_weight", q_weight_tensor);
+  const OptionalArgument k_weight = optional_argument(kOp, "k_weight", k_weight_tensor);
+  const Argument slots(kOp, "slots", slot_tensor);
+  const Context context{{kOp, "k_cache", k_cache_tensor},
+                        {kOp, "v_cache", v_cache_tensor},
+                        {kOp, "block_table", table_tensor},
+                        {kOp, "seq_lens", lengths_tensor},
+                        optional_argument(kOp, "sinks", sinks_tensor),
+                        Argument(kOp, "counters", counters_tensor)};
+  const auto& [k_cache, v_cache, table, lengths, sinks, counters] = context;
+  const Queue queue = queue_for(q);
+
+  AttentionProblem p = checked_problem(q, context);
+  p.max_queries = p.sequences ? p.tokens / p.sequences : 0;
+  p.max_keys = kMaxExtent;
+  p.window = window;
+  p.softcap = softcap;
+  p.rotates = true;
+  refuse_if(kOp, rope_attention_unsupported(p));
+  check_scalars(kOp, p, scale, 0, queue.arch);
+  check_context(q, context, p);
+  check_angles(angles, q, p.cache.head);
+  slots.require_vector(q, p.tokens, {DType::kInt32});
+  require_epsilon(kOp, epsilon);
+  const NewTokens new_tokens{.q = checked_heads(q, q, p.q_heads),
+                             .k = checked_heads(k, q, p.cache.kv_heads),
+                             .v = checked_heads(v, q, p.cache.kv_heads),
+                             .angles = angles.data<float>(),
+                             .angles_stride = angles.stride(0),
+                             .slots = slots.data<int>(),
+                             .q_weight = checked_head_weight(q_weight, q),
+                             .k_weight = checked_head_weight(k_weight, q),
+                             .rotated_pairs = static_cast<int>(angles.size(1) / 2),
+                             .interleaved = interleaved,
+                             .inverse_head = 1.0f / p.cache.head,
+                             .epsilon = static_cast<float>(epsilon),
+                             .weight_offset = static_cast<float>(weight_offset),
+                             .cache_slots = static_cast<uint32_t>(p.cache.blocks * p.cache.block_size)};
+  const HeadsView gate_view = gate ? checked_heads(*gate, q, p.q_heads) : HeadsView{};
+  if (gate) {
+    gate->require_row_alignment(16);
+  }
+  k_cache.require_writable({v_cache, counters});
+  v_cache.require_writable({counters});
+  for (const Argument* output : {&k_cache, &v_cache, &*counters}) {
+    output->require_writable({q, k, v, gate, angles, q_weight, k_weight, table, slots, lengths, sinks});
+  }
+
+  Tensor out_tensor = q.new_empty(q.sizes(), 3, p.dtype);
+  if (p.tokens == 0) {
+    return out_tensor;
+  }
+  const AttentionPlan plan = plan_attention(queue.arch, p, queue.arch.lds_bytes);
+  const int64_t copies[] = {plan.decode->geometry.splits, p.tokens, p.q_heads, p.cache.head};
+  const Tensor rotated_tensor = q.new_empty(copies, 4, p.dtype);
+  const Argument rotated(kOp, "the rotated q", rotated_tensor);
+  const Argument out(kOp, "the result", out_tensor);
+  AttentionArgs args = planned_args(p, plan);
+  args.new_tokens = new_tokens;
+  args.q = {rotated.mutable_data(), rotated.stride_bytes(1), rotated.stride_bytes(2)};
+  args.q_split_stride = rotated.stride_bytes(0);
+  args.out = heads_view(out, out.mutable_data());
+  args.gate = gate_view;
+  args.k = cache_view(k_cache, k_cache.mutable_data(), std::nullopt);
+  args.v = cache_view(v_cache, v_cache.mutable_data(), std::nullopt);
+  args.causal = true;
+  args.scale = static_cast<float>(scale);
+  attend(q, context, plan, args, queue);
+  return out_tensor;
 }
 
 void write_kv_cache(const Tensor& k_tensor, const Tensor& v_tensor, const Tensor& k_cache_tensor,

@@ -36,4 +36,15 @@ inline CacheLayout checked_caches(const Argument& tokens, const Argument& k, con
   return {k.dtype(), k.size(0), k.size(1), k.size(2), k.size(3), v.size(3), alignment, max_stride};
 }
 
+inline void check_angles(const Argument& angles, const Argument& tokens, int64_t most) {
+  angles.require_device_of(tokens);
+  angles.require_dtype({DType::kF32});
+  angles.require_rank(2, 2);
+  angles.require_adjacent_elements();
+  if (angles.size(0) != tokens.size(0) || angles.size(1) < 2 || angles.size(1) % 2 || angles.size(1) > most) {
+    angles.reject("has shape ", angles.shape(), "; expected ", tokens.size(0), " rows of an even size from 2 to ",
+                  most);
+  }
+}
+
 }  // namespace vllm_rocm::ops

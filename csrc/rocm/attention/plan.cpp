@@ -19,6 +19,14 @@ int splits_for(const Arch& arch, const AttentionTile& tile, int64_t blocks, int6
   return tiles <= 2 ? 1 : static_cast<int>(std::clamp<int64_t>(std::min(splits_that_fill, tiles), 1, kMaxSplits));
 }
 
+// One workgroup merges faster than a launch does if it needs one trip to L2, and about as fast with two. A second
+// round of rows would cost more than that.
+bool is_small_merge(const Arch& arch, const AttentionTile& tile, int64_t rows, int splits) {
+  const int width = value_width(tile.width);
+  const int64_t lanes = std::min<int64_t>(rows, tile.shape.rows()) * last_merge_lanes(width);
+  return lanes <= threads_of(tile, arch) && splits <= 2 * last_merge_depth(arch, width);
+}
+
 std::string_view stored_name(DType dtype, bool fp8_cache) { return fp8_cache ? "fp8" : name_of(dtype); }
 
 PlannedLaunch describe(const AttentionLaunch& launch) {
@@ -77,7 +85,7 @@ AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_
 
   // Tokens beyond the bound are padding, or else the bound is wrong. Launching prefill too is right either way.
   const bool within_bound = p.tokens <= p.sequences * max_queries;
-  const bool only_decode = within_bound && (max_queries == 1 || max_queries * group <= kMaxDecodeRows);
+  const bool only_decode = within_bound && (p.rotates || max_queries == 1 || max_queries * group <= kMaxDecodeRows);
   const bool only_prefill = !only_decode && p.tokens == p.sequences * max_queries;
 
   AttentionPlan plan{};
@@ -103,9 +111,13 @@ AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_
   plan.decode = launch_of(true, decode_tile, blocks, splits);
   if (splits > 1) {
     const int64_t rows = p.sequences * plan.decode_queries * p.q_heads;
-    plan.merge_lanes_log2 = ceil_log2(ceil_div(splits, kMergeDepth));
     const int width = value_width(decode_tile.width);
-    plan.merge = {ceil_div(rows * width / 8, kMergeThreads >> plan.merge_lanes_log2), 1, kMergeThreads, 0};
+    plan.last_merges =
+        blocks <= p.counters && is_small_merge(arch, decode_tile, int64_t{plan.decode_queries} * group, splits);
+    if (!plan.last_merges) {
+      plan.merge_lanes_log2 = ceil_log2(ceil_div(splits, kMergeDepth));
+      plan.merge = {ceil_div(rows * width / 8, kMergeThreads >> plan.merge_lanes_log2), 1, kMergeThreads, 0};
+    }
     plan.partial_floats = rows * partial_slots(splits, plan.merge_lanes_log2) * (width + 2);
   }
   return plan;
@@ -136,8 +148,8 @@ PlannedLaunch describe(const WriteCachePlan& plan) {
   return {plan.geometry, template_name("write_cache", k.dtype, stored_name(k.dtype, k.fp8_cache), k.elements)};
 }
 
-PlannedLaunch plan_rope(const Arch& arch, int64_t tokens, int64_t heads, bool latent) {
-  return {{tokens, static_cast<int>(heads), arch.wave, 0}, latent ? "latent_rope_and_cache" : "rope_and_cache"};
+PlannedLaunch plan_latent_rope(const Arch& arch, int64_t tokens, int64_t heads) {
+  return {{tokens, static_cast<int>(heads), arch.wave, 0}, "latent_rope_and_cache"};
 }
 
 std::string kernel_name(const AttentionKernel& k) {
@@ -146,9 +158,7 @@ std::string kernel_name(const AttentionKernel& k) {
 }
 
 std::vector<KernelDemand> attention_demands(const Arch& arch) {
-  std::vector<KernelDemand> demands{{"merge_attention", kMergeThreads, 0},
-                                    plan_rope(arch, 1, 1, false).demand(),
-                                    plan_rope(arch, 1, 1, true).demand()};
+  std::vector<KernelDemand> demands{{"merge_attention", kMergeThreads, 0}, plan_latent_rope(arch, 1, 1).demand()};
   for (const WriteCacheKernel& kernel : kWriteCacheKernels) {
     demands.push_back(describe(WriteCachePlan{kernel, {1, 1, kWriteCacheThreads, 0}}).demand());
   }

@@ -2,8 +2,9 @@
 //
 // An attention call has up to three launches. Prefill takes the sequences with many queries, with a workgroup for each
 // tile of rows. Decode takes the rest, and splits their keys across workgroups (split-KV) when the sequences alone
-// would not fill the card. A merge then joins the splits in order. Each kernel finds its own sequences on the device,
-// so the host never waits.
+// would not fill the card. A merge then joins the splits in order. Given counters, decode's last workgroups do that
+// themselves, unless there are too many splits or rows. Each kernel finds its own sequences on the device, so the host
+// never waits.
 #pragma once
 
 #include "attention/support.h"
@@ -45,6 +46,7 @@ struct AttentionPlan {
   std::optional<AttentionLaunch> prefill;
   std::optional<AttentionLaunch> decode;
   std::optional<Geometry> merge;
+  bool last_merges;  // In place of `merge`.
   int merge_lanes_log2;
   int64_t partial_floats;
 };
@@ -61,8 +63,8 @@ struct WriteCachePlan {
 WriteCachePlan plan_write_cache(const WriteCacheProblem& problem);
 PlannedLaunch describe(const WriteCachePlan& plan);
 
-// `heads` counts those of q, k and v. A latent key is one.
-PlannedLaunch plan_rope(const Arch& arch, int64_t tokens, int64_t heads, bool latent);
+// `heads` counts those of q, and one for the key.
+PlannedLaunch plan_latent_rope(const Arch& arch, int64_t tokens, int64_t heads);
 
 std::string kernel_name(const AttentionKernel& kernel);
 std::vector<KernelDemand> attention_demands(const Arch& arch);

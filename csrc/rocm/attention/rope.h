@@ -1,110 +1,184 @@
-// What lies between a layer's first projection and its attention: the norms of q and k, RoPE, and the cache write.
+// What lies between a layer's first projection and its attention: the norms of q and k, RoPE, and the cache write. A
+// decode workgroup does its own share first, and then reads it back as it would from another launch.
 //
-// A wave takes one head of one token, whether of q, k or v. A lane holds whole pairs, so the rotation needs no
-// exchange.
+//   q          each split prepares its rows, in a copy of its own
+//   k and v    the split whose tile holds the token stores them, so no workgroup reads what another one writes
+//
+// A wave takes whole heads. A lane holds whole pairs, so the rotation needs no exchange.
 #pragma once
 
-#include "attention/launch.h"
+#include "attention/scheduler.h"
+#include "platform/launch.h"
 #include "platform/wave.h"
 
 namespace vllm_rocm {
 
-struct rope_and_cache {
-  using Args = RopeArgs;
-  static constexpr int kMaxThreads = kRopeMaxThreads;
-  static constexpr bool kUsesMatrix = false;
+template <class G, class T, int Head, int Waves>
+class TokenPreparer {
+  static constexpr int kPairs = max_of(1, Head / 2 / G::kWave);  // Of one head in one lane.
+  static constexpr int kBatch = kPairs > 2 ? 2 : 4;              // The heads of q that a wave loads at once.
 
-  template <class G>
-  static DEVICE void run(const Args& args, Block block) {
-    constexpr int kPairs = kRopeMaxHead / 2 / G::kWave;
-    const int token = block.index;
-    const int head = block.split;
-    const bool is_q = head < args.q_heads;
-    const bool is_v = head >= args.q_heads + args.kv_heads;
-    const int rotated = is_v ? 0 : args.rotated_pairs;
-    const uint16_t* q_weight = args.q_weight;
-    const uint16_t* k_weight = is_v ? nullptr : args.k_weight;
-    const uint16_t* weight = is_q ? q_weight : k_weight;
-    const int source = head + min_of(head, args.q_heads) * (args.q_step - 1);
-    const auto* x = reinterpret_cast<const uint16_t*>(args.qkv.data + token * args.qkv.token_stride +
-                                                      source * args.qkv.head_stride);
-    const float* angles = args.angles + token * args.angles_stride;
-    const int slot = args.slots[token];
-
-    // A lane past the head's end repeats its last pair, so that no load waits behind a branch.
-    Pair pairs[kPairs];
+ public:
+  // A lane past the head's end repeats its last pair, so that no load waits behind a branch.
+  DEVICE TokenPreparer(const AttentionArgs& args, int token) : args_(args), new_(args.new_tokens), token_(token) {
+    const int rotated = new_.rotated_pairs;
+    const float* angles = new_.angles + token * new_.angles_stride;
     UNROLL
     for (int i = 0; i < kPairs; ++i) {
-      Pair& pair = pairs[i];
-      const int index = min_of(lane_index<G>() + i * G::kWave, args.head / 2 - 1);
-      const bool is_split = index < rotated && !args.interleaved;
-      const int angle = min_of(index, args.rotated_pairs - 1);
-      pair.exists = lane_index<G>() + i * G::kWave < args.head / 2;
-      pair.rotates = index < rotated;
-      pair.first = is_split ? index : 2 * index;
-      pair.second = is_split ? index + rotated : 2 * index + 1;
-      pair.bits = x[pair.first] | uint32_t{x[pair.second]} << 16;
-      const uint16_t* readable = weight ? weight : x;
-      pair.weight_bits = readable[pair.first] | uint32_t{readable[pair.second]} << 16;
-      pair.cosine = angles[angle];
-      pair.sine = angles[args.rotated_pairs + angle];
+      const int index = min_of(index_of_pair(i), pairs() - 1);
+      const bool is_split = index < rotated && !new_.interleaved;
+      places_[i][0] = 2 * (is_split ? index : 2 * index);
+      places_[i][1] = 2 * (is_split ? index + rotated : 2 * index + 1);
+      cosines_[i] = angles[min_of(index, rotated - 1)];
+      sines_[i] = angles[rotated + min_of(index, rotated - 1)];
     }
+  }
 
-    float squares = 0.0f;
-    UNROLL
-    for (int i = 0; i < kPairs; ++i) {
-      const Float2 value = widen_half_pair(pairs[i].bits, args.dtype);
-      squares += pairs[i].exists ? value.low * value.low + value.high * value.high : 0.0f;
-    }
-    const float rstd = fast_rsqrt(sum_over_lanes<G>(squares) * args.inverse_head + args.epsilon);
-    if (!is_q && (slot < 0 || slot >= args.cache_slots)) {
-      return;
-    }
+  // Prepares the heads of q from `first` up to `end`, and the KV head if stores_key(args) says so. That is asked last,
+  // because it waits for the sequence's length.
+  template <class StoresKey>
+  DEVICE void prepare(int first, int end, char* q_out, int kv_head, StoresKey stores_key) const {
+    const int wave = wave_index<G>();
+    const bool has_key = wave == Waves - 1;
+    const char* k = head_in(new_.k, kv_head);
+    const Halves q_weight = read(new_.q_weight ? new_.q_weight : k);
+    const Halves k_weight = read(new_.k_weight ? new_.k_weight : k);
+    const Halves key[] = {read(k)};
+    const Halves value = read(head_in(new_.v, kv_head));
+    const uint32_t slot = load_ahead(new_.slots + token_);
 
-    uint16_t* out =
-        is_q ? args.q + (int64_t{token} * args.q_heads + head) * args.head : cache_row(args, slot, head, is_v);
-    UNROLL
-    for (int i = 0; i < kPairs; ++i) {
-      const Pair& pair = pairs[i];
-      Float2 value = widen_half_pair(pair.bits, args.dtype);
-      if (weight) {
-        const Float2 scale = widen_half_pair(pair.weight_bits, args.dtype);
-        value.low *= rstd * (scale.low + args.weight_offset);
-        value.high *= rstd * (scale.high + args.weight_offset);
+    Halves heads[kBatch];
+    const auto read_batch = [&](int head) INLINE_LAMBDA {
+      UNROLL
+      for (int b = 0; b < kBatch; ++b) {
+        heads[b] = read(head_in(new_.q, min_of(head + b * Waves, end - 1)));
       }
-      if (pair.rotates) {
-        value = {value.low * pair.cosine - value.high * pair.sine, value.high * pair.cosine + value.low * pair.sine};
+    };
+    read_batch(first + wave);
+    NO_UNROLL
+    for (int head = first + wave;;) {
+      rotate(heads, new_.q_weight, q_weight, [&](int b, const Halves& rotated) INLINE_LAMBDA {
+        if (head + b * Waves < end) {
+          write(q_out + (head + b * Waves) * args_.q.head_stride, rotated);
+        }
+      });
+      head += Waves * kBatch;
+      if (head >= end) {
+        break;
       }
-      if (pair.exists) {
-        out[pair.first] = narrow_half(value.low, args.dtype);
-        out[pair.second] = narrow_half(value.high, args.dtype);
+      read_batch(head);
+    }
+
+    const AttentionArgs& late = reread_arguments(args_);
+    if ((has_key || wave == 0) && slot < late.new_tokens.cache_slots && stores_key(late)) {
+      if (has_key) {
+        rotate(key, late.new_tokens.k_weight, k_weight,
+               [&](int, const Halves& rotated) INLINE_LAMBDA { write(row_in(late, late.k, slot, kv_head), rotated); });
+      }
+      if (wave == 0) {
+        write(row_in(late, late.v, slot, kv_head), value);
       }
     }
   }
 
  private:
-  struct Pair {
-    bool exists;
-    bool rotates;
-    int first;  // This and the next are its places in the head.
-    int second;
-    uint32_t bits;
-    uint32_t weight_bits;
-    float cosine;
-    float sine;
+  // A lane's part of a head.
+  struct Halves {
+    T at[kPairs][2];
   };
 
-  static DEVICE uint16_t* cache_row(const Args& args, uint32_t slot, int head, bool is_v) {
+  static DEVICE int index_of_pair(int i) { return lane_index<G>() + i * G::kWave; }
+  DEVICE int pairs() const { return 4 * (args_.k_rows.last_vector + 1); }
+
+  DEVICE const char* head_in(const HeadsView& heads, int head) const {
+    return heads.data + token_ * heads.token_stride + head * heads.head_stride;
+  }
+
+  static DEVICE char* row_in(const AttentionArgs& args, const CacheView& cache, uint32_t slot, int kv_head) {
     const uint32_t block = args.block_size.divide(slot);
     const uint32_t offset = slot - block * args.block_size.value;
-    const int kv_head = head - args.q_heads - (is_v ? args.kv_heads : 0);
-    const auto row_in = [&](const CacheView& cache) INLINE_LAMBDA {
-      return cache.data + block * cache.block_stride + offset * cache.slot_stride + kv_head * cache.head_stride;
-    };
-    char* in_k = row_in(args.k_cache);
-    char* in_v = row_in(args.v_cache);
-    return reinterpret_cast<uint16_t*>(is_v ? in_v : in_k);
+    return cache.data + block * cache.block_stride + offset * cache.slot_stride + kv_head * cache.head_stride;
   }
+
+  DEVICE Halves read(const char* head) const {
+    Halves halves;
+    unrolled<kPairs, 2>([&](int i, int j) INLINE_LAMBDA { halves.at[i][j] = load<T>(head + places_[i][j]); });
+    return halves;
+  }
+
+  DEVICE void write(char* head, const Halves& halves) const {
+    UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      if (index_of_pair(i) < pairs()) {
+        store(head + places_[i][0], halves.at[i][0]);
+        store(head + places_[i][1], halves.at[i][1]);
+      }
+    }
+  }
+
+  // Calls f with the number and the result of each head.
+  template <int Count, class F>
+  DEVICE void rotate(const Halves (&heads)[Count], bool has_norm, const Halves& weight, F f) const {
+    float values[Count][kPairs][2];
+    unrolled<Count, 2 * kPairs>([&](int b, int e)
+                                    INLINE_LAMBDA { values[b][e / 2][e % 2] = widen(heads[b].at[e / 2][e % 2]); });
+    if (has_norm) {
+      UNROLL
+      for (int b = 0; b < Count; ++b) {
+        normalise(values[b], weight);
+      }
+    }
+    UNROLL
+    for (int b = 0; b < Count; ++b) {
+      Halves rotated;
+      UNROLL
+      for (int i = 0; i < kPairs; ++i) {
+        const float x = values[b][i][0];
+        const float y = values[b][i][1];
+        const bool rotates = index_of_pair(i) < new_.rotated_pairs;
+        rotated.at[i][0] = narrow<T>(rotates ? x * cosines_[i] - y * sines_[i] : x);
+        rotated.at[i][1] = narrow<T>(rotates ? y * cosines_[i] + x * sines_[i] : y);
+      }
+      f(b, rotated);
+    }
+  }
+
+  DEVICE void normalise(float (&values)[kPairs][2], const Halves& weight) const {
+    float squares = 0.0f;
+    UNROLL
+    for (int i = 0; i < kPairs; ++i) {
+      squares += index_of_pair(i) < pairs() ? values[i][0] * values[i][0] + values[i][1] * values[i][1] : 0.0f;
+    }
+    const float rstd = fast_rsqrt(sum_over_lanes<G>(squares) * new_.inverse_head + new_.epsilon);
+    unrolled<kPairs, 2>([&](int i, int j)
+                            INLINE_LAMBDA { values[i][j] *= rstd * (widen(weight.at[i][j]) + new_.weight_offset); });
+  }
+
+  const AttentionArgs& args_;
+  const NewTokens& new_;
+  const int token_;
+  uint32_t places_[kPairs][2];  // Of the pairs' elements in a head, in bytes.
+  float cosines_[kPairs];
+  float sines_[kPairs];
 };
+
+// `work` has its rows, and not yet its keys. Where a sequence has several tiles of rows, each stores the keys that it
+// reads, so some store the same bytes.
+template <class G, class T, int Head, int Waves, class Work>
+DEVICE void prepare_tokens(const AttentionArgs& kernel_args, const Work& work, int split) {
+  const int group = kernel_args.group.value;
+  const int first_head = work.kv_head * group;
+  NO_UNROLL
+  for (int query = 0; query * group < work.end_row(); ++query) {
+    const AttentionArgs& args = reread_arguments(kernel_args);
+    const int token = work.queries.first_token + query;
+    const int first = first_head + max_of(work.first_row - query * group, 0);
+    const int end = first_head + min_of(work.end_row() - query * group, group);
+    char* const q_out = args.q.data + split * args.q_split_stride + token * args.q.token_stride;
+    const auto stores_key = [&](const AttentionArgs& late)
+                                INLINE_LAMBDA { return work.split_of_new_key(late, query) == split; };
+    TokenPreparer<G, T, Head, Waves>(args, token).prepare(first, end, q_out, work.kv_head, stores_key);
+  }
+}
 
 }  // namespace vllm_rocm

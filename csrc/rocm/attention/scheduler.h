@@ -26,86 +26,15 @@ struct Queries {
     const int first = start(args, sequence);
     return {first, max_of(start(args, sequence + 1) - first, 0)};
   }
+  static DEVICE Queries of_decoded(const AttentionArgs& args, int sequence) {
+    const int count = args.decode_queries.value;
+    return args.query_starts ? of(args, sequence) : Queries{sequence * count, count};
+  }
 };
 
 struct KeyRange {
   int begin;
   int end;
-};
-
-template <int BlockRows, int Keys, bool Decode>
-struct AttentionWork {
-  // Row i is head i % group of query i / group.
-  int sequence;
-  int kv_head;
-  int first_row;
-  int rows;
-  Queries queries;
-  int length;
-  KeyRange keys;      // This workgroup reads a tile at `begin`, and one every key_stride() up to `end`.
-  KeyRange unmasked;  // A tile within it needs no mask.
-
-  // Decode's splits take turns. Without a window, where a split starts then does not depend on the sequence's length.
-  static DEVICE int key_stride(const AttentionArgs& args) { return Decode ? Keys * args.splits : Keys; }
-
-  static DEVICE int decoded_sequence(const AttentionArgs& args, Block block) {
-    return args.decode_tiles.divide(args.kv_heads.divide(block.index));
-  }
-
-  // False when there is nothing to do.
-  DEVICE bool locate(const AttentionArgs& args, Block block) {
-    const int tile = args.kv_heads.divide(block.index);
-    const int group = args.group.value;
-    kv_head = block.index - tile * args.kv_heads.value;
-    if constexpr (Decode) {
-      sequence = decoded_sequence(args, block);
-      first_row = (tile - sequence * args.decode_tiles.value) * BlockRows;
-    } else {
-      // Late queries see the most keys, so their tiles go first. A sequence's tiles start at tile_start(sequence).
-      const int target = args.prefill_tiles - 1 - tile;
-      const auto tile_start = [&](int s) INLINE_LAMBDA { return Queries::start(args, s) * group / BlockRows + s; };
-      sequence = 0;
-      for (int end = args.sequences; end - sequence > 1;) {
-        const int middle = (sequence + end) / 2;
-        if (tile_start(middle) <= target) {
-          sequence = middle;
-        } else {
-          end = middle;
-        }
-      }
-      first_row = (target - tile_start(sequence)) * BlockRows;
-    }
-    queries = Queries::of(args, sequence);
-    length = min_of(max_of(args.lengths[sequence], 0), args.key_capacity);
-    rows = queries.count * group;
-    if (first_row < 0 || first_row >= rows || queries.go_to_decode(args) != Decode) {
-      return false;
-    }
-
-    const KeyRange first = visible_keys(args, first_row);
-    const KeyRange last = visible_keys(args, first_row + BlockRows - 1);
-    keys = {first.begin, last.end};
-    unmasked = {last.begin, first.end};
-    if constexpr (Decode) {
-      keys.begin += block.split * Keys;
-    }
-    return true;
-  }
-
-  // A row past the last one repeats it, and is not stored.
-  DEVICE int query_of(const AttentionArgs& args, int row) const { return args.group.divide(min_of(row, rows - 1)); }
-  DEVICE int head_of(const AttentionArgs& args, int row) const {
-    return (kv_head - query_of(args, row)) * static_cast<int>(args.group.value) + min_of(row, rows - 1);
-  }
-  DEVICE char* row_in(const AttentionArgs& args, const HeadsView& heads, int row) const {
-    return heads.data + (queries.first_token + query_of(args, row)) * heads.token_stride +
-           head_of(args, row) * heads.head_stride;
-  }
-
-  DEVICE KeyRange visible_keys(const AttentionArgs& args, int row) const {
-    const int after = max_of(length - queries.count + query_of(args, row) + 1, 0);
-    return {max_of(after - args.window, 0), args.causal ? after : length};
-  }
 };
 
 // Where the splits of one decoded row are kept for the merge.
@@ -125,6 +54,105 @@ struct Partials {
   static DEVICE uint32_t sum_index(const AttentionArgs& args, uint32_t split, uint32_t dimension) {
     const uint32_t lane = split & ((1 << args.merge_lanes_log2) - 1);
     return (split - lane) * args.value_width + ((dimension & ~7u) << args.merge_lanes_log2) + 8 * lane + dimension % 8;
+  }
+};
+
+template <int BlockRows, int Keys, bool Decode>
+struct AttentionWork {
+  // Row i is head i % group of query i / group.
+  int sequence;
+  int kv_head;
+  int first_row;
+  int rows;
+  Queries queries;
+  int stored_length;
+  int length;
+  KeyRange keys;      // This workgroup reads a tile at `begin`, and one every key_stride() up to `end`.
+  KeyRange unmasked;  // A tile within it needs no mask.
+
+  // Decode's splits take turns. Without a window, where a split starts then does not depend on the sequence's length.
+  static DEVICE int key_stride(const AttentionArgs& args) { return Decode ? Keys * args.splits : Keys; }
+
+  static DEVICE int decoded_sequence(const AttentionArgs& args, Block block) {
+    return args.decode_tiles.divide(args.kv_heads.divide(block.index));
+  }
+
+  // False when there is nothing to do.
+  DEVICE bool locate_rows(const AttentionArgs& args, Block block) {
+    const int tile = args.kv_heads.divide(block.index);
+    const int group = args.group.value;
+    kv_head = block.index - tile * args.kv_heads.value;
+    if constexpr (Decode) {
+      sequence = decoded_sequence(args, block);
+      first_row = (tile - sequence * args.decode_tiles.value) * BlockRows;
+      stored_length = load_ahead(args.lengths + sequence);
+      queries = Queries::of_decoded(args, sequence);
+    } else {
+      // Late queries see the most keys, so their tiles go first. A sequence's tiles start at tile_start(sequence).
+      const int target = args.prefill_tiles - 1 - tile;
+      const auto tile_start = [&](int s) INLINE_LAMBDA { return Queries::start(args, s) * group / BlockRows + s; };
+      sequence = 0;
+      for (int end = args.sequences; end - sequence > 1;) {
+        const int middle = (sequence + end) / 2;
+        if (tile_start(middle) <= target) {
+          sequence = middle;
+        } else {
+          end = middle;
+        }
+      }
+      first_row = (target - tile_start(sequence)) * BlockRows;
+      queries = Queries::of(args, sequence);
+      stored_length = args.lengths[sequence];
+    }
+    rows = queries.count * group;
+    return first_row >= 0 && first_row < rows && queries.go_to_decode(args) == Decode;
+  }
+
+  DEVICE void locate_keys(const AttentionArgs& args, int split) {
+    length = min_of(max_of(stored_length, 0), args.key_capacity);
+    const KeyRange first = visible_keys(args, first_row);
+    const KeyRange last = visible_keys(args, first_row + BlockRows - 1);
+    keys = {first.begin, last.end};
+    unmasked = {last.begin, first.end};
+    if constexpr (Decode) {
+      keys.begin += split * Keys;
+    }
+  }
+
+  DEVICE int end_row() const { return min_of(first_row + BlockRows, rows); }
+
+  // The splits that have keys. The first counts even without any.
+  DEVICE int busy_splits(const AttentionArgs& args, int split) const {
+    const int all_keys = keys.end - (keys.begin - split * Keys);
+    return min_of(max_of((all_keys + Keys - 1) / Keys, 1), args.splits);
+  }
+
+  // The split whose tile holds a query's own key. This needs no `locate_keys`.
+  DEVICE int split_of_new_key(const AttentionArgs& args, int query) const {
+    AttentionWork first = *this;
+    first.locate_keys(args, 0);
+    const uint32_t tile = max_of(first.length - queries.count + query - first.keys.begin, 0) / Keys;
+    return tile % args.splits;
+  }
+
+  // A row past the last one repeats it, and is not stored.
+  DEVICE int query_of(const AttentionArgs& args, int row) const { return args.group.divide(min_of(row, rows - 1)); }
+  DEVICE int head_of(const AttentionArgs& args, int row) const {
+    return (kv_head - query_of(args, row)) * static_cast<int>(args.group.value) + min_of(row, rows - 1);
+  }
+  DEVICE char* row_in(const AttentionArgs& args, const HeadsView& heads, int row) const {
+    return heads.data + (queries.first_token + query_of(args, row)) * heads.token_stride +
+           head_of(args, row) * heads.head_stride;
+  }
+
+  DEVICE Partials partials_of(const AttentionArgs& args, int row) const {
+    const int query = sequence * args.decode_queries.value + query_of(args, row);
+    return Partials::of(args, query * args.q_heads.value + head_of(args, row));
+  }
+
+  DEVICE KeyRange visible_keys(const AttentionArgs& args, int row) const {
+    const int after = max_of(length - queries.count + query_of(args, row) + 1, 0);
+    return {max_of(after - args.window, 0), args.causal ? after : length};
   }
 };
 

@@ -7,18 +7,20 @@
 namespace vllm_rocm {
 
 inline const Op kAttentionSchemas[] = {
-    {"rope_and_cache",
-     "(Tensor qkv, Tensor angles, bool interleaved, Tensor? q_weight, Tensor? k_weight, float epsilon, float offset, "
-     "Tensor! k_cache, Tensor! v_cache, Tensor slots, bool gated) -> Tensor",
-     TORCH_BOX(&ops::rope_and_cache)},
+    {"rope_attention",
+     "(Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor angles, bool interleaved, Tensor? q_weight, Tensor? "
+     "k_weight, float epsilon, float offset, Tensor! k_cache, Tensor! v_cache, Tensor block_table, Tensor slots, "
+     "Tensor seq_lens, float scale, int window, float softcap, Tensor? sinks, Tensor! counters) -> Tensor",
+     TORCH_BOX(&ops::rope_attention)},
     {"latent_rope_and_cache",
      "(Tensor! q_out, Tensor q, Tensor kv, Tensor angles, bool interleaved, Tensor weight, float epsilon, Tensor! "
      "cache, Tensor slots) -> ()",
      TORCH_BOX(&ops::latent_rope_and_cache)},
-    {"gated_attention",
-     "(Tensor! out, Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor cu_seqlens_q, Tensor "
-     "seq_lens, int max_seqlen_k, float scale, Tensor gate) -> ()",
-     TORCH_BOX(&ops::gated_attention)},
+    {"merging_attention",
+     "(Tensor! counters, Tensor! out, Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor "
+     "cu_seqlens_q, Tensor seq_lens, int max_seqlen_q, int max_seqlen_k, float scale, bool causal, int window, float "
+     "softcap, Tensor? sinks, Tensor? k_scale, Tensor? v_scale) -> ()",
+     TORCH_BOX(&ops::merging_attention)},
 };
 
 }  // namespace vllm_rocm

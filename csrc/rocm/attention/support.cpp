@@ -6,6 +6,9 @@ namespace {
 // Far above the scores, the kernel's tanh would lose them to cancellation.
 constexpr double kMaxSoftcap = 1000.0;
 
+// Each decode workgroup prepares its tokens one after another, which suits a step and not a prompt.
+constexpr int kMaxRopeQueries = 16;
+
 // The kernels hold a stride in 32 bits, in units of 8 elements.
 constexpr int64_t kMaxCacheStride = (int64_t{1} << 35) - 1;
 
@@ -23,16 +26,12 @@ UnsupportedReason cache_unsupported(std::string_view name, DType dtype, const Ca
   return alignment_reason("a cache", cache.alignment, 1);
 }
 
-UnsupportedReason rope_sizes_unsupported(std::string_view name, const RopeProblem& p) {
-  if (auto reason = cache_unsupported(name, p.dtype, p.cache)) {
+UnsupportedReason rope_cache_unsupported(DType dtype, const CacheLayout& cache) {
+  if (auto reason = dtype_reason("k_cache", cache.dtype, {dtype})) {
     return reason;
   }
-  if (auto reason = dtype_reason("k_cache", p.cache.dtype, {p.dtype})) {
-    return reason;
-  }
-  if (p.heads > kMaxGridYZ || std::max(p.tokens, p.cache.blocks * p.cache.block_size) > kMaxExtent) {
-    return concat("there are ", p.heads, " heads, ", p.tokens, " tokens and ", p.cache.blocks * p.cache.block_size,
-                  " slots; expected up to ", kMaxGridYZ, ", 2^30 and 2^30");
+  if (cache.blocks * cache.block_size > kMaxExtent) {
+    return concat("the cache has ", cache.blocks * cache.block_size, " slots; expected up to 2^30");
   }
   return std::nullopt;
 }
@@ -71,9 +70,6 @@ UnsupportedReason attention_unsupported(const AttentionProblem& p) {
   if (!(p.softcap >= 0.0 && p.softcap <= kMaxSoftcap)) {
     return concat("softcap is ", p.softcap, "; expected up to ", kMaxSoftcap, ", or 0 for none");
   }
-  if (p.gated && p.tokens > p.sequences) {
-    return concat("q has ", p.tokens, " tokens of ", p.sequences, " sequences; a gate takes one token of each");
-  }
   return std::nullopt;
 }
 
@@ -88,18 +84,32 @@ UnsupportedReason write_cache_unsupported(const WriteCacheProblem& p) {
   return std::nullopt;
 }
 
-UnsupportedReason rope_unsupported(const RopeProblem& p) {
-  if (p.cache.head % 2 || p.cache.head > kRopeMaxHead) {
-    return concat("the head size is ", p.cache.head, "; expected an even one up to ", kRopeMaxHead);
+UnsupportedReason rope_attention_unsupported(const AttentionProblem& p) {
+  if (auto reason = attention_unsupported(p)) {
+    return reason;
   }
-  return rope_sizes_unsupported("qkv", p);
+  if (p.cache.head > kRopeMaxHead || p.cache.value_head != p.cache.head) {
+    return concat("the heads of k and v have ", p.cache.head, " and ", p.cache.value_head,
+                  " elements; expected one size up to ", kRopeMaxHead);
+  }
+  if (p.tokens != p.sequences * p.max_queries || p.max_queries > kMaxRopeQueries) {
+    return concat("q has ", p.tokens, " tokens of ", p.sequences,
+                  " sequences; expected the same number of each, up to ", kMaxRopeQueries);
+  }
+  return rope_cache_unsupported(p.dtype, p.cache);
 }
 
 UnsupportedReason latent_rope_unsupported(const RopeProblem& p) {
   if (p.cache.value_head < 1 || p.cache.value_head > kMaxValueHead) {
     return concat("the latent has ", p.cache.value_head, " elements; expected 1 to ", kMaxValueHead);
   }
-  return rope_sizes_unsupported("kv", p);
+  if (auto reason = cache_unsupported("kv", p.dtype, p.cache)) {
+    return reason;
+  }
+  if (p.heads > kMaxGridYZ || p.tokens > kMaxExtent) {
+    return concat("there are ", p.heads, " heads and ", p.tokens, " tokens; expected up to ", kMaxGridYZ, " and 2^30");
+  }
+  return rope_cache_unsupported(p.dtype, p.cache);
 }
 
 }  // namespace vllm_rocm

@@ -28,7 +28,8 @@ struct AttentionProblem {
   int64_t table_blocks;  // In one row of the block table.
   int64_t window = 0;    // Zero for none, as is the next.
   double softcap = 0.0;
-  bool gated = false;
+  int64_t counters = 0;  // That the caller lends, so that decode may merge its own splits.
+  bool rotates = false;  // Decode applies RoPE and writes the cache, so it takes every sequence.
 };
 
 struct WriteCacheProblem {
@@ -42,13 +43,15 @@ struct RopeProblem {
   DType dtype;
   CacheLayout cache;
   int64_t tokens;
-  int64_t heads;  // Of q, k and v together.
+  int64_t heads;  // Of q, and one for the key.
 };
 
 UnsupportedReason head_size_unsupported(int64_t head, int64_t value_head);
 UnsupportedReason attention_unsupported(const AttentionProblem& problem);
 UnsupportedReason write_cache_unsupported(const WriteCacheProblem& problem);
-UnsupportedReason rope_unsupported(const RopeProblem& problem);
+
+// For decode that applies RoPE and writes the cache. Every sequence has `max_queries` tokens.
+UnsupportedReason rope_attention_unsupported(const AttentionProblem& problem);
 
 // The cache's values are the latent.
 UnsupportedReason latent_rope_unsupported(const RopeProblem& problem);

@@ -48,8 +48,29 @@ struct StoredGates {
   }
 };
 
+// A value head's `a_log` and `dt_bias`, each as its first and last 16 bits, so that no load waits behind a branch.
+struct StoredRates {
+  uint32_t halves[2][2];
+
+  static DEVICE StoredRates read(const Gates& gates, uint32_t value_head) {
+    StoredRates rates;
+    unrolled<2, 2>([&](int i, int j) INLINE_LAMBDA {
+      const int size = (i ? gates.dt_bias_dtype : gates.a_log_dtype) == DType::kF32 ? 4 : 2;
+      rates.halves[i][j] = load<uint16_t>((i ? gates.dt_bias : gates.a_log) + value_head * size + j * (size - 2));
+    });
+    return rates;
+  }
+
+  DEVICE float widened(int i, DType dtype) const {
+    return dtype == DType::kF32 ? bit_cast<float>(halves[i][0] | halves[i][1] << 16) : widen_half(halves[i][0], dtype);
+  }
+};
+
 class HeadGates {
  public:
+  DEVICE HeadGates(const Gates& gates, const StoredRates& rates)
+      : are_raw_(true), a_log_(rates.widened(0, gates.a_log_dtype)), dt_bias_(rates.widened(1, gates.dt_bias_dtype)) {}
+
   DEVICE HeadGates(const Gates& gates, uint32_t value_head)
       : are_raw_(gates.a_log != nullptr),
         a_log_(are_raw_ ? read_float(gates.a_log, value_head, gates.a_log_dtype) : 0.0f),
@@ -77,13 +98,17 @@ DEVICE Elements<float, 8> widened(const Bytes16& halves, DType dtype) {
 }
 
 // One over the head's length.
-template <class G>
-DEVICE float inverse_norm(const Elements<float, 8>& part) {
-  const float squares = sum_over_lanes<G, kHeadLanes>(sum_of_squares(part)) + 1e-6f;
+DEVICE float inverse_root(float sum_of_squares) {
+  const float squares = sum_of_squares + 1e-6f;
   const float estimate = fast_rsqrt(squares);
   const float refined =
       fused_multiply_add(0.5f * estimate, fused_multiply_add(-squares * estimate, estimate, 1.0f), estimate);
   return estimate > 0.0f ? refined : estimate;
+}
+
+template <class G>
+DEVICE float inverse_norm(const Elements<float, 8>& part) {
+  return inverse_root(sum_over_lanes<G, kHeadLanes>(sum_of_squares(part)));
 }
 
 }  // namespace vllm_rocm

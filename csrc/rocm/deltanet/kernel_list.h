@@ -19,6 +19,16 @@ inline constexpr int kRecurrentColumns = 128;
 inline constexpr int kRecurrentTokens = 16;
 inline constexpr int kRecurrentLdsBytes = 4 * kRecurrentTokens * (2 * kDeltaKeySize + 2 * kRecurrentColumns + 2);
 
+// The LDS of delta_rule_step, whose workgroup is like the recurrent kernel's.
+struct alignas(16) StepLds {
+  float heads[3][kDeltaKeySize];  // q, k and v after the convolution.
+  float result[kRecurrentColumns];
+  float squares[6];  // Of each half of those heads.
+  float decay;
+  float beta;
+  int verdict;
+};
+
 // The chunked kernels multiply two and a half times as much, which pays only beside the vector ALU. They then take
 // each sequence of more than one chunk.
 constexpr bool has_chunked_kernels(const Simd& simd) { return simd.separate_matrix_unit; }

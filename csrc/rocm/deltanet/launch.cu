@@ -2,12 +2,17 @@
 #include "deltanet/conv.h"
 #include "deltanet/prepare_chunks.h"
 #include "deltanet/recurrent.h"
+#include "deltanet/step.h"
 #include "platform/launch.h"
 
 namespace vllm_rocm {
 
 void launch_conv(const Geometry& geometry, const ConvArgs& args, const Queue& queue) {
   launch<causal_conv>(geometry, args, queue);
+}
+
+void launch_delta_step(const Geometry& geometry, const DeltaStepArgs& args, const Queue& queue) {
+  launch<delta_rule_step>(geometry, args, queue);
 }
 
 void launch_delta(const DeltaPlan& plan, const DeltaArgs& args, const Queue& queue) {

@@ -81,6 +81,18 @@ struct DeltaArgs {
   ValueRecord* value_records;
 };
 
+// `delta` has the projection's a and b, in its dtype. Its q, k and v are unused.
+struct DeltaStepArgs {
+  DeltaArgs delta;
+  Strided parts[4];  // q, k and v before the convolution, and z or else v again. All are indexed like the gates.
+  Strided conv_weight;
+  Strided conv_state;
+  int taps;
+  int history;
+  int* counters;  // One for each key head of each sequence.
+};
+
+void launch_delta_step(const Geometry& geometry, const DeltaStepArgs& args, const Queue& queue);
 void launch_conv(const Geometry& geometry, const ConvArgs& args, const Queue& queue);
 void launch_delta(const DeltaPlan& plan, const DeltaArgs& args, const Queue& queue);
 

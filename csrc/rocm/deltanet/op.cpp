@@ -1,6 +1,7 @@
 #include "deltanet/op.h"
 
 #include "deltanet/launch.h"
+#include "torch/counters.h"
 #include "torch/queue.h"
 
 namespace vllm_rocm::ops {
@@ -56,6 +57,35 @@ Gates checked_gates(const Argument& g, const Argument& beta, const OptionalArgum
   a_log->require_vector(q, p.value_heads, kFloats);
   dt_bias->require_vector(q, p.value_heads, kFloats);
   return {input(g), input(beta), a_log->data(), dt_bias->data(), g.dtype(), a_log->dtype(), dt_bias->dtype()};
+}
+
+void add_checked_norm(DeltaArgs& args, const OptionalArgument& z, const OptionalArgument& weight, double epsilon,
+                      const Argument& q, const DeltaProblem& p) {
+  require_both_or_neither(z, weight);
+  if (z) {
+    require_like(*z, q, {p.tokens, p.key_heads, p.value_heads / p.key_heads, p.value_size});
+    require_like(*weight, q, {p.value_size});
+    z->require_row_alignment(16);
+    weight->require_row_alignment(16);
+    require_epsilon(q.op(), epsilon);
+    args.z = input(*z);
+    args.norm_weight = weight->data();
+    args.epsilon = static_cast<float>(epsilon);
+  }
+}
+
+void add_sizes_and_outputs(DeltaArgs& args, const DeltaProblem& p, const Argument& state, const Argument& out) {
+  args.key_heads = static_cast<uint32_t>(p.key_heads);
+  args.value_heads = static_cast<uint32_t>(p.value_heads);
+  args.group = args.value_heads / args.key_heads;
+  args.key_size = static_cast<int>(p.key_size);
+  args.value_size = static_cast<int>(p.value_size);
+  args.dtype = p.dtype;
+  args.state_dtype = p.state_dtype;
+  args.query_scale = static_cast<float>(1.0 / std::sqrt(p.key_size));
+  args.out = strided(out, out.mutable_data());
+  args.state = strided(state, state.mutable_data());
+  args.state_column_stride = state.stride_bytes(3);
 }
 
 }  // namespace
@@ -149,17 +179,7 @@ Tensor gated_delta_rule(const Tensor& q_tensor, const Tensor& k_tensor, const Te
     heads->require_row_alignment(16);
   }
   args.gates = checked_gates(g, beta, a_log, dt_bias, q, p);
-  require_both_or_neither(z, weight);
-  if (z) {
-    require_like(*z, q, {g.size(0), g.size(1), g.size(2), p.value_size});
-    require_like(*weight, q, {p.value_size});
-    z->require_row_alignment(16);
-    weight->require_row_alignment(16);
-    require_epsilon(kOp, epsilon);
-    args.z = input(*z);
-    args.norm_weight = weight->data();
-    args.epsilon = static_cast<float>(epsilon);
-  }
+  add_checked_norm(args, z, weight, epsilon, q, p);
   state.require_writable({q, k, v, g, beta, starts, slots, a_log, dt_bias, z, weight});
 
   Tensor out_tensor = q.new_empty(v.sizes(), 3, q.dtype());
@@ -168,21 +188,11 @@ Tensor gated_delta_rule(const Tensor& q_tensor, const Tensor& k_tensor, const Te
   }
   const Argument out(kOp, "the result", out_tensor);
   const DeltaPlan plan = plan_delta(queue.arch, p);
-  args.key_heads = static_cast<uint32_t>(p.key_heads);
-  args.value_heads = static_cast<uint32_t>(p.value_heads);
-  args.group = args.value_heads / args.key_heads;
-  args.key_size = static_cast<int>(p.key_size);
-  args.value_size = static_cast<int>(p.value_size);
+  add_sizes_and_outputs(args, p, state, out);
   args.max_recurrent_tokens = plan.chunks ? kChunkTokens : INT32_MAX;
-  args.dtype = p.dtype;
-  args.state_dtype = p.state_dtype;
-  args.query_scale = static_cast<float>(1.0 / std::sqrt(p.key_size));
   args.q = input(q);
   args.k = input(k);
   args.v = input(v);
-  args.out = strided(out, out.mutable_data());
-  args.state = strided(state, state.mutable_data());
-  args.state_column_stride = state.stride_bytes(3);
   OptionalTensor records;
   if (plan.chunks) {
     records = q.new_floats(plan.chunks * (p.key_heads * sizeof(KeyRecord) + p.value_heads * sizeof(ValueRecord)) / 4);
@@ -191,6 +201,84 @@ Tensor gated_delta_rule(const Tensor& q_tensor, const Tensor& k_tensor, const Te
   }
   launch_delta(plan, args, queue);
   return out_tensor;
+}
+
+Tensor delta_rule_step(const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor, const Tensor& a_tensor,
+                       const Tensor& b_tensor, const Tensor& conv_weight_tensor, const Tensor& conv_state_tensor,
+                       const Tensor& state_tensor, const Tensor& starts_tensor, const Tensor& slot_tensor,
+                       const Tensor& a_log_tensor, const Tensor& dt_bias_tensor, const OptionalTensor& z_tensor,
+                       const OptionalTensor& weight_tensor, double epsilon, const Tensor& counters_tensor) {
+  constexpr std::string_view kOp = "delta_rule_step";
+  const Argument q(kOp, "q", q_tensor);
+  const Argument k(kOp, "k", k_tensor);
+  const Argument v(kOp, "v", v_tensor);
+  const Argument a(kOp, "a", a_tensor);
+  const Argument b(kOp, "b", b_tensor);
+  const Argument conv_weight(kOp, "conv_weight", conv_weight_tensor);
+  const Argument conv_state(kOp, "conv_state", conv_state_tensor);
+  const Argument state(kOp, "state", state_tensor);
+  const Argument starts(kOp, "cu_seqlens", starts_tensor);
+  const Argument slots(kOp, "slots", slot_tensor);
+  const Argument a_log(kOp, "a_log", a_log_tensor);
+  const Argument dt_bias(kOp, "dt_bias", dt_bias_tensor);
+  const OptionalArgument z = optional_argument(kOp, "z", z_tensor);
+  const OptionalArgument weight = optional_argument(kOp, "norm_weight", weight_tensor);
+  const Argument counters(kOp, "counters", counters_tensor);
+  const Queue queue = queue_for(q);
+
+  q.require_rank(3, 3);
+  v.require_rank(4, 4);
+  require_like(k, q, {q.size(0), q.size(1), q.size(2)});
+  require_like(v, q, {q.size(0), q.size(1), v.size(2), v.size(3)});
+  const int64_t value_heads = v.size(1) * v.size(2);
+  if (value_heads < 1) {
+    v.reject("has shape ", v.shape(), "; expected at least one head");
+  }
+  const int64_t channels = 2 * q.size(1) * q.size(2) + value_heads * v.size(3);
+  state.require_device_of(q);
+  state.require_rank(4, 4);
+  state.require_shape({state.size(0), value_heads, q.size(2), v.size(3)});
+  conv_weight.require_rank(2, 2);
+  require_like(conv_weight, q, {channels, conv_weight.size(1)});
+  conv_state.require_rank(3, 3);
+  require_like(conv_state, q, {state.size(0), channels, conv_state.size(2)});
+  DeltaStepArgs args{};
+  args.delta.sequences = checked_sequences(starts, slots, q, state);
+  const ConvProblem conv{q.dtype(), q.size(0), slots.size(0), channels, conv_weight.size(1), conv_state.size(2)};
+  const DeltaProblem p{q.dtype(),   state.dtype(), q.size(0), slots.size(0),        q.size(1),
+                       value_heads, q.size(2),     v.size(3), run_alignment(state), z.has_value()};
+  refuse_if(kOp, delta_step_unsupported({conv, p, checked_counters(counters, q)}));
+  for (const Argument* heads : {&q, &k, &v}) {
+    heads->require_row_alignment(4);
+  }
+  a.require_dtype_of(q);
+  args.delta.gates = checked_gates(a, b, a_log, dt_bias, q, p);
+  add_checked_norm(args.delta, z, weight, epsilon, q, p);
+  state.require_writable({conv_state, counters});
+  conv_state.require_writable({counters});
+  for (const Argument* output : {&state, &conv_state, &counters}) {
+    output->require_writable({q, k, v, a, b, conv_weight, starts, slots, a_log, dt_bias, z, weight});
+  }
+
+  const int64_t sizes[] = {p.tokens, value_heads, p.value_size};
+  Tensor out = q.new_empty(sizes, 3, q.dtype());
+  if (p.tokens == 0) {
+    return out;
+  }
+  add_sizes_and_outputs(args.delta, p, state, Argument(kOp, "the result", out));
+  args.parts[0] = input(q);
+  args.parts[1] = input(k);
+  args.parts[0].strides[2] = 0;  // A key head's value heads share these two.
+  args.parts[1].strides[2] = 0;
+  args.parts[2] = input(v);
+  args.parts[3] = input(z ? *z : v);
+  args.conv_weight = input(conv_weight);
+  args.conv_state = strided(conv_state, conv_state.mutable_data());
+  args.taps = static_cast<int>(conv.taps);
+  args.history = static_cast<int>(conv.history);
+  args.counters = counters.mutable_data<int>();
+  launch_delta_step(plan_delta_step(p), args, queue);
+  return out;
 }
 
 }  // namespace vllm_rocm::ops

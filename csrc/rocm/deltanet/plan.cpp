@@ -54,6 +54,32 @@ UnsupportedReason delta_unsupported(const DeltaProblem& p) {
   return alignment_reason("state", p.state_alignment, 4 * size_of(p.state_dtype));
 }
 
+UnsupportedReason delta_step_unsupported(const DeltaStepProblem& problem) {
+  const auto& [conv, p, counters] = problem;
+  UnsupportedReason reason = delta_unsupported(p);
+  reason = reason ? reason : conv_unsupported(conv);
+  if (reason) {
+    return reason;
+  }
+  if (p.value_size > kRecurrentColumns || p.value_heads / p.key_heads > kMaxGridYZ) {
+    return concat("a key head has ", p.value_heads / p.key_heads, " value heads of ", p.value_size, "; expected up to ",
+                  kMaxGridYZ, " of up to ", kRecurrentColumns);
+  }
+  if (conv.history == 0) {
+    return "the convolution's state holds no input; expected at least one";
+  }
+  if (counters < p.sequences * p.key_heads) {
+    return concat("there are ", counters, " counters; expected one for each of ", p.sequences * p.key_heads,
+                  " key heads");
+  }
+  return std::nullopt;
+}
+
+PlannedLaunch plan_delta_step(const DeltaProblem& p) {
+  const int group = static_cast<int>(p.value_heads / p.key_heads);
+  return {{padded(p.sequences) * p.key_heads, group, kRecurrentThreads, sizeof(StepLds)}, "delta_rule_step"};
+}
+
 PlannedLaunch plan_conv(const ConvProblem& p) { return {{conv_blocks(p), 1, kConvThreads, 0}, "causal_conv"}; }
 
 DeltaPlan plan_delta(const Arch& arch, const DeltaProblem& p) {
@@ -83,8 +109,10 @@ std::vector<PlannedLaunch> describe(const DeltaPlan& plan, DType dtype) {
 std::vector<KernelDemand> deltanet_demands(const Arch& arch) {
   std::vector<KernelDemand> demands{plan_conv({DType::kF16, 1, 1, 2, 1, 0}).demand()};
   for (const DType dtype : {DType::kF16, DType::kBf16}) {
-    const DeltaPlan plan = plan_delta(arch, {dtype, DType::kF32, 2 * kChunkTokens, 1, 1, 1, 8, 8, 16, false});
-    for (const PlannedLaunch& launch : describe(plan, dtype)) {
+    const DeltaProblem problem{dtype, DType::kF32, 2 * kChunkTokens, 1, 1, 1, 8, 8, 16, false};
+    std::vector<PlannedLaunch> launches = describe(plan_delta(arch, problem), dtype);
+    launches.push_back(plan_delta_step(problem));
+    for (const PlannedLaunch& launch : launches) {
       if (std::ranges::find(demands, launch.kernel, &KernelDemand::kernel) == demands.end()) {
         demands.push_back(launch.demand());
       }

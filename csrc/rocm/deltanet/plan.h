@@ -30,6 +30,13 @@ struct DeltaProblem {
   bool normed;          // The gated RMSNorm follows in the same launch.
 };
 
+// The convolution and the delta rule in one launch.
+struct DeltaStepProblem {
+  ConvProblem conv;
+  DeltaProblem delta;
+  int64_t counters;
+};
+
 struct DeltaPlan {
   Geometry recurrent;
   std::optional<Geometry> prepare;
@@ -39,9 +46,11 @@ struct DeltaPlan {
 
 UnsupportedReason conv_unsupported(const ConvProblem& problem);
 UnsupportedReason delta_unsupported(const DeltaProblem& problem);
+UnsupportedReason delta_step_unsupported(const DeltaStepProblem& problem);
 
 // The problems must be supported, and have a token.
 PlannedLaunch plan_conv(const ConvProblem& problem);
+PlannedLaunch plan_delta_step(const DeltaProblem& problem);
 DeltaPlan plan_delta(const Arch& arch, const DeltaProblem& problem);
 std::vector<PlannedLaunch> describe(const DeltaPlan& plan, DType dtype);
 

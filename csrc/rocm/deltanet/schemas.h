@@ -14,6 +14,11 @@ inline const Op kDeltanetSchemas[] = {
      "(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor! state, Tensor cu_seqlens, Tensor slots, Tensor? "
      "a_log, Tensor? dt_bias, Tensor? z, Tensor? norm_weight, float epsilon) -> Tensor",
      TORCH_BOX(&ops::gated_delta_rule)},
+    {"delta_rule_step",
+     "(Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, Tensor conv_weight, Tensor! conv_state, Tensor! state, Tensor "
+     "cu_seqlens, Tensor slots, Tensor a_log, Tensor dt_bias, Tensor? z, Tensor? norm_weight, float epsilon, Tensor! "
+     "counters) -> Tensor",
+     TORCH_BOX(&ops::delta_rule_step)},
 };
 
 }  // namespace vllm_rocm

@@ -1,8 +1,10 @@
 """The first half of a layer with attention, up to its output projection.
 
-plain    norm + q, k, v | q and k norms + RoPE + cache write | attention | its merge + any gate
+plain    norm + q, k, v | q and k norms + RoPE + cache write + attention + any gate
 latent   norm + both compressions | norm + q | RoPE + the latent's norm + cache write | q into the latent's space |
-         attention | its merge | out of that space
+         attention | out of that space
+
+Where there is too much for attention's last workgroup to merge, that takes one more launch.
 """
 
 from collections.abc import Sequence
@@ -13,10 +15,9 @@ from torch import Tensor
 
 from vllm_rocm._decode.batch import LayerCache, StepInputs
 from vllm_rocm._decode.blocks.projection import Norm, Projection, Projections
-from vllm_rocm._ops.attention.gated import GATED_ATTENTION
 from vllm_rocm._ops.attention.latent_rope import LATENT_ROPE_AND_CACHE
-from vllm_rocm._ops.attention.paged import paged_attention
-from vllm_rocm._ops.attention.rope import ROPE_AND_CACHE
+from vllm_rocm._ops.attention.merging import MERGING_ATTENTION
+from vllm_rocm._ops.attention.rope import ROPE_ATTENTION
 from vllm_rocm._ops.gemm.by_head import LINEAR_BY_HEAD
 from vllm_rocm._ops.gemm.fused_linear import Linear
 
@@ -41,17 +42,14 @@ class Attention(NamedTuple):
         return 0 < widths[self.rotation] <= self.head
 
     def __call__(self, x: Tensor, layer_cache: LayerCache, inputs: StepInputs) -> Tensor:
-        k_cache, v_cache, table, slots = layer_cache.pages
         qkv = self.qkv(x).unflatten(1, (-1, self.head))
+        kv_heads = layer_cache.pages.k.shape[2]
+        q, k, v = qkv.split_with_sizes([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+        heads = (q[:, ::2], k, v, q[:, 1::2]) if self.gated else (q, k, v, None)
         rotation = inputs.angles[self.rotation], self.interleaved
         norms = self.q_weight, self.k_weight, self.eps, self.offset
-        q = ROPE_AND_CACHE(qkv, *rotation, *norms, k_cache, v_cache, slots, self.gated)
-        cache = k_cache, v_cache, table, inputs.starts, inputs.lengths
-        if self.gated:
-            return GATED_ATTENTION(qkv[:, 1 : 2 * q.shape[1] : 2], q, *cache, table.shape[1], self.scale).flatten(1)
-        out = paged_attention(
-            q, *cache, 1, table.shape[1], scale=self.scale, window=self.window, softcap=self.softcap, sinks=self.sinks
-        )
+        options = self.scale, self.window or 0, self.softcap or 0.0, self.sinks
+        out = ROPE_ATTENTION(*heads, *rotation, *norms, *layer_cache.pages, inputs.lengths, *options, inputs.counters)
         return out.flatten(1)
 
 
@@ -97,7 +95,9 @@ class LatentAttention(NamedTuple):
         LATENT_ROPE_AND_CACHE(*rotating, inputs.angles[0], self.interleaved, weight, eps, cache, slots)
         LINEAR_BY_HEAD(wide_q[..., :latent], q[..., : self.unrotated], into_latent)
         sequences = table, inputs.starts, inputs.lengths, 1, table.shape[1]
-        attended = paged_attention(wide_q, cache, cache[..., :latent], *sequences, scale=self.scale)
+        attended = x.new_empty(len(x), self.heads, latent)
+        options = self.scale, True, 0, 0.0, None, None, None
+        MERGING_ATTENTION(inputs.counters, attended, wide_q, cache, cache[..., :latent], *sequences, *options)
         out = x.new_empty(len(x), *out_of_latent.shape[:2])
         LINEAR_BY_HEAD(out, attended, out_of_latent)
         return out.flatten(1)

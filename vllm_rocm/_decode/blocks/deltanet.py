@@ -1,6 +1,6 @@
 """The first half of a layer with Gated DeltaNet, up to its output projection.
 
-norm + q, k, v, z, b, a | convolution | gates + delta rule + gated norm
+norm + q, k, v, z, b, a | convolution + gates + delta rule + gated norm
 """
 
 from typing import NamedTuple
@@ -20,7 +20,6 @@ class DeltaNet(NamedTuple):
 
     def __call__(self, x: Tensor, layer_cache: LayerCache, inputs: StepInputs) -> Tensor:
         slots = inputs.starts[:-1]  # Each sequence has one token, and the slot of its own number.
-        out, _ = self.recurrence(
-            self.projections(x), layer_cache.buffers, inputs.starts, slots, (self.norm.weight, self.norm.eps)
-        )
+        norm = self.norm.weight, self.norm.eps
+        out, _ = self.recurrence(self.projections(x), layer_cache.buffers, inputs.starts, slots, norm, inputs.counters)
         return out.flatten(1)

@@ -54,7 +54,7 @@ class LatentRopeAndCache(Op):
         _latent_rope_and_cache(*arguments)
 
     def planned_launches(self, card: Card, decision: Decision, q_out: Tensor, *_: object) -> list[_plan.PlannedLaunch]:
-        return [_plan.rope_launch(card.arch, q_out.shape[0], q_out.shape[1] + 1, True)]
+        return [_plan.latent_rope_launch(card.arch, q_out.shape[0], q_out.shape[1] + 1)]
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
         for latent, rope, interleaved in ((512, 64, True), (40, 144, False)):

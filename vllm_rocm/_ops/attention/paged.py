@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -161,13 +161,13 @@ def _problem(
     softcap: float,
     *bounds: int,
 ) -> _plan.AttentionProblem:
-    """`bounds` are max_seqlen_q, max_seqlen_k and the window. They change the plan, and never the route."""
-    max_queries, max_keys, window = bounds or (1, 1, 0)
+    """`bounds` are max_seqlen_q, max_seqlen_k, the window and the counters. They change only the plan."""
+    max_queries, max_keys, window, counters = bounds or (1, 1, 0, 0)
     tokens, heads, _ = q_shape
     sequences, table_blocks = table_shape
     cache = cache_layout(caches)
     return _plan.AttentionProblem(
-        dtype, cache, heads, sequences, tokens, max_queries, max_keys, table_blocks, window, softcap
+        dtype, cache, heads, sequences, tokens, max_queries, max_keys, table_blocks, window, softcap, counters
     )
 
 
@@ -222,7 +222,12 @@ class PagedAttention(Op):
         if not -math.inf < scale < math.inf:
             raise ArgumentError(f"{name}: scale is {scale}; expected a finite number")
 
-    def launch(self, decision: Decision, out: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> None:
+    def launch(self, decision: Decision, *arguments: Any) -> None:
+        self.launch_through(lambda *ready: _paged_flash_attention(*ready, 0), *arguments)
+
+    def launch_through(
+        self, raw_op: Callable[..., None], out: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any
+    ) -> None:
         table, starts, lengths, *options, sinks, k_scale, v_scale = rest
         q = with_aligned_rows(q)
         if sinks is not None:
@@ -231,19 +236,19 @@ class PagedAttention(Op):
         scales = kernel_scale(k_scale, k_cache), kernel_scale(v_scale, v_cache)
         # The kernels store pairs of elements.
         if row_alignment(out) >= 2 * out.element_size():
-            _paged_flash_attention(out, *inputs, *scales, 0)
+            raw_op(out, *inputs, *scales)
             return
         self.require_writable((out,))
         aligned = aligned_copy(out)
-        _paged_flash_attention(aligned, *inputs, *scales, 0)
+        raw_op(aligned, *inputs, *scales)
         out.copy_(aligned)
 
     def planned_launches(
-        self, card: Card, decision: Decision, out: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any
+        self, card: Card, decision: Decision, *arguments: Any, counters: int = 0
     ) -> list[_plan.PlannedLaunch]:
-        table, _, _, max_queries, max_keys, _, _, window, softcap, *_ = rest
+        _, q, k_cache, v_cache, table, _, _, max_queries, max_keys, _, _, window, softcap, *_ = arguments
         caches = cache_signature(k_cache, v_cache)
-        problem = _problem(q.dtype, q.shape, table.shape, caches, softcap, max_queries, max_keys, window)
+        problem = _problem(q.dtype, q.shape, table.shape, caches, softcap, max_queries, max_keys, window, counters)
         return _plan.attention_launches(card.arch, problem)
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:

@@ -1,4 +1,4 @@
-"""What lies between a layer's first projection and its attention: the norms of q and k, RoPE and the cache write."""
+"""A step of attention from a layer's first projection on: the norms of q and k, RoPE, the cache write and any gate."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,17 +7,19 @@ import torch
 from torch import Tensor
 
 from vllm_rocm import _plan
-from vllm_rocm._ops.attention.kv_cache import WRITE_KV_CACHE, cache_layout, cache_signature, random_caches
+from vllm_rocm._ops.attention import reference
+from vllm_rocm._ops.attention.kv_cache import BLOCK_SIZE, WRITE_KV_CACHE, cache_layout, cache_signature, random_caches
+from vllm_rocm._ops.core.counters import new_counters
 from vllm_rocm._ops.core.definition import Arguments, Decision, Op, register, to_torch
-from vllm_rocm._ops.core.layout import with_adjacent_elements
+from vllm_rocm._ops.core.layout import as_kernel_floats, with_adjacent_elements, with_aligned_rows
 from vllm_rocm._ops.core.raw import PRIVATE, RawOp
 from vllm_rocm._ops.norm import NORM
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._runtime.trace import Route
 
-_KERNEL = Decision(Route("rope_and_cache", "one launch for the norms of q and k, RoPE and the cache write"))
-_rope_and_cache = PRIVATE.rope_and_cache.default
+_KERNEL = Decision(Route("rope_attention", "decode also normalises q and k, rotates them and writes the cache"))
+_rope_attention = PRIVATE.rope_attention.default
 
 
 def rotated(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
@@ -34,88 +36,87 @@ def random_angles(tokens: int, elements: int) -> Tensor:
     return torch.cat([turns.cos(), turns.sin()], 1)
 
 
-def _q_heads(qkv: Tensor, *rest: Any) -> int:
-    *_, v_cache, _, gated = rest
-    return (qkv.shape[1] - 2 * v_cache.shape[2]) // (2 if gated else 1)
+def _empty_result(q: Tensor, *_: Any) -> Tensor:
+    return q.new_empty(q.shape)
 
 
-def _empty_q(qkv: Tensor, *rest: Any) -> Tensor:
-    return qkv.new_empty(qkv.shape[0], _q_heads(qkv, *rest), qkv.shape[2])
+def _problem(q: Tensor, *rest: Any) -> _plan.AttentionProblem:
+    *_, k_cache, v_cache, table, _, _, _, window, softcap, _, counters = rest
+    tokens, heads, _ = q.shape
+    sequences, blocks = table.shape
+    bounds = tokens // max(sequences, 1), blocks * k_cache.shape[1], blocks
+    cache = cache_layout(cache_signature(k_cache, v_cache))
+    return _plan.AttentionProblem(
+        q.dtype, cache, heads, sequences, tokens, *bounds, window, softcap, len(counters), True
+    )
 
 
-class RopeAndCache(Op):
-    """Takes `[tokens, the heads of q and k and v, head size]`, and returns q.
+class RopeAttention(Op):
+    """`q`, `k`, `v` and `gate` are `[tokens, heads, head size]`, and every sequence has the same number of tokens.
 
-    A token's `angles` are fp32: the cosines of its rotated pairs, and then their sines. If `gated`, each head of
-    q is followed by its gate, which is skipped.
+    A token's `angles` are fp32: the cosines of its rotated pairs, and then their sines. A slot in the cache must be
+    where the table has that token. `seq_lens` counts the new tokens, and a `window` or `softcap` of 0 is none.
     """
 
-    name = "rope_and_cache"
+    name = "rope_attention"
     category = "fused"
-    mutates = ("k_cache", "v_cache")
-    raw_ops = (RawOp("rope_and_cache", _empty_q, is_public=False),)
+    mutates = ("k_cache", "v_cache", "counters")
+    raw_ops = (RawOp(name, _empty_result, is_public=False),)
 
     def reference(
-        self,
-        qkv: Tensor,
-        angles: Tensor,
-        interleaved: bool,
-        q_weight: Tensor | None,
-        k_weight: Tensor | None,
-        eps: float,
-        offset: float,
-        k_cache: Tensor,
-        v_cache: Tensor,
-        slots: Tensor,
-        gated: bool,
-    ) -> Tensor:
+        self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, angles: Tensor, interleaved: bool,
+        q_weight: Tensor | None, k_weight: Tensor | None, eps: float, offset: float, k_cache: Tensor, v_cache: Tensor,
+        block_table: Tensor, slots: Tensor, seq_lens: Tensor, scale: float, window: int, softcap: float,
+        sinks: Tensor | None, counters: Tensor,
+    ) -> Tensor:  # fmt: skip
         def prepared(x: Tensor, weight: Tensor | None) -> Tensor:
+            x = x.float()
             if weight is not None:
                 x, _ = NORM.reference(x, None, weight, eps, offset, 0, False)
-            return rotated(x, angles, interleaved).to(qkv.dtype)
+            return rotated(x, angles, interleaved).to(q.dtype)
 
-        kv_heads = k_cache.shape[2]
-        q, k, v = qkv.float().split([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         WRITE_KV_CACHE.reference(prepared(k, k_weight), v, k_cache, v_cache, slots, None, None)
-        return prepared(q[:, ::2] if gated else q, q_weight)
+        queries = len(q) // max(len(block_table), 1)
+        sequences = block_table, queries * torch.arange(len(block_table) + 1), seq_lens, queries, 0
+        options = scale, True, window, softcap, sinks, None, None
+        out = q.new_zeros(q.shape, dtype=torch.float32)
+        reference.attend(out, prepared(q, q_weight), k_cache, v_cache, *sequences, *options)
+        return (out if gate is None else out * gate.float().sigmoid()).to(q.dtype)
 
     def fake(self, *arguments: Any) -> Tensor:
-        return _empty_q(*arguments)
+        return _empty_result(*arguments)
 
-    def route(self, card: Card, qkv: Tensor, *rest: Any) -> Decision:
-        *_, k_cache, v_cache, _, _ = rest
-        cache = cache_layout(cache_signature(k_cache, v_cache))
-        reason = _plan.rope_unsupported(_plan.RopeProblem(qkv.dtype, cache, qkv.shape[0], qkv.shape[1]))
+    def route(self, card: Card, *arguments: Any) -> Decision:
+        reason = _plan.rope_attention_unsupported(_problem(*arguments))
         return to_torch(reason) if reason else _KERNEL
 
-    def launch(self, decision: Decision, qkv: Tensor, angles: Tensor, *rest: Any) -> Tensor:
-        return _rope_and_cache(with_adjacent_elements(qkv), with_adjacent_elements(angles), *rest)
+    def launch(self, decision: Decision, *arguments: Any) -> Tensor:
+        q, k, v, gate, angles, *rest, sinks, counters = arguments
+        q, k, v, angles = map(with_adjacent_elements, (q, k, v, angles))
+        gate = gate if gate is None else with_aligned_rows(gate)
+        sinks = sinks if sinks is None else as_kernel_floats(sinks)
+        return _rope_attention(q, k, v, gate, angles, *rest, sinks, counters)
 
-    def planned_launches(self, card: Card, decision: Decision, qkv: Tensor, *rest: Any) -> list[_plan.PlannedLaunch]:
-        *_, v_cache, _, _ = rest
-        return [_plan.rope_launch(card.arch, len(qkv), _q_heads(qkv, *rest) + 2 * v_cache.shape[2], False)]
+    def planned_launches(self, card: Card, decision: Decision, *arguments: Any) -> list[_plan.PlannedLaunch]:
+        return _plan.attention_launches(card.arch, _problem(*arguments))
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        for head, turning, interleaved, normed in (
-            (128, 128, False, True),
-            (256, 64, True, True),
-            (96, 72, False, False),
-        ):
-            gated = head == 256
-            weights = (random(head, dtype=dtype) if normed else None for _ in range(2))
-            caches = random_caches(32, 2, head, dtype)
-            slots = torch.tensor([17, -1, 0, 31, 32], dtype=torch.int32)
+        """Of two sequences, the longer one is split."""
+        for head, turning, queries in ((128, 128, 1), (256, 64, 1), (96, 72, 3)):
+            is_gated = head == 256
+            q, k, v, gate = (random(2 * queries, heads, head, dtype=dtype) for heads in (4, 2, 2, 4))
+            rotation = random_angles(2 * queries, turning), is_gated
+            weights = (random(head, dtype=dtype) if queries == 1 else None for _ in range(2))
+            caches = random_caches(2 * 7 * BLOCK_SIZE, 2, head, dtype)
+            table = torch.randperm(2 * 7, dtype=torch.int32).view(2, 7)
+            lengths = torch.tensor([100, 7], dtype=torch.int32)
+            positions = lengths[:, None] - queries + torch.arange(queries)
+            slots = table.gather(1, positions // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE
+            options = (0, 0.0, None) if queries == 1 else (70, 2.0, torch.randn(4))
             yield (
-                random(5, 10 if gated else 7, head, dtype=dtype),
-                random_angles(5, turning),
-                interleaved,
-                *weights,
-                1e-6,
-                float(interleaved),
-                *caches,
-                slots,
-                gated,
+                *(q, k, v, gate if is_gated else None, *rotation, *weights, 1e-6, float(is_gated)),
+                *(*caches, table, slots.flatten().int(), lengths, 0.25 * head**-0.5, *options, new_counters("cpu")),
             )
 
 
-ROPE_AND_CACHE = register(RopeAndCache())
+ROPE_ATTENTION = register(RopeAttention())

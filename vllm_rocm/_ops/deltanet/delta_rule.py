@@ -75,11 +75,14 @@ def _empty_result(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
     return v.new_empty(v.shape)
 
 
+def state_alignment(state: Tensor) -> int:
+    return row_alignment(state if state.stride(3) == 1 else state.mT)
+
+
 def _problem(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> _plan.DeltaProblem:
     _, _, state, _, slots, _, _, z, *_ = rest
-    alignment = row_alignment(state if state.stride(3) == 1 else state.mT)
     heads = q.shape[1], v.shape[1], q.shape[2], v.shape[2]
-    return _plan.DeltaProblem(q.dtype, state.dtype, len(q), len(slots), *heads, alignment, z is not None)
+    return _plan.DeltaProblem(q.dtype, state.dtype, len(q), len(slots), *heads, state_alignment(state), z is not None)
 
 
 def _normalised(heads: Tensor) -> Tensor:

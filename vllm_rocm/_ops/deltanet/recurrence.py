@@ -1,12 +1,13 @@
 """The convolution and the delta rule together, which are all that lies between Gated DeltaNet's projections."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from vllm_rocm._ops.deltanet.causal_conv import CAUSAL_CONV
 from vllm_rocm._ops.deltanet.delta_rule import DELTA_RULE, NO_NORM
+from vllm_rocm._ops.deltanet.step import DELTA_STEP
 
 
 class Recurrence(NamedTuple):
@@ -24,19 +25,31 @@ class Recurrence(NamedTuple):
         starts: Tensor,
         slots: Tensor,
         norm: tuple[Tensor, float] | None,
+        counters: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Returns the heads' results, and the gates of their norm. Given its weight and epsilon, it applies it."""
+        """Returns the heads' results, and the gates of their norm. Given its weight and epsilon, it applies it.
+
+        With `counters` it makes one launch, which suits only sequences of a few tokens.
+        """
         conv_state, state = states
         channels, z, b, a = self._separated(projected)
         z = z.unflatten(2, (-1, self.value_size))
-        convolved = CAUSAL_CONV(*channels, self.conv_weight, conv_state, starts, slots)
-        keys = self.key_heads * self.key_size
-        q, k = convolved[:, : 2 * keys].unflatten(1, (2, self.key_heads, self.key_size)).unbind(1)
-        v = convolved[:, 2 * keys :].unflatten(1, (-1, self.value_size))
-        gated_norm = (z, *norm) if norm else NO_NORM
-        return DELTA_RULE(q, k, v, a, b, state, starts, slots, self.a_log, self.dt_bias, *gated_norm), z
+        rest = state, starts, slots, self.a_log, self.dt_bias, *((z, *norm) if norm else NO_NORM)
+        if counters is not None:
+            q, k, v = channels if channels[1] is not None else self._by_key_head(projected[0])
+            step = q, k, v.unflatten(2, (-1, self.value_size)), a, b, self.conv_weight, conv_state, *rest, counters
+            if not DELTA_STEP.why_not(*step):
+                return DELTA_STEP(*step), z
+        q, k, v = self._by_key_head(CAUSAL_CONV(*channels, self.conv_weight, conv_state, starts, slots))
+        return DELTA_RULE(q, k, v.flatten(1).unflatten(1, (-1, self.value_size)), a, b, *rest), z
 
-    def _separated(self, projected: Sequence[Tensor]) -> tuple[Sequence[Tensor | None], Tensor, Tensor, Tensor]:
+    def _by_key_head(self, channels: Tensor) -> list[Tensor]:
+        """q, k and v of `[tokens, channels]`."""
+        keys = self.key_heads * self.key_size
+        parts = channels.split_with_sizes([keys, keys, channels.shape[1] - 2 * keys], 1)
+        return [part.unflatten(1, (self.key_heads, -1)) for part in parts]
+
+    def _separated(self, projected: Sequence[Tensor]) -> tuple[Sequence[Any], Tensor, Tensor, Tensor]:
         """The convolution's channels, z, b and a, as views by key head.
 
         Qwen3.5 has a projection for each. Qwen3-Next has two, which hold each key head's share of them in turn.
