@@ -205,11 +205,11 @@ void paged_flash_attention(const Tensor& out, const Tensor& q, const Tensor& k_c
                   max_seqlen_k, scale, causal, window, softcap, sinks, k_scale, v_scale, lds_limit, std::nullopt);
 }
 
-void merging_attention(const Tensor& counters, const Tensor& out, const Tensor& q, const Tensor& k_cache,
-                       const Tensor& v_cache, const Tensor& block_table, const Tensor& cu_seqlens_q,
-                       const Tensor& seq_lens, int64_t max_seqlen_q, int64_t max_seqlen_k, double scale, bool causal,
-                       int64_t window, double softcap, const OptionalTensor& sinks, const OptionalTensor& k_scale,
-                       const OptionalTensor& v_scale) {
+void merging_attention(const Tensor& out, const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
+                       const Tensor& block_table, const Tensor& cu_seqlens_q, const Tensor& seq_lens,
+                       int64_t max_seqlen_q, int64_t max_seqlen_k, double scale, bool causal, int64_t window,
+                       double softcap, const OptionalTensor& sinks, const OptionalTensor& k_scale,
+                       const OptionalTensor& v_scale, const Tensor& counters) {
   attend_to_cache("merging_attention", out, q, k_cache, v_cache, block_table, cu_seqlens_q, seq_lens, max_seqlen_q,
                   max_seqlen_k, scale, causal, window, softcap, sinks, k_scale, v_scale, 0, counters);
 }

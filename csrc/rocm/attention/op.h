@@ -13,11 +13,11 @@ void paged_flash_attention(const Tensor& out, const Tensor& q, const Tensor& k_c
                            const OptionalTensor& v_scale, int64_t lds_limit);
 
 // The same, but decode may use `counters` to merge its own splits.
-void merging_attention(const Tensor& counters, const Tensor& out, const Tensor& q, const Tensor& k_cache,
-                       const Tensor& v_cache, const Tensor& block_table, const Tensor& cu_seqlens_q,
-                       const Tensor& seq_lens, int64_t max_seqlen_q, int64_t max_seqlen_k, double scale, bool causal,
-                       int64_t window, double softcap, const OptionalTensor& sinks, const OptionalTensor& k_scale,
-                       const OptionalTensor& v_scale);
+void merging_attention(const Tensor& out, const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
+                       const Tensor& block_table, const Tensor& cu_seqlens_q, const Tensor& seq_lens,
+                       int64_t max_seqlen_q, int64_t max_seqlen_k, double scale, bool causal, int64_t window,
+                       double softcap, const OptionalTensor& sinks, const OptionalTensor& k_scale,
+                       const OptionalTensor& v_scale, const Tensor& counters);
 
 // A step of decode, in which every sequence has the same number of tokens. Normalises q and k if they have weights,
 // rotates them, stores k and v in their slots, attends, and multiplies by sigmoid(gate). `angles` is [tokens, rotated

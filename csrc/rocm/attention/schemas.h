@@ -17,9 +17,9 @@ inline const Op kAttentionSchemas[] = {
      "cache, Tensor slots) -> ()",
      TORCH_BOX(&ops::latent_rope_and_cache)},
     {"merging_attention",
-     "(Tensor! counters, Tensor! out, Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor "
-     "cu_seqlens_q, Tensor seq_lens, int max_seqlen_q, int max_seqlen_k, float scale, bool causal, int window, float "
-     "softcap, Tensor? sinks, Tensor? k_scale, Tensor? v_scale) -> ()",
+     "(Tensor! out, Tensor q, Tensor k_cache, Tensor v_cache, Tensor block_table, Tensor cu_seqlens_q, Tensor "
+     "seq_lens, int max_seqlen_q, int max_seqlen_k, float scale, bool causal, int window, float softcap, Tensor? "
+     "sinks, Tensor? k_scale, Tensor? v_scale, Tensor! counters) -> ()",
      TORCH_BOX(&ops::merging_attention)},
 };
 

@@ -10,11 +10,11 @@ from vllm_rocm._ops.core.counters import new_counters
 F16, BF16 = HALVES
 
 
-def attend(batch, counters, tensors=None, *, window=0, sinks=None, v_scale=None):
+def attend(batch, counters, *, window=0, sinks=None, v_scale=None):
     out = torch.full((*batch.q.shape[:2], batch.v[0].shape[2]), torch.nan, dtype=batch.q.dtype, device=batch.device)
     options = batch.q.shape[2] ** -0.5, True, window, 0.0, sinks, None, v_scale
     with launching("decode_attention") as batch.launches:
-        PRIVATE.merging_attention(counters, out, *(tensors or batch.tensors()), *options)
+        PRIVATE.merging_attention(out, *batch.tensors(), *options, counters)
     assert not counters.any()
     return out
 

@@ -97,7 +97,7 @@ class LatentAttention(NamedTuple):
         sequences = table, inputs.starts, inputs.lengths, 1, table.shape[1]
         attended = x.new_empty(len(x), self.heads, latent)
         options = self.scale, True, 0, 0.0, None, None, None
-        MERGING_ATTENTION(inputs.counters, attended, wide_q, cache, cache[..., :latent], *sequences, *options)
+        MERGING_ATTENTION(attended, wide_q, cache, cache[..., :latent], *sequences, *options, inputs.counters)
         out = x.new_empty(len(x), *out_of_latent.shape[:2])
         LINEAR_BY_HEAD(out, attended, out_of_latent)
         return out.flatten(1)

@@ -21,36 +21,35 @@ _merging_attention = PRIVATE.merging_attention.default
 
 
 class MergingAttention(Op):
-    """The arguments after `counters` are those of `PagedAttention`."""
+    """The arguments before `counters` are those of `PagedAttention`."""
 
     name = "merging_attention"
     category = "fused"
-    mutates = ("counters", "out")
+    mutates = ("out", "counters")
     raw_ops = (RawOp(name, is_public=False),)
 
     def reference(
-        self, counters: Tensor, out: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor,
+        self, out: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor,
         cu_seqlens_q: Tensor, seq_lens: Tensor, max_seqlen_q: int, max_seqlen_k: int, scale: float, causal: bool,
         window: int, softcap: float, sinks: Tensor | None, k_scale: Tensor | None, v_scale: Tensor | None,
+        counters: Tensor,
     ) -> None:  # fmt: skip
-        sequences = block_table, cu_seqlens_q, seq_lens, max_seqlen_q, max_seqlen_k
-        options = scale, causal, window, softcap, sinks, k_scale, v_scale
+        sequences: Arguments = block_table, cu_seqlens_q, seq_lens, max_seqlen_q, max_seqlen_k
+        options: Arguments = scale, causal, window, softcap, sinks, k_scale, v_scale
         PAGED_ATTENTION.reference(out, q, k_cache, v_cache, *sequences, *options)
 
-    def validate(self, counters: Tensor, *arguments: Any) -> None:
-        PAGED_ATTENTION.validate(*arguments)
+    def validate(self, *arguments: Any) -> None:
+        PAGED_ATTENTION.validate(*arguments[:-1])
 
-    def route(self, card: Card, counters: Tensor, *arguments: Any) -> Decision:
-        decision = PAGED_ATTENTION.route(card, *arguments)
+    def route(self, card: Card, *arguments: Any) -> Decision:
+        decision = PAGED_ATTENTION.route(card, *arguments[:-1])
         return decision if decision.route.op == TORCH else _KERNELS
 
-    def launch(self, decision: Decision, counters: Tensor, *arguments: Any) -> None:
-        PAGED_ATTENTION.launch_through(lambda *ready: _merging_attention(counters, *ready), *arguments)
+    def launch(self, decision: Decision, *arguments: Any) -> None:
+        PAGED_ATTENTION.launch_through(lambda *ready: _merging_attention(*ready, arguments[-1]), *arguments[:-1])
 
-    def planned_launches(
-        self, card: Card, decision: Decision, counters: Tensor, *arguments: Any
-    ) -> list[_plan.PlannedLaunch]:
-        return PAGED_ATTENTION.planned_launches(card, decision, *arguments, counters=len(counters))
+    def planned_launches(self, card: Card, decision: Decision, *arguments: Any) -> list[_plan.PlannedLaunch]:
+        return PAGED_ATTENTION.planned_launches(card, decision, *arguments[:-1], counters=len(arguments[-1]))
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
         """Of two sequences, the longer one is split."""
@@ -61,7 +60,7 @@ class MergingAttention(Op):
             table = torch.stack([torch.randperm(len(k_cache), dtype=torch.int32) for _ in range(2)])
             sequences = table, torch.arange(3).int(), torch.tensor([75, 7]).int(), 1, 75
             options = head**-0.5, True, 0, 0.0, torch.randn(3), None, None
-            yield new_counters("cpu"), out, q, k_cache, v_cache, *sequences, *options
+            yield out, q, k_cache, v_cache, *sequences, *options, new_counters("cpu")
 
 
 MERGING_ATTENTION = register(MergingAttention())

@@ -77,8 +77,8 @@ class RopeAttention(Op):
 
         WRITE_KV_CACHE.reference(prepared(k, k_weight), v, k_cache, v_cache, slots, None, None)
         queries = len(q) // max(len(block_table), 1)
-        sequences = block_table, queries * torch.arange(len(block_table) + 1), seq_lens, queries, 0
-        options = scale, True, window, softcap, sinks, None, None
+        sequences: Arguments = block_table, queries * torch.arange(len(block_table) + 1), seq_lens, queries, 0
+        options: Arguments = scale, True, window, softcap, sinks, None, None
         out = q.new_zeros(q.shape, dtype=torch.float32)
         reference.attend(out, prepared(q, q_weight), k_cache, v_cache, *sequences, *options)
         return (out if gate is None else out * gate.float().sigmoid()).to(q.dtype)
