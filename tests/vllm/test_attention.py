@@ -82,7 +82,7 @@ def test_a_mixed_batch_gives_tritons_result_and_cache(card, start, config, case)
     ours, theirs = (layer_for(config, name, batch, **options) for name in ("CUSTOM", "TRITON_ATTN"))
     with launching(*KERNELS), vllm_rocm.trace() as calls:
         got = run(config, ours, batch)
-    assert {call.op for call in calls} == {"write_kv_cache", "paged_flash_attention"}
+    assert {call.op for call in calls} == {"write_kv_cache", "merging_attention"}
     assert_attends(got, batch.exact(scale=0.1, **meaning))
     torch.testing.assert_close(got, run(config, theirs, batch), rtol=0, atol=4e-3)
     assert torch.equal(ours.kv_cache, theirs.kv_cache)
@@ -95,6 +95,24 @@ def test_the_metadata_needs_no_slot_mapping(card, start, config, load):
     assert "took over attention (1 layer)" in load(layer)[-1]
     with launching(*KERNELS):
         assert_attends(run(config, layer, batch), batch.exact(scale=0.1))
+
+
+def test_a_split_context_takes_one_launch(card, start, config):
+    start()
+    batch = Batch(card, [(1, 150)], head=64, dtype=torch.float16)
+    layer = layer_for(config, "CUSTOM", batch)
+    q, k_cache, v_cache, table, starts, lengths, *_ = batch.tensors()
+    fields = {field.name: None for field in dataclasses.fields(TritonAttentionMetadata)}
+    fields |= {"num_actual_tokens": 1, "max_query_len": 1, "max_seq_len": 150, "causal": True}
+    metadata = TritonAttentionMetadata(
+        **fields | {"query_start_loc": starts, "seq_lens": lengths, "block_table": table}
+    )
+    kv_cache = torch.cat([k_cache, v_cache], 3).transpose(1, 2)
+    for _ in range(2):
+        with launching("decode_attention") as launches:
+            got = layer.impl.forward(layer, q, None, None, kv_cache, metadata, torch.empty_like(q))
+        assert_attends(got, batch.exact(scale=0.1))
+    assert [launch.splits for launch in launches] == [5]
 
 
 def test_an_fp8_cache_arrives_as_bytes(card, start, config):
@@ -125,7 +143,7 @@ def test_what_we_lack_goes_to_triton(card, start, config, head, options):
     batch = Batch(card, LENGTHS, head=head, dtype=torch.float16)
     with vllm_rocm.trace() as calls:
         got, native = (run(config, layer_for(config, n, batch, **options), batch) for n in ("CUSTOM", "TRITON_ATTN"))
-    assert "paged_flash_attention" not in {call.op for call in calls}
+    assert "merging_attention" not in {call.op for call in calls}
     assert torch.equal(got, native)
 
 

@@ -51,7 +51,7 @@ class Case(NamedTuple):
 ATTENTION = {"attention": "prefill_attention"}
 INT4 = {"int4": "int4_"}
 EXPERTS = {"experts": "expert"}
-DELTANET = {"deltanet": "recurrent_delta_rule"}
+DELTANET = {"deltanet": "delta_rule_step"}
 ROUTERS = ["lm_head", "re:.*mlp.gate$"]
 CASES = {
     "dense": Case(functools.partial(write_dense, family="Llama", **HEADS_OF_96), ATTENTION),

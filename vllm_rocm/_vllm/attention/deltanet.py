@@ -8,6 +8,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor import custom_op
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
 
+from vllm_rocm._ops.core.counters import LazyCounters
 from vllm_rocm._ops.core.definition import layer_calls
 from vllm_rocm._ops.core.layers import DeltaNetLayer
 from vllm_rocm._ops.deltanet.recurrence import Recurrence
@@ -40,6 +41,7 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._counters = LazyCounters()
         with report.skipping_on_error("deltanet"):
             self.why_not_prefill = self._why_not_prefill()
             self.is_ours = not report.leaves("deltanet", signatures.new_option(self) or self._why_not())
@@ -128,10 +130,11 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
         sizes = self.num_k_heads // self.tp_size, self.head_k_dim, self.head_v_dim
         recurrence = Recurrence(self.conv1d.weight[:, 0], self.A_log, self.dt_bias, *sizes)
         projected = (qkvz, ba) if self.gqa_interleaved_layout else self._four_parts(qkvz, ba)
-        # Only the token-by-token kernel applies the norm, and a prompt is several times faster in chunks.
+        # Only the token-by-token kernels convolve or apply the norm, and a prompt is several times faster in chunks.
+        counters = None if has_prompts else self._counters.on(qkvz.device)
         if self.norm.activation == "silu" and not has_prompts:
-            return recurrence(projected, states, starts, slots, (self.norm.weight, self.norm.eps))[0]
-        heads, z = recurrence(projected, states, starts, slots, None)
+            return recurrence(projected, states, starts, slots, (self.norm.weight, self.norm.eps), counters)[0]
+        heads, z = recurrence(projected, states, starts, slots, None, counters)
         return gated_rms_norm(heads, z.flatten(1, 2), self.norm.weight, self.norm.eps, activation=self.norm.activation)
 
     def _four_parts(self, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, ...]:

@@ -3,6 +3,7 @@
 vLLM's prefill expands the latents and needs flash-attn or AITER. Without either, prompts attend over the latents too.
 """
 
+import functools
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +16,8 @@ from vllm.v1.attention.backends.mla.prefill.selector import get_mla_prefill_back
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLABackend, TritonMLAImpl, TritonMLAMetadataBuilder
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-from vllm_rocm._ops.attention.paged import paged_attention
+from vllm_rocm._ops.attention.merging import MERGING_ATTENTION
+from vllm_rocm._ops.core.counters import LazyCounters
 from vllm_rocm._vllm import hooks, report, signatures, vllms_copy
 from vllm_rocm._vllm.attention import backends
 from vllm_rocm._vllm.policy import Policy
@@ -42,6 +44,10 @@ class VllmRocmLatentImpl(TritonMLAImpl):
     can_return_lse_for_decode = False
     supports_dcp = False
 
+    @functools.cached_property
+    def _counters(self) -> LazyCounters:
+        return LazyCounters()
+
     def register_decode_warmup(self, *_: Any, **__: Any) -> None:
         """No Triton kernel runs."""
 
@@ -54,8 +60,11 @@ class VllmRocmLatentImpl(TritonMLAImpl):
             return self._forward_with_triton(q, kv_c_and_k_pe_cache, attn_metadata, layer=layer)
         keys = kv_c_and_k_pe_cache[:, :, None]
         scale = layer._k_scale if keys.dtype.itemsize == 1 else None
-        out = paged_attention(
-            torch.cat(q, -1) if isinstance(q, tuple) else q,
+        q = torch.cat(q, -1) if isinstance(q, tuple) else q
+        out = q.new_empty(*q.shape[:2], self.kv_lora_rank)
+        MERGING_ATTENTION(
+            out,
+            q,
             keys,
             keys[..., : self.kv_lora_rank],
             queries.block_table,
@@ -63,10 +72,12 @@ class VllmRocmLatentImpl(TritonMLAImpl):
             queries.seq_lens,
             queries.longest,
             attn_metadata.max_seq_len,
-            scale=self.scale,
-            causal=attn_metadata.causal,
-            k_scale=scale,
-            v_scale=scale,
+            self.scale,
+            attn_metadata.causal,
+            *(0, 0.0, None),  # No window, softcap or sinks.
+            scale,
+            scale,
+            self._counters.on(q.device),
         )
         return out, None
 

@@ -20,7 +20,9 @@ from vllm.v1.attention.backends.triton_attn import (
 )
 
 from vllm_rocm._ops.attention.kv_cache import write_kv_cache
-from vllm_rocm._ops.attention.paged import kernels_read, paged_attention
+from vllm_rocm._ops.attention.merging import MERGING_ATTENTION
+from vllm_rocm._ops.attention.paged import kernels_read
+from vllm_rocm._ops.core.counters import LazyCounters
 from vllm_rocm._ops.core.eligibility import card_for
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._vllm import hooks, report, self_check, signatures
@@ -70,6 +72,7 @@ class VllmRocmAttentionImpl(TritonAttentionImpl):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.supports_quant_query_input = False
+        self._counters = LazyCounters()
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         return False
@@ -95,8 +98,9 @@ class VllmRocmAttentionImpl(TritonAttentionImpl):
         if batch is None or report.leaves_call("attention", reason):
             scales = {"output_scale": output_scale, "output_block_scale": output_block_scale}
             return super().forward(layer, query, key, value, kv_cache, attn_metadata=batch, output=output, **scales)
-        keys_before = self.sliding_window[0]
-        paged_attention(
+        cache_scales = self._scales(layer)
+        MERGING_ATTENTION(
+            output[: batch.num_actual_tokens],
             query[: batch.num_actual_tokens],
             *self._caches(kv_cache),
             batch.block_table,
@@ -104,13 +108,14 @@ class VllmRocmAttentionImpl(TritonAttentionImpl):
             batch.seq_lens,
             batch.max_query_len,
             batch.max_seq_len,
-            scale=self.scale,
-            causal=batch.causal,
-            window=keys_before + 1 if keys_before >= 0 else None,
-            softcap=self.logits_soft_cap or None,
-            sinks=self.sinks,
-            out=output[: batch.num_actual_tokens],
-            **self._scales(layer),
+            self.scale,
+            batch.causal,
+            max(self.sliding_window[0] + 1, 0),  # vLLM counts the keys before a token's own, and has -1 for no window.
+            self.logits_soft_cap or 0.0,
+            self.sinks,
+            cache_scales.get("k_scale"),
+            cache_scales.get("v_scale"),
+            self._counters.on(query.device),
         )
         return output
 
