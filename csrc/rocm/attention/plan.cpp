@@ -19,12 +19,12 @@ int splits_for(const Arch& arch, const AttentionTile& tile, int64_t blocks, int6
   return tiles <= 2 ? 1 : static_cast<int>(std::clamp<int64_t>(std::min(splits_that_fill, tiles), 1, kMaxSplits));
 }
 
-// One workgroup merges faster than a launch does if it needs one trip to L2, and about as fast with two. A second
-// round of rows would cost more than that.
+// One workgroup merges faster than a launch does if it needs one trip to L2, and about as fast with two trips for up to
+// 16 splits. More splits, or a second round of rows, cost more than the launch.
 bool is_small_merge(const Arch& arch, const AttentionTile& tile, int64_t rows, int splits) {
   const int width = value_width(tile.width);
   const int64_t lanes = std::min<int64_t>(rows, tile.shape.rows()) * last_merge_lanes(width);
-  return lanes <= threads_of(tile, arch) && splits <= 2 * last_merge_depth(arch, width);
+  return lanes <= threads_of(tile, arch) && splits <= std::min(2 * last_merge_depth(arch, width), 16);
 }
 
 std::string_view stored_name(DType dtype, bool fp8_cache) { return fp8_cache ? "fp8" : name_of(dtype); }

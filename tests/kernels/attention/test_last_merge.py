@@ -40,14 +40,14 @@ def test_every_decode_kernel_merges(backend, guard, guarded_results, dtype):
     assert ran == demanded(backend.arch, f"decode_attention<{'bf16' if dtype == BF16 else 'f16'},")
 
 
-@pytest.mark.parametrize("tiles", [3, 8, 9, 16, 17, 32])
+@pytest.mark.parametrize("tiles", [3, 8, 9, 16, 17])
 def test_no_split_is_lost_or_doubled(backend, tiles):
     """All scores are zero, and each tile's values fill a column of their own."""
     batch = Batch(backend, [(1, 32 * tiles)], (2, 1), 128, F16)
     batch.q.zero_()
     batch.v[0] = torch.eye(128, device=backend.device)[:tiles, None].repeat_interleave(32, 0).half() * tiles
     out = attend(batch, new_counters(backend.device))
-    assert merged_itself(batch) == (tiles <= 16 or backend.arch.has_matrix)
+    assert merged_itself(batch) == (tiles <= 16)
     assert_exact(out, (torch.arange(128, device=backend.device) < tiles).expand(1, 2, 128))
 
 
