@@ -25,7 +25,7 @@ def by_layer(calls):
 
 
 def fused_steps(calls, layers=2):
-    return sum(call.op.endswith("rope_and_cache") for call in calls) / layers
+    return sum(call.op in ("rope_attention", "latent_rope_and_cache") for call in calls) / layers
 
 
 def fused(model, ids, new_tokens=5, **options):

@@ -251,6 +251,6 @@ def test_generate_on_a_gpu_is_longer_and_gives_the_read_limit(tmp_path):
     write_tokenizer(tmp_path)
     arguments = "generate", "--model", tmp_path, "--prompt", "w5", "--verify", "--temperature", 0.8
     (report,) = run(*arguments, "--json")["runs"]
-    assert report["new_tokens"] == 256 and report["decode_calls"]["rope_and_cache"] == 2 * 255
+    assert report["new_tokens"] == 256 and report["decode_calls"]["rope_attention"] == 2 * 255
     assert report["read_limit_tokens_per_second"] > 0
     assert "at which this card can read the weights" in run(*arguments, "--max-new-tokens", 4)

@@ -28,7 +28,7 @@ def test_smollm2_decodes_through_our_kernels():
     for run in runs:
         assert run["new_tokens"] == 12 and "GPU" in run["text"]
         assert run["decode_calls"]["fused_linear"] == 11 * (4 * LAYERS + 1) and not run["decode_by_layer"]
-        assert run["decode_calls"]["paged_flash_attention"] == 11 * LAYERS and "torch" not in run["decode_calls"]
+        assert run["decode_calls"]["rope_attention"] == 11 * LAYERS and "torch" not in run["decode_calls"]
         assert run["logit_error"]["ours"] <= 1.5 * run["logit_error"]["stock"]
 
 
@@ -45,7 +45,7 @@ def test_a_quantized_folder(tmp_path):
     arguments = "--model", str(tmp_path), "--prompt", "w5 w9 w7", "--max-new-tokens", "5", "--simulate", "gfx1151"
     (run,) = generate(*arguments)
     assert run["prefill_calls"]["wvSplitK_int4_g"] == 14
-    assert run["decode_calls"] == {"fused_linear": 36, "rope_and_cache": 8, "paged_flash_attention": 8, "rms_norm": 4}
+    assert run["decode_calls"] == {"fused_linear": 36, "rope_attention": 8, "rms_norm": 4}
     assert run["coverage"]["share"] == 1 and "the same int4 values" in run["compared_with"]
     assert 0 < run["logit_error"]["ours"] <= 1.5 * run["logit_error"]["stock"]
 

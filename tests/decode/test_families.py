@@ -210,7 +210,7 @@ class _TorchLaunches(TorchDispatchMode):
 
 
 def _launches_of_a_step(family, layers, int4, kind=None):
-    """Ours and torch's. Attention has room for enough keys to take its second launch."""
+    """Ours and torch's. Attention has room for enough keys to be split."""
     changes = {"sliding_window": 4096} if family == "GptOss" else {}
     changes |= {"layer_types": ["full_attention", kind][:layers]} if kind else {}
     model = vllm_rocm.accelerate(tiny(family, num_hidden_layers=layers, **changes), int4=int4)
@@ -219,7 +219,7 @@ def _launches_of_a_step(family, layers, int4, kind=None):
     for new_tokens in (3, 4):
         with library.launches() as launches, _TorchLaunches() as torchs:
             fused(copy.deepcopy(model), prompt("cpu"), new_tokens)
-        assert "merge_attention" in [launch.kernel for launch in launches]
+        assert any(launch.kernel.startswith("decode_attention") and launch.splits > 1 for launch in launches)
         counts.append(torch.tensor([len(launches), torchs.count]))
     return counts[1] - counts[0]
 
@@ -229,7 +229,7 @@ def _launches_of_a_step(family, layers, int4, kind=None):
 @pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
 @pytest.mark.parametrize(
     ("family", "most"),
-    [("Llama", 7), ("Qwen3", 7), ("Gemma3Text", 9), ("Qwen3Moe", 9), ("Mixtral", 9), ("GptOss", 9), ("Glm4Moe", 11)],
+    [("Llama", 5), ("Qwen3", 5), ("Gemma3Text", 7), ("Qwen3Moe", 7), ("Mixtral", 7), ("GptOss", 7), ("Glm4Moe", 9)],
 )
 def test_launches_of_a_layer(arch, int4, family, most):
     """With several sequences, the sum over a token's experts is one more."""
@@ -243,11 +243,11 @@ def test_launches_of_a_layer(arch, int4, family, most):
 @pytest.mark.parametrize(
     ("family", "kind", "most"),
     [
-        ("Qwen3Next", "linear_attention", 10),
-        ("Qwen3Next", "full_attention", 11),
-        ("Qwen3_5Text", "linear_attention", 7),
-        ("Qwen3_5MoeText", "linear_attention", 11),
-        ("DeepseekV3", None, 14),
+        ("Qwen3Next", "linear_attention", 9),
+        ("Qwen3Next", "full_attention", 9),
+        ("Qwen3_5Text", "linear_attention", 6),
+        ("Qwen3_5MoeText", "linear_attention", 10),
+        ("DeepseekV3", None, 13),
     ],
 )
 def test_launches_of_a_hybrid_or_latent_layer(int4, family, kind, most):

@@ -258,7 +258,7 @@ def test_32_sequences(one_backend):
 def test_trace_lists_each_steps_calls(one_backend):
     model, _ = pair(device=one_backend.device)
     ids = prompt(one_backend.device)
-    layer = ["fused_linear", "rope_and_cache", "paged_flash_attention", *["fused_linear"] * 3]
+    layer = ["fused_linear", "rope_attention", *["fused_linear"] * 3]
     for _ in range(2):
         with vllm_rocm.trace() as calls:
             model.generate(ids, max_new_tokens=4)

@@ -61,10 +61,10 @@ def test_a_second_call_reuses_the_cache_and_sees_nothing_of_the_first(one_backen
 @needs_gpu
 def test_a_second_call_only_replays():
     model, _ = pair(device="cuda")
-    for expected in (2, 0):
+    for expected in (4, 2):  # So short a prompt takes the decode kernel too.
         with library.launches() as launches:
             fused(model, prompt("cuda"), 9)
-        assert sum(launch.kernel == "rope_and_cache" for launch in launches) == expected
+        assert sum(launch.kernel.startswith("decode_attention") for launch in launches) == expected
 
 
 @needs_gpu

@@ -31,9 +31,9 @@ _OPS = {
     "mxfp4": ("quantized_linear:fp8_mxfp4",),
     "experts": ("moe",),
     "routing": ("select_experts",),
-    "attention": ("write_kv_cache", "paged_attention"),
-    "latent": ("paged_attention",),
-    "deltanet": ("norm", "causal_conv1d", "gated_delta_rule"),
+    "attention": ("write_kv_cache", "paged_attention", "merging_attention"),
+    "latent": ("paged_attention", "merging_attention"),
+    "deltanet": ("norm", "causal_conv1d", "gated_delta_rule", "delta_rule_step"),
 }
 _ROUNDINGS = 4  # The most times that a layer rounds its values on their way through it. An op does so once.
 
