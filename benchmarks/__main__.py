@@ -9,12 +9,14 @@ SUITES = (
     "dense",
     "norms",
     "quantized",
+    "products",
     "formats",
     "batches",
     "attention",
     "decode_step",
     "experts",
     "hybrids",
+    "whole_models",
     "engine",
 )
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from vllm_rocm._ops.core import verify
 from vllm_rocm._ops.core.definition import Arguments, Op, TunableOp
-from vllm_rocm._runtime.timing import microseconds
+from vllm_rocm._runtime.timing import microseconds, read_limit, rotation
 
 DECODE_SHAPES = ((2048, 1024), (1024, 4096), (4096, 4096), (6144, 4096), (4096, 14336), (28672, 4096), (128256, 4096))
 OTHER_SHAPES = ((1536, 576), (256, 7168), (3584, 3584), (8192, 2048), (2560, 9728), (18944, 3584), (5120, 13824))
@@ -33,6 +33,10 @@ def cold_time(op: TunableOp, arguments: Arguments) -> float:
     """The microseconds of a checked call whose weights are not in the cache."""
     check_op(op, *arguments)
     return microseconds(lambda one: op(*one), op.rotation(arguments))
+
+
+def read_time(nbytes: int) -> float:
+    return read_limit(rotation(torch.ones(nbytes // 16 * 16, dtype=torch.uint8, device="cuda")))
 
 
 def _require_below(error: float, tolerance: float) -> None:

@@ -105,7 +105,7 @@ def extra_memory_mb(model: Any, ids: Tensor) -> float:
 def reading_ms(model: Any) -> float:
     """The weights of a token, at the rate at which the card reads memory."""
     layers = (module for module in model.modules() if hasattr(module, "in_features"))
-    nbytes = sum(tensor.nbytes for layer in layers for tensor in layer.state_dict().values())
+    nbytes = sum(tensor.nbytes for layer in layers for tensor in (*layer.parameters(), *layer.buffers()))
     return 1000 * nbytes / read_rate(model.device)
 
 

@@ -8,11 +8,11 @@ import transformers
 from torch import Tensor
 
 from benchmarks import decode_step
-from benchmarks.common import cold_time, table
+from benchmarks.common import cold_time, read_time, table
 from vllm_rocm import Mxfp4Weight, accelerate, trace
 from vllm_rocm._ops.core.layers import ExpertsLayer
 from vllm_rocm._ops.moe.experts import MOE
-from vllm_rocm._runtime.timing import read_limit, read_rate, rotation
+from vllm_rocm._runtime.timing import read_rate
 from vllm_rocm._transformers.coverage import parts_of
 from vllm_rocm._transformers.layers.slots import Slot, dense_slots, fitting_group, quantized_weights
 from vllm_rocm._weights.fp8 import FP8_BY_BLOCK
@@ -31,23 +31,24 @@ LAYERS = {
     "Mixtral-8x7B": (8, 2, 4096, 14336),
 }
 _QWEN = {"hidden_size": 2048, "head_dim": 128, "num_key_value_heads": 4, "norm_topk_prob": True}
+_QWEN_27B = {"hidden_size": 5120, "intermediate_size": 17408, "num_attention_heads": 24, "linear_num_value_heads": 48}
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "Qwen3-30B-A3B": ("qwen3_moe", _QWEN),
     "gpt-oss-20b": ("gpt_oss", {"num_local_experts": 32}),
     "Qwen3-Next-80B": ("qwen3_next", {}),
     "Qwen3.5-9B": ("qwen3_5_text", {}),
+    "Qwen3.5-27B": ("qwen3_5_text", _QWEN_27B),
+    "Qwen3.5-35B-A3B": ("qwen3_5_moe_text", {}),
     "DeepSeek-V3, 32 experts": ("deepseek_v3", {"n_routed_experts": 32, "first_k_dense_replace": 1}),
 }
 TIMED_MODELS = {"Qwen3-30B-A3B": 12, "gpt-oss-20b": 12}  # With their layers.
-WHOLE_MODEL = "Qwen3-30B-A3B", 48
 
 
 def layer_cell(layer: ExpertsLayer, tokens: int) -> str:
     call = MOE.layer_call(layer, tokens, torch.bfloat16, "cuda")
     assert call is not None
     time = cold_time(MOE, call.arguments)
-    chosen = torch.ones(MOE.read_bytes(call.arguments) // 16 * 16, dtype=torch.uint8, device="cuda")
-    return f"{time:.1f}, {read_limit(rotation(chosen)) / time:.0%}"
+    return f"{time:.1f}, {read_time(MOE.read_bytes(call.arguments)) / time:.0%}"
 
 
 def layers() -> None:
@@ -119,17 +120,6 @@ def model_rows(name: str, layers: int) -> list[list[object]]:
     return rows
 
 
-def whole_model() -> None:
-    model = build(*WHOLE_MODEL)
-    for layer in model.model.layers:
-        accelerate(layer.mlp, int4=True)  # The card has no room for both forms of all the experts.
-    accelerate(model, int4=True)
-    gigabytes = sum(tensor.nbytes for tensor in model.state_dict().values()) / 1e9
-    token, reading, eight, first = fused_times(model)
-    header = ["GB", "tokens a second", "ms a token", "reading", "8 sequences", "first token"]
-    table(f"The whole {WHOLE_MODEL[0]} in int4", header, [[gigabytes, 1000 / token, token, reading, eight, first]])
-
-
 def models(chosen: dict[str, int]) -> None:
     rows = [row for name, layers in chosen.items() for row in model_rows(name, layers)]
     header = ["shape", "model", "a token", "reading", "8 sequences", "first token", "error"]
@@ -139,4 +129,3 @@ def models(chosen: dict[str, int]) -> None:
 def main() -> None:
     layers()
     models(TIMED_MODELS)
-    whole_model()

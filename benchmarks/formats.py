@@ -5,9 +5,8 @@ from statistics import geometric_mean
 
 import torch
 
-from benchmarks.common import DECODE_SHAPES, MB, OTHER_SHAPES, cold_time, randn, table
+from benchmarks.common import DECODE_SHAPES, MB, OTHER_SHAPES, cold_time, randn, read_time, table
 from vllm_rocm._ops.gemm.quantized import QUANTIZED_LINEAR
-from vllm_rocm._runtime.timing import read_limit, rotation
 from vllm_rocm._weights.spec import choices
 
 TOKENS = (1, 8, 32)
@@ -19,8 +18,8 @@ def against_the_limit(title: str, shapes: Sequence[tuple[int, int]]) -> None:
         shares = []
         for m, k in shapes:
             weight = spec.random(m, k, torch.bfloat16, "cuda")
-            nbytes = weight.codes.nbytes + weight.scales.nbytes
-            limit = read_limit(rotation(torch.ones(nbytes // 16 * 16, dtype=torch.uint8, device="cuda")))
+            nbytes = weight.data.nbytes
+            limit = read_time(nbytes)
             times = [cold_time(QUANTIZED_LINEAR, (randn(n, k), *weight.operands, False, None)) for n in TOKENS]
             shares += [limit / times[0]] * (nbytes >= 25 * MB)
             rows.append([name, f"{m} x {k}", *(f"{time:.1f}" for time in times), f"{limit / times[0]:.0%}"])

@@ -10,23 +10,22 @@ namespace vllm_rocm {
 struct BoundGemmPlan {
   Launches launches;
   int64_t choice;
-  int k_tile;
-  int weights_per_load;
   int weights_per_iteration;  // That one wave reads.
 };
 
 inline BoundGemmPlan bound(const Arch& arch, const GemmProblem& p, const GemmPlan& plan) {
   const GemmTile& tile = plan.tile();
-  return {describe(plan, p), plan.choice.code(), k_tile_of(tile, arch, p.dtype), weights_per_load(tile, p.dtype),
-          tile.rows * k_per_iteration(tile, arch, p.dtype)};
+  return {describe(plan, p), plan.choice.code(), tile.rows * k_per_iteration(tile, arch, p.dtype)};
 }
 
 inline GemmOpId gemm_op_named(std::string_view name) {
-  const auto op = std::ranges::find(kGemmOps, name, &GemmOp::name);
-  if (op == std::end(kGemmOps)) {
-    throw py::value_error(concat(name, " is not a GEMM op"));
+  // Where vLLM's layout has an op of the same name, ours is the later.
+  for (int index = std::size(kGemmOps) - 1; index >= 0; --index) {
+    if (kGemmOps[index].name == name) {
+      return static_cast<GemmOpId>(index);
+    }
   }
-  return static_cast<GemmOpId>(op - std::begin(kGemmOps));
+  throw py::value_error(concat(name, " is not a GEMM op"));
 }
 
 // LLMM1 and the dequantizer have one plan each. LLMM1's takes 4 rows a workgroup.
@@ -36,10 +35,10 @@ inline std::vector<BoundGemmPlan> gemm_plans(const Arch& arch, const GemmProblem
     throw py::value_error("no kernel has the RMSNorm prologue for this problem");
   }
   if (p.op_id == kLlmm1) {
-    return {{{describe(plan_llmm1(arch, p.m, p.k, 4), p.dtype)}, 4, 0, 0, 0}};
+    return {{{describe(plan_llmm1(arch, p.m, p.k, 4), p.dtype)}, 4, 0}};
   }
   if (p.op().kind == GemmKind::kDequantize) {
-    return {{{describe_dequantize(p)}, -1, 0, 0, 0}};
+    return {{{describe_dequantize(p)}, -1, 0}};
   }
   std::vector<BoundGemmPlan> plans;
   for (const GemmPlan& plan : gemm_candidates(arch, p)) {
@@ -66,11 +65,28 @@ inline void bind_formats(py::module_& module) {
       .def_property_readonly("product_op",
                              [](const WeightFormat& format) { return op_name(format, GemmKind::kProduct); })
       .def_property_readonly("fused_op", [](const WeightFormat& format) { return op_name(format, GemmKind::kFused); })
-      .def_property_readonly(
-          "dequantize_op",
-          [](const WeightFormat& format) { return format.has_groups ? op_name(format, GemmKind::kDequantize) : ""; })
-      .def("group_size_of", group_size_of);
+      .def_property_readonly("dequantize_op", [](const WeightFormat& format) {
+        return format.is_quantized() ? op_name(format, GemmKind::kDequantize) : "";
+      });
   module.def("formats", [] { return std::vector(std::begin(Formats::kTraits), std::end(Formats::kTraits)); });
+
+  module.def("packing", [](const WeightFormat& format, int64_t group_size, int64_t k, DType scale_dtype, bool has_zeros,
+                           bool rows_share_scales) {
+    return Packing{format.id, columns_log2_of(format, group_size, k), scale_dtype, has_zeros, rows_share_scales}.code();
+  });
+  module.def("describe_packing", [](int64_t code, int64_t k) {
+    const Packing packing = Packing::from_code(code);
+    if (packing.format < 1 || packing.format >= Formats::kCount || packing.scale_dtype > DType::kOther) {
+      throw py::value_error(concat(code, " is not the packing of a quantized weight"));
+    }
+    const RowTile tile = row_tile_of(Formats::kTraits[packing.format], packing, k);
+    return std::tuple(packing.format, packing.group_size(k), torch_name_of(packing.scale_dtype), packing.has_zeros,
+                      packing.rows_share_scales, tile.columns, tile.groups, tile.groups_together, tile.scales_offset,
+                      tile.zeros_offset, tile.bytes);
+  });
+  module.attr("TILE_ROWS") = kTileRows;
+  module.attr("RUN_BYTES") = kRunBytes;
+  module.def("row_stride", [](const Arch& arch, int64_t bytes) { return arch.row_stride(bytes); });
 }
 
 inline void bind_gemm(py::module_& module) {
@@ -82,8 +98,17 @@ inline void bind_gemm(py::module_& module) {
            "op"_a, "dtype"_a, "n"_a, "m"_a, "k"_a, "w_alignment"_a = 16, "group_size"_a = 0,
            "scale_dtype"_a = "float16")
       .def("fused",
-           [](GemmProblem p, const std::array<int64_t, kMaxParts>& part_rows, bool gated, bool normed) {
-             p.part_rows = part_rows;
+           [](GemmProblem p, const std::vector<int64_t>& part_rows, const std::vector<int64_t>& dense_rows, bool gated,
+              bool normed) {
+             if (part_rows.size() > kMaxParts || dense_rows.size() > kMaxDenseParts) {
+               throw py::value_error("there are too many parts");
+             }
+             std::ranges::copy(part_rows, p.part_rows.begin());
+             std::ranges::copy(dense_rows, p.dense_rows.begin());
+             if (gated && part_rows.size() == 1) {
+               p.part_rows = {p.m / 2, p.m / 2};
+               p.splits_row_tiles = p.op().format.is_quantized() && p.m / 2 % kTileRows;
+             }
              p.gated = gated;
              p.normed = normed;
              return p;
@@ -92,13 +117,17 @@ inline void bind_gemm(py::module_& module) {
   py::class_<BoundGemmPlan>(module, "GemmPlan")
       .def_readonly("launches", &BoundGemmPlan::launches)
       .def_readonly("choice", &BoundGemmPlan::choice)
-      .def_readonly("k_tile", &BoundGemmPlan::k_tile)
-      .def_readonly("weights_per_load", &BoundGemmPlan::weights_per_load)
       .def_readonly("weights_per_iteration", &BoundGemmPlan::weights_per_iteration);
   module.def("gemm_unsupported", gemm_unsupported);
+  module.def("split_norm_unsupported", split_norm_unsupported);
+  module.attr("NORM_HEADROOM") = kNormHeadroom;
   module.def("has_normed_kernel", has_normed_kernel);
   module.def("prefers_blas", prefers_blas);
   module.attr("MAX_SKINNY_TOKENS") = kMaxSkinnyTokens;
+  module.attr("MAX_PARTS") = kMaxParts;
+  module.attr("MAX_DENSE_PARTS") = kMaxDenseParts;
+  module.attr("MAX_DENSE_PART_ROWS") = kMaxDensePartRows;
+  module.def("names_a_kernel", names_a_kernel);
   module.def("gemm_plans", gemm_plans);
   module.def("gemm_plan_named", [](const Arch& arch, const GemmProblem& p, const std::string& name) {
     require_plannable(gemm_unsupported(arch, p), {p.n, p.m, p.k});

@@ -8,7 +8,7 @@
 namespace vllm_rocm {
 
 inline void bind_moe(py::module_& module) {
-  py::class_<MoeProblem>(module, "MoeProblem").def(py::init<GemmProblem, GemmProblem, int64_t, int64_t, bool>());
+  py::class_<MoeProblem>(module, "MoeProblem").def(py::init<GemmProblem, GemmProblem, int64_t, int64_t, bool, bool>());
   module.def("moe_unsupported", moe_unsupported);
   module.def("moe_plans", [](const Arch& arch, const MoeProblem& p) {
     require_plannable(moe_unsupported(arch, p), {p.tokens()});
@@ -22,9 +22,10 @@ inline void bind_moe(py::module_& module) {
       .def(py::init<DType, int64_t, int64_t, int64_t, int64_t, int64_t>());
   module.def("select_unsupported", select_unsupported);
   module.def("select_launch", plan_select);
-  py::class_<RouterProblem>(module, "RouterProblem").def(py::init<DType, DType, int64_t, int64_t, int64_t>());
+  py::class_<RouterProblem>(module, "RouterProblem")
+      .def(py::init<DType, DType, int64_t, int64_t, int64_t, bool, int64_t>());
   module.def("router_unsupported", router_unsupported);
-  module.def("router_launch", plan_router);
+  module.def("router_launches", plan_router);
 }
 
 }  // namespace vllm_rocm

@@ -51,7 +51,8 @@ Tensor wvSplitK_int4_g(const Tensor& in_a, const Tensor& in_b, const Tensor& in_
                        const OptionalTensor& in_zero_points, const OptionalTensor& in_bias, int64_t cu_count,
                        int64_t group_size) {
   check_cu_count(kWvSplitKInt4G, cu_count);
-  return vllm_int4_gemm(matrix(kWvSplitKInt4G, in_b), in_a, in_scale, in_zero_points, in_bias, group_size);
+  return vllm_int4_gemm(matrix(kWvSplitKInt4G, in_b), in_a, in_scale, in_zero_points, in_bias, group_size,
+                        kDefaultChoice);
 }
 
 Tensor gemv_f16_rdna2(const Tensor& x, const Tensor& w, const OptionalTensor& bias) {

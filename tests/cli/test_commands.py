@@ -114,7 +114,7 @@ def test_explain_a_config(tmp_path):
         row["layer"]: row
         for row in run("explain", "--arch", "gfx1030", "--config", tmp_path, "--int4", 128, "--json")["rows"]
     }
-    assert rows["q_proj"]["shape"] == "2048 x 1024, groups of 128" and rows["q_proj"]["op"] == "wvSplitK_int4_g"
+    assert rows["q_proj"]["shape"] == "2048 x 1024, groups of 128" and rows["q_proj"]["op"] == "int4_gemm"
     assert (rows["lm_head"]["op"], rows["q_norm, k_norm"]["shape"]) == ("skinny_gemm", "128")
     assert "decode_attention" in rows["attention"]["plan"]
     assert "BLAS" in run("explain", "--arch", "gfx942", "--config", tmp_path, "-n", 512)

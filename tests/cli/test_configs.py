@@ -62,7 +62,7 @@ def test_the_share_of_a_mixture_of_experts(explain):
     report = explain(config | {"quantization_config": GPTQ | {"group_size": 128}}, "-n", 1, "-n", 2048, "--json")
     assert report["coverage"]["token_bytes"] < 0.35 * dense["token_bytes"]
     few, many = (row for row in report["rows"] if row["op"] == "moe")
-    assert few["shape"] == "8 of 128 x 768 x 2048, groups of 128" and few["plan"].startswith("expert_int4_dot_gemm")
+    assert few["shape"] == "8 of 128 x 768 x 2048, groups of 128" and few["plan"].startswith("int4_dot_gemm")
     assert many["plan"].startswith("sort_pairs") and "expert_int4_tiled_gemm" in many["plan"]
     assert "select_experts" in {row["op"] for row in report["rows"]}
 

@@ -19,7 +19,8 @@ from vllm_rocm._cli.commands import bench, tune
 from vllm_rocm._cli.workload import Workload
 from vllm_rocm._ops.core.layers import ExpertsLayer
 from vllm_rocm._ops.moe.experts import MOE
-from vllm_rocm._ops.moe.routing import RouterLogits, SelectExperts
+from vllm_rocm._ops.moe.router import RouteTokens
+from vllm_rocm._ops.moe.routing import select_experts
 from vllm_rocm._runtime import timing
 from vllm_rocm._transformers.checkpoint import loading
 from vllm_rocm._weights.spec import int4_spec
@@ -64,9 +65,15 @@ def near_tie(tmp_path):
     return tmp_path
 
 
-def _change_launch(monkeypatch, kind, change):
-    launch = kind.launch
-    monkeypatch.setattr(kind, "launch", lambda *arguments: change(*launch(*arguments)))
+def _change_choice(monkeypatch, change):
+    """`change` gives the weights and the ids, from the logits and the true ones."""
+    launch = RouteTokens.launch
+
+    def changed(*arguments):
+        normed, logits, *choice = launch(*arguments)
+        return normed, logits, *change(logits, *choice)
+
+    monkeypatch.setattr(RouteTokens, "launch", changed)
 
 
 @needs_simulator
@@ -76,7 +83,7 @@ def test_verify_passes_when_a_rounding_flips_a_tie(near_tie, monkeypatch, option
     for nudge in (-1e-4, 1e-4):
         with monkeypatch.context() as patches:
             nudges = torch.tensor([0, nudge, 0, 0])
-            _change_launch(patches, RouterLogits, lambda normed, logits, nudges=nudges: (normed, logits + nudges))
+            _change_choice(patches, lambda logits, *_, nudges=nudges: select_experts(logits + nudges, 1))
             result, report = verified(near_tie, *options)
         assert result.exit_code == 0 and not report["decode_by_layer"]
         flipped.append(report["flipped_experts"]["flipped"])
@@ -109,7 +116,7 @@ def test_verify_follows_the_choices_of_experts_that_do_not_all_reach_moe(tmp_pat
     ids=["ids", "weights"],
 )
 def test_verify_fails_when_the_routing_is_wrong(near_tie, monkeypatch, fault, message):
-    _change_launch(monkeypatch, SelectExperts, fault)
+    _change_choice(monkeypatch, lambda logits, *choice: fault(*choice))
     result, _ = verified(near_tie)
     assert result.exit_code == 1 and message in result.stderr
 

@@ -44,7 +44,7 @@ def test_a_quantized_folder(tmp_path):
     write_tokenizer(tmp_path)
     arguments = "--model", str(tmp_path), "--prompt", "w5 w9 w7", "--max-new-tokens", "5", "--simulate", "gfx1151"
     (run,) = generate(*arguments)
-    assert run["prefill_calls"]["wvSplitK_int4_g"] == 14
+    assert run["prefill_calls"]["int4_gemm"] == 14
     assert run["decode_calls"] == {"fused_linear": 36, "rope_attention": 8, "rms_norm": 4}
     assert run["coverage"]["share"] == 1 and "the same int4 values" in run["compared_with"]
     assert 0 < run["logit_error"]["ours"] <= 1.5 * run["logit_error"]["stock"]
@@ -56,10 +56,10 @@ def test_a_quantized_folder(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "name", "op", "bits", "notices"),
-    [("fp8_block", "fp8", "fp8_weight_gemm", 8, 1), ("mxfp4", "MXFP4", "mxfp4_gemm", 4.25, 0)],
+    [("fp8_block", "fp8", "fp8_weight_gemm", 8.25, 1), ("mxfp4", "MXFP4", "mxfp4_gemm", 4.25, 0)],
 )
 def test_a_folder_of_a_float_format(tmp_path, kind, name, op, bits, notices):
-    dense = write_checkpoint(tmp_path, kind, hidden_size=256)
+    dense = write_checkpoint(tmp_path, kind, hidden_size=256, intermediate_size=256)
     write_tokenizer(tmp_path)
     arguments = "--model", str(tmp_path), "--prompt", "w5 w9 w7", "--max-new-tokens", "3", "--simulate", "gfx1151"
     result = CliRunner().invoke(app, ["generate", "--verify", "--json", *arguments])

@@ -1,6 +1,7 @@
 """The fused decoder computes each family's layer, in few launches."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -109,7 +110,7 @@ def test_fp8_and_mxfp4_on_every_arch(backend, family, name):
     with vllm_rocm.trace() as calls, library.launches() as launches:
         output = fused(model, prompt(backend.device), 4)
     assert "torch" not in {call.op for call in calls}
-    assert any(launch.kernel.startswith(f"normed_{name.split()[0]}") for launch in launches)
+    assert any(re.match(rf"{name.split()[0]}_\w+<1, ", launch.kernel) for launch in launches)
     assert_as_accurate(output, stock)
 
 
@@ -125,12 +126,10 @@ def test_hybrids_and_latent_attention_in_fp8_and_mxfp4(one_backend, family, name
     assert_as_accurate(output, dequantized(model, stock))
 
 
-def test_a_block_that_straddles_gate_and_up_takes_the_ordinary_path(one_backend):
-    model, stock = float_pair("Phi3", one_backend.device, "fp8 blocks", intermediate_size=192)
-    with vllm_rocm.trace() as calls:
-        output = model.generate(prompt(one_backend.device), max_new_tokens=4, **RETURN_ALL)
-    assert "both the gate and up" in by_layer(calls)[0]
-    assert_as_accurate(output, stock)
+@pytest.mark.parametrize("width", [192, 200])
+def test_a_block_or_a_tile_that_straddles_gate_and_up(one_backend, width):
+    model, stock = float_pair("Phi3", one_backend.device, "fp8 blocks", intermediate_size=width)
+    assert_as_accurate(fused(model, prompt(one_backend.device), 4), stock)
 
 
 def test_gemma3_with_an_image(one_backend):
@@ -194,7 +193,8 @@ def test_act_order_and_mixed_layers(one_backend, layout):
                 continue
             install_quantized(module, vllm_rocm.Int4Weight.from_float(module.weight, 32))
             if layout != "two formats":
-                module.weight.order = order.flip(0) if layout == "two orders" and is_odd else order.clone()
+                own = order.flip(0) if layout == "two orders" and is_odd else order
+                module.weight.load_state_dict(module.weight.state_dict() | {"order": own})
     with vllm_rocm.trace() as calls:
         output = fused(model, prompt(one_backend.device))
     assert_as_accurate(output, dequantized(model, stock))
@@ -209,48 +209,60 @@ class _TorchLaunches(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def _launches_of_a_step(family, layers, int4, kind=None):
+def _launches_of_a_step(family, layers, int4, kind=None, sequences=1):
     """Ours and torch's. Attention has room for enough keys to be split."""
     changes = {"sliding_window": 4096} if family == "GptOss" else {}
     changes |= {"layer_types": ["full_attention", kind][:layers]} if kind else {}
+    # As in the published models, a shared expert has the size of a routed one.
+    changes |= {"shared_expert_intermediate_size": 96} if family in ("Qwen3Next", "Qwen3_5MoeText") else {}
+    # Nor are their small projections so small that they would be quantized in another way.
+    changes |= {"linear_num_value_heads": 8} if family.startswith("Qwen3_5") else {}
     model = vllm_rocm.accelerate(tiny(family, num_hidden_layers=layers, **changes), int4=int4)
-    fused(copy.deepcopy(model), prompt("cpu"), 2)  # A process's first call also probes the family's layers.
+    fused(copy.deepcopy(model), prompt("cpu", sequences), 2)  # A process's first call also probes the family's layers.
     counts = []
     for new_tokens in (3, 4):
         with library.launches() as launches, _TorchLaunches() as torchs:
-            fused(copy.deepcopy(model), prompt("cpu"), new_tokens)
+            fused(copy.deepcopy(model), prompt("cpu", sequences), new_tokens)
         assert any(launch.kernel.startswith("decode_attention") and launch.splits > 1 for launch in launches)
         counts.append(torch.tensor([len(launches), torchs.count]))
     return counts[1] - counts[0]
+
+
+def launches_of_a_layer(arch, family, *options):
+    with vllm_rocm.simulate(arch):
+        ours, torchs = _launches_of_a_step(family, 2, *options) - _launches_of_a_step(family, 1, *options)
+    assert torchs == 0
+    return ours
 
 
 @needs_simulator
 @pytest.mark.parametrize("arch", ["gfx1030", "gfx942"])
 @pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
 @pytest.mark.parametrize(
-    ("family", "most"),
-    [("Llama", 5), ("Qwen3", 5), ("Gemma3Text", 7), ("Qwen3Moe", 7), ("Mixtral", 7), ("GptOss", 7), ("Glm4Moe", 9)],
+    ("family", "count"), [("Llama", 5), ("Qwen3", 5), ("Gemma3Text", 7), ("Qwen3Moe", 6), ("Mixtral", 6), ("GptOss", 6)]
 )
-def test_launches_of_a_layer(arch, int4, family, most):
-    """With several sequences, the sum over a token's experts is one more."""
-    with vllm_rocm.simulate(arch):
-        one_more_layer = _launches_of_a_step(family, 2, int4) - _launches_of_a_step(family, 1, int4)
-    assert one_more_layer.tolist() == [most, 0]
+def test_launches_of_a_layer(arch, int4, family, count):
+    assert launches_of_a_layer(arch, family, int4) == count
 
 
 @needs_simulator
-@pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
 @pytest.mark.parametrize(
-    ("family", "kind", "most"),
+    ("family", "kind", "in_int4", "in_16_bits"),
     [
-        ("Qwen3Next", "linear_attention", 9),
-        ("Qwen3Next", "full_attention", 9),
-        ("Qwen3_5Text", "linear_attention", 6),
-        ("Qwen3_5MoeText", "linear_attention", 10),
-        ("DeepseekV3", None, 13),
+        ("Glm4Moe", None, 6, 8),
+        ("Qwen3Next", "linear_attention", 6, 8),
+        ("Qwen3Next", "full_attention", 6, 8),
+        ("Qwen3_5Text", "linear_attention", 5, 5),
+        ("Qwen3_5MoeText", "linear_attention", 6, 8),
+        ("DeepseekV3", None, 10, 12),
     ],
 )
-def test_launches_of_a_hybrid_or_latent_layer(int4, family, kind, most):
-    with vllm_rocm.simulate("gfx1030"):
-        one_more_layer = _launches_of_a_step(family, 2, int4, kind) - _launches_of_a_step(family, 1, int4, kind)
-    assert one_more_layer.tolist() == [most, 0]
+def test_launches_of_a_hybrid_or_latent_layer_or_one_with_a_shared_expert(family, kind, in_int4, in_16_bits):
+    assert [launches_of_a_layer("gfx1030", family, int4, kind) for int4 in (True, False)] == [in_int4, in_16_bits]
+
+
+@needs_simulator
+@pytest.mark.parametrize("arch", ["gfx1030", "gfx1201", "gfx942"])
+@pytest.mark.parametrize(("family", "kind"), [("Llama", None), ("Qwen3_5Text", "linear_attention")])
+def test_no_norm_takes_a_launch_for_several_sequences(arch, family, kind):
+    assert launches_of_a_layer(arch, family, True, kind, 5) == 5

@@ -8,7 +8,9 @@ import torch
 import vllm_rocm
 from tests.generation import RETURN_ALL, assert_as_accurate, by_layer, fused, pair, prompt
 from tests.models import tiny
-from vllm_rocm._ops.moe.routing import ROUTER_LOGITS, SELECT_EXPERTS
+from vllm_rocm._decode.blocks.projection import Residual
+from vllm_rocm._ops.core.counters import new_counters
+from vllm_rocm._ops.moe.router import ROUTE_TOKENS
 from vllm_rocm._transformers.generate.fused_steps import FusedModel
 
 ROUTERS = {
@@ -32,12 +34,13 @@ def test_a_block_that_chooses_few_of_its_experts_is_stocks_in_fp32(one_backend, 
     x = one_backend.randn(6, 128, dtype=torch.float16)
     branch = layer.mlp(layer.post_attention_layernorm(x.float())[None])
     exact = x + (branch[0] if isinstance(branch, tuple) else branch)[0]
+    counters = new_counters(x.device)
     with vllm_rocm.trace() as calls:
-        y = mixture(x, x)
+        y = mixture(Residual(x), None, counters).x
     assert "torch" not in {call.op for call in calls}
     assert ((y - exact).norm(dim=1) <= 2e-3 * exact.norm(dim=1)).all()
-    _, logits = ROUTER_LOGITS(x, *mixture.norm, mixture.router, mixture.router_bias, None)
-    assert len({tuple(row) for row in SELECT_EXPERTS(logits, *mixture.routing)[1].tolist()}) > 1
+    *_, ids = ROUTE_TOKENS(x, *mixture.norm, mixture.router, mixture.router_bias, None, *mixture.routing, counters)
+    assert len({tuple(row) for row in ids.tolist()}) > 1
 
 
 @pytest.mark.parametrize("sequences", [1, 2])

@@ -26,7 +26,8 @@ def bits_of(op, arguments):
     """What the op gives, as one tensor. It writes to copies of all but its counters."""
     written = [position for position in op.output_positions if op.argument_names[position] != "counters"]
     arguments = [each.clone() if position in written else each for position, each in enumerate(arguments)]
-    outputs = op(*arguments), *(arguments[position] for position in written)
+    result = op(*arguments)
+    outputs = *(result if isinstance(result, tuple) else [result]), *(arguments[position] for position in written)
     return torch.cat([each.flatten().view(torch.uint8) for each in outputs if each is not None])
 
 

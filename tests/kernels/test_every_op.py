@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 
 import vllm_rocm
@@ -17,6 +18,8 @@ def shape_of(launch):
 @each_op
 @each_half
 def test_samples_match_the_reference_and_launch_as_planned(backend, guarded_results, op, dtype):
+    if dtype not in op.dtypes:
+        pytest.skip("the op has no kernel in this dtype")
     samples = list(op.samples(dtype))
     assert samples
     for sample in samples:
@@ -34,7 +37,7 @@ def test_samples_match_the_reference_and_launch_as_planned(backend, guarded_resu
 
 @each_op
 def test_nothing_outside_the_arguments_is_touched_and_inputs_stay_as_they_were(one_backend, guard, op):
-    for sample in op.samples(torch.float16):
+    for sample in op.samples(op.dtypes[0]):
         sample = verify.copied_to(sample, one_backend.device)
         for place in (before_unmapped_page, lambda tensor: guard(tensor) if tensor.dim() else tensor.clone()):
             arguments = [place(a) if isinstance(a, torch.Tensor) else a for a in sample]

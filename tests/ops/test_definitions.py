@@ -18,7 +18,7 @@ F16 = torch.float16
 
 
 def some_samples(op, device):
-    samples = list(op.samples(F16))
+    samples = list(op.samples(op.dtypes[0]))
     return [verify.copied_to(sample, device) for sample in (samples[0], samples[-1])]
 
 
@@ -49,7 +49,7 @@ def test_a_compiled_call_is_the_eager_one(one_backend, op):
 @each_op
 def test_the_fallback_is_traced_and_agrees_with_the_kernels(request, op):
     """Outside a simulation, CPU tensors go to torch."""
-    samples = list(op.samples(F16))
+    samples = list(op.samples(op.dtypes[0]))
     with vllm_rocm.trace() as calls:
         fallbacks = [verify.outputs_of(op, op, sample) for sample in samples]
     assert calls == [vllm_rocm.Route("torch", "CPU tensors outside simulate()")] * len(samples)
@@ -59,7 +59,7 @@ def test_the_fallback_is_traced_and_agrees_with_the_kernels(request, op):
         with library.launches() as launches:
             outputs = verify.outputs_of(op, op, verify.copied_to(sample, device))
         assert launches
-        assert verify.worst_row_error(outputs, fallback) <= verify.tolerance(F16)
+        assert verify.worst_row_error(outputs, fallback) <= verify.tolerance(op.dtypes[0])
 
 
 @pytest.mark.parametrize(

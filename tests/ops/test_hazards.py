@@ -28,10 +28,10 @@ def inside(output, tensor):
     )
 
 
-def each_aliasing(arguments, output_positions):
+def each_aliasing(arguments, output_positions, spared=()):
     """The arguments, with each input in turn moved into each output."""
     for output, position in itertools.product(output_positions, range(len(arguments))):
-        if isinstance(arguments[position], torch.Tensor) and position not in output_positions:
+        if isinstance(arguments[position], torch.Tensor) and position not in output_positions and output not in spared:
             aliased = list(verify.copied_to(arguments, arguments[0].device))
             aliased[position] = inside(aliased[output], aliased[position])
             if aliased[position] is not None:
@@ -42,8 +42,10 @@ def each_aliasing(arguments, output_positions):
 @pytest.mark.parametrize("path", ["kernel", "torch"])
 def test_an_input_that_views_an_output_is_read_first(request, op, path):
     device = request.getfixturevalue("one_backend").device if path == "kernel" else "cpu"
-    for sample in op.samples(F16):
-        for aliased in each_aliasing(verify.copied_to(sample, device), op.output_positions):
+    # Counters must be zero, so nothing else can lie in them.
+    counters = [position for position, name in enumerate(op.argument_names) if name == "counters"]
+    for sample in op.samples(op.dtypes[0]):
+        for aliased in each_aliasing(verify.copied_to(sample, device), op.output_positions, counters):
             separate = verify.copied_to(aliased, device)
             op(*separate)
             op(*aliased)

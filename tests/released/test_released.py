@@ -69,9 +69,10 @@ def test_json_fields():
 @needs_simulator
 @pytest.mark.parametrize("arch", FIRST["trace_names"])
 def test_names_in_a_trace(arch):
-    """After 0.1.0, 40 tokens no longer reach the BLAS with an int4 weight. Every other call keeps its op."""
-    expected = ["int4_gemm" if name == "int4_dequantize" else name for name in FIRST["trace_names"][arch]]
-    assert surface.trace_names(arch) == expected == RELEASES["0.2.0"]["trace_names"][arch]
+    """The changelog says that every int4 product in these calls is now `int4_gemm`. Every other call keeps its op."""
+    renamed = {"int4_dequantize": "int4_gemm", "wvSplitK_int4_g": "int4_gemm"}
+    for release in RELEASES.values():
+        assert surface.trace_names(arch) == [renamed.get(name, name) for name in release["trace_names"][arch]]
 
 
 def test_every_lds_limit_that_was_accepted():
@@ -99,8 +100,13 @@ for card, entries in json.load(open(sys.argv[1]))["cards"].items():
 
 
 @needs_simulator
-def test_every_entry_of_a_tuning_table_is_followed():
+def test_a_tuning_table_is_followed_where_its_kernels_remain_and_one_notice_covers_the_rest():
     table = DATA / "tuning_table_1.json"
-    plans = [plan for entries in json.loads(table.read_text())["cards"].values() for plan in entries.values()]
-    done = run_python(FOLLOW_TABLE, table, VLLM_ROCM_TUNING=str(table))
-    assert re.findall(r"tuned to (.*)", done.stdout) == plans, done.stderr
+    cards = json.loads(table.read_text())["cards"]
+    plans = [plan for entries in cards.values() for plan in entries.values()]
+    done = run_python(FOLLOW_TABLE, table, VLLM_ROCM_TUNING=str(table), PYTHONWARNINGS="always")
+    assert len(done.stdout.splitlines()) == len(plans), done.stderr
+    assert re.findall(r"tuned to (.*)", done.stdout) == [plan for plan in plans if not plan.startswith("int4_")]
+    outdated = [sum(plan.startswith("int4_") for plan in entries.values()) for entries in cards.values()]
+    notices = re.findall(r"uses its defaults for (\d+) entries .* Run `vllm-rocm tune` again", done.stderr)
+    assert list(map(int, notices)) == outdated

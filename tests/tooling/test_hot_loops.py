@@ -76,15 +76,27 @@ def test_a_tiles_cost_skips_the_mask_but_no_copy():
 
 
 def int4_loop(alu):
-    """Each lane reads 128 weights in four loads, and as many loads of X. A longer loop without loads follows."""
-    body = [*[LOAD] * 8, *["v_and_b32"] * alu, *["v_mfma_f32_16x16x16_f16"] * 7, "s_waitcnt vmcnt(0)", "s_branch 0"]
-    kernel = kernel_of(*body, *["v_mov_b32"] * 1000, f"s_branch {len(body)}")
+    """Each lane reads 128 weights in four loads, and as many loads of X. It may skip the norm.
+
+    Before it comes a product that is in no loop, and after it a longer loop without products.
+    """
+    norm = ["s_cbranch_vccz 42", *["v_fmac_f32"] * 40]
+    body = [*norm, *[LOAD] * 8, *["v_and_b32"] * alu, *["v_mfma_f32_16x16x16_f16"] * 7, "s_waitcnt vmcnt(0)"]
+    lines = ["v_mfma_f32_16x16x16_f16", *body, "s_cbranch_scc1 1"]
+    kernel = kernel_of(*lines, *["v_mov_b32"] * 1000, f"s_branch {len(lines)}")
     return hot_loops.measure_gemm(ARCHS["gfx942"], INT4.traits, "bfloat16", kernel, 128 * 64)
 
 
-def test_the_figures_of_a_gemm_loop():
-    loop = int4_loop(192)
-    assert loop == hot_loops.GemmLoop(INT4.traits, "bfloat16", "kernel", 1.5, 209 / 64, 4, 100, 4, 0)
+def test_the_figures_of_a_dense_loop_leave_out_the_norms_prologue():
+    prologue = [*[LOAD] * 9, "ds_write_b128", "s_cbranch_scc1 0"]
+    kernel = kernel_of(*prologue, *[LOAD] * 8, *["v_dot2_f32_f16"] * 16, "s_waitcnt vmcnt(0)", "s_branch 11")
+    loop = hot_loops.measure_gemm(ARCHS["gfx942"], DENSE, "float16", kernel, 32 * 64)
+    assert (loop.alu_per_weight, loop.loads_in_flight) == (0.5, 4)
+
+
+def test_the_figures_of_a_quantized_loop():
+    loop = int4_loop(184)
+    assert loop == hot_loops.GemmLoop(INT4.traits, "bfloat16", "kernel", 1.5, 202 / 64, 4, 100, 4, 0)
     # 5.3e12 bytes a second at 0.5195 bytes a weight, over 304 CUs of 64 lanes at 2.1 GHz.
     assert hot_loops.issue_share(ARCHS["gfx942"], loop) == pytest.approx(0.3745, abs=1e-3)
     assert list(hot_loops.gemm_faults(ARCHS["gfx942"], loop)) == []
@@ -93,10 +105,9 @@ def test_the_figures_of_a_gemm_loop():
 @pytest.mark.parametrize(
     ("arch", "changes", "fault"),
     [
-        ("gfx1030", {"alu_per_weight": 4.01}, "spends 4.01 instructions a weight, over 4.0"),
+        ("gfx1030", {"alu_per_weight": 2.51}, "spends 2.51 instructions a weight, over 2.5"),
         ("gfx1030", {"alu_per_weight": 2.6, "dtype": "float16"}, "over 2.5"),
         ("gfx942", {"alu_per_weight": 3.1, "format": DENSE}, "over 3.0"),
-        ("gfx942", {"alu_per_weight": 3.3}, "needs 82% of the MI300X's issue rate"),
         ("gfx942", {"loads_in_flight": 3.9}, "has 3.9 loads of weights in flight"),
         ("gfx942", {"lds_shuffles": 1}, "reduces through LDS"),
     ],
@@ -104,6 +115,11 @@ def test_the_figures_of_a_gemm_loop():
 def test_each_bound_of_a_gemm_loop(arch, changes, fault):
     (found,) = hot_loops.gemm_faults(ARCHS[arch], dataclasses.replace(int4_loop(192), **changes))
     assert fault in found
+
+
+def test_the_bound_on_the_issue_rate():
+    loop = dataclasses.replace(int4_loop(192), alu_per_weight=3.3)
+    assert "kernel: needs 82% of the MI300X's issue rate" in hot_loops.gemm_faults(ARCHS["gfx942"], loop)
 
 
 def attention_findings(arch, lines):
@@ -131,7 +147,7 @@ def test_scaling_a_weight_is_no_product_of_the_tiled_gemm(scalings, share, meets
     kernel = kernel_of(*["v_dot2c_f32_f16"] * 60, *["v_fma_mixlo_f16"] * scalings, "s_branch 0", "v_mov_b32")
     kernels = {demand.kernel: kernel for demand in _plan.demands(ARCHS["gfx1030"])}
     findings = hot_loops.tiled_findings(_plan, ARCHS["gfx1030"], kernels)
-    assert [(share in finding.text, finding.meets_bound) for finding in findings] == [(True, meets_bound)] * 16
+    assert [(share in finding.text, finding.meets_bound) for finding in findings] == [(True, meets_bound)] * 20
 
 
 @pytest.mark.parametrize(

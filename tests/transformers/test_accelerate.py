@@ -90,7 +90,7 @@ def test_int4(one_backend, tied):
         dense.get_parameter(name).copy_(weight.dequantize())
     with trace() as calls:
         ours = model(ids).logits
-    assert Counter(call.op for call in calls)["wvSplitK_int4_g"] == len(weights)
+    assert Counter(call.op for call in calls)["int4_gemm"] == len(weights)
     stock = dense(ids).logits
     exact = dense.float()(ids).logits
     assert error(ours, exact) <= 1.5 * error(stock, exact)
@@ -168,4 +168,4 @@ def test_an_adapter_is_not_rounded(one_backend, options):
     torch.testing.assert_close(peft.get_peft_model_state_dict(model), adapter, rtol=0, atol=0)
     with trace() as calls:
         output = model.generate(input_ids=torch.ones(1, 3, dtype=torch.int64, device=model.device), max_new_tokens=2)
-    assert output.shape == (1, 5) and "wvSplitK_int4_g" in {call.op for call in calls}
+    assert output.shape == (1, 5) and "int4_gemm" in {call.op for call in calls}

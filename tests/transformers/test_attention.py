@@ -157,7 +157,7 @@ def test_generate(one_backend, name, cache):
     options = {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
     with trace() as calls:
         output = accelerate(copy.deepcopy(model)).generate(ids, max_new_tokens=4, cache_implementation=cache, **options)
-    assert Counter(call.op for call in calls)[OP] == 8
+    assert sum(call.op in (OP, "rope_attention") for call in calls) == 8
     stock, exact = (model.to(dtype)(output.sequences[:, :-1]).logits[:, 3:] for dtype in (model.dtype, torch.float32))
     assert error(torch.stack(output.logits, 1), exact) <= 1.5 * error(stock, exact)
 

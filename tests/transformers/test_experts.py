@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from tests.kernels.moe.layers import PRODUCTS
 from tests.models import error, tiny
 from tests.support import assert_exact, launching
 from vllm_rocm import Int4Weight, accelerate, trace
@@ -43,7 +44,7 @@ def test_experts_run_on_moe_and_routers_stay_dense(one_backend, family, int4):
         if name.endswith("proj_bias"):
             parameter.normal_()
     model = accelerate(copy.deepcopy(stock), int4=int4)
-    with trace() as calls, launching("expert_int4" if int4 else "expert_"):
+    with trace() as calls, launching("int4_" if int4 else "expert_"):
         ours = logits(model)
     assert [call.op for call in calls].count("moe") == 2
     weights = quantized_weights(model)
@@ -79,13 +80,13 @@ def test_copies_pickles_states_and_compiled_modules_agree(one_backend, int4):
     other = accelerate(tiny("GptOss", device=one_backend.device), int4=int4)
     other.load_state_dict(model.state_dict())
     for same in (other, copy.deepcopy(model), pickle.loads(pickle.dumps(model)), accelerate(model, int4=int4)):
-        with launching("expert_"):
+        with launching(*PRODUCTS):
             assert_exact(logits(same), logits(model))
     experts = experts_of(model)
     x = one_backend.randn(3, 128, dtype=torch.bfloat16)
     ids = torch.tensor([[0, 1], [1, 2], [2, 2]], device=x.device)  # transformers skips the id that follows the last.
     torch.compiler.reset()
-    with launching("expert_"):
+    with launching(*PRODUCTS):
         compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")(x, ids, x[:, :2])
     assert_exact(compiled, experts(x, routing_weights=x[:, :2], router_indices=ids))
     assert not compiled[2].any()

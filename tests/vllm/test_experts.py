@@ -16,6 +16,7 @@ from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
 
 from tests import checkpoints
 from tests.checkpoints import compressed, compressed_floats, float_layer, int4_layer
+from tests.kernels.moe.layers import PRODUCTS
 from tests.support import launching
 from tests.vllm.marks import one_card
 from tests.vllm.test_float_weights import SETTINGS as FLOATS
@@ -72,7 +73,7 @@ def assert_mixes(layer, values, ids, activation=F.silu, is_here=lambda ids: ids 
     exact = torch.einsum(
         "tki,tkhi,tk->th", activation(gate) * up, values["down"][ids], (weights * is_here(ids)).double()
     )
-    with launching("expert_"):
+    with launching(*PRODUCTS):
         got = layer.forward_modular(x, weights, ids)
     assert ((got - exact).norm(dim=1) <= 2e-3 * exact.norm(dim=1)).all()
 

@@ -38,10 +38,11 @@ def test_each_fp8_code_meets_its_own_scale(m, k, rows, columns):
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_a_scalar_scale_reaches_the_ops_as_a_column(shape, dtype):
-    scales = Fp8Weight(fp8_codes(200, 8), torch.full(shape, 0.25, dtype=dtype))._packed().scales
-    assert (scales.shape, scales.stride(0), scales.dtype) == ((200, 1), 0, torch.float32)
-    assert (scales == 0.25).all()
+def test_a_scalar_scale_stays_one_scale(shape, dtype):
+    codes = fp8_codes(200, 8)
+    weight = Fp8Weight(codes, torch.full(shape, 0.25, dtype=dtype))
+    assert (weight.scales.tolist(), weight.scales.dtype) == ([[0.25]], torch.float32)
+    assert_exact(weight.dequantize(), codes.float() / 4)
 
 
 @pytest.mark.parametrize("block", [False, True])

@@ -171,7 +171,7 @@ def test_any_bias_is_added_before_the_one_rounding(one_backend):
         assert (vllm_rocm.int4_linear(x, weight, form) == torch.tensor(46800).half()).all()
     with torch.autocast(one_backend.device, F16), vllm_rocm.trace() as calls:
         assert vllm_rocm.int4_linear(x.float(), weight, bias.float()).dtype == F16
-    assert calls[0].op == "wvSplitK_int4_g"
+    assert calls[0].op == "int4_gemm"
 
 
 @pytest.mark.parametrize("symmetric", [False, True])

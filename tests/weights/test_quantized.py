@@ -84,10 +84,9 @@ def test_a_weight_knows_whether_it_could_overflow_fp16(kind, within, beyond):
         scales[-1, -1] = scale
         weight.load_state_dict(weight.state_dict() | {"scales": scales})
         assert weight._exceeds_fp16 is expected
-    del weight._range
     assert pickle.loads(pickle.dumps(weight))._exceeds_fp16 is True
     blank = copy.deepcopy(weight).to("meta")
-    assert blank._exceeds_fp16 is kind.from_state_dict(blank.state_dict())._exceeds_fp16 is False
+    assert kind.from_state_dict(blank.state_dict())._exceeds_fp16 is False
 
 
 @each_kind
@@ -107,8 +106,29 @@ def test_a_weight_reads_as_its_values_and_is_read_only(kind):
         torch.nn.init.normal_(weight)
 
 
-def test_a_write_to_the_scales_is_noticed(one_backend):
+@each_kind
+def test_a_write_to_a_copy_of_the_scales_is_refused(kind):
+    weight = random(kind)
+    for write in (lambda scales: scales.mul_(2), lambda scales: scales[0].zero_(), lambda scales: scales.__imul__(2)):
+        with pytest.raises(TypeError, match="read-only; use load_state_dict"):
+            write(weight.scales)
+
+
+def test_loaded_scales_reach_the_kernels_and_leave_the_tiles_where_they_are(one_backend):
     weight = Fp8Weight.from_float(torch.ones(256, 256)).to(one_backend.device)
-    weight.scales *= 2**17
+    address = weight._packed().data.data_ptr()
+    weight.load_state_dict(weight.state_dict() | {"scales": weight.scales * 2**17})
     x = torch.full((160, 256), 2.0**-12, dtype=torch.float16, device=one_backend.device)
     assert linear(x, weight).unique().tolist() == [2**13]
+    assert weight._packed().data.data_ptr() == address
+
+
+@each_kind
+def test_a_weight_holds_its_bytes_once_and_shares_none(kind):
+    state = random(kind, m=144).state_dict()
+    weight = kind.from_state_dict(state)
+    before = copy.deepcopy(state)
+    for tensor in (*state.values(), *weight.state_dict().values()):
+        tensor.view(torch.uint8).zero_()
+    assert_same_state(weight, before)
+    assert sum(each.nbytes for each in weight.buffers()) <= 1.03 * sum(each.nbytes for each in before.values())

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from vllm_rocm._ops import OPS
-from vllm_rocm._weights.packed import FORMATS
+from vllm_rocm._weights.row_major import FORMATS
 from vllm_rocm._weights.spec import WeightSpec, sample_specs
 
 
@@ -17,5 +17,7 @@ def test_a_weight_gives_back_the_spec_that_made_it(spec, k):
 @pytest.mark.parametrize("name", ["quantized_linear", "fused_linear", "moe"])
 def test_the_samples_have_every_format(name):
     (op,) = (op for op in OPS if op.name == name)
-    position = next(place for place, argument in enumerate(op.argument_names) if argument.endswith("format"))
-    assert {sample[position] for sample in op.samples(torch.float16)} >= set(FORMATS)
+    position = next(
+        place for place, argument in enumerate(op.argument_names) if argument.endswith(("packing", "packing0"))
+    )
+    assert {sample[position] & 255 for sample in op.samples(torch.float16)} >= set(FORMATS)

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tools.audit import flow
 from tools.audit.code_objects import Instruction, Kernel
 
 # The most vector ALU instructions that a lane may spend on a weight at n = 1.
 MAX_ALU_PER_DENSE_WEIGHT = {"float16": 1.0, "bfloat16": 3.0}
-MAX_ALU_PER_QUANTIZED_WEIGHT = {"float16": 2.5, "bfloat16": 4.0}
+MAX_ALU_PER_QUANTIZED_WEIGHT = 2.5
 USUAL_GROUP_SIZE = 128
+STAGED_ELEMENTS = 8  # Of X, by one lane in one iteration.
 MIN_LOADS_IN_FLIGHT = 4
 MAX_ISSUE_SHARE = 0.8
 MIN_PRODUCT_SHARE = 0.5
@@ -97,11 +99,25 @@ def max_loads_in_flight(body: Sequence[Instruction]) -> int:
     return peak
 
 
-def measure_gemm(arch: Any, format: Any, dtype: str, kernel: Kernel, weights_per_iteration: int) -> GemmLoop:
-    """The main loop is the shortest of the loops that have the most 16-byte loads."""
+def dense_main_loop(kernel: Kernel) -> list[Instruction]:
+    """The shortest of the loops that have the most 16-byte loads."""
     # A loop that writes to LDS belongs to the norm's prologue.
     candidates = (body for body in loops(kernel) if not count(body, _LDS_WRITES))
-    body = max(candidates, key=lambda body: (count(body, WIDE_LOADS), -len(body)))
+    return max(candidates, key=lambda body: (count(body, WIDE_LOADS), -len(body)))
+
+
+def block_main_loop(kernel: Kernel) -> list[Instruction]:
+    """The shortest way round the loop that holds the products. It stages X, and skips the norm."""
+    following = flow.successors(kernel)
+    products = (at for at, each in enumerate(kernel.instructions) if count([each], ("v_dot2", *MATRIX)))
+    start = next(at for at in products if at in flow.reachable(following, at))
+    return min(flow.cycles(kernel, start), key=lambda body: count(body, "v_"))
+
+
+def measure_gemm(arch: Any, format: Any, dtype: str, kernel: Kernel, weights_per_iteration: int) -> GemmLoop:
+    body = block_main_loop(kernel) if format.weight_bits else dense_main_loop(kernel)
+    # Each dtype widens X under a branch of its own, so the shortest way skips both.
+    skipped = STAGED_ELEMENTS if format.weight_bits else 0
     weights = weights_per_iteration / arch.wave
     nbytes = weights * weight_bytes(format)
     registers = kernel.metadata[".vgpr_count"]
@@ -109,7 +125,7 @@ def measure_gemm(arch: Any, format: Any, dtype: str, kernel: Kernel, weights_per
         format,
         dtype,
         kernel.name,
-        alu_per_weight=(count(body, "v_") - count(body, MATRIX)) / weights,
+        alu_per_weight=(count(body, "v_") - count(body, MATRIX) + skipped) / weights,
         instructions_per_byte=len(body) / nbytes,
         # Activations come in 16-byte loads too, so this takes the weights' share of those in flight.
         loads_in_flight=max_loads_in_flight(body) * nbytes / 16 / count(body, WIDE_LOADS),
@@ -120,14 +136,16 @@ def measure_gemm(arch: Any, format: Any, dtype: str, kernel: Kernel, weights_per
 
 
 def gemm_loops(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> Iterator[GemmLoop]:
-    """The kernels that one token gets, over small and large matrices, with and without the RMSNorm prologue."""
-    for format, dtype in itertools.product(planners.formats(), ("float16", "bfloat16")):
+    """The kernels that one token gets, over small and large matrices, with and without the RMSNorm."""
+    seen = set()
+    for format, dtype, (m, k) in itertools.product(planners.formats(), ("float16", "bfloat16"), SHAPES):
         layout = 16, format.group_size or USUAL_GROUP_SIZE, format.scale_dtype
-        plain = [planners.GemmProblem(format.product_op, dtype, 1, m, k, *layout) for m, k in SHAPES]
-        normed = [problem.fused([0, 0, 0], False, True) for problem in plain]
-        defaults = (planners.gemm_plans(arch, problem)[0] for problem in (*plain, *normed))
-        for name, plan in {plan.launches[0].kernel: plan for plan in defaults}.items():
-            yield measure_gemm(arch, format, dtype, kernels[name], plan.weights_per_iteration)
+        plain = planners.GemmProblem(format.product_op, dtype, 1, m, k, *layout)
+        for problem in (plain, plain.fused([], [], False, True)):
+            plan = planners.gemm_plans(arch, problem)[0]
+            if (name := plan.launches[0].kernel) not in seen:  # A quantized kernel serves both dtypes.
+                seen.add(name)
+                yield measure_gemm(arch, format, dtype, kernels[name], plan.weights_per_iteration)
 
 
 def issue_share(arch: Any, loop: GemmLoop) -> float | None:
@@ -140,8 +158,8 @@ def issue_share(arch: Any, loop: GemmLoop) -> float | None:
 
 
 def gemm_faults(arch: Any, loop: GemmLoop) -> Iterator[str]:
-    bounds = MAX_ALU_PER_QUANTIZED_WEIGHT if loop.format.weight_bits else MAX_ALU_PER_DENSE_WEIGHT
-    if loop.alu_per_weight > (bound := bounds[loop.dtype]):
+    bound = MAX_ALU_PER_QUANTIZED_WEIGHT if loop.format.weight_bits else MAX_ALU_PER_DENSE_WEIGHT[loop.dtype]
+    if loop.alu_per_weight > bound:
         yield f"{loop.kernel}: spends {loop.alu_per_weight:.2f} instructions a weight, over {bound}"
     if loop.loads_in_flight < MIN_LOADS_IN_FLIGHT:
         yield f"{loop.kernel}: has {loop.loads_in_flight:.1f} loads of weights in flight, under {MIN_LOADS_IN_FLIGHT}"

@@ -20,7 +20,7 @@ from vllm_rocm._cli.messages import notice
 from vllm_rocm._cli.verify import near_ties
 from vllm_rocm._inspect.attention_parts import attention_parts
 from vllm_rocm._inspect.card_coverage import coverage_on
-from vllm_rocm._ops.moe.routing import SELECT_EXPERTS
+from vllm_rocm._ops.moe.router import ROUTE_TOKENS
 from vllm_rocm._runtime import cards, timing
 from vllm_rocm._runtime.text import printable
 from vllm_rocm._runtime.trace import TORCH
@@ -138,7 +138,7 @@ class Session:
         coverage = coverage_on(card, parts, self.dtype)
         errors = flips = None
         if verify:
-            is_fused = any(call.op == SELECT_EXPERTS.name for call in calls)
+            is_fused = any(call.op == ROUTE_TOKENS.name for call in calls)
             choices = self._expert_choices(backend, output.sequences, is_fused=is_fused)
             errors, flips = self._compare(output.sequences, torch.cat(output.logits), choices)
         return Report(

@@ -14,7 +14,7 @@ from vllm_rocm._decode.batch import StepInputs
 from vllm_rocm._decode.blocks.attention import Attention, LatentAttention
 from vllm_rocm._decode.blocks.deltanet import DeltaNet
 from vllm_rocm._decode.blocks.mlp import DenseMlp, MoeMlp, add_branch
-from vllm_rocm._decode.blocks.projection import Norm, Projection
+from vllm_rocm._decode.blocks.projection import Norm, Projection, Residual
 
 Mixer = Attention | LatentAttention | DeltaNet
 
@@ -37,10 +37,12 @@ class Decoder(NamedTuple):
 
 def forward(decoder: Decoder, inputs: StepInputs) -> Tensor:
     """Returns the logits."""
-    x = inputs.x
-    for layer, layer_cache in zip(decoder.layers, inputs.caches, strict=True):
-        x = add_branch(x, layer.out, layer.mixer(x, layer_cache, inputs), layer.after_mixer)
-        x = layer.mlp(x, x)
-    logits = decoder.head(decoder.last_norm(x))
+    stream = Residual(inputs.x)
+    next_norms = [*(layer.mixer.split_norm for layer in decoder.layers[1:]), None]
+    for layer, layer_cache, next_norm in zip(decoder.layers, inputs.caches, next_norms, strict=True):
+        mixed = layer.mixer(stream, layer_cache, inputs)
+        stream = add_branch(stream.x, layer.out, mixed, layer.after_mixer, layer.mlp.split_norm)
+        stream = layer.mlp(stream, next_norm, inputs.counters)
+    logits = decoder.head(decoder.last_norm(stream.x))
     softcap = decoder.logit_softcap
     return logits if softcap is None else torch.tanh(logits / softcap) * softcap

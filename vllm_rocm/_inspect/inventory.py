@@ -13,7 +13,7 @@ from vllm_rocm._transformers.checkpoint.methods import scheme_of
 from vllm_rocm._transformers.coverage import ModelPart, parts_of
 from vllm_rocm._transformers.layers.experts import expert_shape, take_over
 from vllm_rocm._transformers.layers.slots import Slot, dense_slots, fitting_group
-from vllm_rocm._weights.packed import WHOLE_ROW
+from vllm_rocm._weights.row_major import WHOLE_ROW
 from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
 
 # From a linear layer's name, m and k.

@@ -65,5 +65,4 @@ def parts(config: dict[str, Any], spec_of: Callable[[str, int, int], WeightSpec]
 
 
 def _linear_part(layer: LinearLayer, count: int) -> ModelPart:
-    element_bytes = layer.spec.bytes_per_weight()
-    return ModelPart(layer.name, count * layer.m * (layer.k * element_bytes + 2 * layer.bias), layer)
+    return ModelPart(layer.name, count * (layer.spec.nbytes(layer.m, layer.k) + 2 * layer.m * layer.bias), layer)

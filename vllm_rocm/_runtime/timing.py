@@ -51,7 +51,9 @@ def microseconds(call: Callable[[Inputs], object], copies: Sequence[Inputs], rep
     graph = torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        call(copies[0])  # The BLAS sets itself up on its first call, which it can't do in a capture.
+        # The BLAS sets itself up on its first call, which it can't do in a capture. A peer may convert its inputs.
+        for inputs in copies:
+            call(inputs)
         graph.capture_begin(pool=pool_owner.pool())
         try:
             for inputs in list(copies) * rounds:

@@ -3,8 +3,9 @@
 The exception is what `nn.Module` offers its subclasses, such as `_parameters`, `_modules` and `_apply`.
 """
 
+import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_in_a_transform = torch._C._are_functorch_transforms_active
@@ -72,3 +75,14 @@ def mark_copy_on_write(tensor: Tensor) -> None:
 
 def is_copy_on_write(tensor: Tensor) -> bool:
     return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def constant_result(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_in_a_legacy_load() -> bool:
+    """Whether `torch.load` is reading a file of the format before zip, whose tensors get their values last."""
+    return any(frame.f_code is torch.serialization._legacy_load.__code__ for frame, _ in traceback.walk_stack(None))

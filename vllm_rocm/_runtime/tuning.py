@@ -7,6 +7,7 @@ import fcntl
 import functools
 import json
 import os
+import re
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 
+from vllm_rocm import _plan
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import dtype_name
 from vllm_rocm._runtime.files import read_small_file
@@ -23,6 +25,7 @@ FORMAT = "vllm_rocm tuning table"
 VERSION = 1
 MAX_BYTES = 1 << 20
 _AGAINST_VLLM = " against vllm"
+_KERNEL = re.compile(r"\b\w+_gemm<[\w, ]+>", re.ASCII)
 
 Entries = dict[str, str]
 
@@ -76,7 +79,9 @@ def save(card: Card, entries: Mapping[str, str | None]) -> None:
         fcntl.flock(folder, fcntl.LOCK_EX)  # Two cards may be tuned at once.
         cards = read(file)
         merged = {**cards.get(card_key(card), {}), **entries}
-        cards[card_key(card)] = {key: plan for key, plan in merged.items() if plan is not None}
+        cards[card_key(card)] = {
+            key: plan for key, plan in merged.items() if plan is not None and not _is_outdated(plan)
+        }
         text = json.dumps({"format": FORMAT, "version": VERSION, "cards": cards}, indent=1, sort_keys=True) + "\n"
         if len(text) > MAX_BYTES:
             raise ValueError(f"it would grow past the limit of {MAX_BYTES} bytes")
@@ -108,7 +113,18 @@ def _entries(card: Card) -> Entries:
     except ValueError as error:
         warnings.warn(f"vllm_rocm ignores the tuning table {path()} and uses its defaults: {error}", stacklevel=2)
         return {}
-    return cards.get(card_key(card), {})
+    entries = cards.get(card_key(card), {})
+    if outdated := [key for key, plan in entries.items() if _is_outdated(plan)]:
+        warnings.warn(
+            f"vllm_rocm uses its defaults for {len(outdated)} entries of the tuning table {path()}, whose kernels have "
+            "been replaced. Run `vllm-rocm tune` again",
+            stacklevel=2,
+        )
+    return {key: plan for key, plan in entries.items() if not _is_outdated(plan)}
+
+
+def _is_outdated(plan: str) -> bool:
+    return not all(map(_plan.names_a_kernel, _KERNEL.findall(plan)))
 
 
 def is_tuned(card: Card) -> bool:

@@ -44,12 +44,6 @@ def require_one_device(owner: str, *tensors: Tensor | None) -> None:
         raise ValueError(f"the tensors of {owner} are on different devices: {', '.join(sorted(devices))}")
 
 
-def aligned(tensor: Tensor) -> Tensor:
-    """The kernels load 16 bytes at a time, and a tensor that is mapped from a file may start anywhere."""
-    tensor = tensor.contiguous()
-    return tensor.clone() if tensor.data_ptr() % 16 else tensor
-
-
 def require_groups(k: int, groups: int) -> None:
     if k % groups or not _plan.is_group_size(k // groups, k):
         raise ValueError(

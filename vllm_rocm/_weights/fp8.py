@@ -1,17 +1,16 @@
 """The fp8 weight format, which docs/fp8_mxfp4.md describes."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_rocm._pickles import pickled_as
 from vllm_rocm._runtime.dtypes import random
-from vllm_rocm._weights.checks import FLOATS, aligned, require, require_finite_matrix, require_one_device
+from vllm_rocm._weights import tiling
+from vllm_rocm._weights.checks import FLOATS, require, require_finite_matrix, require_one_device
 from vllm_rocm._weights.nibbles import slabs
-from vllm_rocm._weights.packed import TRAITS, WHOLE_ROW, Format, PackedWeight, register
-from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.quantized import QuantizedWeight, read_only
+from vllm_rocm._weights.row_major import TRAITS, WHOLE_ROW, Format, RowMajorWeight, register
 from vllm_rocm._weights.spec import WeightSpec
 
 BLOCK = TRAITS["fp8"].block_size
@@ -32,20 +31,21 @@ def scalar_as_matrix(scales: Tensor) -> Tensor:
     return scales.reshape(1, 1) if scales.shape in ((), (1,)) else scales
 
 
-def _decode(weight: PackedWeight) -> Tensor:
+def _decode(weight: RowMajorWeight) -> Tensor:
     return weight.codes.float() * _spread(weight.scales, weight.codes.shape)
 
 
-def _random(m: int, k: int, group_size: int, dtype: torch.dtype, device: str) -> PackedWeight:
+def _random(m: int, k: int, group_size: int, dtype: torch.dtype, device: str) -> RowMajorWeight:
     shape = scale_shapes(m, k)["channel" if group_size == WHOLE_ROW else "block"]
     codes = random(m, k, dtype=CODE_DTYPE, device=device)
-    return PackedWeight(FP8.id, codes, random(*shape, dtype=torch.float32, device=device))
+    return RowMajorWeight(FP8.id, codes, random(*shape, dtype=torch.float32, device=device))
 
 
 FP8 = register(
     Format(
         "fp8",
         "fp8",
+        CODE_DTYPE,
         _decode,
         _random,
         lambda weight: Fp8Weight(weight.codes, weight.scales),
@@ -76,8 +76,6 @@ class Fp8Weight(QuantizedWeight):
     _FIELDS = ("codes", "scales")
     _LARGEST_CODE = 448
 
-    codes: Tensor
-
     def __init__(self, codes: Tensor, scales: Tensor) -> None:
         codes = require("codes", codes, (CODE_DTYPE,), (None, None))
         if isinstance(scales, Tensor):
@@ -91,7 +89,7 @@ class Fp8Weight(QuantizedWeight):
             # The two NaNs are the largest bytes, signed and unsigned, so finding them takes no copy.
             if codes.view(torch.int8).amax() == 0x7F or codes.view(torch.uint8).amax() == 0xFF:
                 raise ValueError("codes holds NaN")
-        super().__init__(aligned(codes), scales.float().contiguous())
+        super().__init__(codes, scales.float())
 
     @classmethod
     def from_float(cls, weight: Tensor, block: bool = False) -> "Fp8Weight":
@@ -116,36 +114,17 @@ class Fp8Weight(QuantizedWeight):
             scales.append(scale)
         return cls(codes, torch.cat(scales))
 
+    @property
+    def codes(self) -> Tensor:
+        """A read-only copy, as in its `state_dict`."""
+        return read_only(self._part(tiling.codes_of))
+
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, scales={tuple(self.scales.shape)}"
-
-    def _granularity(self) -> str:
-        return next(name for name, shape in scale_shapes(*self.shape).items() if shape == self.scales.shape)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Plain pickle writes an fp8 tensor that it can't read back, so the codes travel as bytes."""
-        return _with_codes_as(torch.uint8, super().__getstate__())
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(_with_codes_as(CODE_DTYPE, state))
-
-    def _packed(self) -> PackedWeight:
-        held: Any = self._buffers
-        codes = held["codes"]
-        scales = held["scales"]
-        if scales.numel() == 1:
-            scales = scales.expand(codes.shape[0], 1)
-        return PackedWeight(FP8.id, codes, scales, None, None, self._exceeds_fp16)
-
-    def _with_rows(self, rows: Tensor) -> "Fp8Weight":
-        _, codes, scales, *_ = self._packed()
-        scale_rows = rows if len(scales) == len(codes) else rows // BLOCK
-        return Fp8Weight(codes.view(torch.uint8)[rows].view(CODE_DTYPE), scales[scale_rows])
+        return f"{super().extra_repr()}, scales={tuple(self._row_major('meta').scales.shape)}"
 
 
-def _with_codes_as(dtype: torch.dtype, state: dict[str, Any]) -> dict[str, Any]:
-    buffers = state["_buffers"]
-    return state | {"_buffers": buffers | {"codes": buffers["codes"].view(dtype)}}
+def granularity_of(weight: RowMajorWeight) -> str:
+    return next(name for name, shape in scale_shapes(*weight.codes.shape).items() if shape == weight.scales.shape)
 
 
 def _require_layout(scales: Tensor, m: int, k: int) -> None:

@@ -7,26 +7,28 @@ from torch import Tensor
 
 from vllm_rocm._pickles import pickled_as
 from vllm_rocm._runtime.dtypes import random
-from vllm_rocm._weights import int4_packing, nibbles
+from vllm_rocm._weights import int4_packing, nibbles, tiling
 from vllm_rocm._weights.checks import FLOATS, INT32S, require, require_groups, require_one_device
-from vllm_rocm._weights.packed import WHOLE_ROW, Format, PackedWeight, random_integers, register
-from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.quantized import QuantizedWeight, read_only
+from vllm_rocm._weights.row_major import WHOLE_ROW, Format, RowMajorWeight, random_integers, register
 
 
-def _decode(weight: PackedWeight) -> Tensor:
+def _decode(weight: RowMajorWeight) -> Tensor:
     steps = nibbles.unpack(weight.codes, nibbles.EVEN_FIRST).unflatten(1, (weight.scales.shape[1], -1)).float()
     zeros = 8 if weight.zeros is None else nibbles.unpack_zeros(weight.zeros, len(steps))[..., None]
     return ((steps - zeros) * weight.scales[..., None]).flatten(1)
 
 
-def _random(m: int, k: int, group_size: int, dtype: torch.dtype, device: str) -> PackedWeight:
+def _random(m: int, k: int, group_size: int, dtype: torch.dtype, device: str) -> RowMajorWeight:
     groups = 1 if group_size == WHOLE_ROW else k // group_size
     codes = random_integers(m, k // 8, dtype=torch.int32, device=device)
     scales = random(m, groups, dtype=dtype, device=device) / 8
-    return PackedWeight(INT4.id, codes, scales, random_integers(-(-m // 8), groups, dtype=torch.int32, device=device))
+    return RowMajorWeight(INT4.id, codes, scales, random_integers(-(-m // 8), groups, dtype=torch.int32, device=device))
 
 
-INT4 = register(Format("int4", "int4", _decode, _random, lambda weight: Int4Weight(*weight[1:5]), category="int4"))
+INT4 = register(
+    Format("int4", "int4", torch.int32, _decode, _random, lambda weight: Int4Weight(*weight[1:]), category="int4")
+)
 
 
 @pickled_as("Int4Weight")
@@ -42,13 +44,8 @@ class Int4Weight(QuantizedWeight):
     _FIELDS = ("packed", "scales", "zeros", "order")
     _LARGEST_CODE = 15
 
-    packed: Tensor
-    zeros: Tensor  # These two are empty when absent, so that a key lost from a file can't pass for one never there.
-    order: Tensor
-
     def __init__(self, *_tensors: Any) -> None:
-        packed, *others = _validated(*_tensors)
-        super().__init__(packed, *(packed.new_empty(0) if tensor is None else tensor for tensor in others))
+        super().__init__(*_validated(*_tensors))
 
     @classmethod
     def from_float(
@@ -125,7 +122,22 @@ class Int4Weight(QuantizedWeight):
     @property
     def group_size(self) -> int:
         """The columns that share a scale."""
-        return self._packed().group_size
+        return self._packed().tiling.group_size
+
+    @property
+    def packed(self) -> Tensor:
+        """A read-only copy, as in its `state_dict`."""
+        return read_only(self._part(tiling.codes_of))
+
+    @property
+    def zeros(self) -> Tensor:
+        """A read-only copy, as in its `state_dict`."""
+        return self._or_empty(self._part(tiling.zeros_of))
+
+    @property
+    def order(self) -> Tensor:
+        """Read-only, as in its `state_dict`."""
+        return self._or_empty(self._packed().order)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, group_size={self.group_size}, scales={self.dtype}"
@@ -135,18 +147,8 @@ class Int4Weight(QuantizedWeight):
         packed, scales, zeros, order = stored
         return cls(packed, scales, _unless_empty(zeros), _unless_empty(order))
 
-    def _packed(self) -> PackedWeight:
-        held: Any = self._buffers
-        zeros = _unless_empty(held["zeros"])
-        return PackedWeight(
-            INT4.id, held["packed"], held["scales"], zeros, _unless_empty(held["order"]), self._exceeds_fp16
-        )
-
-    def _with_rows(self, rows: Tensor) -> "Int4Weight":
-        zeros = _unless_empty(self.zeros)
-        if zeros is not None:
-            zeros = nibbles.pack_zeros(nibbles.unpack_zeros(zeros, len(self.packed))[rows])
-        return Int4Weight(self.packed[rows], self.scales[rows], zeros, _unless_empty(self.order))
+    def _or_empty(self, tensor: Tensor | None) -> Tensor:
+        return read_only(torch.empty(0, dtype=torch.int32, device=self.device) if tensor is None else tensor)
 
 
 # torch.serialization.safe_globals matches a class by this name, so it must be the one that old pickles hold.
@@ -173,5 +175,4 @@ def _validated(
             raise ValueError("scales holds NaN or infinity")
         if order is not None and not torch.equal(order.sort().values, torch.arange(k).to(order)):
             raise ValueError(f"order is not a permutation of the {k} columns")
-    zeros, order = (None if t is None else t.contiguous() for t in (zeros, order))
-    return packed.contiguous(), scales.contiguous(), zeros, order
+    return packed, scales, zeros, order

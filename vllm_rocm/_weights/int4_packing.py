@@ -70,17 +70,14 @@ def from_compressed_tensors(packed: Tensor, scales: Tensor, zeros: Tensor | None
     return assemble(k, lambda slab: unpack(packed[slab], IN_ORDER), scales, zeros, g_idx)
 
 
-def to_compressed_tensors(packed: Tensor, scales: Tensor, zeros: Tensor | None, in_place: bool) -> dict[str, Tensor]:
-    """By that format's names, on the CPU. Its zero points are packed as ours are."""
+def to_compressed_tensors(packed: Tensor, scales: Tensor, zeros: Tensor | None) -> dict[str, Tensor]:
+    """By that format's names. It overwrites `packed`, and its zero points are packed as ours are."""
     m = len(packed)
     k = 8 * packed.shape[1]
-    words = packed if in_place else torch.empty_like(packed, device="cpu")
     for slab in _working_slabs(packed, k):
-        words[slab] = pack(unpack(packed[slab], EVEN_FIRST), IN_ORDER)
-    # safetensors refuses tensors that share memory, as those of a layer with two names would.
+        packed[slab] = pack(unpack(packed[slab], EVEN_FIRST), IN_ORDER)
     small = {"weight_scale": scales, "weight_zero_point": zeros, "weight_shape": torch.tensor([m, k], device="cpu")}
-    present = {name: t.to("cpu", copy=not in_place) for name, t in small.items() if t is not None}
-    return {"weight_packed": words, **present}
+    return {"weight_packed": packed, **{name: tensor for name, tensor in small.items() if tensor is not None}}
 
 
 def _working_slabs(rows: Tensor, k: int) -> Iterator[slice]:

@@ -1,15 +1,14 @@
 """The MXFP4 weight format, which docs/fp8_mxfp4.md describes."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from vllm_rocm._pickles import pickled_as
-from vllm_rocm._weights.checks import aligned, require, require_finite_matrix, require_one_device
+from vllm_rocm._weights import tiling
+from vllm_rocm._weights.checks import require, require_finite_matrix, require_one_device
 from vllm_rocm._weights.nibbles import slabs
-from vllm_rocm._weights.packed import TRAITS, Format, PackedWeight, random_integers, register
-from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.quantized import QuantizedWeight, read_only
+from vllm_rocm._weights.row_major import TRAITS, Format, RowMajorWeight, random_integers, register
 from vllm_rocm._weights.spec import WeightSpec
 
 GROUP = TRAITS["mxfp4"].group_size
@@ -20,21 +19,22 @@ _LARGEST_FINITE_SCALE = 252  # Under a larger one, a code of 4 or 6 overflows fp
 _SIGN = 8
 
 
-def _decode(weight: PackedWeight) -> Tensor:
+def _decode(weight: RowMajorWeight) -> Tensor:
     codes = torch.stack([weight.codes & 15, weight.codes >> 4], -1).reshape(*weight.scales.shape, GROUP)
     return (_values_of(codes) * _powers(weight.scales)[..., None]).flatten(1)
 
 
-def _random(m: int, k: int, group_size: int, dtype: torch.dtype, device: str) -> PackedWeight:
+def _random(m: int, k: int, group_size: int, dtype: torch.dtype, device: str) -> RowMajorWeight:
     codes = random_integers(m, k // 2, dtype=torch.uint8, device=device)
     scales = random_integers(m, k // GROUP, dtype=torch.uint8, device=device, within=range(_BIAS - 3, _BIAS + 1))
-    return PackedWeight(MXFP4.id, codes, scales)
+    return RowMajorWeight(MXFP4.id, codes, scales)
 
 
 MXFP4 = register(
     Format(
         "mxfp4",
         "MXFP4",
+        torch.uint8,
         _decode,
         _random,
         lambda weight: Mxfp4Weight(weight.codes, weight.scales),
@@ -64,15 +64,13 @@ class Mxfp4Weight(QuantizedWeight):
     _FIELDS = ("codes", "scales")
     _LARGEST_CODE = 6
 
-    codes: Tensor
-
     def __init__(self, codes: Tensor, scales: Tensor) -> None:
         codes = require("codes", codes, (torch.uint8,), (None, None))
         scales = require("scales", scales, (torch.uint8,), (len(codes), _groups(2 * codes.shape[1])))
         require_one_device("an MXFP4 weight", codes, scales)
         if not scales.is_meta and scales.amax() == _NAN_SCALE:
             raise ValueError(f"scales holds {_NAN_SCALE}, which stands for NaN")
-        super().__init__(aligned(codes), aligned(scales))
+        super().__init__(codes, scales)
 
     @classmethod
     def from_float(cls, weight: Tensor) -> "Mxfp4Weight":
@@ -100,15 +98,13 @@ class Mxfp4Weight(QuantizedWeight):
         """That of `dequantize()`, which `.to()` never changes."""
         return torch.bfloat16
 
-    def _packed(self) -> PackedWeight:
-        held: Any = self._buffers
-        return PackedWeight(MXFP4.id, held["codes"], held["scales"], None, None, self._exceeds_fp16)
+    @property
+    def codes(self) -> Tensor:
+        """A read-only copy, as in its `state_dict`."""
+        return read_only(self._part(tiling.codes_of))
 
-    def _with_rows(self, rows: Tensor) -> "Mxfp4Weight":
-        return Mxfp4Weight(self.codes[rows], self.scales[rows])
-
-    def _largest_scale(self) -> float:
-        return 2.0 ** (int(self.scales.amax()) - _BIAS)
+    def _largest_scale(self, scales: Tensor) -> float:
+        return 2.0 ** (int(scales.amax()) - _BIAS)
 
 
 def _groups(k: int) -> int:

@@ -48,7 +48,7 @@ def slabs(m: int, k: int, elements: int = SLAB_ELEMENTS, multiple: int = 8) -> I
 
 
 def reorder_in_place(words: Tensor) -> Tensor:
-    """From the checkpoints' order of nibbles to the kernels', for int32 [m, k / 8]."""
+    """From the checkpoints' order of nibbles to ours, for int32 [m, k / 8]."""
     for rows in slabs(len(words), 8 * words.shape[1], 4 * SLAB_ELEMENTS):
         words[rows] = pack(unpack(words[rows], IN_ORDER), EVEN_FIRST)
     return words

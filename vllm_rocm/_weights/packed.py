@@ -1,126 +1,78 @@
-"""The one description of a weight that the ops take, and the table of the formats that it can have."""
+"""The one description of a weight that the ops take."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_rocm import _plan
-from vllm_rocm._weights import nibbles
+from vllm_rocm._weights import nibbles, tiling
+from vllm_rocm._weights.row_major import RowMajorWeight
+from vllm_rocm._weights.tiling import TILE_ROWS, Tiling
 
-DENSE_ID = 0
-WHOLE_ROW = -1  # As a group size.
-
-# A range of rows that starts at a multiple of this shares no scale and no word of zero points with the rows before it.
-ROW_MULTIPLE = 128
-
-TRAITS = {traits.name: traits for traits in _plan.formats()}
+DENSE_ID = 0  # Both as a format and as a packing.
 
 
 class PackedWeight(NamedTuple):
-    """An `[m, k]` matrix as plain values. The private ops take the first four.
+    """An `[m, k]` matrix as plain values. The private ops take the first three.
 
     Attributes:
-        format: The id of its format.
-        codes: A row for each of the matrix's. A dense weight's codes are its values.
-        scales: A column for each group, and a row for each row or block of rows.
-        zeros: int32 `[m / 8, groups]`, the zero points of a format that has any.
+        packing: Its format and the layout of its groups, as `gemm/formats/layout.h` codes them.
+        data: uint8, with a row for each row tile. A dense weight's is its values, and may have an axis of experts.
+        m: Its rows. Those of one expert, if there is such an axis.
+        k: Its columns.
         order: int32 `[k]`, the original column of each column of the codes, if act-order has moved them.
         exceeds_fp16: Whether a value could overflow if it were rounded to fp16.
     """
 
-    format: int
-    codes: Tensor
-    scales: Any = None
-    zeros: Tensor | None = None
+    packing: int
+    data: Tensor
+    m: int
+    k: int
     order: Tensor | None = None
     exceeds_fp16: bool = False
 
     @property
-    def operands(self) -> tuple[int, Tensor, Tensor | None, Tensor | None]:
-        return self.format, self.codes, self.scales, self.zeros
+    def operands(self) -> tuple[int, Tensor, int]:
+        return self.packing, self.data, self.m
 
     @property
     def is_dense(self) -> bool:
-        return self.format == DENSE_ID
+        return self.packing == DENSE_ID
 
     @property
-    def k(self) -> int:
-        columns = self.codes.shape[-1]
-        return columns if self.is_dense else 8 * self.codes.element_size() * columns // FORMATS[self.format].weight_bits
-
-    @property
-    def group_size(self) -> int:
-        return FORMATS[self.format].traits.group_size_of(self.k, self.scales.shape[1])
+    def tiling(self) -> Tiling:
+        return tiling.tiling_of(self.packing, self.k)
 
     def in_column_order(self, x: Tensor) -> Tensor:
         """The tokens, with their columns in the order of the codes'."""
         return x if self.order is None else x.index_select(-1, self.order)
 
     def rows(self, span: slice) -> "PackedWeight":
-        """A view. The span must not start inside a block of scales or a word of zero points."""
-        scales = self.scales
-        if scales is not None:
-            block = 1 if len(scales) == len(self.codes) else FORMATS[self.format].block_size
-            scales = scales[span.start // block : -(-span.stop // block)]
-        zeros = None if self.zeros is None else self.zeros[nibbles.words_of(span)]
-        return PackedWeight(self.format, self.codes[span], scales, zeros, self.order, self.exceeds_fp16)
+        """A view of a quantized weight. The span must start a row tile."""
+        tiles = self.data[span.start // TILE_ROWS : -(-span.stop // TILE_ROWS)]
+        return PackedWeight(self.packing, tiles, span.stop - span.start, self.k, self.order, self.exceeds_fp16)
+
+    def row_major(self) -> RowMajorWeight:
+        """A copy of a quantized weight, in which every row has scales of its own."""
+        source = self.data, self.tiling, self.m, self.k
+        parts = tiling.codes_of(*source), tiling.scales_of(*source), tiling.zeros_of(*source)
+        return RowMajorWeight(self.tiling.format, *parts, self.order)
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         """Each value is computed in fp32 and then rounded once. The columns come back in their original order."""
         if self.is_dense:
-            return self.codes.to(dtype)
-        dense = torch.empty(len(self.codes), self.k, dtype=dtype, device=self.codes.device)
-        for slab in nibbles.slabs(len(dense), self.k, multiple=ROW_MULTIPLE):
-            dense[slab] = FORMATS[self.format].decode(self.rows(slab))
+            return self.data.to(dtype)
+        dense = torch.empty(self.m, self.k, dtype=dtype, device=self.data.device)
+        for slab in nibbles.slabs(self.m, self.k, multiple=TILE_ROWS):
+            dense[slab] = self.rows(slab).row_major().decode()
         return dense if self.order is None else dense[:, self.order.argsort()]
 
 
 def dense(matrix: Tensor) -> PackedWeight:
-    return PackedWeight(DENSE_ID, matrix)
+    m, k = (0, 0, *matrix.shape)[-2:]
+    return PackedWeight(DENSE_ID, matrix, m, k)
 
 
-@dataclass(eq=False)
-class Format:
-    """What Python knows of a quantized format. Its id and its limits come from its entry in `gemm/formats/list.h`.
-
-    Attributes:
-        name: That of its entry.
-        label: What messages call it.
-        decode: Gives the fp32 values of a few rows.
-        random: Makes a weight whose values are about one, from m, k, the group size, the tokens' dtype and a device.
-        module: Makes its QuantizedWeight, which validates the tensors.
-        choices: The names that `--weights` takes, each with its group size.
-        category: Under which `vllm-rocm check` reports it.
-    """
-
-    name: str
-    label: str
-    decode: Callable[[PackedWeight], Tensor]
-    random: Callable[[int, int, int, torch.dtype, str], PackedWeight]
-    module: Callable[[PackedWeight], Any]
-    category: str
-    choices: Mapping[str, int] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.traits = TRAITS[self.name]
-        # torch.compile can read these, and can't read a C++ object.
-        self.id = self.traits.id
-        self.weight_bits = self.traits.weight_bits
-        self.block_size = self.traits.block_size
-
-
-FORMATS: dict[int, Format] = {}
-
-
-def register(format: Format) -> Format:
-    FORMATS[format.id] = format
-    return format
-
-
-def random_integers(*shape: int, dtype: torch.dtype, device: str, within: range | None = None) -> Tensor:
-    """Any value of the dtype, unless `within` narrows that."""
-    within = within or range(torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1)
-    return torch.empty(shape, dtype=dtype, device=device).random_(within.start, within.stop)
+def pack(weight: RowMajorWeight, exceeds_fp16: bool = False) -> PackedWeight:
+    tiles = tiling.to_tiles(weight)
+    return PackedWeight(tiling.packing_of(weight), tiles, len(weight.codes), weight.k, weight.order, exceeds_fp16)

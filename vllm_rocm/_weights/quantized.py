@@ -1,44 +1,54 @@
 """What every quantized weight format shares: its stored state, and its life as a module."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import contextvars
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 
-from vllm_rocm._runtime.torch_internals import version_of
+from vllm_rocm._runtime import torch_internals
+from vllm_rocm._weights import tiling
 from vllm_rocm._weights.checks import INT32S, largest_magnitude, require
-from vllm_rocm._weights.packed import Format, PackedWeight, dense
-from vllm_rocm._weights.reads_as_tensor import ReadsAsTensor
+from vllm_rocm._weights.packed import PackedWeight, dense, pack
+from vllm_rocm._weights.reads_as_tensor import ReadOnlyCopy, ReadsAsTensor
+from vllm_rocm._weights.row_major import Format, RowMajorWeight
 
 Weight = TypeVar("Weight", bound="QuantizedWeight")
 
 _VERSION_KEY = "format_version"
 
+_has_blank_states = contextvars.ContextVar("has_blank_states", default=False)
+
+
+@contextlib.contextmanager
+def blank_states() -> Iterator[None]:
+    """A weight's state is a copy. Within this it is on the meta device, for code that only wants keys and shapes."""
+    token = _has_blank_states.set(True)
+    try:
+        yield
+    finally:
+        _has_blank_states.reset(token)
+
 
 class QuantizedWeight(ReadsAsTensor):
-    """An [m, k] matrix of codes and scales."""
+    """An [m, k] matrix of codes and scales. It holds them tile by tile, and stores them row by row."""
 
     _FORMAT: ClassVar[Format]
     _VERSION: ClassVar[int]
-    _FIELDS: ClassVar[tuple[str, ...]]  # The stored tensors. The first holds the codes, a row for each of the matrix's.
+    _FIELDS: ClassVar[tuple[str, ...]]  # The keys of a RowMajorWeight's tensors, as far as the format has them.
     _LARGEST_CODE: ClassVar[int]
 
-    format_version: Tensor
-    scales: Tensor
-    _range: tuple[int, bool]  # The version of the scales that were measured, and whether a value could overflow fp16.
-
-    def __init__(self, *stored: Tensor) -> None:
-        """Takes validated tensors, in the order of `_FIELDS`."""
+    def __init__(self, *validated: Any) -> None:
+        """Takes the tensors of a RowMajorWeight."""
         super().__init__()
-        self.register_buffer(_VERSION_KEY, stored[0].new_full((1,), self._VERSION, dtype=torch.int32))
-        for name, tensor in zip(self._FIELDS, stored, strict=True):
-            self.register_buffer(name, tensor)
-        self._measure_range()
+        self._hold(RowMajorWeight(self._FORMAT.id, *validated))
 
     @classmethod
     def from_state_dict(cls: type[Weight], state: Mapping[str, Tensor], prefix: str = "") -> Weight:
-        """Rebuilds a stored weight. It shares the memory of the tensors in `state`, where the kernels can read them.
+        """Rebuilds a stored weight. It shares no memory with `state`.
 
         Args:
             state: A `state_dict` that holds the weight's entries.
@@ -60,17 +70,27 @@ class QuantizedWeight(ReadsAsTensor):
     @property
     def shape(self) -> torch.Size:
         """`[m, k]`."""
-        return torch.Size((len(self._codes()), self._packed().k))
+        return torch.Size(self._packed()[2:4])
 
     @property
     def dtype(self) -> torch.dtype:
         """That of `dequantize()`, which `.to()` never changes."""
-        return self.scales.dtype
+        return self._packed().tiling.scale_dtype
 
     @property
     def device(self) -> torch.device:
         """That of all its tensors."""
-        return self.scales.device
+        return self._packed().data.device
+
+    @property
+    def format_version(self) -> Tensor:
+        """That of its `state_dict`."""
+        return read_only(self._version_on(self.device))
+
+    @property
+    def scales(self) -> Tensor:
+        """A read-only copy, as in its `state_dict`."""
+        return read_only(self._with_shared_rows(self._part(tiling.scales_of)))
 
     def dequantize(self) -> Tensor:
         """Returns the values as a dense `[m, k]` in the weight's `dtype`, with the columns in their original order."""
@@ -83,50 +103,98 @@ class QuantizedWeight(ReadsAsTensor):
     def _from_stored(cls: type[Weight], *stored: Tensor) -> Weight:
         return cls(*stored)
 
+    def _hold(self, weight: RowMajorWeight) -> None:
+        largest = 0.0 if weight.scales.is_meta else self._largest_scale(weight.scales) * self._LARGEST_CODE
+        packed = pack(weight, largest > torch.finfo(torch.float16).max)
+        self._buffers = {"tiles": packed.data, "column_order": None if packed.order is None else packed.order.clone()}
+        self._sizes = packed.packing, packed.m, packed.k
+        self._scale_rows = len(weight.scales)
+        self._exceeds_fp16 = packed.exceeds_fp16
+
     def _packed(self) -> PackedWeight:
         """It is on every eager call, so it reads `_buffers` and spares nn.Module's slow attribute look-up."""
-        raise NotImplementedError
+        if "tiles" not in self._buffers:
+            self._hold_unpickled()
+        held: Any = self._buffers
+        packing, m, k = self._sizes
+        return PackedWeight(packing, held["tiles"], m, k, held["column_order"], self._exceeds_fp16)
 
-    def _with_rows(self: Weight, rows: Tensor) -> Weight:
-        """A copy that has these rows, in their order."""
-        raise NotImplementedError
+    def _part(self, read: Callable[..., Any]) -> Any:
+        packed = self._packed()
+        return read(packed.data, packed.tiling, packed.m, packed.k)
 
-    def _codes(self) -> Tensor:
-        return getattr(self, self._FIELDS[0])
+    def _with_shared_rows(self, scales: Tensor) -> Tensor:
+        """Undoes the spreading of scales that were given for blocks of rows, or for all."""
+        if self._scale_rows == len(scales):
+            return scales
+        return scales[:: self._FORMAT.block_size][: self._scale_rows].clone()
+
+    def _row_major(self, device: torch.device | str | None = None) -> RowMajorWeight:
+        """A copy, with the tensors that it was made from."""
+        packed = self._packed()
+        order = None if packed.order is None else packed.order.to(device, copy=True)
+        weight = packed._replace(data=packed.data.to(device), order=order).row_major()
+        return weight._replace(scales=self._with_shared_rows(weight.scales))
+
+    def _version_on(self, device: torch.device) -> Tensor:
+        return torch.full((1,), self._VERSION, dtype=torch.int32, device=device)
+
+    def _state(self) -> dict[str, Tensor]:
+        """An absent tensor is empty, so that a key lost from a file can't pass for one that was never there."""
+        try:
+            _, codes, *others = self._row_major("meta" if _has_blank_states.get() else None)
+        except torch.OutOfMemoryError:  # A model that fills its card must still be able to save itself.
+            _, codes, *others = self._row_major("cpu")
+        tensors = codes, *(codes.new_empty(0) if tensor is None else tensor for tensor in others)
+        return {_VERSION_KEY: self._version_on(codes.device), **dict(zip(self._FIELDS, tensors, strict=False))}
 
     def _dense(self, dtype: torch.dtype | None) -> Tensor:
         return self._packed().dequantize(dtype or self.dtype)
 
-    def _largest_scale(self) -> float:
-        return largest_magnitude(self.scales)
+    def _largest_scale(self, scales: Tensor) -> float:
+        return largest_magnitude(scales)
 
-    def _measure_range(self) -> None:
-        largest = 0.0 if self.scales.is_meta else self._largest_scale() * self._LARGEST_CODE
-        self._range = version_of(self.scales), largest > torch.finfo(torch.float16).max
-
-    @property
-    def _exceeds_fp16(self) -> bool:
-        """It is kept so that no call waits for the device, but for the first after a write to the scales."""
-        scales: Any = self._buffers["scales"]
-        if not torch.compiler.is_compiling() and version_of(scales) != self._range[0]:
-            self._measure_range()
-        return self._range[1]
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds the stored form, since the tiles may change. Plain pickle can only read fp8 as bytes."""
+        stored = {name: t.view(torch.uint8) if t.element_size() == 1 else t for name, t in self._state().items()}
+        state = super().__getstate__() | {"_buffers": stored}
+        return {name: value for name, value in state.items() if name not in ("_sizes", "_scale_rows", "_exceeds_fp16")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._measure_range()
+        super().__setstate__({name: value for name, value in state.items() if name != "_range"})
+        if not torch_internals.is_in_a_legacy_load():  # That fills the tensors last, so their first use takes them.
+            self._hold_unpickled()
+
+    def _hold_unpickled(self) -> None:
+        stored: Any = self._buffers
+        codes, *others = (stored[name] for name in self._FIELDS)
+        present = (tensor if tensor is not None and tensor.numel() else None for tensor in others)
+        self._hold(RowMajorWeight(self._FORMAT.id, codes.view(self._FORMAT.code_dtype), *present))  # type: ignore[arg-type]
+
+    def __copy__(self: Weight) -> Weight:
+        self._packed()
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self: Weight, memo: dict[int, Any]) -> Weight:
+        """Going through the stored form would hold two more copies."""
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
 
     def _apply(self: Weight, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Weight:
-        """A cast of the model, by `.half()`, `.to()` or `.type()`, would destroy the codes and round the scales."""
+        """A cast of the model by `.type()` would destroy the tiles."""
 
         def without_cast(tensor: Tensor) -> Tensor:
             probe = fn(tensor.new_empty(0))
             return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
 
-        exceeds_fp16 = self._exceeds_fp16
-        super()._apply(without_cast, recurse)
-        self._range = version_of(self.scales), exceeds_fp16 and not self.scales.is_meta
-        return self
+        self._packed()
+        return super()._apply(without_cast, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination.update({prefix + name: tensor for name, tensor in self._state().items()})
 
     def _load_from_state_dict(
         self,
@@ -140,25 +208,31 @@ class QuantizedWeight(ReadsAsTensor):
     ) -> None:
         """All or nothing. The stored weight must have this one's shape, and brings its own layout of scales."""
         present = [key for key in state_dict if key.startswith(prefix)]
-        unexpected_keys += [key for key in present if key[len(prefix) :] not in self._buffers]
+        names = _VERSION_KEY, *self._FIELDS
+        unexpected_keys += [key for key in present if key[len(prefix) :] not in names]
         if not present:
-            missing_keys += [prefix + name for name in self._buffers]
+            missing_keys += [prefix + name for name in names]
             return
         try:
             loaded = self.from_state_dict(state_dict, prefix)
-            require(self._FIELDS[0], loaded._codes(), (self._codes().dtype,), tuple(self._codes().shape))
+            own_codes = self._row_major("meta").codes
+            require(self._FIELDS[0], state_dict[prefix + self._FIELDS[0]], (own_codes.dtype,), tuple(own_codes.shape))
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{self._FORMAT.label} weight {prefix[:-1]}: {error}")
             return
-        for name, tensor in loaded.named_buffers(remove_duplicate=False):
-            mine = self.get_buffer(name)
-            if local_metadata.get("assign_to_params_buffers"):
-                setattr(self, name, tensor)
-            elif (mine.shape, mine.dtype) == (tensor.shape, tensor.dtype):
-                mine.copy_(tensor)  # A captured graph keeps working.
+        device = loaded.device if local_metadata.get("assign_to_params_buffers") else self.device
+        for name, tensor in loaded._buffers.items():
+            mine = self._buffers[name]
+            fits = mine is not None and tensor is not None and (mine.shape, mine.device) == (tensor.shape, device)
+            if fits and loaded._sizes == self._sizes:
+                mine.copy_(tensor)  # type: ignore[union-attr, arg-type]  # A captured graph keeps working.
             else:
-                setattr(self, name, tensor.to(mine.device, copy=True))
-        self._measure_range()
+                self._buffers[name] = None if tensor is None else tensor.to(device)
+        self._sizes, self._scale_rows, self._exceeds_fp16 = loaded._sizes, loaded._scale_rows, loaded._exceeds_fp16
+
+
+def read_only(copy: Tensor) -> Tensor:
+    return copy.as_subclass(ReadOnlyCopy)
 
 
 def as_packed(weight: Tensor | QuantizedWeight) -> PackedWeight:

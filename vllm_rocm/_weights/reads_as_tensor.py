@@ -39,6 +39,12 @@ class ReadOnlyCopy(Tensor):
         with torch_internals.without_subclass_functions():
             return function(*args, **kwargs or {})
 
+    def _refuse_an_operator(self, other: Any) -> Any:
+        """torch would turn the error into NotImplemented, and Python would then rebind the name without a word."""
+        return self.copy_(other)
+
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __iand__ = __ior__ = __ixor__ = _refuse_an_operator
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """What is stored or copied is a plain tensor."""
         return self.detach().__reduce_ex__(protocol)

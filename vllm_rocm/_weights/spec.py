@@ -6,7 +6,8 @@ import torch
 
 from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._weights import packed
-from vllm_rocm._weights.packed import FORMATS, TRAITS, WHOLE_ROW, Format, PackedWeight
+from vllm_rocm._weights.packed import PackedWeight
+from vllm_rocm._weights.row_major import FORMATS, TRAITS, WHOLE_ROW, Format, RowMajorWeight
 
 
 class WeightSpec(NamedTuple):
@@ -17,10 +18,11 @@ class WeightSpec(NamedTuple):
     def of(cls, weight: PackedWeight) -> "WeightSpec":
         if weight.is_dense:
             return DENSE
-        format = FORMATS[weight.format]
-        if not format.block_size or weight.scales.shape[1] > 1:
-            return cls(format.name, weight.group_size)
-        has_blocks = weight.k <= format.block_size and len(weight.scales) < len(weight.codes)
+        tiling = weight.tiling
+        format = FORMATS[tiling.format]
+        if not format.block_size or tiling.group_size < weight.k:
+            return cls(format.name, tiling.group_size)
+        has_blocks = weight.k <= format.block_size and tiling.rows_share_scales
         return cls(format.name, format.block_size if has_blocks else WHOLE_ROW)
 
     @property
@@ -43,23 +45,22 @@ class WeightSpec(NamedTuple):
         """The first width from k up that it holds."""
         return k if self.holds(k) else k + -k % self.group_size
 
-    def bytes_per_weight(self) -> float:
-        """With its share of a group's scale and zero point. A row's scale is too small to count."""
-        traits = TRAITS[self.format]
-        if self.group_size == WHOLE_ROW:
-            return (traits.weight_bits or 16) / 8
-        group_bytes = getattr(torch, traits.scale_dtype).itemsize + traits.has_zero_points / 2
-        return traits.weight_bits / 8 + group_bytes / (self.group_size * (traits.block_size or 1))
+    def nbytes(self, m: int, k: int) -> int:
+        """As a model in 16 bits holds it."""
+        return self.random(m, k, torch.bfloat16, "meta").data.nbytes
 
     def random(self, m: int, k: int, dtype: torch.dtype, device: str = "cpu") -> PackedWeight:
         """Its values are about one. `dtype` is that of the tokens."""
         if not self.is_quantized:
             return packed.dense(random(m, k, dtype=dtype, device=device))
+        return packed.pack(self.random_rows(m, k, dtype, device))
+
+    def random_rows(self, m: int, k: int, dtype: torch.dtype, device: str = "cpu") -> RowMajorWeight:
         return self._format().random(m, k, self.group_size, dtype, device)
 
     def on_meta(self, m: int, k: int) -> Any:
         """A QuantizedWeight that has no values."""
-        return self._format().module(self.random(m, k, torch.bfloat16, "meta"))
+        return self._format().module(self.random_rows(m, k, torch.bfloat16, "meta"))
 
     def _format(self) -> Format:
         return FORMATS[TRAITS[self.format].id]

@@ -21,39 +21,40 @@ enum class Activation { kNone, kSilu, kGeluTanh, kGptOss };
 struct EpilogueArgs {
   uint16_t* y;
   int64_t y_stride;
-  DType dtype;  // Of Y and the bias.
+  const uint16_t* residual = nullptr;  // Laid out like Y.
+  DType dtype;                         // Of Y and the bias.
+  Activation activation = Activation::kNone;
   int n;
   int m;
   float* partials = nullptr;  // [splits, n, m] under split-K.
   const float* scale_a = nullptr;
   const float* scale_b = nullptr;
   Bias bias;
-  Activation activation = Activation::kNone;
-  const uint16_t* residual = nullptr;  // Laid out like Y.
 };
 
-// One of the weights that a launch multiplies by the same X. They have the same strides, groups and layout of bias.
+// One of the dense weights that a launch multiplies by the same X. They have the same strides and layout of bias.
 struct WeightPart {
   const char* w;
-  const char* scales;
-  const char* zeros;
   const uint16_t* bias;
   int rows;
   int first_column;                  // In Y.
   uint32_t first_tile = UINT32_MAX;  // Among the row tiles. No tile reaches a part that is absent.
 };
 
-struct NormPrologueArgs {
-  const char* weight;
+struct NormArgs {
+  const char* weight;  // Null without a norm.
   float weight_offset;
   float epsilon;
   float inverse_k;
+};
+
+struct NormPrologueArgs : NormArgs {
   int threads;
   int lds_offset;
 };
 
-// `w`, `rows`, `groups` and `out.bias` describe the first part. Each line of the arguments that a wave reads delays it
-// by about 0.1 us on an H100, so what only some calls need comes last.
+// For the skinny and the tiled kernels. `w`, `rows` and `out.bias` describe the first part. Each line of the arguments
+// that a wave reads delays it by about 0.1 us on an H100, so what only some calls need comes last.
 struct GemmArgs {
   MatrixView x;
   MatrixView w;
@@ -64,9 +65,9 @@ struct GemmArgs {
   uint32_t is_gated;  // This and the next are 0 or 1.
   uint32_t has_later_parts;
   EpilogueArgs out;
-  GroupTables groups;
   WeightPart later_parts[kMaxParts - 1];
   NormPrologueArgs norm;
+  GroupTables groups;
 };
 
 struct ByHeadArgs {
@@ -86,18 +87,21 @@ struct ByHeadArgs {
 struct DequantizeArgs {
   MatrixView w;
   GroupTables groups;
+  RowMajorTables row_major;
   uint32_t rows;
   uint32_t vectors;  // In a row of `out`.
   uint32_t blocks_per_row;
   char* out;
+  int64_t out_stride;
 };
 
-// format_kernels.h defines these two for each entry of formats/list.h. A dense weight has no second.
-template <class Entry>
-void launch_gemm(const GemmPlan& plan, bool normed, DType dtype, const GemmArgs& args, const Queue& queue);
-template <class Entry>
+// format_kernels.h defines these two for each format of formats/list.h. A dense weight has no second.
+template <class Format>
+void launch_tiled_gemm(const GemmPlan& plan, const GemmArgs& args, const Queue& queue);
+template <class Format>
 void launch_dequantize(const Geometry& geometry, DType dtype, const DequantizeArgs& args, const Queue& queue);
 
+void launch_skinny_gemm(const GemmPlan& plan, bool normed, DType dtype, const GemmArgs& args, const Queue& queue);
 void launch_reduce_split_k(const GemmPlan& plan, const EpilogueArgs& out, const Queue& queue);
 void launch_by_head(const ByHeadProblem& problem, ByHeadArgs args, const Queue& queue);
 void launch_llmm1(const Llmm1Plan& plan, const GemmArgs& args, const Queue& queue);

@@ -1,5 +1,8 @@
 #include "gemm/op.h"
 
+#include <numeric>
+
+#include "gemm/block/arguments.h"
 #include "gemm/op_arguments.h"
 #include "torch/queue.h"
 
@@ -14,25 +17,56 @@ GemmOpId checked_dense_op(int64_t op) {
   return static_cast<GemmOpId>(op);
 }
 
-// Gives the parts their tiles and their columns of Y, one after the other. Up shares the gate's.
+// Gives the parts their tiles, one after the other. Up shares the gate's.
 void place_parts(GemmArgs& args, const GemmProblem& problem, const GemmTile& tile) {
   args.rows = static_cast<int>(is_fused(problem) ? problem.part_rows[0] : problem.m);
   args.is_gated = problem.gated;
   args.has_later_parts = problem.part_rows[1] > 0;
   int64_t tiles = 0;
-  int64_t columns = 0;
   for (int index = 1; index < kMaxParts && problem.part_rows[index]; ++index) {
-    const int64_t rows_before = problem.gated ? 0 : problem.part_rows[index - 1];
-    tiles += ceil_div(rows_before, tile.rows);
-    columns += rows_before;
+    tiles += problem.gated ? 0 : ceil_div(problem.part_rows[index - 1], tile.rows);
     args.later_parts[index - 1].first_tile = static_cast<uint32_t>(tiles);
-    args.later_parts[index - 1].first_column = static_cast<int>(columns);
   }
+}
+
+// The parts must have been placed.
+void launch_block_plan(const CheckedGemm& gemm, const GemmPlan& plan) {
+  const GemmProblem& problem = gemm.problem;
+  const auto& later_parts = gemm.args.later_parts;
+  BlockArgs args = block_args_of(gemm.args, problem, plan.choice, plan.geometry, gemm.queue.arch);
+  args.rows = gemm.args.rows;
+  args.token_tiles_log2 = static_cast<uint8_t>(plan.token_tiles_log2);
+  args.first_column = gemm.first_column;
+  args.row_major = gemm.row_major;
+  args.squares = gemm.squares;
+  args.has_squares = gemm.squares;
+  args.next_norm = gemm.next_norm;
+  args.has_next_norm = gemm.next_norm.weight;
+  args.has_bias |= std::ranges::any_of(later_parts, [](const WeightPart& part) { return part.bias != nullptr; });
+  if (problem.gated) {
+    args.source = {gemm.args.w.data, later_parts[0].w, gemm.up_row};
+    args.up_bias = later_parts[0].bias;
+  } else if (gemm.args.has_later_parts) {
+    args.has_later_parts = true;
+    std::ranges::transform(later_parts, args.later_parts, [](const WeightPart& part) {
+      return BlockPart{part.w, part.bias, part.rows, part.first_column, part.first_tile};
+    });
+  }
+  uint32_t row_blocks = 0;
+  for (int index = 0; index < kMaxDenseParts && problem.dense_rows[index]; ++index) {
+    args.dense_parts[index] = gemm.dense_parts[index];
+    args.dense_parts[index].first_block = row_blocks;
+    row_blocks += static_cast<uint32_t>(ceil_div(problem.dense_rows[index], kFewRows));
+  }
+  args.dense_blocks = static_cast<uint32_t>(dense_blocks_of(problem));
+  launch_block(plan.choice, plan.geometry, args, gemm.queue);
 }
 
 // Plans, allocates the partial sums if there are any, and launches. `out` must be set, and for a fused call the parts.
 void launch_planned(CheckedGemm& gemm, const Argument& x, int64_t choice) {
-  auto& [queue, problem, args] = gemm;
+  const Queue& queue = gemm.queue;
+  const GemmProblem& problem = gemm.problem;
+  GemmArgs& args = gemm.args;
   if (problem.n == 0 || problem.m == 0) {
     return;
   }
@@ -53,14 +87,21 @@ void launch_planned(CheckedGemm& gemm, const Argument& x, int64_t choice) {
   args.norm.threads = plan->geometry.threads;
   args.norm.lds_offset = plan->normed_offset;
   place_parts(args, problem, plan->tile());
+  if (plan->tile().is_block()) {
+    launch_block_plan(gemm, *plan);
+    return;
+  }
   OptionalTensor partials;
   if (plan->partial_floats) {
     partials = x.new_floats(plan->partial_floats);
     args.out.partials = static_cast<float*>(partials->mutable_data_ptr());
   }
-  with_entry(Formats{}, problem.op().format, [&]<class Entry>(Entry) {
-    launch_gemm<Entry>(*plan, gemm.problem.normed, gemm.problem.dtype, gemm.args, gemm.queue);
-  });
+  if (plan->tile().is_tiled()) {
+    with_format(Formats{}, problem.op().format,
+                [&]<class Format>(Format) { launch_tiled_gemm<Format>(*plan, args, queue); });
+  } else {
+    launch_skinny_gemm(*plan, problem.normed, problem.dtype, args, queue);
+  }
   if (partials) {
     launch_reduce_split_k(*plan, args.out, queue);
   }
@@ -80,60 +121,20 @@ Tensor launch_into_new_tensor(CheckedGemm& gemm, const Argument& x, const Option
   return y;
 }
 
-// `out` is a contiguous [m, k] in the problem's dtype.
-void dequantize_into(const CheckedGemm& gemm, char* out) {
-  const auto& [queue, problem, args] = gemm;
-  if (problem.m == 0) {
-    return;
-  }
-  const Geometry geometry = plan_dequantize(problem.m, problem.k);
-  const auto blocks_per_row = static_cast<uint32_t>(geometry.blocks / ceil_div(problem.m, kDequantizeRows));
-  const DequantizeArgs dequantize{
-      args.w, args.groups, static_cast<uint32_t>(problem.m), static_cast<uint32_t>(problem.k / 8), blocks_per_row, out};
-  with_entry(Formats{}, problem.op().format, [&]<class Entry>(Entry) {
-    if constexpr (Entry::kTraits.has_groups) {
-      launch_dequantize<Entry>(geometry, gemm.problem.dtype, dequantize, gemm.queue);
-    }
-  });
-}
-
-}  // namespace
-
-Tensor fused_linear(const Tensor& x_tensor, const OptionalTensor& norm_weight, double epsilon, double weight_offset,
-                    int64_t activation, const OptionalTensor& residual_tensor, int64_t format, const OptionalTensor& w0,
-                    const OptionalTensor& scales0, const OptionalTensor& zeros0, const OptionalTensor& bias0,
-                    const OptionalTensor& w1, const OptionalTensor& scales1, const OptionalTensor& zeros1,
-                    const OptionalTensor& bias1, const OptionalTensor& w2, const OptionalTensor& scales2,
-                    const OptionalTensor& zeros2, const OptionalTensor& bias2, int64_t choice) {
-  const Argument x("fused_linear", "x", x_tensor);
-  x.require_rank(2, 2);
-  CheckedGemm gemm =
-      checked_parts(x, checked_format(x.op(), format),
-                    {{w0, scales0, zeros0, bias0}, {w1, scales1, zeros1, bias1}, {w2, scales2, zeros2, bias2}});
-  GemmProblem& problem = gemm.problem;
+// Returns a new Y, with a column for each row of the parts.
+Tensor launch_fused(CheckedGemm& gemm, const Argument& x, const OptionalTensor& residual_tensor, int64_t choice) {
+  const GemmProblem& problem = gemm.problem;
   EpilogueArgs& out = gemm.args.out;
-  if (activation < 0 || activation > static_cast<int>(Activation::kGeluTanh)) {
-    refuse(x.op(), "activation is ", activation, "; expected 0 (none), 1 (silu) or 2 (gelu_tanh)");
-  }
-  out.activation = static_cast<Activation>(activation);
-  problem.gated = out.activation != Activation::kNone;
-  if (problem.gated && (w2 || problem.part_rows[0] != problem.part_rows[1])) {
-    refuse(x.op(), "got an activation; expected it with two weights of one shape, the gate and up");
-  }
-  if (norm_weight) {
-    gemm.args.norm = checked_norm(Argument(x.op(), "norm_weight", *norm_weight), x, epsilon, weight_offset);
-    problem.normed = true;
-    if (!has_normed_kernel(gemm.queue.arch, problem)) {
-      x.reject("has shape ", x.shape(), "; with a norm, expected up to ", kMaxNormedElements,
-               " elements and a weight that loads 16 bytes at a time");
-    }
-  }
-  const int64_t sizes[] = {problem.n, problem.gated ? problem.m / 2 : problem.m};
+  const int64_t dense_rows = std::reduce(problem.dense_rows.begin(), problem.dense_rows.end());
+  const int64_t sizes[] = {problem.n, (problem.m >> problem.gated) + dense_rows};
   if (const OptionalArgument residual = optional_argument(x.op(), "residual", residual_tensor)) {
     residual->require_device_of(x);
     residual->require_dtype_of(x);
     residual->require_shape({sizes[0], sizes[1]});
     residual->require_contiguous();
+    if (dense_rows) {
+      residual->reject("came with dense weights beside quantized ones; expected none");
+    }
     out.residual = residual->data<uint16_t>();
   }
   Tensor y = x.new_empty(sizes, 2, x.dtype());
@@ -142,6 +143,93 @@ Tensor fused_linear(const Tensor& x_tensor, const OptionalTensor& norm_weight, d
   out.dtype = x.dtype();
   launch_planned(gemm, x, choice);
   return y;
+}
+
+// `out` has m rows of k in the problem's dtype.
+void dequantize_into(const CheckedGemm& gemm, char* out, int64_t out_stride) {
+  const GemmProblem& problem = gemm.problem;
+  if (problem.m == 0) {
+    return;
+  }
+  const DequantizeArgs args{.w = gemm.args.w,
+                            .groups = gemm.args.groups,
+                            .row_major = gemm.row_major,
+                            .rows = static_cast<uint32_t>(problem.m),
+                            .vectors = static_cast<uint32_t>(problem.k / kVectorColumns),
+                            .blocks_per_row = static_cast<uint32_t>(dequantize_blocks_per_row(problem.k)),
+                            .out = out,
+                            .out_stride = out_stride};
+  with_quantized_format(problem.op().format, [&]<class Format>(Format) {
+    launch_dequantize<Format>(plan_dequantize(problem.m, problem.k), problem.dtype, args, gemm.queue);
+  });
+}
+
+}  // namespace
+
+Tensor fused_linear(const Tensor& x_tensor, const OptionalTensor& norm_weight, double epsilon, double weight_offset,
+                    int64_t activation, const OptionalTensor& residual, const OptionalTensor& squares_tensor,
+                    int64_t packing0, const OptionalTensor& w0, int64_t rows0, const OptionalTensor& bias0,
+                    int64_t packing1, const OptionalTensor& w1, int64_t rows1, const OptionalTensor& bias1,
+                    int64_t packing2, const OptionalTensor& w2, int64_t rows2, const OptionalTensor& bias2,
+                    int64_t packing3, const OptionalTensor& w3, int64_t rows3, const OptionalTensor& bias3,
+                    int64_t choice) {
+  const Argument x("fused_linear", "x", x_tensor);
+  x.require_rank(2, 2);
+  if (activation < 0 || activation > static_cast<int>(Activation::kGeluTanh)) {
+    refuse(x.op(), "activation is ", activation, "; expected 0 (none), 1 (silu) or 2 (gelu_tanh)");
+  }
+  CheckedGemm gemm = checked_parts(x,
+                                   {{packing0, w0, rows0, bias0},
+                                    {packing1, w1, rows1, bias1},
+                                    {packing2, w2, rows2, bias2},
+                                    {packing3, w3, rows3, bias3}},
+                                   activation != 0);
+  GemmProblem& problem = gemm.problem;
+  gemm.args.out.activation = static_cast<Activation>(activation);
+  if (norm_weight) {
+    gemm.args.norm = {checked_norm(Argument(x.op(), "norm_weight", *norm_weight), x, epsilon, weight_offset), 0, 0};
+    problem.normed = true;
+    if (!has_normed_kernel(gemm.queue.arch, problem)) {
+      x.reject("has shape ", x.shape(), "; with a norm, expected up to ", kMaxNormedElements,
+               " elements, or so few tokens that a quantized weight's kernel stages them");
+    }
+  }
+  if (const OptionalArgument squares = optional_argument(x.op(), "squares", squares_tensor)) {
+    refuse_if(x.op(), split_norm_unsupported(problem, problem.k));
+    if (norm_weight) {
+      squares->reject("came with a norm_weight; expected one or the other");
+    }
+    squares->require_device_of(x);
+    squares->require_dtype({DType::kF32});
+    squares->require_shape({problem.n, problem.k / kTileRows});
+    squares->require_contiguous();
+    squares->require_row_alignment(16);
+    require_epsilon(x.op(), epsilon);
+    gemm.args.norm = {{nullptr, 0.0f, static_cast<float>(epsilon), 1.0f / problem.k}, 0, 0};
+    gemm.squares = squares->data<float>();
+  }
+  return launch_fused(gemm, x, residual, choice);
+}
+
+std::tuple<Tensor, Tensor, Tensor> linear_before_norm(const Tensor& x_tensor, const Tensor& residual, int64_t packing,
+                                                      const Tensor& w, int64_t rows, const OptionalTensor& bias,
+                                                      const Tensor& norm_weight, double weight_offset, int64_t choice) {
+  const Argument x("linear_before_norm", "x", x_tensor);
+  const Argument weight(x.op(), "norm_weight", norm_weight);
+  x.require_rank(2, 2);
+  const OptionalTensor tiles = w;
+  const OptionalTensor none;
+  const PartTensors absent{0, none, 0, none};
+  CheckedGemm gemm = checked_parts(x, {{packing, tiles, rows, bias}, absent, absent, absent}, false);
+  refuse_if(x.op(), split_norm_unsupported(gemm.problem, rows));
+  weight.require_vector(x, rows, {x.dtype()});
+  const int64_t sizes[] = {x.size(0), rows};
+  const int64_t squares_sizes[] = {x.size(0), rows / kTileRows};
+  const Tensor weighted = x.new_empty(sizes, 2, x.dtype());
+  const Tensor squares = x.new_empty(squares_sizes, 2, DType::kF32);
+  gemm.next_norm = {weight.data<uint16_t>(), static_cast<uint16_t*>(weighted.mutable_data_ptr()),
+                    static_cast<float*>(squares.mutable_data_ptr()), static_cast<float>(weight_offset)};
+  return {launch_fused(gemm, x, residual, choice), weighted, squares};
 }
 
 Tensor dense_gemm(const Tensor& x_tensor, const Tensor& w_tensor, const OptionalTensor& bias, int64_t op_number,
@@ -180,7 +268,8 @@ void fp8_gemm(const Tensor& x_tensor, const Tensor& w_tensor, const OptionalTens
 }
 
 Tensor vllm_int4_gemm(const Tensor& x_tensor, const Tensor& w_tensor, const Tensor& scale_tensor,
-                      const OptionalTensor& zero_tensor, const OptionalTensor& bias, int64_t group_size) {
+                      const OptionalTensor& zero_tensor, const OptionalTensor& bias, int64_t group_size,
+                      int64_t choice) {
   const GemmOp& op = kGemmOps[kWvSplitKInt4G];
   const Argument x(op.name, op.x_name, x_tensor);
   const Argument w(op.name, op.w_name, w_tensor);
@@ -188,7 +277,7 @@ Tensor vllm_int4_gemm(const Tensor& x_tensor, const Tensor& w_tensor, const Tens
   CheckedGemm gemm = checked_vllm_int4(kWvSplitKInt4G, x, w, scales,
                                        optional_argument(op.name, "in_zero_points", zero_tensor), group_size);
   scales.require_dtype_of(x);
-  return launch_into_new_tensor(gemm, x, bias, kDefaultChoice);
+  return launch_into_new_tensor(gemm, x, bias, choice);
 }
 
 void linear_by_head(const Tensor& out_tensor, const Tensor& x_tensor, const Tensor& w_tensor) {
@@ -226,36 +315,32 @@ void linear_by_head(const Tensor& out_tensor, const Tensor& x_tensor, const Tens
 
 void int4_dequantize(const Tensor& out_tensor, const Tensor& w_tensor, const Tensor& scale_tensor,
                      const OptionalTensor& zero_tensor, int64_t group_size) {
-  constexpr GemmOpId kId = op_of(kInt4, GemmKind::kDequantize);
-  const GemmOp& op = kGemmOps[kId];
+  const GemmOp& op = kGemmOps[kVllmInt4Dequantize];
   const Argument out(op.name, op.x_name, out_tensor);
   const Argument w(op.name, op.w_name, w_tensor);
   const Argument scales(op.name, "scales", scale_tensor);
   const OptionalArgument zeros = optional_argument(op.name, "zeros", zero_tensor);
-  const CheckedGemm gemm = checked_vllm_int4(kId, out, w, scales, zeros, group_size);
+  const CheckedGemm gemm = checked_vllm_int4(kVllmInt4Dequantize, out, w, scales, zeros, group_size);
   out.require_shape({gemm.problem.m, gemm.problem.k});
   out.require_contiguous();
   out.require_writable({w, scales, zeros});
-  dequantize_into(gemm, out.mutable_data());
+  dequantize_into(gemm, out.mutable_data(), 2 * gemm.problem.k);
 }
 
-Tensor quantized_gemm(const Tensor& x_tensor, int64_t format, const Tensor& w, const Tensor& scales,
-                      const OptionalTensor& zeros, const OptionalTensor& bias, int64_t choice) {
+Tensor quantized_gemm(const Tensor& x_tensor, int64_t packing, const Tensor& w, int64_t rows,
+                      const OptionalTensor& bias, int64_t choice) {
   const Argument x("quantized_gemm", "x", x_tensor);
-  CheckedGemm gemm = checked_quantized(checked_format(x.op(), format), GemmKind::kProduct, x, {x.op(), "w", w},
-                                       {x.op(), "scales", scales}, optional_argument(x.op(), "zeros", zeros));
+  CheckedGemm gemm = checked_quantized(GemmKind::kProduct, x, {packing, {x.op(), "w", w}, rows});
   return launch_into_new_tensor(gemm, x, bias, choice);
 }
 
-Tensor dequantize(const Tensor& x_tensor, int64_t format, const Tensor& w, const Tensor& scales,
-                  const OptionalTensor& zeros) {
-  const Argument x("dequantize", "x", x_tensor);
-  const CheckedGemm gemm = checked_quantized(checked_format(x.op(), format), GemmKind::kDequantize, x, {x.op(), "w", w},
-                                             {x.op(), "scales", scales}, optional_argument(x.op(), "zeros", zeros));
-  const int64_t sizes[] = {gemm.problem.m, gemm.problem.k};
-  Tensor dense = x.new_empty(sizes, 2, x.dtype());
-  dequantize_into(gemm, static_cast<char*>(dense.mutable_data_ptr()));
-  return dense;
+void dequantize(const Tensor& out_tensor, int64_t packing, const Tensor& w_tensor) {
+  const Argument out("dequantize", "out", out_tensor);
+  const Argument w(out.op(), "w", w_tensor);
+  out.require_rank(2, 2);
+  const CheckedGemm gemm = checked_quantized(GemmKind::kDequantize, out, {packing, w, out.size(0)});
+  out.require_writable({w});
+  dequantize_into(gemm, out.mutable_data(), out.stride_bytes(0));
 }
 
 }  // namespace vllm_rocm::ops

@@ -1,8 +1,10 @@
 // The GEMM ops. Each checks its arguments, plans and launches.
 //
 // x may have any rank, which spares the Python functions two views a call. A `choice` that is not negative is a
-// GemmChoice code, and replaces the planner's. A `format` is the id of a WeightFormat.
+// GemmChoice code, and replaces the planner's. A `packing` is a Packing's code, or zero for a dense weight.
 #pragma once
+
+#include <tuple>
 
 #include "gemm/support.h"
 #include "torch/argument.h"
@@ -19,21 +21,27 @@ void fp8_gemm(const Tensor& x, const Tensor& w, const OptionalTensor& bias, cons
 
 // wvSplitK_int4_g, whose scales have the dtype of x.
 Tensor vllm_int4_gemm(const Tensor& x, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros,
-                      const OptionalTensor& bias, int64_t group_size);
+                      const OptionalTensor& bias, int64_t group_size, int64_t choice);
 
-// These two take a weight of any quantized format. The second returns it as [m, k] in the dtype of x.
-Tensor quantized_gemm(const Tensor& x, int64_t format, const Tensor& w, const Tensor& scales,
-                      const OptionalTensor& zeros, const OptionalTensor& bias, int64_t choice);
-Tensor dequantize(const Tensor& x, int64_t format, const Tensor& w, const Tensor& scales, const OptionalTensor& zeros);
+// These two take a weight of any quantized format, stored tile by tile.
+Tensor quantized_gemm(const Tensor& x, int64_t packing, const Tensor& w, int64_t rows, const OptionalTensor& bias,
+                      int64_t choice);
+void dequantize(const Tensor& out, int64_t packing, const Tensor& w);
 
-// Multiplies x, after RMSNorm if there is a `norm_weight`, by up to three weights of one format.
-// The results lie side by side, or with an Activation the first gates the second. The residual is added last.
+// Multiplies x, after RMSNorm if there is a `norm_weight`, by the weights that checked_parts describes.
+// The results lie side by side, or with an Activation the first half gates the second. The residual is added last.
+// With `squares`, x and those are from linear_before_norm, and `epsilon` completes that norm.
 Tensor fused_linear(const Tensor& x, const OptionalTensor& norm_weight, double epsilon, double weight_offset,
-                    int64_t activation, const OptionalTensor& residual, int64_t format, const OptionalTensor& w0,
-                    const OptionalTensor& scales0, const OptionalTensor& zeros0, const OptionalTensor& bias0,
-                    const OptionalTensor& w1, const OptionalTensor& scales1, const OptionalTensor& zeros1,
-                    const OptionalTensor& bias1, const OptionalTensor& w2, const OptionalTensor& scales2,
-                    const OptionalTensor& zeros2, const OptionalTensor& bias2, int64_t choice);
+                    int64_t activation, const OptionalTensor& residual, const OptionalTensor& squares, int64_t packing0,
+                    const OptionalTensor& w0, int64_t rows0, const OptionalTensor& bias0, int64_t packing1,
+                    const OptionalTensor& w1, int64_t rows1, const OptionalTensor& bias1, int64_t packing2,
+                    const OptionalTensor& w2, int64_t rows2, const OptionalTensor& bias2, int64_t packing3,
+                    const OptionalTensor& w3, int64_t rows3, const OptionalTensor& bias3, int64_t choice);
+
+// Returns the product plus the residual, and what the first half of the norm that follows makes of that.
+std::tuple<Tensor, Tensor, Tensor> linear_before_norm(const Tensor& x, const Tensor& residual, int64_t packing,
+                                                      const Tensor& w, int64_t rows, const OptionalTensor& bias,
+                                                      const Tensor& norm_weight, double weight_offset, int64_t choice);
 
 // `x` is [n, heads, k], `w` [heads, m, k] and `out` [n, heads, m].
 void linear_by_head(const Tensor& out, const Tensor& x, const Tensor& w);

@@ -1,7 +1,6 @@
 #include "gemm/op_arguments.h"
 
 #include <cmath>
-#include <tuple>
 
 #include "torch/queue.h"
 
@@ -48,58 +47,23 @@ MatrixView checked_table(const Argument& table, const Argument& x, int64_t rows,
   return {table.data(), table.stride_bytes(0)};
 }
 
-// What the formats with groups share. W has k weights in each row.
-CheckedGemm checked_groups(GemmOpId op, const Argument& x, const Argument& w, const Argument& scales,
-                           const OptionalArgument& zeros, int64_t group_size, int rows_log2) {
-  const Queue queue = queue_for(x);
-  const Tokens tokens = checked_tokens(x);
-  const int64_t m = w.size(0);
-  const int64_t k = x.size(-1);
-  w.require_adjacent_elements();
-  CheckedGemm gemm{queue, {op, x.dtype(), tokens.n, m, k, w.row_alignment(), group_size, scales.dtype()}};
-  require_supported(queue, gemm.problem);
-  x.require_row_alignment(16);
-
-  gemm.args.x = tokens.rows;
-  gemm.args.w = {w.data(), w.stride_bytes(0)};
-  GroupTables& tables = gemm.args.groups;
-  tables.scales = checked_table(scales, x, ceil_div(m, 1 << rows_log2), ceil_div(k, group_size));
-  tables.zeros = {w.data(), 0};
-  tables.words_log2 = group_size == k ? 31 : floor_log2(group_size * kGemmOps[op].format.weight_bits / 32);
-  tables.rows_log2 = rows_log2;
-  tables.scale_dtype = scales.dtype();
-  tables.has_zeros = zeros.has_value();
-  if (zeros) {
-    // vLLM's callers match this text.
-    if (zeros->dtype() != DType::kInt32 && zeros->dtype() != DType::kUint32) {
-      refuse(x.op(), "Zero points must be int32 or uint32; ", zeros->name(), " has dtype ",
-             torch_name_of(zeros->dtype()));
-    }
-    tables.zeros = checked_table(*zeros, x, ceil_div(m, 8), scales.size(1));
+Packing checked_packing(const WeightArgument& w) {
+  const Packing packing = Packing::from_code(w.packing);
+  if (packing.code() != w.packing || packing.format < 1 || packing.format >= Formats::kCount || w.rows < 0) {
+    w.data.reject("came with packing ", w.packing, " and ", w.rows, " rows; expected those of a quantized weight");
   }
-  return gemm;
+  const WeightFormat& format = Formats::kTraits[packing.format];
+  const FormatLimits& limits = limits_of(format);
+  if ((packing.has_zeros && !limits.has_zero_points) || (packing.rows_share_scales && !limits.block_size)) {
+    w.data.reject("came with packing ", w.packing, "; expected one that ", format.name, " can have");
+  }
+  return packing;
 }
 
-void require_codes(const Argument& w, const Argument& x, const WeightFormat& format) {
-  w.require_device_of(x);
-  w.require_rank(2, 2);
-  if (x.rank() == 0) {
-    x.require_rank(2, 2);
-  }
-  // vLLM's callers match this text for int4.
-  if (const int64_t row_bytes = w.size(1) * w.element_bytes(); 8 * row_bytes != x.size(-1) * format.weight_bits) {
-    w.reject("must contain M*K", format.weight_bits == 4 ? "/2" : "", " bytes: K is ", x.size(-1),
-             ", and its rows have ", row_bytes, " bytes");
-  }
-}
-
-CheckedGemm checked_part(const Argument& x, const WeightFormat& format, const PartTensors& part) {
+CheckedGemm checked_part(const Argument& x, const PartTensors& part) {
   const Argument w(x.op(), "w", *part.w);
-  const OptionalArgument scales = optional_argument(x.op(), "scales", part.scales);
-  const OptionalArgument zeros = optional_argument(x.op(), "zeros", part.zeros);
-  require_tables(format, w, scales, zeros);
-  CheckedGemm gemm =
-      scales ? checked_quantized(format, GemmKind::kFused, x, w, *scales, zeros) : checked_dense(kFusedDense, x, w);
+  CheckedGemm gemm = part.packing ? checked_quantized(GemmKind::kFused, x, {part.packing, w, part.rows})
+                                  : checked_dense(kFusedDense, x, w);
   if (gemm.problem.m == 0) {
     w.reject("has no rows; expected at least one");
   }
@@ -110,13 +74,20 @@ CheckedGemm checked_part(const Argument& x, const WeightFormat& format, const Pa
   return gemm;
 }
 
-bool have_one_layout(const CheckedGemm& a, const CheckedGemm& b) {
-  const auto layout = [](const CheckedGemm& gemm) {
-    const GroupTables& tables = gemm.args.groups;
-    return std::tuple(gemm.problem.group_size, gemm.problem.scale_dtype, gemm.args.w.stride, tables.scales.stride,
-                      tables.zeros.stride, tables.rows_log2, tables.has_zeros);
-  };
-  return layout(a) == layout(b);
+void split_into_gate_and_up(CheckedGemm& gemm, std::string_view op) {
+  const int64_t rows = gemm.problem.m / 2;
+  const bool is_dense = gemm.problem.op().format == kDense;
+  if (gemm.problem.m % (is_dense ? 2 : kTileRows)) {
+    refuse(op, "the weight of the gate and up has ", gemm.problem.m, " rows; expected a multiple of ",
+           is_dense ? 2 : kTileRows);
+  }
+  const MatrixView& w = gemm.args.w;
+  const uint16_t* bias = gemm.args.out.bias.data;
+  gemm.args.later_parts[0] = {is_dense ? w.data + rows * w.stride : w.data, bias ? bias + rows : nullptr,
+                              static_cast<int>(rows), 0};
+  gemm.up_row = static_cast<uint32_t>(rows);
+  gemm.problem.part_rows = {rows, rows};
+  gemm.problem.splits_row_tiles = !is_dense && rows % kTileRows;
 }
 
 }  // namespace
@@ -167,74 +138,117 @@ CheckedGemm checked_dense(GemmOpId op, const Argument& x, const Argument& w) {
   return gemm;
 }
 
-WeightFormat checked_format(std::string_view op, int64_t id) {
-  if (id < 0 || id >= Formats::kCount) {
-    refuse(op, "format is ", id, "; expected 0 to ", Formats::kCount - 1);
-  }
-  return Formats::kTraits[id];
-}
-
-void require_tables(const WeightFormat& format, const Argument& w, const OptionalArgument& scales,
-                    const OptionalArgument& zeros) {
-  if (scales.has_value() != format.has_groups) {
-    w.reject("is ", format.name, scales ? ", and came with scales; expected none" : ", and came without scales");
-  }
-  if (zeros && !limits_of(format).has_zero_points) {
-    zeros->reject("came with a weight that is ", format.name, "; expected none");
-  }
-}
-
 CheckedGemm checked_vllm_int4(GemmOpId op, const Argument& x, const Argument& w, const Argument& scales,
                               const OptionalArgument& zeros, int64_t group_size) {
   w.require_dtype({DType::kInt8, DType::kUint8, DType::kInt32});
-  require_codes(w, x, kInt4);
-  return checked_groups(op, x, w, scales, zeros, group_size, 0);
-}
-
-CheckedGemm checked_quantized(const WeightFormat& format, GemmKind kind, const Argument& x, const Argument& w,
-                              const Argument& scales, const OptionalArgument& zeros) {
-  require_tables(format, w, scales, zeros);
-  const FormatLimits& limits = limits_of(format);
-  w.require_dtype({limits.code_dtype});
-  require_codes(w, x, format);
-  scales.require_rank(2, 2);
-  const bool has_blocks = limits.block_size && scales.size(0) != w.size(0);
-  const int64_t group_size = group_size_of(format, x.size(-1), scales.size(1));
-  return checked_groups(op_of(format, kind), x, w, scales, zeros, group_size,
-                        has_blocks ? floor_log2(limits.block_size) : 0);
-}
-
-CheckedGemm checked_parts(const Argument& x, const WeightFormat& format, const PartTensors (&parts)[kMaxParts]) {
-  if (!parts[0].w || (parts[2].w && !parts[1].w)) {
-    refuse(x.op(), "a weight is missing before one that is present; expected one to three in order");
+  w.require_device_of(x);
+  w.require_rank(2, 2);
+  const Tokens tokens = checked_tokens(x);
+  const int64_t m = w.size(0);
+  const int64_t k = x.size(-1);
+  // vLLM's callers match this text.
+  if (const int64_t row_bytes = w.size(1) * w.element_bytes(); 2 * row_bytes != k) {
+    w.reject("must contain M*K/2 bytes: K is ", k, ", and its rows have ", row_bytes, " bytes");
   }
-  CheckedGemm whole = checked_part(x, format, parts[0]);
-  whole.problem.part_rows[0] = whole.problem.m;
-  for (int index = 1; index < kMaxParts && parts[index].w; ++index) {
-    const CheckedGemm gemm = checked_part(x, format, parts[index]);
-    if (!have_one_layout(gemm, whole)) {
-      refuse(x.op(), "weight ", index, " differs from weight 0; expected the same groups and row strides");
+  w.require_adjacent_elements();
+  CheckedGemm gemm{queue_for(x), {op, x.dtype(), tokens.n, m, k, w.row_alignment(), group_size, scales.dtype()}};
+  require_supported(gemm.queue, gemm.problem);
+  x.require_row_alignment(16);
+
+  gemm.args.x = tokens.rows;
+  gemm.args.w = {w.data(), w.stride_bytes(0)};
+  const int columns_log2 = group_size == k ? kWholeRowLog2 : floor_log2(group_size);
+  gemm.args.groups = tables_of({kVllmInt4.id, columns_log2, scales.dtype(), zeros.has_value()}, {});
+  gemm.row_major = {checked_table(scales, x, m, k / group_size), {w.data(), 0}};
+  if (zeros) {
+    // vLLM's callers match this text.
+    if (zeros->dtype() != DType::kInt32 && zeros->dtype() != DType::kUint32) {
+      refuse(x.op(), "Zero points must be int32 or uint32; ", zeros->name(), " has dtype ",
+             torch_name_of(zeros->dtype()));
     }
+    gemm.row_major.zeros = checked_table(*zeros, x, ceil_div(m, 8), scales.size(1));
+  }
+  return gemm;
+}
+
+CheckedGemm checked_quantized(GemmKind kind, const Argument& x, const WeightArgument& weight) {
+  const Packing packing = checked_packing(weight);
+  const WeightFormat& format = Formats::kTraits[packing.format];
+  const Argument& w = weight.data;
+  w.require_device_of(x);
+  w.require_dtype({DType::kUint8});
+  w.require_rank(2, 2);
+  w.require_contiguous();
+  const Tokens tokens = checked_tokens(x);
+  const int64_t k = x.size(-1);
+  CheckedGemm gemm{queue_for(x),
+                   {op_of(format, kind), x.dtype(), tokens.n, weight.rows, k, w.row_alignment(), packing.group_size(k),
+                    packing.scale_dtype}};
+  require_supported(gemm.queue, gemm.problem);
+  if (packing.columns_log2 != columns_log2_of(format, gemm.problem.group_size, k)) {
+    w.reject("came with packing ", weight.packing, "; expected one that ", format.name, " can have with k = ", k);
+  }
+  x.require_row_alignment(16);
+  const RowTile tile = row_tile_of(format, packing, k);
+  w.require_shape({ceil_div(weight.rows, kTileRows), tile.bytes});
+  gemm.args.x = tokens.rows;
+  gemm.args.w = {w.data(), tile.bytes};
+  gemm.args.groups = tables_of(packing, tile);
+  return gemm;
+}
+
+CheckedGemm checked_parts(const Argument& x, const PartTensors (&parts)[kMaxParts], bool gated) {
+  const auto* const end = std::ranges::find_if(parts, [](const PartTensors& part) { return !part.w; });
+  if (end == parts || std::any_of(end, std::end(parts), [](const PartTensors& part) { return part.w.has_value(); })) {
+    refuse(x.op(), "a weight is missing before one that is present; expected one to ", kMaxParts, " in order");
+  }
+  const auto* const quantized = std::find_if(parts, end, [](const PartTensors& part) { return part.packing != 0; });
+  const PartTensors& first = quantized == end ? parts[0] : *quantized;
+  CheckedGemm whole = checked_part(x, first);
+  GemmProblem& problem = whole.problem;
+  problem.part_rows[0] = problem.m;
+  int later_parts = 0;
+  int dense_parts = 0;
+  int64_t columns = 0;
+  for (const PartTensors* part = parts; part != end; ++part) {
+    const CheckedGemm gemm = part == &first ? whole : checked_part(x, *part);
     const GemmArgs& own = gemm.args;
     const int rows = static_cast<int>(gemm.problem.m);
-    whole.args.later_parts[index - 1] = {
-        own.w.data, own.groups.scales.data, own.groups.zeros.data, own.out.bias.data, rows, 0};
-    whole.problem.part_rows[index] = gemm.problem.m;
-    whole.problem.m += gemm.problem.m;
-    whole.problem.w_alignment = std::min(whole.problem.w_alignment, gemm.problem.w_alignment);
+    const int column = gated ? 0 : static_cast<int>(columns);
+    if ((columns += rows) > kMaxExtent) {
+      refuse(x.op(), "the weights have ", columns, " rows; expected up to 2^30");
+    }
+    if (part == &first) {
+      whole.first_column = column;
+    } else if (part->packing == first.packing && own.w.stride == whole.args.w.stride) {
+      whole.args.later_parts[later_parts++] = {own.w.data, own.out.bias.data, rows, column};
+      problem.part_rows[later_parts] = rows;
+      problem.m += rows;
+    } else if (first.packing && !part->packing && !gated && dense_parts < kMaxDenseParts && rows <= kMaxDensePartRows) {
+      whole.dense_parts[dense_parts] = {{own.w.data, own.out.bias.data, rows, column}, own.w.stride};
+      problem.dense_rows[dense_parts++] = rows;
+    } else {
+      refuse(x.op(), "weight ", part - parts, " differs from weight ", &first - parts,
+             "; expected the same groups and row strides");
+    }
   }
-  require_supported(whole.queue, whole.problem);
+  problem.gated = gated;
+  if (gated && later_parts == 0) {
+    split_into_gate_and_up(whole, x.op());
+  } else if (gated && (later_parts > 1 || problem.part_rows[0] != problem.part_rows[1])) {
+    refuse(x.op(), "got an activation; expected it with two weights of one shape, the gate and up");
+  }
   whole.args.out.bias = {.data = whole.args.out.bias.data, .cols = INT32_MAX, .col_stride = 1};
   return whole;
 }
 
-NormPrologueArgs checked_norm(const Argument& weight, const Argument& x, double epsilon, double weight_offset) {
+NormArgs checked_norm(const Argument& weight, const Argument& x, double epsilon, double weight_offset) {
   weight.require_device_of(x);
   weight.require_dtype_of(x);
   weight.require_shape({x.size(1)});
   weight.require_row_alignment(16);
   require_epsilon(x.op(), epsilon);
-  return {weight.data(), static_cast<float>(weight_offset), static_cast<float>(epsilon), 1.0f / x.size(1), 0, 0};
+  return {weight.data(), static_cast<float>(weight_offset), static_cast<float>(epsilon), 1.0f / x.size(1)};
 }
 
 }  // namespace vllm_rocm::ops

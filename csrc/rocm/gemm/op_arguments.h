@@ -1,7 +1,7 @@
 // Checks a GEMM's tensors, and turns them into a problem and the kernels' arguments.
 #pragma once
 
-#include "gemm/launch.h"
+#include "gemm/block/launch.h"
 #include "torch/argument.h"
 
 namespace vllm_rocm::ops {
@@ -11,38 +11,47 @@ struct CheckedGemm {
   Queue queue;
   GemmProblem problem;
   GemmArgs args{};
+
+  // The rest serves the block GEMM.
+  RowMajorTables row_major{};
+  int first_column = 0;  // Of the first part.
+  uint32_t up_row = 0;   // Where one weight holds both the gate and up.
+  DensePart dense_parts[kMaxDenseParts] = {};
+  const float* squares = nullptr;
+  NextNorm next_norm{};
+};
+
+// A weight as the private ops take it. `packing` is a Packing's code, which is zero for a dense weight.
+struct WeightArgument {
+  int64_t packing;
+  Argument data;
+  int64_t rows;
 };
 
 // The tensors of one part of a fused call.
 struct PartTensors {
+  int64_t packing;
   const OptionalTensor& w;
-  const OptionalTensor& scales;
-  const OptionalTensor& zeros;
+  int64_t rows;
   const OptionalTensor& bias;
 };
 
 // For W in the dtype of X.
 CheckedGemm checked_dense(GemmOpId op, const Argument& x, const Argument& w);
 
-WeightFormat checked_format(std::string_view op, int64_t id);
-
-// A dense weight has no scales and no zero points, and a quantized one must have scales.
-void require_tables(const WeightFormat& format, const Argument& w, const OptionalArgument& scales,
-                    const OptionalArgument& zeros);
-
 // For vLLM's int4 ops, which name the group size and take the codes as bytes or as words.
 CheckedGemm checked_vllm_int4(GemmOpId op, const Argument& x, const Argument& w, const Argument& scales,
                               const OptionalArgument& zeros, int64_t group_size);
 
-// The scales' shape gives the groups.
-CheckedGemm checked_quantized(const WeightFormat& format, GemmKind kind, const Argument& x, const Argument& w,
-                              const Argument& scales, const OptionalArgument& zeros);
+// For a weight that is stored tile by tile.
+CheckedGemm checked_quantized(GemmKind kind, const Argument& x, const WeightArgument& w);
 
-CheckedGemm checked_parts(const Argument& x, const WeightFormat& format, const PartTensors (&parts)[kMaxParts]);
+// The parts have one packing, but for a few small dense ones. A gated call has two parts, or one that holds both.
+CheckedGemm checked_parts(const Argument& x, const PartTensors (&parts)[kMaxParts], bool gated);
 
 // `like` has the bias's device and dtype. Where the bias wraps, an empty one is no bias.
 Bias checked_bias(const OptionalTensor& tensor, const Argument& like, const GemmProblem& problem);
 
-NormPrologueArgs checked_norm(const Argument& weight, const Argument& x, double epsilon, double weight_offset);
+NormArgs checked_norm(const Argument& weight, const Argument& x, double epsilon, double weight_offset);
 
 }  // namespace vllm_rocm::ops

@@ -2,6 +2,8 @@
 
 #include <cstdio>
 
+#include "gemm/block/plan.h"
+
 namespace vllm_rocm {
 namespace {
 
@@ -23,21 +25,23 @@ int k_per_step(const GemmTile& tile, const Arch& arch, DType dtype) {
   if (tile.is_tiled()) {
     return tiled_layout(tile, arch).stage_k;
   }
-  const int load = weights_per_load(tile, dtype);
-  return tile.is_dot() ? load * arch.wave : std::max(load * arch.k_groups, 32);
+  if (tile.is_block()) {
+    return kStepColumns;
+  }
+  return tile.is_dot() ? 16 / size_of(dtype) * arch.wave : 32;
 }
 
 std::optional<GemmPlan> plan_tiled(const Arch& arch, const GemmProblem& problem, const GemmChoice& choice) {
   const GemmTile& tile = kGemmTiles[choice.tile];
   const int splits = 1 << choice.splits_log2;
-  if (choice.k_waves_log2 || choice.teams_log2 || splits > k_iterations(tile, arch, problem)) {
+  if (choice.k_waves_log2 || choice.teams_log2 || choice.waves || splits > k_iterations(tile, arch, problem)) {
     return std::nullopt;
   }
   const Geometry geometry{output_tiles(tile, problem), splits, kTiledWaves * arch.wave, tiled_lds_bytes(tile, arch)};
   return GemmPlan{choice, 0, geometry, partial_floats(problem, splits), 0};
 }
 
-// Whether the same main loop has a usable tile with wider loads, or with a token count nearer to n. Beyond a few of its
+// Whether the same main loop has a usable tile with a token count nearer to n. Beyond a few of its
 // own token tiles, a skinny kernel also yields to any tiled one.
 bool is_dominated(const GemmTile& tile, const Arch& arch, const GemmProblem& problem) {
   return !tile.is_tiled() && std::ranges::any_of(kGemmTiles, [&](const GemmTile& other) {
@@ -47,8 +51,8 @@ bool is_dominated(const GemmTile& tile, const Arch& arch, const GemmProblem& pro
     if (other.loop != tile.loop) {
       return other.is_tiled() && problem.n > 8 * tile.tokens;
     }
-    if (other.words != tile.words) {
-      return other.words > tile.words;
+    if (tile.is_block()) {
+      return false;
     }
     if (tile.tokens < problem.n) {
       return other.tokens > tile.tokens;
@@ -58,11 +62,14 @@ bool is_dominated(const GemmTile& tile, const Arch& arch, const GemmProblem& pro
 }
 
 std::string kernel_name(const GemmTile& tile, const GemmProblem& problem) {
-  return kernel_name(tile, problem.dtype, problem.normed ? "normed_" : "");
+  return kernel_name(tile, problem.dtype, problem.normed && !tile.is_block() ? "normed_" : "");
 }
 
 // Tuning tables store this text. "slices" is their word for the splits of split-K.
 std::string detail_of(const GemmChoice& choice) {
+  if (choice.waves) {
+    return concat("waves=", choice.waves);
+  }
   return concat("k_waves=", 1 << choice.k_waves_log2, " teams=", 1 << choice.teams_log2,
                 " slices=", 1 << choice.splits_log2);
 }
@@ -71,21 +78,26 @@ std::string detail_of(const GemmChoice& choice) {
 std::optional<GemmChoice> parse_detail(const std::string& detail) {
   int counts[3] = {};
   std::sscanf(detail.c_str(), "k_waves=%4d teams=%4d slices=%4d", &counts[0], &counts[1], &counts[2]);
-  const GemmChoice choice{0, floor_log2(counts[0]), floor_log2(counts[1]), floor_log2(counts[2])};
+  GemmChoice choice{0, floor_log2(counts[0]), floor_log2(counts[1]), floor_log2(counts[2])};
+  std::sscanf(detail.c_str(), "waves=%2d", &choice.waves);
   return detail_of(choice) == detail ? std::optional(choice) : std::nullopt;
 }
 
 }  // namespace
 
 std::string kernel_name(const GemmTile& tile, DType dtype, std::string_view prefix) {
-  constexpr std::string_view kLoops[] = {"dot", "matrix", "column", "exchange", "tiled", "dot_tiled"};
+  constexpr std::string_view kLoops[] = {"dot", "matrix", "tiled", "dot_tiled"};
   const std::string format = tile.format == kDense ? "" : concat(tile.format.name, "_");
-  const std::string name = concat(prefix, format, kLoops[static_cast<int>(tile.loop)], "_gemm");
+  const std::string_view loop = tile.stages_x() && !tile.is_dot() ? "staged" : kLoops[static_cast<int>(tile.loop)];
+  const std::string name = concat(prefix, format, loop, "_gemm");
+  if (tile.stages_x()) {
+    return concat(name, "<", tile.tokens, ", ", tile.rows, ", ", tile.span, ">");
+  }
+  if (tile.format.is_quantized()) {
+    return template_name(name, dtype, tile.tokens, tile.rows, tile.span);
+  }
   if (tile.is_tiled()) {
     return template_name(name, dtype, tile.tokens, tile.rows);
-  }
-  if (tile.format.has_groups) {
-    return template_name(name, dtype, tile.tokens, tile.rows, tile.depth, tile.words);
   }
   return template_name(name, dtype, tile.tokens, tile.rows, tile.depth);
 }
@@ -97,14 +109,6 @@ int tiled_lds_bytes(const GemmTile& tile, const Arch& arch) {
   return layout.buffers * tile.tokens * layout.pitch;
 }
 
-int weights_per_load(const GemmTile& tile, DType dtype) {
-  return 32 * tile.words / (tile.format.weight_bits ? tile.format.weight_bits : 8 * size_of(dtype));
-}
-
-int k_tile_of(const GemmTile& tile, const Arch& arch, DType dtype) {
-  return weights_per_load(tile, dtype) * (tile.loop == MainLoop::kMatrix ? arch.k_groups : 1);
-}
-
 bool tile_supports(const GemmTile& tile, const Arch& arch, const GemmProblem& p) {
   if (tile.format != p.op().format || !tile.takes(p.dtype) || !tile_runs_on(tile, arch)) {
     return false;
@@ -112,23 +116,16 @@ bool tile_supports(const GemmTile& tile, const Arch& arch, const GemmProblem& p)
   if ((p.op().dot_only && !tile.is_dot()) || (p.of_experts && !tile.has(kExperts))) {
     return false;
   }
-  if (p.normed && (!tile.has(kNormed) || p.n * p.k > kMaxNormedElements)) {
+  if (p.normed && (!tile.has(kNormed) || (!tile.is_block() && p.n * p.k > kMaxNormedElements))) {
     return false;
   }
   if (tile.is_tiled() && p.n <= kMaxSkinnyTokens) {
     return false;
   }
-  if (!tile.format.has_groups) {
-    return true;
-  }
-  if (tile.loop == MainLoop::kColumns && p.n > tile.tokens) {
+  if (tile.is_block() && p.gated && tile.rows < 2 * kTileRows) {
     return false;
   }
-  if (tile.loop == MainLoop::kExchange && p.k < k_per_step(tile, arch, p.dtype)) {
-    return false;
-  }
-  const int k_tile = k_tile_of(tile, arch, p.dtype);
-  return p.group_size % k_tile == 0 && p.k % k_tile == 0 && std::min(4 * tile.words, 16) <= p.w_alignment;
+  return !tile.format.is_quantized() || tile.span == span_of(p);
 }
 
 int k_per_iteration(const GemmTile& tile, const Arch& arch, DType dtype) {
@@ -143,13 +140,17 @@ int64_t output_tiles(const GemmTile& tile, const GemmProblem& problem) {
   if (tile.is_tiled()) {
     return ceil_div(problem.m, kTiledWaves * tile.rows) * ceil_div(problem.n, tile.tokens);
   }
-  const auto [first, second, third] = problem.part_rows;
-  const int64_t tiles =
-      ceil_div(first ? first : problem.m, tile.rows) + ceil_div(second, tile.rows) + ceil_div(third, tile.rows);
+  int64_t tiles = problem.part_rows[0] ? 0 : ceil_div(problem.m, tile.rows);
+  for (const int64_t rows : problem.part_rows) {
+    tiles += ceil_div(rows, tile.rows);
+  }
   return tiles << ceil_log2(ceil_div(problem.n, tile.tokens));
 }
 
 bool has_normed_kernel(const Arch& arch, const GemmProblem& problem) {
+  if (problem.op().format.is_quantized()) {
+    return prefers_staged_x(arch, problem);
+  }
   return std::ranges::any_of(kGemmTiles, [&](const GemmTile& tile) { return tile_supports(tile, arch, problem); });
 }
 
@@ -162,6 +163,9 @@ std::optional<GemmPlan> plan_gemm(const Arch& arch, const GemmProblem& problem, 
     return std::nullopt;
   }
   const GemmTile& tile = kGemmTiles[choice.tile];
+  if (tile.is_block()) {
+    return tile_supports(tile, arch, problem) ? plan_block(arch, problem, choice) : std::nullopt;
+  }
   const int64_t tiles = output_tiles(tile, problem);
   const bool can_split = !is_fused(problem) && problem.n <= kMaxGridYZ;
   if (!tile_supports(tile, arch, problem) || tiles > kMaxBlocks || (choice.splits_log2 && !can_split)) {
@@ -171,7 +175,7 @@ std::optional<GemmPlan> plan_gemm(const Arch& arch, const GemmProblem& problem, 
     return plan_tiled(arch, problem, choice);
   }
   const int waves_log2 = choice.k_waves_log2 + choice.teams_log2;
-  if (waves_log2 > max_waves_log2(tile, arch) || (problem.gated && !choice.teams_log2)) {
+  if (choice.waves || waves_log2 > max_waves_log2(tile, arch) || (problem.gated && !choice.teams_log2)) {
     return std::nullopt;
   }
   const int splits = 1 << choice.splits_log2;
@@ -187,8 +191,11 @@ GemmPlan plan_gemm(const Arch& arch, const GemmProblem& problem) {
   if (const auto plan = default_tiled_plan(arch, problem)) {
     return *plan;
   }
-  if (const auto plan = plan_gemm(arch, problem, skinny_choice(arch, problem))) {
-    return *plan;
+  const bool is_dense = problem.op().format == kDense;
+  for (const GemmChoice& choice : is_dense ? std::vector{skinny_choice(arch, problem)} : block_choices(arch, problem)) {
+    if (const auto plan = plan_gemm(arch, problem, choice)) {
+      return *plan;
+    }
   }
   throw std::runtime_error(concat("no plan for a product of ", problem.n, " x ", problem.m, " x ", problem.k));
 }
@@ -202,9 +209,14 @@ bool is_worth_splitting(const GemmPlan& plan, const Arch& arch) {
 std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& problem) {
   std::vector<GemmPlan> plans{plan_gemm(arch, problem)};
   const int64_t default_code = plans[0].choice.code();
+  for (const GemmChoice& choice : block_choices(arch, problem)) {
+    if (choice.code() != default_code && !is_dominated(kGemmTiles[choice.tile], arch, problem)) {
+      plans.push_back(*plan_gemm(arch, problem, choice));
+    }
+  }
   for (int index = 0; index < kTileCount; ++index) {
     const GemmTile& tile = kGemmTiles[index];
-    if (!tile_supports(tile, arch, problem) || is_dominated(tile, arch, problem)) {
+    if (tile.is_block() || !tile_supports(tile, arch, problem) || is_dominated(tile, arch, problem)) {
       continue;
     }
     const int waves_log2 = tile.is_tiled() ? 0 : max_waves_log2(tile, arch);
@@ -248,6 +260,14 @@ std::optional<GemmPlan> gemm_plan_named(const Arch& arch, const GemmProblem& pro
   return std::nullopt;
 }
 
+bool names_a_kernel(const std::string& name) {
+  return std::ranges::any_of(kGemmTiles, [&](const GemmTile& tile) {
+    return std::ranges::any_of(kGemmDtypes, [&](DType dtype) {
+      return name.starts_with(kernel_name(tile, dtype)) || name.starts_with(kernel_name(tile, dtype, "expert_"));
+    });
+  });
+}
+
 Llmm1Plan plan_llmm1(const Arch& arch, int64_t m, int64_t k, int64_t rows_per_block) {
   const int rows = contains(kLlmm1Rows, rows_per_block) ? static_cast<int>(rows_per_block) : 4;
   const int64_t threads = std::clamp<int64_t>(k / 8, rows * kLlmm1LanesPerRow, kLlmm1MaxThreads);
@@ -280,12 +300,15 @@ Geometry plan_reduce_split_k(int64_t n, int64_t m) {
   return {ceil_div(m, kReduceSplitKThreads * kReduceSplitKRows), static_cast<int>(n), kReduceSplitKThreads, 0};
 }
 
+int64_t dequantize_blocks_per_row(int64_t k) { return ceil_div(k, kDequantizeSteps * kStepColumns); }
+
 Geometry plan_dequantize(int64_t m, int64_t k) {
-  return {ceil_div(m, kDequantizeRows) * ceil_div(k / 8, kDequantizeThreads), 1, kDequantizeThreads, 0};
+  return {ceil_div(m, kTileRows) * dequantize_blocks_per_row(k), 1, kDequantizeThreads, 0};
 }
 
 PlannedLaunch describe_dequantize(const GemmProblem& problem) {
-  return {plan_dequantize(problem.m, problem.k), template_name(problem.op().name, problem.dtype)};
+  return {plan_dequantize(problem.m, problem.k),
+          template_name(concat(problem.op().format.name, "_dequantize"), problem.dtype)};
 }
 
 std::vector<KernelDemand> gemm_demands(const Arch& arch) {
@@ -299,6 +322,14 @@ std::vector<KernelDemand> gemm_demands(const Arch& arch) {
         demands.push_back({kernel_name(tile, dtype), kTiledWaves * arch.wave, tiled_lds_bytes(tile, arch)});
         continue;
       }
+      if (tile.is_block()) {
+        const int waves = max_block_waves(tile, arch);
+        if (dtype == DType::kF16 || !tile.stages_x()) {
+          demands.push_back({kernel_name(tile, dtype), waves * arch.wave,
+                             waves * block_lds_per_wave(tile, arch) + block_lds_for_tokens(tile)});
+        }
+        continue;
+      }
       const int waves_log2 = max_waves_log2(tile, arch);
       const int threads = arch.wave << waves_log2;
       demands.push_back({kernel_name(tile, dtype), threads, sums_lds_bytes(tile, waves_log2, false)});
@@ -310,9 +341,9 @@ std::vector<KernelDemand> gemm_demands(const Arch& arch) {
     }
   }
   for (const DType dtype : {DType::kF16, DType::kBf16}) {
-    for (const WeightFormat& format : Formats::kTraits) {
-      if (format.has_groups) {
-        demands.push_back(describe_dequantize({op_of(format, GemmKind::kDequantize), dtype, 0, 1, 8}).demand());
+    for (int op = 0; op < std::ssize(kGemmOps); ++op) {
+      if (kGemmOps[op].kind == GemmKind::kDequantize) {
+        demands.push_back(describe_dequantize({static_cast<GemmOpId>(op), dtype, 0, 1, 8}).demand());
       }
     }
     demands.push_back(plan_by_head(arch, {dtype, 1, 1, 1, 8}).demand());

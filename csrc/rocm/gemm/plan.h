@@ -1,5 +1,7 @@
 // Plans for Y = X W^T.
 //
+// A quantized W with a few tokens takes a block kernel, whose plans are in block/.
+//
 // In a skinny kernel, a team of waves computes one tile of Y, and splits its k between them. A workgroup holds one or
 // more teams. In a tiled kernel, a workgroup is one team whose waves split the rows. When the tiles are too few to fill
 // the card, k is also split across workgroups (split-K), and a second kernel adds their fp32 partial sums in order.
@@ -9,18 +11,23 @@
 
 namespace vllm_rocm {
 
-// Each count is a power of two, so that a wave finds its work without dividing.
+// A skinny kernel's counts are powers of two, so that a wave finds its work without dividing.
 struct GemmChoice {
   int tile = 0;  // A row of kGemmTiles.
   int k_waves_log2 = 0;
   int teams_log2 = 0;
   int splits_log2 = 0;
+  int waves = 0;  // That split k, in a block kernel.
+
+  static constexpr int kCodeBits = 25;
 
   // As one integer, to pass through an op's schema.
-  constexpr int64_t code() const { return tile | k_waves_log2 << 8 | teams_log2 << 12 | splits_log2 << 16; }
+  constexpr int64_t code() const {
+    return tile | k_waves_log2 << 8 | teams_log2 << 12 | splits_log2 << 16 | waves << 20;
+  }
   static constexpr GemmChoice from_code(int64_t code) {
     const auto field = [&](int shift, int mask) { return static_cast<int>(code >> shift & mask); };
-    return {field(0, 255), field(8, 15), field(12, 15), field(16, 15)};
+    return {field(0, 255), field(8, 15), field(12, 15), field(16, 15), field(20, 31)};
   }
 };
 
@@ -45,12 +52,6 @@ std::string kernel_name(const GemmTile& tile, DType dtype, std::string_view pref
 // A skinny kernel keeps each wave's sums in LDS, and a tiled one its stages of X.
 int lds_per_wave(const GemmTile& tile);
 int tiled_lds_bytes(const GemmTile& tile, const Arch& arch);
-
-// The weights in one load of W.
-int weights_per_load(const GemmTile& tile, DType dtype);
-
-// The length of k that is summed before one scale multiplies it. It must not straddle two groups.
-int k_tile_of(const GemmTile& tile, const Arch& arch, DType dtype);
 
 // The length of k that a wave covers in one iteration of its main loop.
 int k_per_iteration(const GemmTile& tile, const Arch& arch, DType dtype);
@@ -113,12 +114,16 @@ UnsupportedReason by_head_unsupported(const ByHeadProblem& problem);
 PlannedLaunch plan_by_head(const Arch& arch, const ByHeadProblem& problem);
 
 Geometry plan_reduce_split_k(int64_t n, int64_t m);
+int64_t dequantize_blocks_per_row(int64_t k);
 Geometry plan_dequantize(int64_t m, int64_t k);
 PlannedLaunch describe_dequantize(const GemmProblem& problem);
 
 // The plan with this name, if it is right for this problem. Throws std::invalid_argument if `name` names no plan at
 // all.
 std::optional<GemmPlan> gemm_plan_named(const Arch& arch, const GemmProblem& problem, const std::string& name);
+
+// Whether a plan's name starts with that of a kernel which this release has, on any arch.
+bool names_a_kernel(const std::string& name);
 
 std::vector<KernelDemand> gemm_demands(const Arch& arch);
 

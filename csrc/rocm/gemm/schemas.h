@@ -10,17 +10,25 @@ inline const Op kGemmSchemas[] = {
     {"dense_gemm", "(Tensor x, Tensor w, Tensor? bias, int op, int choice) -> Tensor", TORCH_BOX(&ops::dense_gemm)},
     {"fp8_gemm", "(Tensor x, Tensor w, Tensor? bias, Tensor! out, Tensor scale_a, Tensor scale_b, int choice) -> ()",
      TORCH_BOX(&ops::fp8_gemm)},
-    {"quantized_gemm",
-     "(Tensor x, int format, Tensor w, Tensor scales, Tensor? zeros, Tensor? bias, int choice) -> Tensor",
+    {"vllm_int4_gemm",
+     "(Tensor x, Tensor w, Tensor scales, Tensor? zeros, Tensor? bias, int group_size, int choice) -> Tensor",
+     TORCH_BOX(&ops::vllm_int4_gemm)},
+    {"quantized_gemm", "(Tensor x, int packing, Tensor w, int rows, Tensor? bias, int choice) -> Tensor",
      TORCH_BOX(&ops::quantized_gemm)},
-    {"dequantize", "(Tensor x, int format, Tensor w, Tensor scales, Tensor? zeros) -> Tensor",
-     TORCH_BOX(&ops::dequantize)},
+    {"dequantize", "(Tensor! out, int packing, Tensor w) -> ()", TORCH_BOX(&ops::dequantize)},
     {"fused_linear",
-     "(Tensor x, Tensor? norm_weight, float epsilon, float offset, int activation, Tensor? residual, int format, "
-     "Tensor? w0, "
-     "Tensor? scales0, Tensor? zeros0, Tensor? bias0, Tensor? w1, Tensor? scales1, Tensor? zeros1, Tensor? bias1, "
-     "Tensor? w2, Tensor? scales2, Tensor? zeros2, Tensor? bias2, int choice) -> Tensor",
+     "(Tensor x, Tensor? norm_weight, float epsilon, float offset, int activation, Tensor? residual, "
+     "Tensor? squares, "
+     "int packing0, Tensor? w0, int rows0, Tensor? bias0, "
+     "int packing1, Tensor? w1, int rows1, Tensor? bias1, "
+     "int packing2, Tensor? w2, int rows2, Tensor? bias2, "
+     "int packing3, Tensor? w3, int rows3, Tensor? bias3, "
+     "int choice) -> Tensor",
      TORCH_BOX(&ops::fused_linear)},
+    {"linear_before_norm",
+     "(Tensor x, Tensor residual, int packing, Tensor w, int rows, Tensor? bias, Tensor norm_weight, float offset, "
+     "int choice) -> (Tensor, Tensor, Tensor)",
+     TORCH_BOX(&ops::linear_before_norm)},
     {"linear_by_head", "(Tensor! out, Tensor x, Tensor w) -> ()", TORCH_BOX(&ops::linear_by_head)},
 };
 

@@ -58,7 +58,7 @@ UnsupportedReason scale_dtype_reason(DType dtype, const FormatLimits& limits) {
 
 UnsupportedReason weight_reason(const GemmProblem& p) {
   const GemmOp& op = p.op();
-  if (!op.format.has_groups) {
+  if (!op.format.is_quantized()) {
     return alignment_reason(op.w_name, p.w_alignment, 16);
   }
   if (p.k == 0) {
@@ -71,10 +71,21 @@ UnsupportedReason weight_reason(const GemmProblem& p) {
   if (auto reason = scale_dtype_reason(p.scale_dtype, limits)) {
     return reason;
   }
-  return alignment_reason(op.w_name, p.w_alignment, limits.row_alignment);
+  if (!op.format.is_row_major && p.k > kMaxTiledColumns) {
+    return concat(op.w_name, " has k = ", p.k, "; expected up to 2^27");
+  }
+  return alignment_reason(op.w_name, p.w_alignment, op.format.is_row_major ? 4 : 16);
 }
 
 }  // namespace
+
+UnsupportedReason split_norm_unsupported(const GemmProblem& p, int64_t columns) {
+  if (p.dtype != DType::kBf16 || !p.op().format.is_quantized() || columns % kSplitNormColumns) {
+    return concat("a norm is only split between quantized products in bfloat16, over a multiple of ", kSplitNormColumns,
+                  " columns");
+  }
+  return std::nullopt;
+}
 
 UnsupportedReason gemm_unsupported(const Arch& arch, const GemmProblem& problem) {
   if (problem.op_id == kWvSplitK && arch.refuses_wv_split_k) {

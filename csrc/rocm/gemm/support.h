@@ -37,6 +37,7 @@ enum GemmOpId : int {
   kSkinnyGemm,
   kWvSplitKQ,
   kWvSplitKInt4G,
+  kVllmInt4Dequantize,
   kFusedDense,
 };
 
@@ -49,10 +50,10 @@ constexpr GemmOp quantized_op(std::string_view name, GemmKind kind, const Weight
           .k_multiple = std::max(format.group_size, 8)};
 }
 
-#define VLLM_ROCM_OPS_OF(Entry, name, product)                                  \
-  quantized_op(product, GemmKind::kProduct, Entry::kTraits),                    \
-      quantized_op(#name "_dequantize", GemmKind::kDequantize, Entry::kTraits), \
-      quantized_op("fused_" #name "_linear", GemmKind::kFused, Entry::kTraits),
+#define VLLM_ROCM_OPS_OF(Format, name, product)                                  \
+  quantized_op(product, GemmKind::kProduct, Format::kTraits),                    \
+      quantized_op(#name "_dequantize", GemmKind::kDequantize, Format::kTraits), \
+      quantized_op("fused_" #name "_linear", GemmKind::kFused, Format::kTraits),
 
 // In the order of GemmOpId.
 // clang-format off
@@ -68,15 +69,16 @@ inline constexpr GemmOp kGemmOps[] = {
     {.name = "skinny_gemm", .max_tokens = 128},
     {.name = "wvSplitKQ", .x_name = "in_b", .w_name = "in_a", .bias_name = "in_bias", .dtypes = GemmDtypes::kFp8,
      .max_tokens = 4, .k_multiple = 16, .bias_wraps = true},
-    {.name = "wvSplitK_int4_g", .x_name = "in_b", .w_name = "in_a", .bias_name = "in_bias", .format = kInt4,
+    {.name = "wvSplitK_int4_g", .x_name = "in_b", .w_name = "in_a", .bias_name = "in_bias", .format = kVllmInt4,
      .max_tokens = 32, .bias_wraps = true},
+    quantized_op("int4_dequantize", GemmKind::kDequantize, kVllmInt4),
     {.name = "fused_linear", .kind = GemmKind::kFused, .max_tokens = kMaxSkinnyTokens},
     VLLM_ROCM_QUANTIZED_FORMATS(VLLM_ROCM_OPS_OF)
 };
 // clang-format on
 #undef VLLM_ROCM_OPS_OF
 
-// A format's op of this kind for 16-bit tokens, which it must have. Where vLLM has one too, ours is the later.
+// A format's op of this kind for 16-bit tokens, which it must have.
 constexpr GemmOpId op_of(const WeightFormat& format, GemmKind kind) {
   int index = std::size(kGemmOps) - 1;
   while (kGemmOps[index].format != format || kGemmOps[index].kind != kind ||
@@ -94,12 +96,14 @@ struct GemmProblem {
   int64_t m;
   int64_t k;
   int w_alignment = 16;    // Of W's rows, in bytes.
-  int64_t group_size = 0;  // This and the next apply to a format with groups.
+  int64_t group_size = 0;  // This and the next apply to a quantized W.
   DType scale_dtype = DType::kF16;
-  std::array<int64_t, kMaxParts> part_rows = {};  // For a W of several parts. They add up to m.
-  bool gated = false;                             // Two equal parts, the gate and then up, make one Y.
-  bool normed = false;                            // X passes through RMSNorm first.
-  bool of_experts = false;                        // It stands for a product of moe/, which has fewer tiles.
+  std::array<int64_t, kMaxParts> part_rows = {};        // For a W of several parts. They add up to m.
+  std::array<int64_t, kMaxDenseParts> dense_rows = {};  // Of the dense parts beside a quantized W. m leaves them out.
+  bool gated = false;                                   // Two equal parts, the gate and then up, make one Y.
+  bool normed = false;                                  // X passes through RMSNorm first.
+  bool of_experts = false;                              // It stands for a product of moe/, which has fewer tiles.
+  bool splits_row_tiles = false;                        // An expert, or up, starts in the middle of a row tile.
 
   constexpr const GemmOp& op() const { return kGemmOps[op_id]; }
 };
@@ -113,18 +117,10 @@ constexpr bool is_group_size(int64_t size, int64_t k) {
   return k > 0 && k % 8 == 0 && (size == k || tiles_the_row);
 }
 
-// The columns that share a scale, when a row of k has this many scales.
-constexpr int64_t group_size_of(const WeightFormat& format, int64_t k, int64_t scales) {
-  if (format.group_size) {
-    return format.group_size;
-  }
-  if (scales <= 1) {
-    return k;
-  }
-  return limits_of(format).block_size ? limits_of(format).block_size : k / scales;
-}
-
 // The reason starts with the op's name.
 UnsupportedReason gemm_unsupported(const Arch& arch, const GemmProblem& problem);
+
+// For either of the products around a norm of so many columns. block/split_norm.h describes them.
+UnsupportedReason split_norm_unsupported(const GemmProblem& problem, int64_t columns);
 
 }  // namespace vllm_rocm

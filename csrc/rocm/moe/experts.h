@@ -3,6 +3,7 @@
 
 #include "gemm/epilogue.h"
 #include "moe/launch.h"
+#include "moe/pairs.h"
 
 namespace vllm_rocm {
 
@@ -11,15 +12,8 @@ DEVICE uint32_t row_in_expert(const ExpertArgs& args, int column, bool is_up) {
   return min_of(column, args.gemm.out.m - 1) * args.row_step + (is_up ? args.up_offset : 0);
 }
 
-template <class Format>
-DEVICE typename Format::Row expert_row(const ExpertArgs& args, uint32_t expert, uint32_t row, bool pin,
-                                       bool pin_tables) {
-  const GemmArgs& gemm = args.gemm;
-  if constexpr (Format::kTraits.has_groups) {
-    return {gemm.w, gemm.groups, expert * args.expert_rows + row, pin, pin_tables};
-  } else {
-    return {{gemm.w.data + expert * args.expert_stride, gemm.w.stride}, gemm.groups, row, pin, pin_tables};
-  }
+DEVICE DenseRow dense_expert_row(const ExpertArgs& args, uint32_t expert, uint32_t row, bool pin) {
+  return {{args.gemm.w.data + expert * args.expert_stride, args.gemm.w.stride}, row, pin};
 }
 
 DEVICE float expert_bias(const EpilogueArgs& out, uint32_t expert, uint32_t row) {
@@ -38,13 +32,15 @@ DEVICE float gated(Activation activation, float gate, float up) {
   return times_sigmoid(gate, 1.702f * gate) * (up + 1.0f);
 }
 
-// What a token's sum starts from: its residual and its shared expert.
+// The weighted result of a shared expert that was run apart.
+DEVICE float shared_result(const EpilogueArgs& out, const SharedExpert& shared, int64_t token, int column) {
+  return shared.y ? shared_weight(shared, token) * widen_half(shared.y[token * out.m + column], out.dtype) : 0.0f;
+}
+
+// What a token's sum starts from: its residual and that result.
 DEVICE float first_term(const EpilogueArgs& out, const SharedExpert& shared, int64_t token, int column) {
-  const int64_t at = token * out.m + column;
-  const uint16_t residual = out.residual ? out.residual[at] : 0;
-  const uint16_t expert = shared.y ? shared.y[at] : 0;
-  const float logit = shared.y ? shared.logits[token * shared.logit_stride] : 0.0f;
-  return widen_half(residual, out.dtype) + times_sigmoid(widen_half(expert, out.dtype), logit);
+  const uint16_t residual = out.residual ? out.residual[token * out.m + column] : 0;
+  return widen_half(residual, out.dtype) + shared_result(out, shared, token, column);
 }
 
 }  // namespace vllm_rocm

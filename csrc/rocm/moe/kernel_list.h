@@ -10,7 +10,7 @@ namespace vllm_rocm {
 // This says how a workgroup finds the pairs that it multiplies.
 enum class Grouping {
   kAlone,    // It has one pair.
-  kByToken,  // Each of its teams has one of the only token's pairs, so the workgroup can add their results.
+  kByToken,  // Each of its teams has one of a token's pairs, so the workgroup can add their results.
   kScanned,  // It searches the ids for the pairs that share an expert.
   kSorted,   // A kernel before it has sorted the pairs by expert.
 };
@@ -25,7 +25,8 @@ inline constexpr int kSumColumns = 4;  // Of one thread.
 // select_experts gives each expert a thread.
 inline constexpr int kMaxRoutedExperts = 1024;
 
-inline constexpr int kRouterThreads = 256;
-inline constexpr int kRouterRows = 4;
+// The router's last workgroup can choose among as many experts as it has threads.
+inline constexpr int kMinRouterThreads = 256;
+inline constexpr int kMaxRouterThreads = 512;
 
 }  // namespace vllm_rocm

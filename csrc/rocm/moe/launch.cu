@@ -18,8 +18,7 @@ void launch_select(const Geometry& geometry, const SelectArgs& args, const Queue
   launch<select_experts>(geometry, args, queue);
 }
 
-void launch_router(const RouterProblem& problem, const RouterArgs& args, const Queue& queue) {
-  const Geometry geometry = plan_router(queue.arch, problem);
+void launch_router(const RouterProblem& problem, const Geometry& geometry, const RouterArgs& args, const Queue& queue) {
   with_half_type(problem.dtype, [&]<class T>(T) {
     if (problem.weight_dtype == DType::kF32) {
       launch<router_logits<T, float>>(geometry, args, queue);

@@ -1,5 +1,6 @@
 #include "moe/op.h"
 
+#include "gemm/block/arguments.h"
 #include "gemm/op_arguments.h"
 #include "moe/launch.h"
 #include "torch/queue.h"
@@ -11,16 +12,14 @@ constexpr std::string_view kOp = "moe";
 
 // One of the two projections, as the op is given it.
 struct Projection {
-  WeightFormat format;
-  Argument w;
-  OptionalArgument scales;
-  OptionalArgument zeros;
+  WeightArgument weight;
   OptionalArgument bias;
 };
 
 struct CheckedProduct {
   GemmProblem problem;
   ExpertArgs args{};
+  GateAndUp shared{};
 };
 
 Pairs checked_pairs(const Argument& x, const Argument& weights, const Argument& ids, int64_t experts) {
@@ -44,14 +43,17 @@ Pairs checked_pairs(const Argument& x, const Argument& weights, const Argument& 
 
 // `x` has the product's k columns, and each expert has `rows` rows.
 CheckedProduct checked_product(const Argument& x, const Projection& projection, int64_t experts, int64_t rows) {
-  const auto& [format, w, scales, zeros, bias] = projection;
+  const auto& [weight, bias] = projection;
+  const Argument& w = weight.data;
   CheckedProduct product{{kFusedDense, x.dtype(), 0, rows, x.size(1)}};
   GemmArgs& gemm = product.args.gemm;
-  if (scales) {
-    const CheckedGemm checked = checked_quantized(format, GemmKind::kProduct, x, w, *scales, zeros);
-    w.require_shape({experts * rows, w.size(1)});
+  if (weight.packing) {
+    if (weight.rows != experts * rows) {
+      w.reject("has ", weight.rows, " rows; expected ", rows, " for each of ", experts, " experts");
+    }
+    const CheckedGemm checked = checked_quantized(GemmKind::kProduct, x, weight);
     product.problem = checked.problem;
-    product.problem.op_id = op_of(format, GemmKind::kFused);
+    product.problem.op_id = op_of(checked.problem.op().format, GemmKind::kFused);
     product.problem.m = rows;
     gemm = checked.args;
   } else {
@@ -72,18 +74,18 @@ CheckedProduct checked_product(const Argument& x, const Projection& projection, 
   }
   product.args.expert_rows = static_cast<uint32_t>(rows);
   product.args.row_step = 1;
-  product.args.pairs_per_x_row = 1;
+  product.args.pairs_per_x_row = Divisor::of(1);
   gemm.k = static_cast<int>(x.size(1));
   gemm.out.dtype = x.dtype();
   return product;
 }
 
 // A quantized weight does not say how many experts it holds, but each has a row of down for every column of x.
-int64_t count_experts(const Argument& x, const Projection& down) {
-  down.w.require_rank(down.scales ? 2 : 3, down.scales ? 2 : 3);
-  const int64_t experts = down.scales ? down.w.size(0) / std::max<int64_t>(x.size(1), 1) : down.w.size(0);
+int64_t count_experts(const Argument& x, const WeightArgument& down) {
+  down.data.require_rank(down.packing ? 2 : 3, down.packing ? 2 : 3);
+  const int64_t experts = down.packing ? down.rows / std::max<int64_t>(x.size(1), 1) : down.data.size(0);
   if (experts < 1) {
-    down.w.reject("has shape ", down.w.shape(), "; expected one or more experts of ", x.size(1), " rows");
+    down.data.reject("has shape ", down.data.shape(), "; expected one or more experts of ", x.size(1), " rows");
   }
   return experts;
 }
@@ -99,15 +101,25 @@ const uint16_t* checked_addend(const OptionalArgument& addend, const Argument& x
   return addend->data<uint16_t>();
 }
 
-SharedExpert checked_shared(const OptionalArgument& y, const OptionalArgument& logits, const Argument& x) {
-  require_both_or_neither(y, logits);
-  if (!y) {
-    return {};
+SharedExpert checked_shared(const OptionalArgument& y, const OptionalArgument& logits, bool has_weights,
+                            const Argument& x) {
+  if (y && has_weights) {
+    y->reject("came with the shared expert's weights; expected one or the other");
+  }
+  if (!logits) {
+    return {nullptr, 0, checked_addend(y, x), has_weights};
+  }
+  if (!y && !has_weights) {
+    logits->reject("came alone; expected a shared expert too");
   }
   logits->require_device_of(x);
   logits->require_dtype({DType::kF32});
   logits->require_shape({x.size(0)});
-  return {checked_addend(y, x), logits->data<float>(), logits->stride(0)};
+  return {logits->data<float>(), logits->stride(0), checked_addend(y, x), has_weights};
+}
+
+const char* checked_shared_weight(const Argument& x, int64_t packing, const Argument& w, int64_t rows) {
+  return checked_quantized(GemmKind::kProduct, x, {packing, w, rows}).args.w.data;
 }
 
 MoePlan checked_plan(const Arch& arch, const MoeProblem& problem, int64_t choice) {
@@ -118,26 +130,61 @@ MoePlan checked_plan(const Arch& arch, const MoeProblem& problem, int64_t choice
   return *plan;
 }
 
-void launch_product(const ExpertPlan& plan, const SortArgs& pairs, ExpertArgs args, const Queue& queue) {
+void launch_block_product(const ExpertPlan& plan, const GemmProblem& problem, const ExpertArgs& experts,
+                          const GateAndUp& shared, const Queue& queue) {
+  BlockArgs args = block_args_of(experts.gemm, problem, plan.choice, plan.geometry, queue.arch);
+  args.has_experts = true;
+  args.is_by_token = plan.grouping == Grouping::kByToken;
+  args.experts = experts;
+  args.team_waves = Divisor::of(plan.choice.waves);
+  args.first_shared_slot = static_cast<uint32_t>(plan.routed_slots);
+  args.shared = shared;
+  args.out.y_stride = args.out.m;
+  args.out.bias.cols = INT32_MAX;
+  if (problem.gated) {
+    args.source.up_row = experts.up_offset;
+    args.up_bias = args.out.bias.data ? args.out.bias.data + experts.up_offset * args.out.bias.col_stride : nullptr;
+  }
+  if (experts.row_step == 2) {
+    args.gating = Gating::kInterleaved;
+    args.rows *= 2;
+    args.block_rows *= 2;
+  }
+  if (args.out.partials) {
+    args.out.residual = nullptr;
+    args.has_bias = false;
+  }
+  launch_block(plan.choice, plan.geometry, args, queue);
+}
+
+void launch_product(const ExpertPlan& plan, const SortArgs& pairs, CheckedProduct product, const Queue& queue) {
+  ExpertArgs& args = product.args;
   args.pairs = pairs.pairs;
   args.sorted = pairs.sorted;
   args.grouping = plan.grouping;
-  args.row_blocks = plan.row_blocks;
+  args.row_blocks = Divisor::of(plan.row_blocks);
   args.list_offset = plan.list_offset;
   args.gemm.choice = plan.choice;
-  with_entry(Formats{}, plan.tile().format,
-             [&]<class Entry>(Entry) { launch_experts<Entry>(plan, args.gemm.out.dtype, args, queue); });
+  if (plan.tile().is_block()) {
+    launch_block_product(plan, product.problem, args, product.shared, queue);
+  } else if (plan.tile().is_tiled()) {
+    with_format(Formats{}, plan.tile().format,
+                [&]<class Format>(Format) { launch_tiled_experts<Format>(plan, args, queue); });
+  } else {
+    launch_skinny_experts(plan, args, queue);
+  }
 }
 
-// Allocates what the plan needs, before its first launch.
-void launch_moe(const MoePlan& plan, const Argument& x, const Pairs& pairs, const ExpertArgs& gate_up, ExpertArgs down,
-                const Queue& queue) {
+// Allocates what the plan needs, before its first launch. There are `rows` pairs, with those of a shared expert.
+void launch_moe(const MoePlan& plan, const Argument& x, const Pairs& pairs, int64_t rows, const CheckedProduct& gate_up,
+                CheckedProduct down, const Queue& queue) {
   SortArgs sort{pairs, {}};
   OptionalTensor sorted;
   OptionalTensor sums;
+  EpilogueArgs& out = down.args.gemm.out;
   if (!plan.down_sums()) {
-    sums = x.new_floats(int64_t{pairs.count} * down.gemm.out.m);
-    down.gemm.out.partials = static_cast<float*>(sums->mutable_data_ptr());
+    sums = x.new_floats(rows * out.m);
+    out.partials = static_cast<float*>(sums->mutable_data_ptr());
   }
   if (plan.sorts()) {
     const int64_t words = int64_t{pairs.experts} + 1 + pairs.count;
@@ -149,33 +196,27 @@ void launch_moe(const MoePlan& plan, const Argument& x, const Pairs& pairs, cons
   launch_product(plan.gate_up, sort, gate_up, queue);
   launch_product(plan.down, sort, down, queue);
   if (sums) {
-    launch_sum_pairs({pairs, down.gemm.out, down.shared}, queue);
+    launch_sum_pairs({pairs, out, down.args.shared}, queue);
   }
 }
 
 }  // namespace
 
-Tensor moe(const Tensor& x_tensor, const Tensor& weights, const Tensor& ids_tensor, int64_t gate_up_format,
-           const Tensor& gate_up_tensor, const OptionalTensor& gate_up_scales, const OptionalTensor& gate_up_zeros,
-           const OptionalTensor& gate_up_bias, int64_t down_format, const Tensor& down_tensor,
-           const OptionalTensor& down_scales, const OptionalTensor& down_zeros, const OptionalTensor& down_bias,
-           int64_t activation, bool interleaved, const OptionalTensor& residual_tensor,
-           const OptionalTensor& shared_tensor, const OptionalTensor& shared_logits, bool may_round_weights,
-           int64_t choice) {
+Tensor moe(const Tensor& x_tensor, const Tensor& weights, const Tensor& ids_tensor, int64_t gate_up_packing,
+           const Tensor& gate_up_tensor, int64_t gate_up_rows, const OptionalTensor& gate_up_bias, int64_t down_packing,
+           const Tensor& down_tensor, int64_t down_rows, const OptionalTensor& down_bias, int64_t activation,
+           bool interleaved, const OptionalTensor& residual_tensor, const OptionalTensor& shared_result,
+           const OptionalTensor& shared_logits, const OptionalTensor& shared_gate, const OptionalTensor& shared_up,
+           const OptionalTensor& shared_down, bool may_round_weights, int64_t choice) {
   const Argument x(kOp, "x", x_tensor);
   const Argument ids(kOp, "ids", ids_tensor);
-  const Projection first{checked_format(kOp, gate_up_format),
-                         {kOp, "gate_up", gate_up_tensor},
-                         optional_argument(kOp, "gate_up_scales", gate_up_scales),
-                         optional_argument(kOp, "gate_up_zeros", gate_up_zeros),
+  const Projection first{{gate_up_packing, {kOp, "gate_up", gate_up_tensor}, gate_up_rows},
                          optional_argument(kOp, "gate_up_bias", gate_up_bias)};
-  const Projection second{checked_format(kOp, down_format),
-                          {kOp, "down", down_tensor},
-                          optional_argument(kOp, "down_scales", down_scales),
-                          optional_argument(kOp, "down_zeros", down_zeros),
+  const Projection second{{down_packing, {kOp, "down", down_tensor}, down_rows},
                           optional_argument(kOp, "down_bias", down_bias)};
-  for (const Projection* each : {&first, &second}) {
-    require_tables(each->format, each->w, each->scales, each->zeros);
+  const bool has_shared = shared_gate || shared_up || shared_down;
+  if (has_shared && (!shared_gate || !shared_down || interleaved)) {
+    refuse(kOp, "got a part of a shared expert, or interleaved rows beside one; expected its gate and its down");
   }
   const Queue queue = queue_for(x);
   x.require_rank(2, 2);
@@ -184,23 +225,35 @@ Tensor moe(const Tensor& x_tensor, const Tensor& weights, const Tensor& ids_tens
   if (activation < static_cast<int>(Activation::kSilu) || activation > static_cast<int>(Activation::kGptOss)) {
     refuse(kOp, "activation is ", activation, "; expected 1 (silu), 2 (gelu_tanh) or 3 (gpt_oss)");
   }
-  const int64_t experts = count_experts(x, second);
+  const int64_t experts = count_experts(x, second.weight);
   const Pairs pairs = checked_pairs(x, {kOp, "weights", weights}, ids, experts);
-  first.w.require_rank(first.scales ? 2 : 3, first.scales ? 2 : 3);
-  const int64_t width = (first.scales ? first.w.size(0) / experts : first.w.size(1)) / 2;
+  first.weight.data.require_rank(gate_up_packing ? 2 : 3, gate_up_packing ? 2 : 3);
+  const int64_t width = (gate_up_packing ? gate_up_rows / experts : first.weight.data.size(1)) / 2;
   CheckedProduct gate_up = checked_product(x, first, experts, 2 * width);
 
-  const int64_t activations_shape[] = {ids.numel(), width};
+  const int64_t activations_shape[] = {ids.numel() + has_shared * x.size(0), width};
   const Tensor activations = x.new_empty(activations_shape, 2, x.dtype());
-  CheckedProduct down = checked_product({kOp, "the activations", activations}, second, experts, x.size(1));
+  const Argument between(kOp, "the activations", activations);
+  CheckedProduct down = checked_product(between, second, experts, x.size(1));
   gate_up.problem.n = down.problem.n = x.size(0);
-  const MoeProblem problem{gate_up.problem, down.problem, experts, ids.size(1), may_round_weights};
+  const MoeProblem problem{gate_up.problem, down.problem, experts, ids.size(1), may_round_weights, has_shared};
   if (const auto reason = moe_unsupported(queue.arch, problem)) {
     throw std::runtime_error(*reason);
   }
 
+  gate_up.problem = problem.product(true);
+  down.problem = problem.product(false);
+  if (has_shared) {
+    const char* gate =
+        checked_shared_weight(x, gate_up_packing, {kOp, "shared_gate", *shared_gate}, shared_up ? width : 2 * width);
+    gate_up.shared =
+        shared_up ? GateAndUp{gate, checked_shared_weight(x, gate_up_packing, {kOp, "shared_up", *shared_up}, width), 0}
+                  : GateAndUp{gate, gate, static_cast<uint32_t>(width)};
+    down.shared.w = checked_shared_weight(between, down_packing, {kOp, "shared_down", *shared_down}, x.size(1));
+  }
+
   ExpertArgs& gated = gate_up.args;
-  gated.pairs_per_x_row = pairs.top_k;
+  gated.pairs_per_x_row = Divisor::of(pairs.top_k);
   gated.row_step = interleaved ? 2 : 1;
   gated.up_offset = interleaved ? 1 : static_cast<uint32_t>(width);
   gated.gemm.is_gated = true;
@@ -210,14 +263,14 @@ Tensor moe(const Tensor& x_tensor, const Tensor& weights, const Tensor& ids_tens
 
   EpilogueArgs& out = down.args.gemm.out;
   out.residual = checked_addend(optional_argument(kOp, "residual", residual_tensor), x);
-  down.args.shared = checked_shared(optional_argument(kOp, "shared", shared_tensor),
-                                    optional_argument(kOp, "shared_logits", shared_logits), x);
+  down.args.shared = checked_shared(optional_argument(kOp, "shared_result", shared_result),
+                                    optional_argument(kOp, "shared_logits", shared_logits), has_shared, x);
   Tensor y = x.new_empty(x.sizes(), 2, x.dtype());
   out.y = static_cast<uint16_t*>(y.mutable_data_ptr());
   out.n = static_cast<int>(x.size(0));
   out.m = static_cast<int>(x.size(1));
   if (pairs.count) {
-    launch_moe(checked_plan(queue.arch, problem, choice), x, pairs, gated, down.args, queue);
+    launch_moe(checked_plan(queue.arch, problem, choice), x, pairs, between.size(0), gate_up, down, queue);
   }
   return y;
 }

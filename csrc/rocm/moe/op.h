@@ -7,23 +7,29 @@
 
 namespace vllm_rocm::ops {
 
-// A quantized weight has the experts' rows in one matrix. `activation` is an Activation. A `choice`
-// that is not negative is a MoeChoice code, and replaces the planner's. `shared` is a shared expert's result, and is
-// multiplied by the sigmoid of `shared_logits`.
-Tensor moe(const Tensor& x, const Tensor& weights, const Tensor& ids, int64_t gate_up_format, const Tensor& gate_up,
-           const OptionalTensor& gate_up_scales, const OptionalTensor& gate_up_zeros,
-           const OptionalTensor& gate_up_bias, int64_t down_format, const Tensor& down,
-           const OptionalTensor& down_scales, const OptionalTensor& down_zeros, const OptionalTensor& down_bias,
-           int64_t activation, bool interleaved, const OptionalTensor& residual, const OptionalTensor& shared,
-           const OptionalTensor& shared_logits, bool may_round_weights, int64_t choice);
+// A quantized weight has the experts' rows in one matrix. `activation` is an Activation. A `choice` that is not
+// negative is a MoeChoice code, and replaces the planner's.
+//
+// A shared expert comes as its result, or as weights with the shapes and packings of one routed expert. Without
+// `shared_up`, `shared_gate` holds both. It is multiplied by the sigmoid of `shared_logits`, if there are any.
+Tensor moe(const Tensor& x, const Tensor& weights, const Tensor& ids, int64_t gate_up_packing, const Tensor& gate_up,
+           int64_t gate_up_rows, const OptionalTensor& gate_up_bias, int64_t down_packing, const Tensor& down,
+           int64_t down_rows, const OptionalTensor& down_bias, int64_t activation, bool interleaved,
+           const OptionalTensor& residual, const OptionalTensor& shared_result, const OptionalTensor& shared_logits,
+           const OptionalTensor& shared_gate, const OptionalTensor& shared_up, const OptionalTensor& shared_down,
+           bool may_round_weights, int64_t choice);
 
 // Returns the weights and the ids.
 std::tuple<Tensor, Tensor> select_experts(const Tensor& logits, const OptionalTensor& bias, int64_t top_k, bool sigmoid,
                                           bool renormalize, int64_t groups, int64_t top_groups, double scale);
 
-// Returns x after RMSNorm, and its product with w in fp32. A `shared_gate` is one more row of w.
-std::tuple<Tensor, Tensor> router_logits(const Tensor& x, const Tensor& norm_weight, double epsilon,
-                                         double weight_offset, const Tensor& w, const OptionalTensor& bias,
-                                         const OptionalTensor& shared_gate);
+// Returns x after RMSNorm, its product with w in fp32, and what select_experts makes of that. A `shared_gate` is one
+// more row of w, and no expert.
+std::tuple<Tensor, Tensor, Tensor, Tensor> route_tokens(const Tensor& x, const Tensor& norm_weight, double epsilon,
+                                                        double weight_offset, const Tensor& w,
+                                                        const OptionalTensor& bias, const OptionalTensor& shared_gate,
+                                                        const OptionalTensor& choice_bias, int64_t top_k, bool sigmoid,
+                                                        bool renormalize, int64_t groups, int64_t top_groups,
+                                                        double scale, const Tensor& counters);
 
 }  // namespace vllm_rocm::ops

@@ -1,7 +1,7 @@
 // Reads the pairs' ids and weights, and finds the pairs of a workgroup's slot.
 #pragma once
 
-#include "moe/launch.h"
+#include "moe/slots.h"
 #include "platform/elements.h"
 #include "platform/wave.h"
 
@@ -21,6 +21,10 @@ DEVICE uint32_t expert_of(const Pairs& pairs, uint32_t pair) {
 
 DEVICE float weight_of(const Pairs& pairs, uint32_t pair) {
   return read_float(pairs.weights, pair, pairs.weight_dtype);
+}
+
+DEVICE float shared_weight(const SharedExpert& shared, int64_t token) {
+  return shared.logits ? times_sigmoid(1.0f, shared.logits[token * shared.logit_stride]) : 1.0f;
 }
 
 // The wave calls use(i, read(i)) for each i from `first` to `end`, and for some beyond. Lanes take adjacent values.
@@ -47,7 +51,7 @@ class TilePairs {
   static constexpr bool kIsAlwaysSorted = Tokens >= kMaxSkinnyTokens;
 
  public:
-  DEVICE TilePairs(const ExpertArgs& args, uint32_t slot)
+  DEVICE TilePairs(const ExpertSlots& args, uint32_t slot)
       : list_(reinterpret_cast<uint32_t*>(lds<char>() + args.list_offset)),
         is_listed_(kIsAlwaysSorted || (Tokens > 1 && args.grouping >= Grouping::kScanned)),
         slot_(slot) {
@@ -68,22 +72,23 @@ class TilePairs {
 
   DEVICE uint32_t expert() const { return expert_; }
   DEVICE int tokens() const { return tokens_; }
+  DEVICE bool is_listed() const { return is_listed_; }
   DEVICE uint32_t pair(int t) const { return is_listed_ ? list_[t] : slot_; }
 
   // Past its last token a tile repeats that one.
-  DEVICE uint32_t x_row(const ExpertArgs& args, int t) const {
+  DEVICE uint32_t x_row(const ExpertSlots& args, int t) const {
     return is_listed_ ? list_[Tokens + min_of(t, tokens_ - 1)]
-                      : min_of(slot_, args.pairs.count - 1) / args.pairs_per_x_row;
+                      : args.pairs_per_x_row.divide(min_of(slot_, args.pairs.count - 1));
   }
 
  private:
-  DEVICE void put(const ExpertArgs& args, uint32_t t, uint32_t pair) const {
+  DEVICE void put(const ExpertSlots& args, uint32_t t, uint32_t pair) const {
     list_[t] = pair;
-    list_[Tokens + t] = pair / args.pairs_per_x_row;
+    list_[Tokens + t] = args.pairs_per_x_row.divide(pair);
   }
 
   // A slot is a pair. Of the pairs that share an expert, the first of every `Tokens` takes those after it.
-  DEVICE void scan(const ExpertArgs& args, uint32_t own) {
+  DEVICE void scan(const ExpertSlots& args, uint32_t own) {
     uint32_t earlier = 0;
     uint32_t found = 0;
     const auto read = [&](uint32_t pair) INLINE_LAMBDA { return expert_of(args.pairs, pair); };
@@ -100,7 +105,7 @@ class TilePairs {
   }
 
   // Expert e's slots begin at starts[e] / Tokens + e. That leaves room for its tiles, and takes no sum over experts.
-  DEVICE void take_sorted(const ExpertArgs& args) {
+  DEVICE void take_sorted(const ExpertSlots& args) {
     const uint32_t* starts = args.sorted.starts;
     const uint32_t experts = args.pairs.experts;
     uint32_t begun = 0;

@@ -3,7 +3,7 @@
 //   sort_pairs     for many tokens only
 //   gate and up    one product, which writes a row of activations for each pair
 //   down           the second product, which writes a row of fp32 sums for each pair
-//   sum_pairs      adds each token's rows in order. With one token, down may do that itself.
+//   sum_pairs      adds each token's rows in order. With a few tokens, down may do that itself.
 //
 // The host never sees the ids. So a product is launched with a slot for every tile of pairs that there could be, and
 // the workgroups of an empty slot return at once.
@@ -21,9 +21,22 @@ struct MoeProblem {
   int64_t experts;
   int64_t top_k;
   bool may_round_weights = true;  // To the dtype of X, as the tiled kernels do.
+  bool has_shared = false;        // A shared expert of the same shape and packings runs among the routed ones.
 
   constexpr int64_t tokens() const { return down.n; }
   constexpr int64_t pairs() const { return tokens() * top_k; }
+
+  // So few pairs share an expert that reading it again costs less than searching for them.
+  constexpr bool runs_pairs_alone() const { return tokens() == 1 || 4 * pairs() <= experts; }
+
+  // As the planners of a single product take it.
+  constexpr GemmProblem product(bool is_gate_up) const {
+    GemmProblem problem = is_gate_up ? gate_up : down;
+    problem.gated = is_gate_up;
+    problem.of_experts = true;
+    problem.splits_row_tiles = problem.op().format.is_quantized() && (problem.m >> is_gate_up) % kTileRows;
+    return problem;
+  }
 };
 
 struct MoeChoice {
@@ -31,9 +44,11 @@ struct MoeChoice {
   GemmChoice down;
   bool down_sums = false;
 
-  constexpr int64_t code() const { return gate_up.code() | down.code() << 20 | int64_t{down_sums} << 40; }
+  static constexpr int kBits = GemmChoice::kCodeBits;
+
+  constexpr int64_t code() const { return gate_up.code() | down.code() << kBits | int64_t{down_sums} << 2 * kBits; }
   static constexpr MoeChoice from_code(int64_t code) {
-    return {GemmChoice::from_code(code), GemmChoice::from_code(code >> 20), (code >> 40) != 0};
+    return {GemmChoice::from_code(code), GemmChoice::from_code(code >> kBits), (code >> 2 * kBits) != 0};
   }
 };
 
@@ -43,6 +58,7 @@ struct ExpertPlan {
   int row_blocks;   // Workgroups in one slot.
   int list_offset;  // Where the tile's pairs start in LDS.
   Geometry geometry;
+  int64_t routed_slots;
 
   const GemmTile& tile() const { return kGemmTiles[choice.tile]; }
 };
@@ -60,6 +76,9 @@ UnsupportedReason moe_unsupported(const Arch& arch, const MoeProblem& problem);
 
 // The rules, which are in rules.cpp. The problem must be supported, and have a token.
 MoeChoice default_choice(const Arch& arch, const MoeProblem& problem);
+
+// A quantized product's choices with a few pairs an expert, best first. With `sums`, down adds each token's results.
+std::vector<GemmChoice> block_expert_choices(const Arch& arch, const MoeProblem& problem, bool is_gate_up, bool sums);
 
 // Empty unless `choice` is right for this problem and fits this arch.
 std::optional<MoePlan> plan_moe(const Arch& arch, const MoeProblem& problem, const MoeChoice& choice);

@@ -29,29 +29,34 @@ UnsupportedReason router_unsupported(const RouterProblem& p) {
   UnsupportedReason reason = dtype_reason("x", p.dtype, {DType::kF16, DType::kBf16});
   reason = reason ? reason : dtype_reason("w", p.weight_dtype, {p.dtype, DType::kF32});
   if (reason) {
-    return concat("router_logits: ", *reason);
+    return concat("route_tokens: ", *reason);
   }
   if (p.tokens > kMaxSkinnyTokens) {
-    return concat("router_logits: x has ", p.tokens, " tokens; expected at most ", kMaxSkinnyTokens);
+    return concat("route_tokens: x has ", p.tokens, " tokens; expected at most ", kMaxSkinnyTokens);
   }
-  if (p.experts < 1 || p.experts > kMaxExperts || p.width < 1 || p.width > kMaxExtent || p.width % 8) {
-    return concat("router_logits: w has shape [", p.experts, ", ", p.width, "]; expected 1 to ", kMaxExperts,
+  if (p.experts < 1 || p.experts > kMaxRoutedExperts || p.width < 1 || p.width > kMaxExtent || p.width % 8) {
+    return concat("route_tokens: w has shape [", p.experts, ", ", p.width, "]; expected 1 to ", kMaxRoutedExperts,
                   " rows of a multiple of 8 up to 2^30");
   }
   return std::nullopt;
 }
 
-PlannedLaunch plan_router(const Arch& arch, const RouterProblem& p) {
-  const int lds_bytes = 4 * (kRouterRows + 1) * kRouterThreads / arch.wave;
-  const Geometry geometry{ceil_div(p.experts, kRouterRows), static_cast<int>(p.tokens), kRouterThreads, lds_bytes};
-  return {geometry, template_name("router_logits", p.dtype, name_of(p.weight_dtype))};
+std::vector<PlannedLaunch> plan_router(const Arch& arch, const RouterProblem& p) {
+  const PlannedLaunch select = plan_select(arch, p.tokens, p.experts);
+  const int threads = std::max(kMinRouterThreads, p.chooses() ? select.threads : 0);
+  const Geometry geometry{ceil_div(p.rows(), kFewRows), static_cast<int>(p.tokens), threads, 4 * (2 * threads + 1)};
+  std::vector<PlannedLaunch> launches{{geometry, template_name("router_logits", p.dtype, name_of(p.weight_dtype))}};
+  if (!p.chooses()) {
+    launches.push_back(select);
+  }
+  return launches;
 }
 
 std::vector<KernelDemand> routing_demands(const Arch& arch) {
   std::vector<KernelDemand> demands{plan_select(arch, 1, kMaxRoutedExperts).demand()};
   for (const DType dtype : {DType::kF16, DType::kBf16}) {
     for (const DType weight_dtype : {dtype, DType::kF32}) {
-      demands.push_back(plan_router(arch, {dtype, weight_dtype, 1, 1, 8}).demand());
+      demands.push_back(plan_router(arch, {dtype, weight_dtype, 1, kMaxRouterThreads, 8, false, 1})[0].demand());
     }
   }
   return demands;

@@ -23,10 +23,17 @@ struct RouterProblem {
   int64_t tokens;
   int64_t experts;
   int64_t width;
+  bool has_shared_gate;  // It is one more row of the logits.
+  int64_t counters;
+
+  constexpr int64_t rows() const { return experts + has_shared_gate; }
+  constexpr bool chooses() const { return counters >= tokens && experts <= kMaxRouterThreads; }
 };
 
 UnsupportedReason router_unsupported(const RouterProblem& problem);
-PlannedLaunch plan_router(const Arch& arch, const RouterProblem& problem);
+
+// The router's launch, and that of select_experts unless the router chooses.
+std::vector<PlannedLaunch> plan_router(const Arch& arch, const RouterProblem& problem);
 
 std::vector<KernelDemand> routing_demands(const Arch& arch);
 

@@ -3,6 +3,7 @@
 // A workgroup must find its pairs before it can load a weight. So each wave gets more of k than in a dense GEMM.
 #include <cmath>
 
+#include "gemm/block/plan.h"
 #include "moe/plan.h"
 
 namespace vllm_rocm {
@@ -24,7 +25,6 @@ double tiled_cost(const MoeProblem& p, const GemmTile& tile) {
 
 std::optional<GemmChoice> tiled_choice(const Arch& arch, const MoeProblem& p, GemmProblem product) {
   const MainLoop loop = arch.has_matrix() ? MainLoop::kTiled : MainLoop::kDotTiled;
-  product.of_experts = true;
   std::optional<GemmChoice> choice;
   for (int index = 0; index < std::ssize(kGemmTiles); ++index) {
     const GemmTile& tile = kGemmTiles[index];
@@ -43,22 +43,16 @@ int64_t skinny_tokens(const Arch& arch, const MoeProblem& p) {
   return std::min<int64_t>(p.tokens(), wanted);
 }
 
-// The dense rules' tile for as many rows as the chosen experts have, but for two cases.
+// The dense rules' tile for as many rows as the chosen experts have, but for one case.
 int skinny_tile(const Arch& arch, const MoeProblem& p, GemmProblem product) {
   const int usual = skinny_choice(arch, product).tile;
   const GemmTile& tile = kGemmTiles[usual];
   // A dot tile's few rows make a poor workgroup when an iteration or two cover them.
   const bool is_short = k_iterations(tile, arch, product) <= std::min<int64_t>(p.tokens(), 2);
-  if (tile.is_dot() && is_short && arch.separate_matrix_unit && !tile.format.group_size) {
+  if (tile.is_dot() && is_short && arch.separate_matrix_unit) {
     product.n = 8;
     const int wide = skinny_choice(arch, product).tile;
     return kGemmTiles[wide].rows == 16 ? wide : usual;
-  }
-  // Two tokens seldom share an expert, and for one token the column loop has only its width to pay for.
-  if (tile.loop == MainLoop::kColumns && p.tokens() <= 2 && arch.max_dot_tokens >= 1) {
-    product.n = 1;
-    const GemmTile dot{tile.format, MainLoop::kDot, 1, 4, 1};
-    return tile_supports(listed(dot), arch, product) ? static_cast<int>(index_of(kGemmTiles, dot)) : usual;
   }
   return usual;
 }
@@ -66,7 +60,7 @@ int skinny_tile(const Arch& arch, const MoeProblem& p, GemmProblem product) {
 GemmChoice with_waves(int index, const Arch& arch, const GemmProblem& product) {
   constexpr int kWorkgroupThreads = 128;
   const GemmTile& tile = kGemmTiles[index];
-  const int64_t tile_bytes = tile.rows * product.k / weights_per_load(tile, product.dtype) * 4 * tile.words;
+  const int64_t tile_bytes = tile.rows * product.k * size_of(product.dtype);
   const int resident_log2 = floor_log2(threads_if_all_resident(tile, arch, product) / arch.wave);
   const int wanted_log2 = std::max<int>(resident_log2, tile_bytes >= (tile.is_dot() ? 8 : 16) * kKiB);
   const int waves_log2 = max_waves_log2(tile, arch);
@@ -75,20 +69,27 @@ GemmChoice with_waves(int index, const Arch& arch, const GemmProblem& product) {
   return {index, k_waves_log2, std::max<int>(floor_log2(kWorkgroupThreads / arch.wave) - k_waves_log2, product.gated)};
 }
 
-GemmChoice product_choice(const Arch& arch, const MoeProblem& p, GemmProblem product, bool gated) {
+// The slots that are expected to have pairs, when each takes up to so many.
+int64_t busy_slots(const MoeProblem& p, int64_t tokens) {
+  const double chosen_experts = p.experts * -std::expm1(-pairs_per_expert(p));
+  return tokens == 1 ? p.pairs() : std::max<int64_t>(std::ceil(chosen_experts), p.pairs() / tokens);
+}
+
+GemmChoice product_choice(const Arch& arch, const MoeProblem& p, bool gated) {
+  GemmProblem product = p.product(gated);
+  const bool is_quantized = product.op().format.is_quantized();
   const int64_t tokens = skinny_tokens(arch, p);
   // A skinny kernel reads an expert again for each tile of its pairs, which a quantized one can better afford.
-  const double most_pairs = (product.op().format.has_groups ? 1.25 : 0.75) * kMostSkinnyTokens;
+  const double most_pairs = (is_quantized ? 1.25 : 0.75) * kMostSkinnyTokens;
   const bool rereads = pairs_per_expert(p) > (arch.has_matrix() ? most_pairs : 2.0 * tokens);
   if (const auto tiled = tiled_choice(arch, p, product); tiled && rereads && p.may_round_weights) {
     return *tiled;
   }
-  const double chosen_experts = p.experts * -std::expm1(-pairs_per_expert(p));
-  const int64_t tiles = p.tokens() == 1 ? p.top_k : std::max<int64_t>(std::ceil(chosen_experts), p.pairs() / tokens);
+  if (is_quantized) {
+    return block_expert_choices(arch, p, gated, false).at(0);
+  }
   product.n = tokens;
-  product.m = std::min(product.m * tiles, kMaxExtent);
-  product.gated = gated;
-  product.of_experts = true;
+  product.m = std::min(product.m * busy_slots(p, tokens), kMaxExtent);
   return with_waves(skinny_tile(arch, p, product), arch, product);
 }
 
@@ -105,10 +106,27 @@ bool should_sum_in_down(const Arch& arch, const MoeProblem& p, const GemmTile& t
 
 }  // namespace
 
+std::vector<GemmChoice> block_expert_choices(const Arch& arch, const MoeProblem& p, bool is_gate_up, bool sums) {
+  GemmProblem product = p.product(is_gate_up);
+  if (sums) {
+    product.n = 1;
+    const int teams = static_cast<int>(std::min<int64_t>(p.top_k + p.has_shared, kMaxBlockThreads));
+    return product.splits_row_tiles ? std::vector<GemmChoice>{} : block_choices(arch, product, p.tokens(), teams);
+  }
+  product.n = p.runs_pairs_alone() ? 1 : skinny_tokens(arch, p);
+  return block_choices(arch, product, busy_slots(p, product.n) + p.has_shared * ceil_div(p.tokens(), product.n));
+}
+
 MoeChoice default_choice(const Arch& arch, const MoeProblem& p) {
-  MoeChoice choice{product_choice(arch, p, p.gate_up, true), product_choice(arch, p, p.down, false)};
+  MoeChoice choice{product_choice(arch, p, true), product_choice(arch, p, false)};
   GemmChoice& down = choice.down;
   const GemmTile& tile = kGemmTiles[down.tile];
+  if (tile.is_block()) {
+    const auto summing = block_expert_choices(arch, p, false, true);
+    choice.down_sums = p.runs_pairs_alone() && !summing.empty();
+    down = choice.down_sums ? summing[0] : down;
+    return choice;
+  }
   choice.down_sums = should_sum_in_down(arch, p, tile);
   if (choice.down_sums) {
     down.teams_log2 = ceil_log2(p.top_k);

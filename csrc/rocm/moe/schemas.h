@@ -8,21 +8,20 @@ namespace vllm_rocm {
 
 inline const Op kMoeSchemas[] = {
     {"moe",
-     "(Tensor x, Tensor weights, Tensor ids, int gate_up_format, Tensor gate_up, Tensor? gate_up_scales, Tensor? "
-     "gate_up_zeros, Tensor? "
-     "gate_up_bias, int down_format, Tensor down, Tensor? down_scales, Tensor? down_zeros, Tensor? down_bias, int "
-     "activation, bool "
-     "interleaved, Tensor? residual, Tensor? shared, Tensor? shared_logits, bool may_round_weights, int choice) -> "
-     "Tensor",
+     "(Tensor x, Tensor weights, Tensor ids, int gate_up_packing, Tensor gate_up, int gate_up_rows, "
+     "Tensor? gate_up_bias, int down_packing, Tensor down, int down_rows, Tensor? down_bias, int activation, "
+     "bool interleaved, Tensor? residual, Tensor? shared_result, Tensor? shared_logits, Tensor? shared_gate, "
+     "Tensor? shared_up, Tensor? shared_down, bool may_round_weights, int choice) -> Tensor",
      TORCH_BOX(&ops::moe)},
     {"select_experts",
      "(Tensor logits, Tensor? bias, int top_k, bool sigmoid, bool renormalize, int groups, int top_groups, float "
      "scale) -> (Tensor, Tensor)",
      TORCH_BOX(&ops::select_experts)},
-    {"router_logits",
-     "(Tensor x, Tensor norm_weight, float epsilon, float offset, Tensor w, Tensor? bias, Tensor? shared_gate) -> "
-     "(Tensor, Tensor)",
-     TORCH_BOX(&ops::router_logits)},
+    {"route_tokens",
+     "(Tensor x, Tensor norm_weight, float epsilon, float offset, Tensor w, Tensor? bias, Tensor? shared_gate, "
+     "Tensor? choice_bias, int top_k, bool sigmoid, bool renormalize, int groups, int top_groups, float scale, "
+     "Tensor! counters) -> (Tensor, Tensor, Tensor, Tensor)",
+     TORCH_BOX(&ops::route_tokens)},
 };
 
 }  // namespace vllm_rocm

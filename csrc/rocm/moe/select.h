@@ -17,16 +17,25 @@ struct select_experts {
 
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
+    const float logit = read_float(args.logits, block.index * args.logits_stride + read_at(args), args.dtype);
+    choose<G>(args, block.index, logit, bias_of(args));
+  }
+
+  // A thread beyond the experts reads the last one's.
+  static DEVICE int read_at(const Args& args) { return min_of(thread_index(), args.experts - 1); }
+  static DEVICE float bias_of(const Args& args) {
+    return args.bias ? read_float(args.bias, read_at(args), args.bias_dtype) : 0.0f;
+  }
+
+  template <class G>
+  static DEVICE void choose(const Args& args, uint32_t token, float logit, float bias) {
     const int expert = thread_index();
     const bool exists = expert < args.experts;
-    const int read_at = min_of(expert, args.experts - 1);
-    const float logit = read_float(args.logits, block.index * args.logits_stride + read_at, args.dtype);
-    const float bias = args.bias ? read_float(args.bias, read_at, args.bias_dtype) : 0.0f;
     const float score = args.uses_sigmoid ? times_sigmoid(1.0f, logit) : softmax<G>(args, logit, exists);
 
     // The logits keep an order that the scores can round away.
     const float merit = args.bias || args.groups > 1 ? score + bias : logit;
-    const bool is_dropped = args.groups > 1 && !is_group_kept(args, merit, read_at);
+    const bool is_dropped = args.groups > 1 && !is_group_kept(args, merit, read_at(args));
     const int rank = rank_among_all<G>(args, !exists ? kAbsent : is_dropped ? kDropped : key_of(merit));
 
     float* chosen = first_buffer<float>();
@@ -39,7 +48,7 @@ struct select_experts {
       for (int other = 0; other < args.top_k; ++other) {
         total += chosen[other];
       }
-      const int64_t at = int64_t{block.index} * args.top_k + rank;
+      const int64_t at = int64_t{token} * args.top_k + rank;
       args.weights[at] = score * (args.renormalizes ? fast_reciprocal(total + 1e-20f) : 1.0f) * args.scale;
       args.ids[at] = expert;
     }

@@ -1,4 +1,4 @@
-// An expert's product with a few pairs, on the skinny GEMM's main loops.
+// A dense expert's product with a few pairs, on the skinny GEMM's main loops.
 //
 //   gate and up      | team 0: gate rows | team 1: the same rows of up | team 2: the next gate rows ...
 //   down             | team 0: rows      | team 1: the next rows ...
@@ -19,9 +19,9 @@ class ExpertScheduler {
   DEVICE ExpertScheduler(const ExpertArgs& args, Block block)
       : args_(args),
         team_(wave_index<G>() >> args.gemm.choice.k_waves_log2),
-        pairs_(args, args.grouping == Grouping::kByToken ? team_ : block.index / args.row_blocks) {
+        pairs_(args, args.grouping == Grouping::kByToken ? team_ : args.row_blocks.divide(block.index)) {
     const GemmArgs& gemm = args.gemm;
-    const uint32_t row_block = block.index % args.row_blocks;
+    const uint32_t row_block = args.row_block_of(block);
     const uint32_t tile =
         args.grouping == Grouping::kByToken ? row_block : (row_block << gemm.choice.teams_log2) + team_;
     is_up_ = tile & gemm.is_gated;
@@ -36,9 +36,8 @@ class ExpertScheduler {
 
   // The rest is what the main loops ask of DenseScheduler.
 
-  template <class Format>
-  DEVICE typename Format::Row weight_row(int r, bool pin, bool pin_tables) const {
-    return expert_row<Format>(args_, pairs_.expert(), row_in_expert(args_, column(r), is_up_), pin, pin_tables);
+  DEVICE DenseRow weight_row(int r, bool pin) const {
+    return dense_expert_row(args_, pairs_.expert(), row_in_expert(args_, column(r), is_up_), pin);
   }
 
   DEVICE uint32_t token(int t) const { return pairs_.x_row(args_, t); }
@@ -111,14 +110,14 @@ DEVICE void store_token(const ExpertArgs& args, const Scheduler& scheduler, cons
 }
 
 // `Config` is the dense kernel with the same tile.
-template <class Format, class Config>
+template <class Config>
 struct SkinnyExpertKernel : Config {
   using Args = ExpertArgs;
 
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
-    using Main = std::conditional_t<Config::kUsesMatrix, MatrixLoop<G, Format, Config, IdentityPrologue>,
-                                    DotLoop<G, Format, Config, IdentityPrologue>>;
+    using Main = std::conditional_t<Config::kUsesMatrix, MatrixLoop<G, Config, IdentityPrologue>,
+                                    DotLoop<G, Config, IdentityPrologue>>;
     using Sums = TeamSums<G, Config::kTokens, Config::kRows, Config::kMaxThreads>;
     const ExpertScheduler<G, Config::kTokens, Config::kRows> scheduler(args, block);
     if (!scheduler.pairs().tokens() && args.grouping != Grouping::kByToken) {

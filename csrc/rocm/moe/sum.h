@@ -27,6 +27,13 @@ struct sum_pairs {
     for (int j = 0; j < kSumColumns; ++j) {
       firsts[j] = first_term(out, shared, token, column + j);
     }
+    if (shared.has_pairs) {
+      const Sums own = Sums::read(row_of(args, pairs.count + token), column);
+      UNROLL
+      for (int j = 0; j < kSumColumns; ++j) {
+        firsts[j] += shared_weight(shared, token) * own[j];
+      }
+    }
     float sums[kSumColumns] = {};
     const uint32_t end = (token + 1) * pairs.top_k;
     NO_UNROLL
@@ -59,9 +66,12 @@ struct sum_pairs {
     float weight;
   };
 
+  static DEVICE const char* row_of(const Args& args, uint32_t pair) {
+    return reinterpret_cast<const char*>(args.out.partials + int64_t{pair} * args.out.m);
+  }
+
   static DEVICE Term term_of(const Args& args, uint32_t pair, int column) {
-    const char* row = reinterpret_cast<const char*>(args.out.partials + int64_t{pair} * args.out.m);
-    return {Sums::read(row, column), expert_of(args.pairs, pair), weight_of(args.pairs, pair)};
+    return {Sums::read(row_of(args, pair), column), expert_of(args.pairs, pair), weight_of(args.pairs, pair)};
   }
 
   static DEVICE void add(const EpilogueArgs& out, const Term& term, int column, float (&sums)[kSumColumns]) {

@@ -15,7 +15,7 @@ template <class G, int Tokens, int Rows>
 class ExpertTileScheduler {
  public:
   DEVICE ExpertTileScheduler(const ExpertArgs& args, Block block)
-      : args_(args), pairs_(args, block.index / args.row_blocks), row_block_(block.index % args.row_blocks) {}
+      : args_(args), pairs_(args, args.row_blocks.divide(block.index)), row_block_(args.row_block_of(block)) {}
 
   DEVICE const TilePairs<G, Tokens>& pairs() const { return pairs_; }
 
@@ -31,11 +31,15 @@ class ExpertTileScheduler {
   DEVICE uint32_t first_stage(int split, uint32_t stages) const { return split * stages; }
   DEVICE uint32_t x_row(int t) const { return pairs_.x_row(args_, t); }
 
-  template <class Format>
-  DEVICE typename Format::Row weight_row(uint32_t r) const {
+  template <class Stage>
+  DEVICE typename Stage::Row weight_row(uint32_t r) const {
     const bool is_gated = args_.gemm.is_gated;
     const uint32_t row = row_in_expert(args_, column(r, is_gated), is_gated && r % Rows >= Rows / 2);
-    return expert_row<Format>(args_, pairs_.expert(), row, true, true);
+    if constexpr (std::is_same_v<typename Stage::Row, DenseRow>) {
+      return dense_expert_row(args_, pairs_.expert(), row, true);
+    } else {
+      return Stage::row(args_.gemm.w, args_.gemm.groups, pairs_.expert() * args_.expert_rows + row);
+    }
   }
 
  private:
@@ -88,13 +92,13 @@ DEVICE void store_sums(const EpilogueArgs& out, const Scheduler& scheduler, cons
   });
 }
 
-template <class T, class Format, MainLoop Loop, int Tokens, int Rows>
-struct TiledExpertKernel : TiledKernel<T, Format, Loop, Tokens, Rows> {
+template <class T, class Format, MainLoop Loop, int Tokens, int Rows, int Span = 0>
+struct TiledExpertKernel : TiledKernel<T, Format, Loop, Tokens, Rows, Span> {
   using Args = ExpertArgs;
 
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
-    using Main = TiledLoop<G, T, Format, TiledKernel<T, Format, Loop, Tokens, Rows>>;
+    using Main = TiledLoop<G, T, Format, TiledKernel<T, Format, Loop, Tokens, Rows, Span>>;
     const ExpertTileScheduler<G, Tokens, Rows> scheduler(args, block);
     if (!scheduler.tokens()) {
       return;

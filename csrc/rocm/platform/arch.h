@@ -70,9 +70,11 @@ struct Capabilities {
   int lds_bytes = 64 * kKiB;
   bool dot2_f16 = true;
   bool dot2_bf16 = false;
+  bool bf16_arithmetic = false;      // On packed pairs, in instructions that we use.
   bool rounds_to_bf16 = false;       // With one instruction.
   bool flushes_subnormals = false;   // Among the 16-bit inputs of dot2 and of matrix instructions.
   Fp8 fp8 = Fp8::kNone;              // The encoding that the hardware converts.
+  int colliding_stride = 0;          // Rows whose stride is a multiple of so many bytes meet in one memory channel.
   int max_dot_tokens = 2;            // Up to this many tokens, a dense GEMM is cheaper without the matrix unit.
   int flops_per_byte = 128;          // Peak 16-bit arithmetic over memory bandwidth, on the largest card.
   int vector_lanes = 64;             // fp32 lanes that one compute unit issues in a cycle.
@@ -85,7 +87,12 @@ struct Capabilities {
   bool machine_code_has_run = true;  // On a card or an emulator. Otherwise the vLLM plugin waits to be asked.
 };
 
-struct Generation : Simd, Capabilities {};
+struct Generation : Simd, Capabilities {
+  // The stride that we give rows of so many bytes.
+  constexpr long long row_stride(long long bytes) const {
+    return colliding_stride && bytes % colliding_stride == 0 ? bytes + 128 : bytes;
+  }
+};
 
 // gfx908 has a matrix unit, but not the full-K bf16 instruction, so it runs the vector kernels.
 inline constexpr Generation kGcn5{find_simd(64, Matrix::kNone),
@@ -131,6 +138,7 @@ inline constexpr Generation kRdna2{find_simd(32, Matrix::kNone),
 inline constexpr Generation kRdna3{find_simd(32, Matrix::kWmmaMirrored),
                                    {.name = "rdna3",
                                     .dot2_bf16 = true,
+                                    .colliding_stride = 2048,
                                     .resident_waves = 32,
                                     .simd_registers = 1024,
                                     .max_waves_per_simd = 16,
@@ -148,6 +156,7 @@ inline constexpr Generation kHopper{find_simd(32, Matrix::kMmaSync),
                                     {.name = "hopper",
                                      .lds_bytes = 227 * kKiB,
                                      .dot2_f16 = false,
+                                     .bf16_arithmetic = true,
                                      .rounds_to_bf16 = true,
                                      .fp8 = Fp8::kE4m3fn,
                                      .flops_per_byte = 295,
@@ -158,6 +167,7 @@ inline constexpr Generation kAmpere{find_simd(32, Matrix::kMmaSync),
                                     {.name = "ampere",
                                      .lds_bytes = 99 * kKiB,
                                      .dot2_f16 = false,
+                                     .bf16_arithmetic = true,
                                      .rounds_to_bf16 = true,
                                      .flops_per_byte = 153,
                                      .vector_lanes = 128,

@@ -1,9 +1,13 @@
-// Turns the codes of fp8 and fp4 weights into 16-bit floats, exactly and in order, and scales them.
+// Turns the codes of quantized weights into 16-bit floats, exactly and in order, and scales them.
+//
+// In bf16 they come out too small by kBf16Divisor, so that the sum of a step's products with any X is finite in fp32.
 #pragma once
 
 #include "platform/packed.h"
 
 namespace vllm_rocm {
+
+inline constexpr float kBf16Divisor = 0x1p16f;
 
 inline constexpr uint32_t kZeroByte = 0x0c;
 
@@ -51,12 +55,51 @@ inline constexpr bool kConvertsE4m3 = kDevice.fp8 == Fp8::kE4m3fn;
 inline constexpr bool kFlushesSubnormals = kDevice.flushes_subnormals;
 #endif
 
-// fp16 values that are widened one by one for an FMA. That keeps subnormals, and takes either half of any word.
-struct f16_for_fma : f16 {};
+// What decode_e4m3 divides by in fp16. Without a conversion, a code's bits move into an fp16, whose exponent's bias is
+// 8 more.
+inline constexpr float kE4m3Divisor = kConvertsE4m3 || kFlushesSubnormals ? 1.0f : 256.0f;
 
-// What decode_e4m3 divides by. Without a conversion, a code's bits move into an fp16, whose exponent's bias is 8 more.
+// An fp16 pair times `factor`, plus `addend`, for results that bf16 holds exactly.
+DEVICE uint32_t f16_to_bf16(uint32_t pair, float factor, float addend = -0.0f) {
+  const Float2 values = widen_pair<f16>(pair);
+  Float2 results{fused_multiply_add(values.low, factor, addend), fused_multiply_add(values.high, factor, addend)};
+#if VLLM_ROCM_AMD
+  asm("" : "+v"(results.low), "+v"(results.high));  // Or LLVM would widen both first, to use one packed FMA.
+#endif
+  return cut_pair<bf16>(results);
+}
+
+// The eight nibbles of a word, less `zero`. Elements 2i and 2i + 1 lie at bit 4i of the word's two halves. OR-ing in an
+// exponent therefore makes each pair two 16-bit floats that are exactly a constant plus the nibble.
 template <class T>
-inline constexpr float kE4m3Divisor = kConvertsE4m3 || (kFlushesSubnormals && std::is_same_v<T, f16>) ? 1.0f : 256.0f;
+DEVICE Bytes16 decode_nibbles(uint32_t word, uint32_t zero) {
+  Bytes16 pairs;
+  if constexpr (std::is_same_v<T, bf16> && kHasBf16Arithmetic) {
+    constexpr uint32_t k128 = 0x3b003b00u;  // Over kBf16Divisor.
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t plus_128 = mask_and_fill<0x000f000fu, k128>(word >> 4 * i);
+      pairs.word[i] = multiply_add_bf16_pairs(plus_128, kOnes<bf16>, (k128 | 0x80008000u) + zero * 0x00010001u);
+    }
+    return pairs;
+  }
+  // In 1024, bit 0 is worth 1, and in 64, bit 4 is.
+  constexpr uint32_t k1024 = 0x64006400u;
+  constexpr uint32_t k64 = 0x54005400u;
+  UNROLL
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t half = word >> i / 2 * 8;
+    const uint32_t pair = i % 2 ? mask_and_fill<0x00f000f0u, k64>(half) : mask_and_fill<0x000f000fu, k1024>(half);
+    if constexpr (std::is_same_v<T, f16>) {
+      pairs.word[i] = subtract_f16_pairs(pair, i % 2 ? k64 + zero * 0x00100010u : k1024 + zero * 0x00010001u);
+    } else {
+      constexpr float kFactor = 1.0f / kBf16Divisor;
+      const float addend = fused_multiply_add(static_cast<float>(zero), -kFactor, (i % 2 ? -64 : -1024) * kFactor);
+      pairs.word[i] = f16_to_bf16(pair, kFactor, addend);
+    }
+  }
+  return pairs;
+}
 
 // The e4m3fn codes in the upper bytes of a pair, as fp16 values that are 256 times too small.
 DEVICE uint32_t shift_e4m3_pair(uint32_t pair) {
@@ -71,53 +114,42 @@ DEVICE uint32_t shift_e4m3_pair(uint32_t pair) {
 
 DEVICE uint32_t times_256(uint32_t pair) { return multiply_f16_pairs(pair, 0x5c005c00u); }
 
-// These two give the lower or upper two codes of a word. This one needs kConvertsE4m3.
-template <class T, bool Upper>
-DEVICE uint32_t convert_e4m3(uint32_t word) {
-#if defined(__gfx950__)
-  if constexpr (std::is_same_v<T, bf16>) {
-    return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(word, 1.0f, Upper));
-  } else {
-    return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(word, 1.0f, Upper));
-  }
-#elif VLLM_ROCM_AMD
-  const auto wide = __builtin_amdgcn_cvt_pk_f32_fp8(word, Upper);
-  return cut_pair<T>({wide[0], wide[1]});
-#else
-#if VLLM_ROCM_NVIDIA
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(static_cast<uint16_t>(word >> 16 * Upper)));
-#endif
-  return std::is_same_v<T, bf16> ? cut_pair<bf16>(widen_pair<f16>(word)) : word;
-#endif
-}
-
-template <class T, bool Upper>
-DEVICE uint32_t shift_e4m3(uint32_t word) {
-  if constexpr (std::is_same_v<T, f16_for_fma>) {
-    // The compiler sees the halves taken apart again, and never joins them.
-    const uint32_t even = shift_e4m3_pair(word << 8);
-    const uint32_t odd = shift_e4m3_pair(word);
-    return Upper ? even >> 16 | (odd & 0xffff0000u) : (even & 0xffffu) | odd << 16;
-  }
-  const uint32_t pair = shift_e4m3_pair(as_upper_bytes(0, word, 2 * Upper, 2 * Upper + 1));
-  if constexpr (std::is_same_v<T, bf16>) {
-    return cut_pair<bf16>(widen_pair<f16>(pair));
-  } else {
-    return kFlushesSubnormals ? times_256(pair) : pair;
-  }
-}
-
-// The lower or upper two e4m3fn codes of a word, over kE4m3Divisor. They must not be NaN.
+// The lower or upper two e4m3fn codes of a word, over kE4m3Divisor or kBf16Divisor. They must not be NaN.
 template <class T, bool Upper>
 DEVICE uint32_t decode_e4m3(uint32_t word) {
-  if constexpr (kConvertsE4m3) {
-    return convert_e4m3<T, Upper>(word);
+  constexpr bool kIsF16 = std::is_same_v<T, f16>;
+  constexpr float kFactor = kIsF16 ? 1.0f : 1.0f / kBf16Divisor;
+  if constexpr (!kConvertsE4m3) {
+    const uint32_t pair = shift_e4m3_pair(as_upper_bytes(0, word, 2 * Upper, 2 * Upper + 1));
+    return !kIsF16 ? f16_to_bf16(pair, 256.0f * kFactor) : kFlushesSubnormals ? times_256(pair) : pair;
   } else {
-    return shift_e4m3<T, Upper>(word);
+#if defined(__gfx950__)
+    if constexpr (kIsF16) {
+      return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(word, kFactor, Upper));
+    } else {
+      return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(word, kFactor, Upper));
+    }
+#elif VLLM_ROCM_AMD
+    const auto wide = __builtin_amdgcn_cvt_pk_f32_fp8(word, Upper);
+    return cut_pair<T>({wide[0] * kFactor, wide[1] * kFactor});
+#else
+#if VLLM_ROCM_NVIDIA
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(static_cast<uint16_t>(word >> 16 * Upper)));
+#endif
+    // The bits move into a bf16, whose exponent's bias is 112 more. That takes fewer instructions than going by fp32.
+    constexpr uint32_t kTwoTo96 = 0x6f806f80u;
+    return kIsF16 ? word : multiply_add_bf16_pairs((word >> 3 & 0x0fff0fffu) | (word & 0x80008000u), kTwoTo96);
+#endif
   }
 }
 
-// The eight e2m1 codes of a word, lowest nibble first.
+#if VLLM_ROCM_NVIDIA
+inline constexpr float kE2m1Divisor = 0x1p14f;
+#else
+inline constexpr float kE2m1Divisor = 1.0f;
+#endif
+
+// The eight e2m1 codes of a word, lowest nibble first, over kE2m1Divisor or kBf16Divisor.
 template <class T>
 DEVICE Bytes16 decode_e2m1(uint32_t word) {
   constexpr bool kIsF16 = std::is_same_v<T, f16>;
@@ -127,12 +159,23 @@ DEVICE Bytes16 decode_e2m1(uint32_t word) {
     if constexpr (kIsF16) {
       return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp4(word, 1.0f, Byte));
     } else {
-      return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(word, 1.0f, Byte));
+      return bit_cast<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(word, 1.0f / kBf16Divisor, Byte));
     }
   };
   pairs = {{convert.template operator()<0>(), convert.template operator()<1>(), convert.template operator()<2>(),
             convert.template operator()<3>()}};
 #elif VLLM_ROCM_NVIDIA
+  if constexpr (kIsF16) {
+    // A code becomes the sign and the foot of the exponent of an upper byte. 0.5 is then subnormal.
+    const auto with_signs = [](uint32_t signs, uint32_t rest) { return (signs & 0x80808080u) | (rest & 0x7f7f7f7fu); };
+    const uint32_t evens = with_signs(word << 4, word << 1);
+    const uint32_t odds = with_signs(word, word >> 3);
+    UNROLL
+    for (int i = 0; i < 4; ++i) {
+      pairs.word[i] = __byte_perm(evens, odds, 0x4000 + 0x1010 * i) & 0x8e008e00u;
+    }
+    return pairs;
+  }
   // Byte permutes run at half the rate of multiplications. So one multiplication copies a code to the sign and to the
   // foot of the exponent, and another corrects the exponent's bias.
   const uint32_t even = word & 0x0f0f0f0fu;
@@ -141,19 +184,14 @@ DEVICE Bytes16 decode_e2m1(uint32_t word) {
   for (int i = 0; i < 4; ++i) {
     uint32_t& pair = pairs.word[i];
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(pair) : "r"(even), "r"(odd), "r"(0x8480 + 0x0101 * i));
-    if constexpr (kIsF16) {
-      // Here the two copies would overlap, so the sign moves up by an addition.
-      pair = multiply_f16_pairs(pair * 0x200u + (pair & 0x00080008u) * 0xe00u, 0x74007400u);  // 2^14
-    } else {
-      pair = multiply_add_bf16_pairs(pair * 0x1040u & 0x81c081c0u, 0x7e807e80u);  // 2^126
-    }
+    pair = multiply_add_bf16_pairs(pair * 0x1040u & 0x81c081c0u, 0x76807680u);  // 2^126 over kBf16Divisor
   }
 #else
   // One permute looks up a byte of four magnitudes: 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
   const auto upper_bytes = [](uint32_t codes, uint32_t signs) INLINE_LAMBDA {
     const uint32_t magnitudes = codes & 0x07070707u;
     const uint32_t bytes = kIsF16 ? permute_bytes(0x46444240u, 0x3e3c3800u, magnitudes)
-                                  : permute_bytes(0x40404040u, 0x3f3f3f00u, magnitudes);
+                                  : permute_bytes(0x38383838u, 0x37373700u, magnitudes);
     return (signs & 0x80808080u) | bytes;
   };
   if constexpr (kIsF16) {

@@ -6,6 +6,8 @@
 //   kRunsOn<G>              optional: false where no planner picks it, so that no code is generated there
 //   kSpendsRegisters        optional: its workgroups are few, so loads must not wait for each other to save registers
 //   kResidentWorkgroups     optional: so many must fit on a compute unit
+//   kResidentThreads        optional: the same, for a kernel whose workgroups have many sizes
+//   blocks_of(args)         optional: its count of workgroups, which spares a read behind long arguments
 //   run<G>(args, block)     its body
 #pragma once
 
@@ -97,10 +99,27 @@ inline constexpr int kResidentWorkgroups = [] {
     return requires { Kernel::kSpendsRegisters; } ? 1 : 0;
   }
 }();
-#define VLLM_ROCM_ENTRY(Kernel) __launch_bounds__(Kernel::kMaxThreads, kResidentWorkgroups<Kernel>)
+template <class Kernel>
+inline constexpr int kBoundThreads = [] {
+  if constexpr (requires { Kernel::kResidentThreads; }) {
+    return Kernel::kResidentThreads;
+  } else {
+    return Kernel::kMaxThreads;
+  }
+}();
+#define VLLM_ROCM_ENTRY(Kernel) __launch_bounds__(kBoundThreads<Kernel>, kResidentWorkgroups<Kernel>)
 #else
 #define VLLM_ROCM_ENTRY(Kernel) __attribute__((amdgpu_flat_work_group_size(1, Kernel::kMaxThreads)))
 #endif
+
+template <class Kernel>
+DEVICE uint32_t blocks_of(const typename Kernel::Args& args, const uint32_t& blocks) {
+  if constexpr (requires { Kernel::blocks_of(args); }) {
+    return Kernel::blocks_of(args);
+  } else {
+    return blocks;
+  }
+}
 
 template <class Kernel>
 __global__ VLLM_ROCM_ENTRY(Kernel) void entry(const typename Kernel::Args args, const uint32_t blocks) {
@@ -115,7 +134,7 @@ __global__ VLLM_ROCM_ENTRY(Kernel) void entry(const typename Kernel::Args args, 
 #endif
   const Block block{z * uint32_t{kMaxGridX} + x, static_cast<int>(y)};
   if constexpr (kHasBody<Kernel, DeviceGpu>) {
-    if (block.index < blocks) {
+    if (block.index < blocks_of<Kernel>(args, blocks)) {
       Kernel::template run<DeviceGpu>(args, block);
     }
   }

@@ -88,9 +88,6 @@ template <int N, bool WholeLines>
 DEVICE Words<N> load_weights(const char* from) {
   if constexpr (N == 4) {
     return load_streaming<WholeLines>(from);
-  } else if constexpr (N == 8) {
-    const Bytes16 halves[] = {load<Bytes16>(from), load<Bytes16>(from + 16)};
-    return bit_cast<Words<8>>(halves);
   } else {
     return load<Words<N>>(from);
   }
@@ -102,6 +99,16 @@ DEVICE uint32_t load_ahead(const int* from) {
   return *static_cast<const volatile int*>(from);
 #else
   return load<uint32_t>(from);
+#endif
+}
+
+// Zero, for a finite `value`. ptxas would sink the load of a value that is needed late to its use, where the wave would
+// wait for memory a second time.
+DEVICE float zero_after([[maybe_unused]] float value) {
+#if VLLM_ROCM_NVIDIA
+  return 0.0f * value;
+#else
+  return 0.0f;
 #endif
 }
 

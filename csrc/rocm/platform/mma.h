@@ -39,18 +39,14 @@ struct MatrixTile {
   static DEVICE int group() { return kQuads ? lane_index<G>() % 4 : lane_index<G>() / 16 % kGroups; }
 
   static DEVICE int col(int c) {
-    if constexpr (kQuads) {
-      return 8 * (c / 2) + 2 * group() + c % 2;
-    }
     if constexpr (G::kMatrix == Matrix::kWmmaMirrored) {
       return 2 * c + lane_index<G>() / 16;
     }
-    return kCols * group() + c;
+    return col_of(group(), c);
   }
 
-  // The inverse of col(), where each group has columns of its own: column j is col(col_slot(j)) in group col_group(j).
-  static DEVICE int col_group(int j) { return kQuads ? j % 8 / 2 : j / kCols; }
-  static DEVICE int col_slot(int j) { return kQuads ? j / 8 * 2 + j % 2 : j % kCols; }
+  // Not for mirrored operands, whose columns don't follow the lane groups.
+  static constexpr int col_of(int group, int c) { return kQuads ? 8 * (c / 2) + 2 * group + c % 2 : kCols * group + c; }
 
   // The operand with f applied to each of its words.
   template <class F>
@@ -70,11 +66,6 @@ struct MatrixTile {
 
   static DEVICE float row_max(float value) {
     return combine_row(value, [](float a, float b) INLINE_LAMBDA { return maximum(a, b); });
-  }
-
-  // The value of the lane that has this one's rows in another group.
-  static DEVICE uint32_t from_group(uint32_t value, int other) {
-    return from_lane<G>(value, (lane_index<G>() & ~((kGroups - 1) * kGroupDistance)) + other * kGroupDistance);
   }
 
   // Word i of group g becomes word g of group i.

@@ -137,14 +137,10 @@ DEVICE uint32_t narrow_fp8(float value, bool ocp) {
   return code || ocp ? code | sign : 0;
 }
 
-// sum + the products of the elements of two words, in fp32. Those of `a` are of type A.
-template <class T, class A = T>
+// sum + the products of the elements of two words, in fp32.
+template <class T>
 DEVICE float dot_word(uint32_t a, uint32_t b, float sum) {
-  if constexpr (!std::is_same_v<T, A>) {
-    const Float2 x = widen_pair<A>(a);
-    const Float2 y = widen_pair<T>(b);
-    return fused_multiply_add(x.high, y.high, fused_multiply_add(x.low, y.low, sum));
-  } else if constexpr (sizeof(T) == 2) {
+  if constexpr (sizeof(T) == 2) {
     return dot2<T>(a, b, sum);
   } else {
 #if VLLM_ROCM_AMD
@@ -173,7 +169,7 @@ DEVICE float dot_word(uint32_t a, uint32_t b, float sum) {
 
 // A register tile: sums[t][r] += the dot product of x[t] and w[r]. It goes word by word, so that where elements must
 // be widened first, only a few wide values are live at once.
-template <class T, class W = T, int Tokens, int Rows, int N>
+template <class T, int Tokens, int Rows, int N>
 DEVICE void add_products(float (&sums)[Tokens][Rows], const Words<N> (&w)[Rows], const Words<N> (&x)[Tokens]) {
   UNROLL
   for (int i = 0; i < N; ++i) {
@@ -181,7 +177,7 @@ DEVICE void add_products(float (&sums)[Tokens][Rows], const Words<N> (&w)[Rows],
     for (int t = 0; t < Tokens; ++t) {
       UNROLL
       for (int r = 0; r < Rows; ++r) {
-        sums[t][r] = dot_word<T, W>(w[r].word[i], x[t].word[i], sums[t][r]);
+        sums[t][r] = dot_word<T>(w[r].word[i], x[t].word[i], sums[t][r]);
       }
     }
   }

@@ -3,6 +3,9 @@
 import re
 from dataclasses import dataclass
 
+import torch
+
+from tests.support import demanded
 from vllm_rocm import _plan
 
 ROWS = (1, 16, 100, 256, 1024, 2048, 4096, 6144, 8192, 16384, 28672, 128256)
@@ -46,6 +49,41 @@ class Case:
     def k(self, iteration_length, multiple):
         """Two iterations and a bit for each wave, as far as a test can afford."""
         return min(2 * self.k_waves * self.splits * iteration_length, 16384 if self.rows < 16 else 4096) + multiple
+
+
+@dataclass(frozen=True)
+class BlockCase:
+    plan: _plan.GemmPlan
+    kernel: str
+    waves: int
+    tokens: int
+    rows: int
+    span: int
+
+    @classmethod
+    def of(cls, plan):
+        launch = plan.launches[0]
+        tile = map(int, re.findall(r"\b\d+", launch.kernel))
+        return cls(plan, launch.kernel, int(launch.detail.removeprefix("waves=")), *tile)
+
+    def k(self, multiple, rounds=2):
+        """So many iterations for each wave, and then a ragged one."""
+        return rounds * self.waves * self.plan.weights_per_iteration // self.rows + multiple
+
+
+def block_cases(plans, every_candidate=False):
+    """Each kernel with one wave, with three and with its most."""
+    by_kernel = {}
+    for case in map(BlockCase.of, plans):
+        by_kernel.setdefault(case.kernel, {})[case.waves] = case
+    kept = ((cases, cases if every_candidate else {1, 3, max(cases)}) for cases in by_kernel.values())
+    return [case for cases, counts in kept for waves, case in cases.items() if waves in counts]
+
+
+def block_kernels(arch, dtype, *prefixes):
+    """Those that stage X take both dtypes."""
+    other = "<bf16" if dtype == torch.float16 else "<f16"
+    return {name for name in demanded(arch, *prefixes) if "_gemm" in name and "tiled" not in name and other not in name}
 
 
 def distinct(candidate_lists, every_candidate=False):

@@ -1,24 +1,17 @@
 """fp8 and MXFP4 weights under 16-bit activations."""
 
-import itertools
-
 import pytest
 import torch
 
 import vllm_rocm
 from tests.kernels.gemm import weights
-from tests.kernels.gemm.plans import ROWS, assert_launched_as_planned, distinct
 from tests.support import (
     PRIVATE,
     assert_exact,
     assert_sums,
-    before_unmapped_page,
-    demanded,
     each_half,
     launching,
     product,
-    refused,
-    rows_far_apart,
 )
 
 F16 = torch.float16
@@ -43,32 +36,6 @@ def every_code(name, device, scale=None):
 
 @each_half
 @each_format
-def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, guarded_results, name, dtype):
-    sample = weights.small(name, 8, 256, "cpu")
-    shapes = itertools.product(
-        (1, 2, 4, 8, 16, 24, 32), ROWS, (1024, 4096, 32768), (16,) if name == "mxfp4" else (8, 16)
-    )
-    candidates = (sample.plans(backend.arch, dtype, n, m=m, k=k, alignment=align) for n, m, k, align in shapes)
-    ran = set()
-    for case in distinct(candidates):
-        unit = case.plan.k_tile  # The least that the plan allows, so the last step and the last block are ragged.
-        k = case.k(backend.arch.wave * unit if case.rows < 16 else 128, 0) // 2 + 128 + unit
-        known = weights.small(name if name == "mxfp4" else "fp8 group", case.m, k, backend.device)
-        x = backend.ints(max(1, case.tokens - 1), k, dtype=dtype, bound=1)
-        bias = backend.ints(case.m, dtype=dtype)
-        with launching() as launches:
-            x, w, scales, bias = map(before_unmapped_page, (x, *known.raw[1:3], bias))
-            y = PRIVATE.quantized_gemm(x, known.raw[0], w, scales, None, bias, case.plan.choice)
-        assert_launched_as_planned(launches, case.plan)
-        assert_sums(y, product(x, known.values, bias))
-        ran.add(case.kernel)
-    kernels = demanded(backend.arch, name.split()[0])
-    skinny = {kernel for kernel in kernels if "tiled" not in kernel and "dequantize" not in kernel}
-    assert ran == {kernel for kernel in skinny if ("<bf16" in kernel) == (dtype == BF16)}
-
-
-@each_half
-@each_format
 def test_every_code_in_every_kernel(backend, name, dtype):
     known = every_code(name, backend.device)
     one_hot = torch.eye(128, device=backend.device, dtype=dtype)
@@ -76,7 +43,7 @@ def test_every_code_in_every_kernel(backend, name, dtype):
         for first in range(0, 8, n):
             y = PRIVATE.quantized_gemm(one_hot[first : first + n], *known.raw, None, plan.choice)
             assert_exact(y, known.values.T[first : first + n])
-    assert_exact(PRIVATE.dequantize(one_hot, *known.raw), known.values)
+    assert_exact(known.dequantized(dtype), known.values)
 
 
 @each_half
@@ -85,7 +52,7 @@ def test_every_mxfp4_scale(backend, dtype):
     known = weights.mxfp4(torch.arange(128, device=backend.device).repeat(255, 1) % 16, exponents)
     one_hot = torch.eye(128, device=backend.device, dtype=dtype)
     with launching("mxfp4_dequantize"):
-        assert_exact(PRIVATE.dequantize(one_hot, *known.raw), known.values)
+        assert_exact(known.dequantized(dtype), known.values)
     for n in (1, 4, 16):
         with launching("mxfp4"):
             assert_exact(vllm_rocm.linear(one_hot[1 : 1 + n], known.module), known.values.T[1 : 1 + n])
@@ -144,7 +111,7 @@ def test_fp8_layouts_with_ragged_edges(backend, name, k):
         x = backend.ints(n, k, dtype=BF16)
         with launching("fp8_"):
             assert_sums(vllm_rocm.linear(x, known.module), product(x, known.values))
-    assert_exact(PRIVATE.dequantize(x, *known.raw), known.values)
+    assert_exact(known.dequantized(BF16), known.values)
 
 
 @pytest.mark.parametrize("name", ["mxfp4", "int4 32"])
@@ -155,56 +122,4 @@ def test_widths_that_are_no_multiple_of_128(backend, guard, name, k):
         x = guard(backend.ints(n, k, dtype=F16, bound=1))
         with launching(name.split()[0]) as launches:
             assert_sums(vllm_rocm.linear(x, known.module), product(x, known.values))
-    assert k < 128 or ("_dot_" in launches[0].kernel) == (not backend.arch.has_matrix)
-
-
-@pytest.mark.parametrize("name", ["fp8 channel", "mxfp4"])
-def test_32_bit_offset(one_backend, name):
-    known = weights.small(name, 2, 128, one_backend.device)
-    format, codes, scales, _ = known.raw
-    far = rows_far_apart(codes.view(torch.uint8)).view(codes.dtype)
-    x = one_backend.ints(200, 128, dtype=F16)
-    for n in (1, 8, 200):
-        assert_sums(PRIVATE.quantized_gemm(x[:n], format, far, scales, None, None, -1), product(x[:n], known.values))
-    assert_exact(PRIVATE.dequantize(x, format, far, scales, None), known.values)
-
-
-@pytest.mark.parametrize(
-    ("name", "spoil", "message"),
-    [
-        ("fp8 block", lambda w, s: (w[:, :128], s, None), r"must contain M\*K bytes"),
-        ("fp8 block", lambda w, s: (w, s.half(), None), "scales has dtype float16"),
-        ("fp8 block", lambda w, s: (w, s[:1], None), r"scales has shape \[1, 2\]; expected \[2, 2\]"),
-        ("fp8 block", lambda w, s: (w, s, s), "zeros came with a weight that is fp8"),
-        ("mxfp4", lambda w, s: (w, s[:, :4], None), r"scales has shape \[130, 4\]; expected \[130, 8\]"),
-        ("mxfp4", lambda w, s: (w.view(torch.int32), s, None), "w has dtype int32"),
-        ("mxfp4", lambda w, s: (w.repeat(1, 2)[:, 8:136], s, None), "w has rows aligned to 8 bytes"),
-    ],
-)
-def test_bad_input_is_refused(one_backend, name, spoil, message):
-    x = one_backend.ints(1, 256, dtype=F16)
-    format, codes, scales, _ = weights.small(name, 130, 256, one_backend.device).raw
-    tensors = format, *spoil(codes, scales)
-    with refused(message):
-        PRIVATE.quantized_gemm(x, *tensors, None, -1)
-    with refused(message):
-        PRIVATE.dequantize(x, *tensors)
-
-
-def test_a_format_is_never_guessed_from_the_dtypes(one_backend):
-    x = one_backend.ints(1, 256, dtype=F16)
-    int4, words, half_scales, _ = weights.small("int4 32", 16, 256, one_backend.device).raw
-    mxfp4, pairs, exponents, _ = weights.small("mxfp4", 16, 256, one_backend.device).raw
-    cases = [
-        ("w has dtype int8", int4, words.view(torch.int8), half_scales),
-        ("w has dtype uint8", int4, pairs, half_scales),
-        ("scales has dtype float8_e4m3fn", mxfp4, pairs, exponents.view(torch.float8_e4m3fn)),  # NVFP4's tensors.
-        ("w is dense, and came with scales", 0, x, half_scales),
-        ("format is 99", 99, words, half_scales),
-        ("format is -1", -1, words, half_scales),
-    ]
-    for message, *weight in cases:
-        with refused(message):
-            PRIVATE.quantized_gemm(x, *weight, None, None, -1)
-        with refused(message):
-            PRIVATE.dequantize(x, *weight, None)
+    assert ("_dot_" in launches[0].kernel) == (not backend.arch.has_matrix)

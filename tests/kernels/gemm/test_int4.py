@@ -5,24 +5,22 @@ import torch
 
 import vllm_rocm
 from tests.int4_formats import FORMATS, Quantized
-from tests.kernels.gemm.plans import ROWS, assert_launched_as_planned, distinct, plans_of
+from tests.kernels.gemm.plans import ROWS, BlockCase, assert_launched_as_planned, block_cases, block_kernels, plans_of
 from tests.support import (
     OPS,
     PRIVATE,
     assert_exact,
     assert_sums,
     before_unmapped_page,
-    demanded,
     each_half,
     launching,
-    needs_simulator,
     product,
     refused,
     rows_far_apart,
 )
+from tools.build.archs import AUDITED
 from vllm_rocm import Int4Weight
 from vllm_rocm._runtime import cards
-from vllm_rocm._weights.int4 import INT4
 
 F16 = torch.float16
 BF16 = torch.bfloat16
@@ -30,7 +28,7 @@ BF16 = torch.bfloat16
 
 def raw(x, quantized, bias=None, place=lambda tensor: tensor):
     w, scales, zeros = (t if t is None else place(t) for t in quantized.raw())
-    with launching("int4_"):
+    with launching("vllm_int4_"):
         return OPS.wvSplitK_int4_g(w, place(x), scales, zeros, bias, 1, quantized.group)
 
 
@@ -47,51 +45,48 @@ def constant(backend, k, group, q, zero, dtype=F16):
 
 
 @each_half
-@pytest.mark.parametrize("every_candidate", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["", "all"])
-def test_every_plan_with_tensors_ending_at_an_unmapped_page(backend, guarded_results, dtype, every_candidate):
-    shapes = itertools.product((1, 2, 4, 8, 16, 24, 32), ROWS, (1024, 4096, 32768), (8, 16, 32, 64, 128))
-    ran = set()
-    candidates = (plans_of("int4_gemm", backend.arch, dtype, n, m, k, group_size=size) for n, m, k, size in shapes)
-    for case in distinct(candidates, every_candidate):
-        group = case.plan.k_tile  # The least that the plan allows.
-        k = case.k(backend.arch.wave * group, group) if case.rows < 16 else case.k(128, group) // 2 // group * group
-        if case.kernel.startswith("int4_exchange"):
-            k += 128  # It takes at least one whole step.
-        quantized = Quantized.random(case.m, k, group, dtype, backend.device)
+def test_every_kernel_of_vllms_op_with_tensors_ending_at_an_unmapped_page(backend, guarded_results, dtype):
+    shapes = itertools.product((1, 2, 4, 8, 16, 32), (8, 32, 128))
+    candidates = (plans_of("wvSplitK_int4_g", backend.arch, dtype, n, 64, 8192, group_size=size) for n, size in shapes)
+    cases = [case for case in block_cases(itertools.chain(*candidates)) if case.waves == 3]
+    for case in cases:
+        k = case.k(case.span, rounds=1)
+        quantized = Quantized.random(case.rows + 3, k, case.span, dtype, backend.device)
         x = backend.ints(max(1, case.tokens - 1), k, dtype=dtype, bound=1)
-        bias = backend.ints(case.m, dtype=dtype)
+        bias = backend.ints(case.rows + 3, dtype=dtype)
         with launching() as launches:
-            x, codes, *rest = map(before_unmapped_page, (x, *quantized.raw(), bias))
-            y = PRIVATE.quantized_gemm(x, INT4.id, codes.view(torch.int32), *rest, case.plan.choice)
+            tensors = map(before_unmapped_page, (x, *quantized.raw(), bias))
+            y = PRIVATE.vllm_int4_gemm(*tensors, case.span, case.plan.choice)
         assert_launched_as_planned(launches, case.plan)
         assert_sums(y, product(x, quantized.dense(), bias))
-        ran.add(case.kernel)
-    kernels = demanded(backend.arch, "int4_dot_gemm", "int4_matrix", "int4_column", "int4_exchange")
-    assert ran == {kernel for kernel in kernels if ("<bf16" in kernel) == (dtype == BF16)}
+    assert {case.kernel for case in cases} == block_kernels(backend.arch, dtype, "vllm_int4_")
+
+
+@pytest.mark.parametrize("name", AUDITED)
+def test_vllms_op_has_no_kernel_that_the_rules_never_choose(name):
+    arch = cards.ARCHS[name]
+    shapes = itertools.product((1, 2, 4, 8, 16, 32), ROWS, (128, 4096), (8, 32, 128))
+    defaults = (plans_of("wvSplitK_int4_g", arch, F16, n, m, k, group_size=size)[0] for n, m, k, size in shapes)
+    assert {plan.launches[0].kernel for plan in defaults} == block_kernels(arch, F16, "vllm_int4_")
 
 
 @pytest.mark.parametrize("arch", cards.ARCHS.values(), ids=lambda arch: arch.id)
-def test_a_plan_always_exists_and_its_loads_tile_it_exactly(arch):
+@pytest.mark.parametrize("op", ["wvSplitK_int4_g", "int4_gemm"])
+def test_a_plan_always_exists_and_no_scale_covers_less_than_it_sums(arch, op):
     for k in (*range(8, 200, 8), 256, 576, 4096, 11008):
         groups = {k} | {2**power for power in range(3, 13) if k % 2**power == 0}
-        for group, n, m in itertools.product(groups, range(1, 33), (8, 28672)):
-            alignment = (4, 8, 16)[n % 3] if m == 8 else min(16, k // 2 & -(k // 2))
-            for plan in plans_of("int4_gemm", arch, "float16", n, m, k, group_size=group, w_alignment=alignment):
-                assert plan.k_tile % plan.weights_per_load == 0
-                assert group % plan.k_tile == 0
-                assert plan.weights_per_load <= 2 * alignment
+        for group, n, m in itertools.product(groups, (1, 2, 3, 5, 9, 17, 32), (8, 28672)):
+            alignment = 16 if op == "int4_gemm" else (4, 8, 16)[n % 3] if m == 8 else min(16, k // 2 & -(k // 2))
+            for case in map(BlockCase.of, plans_of(op, arch, F16, n, m, k, group_size=group, w_alignment=alignment)):
+                assert group == k or group % case.span == 0
+                assert alignment == 16 or case.span == 8
 
 
-@needs_simulator
 @each_half
-def test_a_k_tile_of_16_on_gfx1151(dtype):
-    plan = plans_of("int4_gemm", cards.ARCHS["gfx1151"], dtype, 1, 24, 48, group_size=48, w_alignment=8)[0]
-    assert (plan.k_tile, plan.weights_per_load) == (16, 16)
-    quantized = Quantized.random(24, 48, 48, dtype)
-    x = torch.randint(-3, 4, (1, 48)).to(dtype)
-    with vllm_rocm.simulate("gfx1151"), launching(plan.launches[0].kernel):
-        y = OPS.wvSplitK_int4_g(quantized.raw()[0], x, *quantized.raw()[1:], None, 1, 48)
-    assert_sums(y, product(x, quantized.dense()))
+def test_rows_of_one_and_a_half_loads(backend, dtype):
+    quantized = Quantized.random(24, 48, 48, dtype, backend.device)
+    x = backend.ints(1, 48, dtype=dtype)
+    assert_sums(raw(x, quantized, place=before_unmapped_page), product(x, quantized.dense()))
 
 
 @each_half
@@ -105,8 +100,7 @@ def test_random_data(backend, guard, dtype, n):
         x[x.abs() < 2**-14] = 0
         y = raw(x, quantized, guard(bias), lambda tensor: guard(tensor, pad=8))
         exact = product(x, quantized.dense(), bias)
-        # In bf16, the fp32 sums carry an offset of 128 in each weight until it is taken off.
-        terms = product(x.abs(), quantized.scales.abs().repeat_interleave(group, 1)) * (16 if dtype == F16 else 144)
+        terms = product(x.abs(), quantized.scales.abs().repeat_interleave(group, 1)) * 16
         assert ((y - exact).abs() <= exact.abs() * torch.finfo(dtype).eps / 2 + 2**-23 * terms).all()
 
 
@@ -181,7 +175,7 @@ def test_fp16_scales_keep_their_precision_under_bf16(backend, n):
 def test_the_raw_op_dequantizes_into_its_output(backend, guard, dtype):
     quantized = Quantized.random(43, 1088, 64, F16, backend.device)
     out = guard(backend.full((43, 1088), torch.nan, dtype))
-    with launching("int4_dequantize"):
+    with launching("vllm_int4_dequantize"):
         OPS.int4_dequantize(out, *map(before_unmapped_page, quantized.raw()), 64)
     assert_exact(out, quantized.dense())
 
@@ -274,4 +268,4 @@ def test_opcheck_zero_tokens_and_torch_compile(one_backend):
     with vllm_rocm.trace() as calls:
         for n in (40, 2):
             assert_sums(compiled(x[:n].clone(), weight), product(x[:n], quantized.dense()))
-    assert [call.op for call in calls] == ["int4_gemm", "wvSplitK_int4_g"]
+    assert [call.op for call in calls] == ["int4_gemm"] * 2

@@ -44,7 +44,9 @@ def dense_product(x, w, bias, case):
 
 
 @each_half
-@pytest.mark.parametrize(("name", "k"), [("dense", 296), ("int4 32", 288), ("fp8 group", 304), ("mxfp4", 288)])
+@pytest.mark.parametrize(
+    ("name", "k"), [("dense", 296), ("int4 32", 288), ("int4 128", 384), ("fp8 group", 304), ("mxfp4", 288)]
+)
 def test_every_kernel_with_tensors_ending_at_an_unmapped_page(backend, guarded_results, name, k, dtype):
     """Each has two tiles of rows and a ragged last stage, and splits that differ in their stages."""
     prefix = "" if name == "dense" else f"{name.split()[0]}_"
@@ -69,6 +71,8 @@ def test_every_kernel_with_tensors_ending_at_an_unmapped_page(backend, guarded_r
         assert_launched_as_planned(launches, case.plan)
         assert_sums(y, product(x, values, bias))
     kernels = demanded(backend.arch, f"{prefix}tiled", f"{prefix}dot_tiled")
+    if name.startswith("int4"):
+        kernels = {kernel for kernel in kernels if kernel.endswith(f" {name.split()[1]}>")}
     assert {case.kernel for case in cases} == {kernel for kernel in kernels if ("<bf16" in kernel) == (dtype == BF16)}
 
 
@@ -80,7 +84,7 @@ def test_an_int4_weight_is_rounded_once(backend, dtype, scale_dtype):
     known = weights.int4(source)
     one_hot = torch.eye(128, device=backend.device, dtype=dtype)
     expected = known.values.to(dtype)
-    assert_exact(PRIVATE.dequantize(one_hot, *known.raw), expected)
+    assert_exact(known.dequantized(dtype), expected)
     for case in tiled_cases(known.plans(backend.arch, dtype, 128))[:1]:
         y = PRIVATE.quantized_gemm(one_hot, *known.raw, None, case.plan.choice)
         is_normal = expected.T.abs() >= torch.finfo(dtype).tiny * backend.flushes_subnormals
@@ -131,7 +135,7 @@ def test_every_size_has_a_plan_within_the_grid(arch):
     sizes = (33, 65, 129, 4096, 70000, 2**22), (1, 4096, 128256), ((8, 8), (160, 32), (4096, 16), (14336, 128))
     for n, m, (k, group) in itertools.product(*sizes):
         if n * m < 2**32:
-            plan = plans_of("int4_gemm", arch, BF16, n, m, k, group_size=group, w_alignment=min(16, k // 2))[0]
+            plan = plans_of("int4_gemm", arch, BF16, n, m, k, group_size=group)[0]
             assert all(max(launch.grid[1:]) <= 65535 for launch in plan.launches)
             assert plan.launches[0].splits == 1 or 4 * plan.launches[0].splits * n * m <= 256e6
 
@@ -150,6 +154,14 @@ def test_slabs_take_one_launch_each(one_backend, monkeypatch, name, slab_rows, s
         assert_exact(y, product(x, known.values, bias))
         assert [call.op for call in calls] == [f"{name.split()[0]}_dequantize"]
         assert [launch.kernel for launch in launches] == [f"{calls[0].op}<f16>"] * slabs
+
+
+@pytest.mark.parametrize(("k", "padded"), [(1024, 1088), (1152, 1152)])
+def test_a_slabs_rows_avoid_gfx11s_colliding_stride(backend, k, padded):
+    known = weights.small("int4 128", 20, k, backend.device)
+    slab = quantized._dense_slab(backend.ints(1, k, dtype=F16), known.module._packed())
+    assert slab.stride(0) == (padded if backend.arch.generation == "rdna3" else k)
+    assert_exact(slab, known.values)
 
 
 def test_a_slab_and_its_bias_are_rounded_once(one_backend):

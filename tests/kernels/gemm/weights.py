@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from tests.int4_formats import Quantized
+from tests.support import PRIVATE
 from vllm_rocm import Fp8Weight, Int4Weight, Mxfp4Weight, _plan
 from vllm_rocm._ops.gemm.weight_layout import WeightLayout
 
@@ -19,12 +20,18 @@ class Known:
 
     @property
     def raw(self):
-        """The format's id, and the codes, scales and zero points."""
+        """The packing, the tiles and the rows."""
         return self.module._packed().operands
+
+    def dequantized(self, dtype):
+        packing, tiles, _ = self.raw
+        out = torch.full(self.values.shape, torch.nan, dtype=dtype, device=tiles.device)
+        PRIVATE.dequantize(out, packing, tiles)
+        return out
 
     def plans(self, arch, dtype, n, **changes):
         """The default first. `changes` gives the plans of a weight of another size."""
-        layout = WeightLayout.of(*self.raw[:3])._replace(**changes)
+        layout = WeightLayout.of(self.module._packed())._replace(**changes)
         return _plan.gemm_plans(arch, layout.problem(layout.traits.product_op, dtype, n))
 
 

@@ -2,29 +2,33 @@
 
 import itertools
 import random
+import re
 
 import pytest
 import torch
 
 import vllm_rocm
+from tests.kernels.gemm.plans import block_kernels
 from tests.kernels.gemm.weights import FP8_LAYOUTS
-from tests.kernels.moe.layers import Layer, assert_close
+from tests.kernels.moe.layers import PRODUCTS, Layer, assert_close
 from tests.support import PRIVATE, demanded, each_half, launching, refused
 from vllm_rocm import _plan
 from vllm_rocm._ops.core.layers import ExpertsLayer
-from vllm_rocm._ops.moe.experts import MOE, MoeDecision, _Call
+from vllm_rocm._ops.gemm.fused_linear import SILU, Linear
+from vllm_rocm._ops.moe.experts import MOE, Experts, MoeDecision, _Call
 from vllm_rocm._runtime import cards, library
+from vllm_rocm._weights.packed import pack
 from vllm_rocm._weights.spec import choices, int4_spec
 
 F16 = torch.float16
-GATE_UP_BITS = 2**20 - 1  # Of a plan's choice.
+GATE_UP_BITS = 2**25 - 1  # Of a plan's choice.
 
 # Each with a hidden size and a width. Between them, they leave part of a tile and of a step over.
 SHAPES = {
     "dense": (136, 40),
     "int4 128": (128, 128),
     "int4 64": (64, 64),
-    "int4 32": (160, 32),
+    "int4 32": (160, 96),
     "int4 8": (40, 24),
     "fp8 block": (192, 64),
     "fp8 channel": (40, 24),
@@ -46,7 +50,7 @@ def test_every_kernel_in_each_of_its_roles(backend, guarded_results, dtype):
     seen = set()
     for name, shape in SHAPES.items():
         layer = Layer.random(name, 2, *shape, dtype, backend.device, biased=True)
-        for n in (1, 5, 33):
+        for n in (1, 2, 5, 33):
             tokens = layer.tokens(n, 2 if n < 33 else 1)
             arguments = layer.arguments(*tokens)
             plans = plans_of(backend, arguments)
@@ -58,9 +62,12 @@ def test_every_kernel_in_each_of_its_roles(backend, guarded_results, dtype):
                         unseen[at].append(choice)
             exact = layer.exact(*tokens)
             for gate_up, down in itertools.zip_longest(*unseen, fillvalue=plans[0][0]):
-                with launching("expert_"):
+                with launching(*PRODUCTS):
                     assert_close(run(gate_up & GATE_UP_BITS | down & ~GATE_UP_BITS, arguments), exact)
     wanted = {kernel for kernel in demanded(backend.arch, "expert_") if ("<bf16" in kernel) == (dtype != F16)}
+    # A quantized weight's widest tiles, and one that is for narrow weights, don't take experts.
+    blocks = block_kernels(backend.arch, dtype, *PRODUCTS[1:])
+    wanted |= {kernel for kernel in blocks if not re.search(r"16, (32, \d+|16, 16), \d+>", kernel)}
     assert {role[0] for role in seen} == wanted
 
 
@@ -84,8 +91,33 @@ def test_activations(one_backend, activation, interleaved, n):
     options = {"activation": activation, "interleaved": interleaved, "biased": True}
     layer = Layer.random("int4 32", 2, 96, 160, F16, one_backend.device, **options)
     x, weights, ids = layer.tokens(n, 2)
-    with launching("expert_"):
+    with launching(*PRODUCTS):
         assert_close(layer(3 * x, weights, ids), layer.exact(3 * x, weights, ids))
+
+
+@pytest.mark.parametrize("n", [1, 3, 32])
+@pytest.mark.parametrize("is_merged", [False, True], ids=["gate and up apart", "merged"])
+@pytest.mark.parametrize(("name", "hidden", "width"), [("int4 32", 96, 160), ("fp8 channel", 40, 24)])
+def test_a_shared_expert_runs_among_the_routed_ones(backend, guarded_results, name, hidden, width, is_merged, n):
+    layer = Layer.random(name, 16, hidden, width, F16, backend.device, biased=True)
+    shared = Layer.random(name, 1, hidden, width, F16, backend.device)
+    x, weights, ids = layer.tokens(n, 2)
+    logits = torch.randn(n, device=x.device)
+    exact = layer.exact(x, weights, ids) + shared.exact(x, logits.sigmoid()[:, None], 0 * ids[:, :1])
+
+    rows = torch.arange(2 * width, device=x.device)
+    gate_up = [pack(shared.gate_up.module._row_major().with_rows(part)) for part in rows.chunk(2 - is_merged)]
+    experts = Experts.of(layer.gate_up.module, layer.down.module, layer.gate_up_bias, layer.down_bias, SILU, False)
+    among = experts.as_shared([Linear(part) for part in gate_up], Linear(shared.down.module._packed()), hidden)
+    arguments = experts.arguments(x, weights, ids, None, among._replace(logits=logits))
+    plans = plans_of(backend, arguments)
+    by_roles = {
+        tuple((each.kernel, "summed" in each.detail) for each in launches): choice for choice, launches in plans
+    }
+    for choice in list(by_roles.values())[:: 1 + len(by_roles) // 6]:
+        with launching(*PRODUCTS) as launches:
+            assert_close(run(choice, arguments), exact)
+        assert len(launches) <= 3
 
 
 @pytest.mark.parametrize("n", [1, 50])
@@ -93,7 +125,7 @@ def test_activations(one_backend, activation, interleaved, n):
 def test_fp8_scales_whose_blocks_span_experts(one_backend, name, n):
     layer = Layer.random(name, 3, 144, 176, F16, one_backend.device)
     tokens = layer.tokens(n, 2)
-    with launching("expert_fp8"):
+    with launching("expert_fp8", "fp8_"):
         assert_close(layer(*tokens), layer.exact(*tokens))
     with vllm_rocm.trace() as calls:
         assert_close(layer(tokens[0].requires_grad_(), *tokens[1:]), layer.exact(*tokens))
@@ -105,7 +137,7 @@ def test_fp8_scales_whose_blocks_span_experts(one_backend, name, n):
 def test_ordinary_widths_and_the_least(one_backend, name, hidden, width, n):
     layer = Layer.random(name, 2, hidden, width, F16, one_backend.device)
     tokens = layer.tokens(n, 1)
-    with launching("expert_"):
+    with launching(*PRODUCTS):
         assert_close(layer(*tokens), layer.exact(*tokens))
 
 
@@ -123,7 +155,7 @@ def test_views_and_other_dtypes_of_ids_and_weights(one_backend, guard, n):
         (guard(x, pad=8), weights, ids.long()),
         (guard(x, offset=1), guard(weights.double(), pad=1), guard(ids, pad=1)),
     ):
-        with launching("expert_"):
+        with launching(*PRODUCTS):
             assert_close(layer(*tokens), exact)
 
 
@@ -140,12 +172,12 @@ def test_few_tokens_take_two_or_three_launches_and_many_a_sort_and_the_tiled_gem
 
 def test_weights_beyond_fp16_are_never_rounded_to_it(one_backend):
     layer = Layer.random("fp8 channel", 1, 64, 32, F16, one_backend.device)
-    _, codes, scales, _ = layer.gate_up.raw
+    codes, scales = layer.gate_up.module.codes, layer.gate_up.module.scales
     layer.gate_up.module = vllm_rocm.Fp8Weight(codes, scales * 2**14)
     layer.gate_up.values *= 2**14
     x = torch.eye(40, 64, dtype=F16, device=one_backend.device) * 2**-14
     tokens = x, *layer.tokens(40, 1)[1:]
-    with launching("expert_fp8") as launches:
+    with launching("expert_fp8", "fp8_") as launches:
         assert_close(layer(*tokens), layer.exact(*tokens))
     assert not [launch for launch in launches if "tiled" in launch.kernel]
 
@@ -198,7 +230,8 @@ def test_the_raw_op_checks_every_tensor(one_backend, name):
 
 def test_act_order_is_refused(one_backend):
     layer = Layer.random("int4 32", 2, 64, 32, F16, one_backend.device)
-    layer.gate_up.module.order = torch.randperm(64, device=one_backend.device).int()
+    order = {"order": torch.randperm(64, device=one_backend.device).int()}
+    layer.gate_up.module.load_state_dict(layer.gate_up.module.state_dict() | order)
     with refused("gate_up has act-order", ValueError):
         layer(*layer.tokens(1, 1))
 

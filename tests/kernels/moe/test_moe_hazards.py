@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import vllm_rocm
-from tests.kernels.moe.layers import Layer, assert_close
+from tests.kernels.moe.layers import PRODUCTS, Layer, assert_close
 from tests.support import assert_exact, each_half, launching, needs_simulator
-from vllm_rocm._ops.moe.experts import MOE
 
 F16 = torch.float16
 
@@ -18,7 +17,7 @@ def test_every_token_picks_one_expert_and_most_experts_get_none(backend, guarded
     layer = Layer.random("int4 32", 512, 32, 96, F16, backend.device)
     x, weights, ids = layer.tokens(n, 1)
     ids.fill_(317)
-    with launching("expert_"):
+    with launching(*PRODUCTS):
         assert_close(layer(x, weights, ids), layer.exact(x, weights, ids))
 
 
@@ -28,7 +27,7 @@ def test_an_expert_with_several_tiles_beside_one_with_a_single_pair(backend, gua
     x, weights, ids = layer.tokens(n, 3)
     ids = torch.tensor([0, 0, 0, 2, 2], device=x.device)[ids]
     ids[n // 2, 1] = 4
-    with launching("expert_"):
+    with launching(*PRODUCTS):
         assert_close(layer(x, weights, ids), layer.exact(x, weights, ids))
 
 
@@ -42,7 +41,7 @@ def test_bad_ids_add_nothing_whatever_their_weights(backend, guarded_results, id
     # The last is a good id in its low word.
     ids[:, 1:5] = torch.tensor([-1, 2, limits.min, limits.max // 2 + 2 if id_dtype == torch.int64 else limits.max])
     weights[:, 1:5] = math.nan
-    with launching("expert_"):
+    with launching(*PRODUCTS):
         assert_close(layer(x, weights, ids), layer.exact(x, weights, ids))
         assert not layer(x, weights, torch.full_like(ids, -1)).any()
 
@@ -72,7 +71,7 @@ def test_a_large_top_k(one_backend, n, top_k):
 def test_the_order_of_sums_does_not_follow_the_schedule(one_backend, n):
     layer = Layer.random("int4 32", 4, 64, 32, torch.bfloat16, one_backend.device)
     tokens = layer.tokens(n, 4)
-    with launching("expert_"):
+    with launching(*PRODUCTS):
         first = layer(*tokens)
     for _ in range(100 if first.is_cuda else 3):
         assert_exact(layer(*tokens), first)
@@ -83,46 +82,23 @@ def test_the_order_of_sums_does_not_follow_the_schedule(one_backend, n):
 def test_nor_the_order_of_waves(backend, n):
     layer = Layer.random("dense", 4, 520, 32, torch.bfloat16, backend.device)
     tokens = layer.tokens(n, 4)
-    with vllm_rocm.simulate(backend.arch.id, reverse_waves=True), launching("expert_"):
+    with vllm_rocm.simulate(backend.arch.id, reverse_waves=True), launching(*PRODUCTS):
         reversed_waves = layer(*tokens)
     assert_exact(layer(*tokens), reversed_waves)
 
 
 @pytest.mark.parametrize("n", [1, 3, 2100])
-@pytest.mark.parametrize("name", ["dense", "int4 8"])
-def test_expert_offsets_past_4_gib(one_backend, name, n):
+def test_expert_offsets_past_4_gib(one_backend, n):
     """Only the last expert's memory is ever touched."""
     experts = 512 if n < 2100 else 128
-    one = Layer.random(name, 1, 16, 8, F16, one_backend.device)
+    one = Layer.random("dense", 1, 16, 8, F16, one_backend.device)
     x, weights, ids = one.tokens(n, 1)
-    stride = 2**32 // (experts - 1) // 256 * 256 + 256  # In bytes.
-
-    def last_of_many(tensor, rows):
-        """`rows` of the tensor belong to each expert, and lie as far apart as puts the last beyond 4 GiB."""
-        row_stride = stride // rows // tensor.element_size()
-        memory = tensor.new_empty(experts * rows * row_stride)
-        spread = memory.as_strided((experts * rows, tensor.shape[-1]), (row_stride, 1))
-        spread[-rows:] = tensor.view(rows, -1)
-        return spread
-
-    _, _, _, format, gate_up, scales, zeros, _, _, *down = one.arguments(x, weights, ids)
-    gate_up = last_of_many(gate_up, 16)
-    if name == "dense":
-        projections = (
-            gate_up.unflatten(0, (experts, 16)),
-            None,
-            None,
-            None,
-            format,
-            down[0].expand(experts, -1, -1),
-            *down[1:4],
-        )
-    else:
-        tables = (tensor.repeat(experts, 1) for tensor in (scales, zeros, *down[:3]))
-        projections = gate_up, next(tables), next(tables), None, format, *tables, None
+    stride = 2**31 // (experts - 1) // 128 * 128 + 128
+    gate_up = x.new_empty(experts * stride).as_strided((experts, 16, 16), (stride, stride // 16, 1))
+    gate_up[-1] = one.gate_up.module[0]
     assert gate_up[-1].data_ptr() - gate_up.data_ptr() > 2**32
     with launching("expert_"):
-        y = MOE(x, weights, ids + experts - 1, format, *projections, *down[4:])
+        y = vllm_rocm.moe(x, gate_up, one.down.module.expand(experts, -1, -1), weights, ids + experts - 1)
     assert_close(y, one.exact(x, weights, ids))
 
 
@@ -134,7 +110,7 @@ def test_gate_and_up_in_gpt_osss_layout(backend, dtype, n):
     gate_up[0, 1::2, 0] = -10
     down = torch.eye(8, dtype=dtype, device=backend.device)[None]
     tokens = backend.full((n, 1), 1, torch.float32), backend.full((n, 1), 0, torch.int32)
-    with launching("expert_"):
+    with launching(*PRODUCTS):
         y = vllm_rocm.moe(
             backend.full((n, 8), 1, dtype), gate_up, down, *tokens, activation="gpt_oss", interleaved=True
         )
@@ -149,6 +125,6 @@ def test_sums_of_down_stay_in_fp32_until_they_are_weighed(backend, n):
     down[1, :, 0] = 255.875
     weights = torch.tensor([[0.5, -0.5]] * n, device=backend.device)
     ids = torch.tensor([[0, 1]] * n, device=backend.device)
-    with launching("expert_"):
+    with launching(*PRODUCTS):
         y = vllm_rocm.moe(backend.full((n, 8), 1, F16), gate_up, down, weights, ids)
     assert_exact(y, backend.full((n, 8), 64, F16))

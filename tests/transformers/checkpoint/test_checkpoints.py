@@ -41,7 +41,7 @@ def test_a_loaded_model_runs_on_our_kernels(one_backend, tmp_path, family):
     with trace() as calls, launching():
         ours = model(ids).logits
     ops = [call.op for call in calls]
-    assert ops.count("wvSplitK_int4_g") == 14 and ops.count("paged_flash_attention") == 2 and "torch" not in ops
+    assert ops.count("int4_gemm") == 14 and ops.count("paged_flash_attention") == 2 and "torch" not in ops
     stock = dense(ids).logits
     exact = dense.float()(ids).logits
     assert error(ours, exact) <= 1.5 * error(stock, exact)

@@ -60,7 +60,7 @@ def test_offloaded_layers(device, tmp_path):
         accelerate(model, int4=True)
     with torch.no_grad(), trace() as calls:
         model(torch.ones(1, 1, dtype=torch.int64, device=device))
-    assert Counter(call.op for call in calls)["wvSplitK_int4_g"] == 8
+    assert Counter(call.op for call in calls)["int4_gemm"] == 8
 
 
 @pytest.mark.parametrize("kind", ["gptq_act_order", "compressed_block", "mxfp4"])

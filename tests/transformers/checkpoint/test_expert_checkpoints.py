@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import FLOAT_SETTINGS, SETTINGS, edit_config, edit_tensors, float_layer, int4_layer
+from tests.kernels.moe.layers import PRODUCTS
 from tests.models import error, tiny
 from tests.support import assert_exact, launching
 from vllm_rocm import Fp8Weight, Mxfp4Weight, accelerate, load_quantized, trace
@@ -111,7 +112,7 @@ def test_a_loaded_model_runs_on_our_kernels(one_backend, tmp_path, family, kind)
     twin = write(tmp_path, kind, family) if kind else write_gpt_oss(tmp_path)
     model = load_quantized(tmp_path, device=one_backend.device)
     assert_same_experts(model, twin)
-    with trace() as calls, launching("expert_"):
+    with trace() as calls, launching(*PRODUCTS):
         ours = logits(model)
     assert not [call.reason for call in calls if call.op == "torch"]
     exact = logits(twin.to(one_backend.device))

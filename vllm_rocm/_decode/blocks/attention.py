@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm._decode.batch import LayerCache, StepInputs
-from vllm_rocm._decode.blocks.projection import Norm, Projection, Projections
+from vllm_rocm._decode.blocks.projection import Norm, Projection, Projections, Residual
 from vllm_rocm._ops.attention.latent_rope import LATENT_ROPE_AND_CACHE
 from vllm_rocm._ops.attention.merging import MERGING_ATTENTION
 from vllm_rocm._ops.attention.rope import ROPE_ATTENTION
@@ -41,8 +41,12 @@ class Attention(NamedTuple):
         """`widths` are the elements of a head that each of the step's angles would turn."""
         return 0 < widths[self.rotation] <= self.head
 
-    def __call__(self, x: Tensor, layer_cache: LayerCache, inputs: StepInputs) -> Tensor:
-        qkv = self.qkv(x).unflatten(1, (-1, self.head))
+    @property
+    def split_norm(self) -> Norm | None:
+        return self.qkv.split_norm
+
+    def __call__(self, stream: Residual, layer_cache: LayerCache, inputs: StepInputs) -> Tensor:
+        qkv = self.qkv.of_residual(stream).unflatten(1, (-1, self.head))
         kv_heads = layer_cache.pages.k.shape[2]
         q, k, v = qkv.split_with_sizes([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
         heads = (q[:, ::2], k, v, q[:, 1::2]) if self.gated else (q, k, v, None)
@@ -76,19 +80,24 @@ class LatentAttention(NamedTuple):
         weight = self.expand_kv.weight
         # The kernels decode any format and any order of columns.
         dense = (
-            weight.codes
+            weight.data
             if weight.is_dense
             else self.expand_kv(torch.eye(len(like), dtype=like.dtype, device=like.device)).T
         )
         by_head = dense.unflatten(0, (self.heads, -1))
         return by_head[:, : self.unrotated].mT, by_head[:, self.unrotated :]
 
-    def __call__(self, x: Tensor, layer_cache: LayerCache, inputs: StepInputs) -> Tensor:
+    @property
+    def split_norm(self) -> Norm | None:
+        return self.compress.split_norm
+
+    def __call__(self, stream: Residual, layer_cache: LayerCache, inputs: StepInputs) -> Tensor:
+        x = stream.x
         cache, _, table, slots = layer_cache.pages
         into_latent, out_of_latent = layer_cache.buffers
         weight, eps, _ = self.latent_norm
         latent = len(weight)
-        q, kv = self.compress(x)
+        q, kv = self.compress.of_residual(stream)
         q = (self.expand_q(q) if self.expand_q else q).unflatten(1, (self.heads, -1))
         wide_q = x.new_empty(len(x), self.heads, cache.shape[3])
         rotating = wide_q[..., latent:], q[..., self.unrotated :], kv[:, None]

@@ -1,16 +1,18 @@
-"""The second half of a layer. Each kind returns a residual with its own branch added.
+"""The second half of a layer. Each kind returns its input with its own branch added.
 
 dense      norm + gate, up + activation | down + residual
-experts    norm + router | choice | a shared expert's two launches | gate, up + activation | down | sum + residual
+experts    norm + router + choice | gate, up + activation | down + sum + residual
+
+A shared expert that differs from the routed ones takes a dense MLP's two launches.
 """
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_rocm._decode.blocks.projection import Norm, Projection
-from vllm_rocm._ops.moe.experts import Experts
-from vllm_rocm._ops.moe.routing import ROUTER_LOGITS, SELECT_EXPERTS
+from vllm_rocm._decode.blocks.projection import Norm, Projection, Residual
+from vllm_rocm._ops.moe.experts import NO_SHARED, Experts, Shared
+from vllm_rocm._ops.moe.router import ROUTE_TOKENS
 
 
 class DenseMlp(NamedTuple):
@@ -18,8 +20,12 @@ class DenseMlp(NamedTuple):
     down: Projection
     after: Norm | None = None  # Some families normalise a branch before they add it.
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        return add_branch(residual, self.down, self.gate_up(x), self.after)
+    @property
+    def split_norm(self) -> Norm | None:
+        return self.gate_up.split_norm
+
+    def __call__(self, stream: Residual, next_norm: Norm | None, counters: Tensor) -> Residual:
+        return add_branch(stream.x, self.down, self.gate_up.of_residual(stream), self.after, next_norm)
 
 
 class Routing(NamedTuple):
@@ -42,16 +48,22 @@ class MoeMlp(NamedTuple):
     router_bias: Tensor | None = None
     shared: DenseMlp | None = None
     shared_gate: Tensor | None = None
+    shared_among_routed: Shared = NO_SHARED  # The weights of `shared`, if they can run in the experts' launches.
+    split_norm: None = None  # The router's launch has the whole norm.
 
-    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        normed, logits = ROUTER_LOGITS(x, *self.norm, self.router, self.router_bias, self.shared_gate)
-        weights, ids = SELECT_EXPERTS(logits[:, : len(self.router)], *self.routing)
-        if self.shared and self.shared_gate is not None:
-            return self.experts(normed, weights, ids, residual, self.shared(normed, None), logits[:, -1])
-        if self.shared:
-            residual = self.shared(normed, residual)
-        return self.experts(normed, weights, ids, residual)
+    def __call__(self, stream: Residual, next_norm: Norm | None, counters: Tensor) -> Residual:
+        x = stream.x
+        router = self.router, self.router_bias, self.shared_gate
+        normed, logits, weights, ids = ROUTE_TOKENS(x, *self.norm, *router, *self.routing, counters)
+        shared = self.shared_among_routed
+        if self.shared and shared.down is None:
+            shared = Shared(self.shared.down(self.shared.gate_up(normed)))
+        if self.shared_gate is not None:
+            shared = shared._replace(logits=logits[:, -1])
+        return Residual(self.experts(normed, weights, ids, x, shared))
 
 
-def add_branch(residual: Tensor | None, projection: Projection, x: Tensor, norm: Norm | None) -> Tensor:
-    return projection(x, residual) if norm is None else norm(projection(x), residual)
+def add_branch(
+    residual: Tensor, projection: Projection, x: Tensor, norm: Norm | None, next_norm: Norm | None
+) -> Residual:
+    return projection.added_to(residual, x, next_norm) if norm is None else Residual(norm(projection(x), residual))

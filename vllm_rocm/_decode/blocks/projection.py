@@ -6,19 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vllm_rocm._ops.gemm.before_norm import LINEAR_BEFORE_NORM, can_split_norm
 from vllm_rocm._ops.gemm.fused_linear import (
     FUSED_LINEAR,
-    MAX_PARTS,
     MIXED_LAYOUTS,
     NO_ACTIVATION,
     Linear,
     activated,
+    can_share_a_launch,
     flattened,
 )
 from vllm_rocm._ops.norm import ADD_RESIDUAL, NORM
-from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import record_fallback
-from vllm_rocm._weights.packed import FORMATS
 
 
 class Norm(NamedTuple):
@@ -30,14 +29,12 @@ class Norm(NamedTuple):
         return NORM(x, residual, *self, 0 if residual is None else ADD_RESIDUAL, False)[0]
 
 
-def halves_of(layer: Linear) -> list[Linear]:
-    """Views of the gate's rows and of up's, for a layer that holds both."""
-    weight, bias = layer
-    m = len(weight.codes) // 2
-    if not weight.is_dense and len(weight.scales) != 2 * m and m % FORMATS[weight.format].block_size:
-        raise UnsupportedError("a block of scales covers rows of both the gate and up")
-    spans = slice(0, m), slice(m, 2 * m)
-    return [Linear(weight.rows(span), None if bias is None else bias[span]) for span in spans]
+class Residual(NamedTuple):
+    """The residual stream. The product that wrote it may have done the first half of the norm that reads it next."""
+
+    x: Tensor
+    weighted: Tensor | None = None
+    squares: Tensor | None = None
 
 
 class Projection(NamedTuple):
@@ -48,8 +45,12 @@ class Projection(NamedTuple):
 
     @classmethod
     def of(cls, linears: Sequence[Linear], norm: Norm | None = None, activation: int = NO_ACTIVATION) -> "Projection":
-        reasons = (_why_apart(linears[0], other) for other in linears[1:])
-        return cls(tuple(linears), norm, activation, next(filter(None, reasons), None))
+        return cls(tuple(linears), norm, activation, _why_apart(linears, activation))
+
+    @property
+    def split_norm(self) -> Norm | None:
+        """Its norm, if the product before it can do the first half of that."""
+        return self.norm if self.norm and self._can_split(self.norm, self.linears[0].weight.k) else None
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.why_apart:
@@ -63,6 +64,34 @@ class Projection(NamedTuple):
         arguments = columns, *(norm or (None, 0.0, 0.0)), self.activation, residual, *flattened(self.linears)
         return FUSED_LINEAR(*arguments, fallback=lambda *_: self._one_by_one(x, residual))
 
+    def of_residual(self, stream: Residual) -> Tensor:
+        if stream.squares is None or (norm := self.split_norm) is None:
+            return self(stream.x)
+        arguments = (
+            stream.weighted,
+            None,
+            norm.eps,
+            0.0,
+            self.activation,
+            None,
+            *flattened(self.linears, stream.squares),
+        )
+        return FUSED_LINEAR(*arguments, fallback=lambda *_: self._one_by_one(stream.x, None))
+
+    def added_to(self, residual: Tensor, x: Tensor, next_norm: Norm | None) -> Residual:
+        """`next_norm` is the `split_norm` of the projection that reads the result."""
+        weight, bias = self.linears[0]
+        if next_norm is None or not self._can_split(next_norm, weight.m):
+            return Residual(self(x, residual))
+        arguments = x, residual, *weight.operands, bias, next_norm.weight, next_norm.offset
+        return Residual(*LINEAR_BEFORE_NORM(*arguments, fallback=lambda *_: (self(x, residual),)))
+
+    def _can_split(self, norm: Norm, columns: int) -> bool:
+        quantized = [weight for weight, _ in self.linears if not weight.is_dense]
+        if self.why_apart or not quantized or quantized[0].order is not None:
+            return False
+        return can_split_norm(quantized[0], norm.weight.dtype, columns)
+
     def _one_by_one(self, x: Tensor, residual: Tensor | None) -> Tensor:
         """The products are still ours, and torch joins them."""
         if self.norm:
@@ -72,7 +101,7 @@ class Projection(NamedTuple):
 
 
 class Projections(NamedTuple):
-    """Layers that share an input, and whose results are wanted apart. Neighbours of one format share a launch."""
+    """Layers that share an input, and whose results are wanted apart. Neighbours share a launch where they can."""
 
     launches: tuple[Projection, ...]
 
@@ -80,23 +109,27 @@ class Projections(NamedTuple):
     def of(cls, linears: Sequence[Linear], norm: Norm) -> "Projections":
         groups: list[list[Linear]] = []
         for one in linears:
-            if groups and len(groups[-1]) < MAX_PARTS and not _why_apart(groups[-1][0], one):
+            if groups and not _why_apart([*groups[-1], one]):
                 groups[-1].append(one)
             else:
                 groups.append([one])
         return cls(tuple(Projection.of(group, norm) for group in groups))
 
-    def __call__(self, x: Tensor) -> list[Tensor]:
+    @property
+    def split_norm(self) -> Norm | None:
+        return next(filter(None, (launch.split_norm for launch in self.launches)), None)
+
+    def of_residual(self, stream: Residual) -> list[Tensor]:
         results: list[Tensor] = []
         for launch in self.launches:
-            results += launch(x).split_with_sizes([len(one.weight.codes) for one in launch.linears], 1)
+            results += launch.of_residual(stream).split_with_sizes([one.weight.m for one in launch.linears], 1)
         return results
 
 
-def _why_apart(a: Linear, b: Linear) -> str | None:
-    if not _same_order(a.weight.order, b.weight.order):
+def _why_apart(linears: Sequence[Linear], activation: int = NO_ACTIVATION) -> str | None:
+    if not all(_same_order(linears[0].weight.order, other.weight.order) for other in linears[1:]):
         return "the weights that share an input differ in the order of their columns"
-    return None if a.layout() == b.layout() else MIXED_LAYOUTS
+    return None if can_share_a_launch(linears, activation) else MIXED_LAYOUTS
 
 
 def _same_order(a: Tensor | None, b: Tensor | None) -> bool:

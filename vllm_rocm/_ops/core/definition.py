@@ -53,6 +53,7 @@ class Op(ABC):
     name: ClassVar[str]  # Under torch.compile the op is one opaque node, `torch.ops.vllm_rocm.<name>`.
     function_name: ClassVar[str] = ""  # What errors call it, if the public function has another name.
     category: ClassVar[str]  # `vllm-rocm check` reports by category.
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.float16, torch.bfloat16)  # Those that it has samples in.
     mutates: ClassVar[tuple[str, ...]] = ()  # The arguments that it writes.
     raw_ops: ClassVar[tuple[RawOp, ...]] = ()  # The ops of the library that belong to it.
 

@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from vllm_rocm import _plan
 from vllm_rocm._runtime.dtypes import HALVES, is_integer
 
 MAX_ALIGNMENT = 16  # No load is wider.
@@ -59,3 +60,9 @@ def as_gemm_input(x: Tensor) -> Tensor:
     dims = [(size, stride) for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
     evenly_spaced = all(outer == size * stride for (_, outer), (size, stride) in itertools.pairwise(dims))
     return x if evenly_spaced and row_alignment(x) == MAX_ALIGNMENT else aligned_copy(x)
+
+
+def empty_rows(like: Tensor, m: int, k: int, arch: _plan.Arch) -> Tensor:
+    """A new matrix, whose rows are padded where their stride would collide in this arch's memory channels."""
+    stride = _plan.row_stride(arch, k * like.element_size()) // like.element_size()
+    return like.new_empty(m, stride)[:, :k]

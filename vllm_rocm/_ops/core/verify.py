@@ -62,7 +62,7 @@ def error_of(op: Op, arguments: Arguments, device: torch.device | str | None = N
 def samples_by_category(ops: Sequence[Op], dtype: torch.dtype) -> dict[str, list[tuple[Op, Arguments]]]:
     found = defaultdict(list)
     for op in ops:
-        for sample in op.samples(dtype):
+        for sample in op.samples(dtype) if dtype in op.dtypes else ():
             found[op.category_of(sample)].append((op, sample))
     return found
 

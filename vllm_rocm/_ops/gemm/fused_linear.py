@@ -30,9 +30,9 @@ NO_ACTIVATION = 0
 SILU = 1
 GELU_TANH = 2
 
-MAX_PARTS = 3
+MAX_PARTS = _plan.MAX_PARTS
 MIXED_LAYOUTS = "the weights that share an input differ in their format or strides"
-_TENSORS_OF_A_PART = 4
+_ABSENT_PART = 0, None, 0, None
 _ONE_LAUNCH = Route("fused_linear", "one launch for the product and the work around it")
 _NORM_FIRST = Route("fused_linear", "no kernel has the norm in its prologue for this call, so that is a launch too")
 _fused_linear = PRIVATE.fused_linear.default
@@ -46,32 +46,41 @@ class Linear(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.weight.is_dense:
-            return linear(x, self.weight.codes, self.bias)
+            return linear(x, self.weight.data, self.bias)
         return quantized_linear(x, self.weight, self.bias)
 
     def layout(self) -> tuple[Any, ...]:
-        """What all the layers of one launch must have in common."""
-        format, *tensors = self.weight.operands
-        has_row_scales = not self.weight.is_dense and len(self.weight.scales) == len(self.weight.codes)
-        return format, has_row_scales, *(None if t is None else (t.dtype, t.shape[1:], t.stride(0)) for t in tensors)
+        """What the layers of one launch have in common."""
+        data = self.weight.data
+        return self.weight.packing, data.dtype, data.stride(0)
 
 
-def flattened(linears: Sequence[Linear]) -> tuple[Any, ...]:
-    """The op's last arguments, since a schema has no structures. The layers must have one format."""
-    tensors = (tensor for weight, bias in linears for tensor in (weight.codes, weight.scales, weight.zeros, bias))
-    absent = (None,) * _TENSORS_OF_A_PART * (MAX_PARTS - len(linears))
-    return linears[0].weight.format, *tensors, *absent
+def _split(linears: Sequence[Linear]) -> tuple[list[Linear], list[Linear]]:
+    """Those that the main loop multiplies, and the dense ones beside them if they are quantized."""
+    quantized = [each for each in linears if not each.weight.is_dense]
+    return (quantized, [each for each in linears if each.weight.is_dense]) if quantized else (list(linears), [])
 
 
-def _linears_of(format: int, *tensors: Any) -> list[Linear]:
-    parts = (
-        tensors[at : at + _TENSORS_OF_A_PART] for at in range(0, MAX_PARTS * _TENSORS_OF_A_PART, _TENSORS_OF_A_PART)
-    )
-    return [
-        Linear(PackedWeight(format, codes, scales, zeros), bias)
-        for codes, scales, zeros, bias in parts
-        if codes is not None
-    ]
+def can_share_a_launch(linears: Sequence[Linear], activation: int = NO_ACTIVATION) -> bool:
+    """A few small dense layers can run beside quantized ones, unless they are a gate or up."""
+    main, beside = _split(linears)
+    if len(linears) > MAX_PARTS or len(beside) > (0 if activation else _plan.MAX_DENSE_PARTS):
+        return False
+    are_small = all(each.weight.m <= _plan.MAX_DENSE_PART_ROWS for each in beside)
+    return are_small and len({each.layout() for each in main}) == 1
+
+
+def flattened(linears: Sequence[Linear], squares: Tensor | None = None) -> tuple[Any, ...]:
+    """The op's last arguments, since a schema has no structures."""
+    present = (argument for weight, bias in linears for argument in (*weight.operands, bias))
+    return squares, *present, *_ABSENT_PART * (MAX_PARTS - len(linears))
+
+
+def _linears_of(x: Tensor, *arguments: Any) -> list[Linear]:
+    size = len(_ABSENT_PART)
+    parts = (arguments[at : at + size] for at in range(0, MAX_PARTS * size, size))
+    k = x.shape[1]
+    return [Linear(PackedWeight(packing, data, m, k), bias) for packing, data, m, bias in parts if data is not None]
 
 
 def activated(gate_and_up: Tensor, activation: int) -> Tensor:
@@ -81,8 +90,8 @@ def activated(gate_and_up: Tensor, activation: int) -> Tensor:
     return (F.silu(gate) if activation == SILU else F.gelu(gate, approximate="tanh")) * up
 
 
-def _empty_result(x: Tensor, norm_weight: Any, eps: Any, offset: Any, activation: int, _: Any, *rest: Any) -> Tensor:
-    rows = sum(each.weight.codes.shape[0] for each in _linears_of(*rest))
+def _empty_result(x: Tensor, norm_weight: Any, eps: Any, offset: Any, activation: int, *rest: Any) -> Tensor:
+    rows = sum(each.weight.m for each in _linears_of(x, *rest[2:]))
     return x.new_empty(x.shape[0], rows // 2 if activation else rows)
 
 
@@ -93,7 +102,11 @@ class FusedDecision(Decision):
 
 
 class FusedLinear(Op):
-    """`residual + activated(rms_norm(x) @ cat(weights).T + cat(biases))`. Only x and one weight are required."""
+    """`residual + activated(rms_norm(x) @ cat(weights).T + cat(biases))`. Only x and one weight are required.
+
+    With an activation, there are two weights of one shape, or one that holds both. With `squares`, those and x come
+    from `linear_before_norm`, and only the norm's rstd is left to apply.
+    """
 
     name = "fused_linear"
     category = "fused"
@@ -101,18 +114,21 @@ class FusedLinear(Op):
 
     def reference(
         self, x: Tensor, norm_weight: Tensor | None, eps: float, offset: float, activation: int,
-        residual: Tensor | None, format: int,
-        w0: Tensor, scales0: Tensor | None, zeros0: Tensor | None, bias0: Tensor | None,
-        w1: Tensor | None, scales1: Tensor | None, zeros1: Tensor | None, bias1: Tensor | None,
-        w2: Tensor | None, scales2: Tensor | None, zeros2: Tensor | None, bias2: Tensor | None,
+        residual: Tensor | None, squares: Tensor | None,
+        packing0: int, w0: Tensor, rows0: int, bias0: Tensor | None,
+        packing1: int, w1: Tensor | None, rows1: int, bias1: Tensor | None,
+        packing2: int, w2: Tensor | None, rows2: int, bias2: Tensor | None,
+        packing3: int, w3: Tensor | None, rows3: int, bias3: Tensor | None,
     ) -> Tensor:  # fmt: skip
         if norm_weight is not None:
             x, _ = NORM.reference(x, None, norm_weight, eps, offset, 0, False)
+        wide = x.float()
+        if squares is not None:
+            wide = wide * _plan.NORM_HEADROOM * (squares.sum(1, keepdim=True) / x.shape[1] + eps).rsqrt()
         products = []
-        for weight, bias in _linears_of(
-            format, w0, scales0, zeros0, bias0, w1, scales1, zeros1, bias1, w2, scales2, zeros2, bias2
-        ):
-            product = F.linear(x.float(), weight.dequantize(torch.float32))
+        parts = packing0, w0, rows0, bias0, packing1, w1, rows1, bias1, packing2, w2, rows2, bias2
+        for weight, bias in _linears_of(x, *parts, packing3, w3, rows3, bias3):
+            product = F.linear(wide, weight.dequantize(torch.float32))
             products.append(product if bias is None else product + bias)
         y = activated(torch.cat(products, -1), activation)
         return (y if residual is None else y + residual).to(x.dtype)
@@ -121,28 +137,32 @@ class FusedLinear(Op):
         return _empty_result(*arguments)
 
     def route(self, card: Card, x: Tensor, norm_weight: Tensor | None, *rest: Any) -> Decision:
-        _, _, activation, _, *weights = rest
-        linears = _linears_of(*weights)
-        if len({each.layout() for each in linears}) > 1:
+        _, _, activation, residual, squares, *weights = rest
+        linears = _linears_of(x, *weights)
+        main, beside = _split(linears)
+        if not can_share_a_launch(linears, activation) or (beside and residual is not None):
             return to_torch(MIXED_LAYOUTS)
         biases = [each.bias for each in linears if each.bias is not None]
         if any(bias.dtype != x.dtype or not bias.is_contiguous() for bias in biases):
             return to_torch("a bias is not a contiguous vector of x's dtype")
-        rows = [len(each.weight.codes) for each in linears]
-        alignment = math.gcd(*(row_alignment(each.weight.codes) for each in linears))
-        layout = WeightLayout.of(*weights[:3])._replace(m=sum(rows), alignment=alignment)
+        if any(each.weight.data.dtype != x.dtype or row_alignment(each.weight.data) < MAX_ALIGNMENT for each in beside):
+            return to_torch("a dense weight beside quantized ones is not aligned rows of x's dtype")
+        rows = [each.weight.m for each in main], [each.weight.m for each in beside]
+        alignment = math.gcd(*(row_alignment(each.weight.data) for each in main))
+        layout = WeightLayout.of(main[0].weight)._replace(m=sum(rows[0]), alignment=alignment)
         plain = layout.problem(layout.traits.fused_op, x.dtype, len(x))
         key = layout.tuning_key(x.dtype, len(x))
         if reason := _plan.gemm_unsupported(card.arch, plain):
             return to_torch(reason)
+        if squares is not None and (reason := _plan.split_norm_unsupported(plain, x.shape[1])):
+            return to_torch(reason)
 
-        rows += [0] * (MAX_PARTS - len(linears))
         if norm_weight is not None and norm_weight.dtype == x.dtype and row_alignment(norm_weight) == MAX_ALIGNMENT:
-            normed = plain.fused(rows, bool(activation), True)
+            normed = plain.fused(*rows, bool(activation), True)
             if _plan.has_normed_kernel(card.arch, normed):
                 return FusedDecision(_ONE_LAUNCH, GemmDecision.of(_ONE_LAUNCH, normed), False)
         route = _ONE_LAUNCH if norm_weight is None else _NORM_FIRST
-        gemm: Any = GemmDecision.of(route, plain.fused(rows, bool(activation), False))
+        gemm: Any = GemmDecision.of(route, plain.fused(*rows, bool(activation), False))
         # These are the kernels of `linear`, so its tuned plan serves. torch would take more launches.
         if tuning.lookup(card, key) != TORCH:
             gemm = gemm.tuned(card, key, torch_can_win=False)
@@ -174,12 +194,18 @@ class FusedLinear(Op):
             yield x, *norm, NO_ACTIVATION, None, *flattened(parts)
             yield x, *norm, GELU_TANH if n == 3 else SILU, None, *flattened(parts[:2])
             yield x, None, 0.0, 0.0, NO_ACTIVATION, random(n, 19, dtype=dtype), *flattened(parts[2:])
+            yield x, *norm, SILU, None, *flattened([_random_linear(spec, 48, k, dtype, has_bias=n == 3)])
+            if dtype == torch.bfloat16 and spec.is_quantized and k % 64 == 0:
+                squares = torch.rand(n, k // _plan.TILE_ROWS) * 30
+                yield x / _plan.NORM_HEADROOM, None, 1e-6, 0.0, SILU, None, *flattened(parts[:2], squares)
+            small = [_random_linear(DENSE, m, k, dtype, has_bias=n == 3) for m in (6, 9)]
+            yield x, *norm, NO_ACTIVATION, None, *flattened([small[0], *parts[1:], small[1]])
 
 
 def _random_linear(spec: WeightSpec, m: int, k: int, dtype: torch.dtype, *, has_bias: bool) -> Linear:
     weight = spec.random(m, k, dtype)
     if weight.is_dense:
-        weight.codes.mul_(k**-0.5)
+        weight.data.mul_(k**-0.5)
     return Linear(weight, random(m, dtype=dtype) if has_bias else None)
 
 

@@ -12,21 +12,23 @@ from vllm_rocm import _plan
 from vllm_rocm._ops.core.definition import Arguments, Decision, LayerCall, TunableOp, register, to_torch
 from vllm_rocm._ops.core.eligibility import autocast_target
 from vllm_rocm._ops.core.layers import Layer, LinearLayer
-from vllm_rocm._ops.core.layout import as_gemm_input
+from vllm_rocm._ops.core.layout import as_gemm_input, empty_rows
 from vllm_rocm._ops.core.raw import PRIVATE, RawOp
-from vllm_rocm._ops.gemm.decision import GemmDecision, product_fake, weight_first_fake
+from vllm_rocm._ops.gemm.decision import GemmDecision, weight_first_fake
 from vllm_rocm._ops.gemm.weight_layout import WeightLayout
 from vllm_rocm._runtime import torch_internals, tuning
-from vllm_rocm._runtime.cards import Card
+from vllm_rocm._runtime.cards import Card, card_of
 from vllm_rocm._runtime.dtypes import dtype_name, random
 from vllm_rocm._runtime.trace import Route
-from vllm_rocm._weights.int4 import INT4, Int4Weight
+from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.nibbles import slabs
-from vllm_rocm._weights.packed import FORMATS, ROW_MULTIPLE, TRAITS, PackedWeight
+from vllm_rocm._weights.packed import PackedWeight
+from vllm_rocm._weights.row_major import FORMATS, TRAITS
 from vllm_rocm._weights.spec import sample_specs
 
 SLAB_ELEMENTS = 120 << 20  # 252 MB of 16-bit values. The BLAS is fastest on a whole weight.
 REFERENCE_ELEMENTS = 1 << 23
+ROW_MULTIPLE = 128  # Of a slab.
 
 _quantized_gemm = PRIVATE.quantized_gemm.default
 _dequantize = PRIVATE.dequantize.default
@@ -54,18 +56,17 @@ def int4_linear(x: Tensor, weight: Int4Weight, bias: Tensor | None = None) -> Te
 
 def quantized_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None, caller: str = "linear") -> Tensor:
     """`linear`, for a weight whose tensors have been validated. `caller` is the function that errors name."""
-    format, codes, scales, zeros, order, exceeds_fp16 = weight
-    k = weight.k
+    packing, tiles, m, k, order, exceeds_fp16 = weight
     if not x.is_floating_point() or x.shape[-1:] != (k,):
         raise ValueError(f"{caller}: x is {dtype_name(x.dtype)} {list(x.shape)}; expected rows of k = {k} floats")
-    if x.device != codes.device:
-        raise ValueError(f"{caller}: x is on device {x.device}, and the weight on {codes.device}")
+    if x.device != tiles.device:
+        raise ValueError(f"{caller}: x is on device {x.device}, and the weight on {tiles.device}")
     if torch_internals.is_any_autocast_enabled() and (dtype := autocast_target(x)):
         x = x.to(dtype)
         bias = None if bias is None else bias.to(dtype)
     if order is not None:
         x = weight.in_column_order(x)
-    return QUANTIZED_LINEAR(x, format, codes, scales, zeros, exceeds_fp16, bias)
+    return QUANTIZED_LINEAR(x, packing, tiles, m, exceeds_fp16, bias)
 
 
 class _Routes(NamedTuple):
@@ -82,8 +83,7 @@ def _routes(arch: _plan.Arch, dtype: torch.dtype, n: int, layout: WeightLayout) 
     if reason := _plan.gemm_unsupported(arch, problem):
         return reason
     if n <= _plan.MAX_SKINNY_TOKENS:
-        op = "wvSplitK_int4_g" if layout.format == INT4.id else layout.traits.product_op
-        route = Route(op, "few tokens, so the weight is decoded in registers")
+        route = Route(layout.traits.product_op, "few tokens, so the weight is decoded in registers")
         return _Routes(GemmDecision.of(route, problem), None, False)
     route = Route(layout.traits.product_op, "more than 32 tokens, which share each weight that is decoded in registers")
     slab_route = Route(layout.traits.dequantize_op, "many tokens, so slabs of the weight are dequantized for the BLAS")
@@ -120,19 +120,24 @@ def _slabs(m: int, k: int) -> Iterator[slice]:
     return slabs(m, k, -(-m // (count * ROW_MULTIPLE)) * ROW_MULTIPLE * k, ROW_MULTIPLE)
 
 
+def _dense_slab(x: Tensor, weight: PackedWeight) -> Tensor:
+    slab = empty_rows(x, weight.m, weight.k, card_of(x).arch)
+    _dequantize(slab, weight.packing, weight.data)
+    return slab
+
+
 def _product_in_slabs(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
-    m = weight.codes.shape[0]
-    k = x.shape[-1]
+    _, _, m, k, *_ = weight
     is_one_slab = m * k <= SLAB_ELEMENTS
     # With a bias, F.linear may round the product before it adds that.
     if is_one_slab and bias is None:
-        return F.linear(x, _dequantize(x, *weight.operands))
+        return F.linear(x, _dense_slab(x, weight))
     tokens = x.reshape(-1, k)
     if is_one_slab:
-        return F.linear(tokens, _dequantize(x, *weight.operands), bias).view(*x.shape[:-1], m)
+        return F.linear(tokens, _dense_slab(x, weight), bias).view(*x.shape[:-1], m)
     y = tokens.new_empty(len(tokens), m)
     for slab in _slabs(m, k):
-        dense = _dequantize(x, *weight.rows(slab).operands)
+        dense = _dense_slab(x, weight.rows(slab))
         if bias is None:
             torch.mm(tokens, dense.T, out=y[:, slab])
         else:
@@ -141,67 +146,67 @@ def _product_in_slabs(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> T
     return y.view(*x.shape[:-1], m)
 
 
-def _result_fake(x: Tensor, format: int, codes: Tensor, *_: Any) -> Tensor:
-    return product_fake(x, codes)
+def _weight_of(x: Tensor, packing: int, tiles: Tensor, m: int, *_: Any) -> PackedWeight:
+    return PackedWeight(packing, tiles, m, int(x.shape[-1]))
 
 
-def _dequantize_fake(x: Tensor, format: int, codes: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(codes.shape[0], x.shape[-1])
+def _result_fake(x: Tensor, packing: int, tiles: Tensor, m: int, *_: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], m))
 
 
 class QuantizedGemm(TunableOp):
     name = "quantized_linear"
     category = "int4"
-    weights = ("codes", "scales", "zeros")
+    weights = ("tiles",)
     raw_ops = (
         RawOp("wvSplitK_int4_g", weight_first_fake, vllm_registers_fake=True),
         RawOp("int4_dequantize"),
+        RawOp("vllm_int4_gemm", lambda x, w, *_: weight_first_fake(w, x), is_public=False),
         RawOp("quantized_gemm", _result_fake, is_public=False),
-        RawOp("dequantize", _dequantize_fake, is_public=False),
+        RawOp("dequantize", is_public=False),
     )
 
     def reference(
-        self, x: Tensor, format: int, codes: Tensor, scales: Tensor, zeros: Tensor | None, exceeds_fp16: bool,
-        bias: Tensor | None,
-    ) -> Tensor:  # fmt: skip
+        self, x: Tensor, packing: int, tiles: Tensor, m: int, exceeds_fp16: bool, bias: Tensor | None
+    ) -> Tensor:
         """In fp32, so that the result is rounded once here too, and no weight has to fit x's dtype."""
-        weight = PackedWeight(format, codes, scales, zeros)
+        weight = _weight_of(x, packing, tiles, m)
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
-            all_slabs = slabs(len(codes), weight.k, REFERENCE_ELEMENTS, ROW_MULTIPLE)
+            all_slabs = slabs(m, weight.k, REFERENCE_ELEMENTS, ROW_MULTIPLE)
             y = torch.cat([F.linear(wide, weight.rows(slab).dequantize(wide.dtype)) for slab in all_slabs], -1)
         return (y if bias is None else y + bias.expand_as(y)).to(x.dtype)
 
     def fake(self, *arguments: Any) -> Tensor:
         return _result_fake(*arguments)
 
-    def route(self, card: Card, x: Tensor, format: int, codes: Tensor, scales: Tensor, *rest: Any) -> Decision:
-        _, exceeds_fp16, bias = rest
-        if bias is not None and not _is_per_column(bias, x, len(codes)):
+    def route(self, card: Card, x: Tensor, packing: int, tiles: Tensor, m: int, *rest: Any) -> Decision:
+        exceeds_fp16, bias = rest
+        if bias is not None and not _is_per_column(bias, x, m):
             return to_torch("the bias is not one value a column in x's dtype")
-        return _decide(card, x.shape, x.dtype, WeightLayout.of(format, codes, scales), exceeds_fp16)
+        return _decide(card, x.shape, x.dtype, WeightLayout.of(_weight_of(x, packing, tiles, m)), exceeds_fp16)
 
-    def launch(self, decision: Decision, x: Tensor, format: int, codes: Tensor, scales: Tensor, *rest: Any) -> Tensor:
-        zeros, _, bias = rest
-        if bias is not None and bias.shape != codes.shape[:1]:
-            bias = bias.reshape(-1).expand(len(codes))
+    def launch(self, decision: Decision, x: Tensor, packing: int, tiles: Tensor, m: int, *rest: Any) -> Tensor:
+        _, bias = rest
+        if bias is not None and bias.shape != (m,):
+            bias = bias.reshape(-1).expand(m)
         if isinstance(decision, GemmDecision):
-            return _quantized_gemm(as_gemm_input(x), format, codes, scales, zeros, bias, decision.selector[1])
-        return _product_in_slabs(as_gemm_input(x), PackedWeight(format, codes, scales, zeros), bias)
+            return _quantized_gemm(as_gemm_input(x), packing, tiles, m, bias, decision.selector[1])
+        return _product_in_slabs(as_gemm_input(x), _weight_of(x, packing, tiles, m), bias)
 
     def planned_launches(self, card: Card, decision: Decision, x: Tensor, *weight: Any) -> list[_plan.PlannedLaunch]:
         if isinstance(decision, GemmDecision):
             return decision.launches(card)
-        layout = WeightLayout.of(*weight[:3])
+        layout = WeightLayout.of(_weight_of(x, *weight))
         heights = dict.fromkeys(slab.stop - slab.start for slab in _slabs(layout.m, layout.k))
         problems = (layout._replace(m=rows).problem(layout.traits.dequantize_op, x.dtype, 1) for rows in heights)
         return [_plan.gemm_plans(card.arch, problem)[0].launches[0] for problem in problems]
 
     def tuning_key(self, x: Tensor, *weight: Any) -> str:
-        return WeightLayout.of(*weight[:3]).tuning_key(x.dtype, len(x))
+        return WeightLayout.of(_weight_of(x, *weight)).tuning_key(x.dtype, len(x))
 
     def candidates(self, card: Card, x: Tensor, *weight: Any) -> dict[str, Decision]:
-        routes = _routes(card.arch, x.dtype, len(x), WeightLayout.of(*weight[:3]))
+        routes = _routes(card.arch, x.dtype, len(x), WeightLayout.of(_weight_of(x, *weight)))
         if isinstance(routes, str):
             return {}
         kernels = routes.in_registers.candidates(card)
@@ -209,7 +214,7 @@ class QuantizedGemm(TunableOp):
         return blas | kernels if routes.prefers_slabs else kernels | blas
 
     def category_of(self, arguments: Arguments) -> str:
-        return FORMATS[arguments[1]].category
+        return FORMATS[_weight_of(*arguments).tiling.format].category
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
         for spec in sample_specs():

@@ -4,13 +4,13 @@ import functools
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from vllm_rocm import _plan
 from vllm_rocm._ops.core.layout import MAX_ALIGNMENT, alignment_of
 from vllm_rocm._runtime import tuning
-from vllm_rocm._weights.packed import DENSE_ID
+from vllm_rocm._weights.packed import DENSE_ID, PackedWeight
 from vllm_rocm._weights.spec import WeightSpec
+from vllm_rocm._weights.tiling import tiling_of
 
 _TRAITS = _plan.formats()
 
@@ -24,15 +24,14 @@ class WeightLayout(NamedTuple):
     scale_dtype: torch.dtype
 
     @staticmethod
-    def of(format: int, codes: Tensor, scales: Tensor | None) -> "WeightLayout":
-        """Dense codes may have an axis of experts in front. The layout is then that of one expert."""
-        groups, scale_dtype = (0, torch.float16) if scales is None else (scales.shape[1], scales.dtype)
-        offset = codes.data_ptr() % MAX_ALIGNMENT
-        return _layout(format, codes.dtype, codes.shape, codes.stride(), offset, groups, scale_dtype)
+    def of(weight: PackedWeight) -> "WeightLayout":
+        """A dense weight may have an axis of experts in front. The layout is then that of one expert."""
+        packing, data, m, k, *_ = weight
+        return _layout(packing, m, k, data.dtype, data.shape, data.stride(), data.data_ptr() % MAX_ALIGNMENT)
 
     @staticmethod
     def of_spec(spec: WeightSpec, m: int, k: int, dtype: torch.dtype) -> "WeightLayout":
-        return WeightLayout.of(*spec.random(m, k, dtype, "meta")[:3])
+        return WeightLayout.of(spec.random(m, k, dtype, "meta"))
 
     @property
     def traits(self) -> _plan.WeightFormat:
@@ -56,18 +55,10 @@ class WeightLayout(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _layout(
-    format: int,
-    dtype: torch.dtype,
-    shape: torch.Size,
-    strides: tuple[int, ...],
-    offset: int,
-    groups: int,
-    scale_dtype: torch.dtype,
+    packing: int, m: int, k: int, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...], offset: int
 ) -> WeightLayout:
-    m, columns = shape[-2:]
     alignment = alignment_of(offset, dtype.itemsize, shape, strides)
-    if format == DENSE_ID:
-        return WeightLayout(format, m, columns, alignment, 0, scale_dtype)
-    traits = _TRAITS[format]
-    k = 8 * dtype.itemsize * columns // traits.weight_bits
-    return WeightLayout(format, m, k, alignment, traits.group_size_of(k, groups), scale_dtype)
+    if packing == DENSE_ID:
+        return WeightLayout(DENSE_ID, m, k, alignment, 0, torch.float16)
+    tiling = tiling_of(packing, k)
+    return WeightLayout(tiling.format, m, k, alignment, tiling.group_size, tiling.scale_dtype)

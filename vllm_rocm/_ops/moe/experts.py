@@ -1,6 +1,6 @@
 """A mixture of experts, in every weight format."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from vllm_rocm._ops.core.raw import PRIVATE, RawOp
 from vllm_rocm._ops.gemm.decision import DEFAULT_CHOICE
 from vllm_rocm._ops.gemm.fused_linear import GELU_TANH, SILU, Linear
 from vllm_rocm._ops.gemm.weight_layout import WeightLayout
-from vllm_rocm._ops.moe.reference import ACTIVATIONS, GPT_OSS, expert_count, moe_reference
+from vllm_rocm._ops.moe.reference import ACTIVATIONS, GPT_OSS, expert_count, moe_reference, shared_reference
 from vllm_rocm._runtime import timing, tuning
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import dtype_name, random
@@ -66,6 +66,19 @@ def moe(
     return experts(x, weights, ids)
 
 
+class Shared(NamedTuple):
+    """An expert that every token has, as its result or as its weights. The sigmoid of `logits` may weigh it."""
+
+    result: Tensor | None = None
+    logits: Tensor | None = None
+    gate: Tensor | None = None  # Without `up`, it holds that too.
+    up: Tensor | None = None
+    down: Tensor | None = None
+
+
+NO_SHARED = Shared()
+
+
 class Experts(NamedTuple):
     """A layer's experts as plain values. Each projection holds the weights and the biases of them all."""
 
@@ -83,18 +96,27 @@ class Experts(NamedTuple):
         return cls(*projections, activation, interleaved)
 
     def arguments(
-        self, x: Tensor, weights: Tensor, ids: Tensor, residual: Tensor | None = None, shared: Tensor | None = None,
-        shared_logits: Tensor | None = None,
-    ) -> Arguments:  # fmt: skip
-        """`shared` is a shared expert's result. It is added like the residual, times the sigmoid of its logits."""
+        self, x: Tensor, weights: Tensor, ids: Tensor, residual: Tensor | None = None, shared: Shared = NO_SHARED
+    ) -> Arguments:
         (gate_up, gate_up_bias), (down, down_bias), *gate = self
         experts = *gate_up.operands, gate_up_bias, *down.operands, down_bias, *gate
-        return x, weights, ids, *experts, residual, shared, shared_logits, gate_up.exceeds_fp16 or down.exceeds_fp16
+        return x, weights, ids, *experts, residual, *shared, gate_up.exceeds_fp16 or down.exceeds_fp16
 
-    def __call__(self, *tokens: Any) -> Tensor:
-        arguments = self.arguments(*tokens)
-        MOE.validate(*arguments)
-        return MOE(*arguments)
+    def as_shared(self, gate_up: Sequence[Linear], down: Linear, hidden: int) -> Shared | None:
+        """A shared expert that can run among these, because it has the shape and the packings of one of them."""
+        width = self.down.weight.k
+        wanted = [(self.gate_up.weight.packing, 2 * width // len(gate_up), hidden)] * len(gate_up)
+        wanted.append((self.down.weight.packing, hidden, width))
+        linears = *gate_up, down
+        is_plain = all(bias is None and weight.order is None and not weight.is_dense for weight, bias in linears)
+        if self.interleaved or not is_plain or [(each.packing, each.m, each.k) for each, _ in linears] != wanted:
+            return None
+        up = gate_up[1].weight.data if len(gate_up) == 2 else None
+        return Shared(gate=gate_up[0].weight.data, up=up, down=down.weight.data)
+
+    def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, *addends: Any) -> Tensor:
+        _require_fitting(x, weights, ids, self.gate_up, self.down)
+        return MOE(*self.arguments(x, weights, ids, *addends))
 
 
 def _projection(name: str, weight: Any, bias: Tensor | None) -> Linear:
@@ -106,9 +128,16 @@ def _projection(name: str, weight: Any, bias: Tensor | None) -> Linear:
     return Linear(packed, bias)
 
 
-def _projections_of(arguments: Arguments) -> tuple[Linear, Linear]:
-    """From the op's arguments after the ids."""
-    return Linear(PackedWeight(*arguments[:4]), arguments[4]), Linear(PackedWeight(*arguments[5:9]), arguments[9])
+def _projections_of(x: Tensor, arguments: Arguments) -> tuple[Linear, Linear]:
+    """From the op's arguments after the ids. The k of a quantized down is half of gate_up's rows."""
+    gate_up_packing, gate_up, gate_up_rows, gate_up_bias, down_packing, down, down_rows, down_bias, *_ = arguments
+    hidden = x.shape[-1]
+    first = PackedWeight(gate_up_packing, gate_up, gate_up_rows, hidden) if gate_up_packing else dense(gate_up)
+    second = dense(down)
+    if down_packing:
+        rows = gate_up_rows // max(down_rows // max(hidden, 1), 1) if gate_up_packing else gate_up_rows
+        second = PackedWeight(down_packing, down, down_rows, rows // 2)
+    return Linear(first, gate_up_bias), Linear(second, down_bias)
 
 
 def _described(tensor: Tensor) -> str:
@@ -117,13 +146,33 @@ def _described(tensor: Tensor) -> str:
 
 def _require_projection(name: str, projection: Linear, x: Tensor, experts: int, m: int, k: int) -> None:
     weight, bias = projection
-    codes = weight.codes
-    if weight.is_dense and (codes.shape != (experts, m, k) or codes.dtype != x.dtype):
-        raise ValueError(f"moe: {name} is {_described(codes)}; expected {dtype_name(x.dtype)} {[experts, m, k]}")
-    if not weight.is_dense and (shape := [codes.shape[0], weight.k]) != [experts * m, k]:
+    data = weight.data
+    if weight.is_dense and (data.shape != (experts, m, k) or data.dtype != x.dtype):
+        raise ValueError(f"moe: {name} is {_described(data)}; expected {dtype_name(x.dtype)} {[experts, m, k]}")
+    if not weight.is_dense and (shape := [weight.m, weight.k]) != [experts * m, k]:
         raise ValueError(f"moe: {name} is a quantized {shape}; expected {[experts * m, k]}, for {experts} experts")
     if bias is not None and (bias.shape != (experts, m) or not bias.is_floating_point()):
         raise ValueError(f"moe: {name}_bias is {_described(bias)}; expected {[experts, m]} floats")
+
+
+def _require_fitting(x: Tensor, weights: Tensor, ids: Tensor, gate_up: Linear, down: Linear) -> None:
+    if x.dim() != 2 or not x.is_floating_point():
+        raise ValueError(f"moe: x is {_described(x)}; expected [n, H] floats")
+    n, hidden = x.shape
+    if ids.dim() != 2 or ids.shape[0] != n or ids.dtype not in _ID_DTYPES:
+        raise ValueError(f"moe: ids is {_described(ids)}; expected int32 or int64 [{n}, top_k]")
+    if weights.shape != ids.shape or not weights.is_floating_point():
+        raise ValueError(f"moe: weights is {_described(weights)}; expected {list(ids.shape)} floats, like ids")
+    if down.weight.is_dense and down.weight.data.dim() != 3:
+        raise ValueError(f"moe: down is {_described(down.weight.data)}; expected [E, {hidden}, I]")
+    experts = expert_count(down.weight, hidden)
+    _require_projection("down", down, x, experts, hidden, down.weight.k)
+    _require_projection("gate_up", gate_up, x, experts, 2 * down.weight.k, hidden)
+    projections = gate_up.weight.data, gate_up.bias, down.weight.data, down.bias
+    names = "weights", "ids", "gate_up", "gate_up_bias", "down", "down_bias"
+    for name, tensor in zip(names, (weights, ids, *projections), strict=True):
+        if tensor is not None and tensor.device != x.device:
+            raise ValueError(f"moe: x is on device {x.device}, and {name} on {tensor.device}")
 
 
 class _Call(NamedTuple):
@@ -136,19 +185,28 @@ class _Call(NamedTuple):
     gate_up: WeightLayout
     down: WeightLayout
     may_round_weights: bool
+    has_shared: bool
 
     @classmethod
     def of(cls, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> "_Call":
-        (gate_up, _), (down, _) = _projections_of(rest)
+        (gate_up, _), (down, _) = _projections_of(x, rest)
         n, hidden = x.shape
         layouts = _layout(gate_up, 2 * down.k), _layout(down, hidden)
-        return cls(x.dtype, n, ids.shape[1], expert_count(down, hidden), *layouts, _may_round_weights(x, rest[-1]))
+        return cls(
+            x.dtype,
+            n,
+            ids.shape[1],
+            expert_count(down, hidden),
+            *layouts,
+            _may_round_weights(x, rest[-1]),
+            rest[-2] is not None,
+        )
 
     def problem(self) -> _plan.MoeProblem:
         gate_up, down = (
             layout.problem(layout.traits.fused_op, self.dtype, self.tokens) for layout in (self.gate_up, self.down)
         )
-        return _plan.MoeProblem(gate_up, down, self.experts, self.top_k, self.may_round_weights)
+        return _plan.MoeProblem(gate_up, down, self.experts, self.top_k, self.may_round_weights, self.has_shared)
 
     def tuning_key(self) -> str:
         product = tuning.call_key(self.dtype, self.tokens, self.gate_up.m, self.gate_up.k)
@@ -161,7 +219,7 @@ def _may_round_weights(x: Tensor, exceeds_fp16: bool) -> bool:
 
 
 def _layout(weight: PackedWeight, m: int) -> WeightLayout:
-    return WeightLayout.of(weight.format, weight.codes, weight.scales)._replace(m=m)
+    return WeightLayout.of(weight)._replace(m=m)
 
 
 @dataclass(frozen=True, slots=True)
@@ -194,55 +252,44 @@ def _empty_result(x: Tensor, *_: Any) -> Tensor:
 class Moe(TunableOp):
     name = "moe"
     category = "moe"
-    weights = ("gate_up", "gate_up_scales", "gate_up_zeros", "down", "down_scales", "down_zeros")
+    weights = ("gate_up", "down")
     raw_ops = (RawOp("moe", _empty_result, is_public=False),)
 
     def reference(
         self, x: Tensor, weights: Tensor, ids: Tensor,
-        gate_up_format: int, gate_up: Tensor, gate_up_scales: Tensor | None, gate_up_zeros: Tensor | None,
-        gate_up_bias: Tensor | None,
-        down_format: int, down: Tensor, down_scales: Tensor | None, down_zeros: Tensor | None, down_bias: Tensor | None,
-        activation: int, interleaved: bool, residual: Tensor | None, shared: Tensor | None,
-        shared_logits: Tensor | None, exceeds_fp16: bool,
+        gate_up_packing: int, gate_up: Tensor, gate_up_rows: int, gate_up_bias: Tensor | None,
+        down_packing: int, down: Tensor, down_rows: int, down_bias: Tensor | None,
+        activation: int, interleaved: bool, residual: Tensor | None, shared_result: Tensor | None,
+        shared_logits: Tensor | None, shared_gate: Tensor | None, shared_up: Tensor | None, shared_down: Tensor | None,
+        exceeds_fp16: bool,
     ) -> Tensor:  # fmt: skip
-        first = Linear(PackedWeight(gate_up_format, gate_up, gate_up_scales, gate_up_zeros), gate_up_bias)
-        second = Linear(PackedWeight(down_format, down, down_scales, down_zeros), down_bias)
+        experts = gate_up_packing, gate_up, gate_up_rows, gate_up_bias, down_packing, down, down_rows, down_bias
+        first, second = _projections_of(x, experts)
         y = moe_reference(x, weights, ids, first, second, activation, interleaved)
-        if shared is not None and shared_logits is not None:
-            y = y + shared * shared_logits.sigmoid()[:, None]
+        if shared_gate is not None and shared_down is not None:
+            parts = [shared_gate] if shared_up is None else [shared_gate, shared_up]
+            rows = 2 * second.weight.k // len(parts)
+            own = [first.weight._replace(data=part, m=rows) for part in parts]
+            shared_result = shared_reference(x, own, second.weight._replace(data=shared_down, m=x.shape[1]), activation)
+        if shared_result is not None:
+            y = y + (shared_result if shared_logits is None else shared_result * shared_logits.sigmoid()[:, None])
         return (y if residual is None else y + residual).to(x.dtype)
 
     def fake(self, *arguments: Any) -> Tensor:
         return _empty_result(*arguments)
 
-    def validate(self, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> None:
-        gate_up, down = _projections_of(rest)
-        if x.dim() != 2 or not x.is_floating_point():
-            raise ValueError(f"moe: x is {_described(x)}; expected [n, H] floats")
-        n, hidden = x.shape
-        if ids.dim() != 2 or ids.shape[0] != n or ids.dtype not in _ID_DTYPES:
-            raise ValueError(f"moe: ids is {_described(ids)}; expected int32 or int64 [{n}, top_k]")
-        if weights.shape != ids.shape or not weights.is_floating_point():
-            raise ValueError(f"moe: weights is {_described(weights)}; expected {list(ids.shape)} floats, like ids")
-        if down.weight.is_dense and down.weight.codes.dim() != 3:
-            raise ValueError(f"moe: down is {_described(down.weight.codes)}; expected [E, {hidden}, I]")
-        experts = expert_count(down.weight, hidden)
-        _require_projection("down", down, x, experts, hidden, down.weight.k)
-        _require_projection("gate_up", gate_up, x, experts, 2 * down.weight.k, hidden)
-        for name, tensor in zip(self.argument_names, (x, weights, ids, *rest), strict=True):
-            if isinstance(tensor, Tensor) and tensor.device != x.device:
-                raise ValueError(f"moe: x is on device {x.device}, and {name} on {tensor.device}")
-
     def route(self, card: Card, x: Tensor, *rest: Any) -> Decision:
-        if any(bias is not None and bias.dtype != x.dtype for _, bias in _projections_of(rest[2:])):
+        if any(bias is not None and bias.dtype != x.dtype for _, bias in _projections_of(x, rest[2:])):
             return to_torch("a bias is not in x's dtype")
         return _decide(card, _Call.of(x, *rest))
 
     def launch(self, decision: MoeDecision, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> Tensor:
-        *experts, residual, shared, shared_logits, exceeds_fp16 = rest
-        addends = (addend if addend is None else addend.contiguous() for addend in (residual, shared))
+        *experts, residual, shared_result, logits, gate, up, down, exceeds_fp16 = rest
+        addends = (addend if addend is None else addend.contiguous() for addend in (residual, shared_result))
         tokens = as_gemm_input(x), as_kernel_floats(weights), ids.contiguous()
-        return _moe(*tokens, *experts, *addends, shared_logits, _may_round_weights(x, exceeds_fp16), decision.choice)
+        return _moe(
+            *tokens, *experts, *addends, logits, gate, up, down, _may_round_weights(x, exceeds_fp16), decision.choice
+        )
 
     def planned_launches(self, card: Card, decision: MoeDecision, *arguments: Any) -> list[_plan.PlannedLaunch]:
         plans = _plan.moe_plans(card.arch, _Call.of(*arguments).problem())
@@ -279,8 +326,11 @@ class Moe(TunableOp):
             experts = experts._replace(activation=(SILU, GELU_TANH, GPT_OSS)[index % 3], interleaved=index % 3 == 2)
             for n in (1, 5, 40):
                 residual = random(n, hidden, dtype=dtype) if index % 2 else None
-                shared = (random(n, hidden, dtype=dtype), torch.randn(n)) if index in (0, 1) else ()
-                yield experts.arguments(*random_tokens(layer, n, dtype, "cpu"), residual, *shared)
+                shared = Shared(random(n, hidden, dtype=dtype), torch.randn(n)) if index in (0, 1) else NO_SHARED
+                if index % 3 != 2 and index > 1 and n <= _plan.MAX_SKINNY_TOKENS:
+                    sizes = (width, hidden), (width, hidden), (hidden, width)
+                    shared = Shared(None, torch.randn(n), *(spec.random(*size, dtype).data for size in sizes))
+                yield experts.arguments(*random_tokens(layer, n, dtype, "cpu"), residual, shared)
 
     def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
         if not isinstance(layer, ExpertsLayer):
@@ -299,7 +349,7 @@ def random_experts(layer: ExpertsLayer, dtype: torch.dtype, device: str, *, has_
     def projection(spec: WeightSpec, m: int, k: int) -> Linear:
         bias = random(layer.experts, m, dtype=dtype, device=device) if has_bias else None
         weight = spec.random(layer.experts * m, k, dtype, device)
-        return Linear(dense(weight.codes.view(layer.experts, m, k)) if weight.is_dense else weight, bias)
+        return Linear(dense(weight.data.view(layer.experts, m, k)) if weight.is_dense else weight, bias)
 
     gate_up = projection(layer.gate_up, 2 * layer.width, layer.hidden)
     return Experts(gate_up, projection(layer.down, layer.hidden, layer.width), SILU, False)

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_rocm._ops.gemm.fused_linear import GELU_TANH, SILU, Linear, activated
-from vllm_rocm._weights.packed import ROW_MULTIPLE, PackedWeight
+from vllm_rocm._weights.packed import PackedWeight
+from vllm_rocm._weights.tiling import TILE_ROWS
 
 GPT_OSS = 3
 ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gpt_oss": GPT_OSS}
@@ -13,15 +14,15 @@ ACTIVATIONS = {"silu": SILU, "gelu_tanh": GELU_TANH, "gpt_oss": GPT_OSS}
 
 def expert_count(weight: PackedWeight, m: int) -> int:
     """Dense expert weights are `[E, m, k]`. Quantized ones have the experts' rows in one matrix, `[E * m, k]`."""
-    return weight.codes.shape[0] if weight.is_dense else weight.codes.shape[0] // max(m, 1)
+    return weight.data.shape[0] if weight.is_dense else weight.m // max(m, 1)
 
 
 def _product(x: Tensor, projection: Linear, expert: int, m: int) -> Tensor:
     weight, bias = projection
     if weight.is_dense:
-        values = weight.codes[expert].to(x.dtype)
+        values = weight.data[expert].to(x.dtype)
     else:
-        shared_rows = expert * m % ROW_MULTIPLE  # Of the scales or the zero points, with the expert before.
+        shared_rows = expert * m % TILE_ROWS  # Of a row tile, with the expert before.
         values = weight.rows(slice(expert * m - shared_rows, (expert + 1) * m)).dequantize(x.dtype)[shared_rows:]
     y = F.linear(x, values)
     return y if bias is None else y + bias[expert]
@@ -58,3 +59,10 @@ def moe_reference(
             weight = weights.to(wide.dtype).where(is_chosen, 0)[tokens].sum(1, keepdim=True)
             y.index_add_(0, tokens, weight * _product(activations.to(x.dtype).to(wide.dtype), down, expert, hidden))
     return y
+
+
+def shared_reference(x: Tensor, gate_up: list[PackedWeight], down: PackedWeight, activation: int) -> Tensor:
+    """One expert on every token, with the same roundings."""
+    wide = x.float()
+    gate_and_up = torch.cat([F.linear(wide, weight.dequantize(wide.dtype)) for weight in gate_up], 1)
+    return F.linear(gated(gate_and_up, activation, False).to(x.dtype).float(), down.dequantize(wide.dtype))

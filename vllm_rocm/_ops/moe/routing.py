@@ -6,30 +6,23 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from vllm_rocm import _plan
 from vllm_rocm._ops.core.definition import Arguments, Decision, LayerCall, Op, register, to_torch
 from vllm_rocm._ops.core.layers import ExpertsLayer, Layer
 from vllm_rocm._ops.core.layout import (
-    MAX_ALIGNMENT,
-    as_gemm_input,
     as_kernel_floats,
-    row_alignment,
     with_adjacent_elements,
 )
 from vllm_rocm._ops.core.raw import PRIVATE, RawOp
-from vllm_rocm._ops.norm import NORM
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import dtype_name, random
 from vllm_rocm._runtime.trace import Route
 
 _SCORINGS = ("softmax", "sigmoid")
 _SELECTS = Decision(Route("select_experts", "one launch scores the experts and ranks them"))
-_ROUTES = Decision(Route("router_logits", "one launch for the norm and the router's product"))
 _select_experts = PRIVATE.select_experts.default
-_router_logits = PRIVATE.router_logits.default
 
 
 def select_experts(
@@ -157,65 +150,4 @@ class SelectExperts(Op):
         return LayerCall("routing", (logits, None, layer.top_k, False, True, 1, 1, 1.0))
 
 
-def _rows(w: Tensor, shared_gate: Tensor | None) -> int:
-    return w.shape[0] + (0 if shared_gate is None else 1)  # torch 2.11 can't add a bool to a symbolic size.
-
-
-def _empty_logits(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    *_, w, _, shared_gate = rest
-    return x.new_empty(x.shape), x.new_empty(x.shape[0], _rows(w, shared_gate), dtype=torch.float32)
-
-
-class RouterLogits(Op):
-    """For the fused decoder: x after RMSNorm, and the router's logits of that in fp32.
-
-    The logit of a shared expert's gate comes last.
-    """
-
-    name = "router_logits"
-    category = "moe"
-    raw_ops = (RawOp("router_logits", _empty_logits, is_public=False),)
-
-    def reference(
-        self, x: Tensor, norm_weight: Tensor, eps: float, offset: float, w: Tensor, bias: Tensor | None,
-        shared_gate: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        normed, _ = NORM.reference(x.float(), None, norm_weight.float(), eps, offset, 0, False)
-        logits = F.linear(normed, w.float(), None if bias is None else bias.float())
-        if shared_gate is not None:
-            logits = torch.cat([logits, F.linear(normed, shared_gate[None].float())], 1)
-        return normed.to(x.dtype), logits
-
-    def fake(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        return _empty_logits(*arguments)
-
-    def route(self, card: Card, x: Tensor, norm_weight: Tensor, *rest: Any) -> Decision:
-        _, _, w, bias, shared_gate = rest
-        if any(rows is not None and row_alignment(rows) < MAX_ALIGNMENT for rows in (w, norm_weight, shared_gate)):
-            return to_torch("the rows of the router or of its norm do not start on 16-byte boundaries")
-        if any(v is not None and (v.dtype != w.dtype or not v.is_contiguous()) for v in (bias, shared_gate)):
-            return to_torch("the router's bias or shared gate is not a contiguous vector of its weight's dtype")
-        reason = _plan.router_unsupported(_router_problem(x, w, shared_gate))
-        return to_torch(reason) if reason else _ROUTES
-
-    def launch(self, decision: Decision, x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-        return _router_logits(as_gemm_input(x), *rest)
-
-    def planned_launches(self, card: Card, decision: Decision, x: Tensor, *rest: Any) -> list[_plan.PlannedLaunch]:
-        *_, w, _, shared_gate = rest
-        return [_plan.router_launch(card.arch, _router_problem(x, w, shared_gate))]
-
-    def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        for n, experts, width, weight_dtype in ((1, 18, 2880, dtype), (3, 8, 72, torch.float32), (2, 8, 64, dtype)):
-            norm = random(width, dtype=dtype), 1e-6, float(n == 3)
-            bias = random(experts, dtype=weight_dtype) if n < 3 else None
-            shared_gate = random(width, dtype=weight_dtype) if n == 2 else None
-            yield random(n, width, dtype=dtype), *norm, random(experts, width, dtype=weight_dtype), bias, shared_gate
-
-
-def _router_problem(x: Tensor, w: Tensor, shared_gate: Tensor | None) -> _plan.RouterProblem:
-    return _plan.RouterProblem(x.dtype, w.dtype, len(x), _rows(w, shared_gate), x.shape[1])
-
-
 SELECT_EXPERTS = register(SelectExperts())
-ROUTER_LOGITS = register(RouterLogits())

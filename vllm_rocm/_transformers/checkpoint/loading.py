@@ -32,6 +32,7 @@ from vllm_rocm._transformers.checkpoint.stored import Stored, stored_tensors, we
 from vllm_rocm._transformers.checkpoint.stored_experts import packed_experts, rounded_experts
 from vllm_rocm._transformers.layers.slots import Slot, formats_of, int4_groups, quantized_weights
 from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.quantized import blank_states
 
 Rounding = Callable[..., Int4Weight]  # It takes `weight` and `group_size`.
 
@@ -149,7 +150,8 @@ def _from_pretrained(
     offload_folder = None if device_map is None else tempfile.mkdtemp(prefix="vllm_rocm_offload_")
     remove_folder = partial(shutil.rmtree, offload_folder or "", ignore_errors=True)
     try:
-        with torch.device("cpu"):  # transformers would take another default device for a device_map.
+        # transformers would take another default device for a device_map.
+        with torch.device("cpu"), blank_states():
             model = type(skeleton).from_pretrained(
                 None,
                 config=skeleton.config,

@@ -19,6 +19,7 @@ from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, calibrate
 from vllm_rocm._transformers.checkpoint.quantizer import Recipe, placeholder
 from vllm_rocm._transformers.checkpoint.stored import Stored, StoredTensor
 from vllm_rocm._transformers.layers.experts import is_router
+from vllm_rocm._weights.quantized import blank_states
 
 # Older releases of transformers stored these, and later ones compute them.
 _COMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.(attn|attention)\.(masked_)?bias$")
@@ -32,7 +33,8 @@ class KeyMapping:
         self.renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
         self.converters = [each for each in conversions if isinstance(each, WeightConverter)]
         self.prefix = model.base_model_prefix
-        self.blanks: dict[str, Tensor] = model.state_dict(keep_vars=True)
+        with blank_states():
+            self.blanks: dict[str, Tensor] = model.state_dict(keep_vars=True)
 
     def targets_of(self, name: str) -> tuple[list[str], bool]:
         """The keys that the tensor fills, and whether it is merged or split on the way."""

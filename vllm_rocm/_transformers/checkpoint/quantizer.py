@@ -41,7 +41,7 @@ class Recipe(NamedTuple):
         """Of the result. A dense weight that is to be rounded has the name that fp8 codes have."""
         weight = self.parts.get("weight")
         if weight is not None and weight.is_floating_point() and weight.itemsize > 1:
-            return weight.numel() * int4_spec(min(GROUP_SIZES)).bytes_per_weight()
+            return int4_spec(min(GROUP_SIZES)).nbytes(weight.numel() // weight.shape[-1], weight.shape[-1])
         return sum(part.nbytes for part in self.parts.values())
 
 

@@ -11,9 +11,8 @@ from transformers.core_model_loading import PrefixChange, WeightRenaming, rename
 from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
 from vllm_rocm._transformers.layers.experts import sizes_of
 from vllm_rocm._transformers.layers.slots import Slot
-from vllm_rocm._weights import fp8, mxfp4
-from vllm_rocm._weights.int4 import INT4, Int4Weight
-from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights import fp8, mxfp4, nibbles
+from vllm_rocm._weights.row_major import RowMajorWeight
 
 
 class StoredNames:
@@ -39,26 +38,23 @@ class StoredNames:
         return rename_source_key(name, self._reversed, [])[0]
 
 
-def layers_of(slot: Slot, names: tuple[str, ...], weight: Any) -> Iterator[tuple[str, QuantizedWeight]]:
+def layers_of(slot: Slot, names: tuple[str, ...], weight: RowMajorWeight) -> Iterator[tuple[str, RowMajorWeight]]:
     """Each expert's layers, under their names within the module. They view the weight's codes."""
     layers = [f"{expert}.{name}" for expert in range(sizes_of(slot.module)[0]) for name in names]
-    m = weight.shape[0] // len(layers)
-    scales = _fp8_scales(weight, m) if isinstance(weight, fp8.Fp8Weight) else weight.scales.unflatten(0, (-1, m))
+    m = len(weight.codes) // len(layers)
+    scales = _fp8_scales(weight, m) if weight.format == fp8.FP8.id else weight.scales.unflatten(0, (-1, m))
     for index, layer in enumerate(layers):
         rows = slice(index * m, (index + 1) * m)
-        if isinstance(weight, Int4Weight):
-            yield layer, INT4.module(weight._packed().rows(rows))
-        else:
-            yield layer, type(weight)(weight.codes[rows], scales[index])
+        zeros = None if weight.zeros is None else weight.zeros[nibbles.words_of(rows)]
+        yield layer, weight._replace(codes=weight.codes[rows], scales=scales[index].contiguous(), zeros=zeros)
 
 
-def _fp8_scales(weight: fp8.Fp8Weight, m: int) -> Tensor:
+def _fp8_scales(weight: RowMajorWeight, m: int) -> Tensor:
     """Each layer's. Loading gives every row its own where a layer's last block is short, and this undoes that."""
-    _, codes, scales, *_ = weight._packed()
-    in_rows = scales if len(scales) == len(codes) else scales.repeat_interleave(fp8.BLOCK, 0)[: len(codes)]
+    in_rows = weight.row_scales(torch.arange(len(weight.codes), device=weight.codes.device))
     in_rows = in_rows.unflatten(0, (-1, m))
     in_blocks = in_rows[:, :: fp8.BLOCK]
-    has_blocks = in_rows.shape[2] == fp8.blocks(weight.shape[1])
+    has_blocks = in_rows.shape[2] == fp8.blocks(weight.k)
     return (
         in_blocks if has_blocks and torch.equal(in_blocks.repeat_interleave(fp8.BLOCK, 1)[:, :m], in_rows) else in_rows
     )

@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,11 +27,12 @@ from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
 from vllm_rocm._transformers.layers.experts import PROJECTIONS, AcceleratedExperts, sizes_of
 from vllm_rocm._transformers.layers.linears import QuantizedLinear
 from vllm_rocm._transformers.layers.slots import Slot
-from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.quantized import QuantizedWeight, blank_states
+from vllm_rocm._weights.row_major import RowMajorWeight
 
 # transformers' own `save_pretrained`, bound to the model.
 Save = Callable[..., Any]
-Held = dict[str, tuple[Slot, QuantizedWeight]]
+Held = dict[str, tuple[Slot, RowMajorWeight]]
 
 
 class _Checkpoint(NamedTuple):
@@ -63,13 +64,13 @@ def save_checkpoint(model: Any, save: Save, folder: Path, **options: Any) -> Non
 def write_checkpoint(
     model: Any, save: Save, folder: Path, in_place: bool = False, state_dict: Any = None, **options: Any
 ) -> _Checkpoint:
-    """Writes into an empty folder. `in_place` spares a copy of the packed weights, and leaves the model unusable.
+    """Writes into an empty folder. `in_place` frees each weight as it is copied, and leaves the model unusable.
 
     Raises:
-        ValueError: if the format can't hold a weight. The model has not been changed then.
+        ValueError: if the format can't hold a weight.
         OSError: if a file can't be written.
     """
-    checkpoint = _to_checkpoint(model, dict(model.state_dict() if state_dict is None else state_dict), in_place)
+    checkpoint = _to_checkpoint(model, state_dict, in_place)
     if checkpoint.keeps_names:
         options["save_original_format"] = False
     try:
@@ -135,16 +136,18 @@ def _outdated_files(folder: Path, variant: str | None) -> list[str]:
     return names
 
 
-def _to_checkpoint(model: Any, state: dict[str, Tensor], in_place: bool) -> _Checkpoint:
+def _to_checkpoint(model: Any, given: Any, in_place: bool) -> _Checkpoint:
     modules = dict(model.named_modules(remove_duplicate=False))
-    held = _take_weights(modules, state)
+    with blank_states():
+        state = dict(model.state_dict() if given is None else given)
+        held = _take_weights(modules, state, is_given=given is not None, frees=in_place)
     outside = skipped.kept_by(model)
     dense = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
     matrices = (name for name, tensor in outside.tensors.items() if tensor.dim() == 2)
     dense += (name.removesuffix(".weight") for name in matrices if name.endswith(".weight"))
     projections = len(PROJECTIONS) * sum(isinstance(module, AcceleratedExperts) for module in modules.values())
     if outside.weights or len(held) != projections or not all(is_gpt_oss_mxfp4(slot) for slot, _ in held.values()):
-        checkpoint = _to_compressed_tensors(model, held, state, outside, dense, in_place)
+        checkpoint = _to_compressed_tensors(model, held, state, outside, dense)
     else:
         for name, (slot, weight) in held.items():
             state |= mxfp4.saved_tensors(name, weight, sizes_of(slot.module)[0])
@@ -153,9 +156,10 @@ def _to_checkpoint(model: Any, state: dict[str, Tensor], in_place: bool) -> _Che
     return checkpoint
 
 
-def _take_weights(modules: dict[str, nn.Module], state: dict[str, Tensor]) -> Held:
-    """Takes the quantized weights' entries out of `state`."""
+def _take_weights(modules: dict[str, nn.Module], state: dict[str, Tensor], *, is_given: bool, frees: bool) -> Held:
+    """Takes the quantized weights' entries out of `state`. Each name gets a copy of its own, in the host's memory."""
     held = {}
+    names_left = Counter(map(id, modules.values()))
     for name, module in modules.items():
         if not isinstance(module, QuantizedWeight):
             continue
@@ -163,16 +167,20 @@ def _take_weights(modules: dict[str, nn.Module], state: dict[str, Tensor]) -> He
         is_linear = attribute == "weight" and isinstance(modules[parent], QuantizedLinear)
         if not is_linear and not (attribute in PROJECTIONS and isinstance(modules[parent], AcceleratedExperts)):
             raise ValueError(f"can't save {name}: a checkpoint holds only the weights of linear layers and experts")
-        held[name] = Slot(modules[parent], attribute), module.from_state_dict(state, f"{name}.")
+        weight = module.from_state_dict(state, f"{name}.") if is_given else module
+        held[name] = Slot(modules[parent], attribute), weight._row_major("cpu")
+        names_left[id(module)] -= 1
+        if frees and not names_left[id(module)]:
+            module.to("meta")
         for key in module.state_dict():
             del state[f"{name}.{key}"]
     return held
 
 
 def _to_compressed_tensors(
-    model: Any, held: Held, state: dict[str, Tensor], outside: skipped.Skipped, dense: list[str], in_place: bool
+    model: Any, held: Held, state: dict[str, Tensor], outside: skipped.Skipped, dense: list[str]
 ) -> _Checkpoint:
-    weights: dict[str, QuantizedWeight] = {}
+    weights: dict[str, RowMajorWeight] = {}
     targets: dict[compressed_tensors.ConfigGroup, list[str]] = defaultdict(list)
     in_any_class = defaultdict(list)
     expert_kinds = set()
@@ -191,10 +199,11 @@ def _to_compressed_tensors(
         weights |= layers
     for kind, patterns in in_any_class.items():
         targets[kind].append(rf"re:(?:{_wrappers(model)}\.)*(?:{'|'.join(patterns)})$")
-    for layer, weight in outside.weights.items():
+    outside_weights = {layer: weight._row_major("cpu") for layer, weight in outside.weights.items()}
+    for layer, weight in outside_weights.items():
         targets[compressed_tensors.kind_of(layer, weight)].append(layer)
 
-    packed = _parts_of(weights, in_place)
+    packed = _parts_of(weights)
     linears = [name for name, (slot, _) in held.items() if not slot.holds_experts]
     # DeepSeek-V4 renames its head's `weight` alone, which would part fp8 codes from their scales.
     would_part = any(naming.stored(f"{name}_scale") != f"{naming.stored(name)}_scale" for name in linears)
@@ -202,7 +211,7 @@ def _to_compressed_tensors(
     if vllm_would_misread(slot for slot, _ in held.values()):
         packed[STOPS_VLLM] = torch.zeros(1, device="cpu")
     settings: dict[str, Any] = {"quantization_config": compressed_tensors.saved_settings(targets, dense)}
-    carried = outside.tensors | _parts_of(outside.weights, in_place)
+    carried = outside.tensors | _parts_of(outside_weights)
     return _Checkpoint(state | packed, carried, settings, keeps_names, expert_kinds)
 
 
@@ -235,11 +244,11 @@ def _without_wrappers(model: Any, name: str, slot: Slot, naming: StoredNames) ->
     return re.escape(layer) + (_each_expert(slot, naming) if slot.holds_experts else "")
 
 
-def _parts_of(weights: dict[str, QuantizedWeight], in_place: bool) -> dict[str, Tensor]:
+def _parts_of(weights: dict[str, RowMajorWeight]) -> dict[str, Tensor]:
     return {
         f"{layer}.{part}": tensor
         for layer, weight in weights.items()
-        for part, tensor in compressed_tensors.saved_parts(weight, in_place).items()
+        for part, tensor in compressed_tensors.saved_parts(weight).items()
     }
 
 

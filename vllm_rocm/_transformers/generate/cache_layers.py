@@ -62,7 +62,7 @@ class LatentCacheLayer(KVCacheLayer):
         keys = self.layer.keys
         row = keys.new_empty(len(keys), 1, 0, self._latent + self.layer.values.shape[3])
         heads, unrotated = self._mixer.heads, self._mixer.unrotated
-        values = len(self._mixer.expand_kv.weight.codes) // heads - unrotated
+        values = self._mixer.expand_kv.weight.m // heads - unrotated
         shapes = (heads, self._latent, unrotated), (heads, values, self._latent)
         return CacheSpec([row], None, [(shape, keys.dtype) for shape in shapes])
 

@@ -68,9 +68,9 @@ def _fp8(cover: str, scale_name: str, m: int, k: int, dtype: torch.dtype) -> Wei
 
 
 def _mxfp4(m: int, k: int, dtype: torch.dtype) -> Weight:
-    weight = MXFP4_SPEC.random(m, k, dtype)
+    weight = MXFP4_SPEC.random_rows(m, k, dtype)
     weight.scales.sub_(4)
-    return Weight({"weight_packed": weight.codes, "weight_scale": weight.scales}, weight.dequantize(torch.float32))
+    return Weight({"weight_packed": weight.codes, "weight_scale": weight.scales}, weight.decode())
 
 
 def _compressed(layout: str, weights: dict[str, Any], activations: dict[str, Any] | None = None) -> dict[str, Any]:

@@ -50,10 +50,10 @@ def _product(
     """A weight's values, and a function that multiplies tokens by it as vLLM's layers do."""
     units = current_platform.num_compute_units()
     if name == "wvSplitK_int4_g":
-        weight = int4_spec(_GROUP).random(_M, _K, dtype)
+        weight = int4_spec(_GROUP).random_rows(_M, _K, dtype)
         _, packed, scales, zeros, *_ = weight
         assert zeros is not None
-        values = weight.dequantize(torch.float32)
+        values = weight.decode()
         packed, scales, zeros = packed.view(torch.int8).to(device), scales.to(device), zeros.to(device)
         return values, lambda x: _custom_ops.wvSplitK_int4_g(packed, x, scales, units, _GROUP, zeros)
     values = random(_M, _K, dtype=inputs)

@@ -11,10 +11,11 @@ from vllm_rocm._ops.core.layout import MAX_ALIGNMENT
 from vllm_rocm._ops.gemm.quantized import quantized_linear
 from vllm_rocm._ops.gemm.weight_layout import WeightLayout
 from vllm_rocm._vllm import hooks, report, self_check, signatures
+from vllm_rocm._vllm.tiles import TilesInLayer
 from vllm_rocm._vllm.vllms_copy import VllmsCopy
+from vllm_rocm._weights import int4_packing
 from vllm_rocm._weights.int4 import INT4, Int4Weight
-from vllm_rocm._weights.nibbles import EVEN_FIRST, pack, unpack, unpack_zeros
-from vllm_rocm._weights.packed import PackedWeight
+from vllm_rocm._weights.nibbles import EVEN_FIRST, pack, pack_zeros, unpack, unpack_zeros
 
 _NAMES = ("qweight", "scales", "qzeros")
 
@@ -40,23 +41,23 @@ class VllmRocmAwqLinearMethod(AutoAWQLinearMethod):
         if not self.is_ours:
             super().process_weights_after_loading(layer)
             return
-        weight = Int4Weight.from_awq(layer.qweight.data, layer.qzeros.data, layer.scales.data)._packed()
-        self.exceeds_fp16 = weight.exceeds_fp16
-        for name, tensor in zip(_NAMES, (weight.codes, weight.scales, weight.zeros), strict=True):
-            replace_parameter(layer, name, tensor)
+        packed, scales, zeros, _ = int4_packing.from_awq(layer.qweight.data, layer.qzeros.data, layer.scales.data)
+        if zeros is None:  # They are all 8, and those of a reloaded checkpoint need not be.
+            zeros = pack_zeros(scales.new_full(scales.shape, 8))
+        weight = Int4Weight(packed, scales, zeros)._packed()
+        self.tiles = TilesInLayer.put(layer, weight, "qweight", "qzeros", "scales")
         if signatures.is_adapted(self.apply):
             self.copy = VllmsCopy("int4", layer, self._restore)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if not self.is_ours:
             return super().apply(layer, x, bias)
-        weight = PackedWeight(INT4.id, layer.qweight, layer.scales, layer.qzeros, exceeds_fp16=self.exceeds_fp16)
-        return quantized_linear(x, weight, bias)
+        return quantized_linear(x, self.tiles.of(layer), bias)
 
     def _restore(self, layer: Any) -> None:
-        scales = layer.scales.data
-        zeros = scales.new_full(scales.shape, 8) if layer.qzeros is None else unpack_zeros(layer.qzeros, len(scales))
-        for name, tensor in stored(unpack(layer.qweight, EVEN_FIRST), scales, zeros).items():
+        _, packed, scales, zeros, _ = self.tiles.of(layer).row_major()
+        assert zeros is not None
+        for name, tensor in stored(unpack(packed, EVEN_FIRST), scales, unpack_zeros(zeros, len(scales))).items():
             replace_parameter(layer, name, tensor)
         super().process_weights_after_loading(layer)
 

@@ -3,23 +3,23 @@
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear.base import LinearKernel
 from vllm.model_executor.utils import replace_parameter
 from vllm.platforms import current_platform
 
-from vllm_rocm._ops.gemm.quantized import quantized_linear
 from vllm_rocm._ops.gemm.weight_layout import WeightLayout
 from vllm_rocm._vllm import hooks
 from vllm_rocm._vllm.linear.kernel_lists import ListedKernel
 from vllm_rocm._vllm.policy import Policy
-from vllm_rocm._weights.fp8 import BLOCK, CODE_DTYPE, FP8, FP8_BY_BLOCK, FP8_BY_ROW, Fp8Weight
+from vllm_rocm._vllm.tiles import TilesInLayer
+from vllm_rocm._weights.fp8 import BLOCK, CODE_DTYPE, FP8_BY_BLOCK, FP8_BY_ROW, Fp8Weight
 from vllm_rocm._weights.packed import PackedWeight
 
 
 class VllmRocmFp8LinearKernel(ListedKernel, LinearKernel):
-    """The parameters keep vLLM's layout, because latent attention reads them too."""
+    """The scales are few, so their parameter stays beside the tiles."""
 
     feature = "fp8"
     # The last says how to round the activations' scales, and we have none.
@@ -27,11 +27,13 @@ class VllmRocmFp8LinearKernel(ListedKernel, LinearKernel):
     list_name: ClassVar[str] = "_POSSIBLE_FP8_KERNELS"
     quantization: ClassVar[str] = "fp8_w8a8"  # The list's name in `linear_backend_per_quant`.
     is_weight_only: ClassVar[bool] = False
-    exceeds_fp16 = True  # Until the weights are measured.
 
-    def __init__(self, config: Any, *_: Any, **__: Any) -> None:
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
         self.config = config
         self.has_blocks = _scale_cover(config) == "block"
+        # For weights that another process has converted, which this one never sees before it multiplies.
+        packing, _, m, k, *_ = _blank_weight(config)
+        self.tiles = TilesInLayer("weight", packing, m, k, exceeds_fp16=True)
 
     @classmethod
     def choose(cls, config: Any) -> type:
@@ -48,36 +50,34 @@ class VllmRocmFp8LinearKernel(ListedKernel, LinearKernel):
 
     @classmethod
     def unsupported(cls, config: Any) -> str | None:
-        if not (cover := _scale_cover(config)):
+        if not _scale_cover(config):
             return f"a scale covers {tuple(config.weight_quant_key.scale.group_shape)} weights"
         # Its quantizers and its latent attention count on that. It has no kernel that keeps weight-only layers small.
         if current_platform.is_fp8_fnuz() and not cls.is_weight_only:
             return "it converts the weights to e4m3fnuz"
         if config.out_dtype != config.input_dtype:
             return "the output's dtype is not the activations'"
-        spec = FP8_BY_BLOCK if cover == "block" else FP8_BY_ROW
-        m, k = config.weight_shape
-        return WeightLayout.of_spec(spec, m, k, config.input_dtype).why_unsupported(config.input_dtype)
+        return WeightLayout.of(_blank_weight(config)).why_unsupported(config.input_dtype)
 
-    def convert(self, layer: Any) -> None:
-        name = _scale_name(layer)
-        scales = getattr(layer, name).data.float().contiguous()
-        if layer.weight.dtype == torch.float8_e4m3fnuz:
+    def convert(self, layer: Any) -> TilesInLayer:
+        self.loaded_dtype = layer.weight.dtype
+        codes = layer.weight.data.view(CODE_DTYPE)
+        scales = getattr(layer, _scale_name(layer)).data.float()
+        if self.loaded_dtype == torch.float8_e4m3fnuz:
             # The same bits mean twice as much in e4m3fn. vLLM writes none above 224, whose bits would be its NaN.
-            replace_parameter(layer, "weight", layer.weight.data.view(CODE_DTYPE))
             scales = scales / 2
-        replace_parameter(layer, name, scales)
-        self.exceeds_fp16 = Fp8Weight(*self._tensors(layer))._exceeds_fp16
+        if not self.has_blocks:
+            codes = codes.T
+            scales = scales.reshape(-1, 1).expand(len(codes), 1)
+        # vLLM dequantizes the parameters itself, for latent attention, unless this says that a kernel has moved them.
+        layer.quant_method.use_deep_gemm = True
+        # A model multiplies such a layer head by head, from vLLM's parameters.
+        name = "weight_tiles" if getattr(layer, "is_bmm", False) else "weight"
+        return TilesInLayer.put(layer, Fp8Weight(codes, scales)._packed(), name)
 
-    def product(self, layer: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
-        return quantized_linear(x, PackedWeight(FP8.id, *self._tensors(layer), exceeds_fp16=self.exceeds_fp16), bias)
-
-    def _tensors(self, layer: Any) -> tuple[Tensor, Tensor]:
-        scales = getattr(layer, _scale_name(layer)).data
-        if self.has_blocks:
-            return layer.weight.data, scales
-        codes = layer.weight.data.T
-        return codes, scales.view(-1, 1).expand(len(codes), 1)
+    def restore(self, layer: Any) -> None:
+        codes = self.tiles.of(layer).row_major().codes.view(self.loaded_dtype)
+        replace_parameter(layer, "weight", codes if self.has_blocks else codes.T)
 
 
 class VllmRocmFp8BlockLinearKernel(VllmRocmFp8LinearKernel):
@@ -102,6 +102,11 @@ def _scale_cover(config: Any) -> str | None:
     if group.is_per_channel() or group.is_per_token():  # ModelOpt calls a scale for each row one for each token.
         return "channel"
     return "tensor" if group.is_per_tensor() else None
+
+
+def _blank_weight(config: Any) -> PackedWeight:
+    m, k = config.weight_shape
+    return (FP8_BY_BLOCK if _scale_cover(config) == "block" else FP8_BY_ROW).random(m, k, config.input_dtype, "meta")
 
 
 def _scale_name(layer: nn.Module) -> str:

@@ -1,5 +1,6 @@
 """A W4A16 kernel for the layers, GPTQ and compressed-tensors among them, that let vLLM choose one."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,25 +14,25 @@ from vllm.scalar_type import scalar_types
 
 from vllm_rocm import _plan
 from vllm_rocm._ops.core.layout import MAX_ALIGNMENT
-from vllm_rocm._ops.gemm.quantized import quantized_linear
 from vllm_rocm._ops.gemm.weight_layout import WeightLayout
 from vllm_rocm._vllm import hooks, probe
 from vllm_rocm._vllm.linear import awq
 from vllm_rocm._vllm.linear.kernel_lists import ListedKernel
 from vllm_rocm._vllm.policy import Policy
+from vllm_rocm._vllm.tiles import TilesInLayer
 from vllm_rocm._weights import int4_packing
 from vllm_rocm._weights.int4 import INT4, Int4Weight
 from vllm_rocm._weights.nibbles import reorder_in_place
 from vllm_rocm._weights.packed import PackedWeight
+from vllm_rocm._weights.row_major import RowMajorWeight
 
-# This kernel's weights are laid out as ours are, so `tune` can time it.
+# This kernel takes the tensors of an Int4Weight's state, so `tune` can time it.
 _TIMED_KERNEL = "RDNAHybridW4A16LinearKernel"
 
 
 class VllmRocmW4A16LinearKernel(ListedKernel, MPLinearKernel):
     feature = "int4"
     fields = "full_weight_shape partition_weight_shape weight_type act_type group_size zero_points out_type"
-    exceeds_fp16 = True  # Until the weights are measured.
 
     @classmethod
     def choose(cls, config: MPLinearLayerConfig) -> type:
@@ -65,30 +66,25 @@ class VllmRocmW4A16LinearKernel(ListedKernel, MPLinearKernel):
         layout = _layout(config)
         return cls.policy.won(*{layout.tuning_key(config.act_type, n + 1) for n in range(_plan.MAX_SKINNY_TOKENS)})
 
-    def convert(self, layer: nn.Module) -> None:
+    def convert(self, layer: nn.Module) -> TilesInLayer:
         self._transform_param(layer, self.w_q_name, lambda weight: reorder_in_place(_by_rows(weight, packed_dim=1)))
         self._transform_param(layer, self.w_s_name, _by_rows)
-        if self.config.zero_points:
-            self._transform_param(layer, self.w_zp_name, lambda zeros: _by_rows(zeros, packed_dim=0))
-        self.exceeds_fp16 = Int4Weight(*self._tensors(layer))._exceeds_fp16
+        # A symmetric GPTQ layer holds zero points too, which mean nothing.
+        zeros = [self.w_zp_name] if self.config.zero_points else []
+        for name in zeros:
+            self._transform_param(layer, name, lambda zeros: _by_rows(zeros, packed_dim=0))
+        weight = Int4Weight(*(getattr(layer, name).data for name in (self.w_q_name, self.w_s_name, *zeros)))
+        return TilesInLayer.put(layer, weight._packed(), self.w_q_name, *zeros, self.w_s_name)
 
     def restore(self, layer: nn.Module) -> None:
-        """To compressed-tensors' layout, which differs from ours only in the order of a word's nibbles."""
-        packed, scales, zeros = self._tensors(layer)
-        int4_packing.to_compressed_tensors(packed, scales, zeros, in_place=True)
+        """To compressed-tensors' layout."""
+        _, packed, scales, zeros, _ = self.tiles.of(layer).row_major()
+        int4_packing.to_compressed_tensors(packed, scales, zeros)
         by_rows: dict[str, Any] = {"input_dim": 1, "output_dim": 0, "weight_loader": None}
         setattr(layer, self.w_s_name, GroupQuantScaleParameter(data=scales, **by_rows))
         for name, words, dim in ((self.w_q_name, packed, 1), (self.w_zp_name, zeros, 0)):
             if words is not None:
                 setattr(layer, name, PackedvLLMParameter(data=words, packed_dim=dim, packed_factor=8, **by_rows))
-
-    def product(self, layer: nn.Module, x: Tensor, bias: Tensor | None) -> Tensor:
-        return quantized_linear(x, PackedWeight(INT4.id, *self._tensors(layer), exceeds_fp16=self.exceeds_fp16), bias)
-
-    def _tensors(self, layer: nn.Module) -> tuple[Tensor, Tensor, Tensor | None]:
-        packed, scales, zeros = self._get_weight_params(layer)
-        # A symmetric GPTQ layer holds zero points too, which mean nothing.
-        return packed.data, scales.data, zeros.data if self.config.zero_points else None
 
 
 def _layout(config: MPLinearLayerConfig) -> WeightLayout:
@@ -102,23 +98,29 @@ def _by_rows(parameter: Tensor, **packing: int) -> Tensor:
     return permute_param_layout_(parameter, input_dim=1, output_dim=0, **packing).data.contiguous()
 
 
-def vllms_kernel(x: Tensor, format: int, packed: Tensor, scales: Tensor, *rest: Any) -> Callable[..., Tensor] | None:
+def vllms_kernel(x: Tensor, packing: int, tiles: Tensor, m: int, *rest: Any) -> Callable[..., Tensor] | None:
     """vLLM's product, if it would give this call to its HIP kernel."""
-    if format != INT4.id:
+    weight = PackedWeight(packing, tiles, m, x.shape[1])
+    if weight.tiling.format != INT4.id:
         return None
-    shape = x.shape[1], len(packed)
-    group = x.shape[1] // scales.shape[1]
+    shape = weight.k, m
+    group = weight.tiling.group_size
     config = MPLinearLayerConfig(shape, shape, scalar_types.uint4, x.dtype, group, zero_points=True)
     if getattr(VllmRocmW4A16LinearKernel.vllms_choice(config), "__name__", None) != _TIMED_KERNEL:
         return None
     theirs = kernels.mixed_precision.rdna_hybrid_w4a16._rdna_hybrid_w4a16_apply_impl
     units = current_platform.num_compute_units()
 
-    def product(x: Tensor, format: int, packed: Tensor, scales: Tensor, *rest: Any) -> Tensor:
-        zeros, _, bias = rest
+    # The timer rotates copies of the tiles, and calls with each of them once before it times any.
+    @functools.cache
+    def by_rows(tiles: Tensor) -> RowMajorWeight:
+        return weight._replace(data=tiles).row_major()
+
+    def product(x: Tensor, packing: int, tiles: Tensor, m: int, exceeds_fp16: bool, bias: Tensor | None) -> Tensor:
+        _, packed, scales, zeros, _ = by_rows(tiles)
         return theirs(x, packed.view(torch.int8), scales, zeros, bias, units, group)
 
-    is_hip = probe.kernel_of(product, x, format, packed, scales, *rest) not in (probe.BLAS, probe.ANOTHER_LIBRARY)
+    is_hip = probe.kernel_of(product, x, packing, tiles, m, *rest) not in (probe.BLAS, probe.ANOTHER_LIBRARY)
     return product if is_hip else None
 
 

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 from vllm.platforms import PlatformEnum
 
+from vllm_rocm._ops.gemm.quantized import quantized_linear
 from vllm_rocm._vllm import hand_written, hooks, report, self_check, signatures, vllms_copy
 from vllm_rocm._vllm.policy import Policy
+from vllm_rocm._vllm.tiles import TilesInLayer
 
 _CONSTRUCTOR = "c config layer_param_names w_q_param_name w_s_param_name w_zp_param_name"
 
@@ -24,6 +26,7 @@ class ListedKernel:
 
     config: Any
     arguments: tuple[tuple[Any, ...], dict[str, Any]]  # Those of the constructor, after the config.
+    tiles: TilesInLayer
     is_ours = True
 
     @classmethod
@@ -117,21 +120,19 @@ class ListedKernel:
         return any(isinstance(value, cls) and value.is_ours for value in values)
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
-        self.convert(layer)
+        self.tiles = self.convert(layer)
         if signatures.is_adapted(self.apply_weights):
             self.copy = vllms_copy.VllmsCopy(self.feature, layer, self._restored_for_vllm)
 
     def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self.product(layer, x, bias)
+        return quantized_linear(x, self.tiles.of(layer), bias)
 
-    def convert(self, layer: Any) -> None:
+    def convert(self, layer: Any) -> TilesInLayer:
         """Brings the loaded parameters into our layout."""
         raise NotImplementedError
 
     def restore(self, layer: Any) -> None:
         """Brings them back into a layout that vLLM's kernels take from a checkpoint."""
-
-    def product(self, layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
 
     @classmethod

@@ -75,7 +75,8 @@ class OurMethod(FusedMoEMethodBase):
             # The conversion overwrites the scales and zero points, so these copies wait in the host's memory.
             small = {name: each.data.to("cpu", copy=True) for name, each in loaded if name not in codes}
             self.copy = vllms_copy.VllmsCopy("experts", layer, functools.partial(self._restored_for_vllm, small))
-        self.format.exceeds_fp16 = max(self.format.convert(layer, side) for side in _SIDES)
+        for side in _SIDES:
+            self.format.convert(layer, side)
 
     def apply(
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, shared_experts: object,
@@ -107,8 +108,7 @@ class OurMethod(FusedMoEMethodBase):
 
     def _restored_for_vllm(self, small: dict[str, Tensor], layer: Any) -> Any:
         for side in _SIDES:
-            name = self.format.codes_name(side)
-            replace_parameter(layer, name, self.format.as_loaded(getattr(layer, name).data, side))
+            replace_parameter(layer, self.format.codes_name(side), self.format.loaded_codes(layer, side))
         for name, tensor in small.items():
             replace_parameter(layer, name, tensor.to(getattr(layer, name).device))
         layer.quant_method = copy.copy(self)

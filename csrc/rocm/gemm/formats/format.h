@@ -1,9 +1,12 @@
-// What a weight format declares. Each format's file has a device type, and an entry for list.h with:
+// What a weight format declares. A quantized format is one struct, which list.h names, with:
 //
-//   kTraits, kLimits    its WeightFormat and its FormatLimits
-//   kTiles              the GemmTile of each of its kernels, whose names tuning tables store
-//   Reader<T, Words>    its device type, which decodes a load of so many words to T
-//   DotValue<X>         what the dot loop decodes it to, when the tokens are of type X
+//   kTraits, kLimits        its WeightFormat and its FormatLimits
+//   kTiles                  the GemmTile of each of its kernels, whose names tuning tables store
+//   Scale                   the type of a stored scale
+//   Decoder, decoder(...)   a group's fp32 `scale`, and `vector<T>(words)`, which gives eight codes exactly in T
+//   kF16Divisor             what those values are too small by in fp16. In bf16 it is kBf16Divisor
+//
+// A weight is then scale * divisor * value. layout.h says where its codes and groups lie.
 #pragma once
 
 #include "platform/kernel_list.h"
@@ -12,22 +15,21 @@ namespace vllm_rocm {
 
 // What kernels and plan rules know of a format.
 struct WeightFormat {
-  int id;  // Its place in list.h. The private ops take this number.
+  int id;  // Its place in list.h.
   std::string_view name;
-  int weight_bits;     // Zero when W has the dtype of X.
-  bool has_groups;     // Each group of a row has a scale of its own.
-  int group_size = 0;  // Zero when it varies.
+  int weight_bits;            // Zero when W has the dtype of X.
+  int group_size = 0;         // Zero when it varies.
+  bool is_row_major = false;  // It lies as its caller made it, and not tile by tile.
 
+  constexpr bool is_quantized() const { return weight_bits; }
   constexpr bool operator==(const WeightFormat& other) const { return id == other.id; }
 };
 
-// What the ops ask of a quantized format's tensors. A group has the format's own size, if it has one. Otherwise it is a
-// whole row, or else `block_size` columns, or without that a power of two.
+// A group has the format's own size, if it has one. Otherwise it is a whole row, or else `block_size` columns, or
+// without that a power of two.
 struct FormatLimits {
-  DType code_dtype;
   DType scale_dtype;
   DType other_scale_dtype = scale_dtype;
-  int row_alignment;   // Of the codes, in bytes.
   int block_size = 0;  // So many rows may share their scales too. The last block may be short.
   bool has_zero_points = false;
 };
@@ -38,24 +40,14 @@ struct MatrixView {
   int64_t stride;  // In bytes.
 };
 
-// The scales and zero points of a format with groups.
-struct GroupTables {
-  MatrixView scales;  // [m, groups]
-  MatrixView zeros;   // [m / 8, groups] words.
-  int words_log2;     // Of W in one group. 31 when a group is a whole row.
-  int rows_log2;      // That share a row of scales.
-  DType scale_dtype;
-  bool has_zeros;
-};
+// The first two are in skinny/ for a dense weight, and in block/ for a quantized one. tiled/ has the last two.
+enum class MainLoop { kDot, kMatrix, kTiled, kDotTiled };
 
-// skinny/dot_loop.h has the first, skinny/matrix_loop.h the next three, and tiled/ the last two.
-enum class MainLoop { kDot, kMatrix, kColumns, kExchange, kTiled, kDotTiled };
-
-// The kernels that a tile has, besides the plain ones for fp16 and bf16.
+// What a tile's kernels can do besides the plain product.
 enum GemmVariant {
   kFp8Inputs = 1,
-  kNormed = 2,   // With the RMSNorm prologue.
-  kExperts = 4,  // With the schedulers of moe/.
+  kNormed = 2,   // RMSNorm in front.
+  kExperts = 4,  // The products of moe/.
 };
 
 struct GemmTile {
@@ -64,19 +56,21 @@ struct GemmTile {
   int tokens;
   int rows;             // Of one wave.
   int depth;            // Steps of k whose loads are in flight. pipeline_depth() adapts it to the arch.
-  int words = 4;        // 32-bit words in one load of W.
+  int span = 0;         // For a quantized weight, the columns that must share a scale.
   int max_threads = 0;  // The launch bound, and the largest block that is planned.
   int variants = 0;
 
   constexpr bool has(GemmVariant variant) const { return variants & variant; }
   constexpr bool is_dot() const { return loop == MainLoop::kDot; }
   constexpr bool is_tiled() const { return loop == MainLoop::kTiled || loop == MainLoop::kDotTiled; }
+  constexpr bool is_block() const { return format.is_quantized() && !is_tiled(); }
+  constexpr bool stages_x() const { return is_block() && (is_dot() || tokens < 8); }
   constexpr bool takes(DType dtype) const { return is_half(dtype) || (has(kFp8Inputs) && is_fp8(dtype)); }
 
   // Two tiles are the same if their kernels have the same name.
   constexpr bool operator==(const GemmTile& other) const {
     return format == other.format && loop == other.loop && tokens == other.tokens && rows == other.rows &&
-           depth == other.depth && words == other.words;
+           (format.is_quantized() || depth == other.depth) && span == other.span;
   }
 };
 

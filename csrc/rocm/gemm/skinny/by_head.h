@@ -17,9 +17,9 @@ struct gemm_by_head {
   static DEVICE void run(const Args& args, Block block) {
     constexpr GemmTile kTile = by_head_tile(G::kSimd);
     constexpr int kTeamsLog2 = floor_log2(kByHeadThreads / G::kWave);
-    using Config = GemmKernel<T, DenseFormat<T>, kTile.loop, kTile.tokens, kTile.rows, kTile.depth>;
-    using Main = std::conditional_t<Config::kUsesMatrix, MatrixLoop<G, DenseFormat<T>, Config, IdentityPrologue>,
-                                    DotLoop<G, DenseFormat<T>, Config, IdentityPrologue>>;
+    using Config = GemmKernel<T, kTile.loop, false, kTile.tokens, kTile.rows, kTile.depth>;
+    using Main = std::conditional_t<Config::kUsesMatrix, MatrixLoop<G, Config, IdentityPrologue>,
+                                    DotLoop<G, Config, IdentityPrologue>>;
     GemmArgs gemm{};
     gemm.x = {args.x.data + block.split * args.x_head_stride, args.x.stride};
     gemm.w = {args.w.data + block.split * args.w_head_stride, args.w.stride};

@@ -5,8 +5,7 @@
 //   Rows of W     | lane 0 | lane 1 | ... | lane 0 | lane 1 | ... |       one load a lane
 //   Tokens of X   |        the same k     |                       |
 //
-// A lane keeps Tokens x Rows sums, and the wave reduces them once, at the end. In a format with groups, a lane's load
-// is its K tile: it lies within one group, is summed alone, and is then scaled.
+// A lane keeps Tokens x Rows sums, and the wave reduces them once, at the end.
 #pragma once
 
 #include "gemm/launch.h"
@@ -16,33 +15,27 @@
 
 namespace vllm_rocm {
 
-template <class G, class Format, class Config, class Prologue>
+template <class G, class Config, class Prologue>
 class DotLoop {
   using T = typename Config::Activation;
-  using Decoder = typename Format::Decoder;
   static constexpr int kTokens = Config::kTokens;
   static constexpr int kRows = Config::kRows;
   static constexpr int kDepth = pipeline_depth(Config::kTile, G::kSimd);
-  static constexpr int kVectors = Format::kVectorsPerLoad;
-  static constexpr int kLoadBytes = 4 * Format::kLoadWords;
-  static constexpr int kStepBytes = kLoadBytes * G::kWave;
-  static constexpr int kXBytesPerWByte = 16 * kVectors / kLoadBytes;
-  static constexpr bool kHasGroups = Format::kTraits.has_groups;
+  static constexpr int kStepBytes = 16 * G::kWave;
 
   struct Step {
-    Words<Format::kLoadWords> w[kRows];
-    typename Format::Group groups[kRows];
-    Bytes16 x[kVectors][kTokens];  // Unless X is in LDS. It is then read at `x_offset` when it is used.
+    Bytes16 w[kRows];
+    Bytes16 x[kTokens];  // Unless X is in LDS. It is then read at `x_offset` when it is used.
     uint32_t x_offset;
   };
 
  public:
   template <class Scheduler>
   DEVICE DotLoop(const GemmArgs& args, const Scheduler& scheduler, const Prologue& prologue)
-      : tables_(args.groups), row_bytes_(static_cast<uint32_t>(args.k) / Format::kWeightsPerWord * 4) {
+      : row_bytes_(static_cast<uint32_t>(args.k) * sizeof(T)) {
     UNROLL
     for (int r = 0; r < kRows; ++r) {
-      w_[r] = scheduler.template weight_row<Format>(r, Config::kPinsAddresses, false);
+      w_[r] = scheduler.weight_row(r, Config::kPinsAddresses);
     }
     UNROLL
     for (int t = 0; t < kTokens; ++t) {
@@ -65,7 +58,7 @@ class DotLoop {
  private:
   // Past the end of a row, a lane's step is all zeros.
   DEVICE Step fetch(uint32_t iteration, int d, bool is_tail) const {
-    const uint32_t offset = iteration * (kDepth * kStepBytes) + kLoadBytes * lane_index<G>();
+    const uint32_t offset = iteration * (kDepth * kStepBytes) + 16 * lane_index<G>();
     const int immediate = d * kStepBytes;
     Step step{};
     if (is_tail && offset + immediate >= row_bytes_) {
@@ -73,83 +66,28 @@ class DotLoop {
     }
     UNROLL
     for (int r = 0; r < kRows; ++r) {
-      step.w[r] = w_[r].template words<true>(offset, immediate);
-    }
-    UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      step.groups[r] = w_[r].group(tables_, (offset + immediate) / 4);
+      step.w[r] = w_[r].template vector<true>(offset, immediate);
     }
     if constexpr (Prologue::kIsInLds) {
-      step.x_offset = kXBytesPerWByte * (offset + immediate);
+      step.x_offset = offset + immediate;
     } else {
-      UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        load_x(step, v, kXBytesPerWByte * offset, kXBytesPerWByte * immediate);
-      }
+      load_x(step, offset, immediate);
     }
     return step;
   }
 
-  DEVICE void load_x(Step& step, int v, uint32_t offset, int immediate) const {
+  DEVICE void load_x(Step& step, uint32_t offset, int immediate) const {
     UNROLL
     for (int t = 0; t < kTokens; ++t) {
-      step.x[v][t] = x_[t].vector(offset, immediate + 16 * v);
+      step.x[t] = x_[t].vector(offset, immediate);
     }
   }
 
   DEVICE void consume(Step step) {
-    Decoder decoders[kRows];
-    UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      decoders[r] = w_[r].decoder(tables_, step.groups[r]);
-    }
-    if constexpr (kHasGroups) {
-      float products[kTokens][kRows] = {};
-      float x_sums[kTokens][1] = {};
-      UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        anchor_words(step, v);
-        multiply(products, step, decoders, v);
-        if constexpr (Format::kNeedsXSum) {
-          const Bytes16 ones[] = {{{kOnes<T>, kOnes<T>, kOnes<T>, kOnes<T>}}};
-          add_products<T>(x_sums, ones, step.x[v]);
-          UNROLL
-          for (int t = 0; t < kTokens; ++t) {
-            anchor(x_sums[t][0]);
-          }
-        }
-        // Decoding all the vectors at once would spill.
-        for_each_sum([&](int t, int r) INLINE_LAMBDA { anchor(products[t][r]); });
-        scheduling_barrier();
-      }
-      for_each_sum([&](int t, int r)
-                       INLINE_LAMBDA { sums_[t][r] += decoders[r].scaled(products[t][r], x_sums[t][0]); });
-    } else {
-      UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        multiply(sums_, step, decoders, v);
-      }
-    }
-  }
-
-  // LLVM would otherwise decode the later vectors of a row's last step above the barrier in front of them.
-  static DEVICE void anchor_words(Step& step, int v) {
-    constexpr int kWords = Format::kLoadWords / kVectors;
-    if (v > 0) {
-      unrolled<kRows, kWords>([&](int r, int i) INLINE_LAMBDA { anchor(step.w[r].word[v * kWords + i]); });
-    }
-  }
-
-  DEVICE void multiply(float (&sums)[kTokens][kRows], Step& step, const Decoder (&decoders)[kRows], int v) const {
     if constexpr (Prologue::kIsInLds) {
-      load_x(step, v, step.x_offset, 0);
+      load_x(step, step.x_offset, 0);
     }
-    Bytes16 weights[kRows];
-    UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      weights[r] = decoders[r].vector(step.w[r], v);
-    }
-    add_products<T, typename Format::Value>(sums, weights, step.x[v]);
+    add_products<T>(sums_, step.w, step.x);
   }
 
   template <class F>
@@ -157,9 +95,8 @@ class DotLoop {
     unrolled<kTokens, kRows>(f);
   }
 
-  const GroupTables& tables_;
   const uint32_t row_bytes_;
-  typename Format::Row w_[kRows];
+  DenseRow w_[kRows];
   typename Prologue::Row x_[kTokens];
   float sums_[kTokens][kRows] = {};
 };

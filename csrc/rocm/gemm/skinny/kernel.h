@@ -1,4 +1,4 @@
-// A skinny GEMM kernel is a scheduler, a prologue, a main loop over a weight format, and an epilogue.
+// A skinny GEMM kernel is a scheduler, a prologue, a main loop and an epilogue. Its weight is dense.
 #pragma once
 
 #include "gemm/epilogue.h"
@@ -10,19 +10,18 @@
 
 namespace vllm_rocm {
 
-// T is the type of X. The matrix loops need a format that decodes to it, and the dot loop also takes one in fp16.
-template <class T, class Format, MainLoop Loop, int Tokens, int Rows, int Depth, bool Normed = false>
+// T is the type of X and of W.
+template <class T, MainLoop Loop, bool Normed, int Tokens, int Rows, int Depth>
 struct GemmKernel {
   using Args = GemmArgs;
   using Activation = T;
-  static constexpr GemmTile kTile = listed({Format::kTraits, Loop, Tokens, Rows, Depth, Format::kLoadWords});
+  static constexpr GemmTile kTile = listed({kDense, Loop, Tokens, Rows, Depth});
   static constexpr int kMaxThreads = kTile.max_threads;
   static constexpr bool kUsesMatrix = Loop != MainLoop::kDot;
   template <class G>
   static constexpr bool kRunsOn = tile_runs_on(kTile, G::kSimd);
 
   // The main loop reads these, and kTile, as its Config.
-  static constexpr MainLoop kLoop = Loop;
   static constexpr int kTokens = Tokens;
   static constexpr int kRows = Rows;
   // Small tiles have registers to spare for the address of each row.
@@ -32,8 +31,7 @@ struct GemmKernel {
   static DEVICE void run(const Args& args, Block block) {
     using Scheduler = DenseScheduler<G, Tokens, Rows>;
     using Prologue = std::conditional_t<Normed, NormPrologue<G, T>, IdentityPrologue>;
-    using Main = std::conditional_t<kUsesMatrix, MatrixLoop<G, Format, GemmKernel, Prologue>,
-                                    DotLoop<G, Format, GemmKernel, Prologue>>;
+    using Main = std::conditional_t<kUsesMatrix, MatrixLoop<G, GemmKernel, Prologue>, DotLoop<G, GemmKernel, Prologue>>;
     using Sums = TeamSums<G, Tokens, Rows, kMaxThreads>;
     const Prologue prologue(args);
     const Scheduler scheduler(args, block);

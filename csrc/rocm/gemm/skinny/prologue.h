@@ -1,5 +1,5 @@
 // A GEMM's prologue supplies X. It is built before the main loop, by every thread, and the main loops read X through it
-// alone. Work on X that is done here therefore serves every format and both main loops.
+// alone. Work on X that is done here therefore serves both main loops.
 #pragma once
 
 #include "gemm/launch.h"

@@ -26,10 +26,6 @@ double tiles_per_cu(const Arch& arch, const GemmProblem& p) {
   return static_cast<double>(ceil_div(p.m, 16) * ceil_div(p.n, 32)) / arch.compute_units;
 }
 
-// A tile of 16 rows takes few registers only where a lane's own rows give it enough loads. Elsewhere its pipeline is
-// deeper, and takes more registers than 32 rows do.
-bool small_tile_is_lean(const Arch& arch) { return arch.rows_per_lane >= arch.loads_in_flight; }
-
 // Many short-lived workgroups keep memory busiest, so a wave gets one iteration, or two once the card is full.
 TileAndThreads dense_dot_rule(const Arch& arch, const GemmProblem& p) {
   constexpr int64_t kThreadsThatFillACu = 2048;
@@ -82,141 +78,27 @@ TileAndThreads dense_rule(const Arch& arch, const GemmProblem& p) {
   return needs_dot || p.n <= arch.max_dot_tokens ? dense_dot_rule(arch, p) : dense_matrix_rule(arch, p);
 }
 
-// Of this main loop's tiles, the one with the widest loads that the group size and the alignment allow, and then the
-// nearest to these tokens, rows and depth.
-std::optional<GemmTile> nearest_tile(MainLoop loop, int tokens, int rows, const Arch& arch, const GemmProblem& p,
-                                     int depth = 1) {
-  const auto distance = [&](const GemmTile& tile) {
-    return std::tuple(-tile.words, tile.tokens - tokens, std::abs(tile.rows - rows), std::abs(tile.depth - depth));
-  };
-  std::optional<GemmTile> best;
-  for (const GemmTile& tile : kGemmTiles) {
-    if (tile.loop != loop || tile.tokens < tokens || !tile_supports(tile, arch, p)) {
-      continue;
-    }
-    if (!best || distance(tile) < distance(*best)) {
-      best = tile;
-    }
-  }
-  return best;
-}
-
-// The tile on the matrix unit, if there is one. Groups too small for a whole step have main loops of their own.
-std::optional<GemmTile> grouped_matrix_tile(const Arch& arch, const GemmProblem& p) {
-  const double tiles = tiles_per_cu(arch, p);
-  const int tokens = tile_tokens(p, 8, 32);
-  // With at most one tile for each CU, 16 rows keep more CUs busy.
-  const int wide_x_rows = tiles <= 1 ? 16 : 32;
-  // They also spread a narrow X more evenly, because more such workgroups are resident at once.
-  const int narrow_x_rows = small_tile_is_lean(arch) && tiles > 2 && tiles <= 3 ? 16 : wide_x_rows;
-  int rows = wide_x_rows;
-  if (tokens == 8) {
-    // About seven workgroups of the smallest tile fit on a CU, which evens out a moderate number of tiles.
-    rows = small_tile_is_lean(arch) && tiles > 4 && tiles < 24 ? 16 : narrow_x_rows;
-  } else if (tokens > 16 && tiles > 2) {
-    rows = 64;
-  }
-  const auto plain = nearest_tile(MainLoop::kMatrix, tokens, rows, arch, p);
-  if (plain && plain->words >= 4) {
-    return plain;
-  }
-
-  // The column loop gives each token four columns, which are free while they fit one instruction.
-  const int free_tokens = arch.matrix_columns / 4;
-  // Once the workgroups are not all resident anyway, registers are better spent on loads in flight.
-  const auto columns = nearest_tile(MainLoop::kColumns, free_tokens, narrow_x_rows, arch, p, tiles > 12 ? 2 : 1);
-  if (columns && p.n <= free_tokens) {
-    return columns;
-  }
-  if (const auto exchange = nearest_tile(MainLoop::kExchange, tokens, wide_x_rows, arch, p)) {
-    return exchange;
-  }
-  return columns ? columns : plain;
-}
-
-// For a format whose groups have scales. Both loops get as many threads as leave every workgroup resident at once.
-TileAndThreads grouped_rule(const Arch& arch, const GemmProblem& p) {
-  const double tiles = tiles_per_cu(arch, p);
-  const auto matrix = grouped_matrix_tile(arch, p);
-  // Where the matrix instructions take the vector ALU's cycles, dot2 does one or two tokens in fewer. Elsewhere the dot
-  // loop wins only when there are too few rows to give every CU a matrix tile, and the ALU keeps up with memory.
-  // Without dot2, that takes 128 lanes a CU.
-  const bool has_dot2 = p.dtype == DType::kF16 ? arch.dot2_f16 : arch.dot2_bf16;
-  const bool wins_on_few_rows = p.n * tiles <= 1 && (has_dot2 || arch.vector_lanes >= 128);
-  // A format that only has small groups would take the column loop, whose lane groups meet through LDS in a wide wave.
-  const bool spares_lds = p.n == 1 && p.op().format.group_size && arch.wave > 32;
-  const bool dot_wins = p.n <= arch.max_dot_tokens && (!arch.separate_matrix_unit || wins_on_few_rows || spares_lds);
-  if (!matrix || dot_wins) {
-    // A lane has one load in flight for each row.
-    const int rows = tiles <= 1 ? arch.loads_in_flight : 4;
-    const GemmTile dot = *nearest_tile(MainLoop::kDot, tile_tokens(p, 1, 4), rows, arch, p);
-    return {dot, threads_if_all_resident(dot, arch, p)};
-  }
-  if (p.gated && p.n <= 8) {
-    // Two teams make a workgroup too large for many short-lived ones to fill the card evenly.
-    return {*matrix, std::max(threads_if_all_resident(*matrix, arch, p), 64)};
-  }
-  if (tiles <= 2) {
-    return {*matrix, 512};
-  }
-  if (tiles <= 4) {
-    return {*matrix, 256};
-  }
-  // Wide tiles take more registers, so fewer threads are resident. Small groups measured no gain below 128 threads.
-  const bool is_wide = p.n > 16 || (p.n > 8 && tiles <= 12);
-  const bool narrows = tiles > 8 && is_wide && k_tile_of(*matrix, arch, p.dtype) >= 128;
-  return {*matrix, narrows ? 64 : 128};
-}
-
-// With twice the bytes for each weight, the vector ALU keeps up with one token, and a narrow X wants fewer threads.
-TileAndThreads fp8_rule(const Arch& arch, const GemmProblem& p) {
-  const double tiles = tiles_per_cu(arch, p);
-  if (p.n == 1 && arch.max_dot_tokens >= 1) {
-    // Without a conversion in hardware, the ALU has no time to spare for fewer rows that share an X.
-    const int rows = arch.fp8 == Fp8::kE4m3fn ? 2 : 4;
-    const GemmTile dot = *nearest_tile(MainLoop::kDot, 1, rows, arch, p);
-    return {dot, tiles <= 1 ? threads_if_all_resident(dot, arch, p) : tiles <= 3 ? 128 : 64};
-  }
-  TileAndThreads rule = grouped_rule(arch, p);
-  if (!rule.tile.is_dot() && p.n <= 16 && !p.gated && tiles > 1) {
-    rule.k_threads = tiles <= 3 || tiles > 12 ? 256 : 128;
-  }
-  return rule;
-}
-
-TileAndThreads plain_rule(const Arch& arch, const GemmProblem& p) {
-  if (p.op().format == kFp8) {
-    return fp8_rule(arch, p);
-  }
-  return p.op().format.has_groups ? grouped_rule(arch, p) : dense_rule(arch, p);
-}
-
 // Only a few tiles have a variant's kernel. This takes the nearest to what the plain rule wants.
 GemmTile variant_tile(const GemmTile& goal, const Arch& arch, const GemmProblem& p) {
   const auto distance = [&](const GemmTile& tile) {
-    return std::tuple(!tile_supports(tile, arch, p), tile.loop != goal.loop, tile.is_dot() != goal.is_dot(),
-                      std::abs(tile.tokens - goal.tokens), std::abs(tile.rows - goal.rows));
+    return std::tuple(!tile_supports(tile, arch, p), tile.loop != goal.loop, std::abs(tile.tokens - goal.tokens),
+                      std::abs(tile.rows - goal.rows));
   };
   return *std::ranges::min_element(kGemmTiles, {}, distance);
 }
 
 // A workgroup reads little of W until it has normalised X. So all should be resident and pay for that at once, unless
-// the norm is cheap beside the weights, as with one token and a dense W.
+// the norm is cheap beside the weights, as with one token.
 TileAndThreads normed_rule(const Arch& arch, const GemmProblem& p) {
   GemmProblem plain = p;
   plain.normed = false;
   plain.n = std::min<int64_t>(p.n, 8);
-  TileAndThreads wanted = plain_rule(arch, plain);
-  // X in LDS takes no registers, which leaves the shortest tile room for the most workgroups.
-  if (wanted.tile.format.has_groups && !wanted.tile.is_dot() && small_tile_is_lean(arch)) {
-    wanted.tile.rows = 16;
-  }
+  const TileAndThreads wanted = dense_rule(arch, plain);
   const GemmTile tile = variant_tile(wanted.tile, arch, p);
-  if (p.n == 1 && tile.is_dot() && !tile.format.has_groups) {
+  if (p.n == 1 && tile.is_dot()) {
     return {tile, std::min(wanted.k_threads, kNormedThreads / 2)};
   }
-  const int least = tile.format.has_groups && !tile.is_dot() ? 64 : 1;
-  return {tile, std::clamp(threads_if_all_resident(tile, arch, p), least, kNormedThreads)};
+  return {tile, std::min(threads_if_all_resident(tile, arch, p), kNormedThreads)};
 }
 
 // The gate's team and up's share a workgroup. Where the teams don't fit, each gets fewer waves.
@@ -239,15 +121,13 @@ GemmChoice with_shared_norm(GemmChoice choice, const Arch& arch, const GemmProbl
 
 int threads_if_all_resident(const GemmTile& tile, const Arch& arch, const GemmProblem& p) {
   const int64_t resident_threads = int64_t{arch.resident_waves} * arch.wave * arch.compute_units;
-  // The smallest matrix tile of a format with groups takes about half the registers of the others.
-  const bool is_lean = tile.format.has_groups && tile.tokens * tile.rows == 8 * 16 && small_tile_is_lean(arch);
-  return 1 << floor_log2(std::min<int64_t>((resident_threads << is_lean) / output_tiles(tile, p), 512));
+  return 1 << floor_log2(std::min<int64_t>(resident_threads / output_tiles(tile, p), 512));
 }
 
 GemmChoice skinny_choice(const Arch& arch, const GemmProblem& p) {
-  TileAndThreads rule = p.normed ? normed_rule(arch, p) : plain_rule(arch, p);
-  if (p.of_experts && !p.op().format.has_groups) {
-    rule.tile = variant_tile(rule.tile, arch, p);  // The other formats' rules choose among the supported tiles.
+  TileAndThreads rule = p.normed ? normed_rule(arch, p) : dense_rule(arch, p);
+  if (p.of_experts) {
+    rule.tile = variant_tile(rule.tile, arch, p);
   }
   if (!contains(kGemmTiles, rule.tile)) {
     throw std::logic_error("a rule names a GEMM tile that is not in the list");

@@ -34,14 +34,9 @@ class DenseScheduler {
   DEVICE int split() const { return block_.split; }
 
   // Past the edge of Y a tile repeats the last row or token. That costs less than a branch around each load.
-  template <class Format>
-  DEVICE typename Format::Row weight_row(int r, bool pin, bool pin_tables) const {
-    const WeightPart& part = tile_.part;
-    GroupTables tables = args_.groups;
-    tables.scales.data = part.scales;
-    tables.zeros.data = part.zeros;
-    const uint32_t row = min_of(tile_.first_row + r, part.rows - 1);
-    return {{part.w, args_.w.stride}, tables, row, pin, pin_tables};
+  DEVICE DenseRow weight_row(int r, bool pin) const {
+    return {
+        {tile_.part.w, args_.w.stride}, static_cast<uint32_t>(min_of(tile_.first_row + r, tile_.part.rows - 1)), pin};
   }
 
   DEVICE uint32_t token(int t) const { return min_of(tile_.first_token + t, args_.out.n - 1); }
@@ -62,8 +57,6 @@ class DenseScheduler {
   static DEVICE void take_if(bool chosen, const WeightPart& other, WeightPart& part) {
     const auto take = [&](auto& field, auto value) INLINE_LAMBDA { field = chosen ? value : field; };
     take(part.w, other.w);
-    take(part.scales, other.scales);
-    take(part.zeros, other.zeros);
     take(part.bias, other.bias);
     take(part.rows, other.rows);
     take(part.first_column, other.first_column);
@@ -76,11 +69,11 @@ class DenseScheduler {
     const uint32_t is_up = team & args_.is_gated;
     const uint32_t tile = team >> args_.is_gated;
     const uint32_t row_tile = tile >> args_.token_tiles_log2;
-    WeightPart part{
-        args_.w.data, args_.groups.scales.data, args_.groups.zeros.data, args_.out.bias.data, args_.rows, 0, 0};
+    WeightPart part{args_.w.data, args_.out.bias.data, args_.rows, 0, 0};
     if (args_.has_later_parts) {
       take_if(args_.is_gated ? is_up : row_tile >= args_.later_parts[0].first_tile, args_.later_parts[0], part);
       take_if(row_tile >= args_.later_parts[1].first_tile, args_.later_parts[1], part);
+      take_if(row_tile >= args_.later_parts[2].first_tile, args_.later_parts[2], part);
     }
     const int first_row = (row_tile - part.first_tile) * Rows;
     const int first_token = (tile & ((1 << args_.token_tiles_log2) - 1)) * Tokens;

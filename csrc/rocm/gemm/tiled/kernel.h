@@ -6,12 +6,13 @@
 //   Rows of W, wave 1      | ...
 //
 // No two waves share a weight, so each is decoded, scaled and rounded once for all the tile's tokens. The sums then
-// need no scale, and a group may be as small as a lane's load.
+// need no scale, and a group may be as small as a chunk.
 #pragma once
 
 #include "gemm/epilogue.h"
 #include "gemm/tiled/products.h"
 #include "gemm/tiled/scheduler.h"
+#include "gemm/tiled/weights.h"
 #include "gemm/tiled/x_stages.h"
 #include "platform/launch.h"
 
@@ -27,20 +28,24 @@ class TiledLoop {
   using Products = std::conditional_t<Config::kUsesMatrix, MatrixProducts<G, T, kTokens, kRows, kLayout.pitch>,
                                       DotProducts<G, T, kTokens, kRows, kLayout.pitch, Format::kTraits == kDense>>;
 
+  using Stage = std::conditional_t<
+      Format::kTraits == kDense, DenseStage<Products::kGroups>,
+      QuantizedStage<Format, kLayout.stage_k / kChunkColumns, Products::kGroups, Config::kTile.span>>;
+
   static DEVICE int row(int i) { return wave_index<G>() * kRows + Products::row(i); }
 
   template <class Scheduler>
   DEVICE TiledLoop(const GemmArgs& args, const Scheduler& scheduler)
-      : tables_(args.groups), row_words_(static_cast<uint32_t>(args.k) / Format::kWeightsPerWord), x_(args) {
+      : tables_(args.groups), vectors_(static_cast<uint32_t>(args.k) / kVectorColumns), x_(args) {
     UNROLL
     for (int i = 0; i < kLaneRows; ++i) {
-      w_[i] = scheduler.template weight_row<Format>(row(i));
+      w_[i] = scheduler.template weight_row<Stage>(row(i));
     }
   }
 
   template <class Scheduler>
   DEVICE void run(const Scheduler& scheduler, Products& products) {
-    const uint32_t stages = (row_words_ + kStageWords - 1) / kStageWords;
+    const uint32_t stages = (vectors_ + kStageVectors - 1) / kStageVectors;
     const uint32_t end = scheduler.first_stage(scheduler.split() + 1, stages);
     uint32_t stage = scheduler.first_stage(scheduler.split(), stages);
     x_.begin(scheduler, stage, true);
@@ -75,40 +80,36 @@ class TiledLoop {
 
  private:
   static constexpr int kLaneRows = Products::kLaneRows;
-  static constexpr int kLoadWords = Format::kLoadWords;
-  static constexpr int kLoadVectors = Format::kVectorsPerLoad;
-  static constexpr int kStageWords = kLayout.stage_k / Format::kWeightsPerWord;
-  static constexpr int kLoads = kStageWords / (kLoadWords * Products::kGroups);      // Of each row, in a stage.
+  static constexpr int kLoadVectors = Stage::kVectors;
+  static constexpr int kStageVectors = kLayout.stage_k / kVectorColumns;
+  static constexpr int kLoads = kStageVectors / (kLoadVectors * Products::kGroups);  // Of each row, in a stage.
   static constexpr int kLoadsAtOnce = max_of(1, Products::kVectors / kLoadVectors);  // That make whole operands.
 
   struct Load {
-    Words<kLoadWords> words[kLaneRows];
-    typename Format::Group groups[kLaneRows];
+    typename Stage::Load rows[kLaneRows];
   };
 
-  static DEVICE uint32_t word_of(uint32_t stage, int l) {
-    return stage * kStageWords + (l * Products::kGroups + Products::group()) * kLoadWords;
+  // The dot products' many sums leave no registers for two stages of wide codes.
+  static constexpr bool kHasRoomForTwo = Config::kUsesMatrix || Format::kTraits.weight_bits <= 4;
+  static constexpr bool kRefillsFirst = kWaitsCountLoads && kHasRoomForTwo;
+
+  static DEVICE uint32_t first_vector_of(uint32_t stage, int l) {
+    return stage * kStageVectors + l * Products::kGroups * kLoadVectors;
   }
 
-  // Past the end of a row, a lane repeats the row's last load, and X is zero.
   DEVICE Load fetch(uint32_t stage, int l) const {
-    const uint32_t word = min_of(word_of(stage, l), row_words_ - kLoadWords);
     Load load;
     UNROLL
     for (int i = 0; i < kLaneRows; ++i) {
-      load.words[i] = w_[i].template words<false>(4 * word, 0);
-      load.groups[i] = w_[i].group(tables_, word);
+      load.rows[i].read(w_[i], tables_, first_vector_of(stage, l), Products::group(), vectors_);
     }
     return load;
   }
 
-  // A dense weight may be infinite, and would make NaN with that zero.
   DEVICE Load without_overhang(Load load, uint32_t stage, int l) const {
-    if constexpr (!Format::kTraits.has_groups) {
-      UNROLL
-      for (int i = 0; i < kLaneRows; ++i) {
-        load.words[i] = zeros_unless(word_of(stage, l) < row_words_, load.words[i]);
-      }
+    UNROLL
+    for (int i = 0; i < kLaneRows; ++i) {
+      load.rows[i].drop_overhang(first_vector_of(stage, l), Products::group(), vectors_);
     }
     return load;
   }
@@ -117,23 +118,20 @@ class TiledLoop {
   template <class Refill>
   DEVICE void multiply(Products& products, const Load (&loads)[kLoadsAtOnce], const char* x, int first_vector,
                        int tokens, Refill refill) const {
-    if constexpr (kWaitsCountLoads) {
+    if constexpr (kRefillsFirst) {
       refill();
       keep_loads_above();
       scheduling_barrier();
     }
-    typename Format::Decoder decoders[kLoadsAtOnce][kLaneRows];
-    unrolled<kLoadsAtOnce, kLaneRows>(
-        [&](int l, int i) INLINE_LAMBDA { decoders[l][i] = w_[i].decoder(tables_, loads[l].groups[i]); });
     UNROLL
     for (int first = 0; first < kLoadsAtOnce * kLoadVectors; first += Products::kVectors) {
       Bytes16 weights[Products::kVectors][kLaneRows];
       unrolled<Products::kVectors, kLaneRows>([&](int v, int i) INLINE_LAMBDA {
         const int l = (first + v) / kLoadVectors;
-        weights[v][i] = decoders[l][i].template dequantized<T>(loads[l].words[i], (first + v) % kLoadVectors);
+        weights[v][i] = loads[l].rows[i].template values<T>(w_[i], tables_, (first + v) % kLoadVectors);
       });
       products.add(weights, x + x_.offset_of(first_vector + first, Products::group(), Products::x_row()), tokens);
-      if (!kWaitsCountLoads && first == 0) {
+      if (!kRefillsFirst && first == (kHasRoomForTwo ? 0 : kLoadVectors / 2)) {
         refill();
       }
       scheduling_barrier();
@@ -141,9 +139,9 @@ class TiledLoop {
   }
 
   const GroupTables& tables_;
-  const uint32_t row_words_;
-  typename Format::Row w_[kLaneRows];
-  XStages<G, kLayout, kTokens, Products::kGroups, kLoadVectors> x_;
+  const uint32_t vectors_;
+  typename Stage::Row w_[kLaneRows];
+  XStages<G, kLayout, kTokens, Products::kGroups> x_;
 };
 
 // Stores the sums from their registers: as Y, or under split-K as they are.
@@ -191,10 +189,10 @@ DEVICE void store_tile(const EpilogueArgs& out, const Scheduler& scheduler, cons
   }
 }
 
-template <class T, class Format, MainLoop Loop, int Tokens, int Rows>
+template <class T, class Format, MainLoop Loop, int Tokens, int Rows, int Span = 0>
 struct TiledKernel {
   using Args = GemmArgs;
-  static constexpr GemmTile kTile = listed({Format::kTraits, Loop, Tokens, Rows, 1});
+  static constexpr GemmTile kTile = listed({Format::kTraits, Loop, Tokens, Rows, 1, Span});
   static constexpr int kMaxThreads = kTile.max_threads;
   static constexpr bool kUsesMatrix = Loop == MainLoop::kTiled;
   template <class G>

@@ -27,7 +27,7 @@ double cost_of(const GemmPlan& plan, const Arch& arch, const GemmProblem& p) {
   return workgroup * (workgroups + ceil_div(workgroups, resident)) + reduction;
 }
 
-// The cheapest plan, on the matrix unit if there is one. A small group or a badly aligned W has none.
+// The cheapest plan, on the matrix unit if there is one. A group below a chunk has none.
 std::optional<GemmPlan> cheapest_tiled_plan(const Arch& arch, const GemmProblem& p) {
   const MainLoop loop = arch.has_matrix() ? MainLoop::kTiled : MainLoop::kDotTiled;
   std::optional<GemmPlan> best;

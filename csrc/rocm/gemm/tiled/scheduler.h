@@ -25,9 +25,9 @@ class DenseTileScheduler {
   // Past the edge of Y a tile repeats the last row or token. That costs less than a branch around each load.
   DEVICE uint32_t x_row(int t) const { return min_of(first_token_ + t, args_.out.n - 1); }
 
-  template <class Format>
-  DEVICE typename Format::Row weight_row(int r) const {
-    return {args_.w, args_.groups, static_cast<uint32_t>(min_of(y_column(r), args_.out.m - 1)), true, true};
+  template <class Stage>
+  DEVICE typename Stage::Row weight_row(int r) const {
+    return Stage::row(args_.w, args_.groups, min_of(y_column(r), args_.out.m - 1));
   }
 
   DEVICE int y_row(int t) const { return first_token_ + t; }

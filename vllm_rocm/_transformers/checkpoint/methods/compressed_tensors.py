@@ -20,9 +20,9 @@ from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matche
 from vllm_rocm._weights import fp8, int4_packing, mxfp4
 from vllm_rocm._weights.checks import FLOATS, require
 from vllm_rocm._weights.fp8 import FP8_BY_BLOCK, FP8_BY_ROW
-from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.int4 import INT4, Int4Weight
 from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
-from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.row_major import FORMATS, RowMajorWeight
 from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
 
 INT4_FORMAT = "pack-quantized"
@@ -163,7 +163,7 @@ def _int4_layout(groups: list[_Group]) -> Int4Layout:
     def repack(weight_shape: Any = None, weight_g_idx: Any = None, **tensors: Any) -> Int4Weight:
         weight = Int4Weight.from_compressed_tensors(**tensors, g_idx=weight_g_idx)
         require_stated_shape(weight_shape, weight)
-        if weight.zeros.numel() and all(group.is_symmetric for group in groups):
+        if weight._packed().tiling.has_zeros and all(group.is_symmetric for group in groups):
             raise ValueError("symmetric is true, and the layer has zero points")
         return weight
 
@@ -225,40 +225,38 @@ class ConfigGroup(NamedTuple):
         return self.format == FP8_FORMAT and self.strategy in ("group", "block")
 
 
-def kind_of(layer: str, weight: QuantizedWeight) -> ConfigGroup:
-    if isinstance(weight, Int4Weight):
-        if weight.order.numel():
+def kind_of(layer: str, weight: RowMajorWeight) -> ConfigGroup:
+    if weight.format == INT4.id:
+        if weight.order is not None:
             raise ValueError(
                 f"can't save {layer}: it has act-order, which compressed-tensors does not hold. Keep the checkpoint "
                 "that it came from, or use torch.save"
             )
         is_whole_row = weight.scales.shape[1] == 1 and weight.group_size not in _USUAL_GROUP_SIZES
         grouping = ("channel", None) if is_whole_row else ("group", weight.group_size)
-        return ConfigGroup(INT4_FORMAT, 4, "int", not weight.zeros.numel(), *grouping)
-    if isinstance(weight, fp8.Fp8Weight):
-        strategy = weight._granularity()
-        if strategy == "group" and weight.shape[1] % fp8.BLOCK:
+        return ConfigGroup(INT4_FORMAT, 4, "int", weight.zeros is None, *grouping)
+    if weight.format == fp8.FP8.id:
+        strategy = fp8.granularity_of(weight)
+        if strategy == "group" and weight.k % fp8.BLOCK:
             raise ValueError(
                 f"can't save {layer}: the last group of each row is short, which compressed-tensors does not hold. "
                 "Use torch.save"
             )
         return ConfigGroup(FP8_FORMAT, 8, "float", True, strategy, fp8.BLOCK if strategy == "group" else None)
-    if not isinstance(weight, mxfp4.Mxfp4Weight):
-        raise ValueError(f"can't save {layer}: compressed-tensors does not hold {weight._FORMAT.label}. Use torch.save")
+    if weight.format != mxfp4.MXFP4.id:
+        label = FORMATS[weight.format].label
+        raise ValueError(f"can't save {layer}: compressed-tensors does not hold {label}. Use torch.save")
     return ConfigGroup(MXFP4_FORMAT, 4, "float", True, "group", mxfp4.GROUP)
 
 
-def saved_parts(weight: Any, in_place: bool) -> dict[str, Tensor]:
-    if isinstance(weight, Int4Weight):
-        _, packed, scales, zeros, *_ = weight._packed()
-        return int4_packing.to_compressed_tensors(packed, scales, zeros, in_place)
-    if isinstance(weight, fp8.Fp8Weight):
-        scales = weight.scales.flatten() if weight._granularity() == "tensor" else weight.scales
-        parts = {"weight": weight.codes, "weight_scale": scales}
-    else:
-        parts = {"weight_packed": weight.codes, "weight_scale": weight.scales}
-    # safetensors refuses tensors that share memory, as those of a layer with two names would.
-    return {part: tensor.to("cpu", copy=not in_place) for part, tensor in parts.items()}
+def saved_parts(weight: RowMajorWeight) -> dict[str, Tensor]:
+    """It may overwrite the weight's codes."""
+    if weight.format == INT4.id:
+        return int4_packing.to_compressed_tensors(weight.codes, weight.scales, weight.zeros)
+    if weight.format == fp8.FP8.id:
+        scales = weight.scales.flatten() if fp8.granularity_of(weight) == "tensor" else weight.scales
+        return {"weight": weight.codes, "weight_scale": scales}
+    return {"weight_packed": weight.codes, "weight_scale": weight.scales}
 
 
 def saved_settings(targets: Mapping[ConfigGroup, list[str]], dense_layers: list[str]) -> dict[str, Any]:

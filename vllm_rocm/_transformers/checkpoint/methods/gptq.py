@@ -125,7 +125,7 @@ def awq_layout(layers: Int4Layers, is_symmetric: bool) -> Int4Layout:
 
 def _refuse_shifted_zeros(weight: Int4Weight, setting: str, cause: str) -> None:
     """Zero points that vary can only be real ones. Equal ones that are not 8 have been read the wrong way."""
-    if weight.zeros.numel():
-        zeros = nibbles.unpack_zeros(weight.zeros, weight.shape[0])
+    if (words := weight.zeros).numel():
+        zeros = nibbles.unpack_zeros(words, weight.shape[0])
         if zeros.min() == zeros.max():
             raise ValueError(f"{setting}, and every zero point reads as {int(zeros.min())}, not 8; {cause}")

@@ -8,6 +8,7 @@ from vllm_rocm._transformers.checkpoint.methods.layouts import Mxfp4Layout
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, reads
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings
 from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
+from vllm_rocm._weights.row_major import RowMajorWeight
 from vllm_rocm._weights.spec import DENSE
 
 
@@ -21,6 +22,6 @@ def saved_settings(dense_layers: list[str]) -> dict[str, Any]:
     return {"quant_method": "mxfp4", "modules_to_not_convert": dense_layers}
 
 
-def saved_tensors(projection: str, weight: Any, experts: int) -> dict[str, Tensor]:
+def saved_tensors(projection: str, weight: RowMajorWeight, experts: int) -> dict[str, Tensor]:
     scales = weight.scales.unflatten(0, (experts, -1))
     return {f"{projection}_blocks": weight.codes.view(*scales.shape, -1), f"{projection}_scales": scales}

@@ -26,7 +26,7 @@ def projection_of(module: Any) -> Projection:
 
 
 def detached(weight: PackedWeight) -> PackedWeight:
-    return weight._replace(codes=weight.codes.detach())
+    return weight._replace(data=weight.data.detach())
 
 
 def norm_of(module: Any, width: int, formulas: Any = PlainNorm | OffsetNorm) -> Norm:

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from vllm_rocm._decode.blocks.mlp import DenseMlp, MoeMlp, Routing
-from vllm_rocm._decode.blocks.projection import Norm, Projection, halves_of
+from vllm_rocm._decode.blocks.projection import Norm, Projection
 from vllm_rocm._ops.core.eligibility import card_for
 from vllm_rocm._ops.gemm.fused_linear import GELU_TANH, SILU, Linear
-from vllm_rocm._ops.moe.experts import MOE, Experts
+from vllm_rocm._ops.moe.experts import MOE, NO_SHARED, Experts
 from vllm_rocm._ops.moe.routing import SELECT_EXPERTS
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import TORCH
@@ -33,10 +33,10 @@ def gated_mlp(module: Any, norm: Norm | None) -> DenseMlp:
 def merged_mlp(module: Any, norm: Norm) -> DenseMlp:
     """For a gated MLP whose gate and up are one layer."""
     gate_up = linear_of(module.gate_up_proj)
-    if len(gate_up.weight.codes) % 16:
+    if gate_up.weight.m % 16:
         raise UnsupportedError("the MLP's width is not a multiple of 8")
     activation = _activation(module.activation_fn)
-    return DenseMlp(Projection.of(halves_of(gate_up), norm, activation), projection_of(module.down_proj))
+    return DenseMlp(Projection.of([gate_up], norm, activation), projection_of(module.down_proj))
 
 
 def has_experts(block: Any) -> bool:
@@ -72,13 +72,17 @@ def with_shared_expert(block: MoeMlp, module: Any, gate_layer: Any = None) -> Mo
     """Every token passes through a shared expert. The sigmoid of `gate_layer` may weigh its result."""
     if not module.down_proj.in_features:  # A config with no shared expert gives one of no width.
         return block
-    block = block._replace(shared=gated_mlp(module, None))
+    shared = gated_mlp(module, None)
+    block = block._replace(shared=shared)
+    if shared.gate_up.activation == block.experts.activation:
+        weights = block.experts.as_shared(shared.gate_up.linears, shared.down.linears[0], len(block.norm.weight))
+        block = block._replace(shared_among_routed=weights or NO_SHARED)
     if gate_layer is None:
         return block
     gate, bias = linear_of(gate_layer)
-    if not gate.is_dense or bias is not None or gate.codes.dtype != block.router.dtype:
+    if not gate.is_dense or bias is not None or gate.data.dtype != block.router.dtype:
         raise UnsupportedError("the shared expert's gate is quantized, has a bias, or is not of the router's dtype")
-    return block._replace(shared_gate=gate.codes[0])
+    return block._replace(shared_gate=gate.data[0])
 
 
 def _experts(module: Any, norm: Norm, top_k: int) -> Experts:

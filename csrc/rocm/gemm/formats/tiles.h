@@ -1,0 +1,65 @@
+// The tiles that the quantized formats share. A format joins those that suit its groups.
+#pragma once
+
+#include <array>
+
+#include "gemm/formats/tile_row.h"
+
+namespace vllm_rocm {
+
+template <size_t... Sizes>
+constexpr auto joined(const std::array<GemmTile, Sizes>&... lists) {
+  std::array<GemmTile, (Sizes + ...)> all{};
+  auto end = all.begin();
+  ((end = std::copy(lists.begin(), lists.end(), end)), ...);
+  return all;
+}
+
+// A wave of a block kernel has one row tile, or two that share its X. With a gate, those are the gate's and up's.
+// clang-format off
+constexpr auto block_tiles(const WeightFormat& format, int span) {
+  // vLLM's op has neither a norm nor experts.
+  const int experts = format.is_row_major ? 0 : kExperts;
+  const int any = format.is_row_major ? 0 : kNormed | kExperts;
+  const int depth = format.weight_bits <= 4 ? 2 : 1;
+  // Small groups and row-major weights take more registers, so fewer waves must keep as many loads in flight.
+  const int few_depth = span < kStepColumns || format.is_row_major ? depth : 1;
+  // A weight with few rows has few workgroups, so each needs many waves.
+  const int narrow_threads = few_depth * format.weight_bits <= 4 ? 1024 : 512;
+  return std::to_array<GemmTile>({
+      // format, loop, tokens, rows, depth, span, max_threads, variants
+      {format, MainLoop::kDot, 1, 32, 1, span, 512, any},
+      {format, MainLoop::kDot, 2, 32, 1, span, 512, any},
+      {format, MainLoop::kDot, 4, 32, 1, span, 512, any},
+      {format, MainLoop::kMatrix, 1, 16, 1, span, 512, any},
+      {format, MainLoop::kMatrix, 1, 32, 1, span, 512, any},
+      {format, MainLoop::kMatrix, 8, 16, few_depth, span, narrow_threads, experts},
+      {format, MainLoop::kMatrix, 8, 32, few_depth, span, 512, experts},
+      {format, MainLoop::kMatrix, 16, 16, depth, span, 512},
+      {format, MainLoop::kMatrix, 16, 32, 1, span, 512, experts},
+      {format, MainLoop::kMatrix, 32, 32, 1, span, 384},
+      {format, MainLoop::kMatrix, 32, 64, 1, span, 256},
+  });
+}
+
+// A matrix instruction would straddle groups that are smaller than a chunk.
+constexpr auto small_group_tiles(const WeightFormat& format) {
+  const int any = format.is_row_major ? 0 : kNormed | kExperts;
+  return std::to_array<GemmTile>({
+      {format, MainLoop::kDot, 1, 32, 1, kVectorColumns, 256, any},
+      {format, MainLoop::kDot, 4, 32, 1, kVectorColumns, 256, any},
+  });
+}
+
+constexpr auto tiled_tiles(const WeightFormat& format, int span) {
+  return std::to_array<GemmTile>({
+      {format, MainLoop::kTiled, 64, 16, 1, span, 256},
+      {format, MainLoop::kTiled, 64, 32, 1, span, 256, kExperts},
+      {format, MainLoop::kTiled, 96, 32, 1, span, 256, kExperts},
+      {format, MainLoop::kTiled, 128, 32, 1, span, 256, kExperts},
+      {format, MainLoop::kDotTiled, 32, 128, 1, span, 256, kExperts},
+  });
+}
+// clang-format on
+
+}  // namespace vllm_rocm

@@ -1,0 +1,88 @@
+// A lane's part of one row of W in a stage of the tiled GEMM, for a dense weight and for a quantized one.
+//
+// Both kinds have a Row, and a Load that holds kVectors vectors of it. Lane groups take turns along k, vector by
+// vector.
+#pragma once
+
+#include "gemm/formats/list.h"
+#include "gemm/formats/row_major.h"
+
+namespace vllm_rocm {
+
+template <int Groups>
+struct DenseStage {
+  using Row = DenseRow;
+  static constexpr int kVectors = 1;
+
+  static DEVICE Row row(const MatrixView& w, const GroupTables&, uint32_t row) { return {w, row, true}; }
+
+  struct Load {
+    Bytes16 words;
+
+    // Past the end of a row, a lane repeats the row's last load.
+    DEVICE void read(const Row& row, const GroupTables&, uint32_t first, uint32_t group, uint32_t vectors) {
+      words = row.vector<false>(16 * min_of(first + group, vectors - 1), 0);
+    }
+
+    // X is zero there. A dense weight may be infinite, and would make NaN with that.
+    DEVICE void drop_overhang(uint32_t first, uint32_t group, uint32_t vectors) {
+      words = zeros_unless(first + group < vectors, words);
+    }
+
+    template <class T>
+    DEVICE Bytes16 values(const Row&, const GroupTables&, int) const {
+      // ROCm's compiler would widen a copy of the whole vector, and then keep its source in scratch.
+      const auto& [a, b, c, d] = words.word;
+      return {{materialize(a), materialize(b), materialize(c), materialize(d)}};
+    }
+  };
+};
+
+// A vector's weights with their scale applied, each rounded once to T.
+template <class T, class Format, int Count>
+DEVICE Bytes16 dequantized(const typename Format::Decoder& decoder, Words<Count> codes) {
+  if constexpr (std::is_same_v<T, bf16> && kHasBf16Arithmetic && requires { decoder.in_bf16(codes); }) {
+    return decoder.in_bf16(codes);
+  } else {
+    Bytes16 values = decoder.template vector<f16>(codes);
+    // The divisor stays out of the scale, which it could overflow.
+    if constexpr (Format::kF16Divisor != 1.0f) {
+      const uint32_t divisors = cut_pair<f16>({Format::kF16Divisor, Format::kF16Divisor});
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
+        values.word[i] = multiply_f16_pairs(values.word[i], divisors);
+      }
+    }
+    return scale_f16_vector<T>(values, decoder.scale);
+  }
+}
+
+// A load is the whole stage, which lies within one step and so within the padded row.
+template <class Format, int StageChunks, int Groups, int Span>
+struct QuantizedStage {
+  using Row = TileRow<Format>;
+  static constexpr int kVectors = 4 * StageChunks / Groups;
+
+  static DEVICE Row row(const MatrixView& w, const GroupTables& tables, uint32_t row) {
+    return {{w, row, row, 0, tables, {}}, {row % 8, row & 8}};
+  }
+
+  struct Load {
+    Fetched<Format, StageChunks, Groups, Span> fetched;
+
+    DEVICE void read(const Row& row, const GroupTables& tables, uint32_t first, uint32_t group, uint32_t) {
+      fetched.codes.read(row, {first / 4}, group);
+      fetched.groups.read(row, tables, {first / 4});
+    }
+
+    DEVICE void drop_overhang(uint32_t, uint32_t, uint32_t) {}
+
+    template <class T>
+    DEVICE Bytes16 values(const Row& row, const GroupTables& tables, int index) const {
+      const int chunk = index / (4 / Groups);
+      return dequantized<T, Format>(fetched.decoder(row, tables, chunk), fetched.codes.at(chunk, index % (4 / Groups)));
+    }
+  };
+};
+
+}  // namespace vllm_rocm
