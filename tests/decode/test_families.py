@@ -263,6 +263,15 @@ def test_launches_of_a_hybrid_or_latent_layer_or_one_with_a_shared_expert(family
 
 @needs_simulator
 @pytest.mark.parametrize("arch", ["gfx1030", "gfx1201", "gfx942"])
-@pytest.mark.parametrize(("family", "kind"), [("Llama", None), ("Qwen3_5Text", "linear_attention")])
-def test_no_norm_takes_a_launch_for_several_sequences(arch, family, kind):
-    assert launches_of_a_layer(arch, family, True, kind, 5) == 5
+@pytest.mark.parametrize(
+    ("family", "kind", "count"),
+    [
+        ("Llama", None, 5),
+        ("Qwen3_5Text", "linear_attention", 5),
+        ("Qwen3Moe", None, 7),
+        ("Qwen3_5MoeText", "linear_attention", 7),
+    ],
+)
+def test_no_norm_takes_a_launch_for_several_sequences(arch, family, kind, count):
+    """The sum over a token's experts then does."""
+    assert launches_of_a_layer(arch, family, True, kind, 5) == count

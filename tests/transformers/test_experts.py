@@ -203,3 +203,11 @@ def test_a_top_k_for_each_layer_counts_the_chosen_experts():
     with torch.device("meta"):
         model = accelerate(transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16))
     assert [part.layer.top_k for part in parts_of(model) if part.name.endswith("experts")] == [8, 8]
+
+
+def test_experts_that_we_transpose_avoid_gfx11s_colliding_stride(backend):
+    stock = tiny("GptOss", torch.bfloat16, backend.device, hidden_size=1024, num_hidden_layers=1)
+    model = accelerate(copy.deepcopy(stock))
+    rows = model.model.layers[0].mlp.experts.gate_up_proj.mT
+    assert rows.stride()[1:] == (1088 if backend.arch.generation == "rdna3" else 1024, 1)
+    torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0, check_device=False)

@@ -11,11 +11,12 @@ from vllm.model_executor.kernels.linear import init_fp8_linear_kernel
 from vllm.model_executor.layers.linear import MergedColumnParallelLinear
 from vllm.model_executor.layers.quantization import fp8, get_quantization_config
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import CompressedTensorsW8A16Fp8
+from vllm.model_executor.layers.quantization.utils.quant_utils import get_and_maybe_dequant_weights
 from vllm.model_executor.layers.quantization.utils.w8a8_utils import normalize_e4m3fn_to_e4m3fnuz
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 from tests.checkpoints import FLOAT_SETTINGS, compressed_floats, float_layer
-from tests.support import assert_rounded, each_half, launching
+from tests.support import assert_exact, assert_rounded, each_half, launching
 from tests.vllm.marks import one_card
 
 K = 512  # vLLM pads rows of this length.
@@ -102,7 +103,7 @@ def test_the_fp8_config_is_renamed_and_may_ask_for_ue8m0_activation_scales(card,
 def test_a_kernel_that_dequantizes_as_it_loads_does_not_double_the_weights(card, start, config, kind):
     start()
     layer, values = loaded(config, kind)
-    assert layer.weight.nbytes == values.numel()
+    assert layer.weight.nbytes <= values.numel() + 8 * len(values)  # A row tile ends with a cache line of scales.
     x = card.randn(3, K, dtype=torch.float16)
     with launching("fp8"):
         assert_rounded(layer(x), x, values, layer.bias)
@@ -125,6 +126,27 @@ def test_weight_only_codes_that_vllm_has_converted_to_e4m3fnuz(card, start, conf
     monkeypatch.setattr(CompressedTensorsW8A16Fp8, "process_weights_after_loading", convert_and_process)
     start()
     layer, values = loaded(config, "compressed_channel")
+    x = card.randn(3, K, dtype=torch.float16)
+    with launching("fp8"):
+        assert_rounded(layer(x), x, values, layer.bias)
+
+
+@one_card
+@pytest.mark.parametrize("kind", ["fp8_block", "fp8_tensor", "compressed_channel", "mxfp4"])
+def test_latent_attention_can_still_dequantize_a_layer(start, config, kind):
+    start()
+    layer, values = loaded(config, kind)
+    with launching():
+        assert_exact(get_and_maybe_dequant_weights(layer, torch.float16), values)
+
+
+@one_card
+def test_a_layer_that_its_model_multiplies_by_itself_keeps_vllms_parameters(card, start, config, monkeypatch):
+    monkeypatch.setattr(MergedColumnParallelLinear, "is_bmm", True, raising=False)
+    start()
+    layer, values = loaded(config, "fp8_block")
+    scales = layer.weight_scale_inv.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    torch.testing.assert_close(layer.weight.float() * scales, values.float())
     x = card.randn(3, K, dtype=torch.float16)
     with launching("fp8"):
         assert_rounded(layer(x), x, values, layer.bias)

@@ -64,6 +64,12 @@ def built(case, dtype):
 
 def loaded(case, shards, bias):
     layer = built(case, bias.dtype)
+    load_into(layer, case, shards, bias)
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer
+
+
+def load_into(layer, case, shards, bias):
     for index, shard in enumerate(shards):
         if FORMATS[case][0] == "gptq":
             tensors = zip(("qweight", "qzeros", "scales"), shard.gptq(), strict=False)
@@ -77,8 +83,6 @@ def loaded(case, shards, bias):
             if tensor is not None:
                 getattr(layer, name).weight_loader(getattr(layer, name), tensor, index)
     layer.bias.copy_(bias)
-    layer.quant_method.process_weights_after_loading(layer)
-    return layer
 
 
 @each_half
@@ -108,6 +112,33 @@ def test_the_result_is_that_of_vllms_triton_kernel(card, start, case, monkeypatc
     start("int4")
     with launching():
         assert_exact(loaded(case, shards, bias)(x), native)
+
+
+@one_card
+@pytest.mark.parametrize("case", FORMATS)
+def test_a_layer_holds_its_weight_once_and_vllm_reloads_it_in_place(card, start, case):
+    direct = pytest.importorskip("vllm.model_executor.model_loader.reload.direct")
+    start("int4")
+    bias = card.ints(sum(SHARDS), dtype=torch.float16)
+    layer = built(case, torch.float16)
+    load_into(layer, case, checkpoint(case, torch.float16), bias)
+    as_loaded = sum(each.nbytes for each in layer.parameters())
+    direct.record_checkpoint_layout(layer)
+    layer.quant_method.process_weights_after_loading(layer)
+
+    def memory():
+        return {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in layer.parameters()}
+
+    before = memory()
+    assert sum(before.values()) <= as_loaded + 128 * sum(SHARDS) // 16  # A row tile ends on a cache line.
+    shards = checkpoint(case, torch.float16)
+    direct.begin_direct_reload(layer)
+    load_into(layer, case, shards, bias)
+    layer.quant_method.process_weights_after_loading(layer)
+    x = card.ints(3, K, dtype=torch.float16)
+    with launching("int4_"):
+        assert_sums(layer(x), product(x, torch.cat([shard.dense() for shard in shards]), bias))
+    assert memory() == before
 
 
 @one_card

@@ -34,7 +34,7 @@ constexpr bool tile_runs_on(const GemmTile& tile, const Simd& simd) {
   if (tile.stages_x()) {
     return simd.separate_matrix_unit;
   }
-  return tile.tokens * tile.rows <= 1024 || room >= 1024;
+  return tile.tokens * tile.rows <= 1024 || (room >= 1024 && tile.format.weight_bits <= 2 * simd.k_groups);
 }
 
 // The depth at which a tile keeps enough loads in flight on this arch, and no more than its registers can hold.
@@ -83,11 +83,10 @@ inline constexpr int kStagedPitch = 2 * kStepColumns + 48;
 // The threads of a block kernel that fit on a compute unit with 64 Ki registers. Those that hold few weights are many.
 constexpr int resident_threads(const GemmTile& tile) {
   const int steps = tile.stages_x() ? 2 : tile.depth;
-  const bool has_room = tile.tokens <= 8 && !tile.is_dot() && !tile.format.is_row_major;
-  if (!has_room || tile.rows * steps * tile.format.weight_bits > 128) {
+  if (tile.tokens > 8 || tile.is_dot() || tile.rows * steps * tile.format.weight_bits > 128) {
     return tile.max_threads;
   }
-  return tile.stages_x() ? 768 : 1024;
+  return tile.stages_x() || (tile.rows > kTileRows && tile.span < kStepColumns) ? 768 : 1024;
 }
 
 // One token leaves a matrix instruction's other columns free, so each chunk of a step can have its own.

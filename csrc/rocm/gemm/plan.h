@@ -19,7 +19,7 @@ struct GemmChoice {
   int splits_log2 = 0;
   int waves = 0;  // That split k, in a block kernel.
 
-  static constexpr int kCodeBits = 25;
+  static constexpr int kCodeBits = 26;
 
   // As one integer, to pass through an op's schema.
   constexpr int64_t code() const {
@@ -27,7 +27,7 @@ struct GemmChoice {
   }
   static constexpr GemmChoice from_code(int64_t code) {
     const auto field = [&](int shift, int mask) { return static_cast<int>(code >> shift & mask); };
-    return {field(0, 255), field(8, 15), field(12, 15), field(16, 15), field(20, 31)};
+    return {field(0, 255), field(8, 15), field(12, 15), field(16, 15), field(20, 63)};
   }
 };
 

@@ -1,7 +1,7 @@
 // The arguments of the experts' kernels, and their launchers. These take checked arguments and never see torch.
 #pragma once
 
-#include "gemm/launch.h"
+#include "gemm/block/launch.h"
 #include "moe/plan.h"
 #include "moe/routing_plan.h"
 #include "moe/slots.h"
@@ -25,6 +25,7 @@ struct SumArgs {
   Pairs pairs;
   EpilogueArgs out;  // As down's.
   SharedExpert shared;
+  NextNorm next_norm;
 };
 
 struct SelectArgs {

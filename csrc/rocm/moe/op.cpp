@@ -20,6 +20,7 @@ struct CheckedProduct {
   GemmProblem problem;
   ExpertArgs args{};
   GateAndUp shared{};
+  NextNorm next_norm{};
 };
 
 Pairs checked_pairs(const Argument& x, const Argument& weights, const Argument& ids, int64_t experts) {
@@ -122,6 +123,22 @@ const char* checked_shared_weight(const Argument& x, int64_t packing, const Argu
   return checked_quantized(GemmKind::kProduct, x, {packing, w, rows}).args.w.data;
 }
 
+NextNorm checked_next_norm(const Argument& x, const GemmProblem& down, const Argument& weight, double weight_offset,
+                           const OptionalArgument& weighted, const OptionalArgument& squares) {
+  refuse_if(kOp, split_norm_unsupported(down, down.m));
+  weight.require_vector(x, down.m, {x.dtype()});
+  if (!weighted || !squares) {
+    weight.reject("came without the tensors for its results; expected both");
+  }
+  checked_addend(weighted, x);
+  squares->require_device_of(x);
+  squares->require_dtype({DType::kF32});
+  squares->require_shape({x.size(0), down.m / kTileRows});
+  squares->require_contiguous();
+  return {weight.data<uint16_t>(), weighted->mutable_data<uint16_t>(), squares->mutable_data<float>(),
+          static_cast<float>(weight_offset)};
+}
+
 MoePlan checked_plan(const Arch& arch, const MoeProblem& problem, int64_t choice) {
   const auto plan = plan_moe(arch, problem, choice < 0 ? default_choice(arch, problem) : MoeChoice::from_code(choice));
   if (!plan) {
@@ -130,8 +147,8 @@ MoePlan checked_plan(const Arch& arch, const MoeProblem& problem, int64_t choice
   return *plan;
 }
 
-void launch_block_product(const ExpertPlan& plan, const GemmProblem& problem, const ExpertArgs& experts,
-                          const GateAndUp& shared, const Queue& queue) {
+void launch_block_product(const ExpertPlan& plan, const CheckedProduct& product, const Queue& queue) {
+  const auto& [problem, experts, shared, next_norm] = product;
   BlockArgs args = block_args_of(experts.gemm, problem, plan.choice, plan.geometry, queue.arch);
   args.has_experts = true;
   args.is_by_token = plan.grouping == Grouping::kByToken;
@@ -139,6 +156,8 @@ void launch_block_product(const ExpertPlan& plan, const GemmProblem& problem, co
   args.team_waves = Divisor::of(plan.choice.waves);
   args.first_shared_slot = static_cast<uint32_t>(plan.routed_slots);
   args.shared = shared;
+  args.next_norm = next_norm;
+  args.has_next_norm = next_norm.weight && args.is_by_token;
   args.out.y_stride = args.out.m;
   args.out.bias.cols = INT32_MAX;
   if (problem.gated) {
@@ -166,7 +185,7 @@ void launch_product(const ExpertPlan& plan, const SortArgs& pairs, CheckedProduc
   args.list_offset = plan.list_offset;
   args.gemm.choice = plan.choice;
   if (plan.tile().is_block()) {
-    launch_block_product(plan, product.problem, args, product.shared, queue);
+    launch_block_product(plan, product, queue);
   } else if (plan.tile().is_tiled()) {
     with_format(Formats{}, plan.tile().format,
                 [&]<class Format>(Format) { launch_tiled_experts<Format>(plan, args, queue); });
@@ -196,7 +215,7 @@ void launch_moe(const MoePlan& plan, const Argument& x, const Pairs& pairs, int6
   launch_product(plan.gate_up, sort, gate_up, queue);
   launch_product(plan.down, sort, down, queue);
   if (sums) {
-    launch_sum_pairs({pairs, out, down.args.shared}, queue);
+    launch_sum_pairs({pairs, out, down.args.shared, down.next_norm}, queue);
   }
 }
 
@@ -207,7 +226,8 @@ Tensor moe(const Tensor& x_tensor, const Tensor& weights, const Tensor& ids_tens
            const Tensor& down_tensor, int64_t down_rows, const OptionalTensor& down_bias, int64_t activation,
            bool interleaved, const OptionalTensor& residual_tensor, const OptionalTensor& shared_result,
            const OptionalTensor& shared_logits, const OptionalTensor& shared_gate, const OptionalTensor& shared_up,
-           const OptionalTensor& shared_down, bool may_round_weights, int64_t choice) {
+           const OptionalTensor& shared_down, bool may_round_weights, int64_t choice, const OptionalTensor& norm_weight,
+           double weight_offset, const OptionalTensor& weighted, const OptionalTensor& squares) {
   const Argument x(kOp, "x", x_tensor);
   const Argument ids(kOp, "ids", ids_tensor);
   const Projection first{{gate_up_packing, {kOp, "gate_up", gate_up_tensor}, gate_up_rows},
@@ -265,6 +285,11 @@ Tensor moe(const Tensor& x_tensor, const Tensor& weights, const Tensor& ids_tens
   out.residual = checked_addend(optional_argument(kOp, "residual", residual_tensor), x);
   down.args.shared = checked_shared(optional_argument(kOp, "shared_result", shared_result),
                                     optional_argument(kOp, "shared_logits", shared_logits), has_shared, x);
+  if (norm_weight) {
+    down.next_norm =
+        checked_next_norm(x, down.problem, {kOp, "norm_weight", *norm_weight}, weight_offset,
+                          optional_argument(kOp, "weighted", weighted), optional_argument(kOp, "squares", squares));
+  }
   Tensor y = x.new_empty(x.sizes(), 2, x.dtype());
   out.y = static_cast<uint16_t*>(y.mutable_data_ptr());
   out.n = static_cast<int>(x.size(0));

@@ -7,6 +7,7 @@
 #include "gemm/few_rows.h"
 #include "moe/select.h"
 #include "platform/handoff.h"
+#include "platform/launch.h"
 
 namespace vllm_rocm {
 
@@ -39,7 +40,7 @@ struct router_logits {
       finish();
       return;
     }
-    const SelectArgs& select = args.select;
+    const SelectArgs& select = reread_arguments(args).select;
     const float bias = select_experts::bias_of(select);
     int* const verdict = lds<int>() + 2 * args.threads;  // After the choice's buffers.
     if (is_last_to_finish(args.counters + block.split, (args.rows + kFewRows - 1) / kFewRows, verdict, finish)) {

@@ -1,6 +1,7 @@
 // Adds the weighted sums of each token's pairs, in their order. A thread has a few adjacent columns of one token.
 #pragma once
 
+#include "gemm/block/split_norm.h"
 #include "moe/experts.h"
 #include "moe/pairs.h"
 
@@ -15,16 +16,18 @@ struct sum_pairs {
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
     constexpr int kBatch = 4;  // Pairs whose loads are in flight together.
-    const auto& [pairs, out, shared] = args;
+    const auto& [pairs, out, shared, next_norm] = args;
     const uint32_t token_blocks = (out.m - 1u) / (kSumThreads * kSumColumns) + 1;
     const uint32_t token = block.index / token_blocks;
-    const int column = (block.index % token_blocks * kSumThreads + thread_index()) * kSumColumns;
-    if (column >= out.m) {
-      return;
-    }
+    const int own_column = (block.index % token_blocks * kSumThreads + thread_index()) * kSumColumns;
+    // A thread beyond the row repeats the last columns, since the norm's sum needs whole waves.
+    const int column = min_of(own_column, out.m - kSumColumns);
+    const int64_t at = own_column < out.m ? int64_t{token} * out.m + column : -1;
     float firsts[kSumColumns];
+    uint32_t norm_weights[kSumColumns];
     UNROLL
     for (int j = 0; j < kSumColumns; ++j) {
+      norm_weights[j] = next_norm.weight ? next_norm.weight[column + j] : 0;
       firsts[j] = first_term(out, shared, token, column + j);
     }
     if (shared.has_pairs) {
@@ -53,7 +56,14 @@ struct sum_pairs {
     }
     UNROLL
     for (int j = 0; j < kSumColumns; ++j) {
-      out.y[int64_t{token} * out.m + column + j] = narrow_half(sums[j] + firsts[j], out.dtype);
+      const uint16_t y = narrow_half(sums[j] + firsts[j], out.dtype);
+      sums[j] = widen_half(y, out.dtype);
+      if (at >= 0) {
+        out.y[at + j] = y;
+      }
+    }
+    if (next_norm.weight) {
+      prepare_norm<G>(next_norm, at, sums, norm_weights);
     }
   }
 

@@ -21,7 +21,7 @@ from vllm_rocm._weights.packed import pack
 from vllm_rocm._weights.spec import choices, int4_spec
 
 F16 = torch.float16
-GATE_UP_BITS = 2**25 - 1  # Of a plan's choice.
+GATE_UP_BITS = 2**26 - 1  # Of a plan's choice.
 
 # Each with a hidden size and a width. Between them, they leave part of a tile and of a step over.
 SHAPES = {

@@ -11,7 +11,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vllm_rocm._decode.blocks.projection import Norm, Projection, Residual
-from vllm_rocm._ops.moe.experts import NO_SHARED, Experts, Shared
+from vllm_rocm._ops.gemm.before_norm import can_split_norm
+from vllm_rocm._ops.moe.before_norm import MOE_BEFORE_NORM
+from vllm_rocm._ops.moe.experts import MOE, NO_SHARED, Experts, Shared
 from vllm_rocm._ops.moe.router import ROUTE_TOKENS
 
 
@@ -60,7 +62,10 @@ class MoeMlp(NamedTuple):
             shared = Shared(self.shared.down(self.shared.gate_up(normed)))
         if self.shared_gate is not None:
             shared = shared._replace(logits=logits[:, -1])
-        return Residual(self.experts(normed, weights, ids, x, shared))
+        arguments = self.experts.arguments(normed, weights, ids, x, shared)
+        if next_norm is None or not can_split_norm(self.experts.down.weight, next_norm.weight.dtype, x.shape[1]):
+            return Residual(MOE(*arguments))
+        return Residual(*MOE_BEFORE_NORM(*arguments, next_norm.weight, next_norm.offset))
 
 
 def add_branch(

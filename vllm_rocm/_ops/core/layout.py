@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from vllm_rocm import _plan
+from vllm_rocm._runtime.cards import card_of
 from vllm_rocm._runtime.dtypes import HALVES, is_integer
+from vllm_rocm._runtime.errors import UnsupportedError
 
 MAX_ALIGNMENT = 16  # No load is wider.
 
@@ -62,7 +64,11 @@ def as_gemm_input(x: Tensor) -> Tensor:
     return x if evenly_spaced and row_alignment(x) == MAX_ALIGNMENT else aligned_copy(x)
 
 
-def empty_rows(like: Tensor, m: int, k: int, arch: _plan.Arch) -> Tensor:
-    """A new matrix, whose rows are padded where their stride would collide in this arch's memory channels."""
-    stride = _plan.row_stride(arch, k * like.element_size()) // like.element_size()
-    return like.new_empty(m, stride)[:, :k]
+def empty_rows(like: Tensor, *shape: int) -> Tensor:
+    """A new tensor, whose rows are padded where their stride would collide in the memory channels of its card."""
+    *outer, k = shape
+    try:
+        stride = _plan.row_stride(card_of(like).arch, k * like.element_size()) // like.element_size()
+    except UnsupportedError:
+        stride = k
+    return like.new_empty(*outer, stride)[..., :k]

@@ -34,9 +34,18 @@ def _as_fused(x: Tensor, residual: Tensor, packing: int, w: Tensor, rows: int, b
     return x, None, 0.0, 0.0, NO_ACTIVATION, residual, *flattened([linear])
 
 
+def first_half_of_norm(y: Tensor, norm_weight: Tensor, offset: float) -> tuple[Tensor, Tensor]:
+    weighted = y.float() * ((norm_weight.float() + offset) / _plan.NORM_HEADROOM)
+    return weighted.to(y.dtype), y.float().square().unflatten(1, (-1, TILE_ROWS)).sum(2)
+
+
+def empty_results(y: Tensor) -> Results:
+    n, m = y.shape
+    return y.new_empty(n, m), y.new_empty(n, m), y.new_empty(n, m // TILE_ROWS, dtype=torch.float32)
+
+
 def _empty_results(x: Tensor, residual: Tensor, *_: Any) -> Results:
-    n, m = residual.shape
-    return x.new_empty(n, m), x.new_empty(n, m), x.new_empty(n, m // TILE_ROWS, dtype=torch.float32)
+    return empty_results(residual)
 
 
 class LinearBeforeNorm(Op):
@@ -52,8 +61,7 @@ class LinearBeforeNorm(Op):
         norm_weight: Tensor, offset: float,
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
         y = FUSED_LINEAR.reference(*_as_fused(x, residual, packing, w, rows, bias))
-        weighted = y.float() * ((norm_weight.float() + offset) / _plan.NORM_HEADROOM)
-        return y, weighted.to(y.dtype), y.float().square().unflatten(1, (-1, TILE_ROWS)).sum(2)
+        return y, *first_half_of_norm(y, norm_weight, offset)
 
     def fake(self, *arguments: Any) -> Results:
         return _empty_results(*arguments)

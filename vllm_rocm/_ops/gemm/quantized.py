@@ -17,7 +17,7 @@ from vllm_rocm._ops.core.raw import PRIVATE, RawOp
 from vllm_rocm._ops.gemm.decision import GemmDecision, weight_first_fake
 from vllm_rocm._ops.gemm.weight_layout import WeightLayout
 from vllm_rocm._runtime import torch_internals, tuning
-from vllm_rocm._runtime.cards import Card, card_of
+from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import dtype_name, random
 from vllm_rocm._runtime.trace import Route
 from vllm_rocm._weights.int4 import Int4Weight
@@ -121,7 +121,7 @@ def _slabs(m: int, k: int) -> Iterator[slice]:
 
 
 def _dense_slab(x: Tensor, weight: PackedWeight) -> Tensor:
-    slab = empty_rows(x, weight.m, weight.k, card_of(x).arch)
+    slab = empty_rows(x, weight.m, weight.k)
     _dequantize(slab, weight.packing, weight.data)
     return slab
 

@@ -128,7 +128,7 @@ def _projection(name: str, weight: Any, bias: Tensor | None) -> Linear:
     return Linear(packed, bias)
 
 
-def _projections_of(x: Tensor, arguments: Arguments) -> tuple[Linear, Linear]:
+def projections_of(x: Tensor, arguments: Sequence[Any]) -> tuple[Linear, Linear]:
     """From the op's arguments after the ids. The k of a quantized down is half of gate_up's rows."""
     gate_up_packing, gate_up, gate_up_rows, gate_up_bias, down_packing, down, down_rows, down_bias, *_ = arguments
     hidden = x.shape[-1]
@@ -189,7 +189,7 @@ class _Call(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> "_Call":
-        (gate_up, _), (down, _) = _projections_of(x, rest)
+        (gate_up, _), (down, _) = projections_of(x, rest)
         n, hidden = x.shape
         layouts = _layout(gate_up, 2 * down.k), _layout(down, hidden)
         return cls(
@@ -264,7 +264,7 @@ class Moe(TunableOp):
         exceeds_fp16: bool,
     ) -> Tensor:  # fmt: skip
         experts = gate_up_packing, gate_up, gate_up_rows, gate_up_bias, down_packing, down, down_rows, down_bias
-        first, second = _projections_of(x, experts)
+        first, second = projections_of(x, experts)
         y = moe_reference(x, weights, ids, first, second, activation, interleaved)
         if shared_gate is not None and shared_down is not None:
             parts = [shared_gate] if shared_up is None else [shared_gate, shared_up]
@@ -279,16 +279,30 @@ class Moe(TunableOp):
         return _empty_result(*arguments)
 
     def route(self, card: Card, x: Tensor, *rest: Any) -> Decision:
-        if any(bias is not None and bias.dtype != x.dtype for _, bias in _projections_of(x, rest[2:])):
+        if any(bias is not None and bias.dtype != x.dtype for _, bias in projections_of(x, rest[2:])):
             return to_torch("a bias is not in x's dtype")
         return _decide(card, _Call.of(x, *rest))
 
-    def launch(self, decision: MoeDecision, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> Tensor:
+    def launch(self, decision: MoeDecision, *arguments: Any) -> Tensor:
+        return self.launch_before_norm(decision, (), *arguments)
+
+    def launch_before_norm(self, decision: MoeDecision, norm: Arguments, x: Tensor, *others: Any) -> Tensor:
+        """`norm` is the raw op's last arguments, or nothing."""
+        weights, ids, *rest = others
         *experts, residual, shared_result, logits, gate, up, down, exceeds_fp16 = rest
         addends = (addend if addend is None else addend.contiguous() for addend in (residual, shared_result))
         tokens = as_gemm_input(x), as_kernel_floats(weights), ids.contiguous()
         return _moe(
-            *tokens, *experts, *addends, logits, gate, up, down, _may_round_weights(x, exceeds_fp16), decision.choice
+            *tokens,
+            *experts,
+            *addends,
+            logits,
+            gate,
+            up,
+            down,
+            _may_round_weights(x, exceeds_fp16),
+            decision.choice,
+            *norm,
         )
 
     def planned_launches(self, card: Card, decision: MoeDecision, *arguments: Any) -> list[_plan.PlannedLaunch]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vllm_rocm._ops.core.layout import aligned_copy, row_alignment
+from vllm_rocm._ops.core.layout import empty_rows, row_alignment
 from vllm_rocm._ops.moe.experts import MOE, Experts
 from vllm_rocm._pickles import pickled_as
 from vllm_rocm._runtime.dtypes import HALVES
@@ -167,7 +167,7 @@ def swap_experts(model: nn.Module) -> None:
             rows = rows_of(module, name)
             # The parameter keeps its shape and its values. Only its strides and its address may change.
             if isinstance(rows, Tensor) and not rows.is_meta and rows.shape[2] % 8 == 0 and row_alignment(rows) < 16:
-                rows = aligned_copy(rows.detach())
+                rows = empty_rows(rows, *rows.shape).copy_(rows.detach())
                 getattr(module, name).data = rows.mT if module.is_transposed else rows
 
 

@@ -92,7 +92,7 @@ class BlockEpilogue {
       }
       const float y = element.at >= 0 ? store(element, number, divisor) : 0.0f;
       if (Config::kSplitsNorms && args_.has_next_norm) {
-        prepare_norm<G>(args_.next_norm, element.at, y, element.next_norm_weight);
+        prepare_norm<G, 1>(args_.next_norm, element.at, {y}, {element.next_norm_weight});
       }
     }
   }

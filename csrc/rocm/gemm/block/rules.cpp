@@ -8,11 +8,12 @@ namespace vllm_rocm {
 namespace {
 
 // Costs are counted in the bytes of W that one compute unit could have read instead.
-constexpr double kWorkgroupLatency = 35000;  // From its start to its first load, and from its last sum to its store.
-constexpr double kIterationLatency = 900;
-constexpr double kWaveSlowness = 6.5;  // One wave takes so much longer over its bytes than a compute unit would.
-constexpr double kWaveStart = 60;
-constexpr double kXByte = 0.08;  // X comes from the cache.
+constexpr double kWorkgroupLatency = 265000;  // From its start to its first load, and from its last sum to its store.
+constexpr double kWaveLatency = 1400;         // What each of its waves adds to that.
+constexpr double kIterationLatency = 1000;
+constexpr double kWaveSlowness = 12;  // One wave takes so much longer over its bytes than a compute unit would.
+constexpr double kWaveStart = 150;
+constexpr double kXByte = 0.04;  // X comes from the cache.
 
 // The busiest compute unit is bound by its work, or by the waits of the batches in which its workgroups are resident.
 double cost_of(const GemmTile& tile, int waves, int teams, int64_t workgroups, const Arch& arch, const GemmProblem& p) {
@@ -23,7 +24,7 @@ double cost_of(const GemmTile& tile, int waves, int teams, int64_t workgroups, c
   const int resident = std::max(1, arch.resident_waves * resident_threads(tile) / 512 / (waves * teams));
   const double wait = ceil_div(iterations, waves) * (kIterationLatency + kWaveSlowness * iteration);
   const double work = own * teams * (iterations * iteration + waves * kWaveStart);
-  return std::hypot(work, ceil_div(own, resident) * (kWorkgroupLatency + wait));
+  return std::hypot(work, ceil_div(own, resident) * (kWorkgroupLatency + waves * teams * kWaveLatency + wait));
 }
 
 // Where the matrix instructions take the vector ALU's cycles, dot2 does a token or two in fewer.
@@ -54,8 +55,8 @@ bool prefers_staged_x(const Arch& arch, const GemmProblem& p) { return p.n == 1 
 
 std::vector<GemmChoice> block_choices(const Arch& arch, const GemmProblem& p, int64_t copies, int teams) {
   const MainLoop usual_loop = prefers_dot(arch, p) ? MainLoop::kDot : MainLoop::kMatrix;
-  // Integer codes decode to bf16 as cheaply as to fp16 where that has arithmetic. Only a norm is then worth staging.
-  const bool decodes_to_bf16 = arch.bf16_arithmetic && limits_of(p.op().format).has_zero_points;
+  // Where bf16 has arithmetic, 4-bit codes decode to it as cheaply as to fp16. Only a norm is then worth staging.
+  const bool decodes_to_bf16 = arch.bf16_arithmetic && p.op().format.weight_bits <= 4;
   const bool skips_staging = decodes_to_bf16 && usual_loop == MainLoop::kMatrix && !p.normed;
   const int usual_tokens = tile_tokens(usual_loop, skips_staging ? std::max<int64_t>(p.n, 2) : p.n, arch, p);
   const int dot_tokens = tile_tokens(MainLoop::kDot, p.n, arch, p);

@@ -12,15 +12,24 @@
 
 namespace vllm_rocm {
 
-// Every lane of a wave must call this, with neighbouring elements of Y. `at` is negative where there is none.
-template <class G>
-DEVICE void prepare_norm(const NextNorm& norm, int64_t at, float y, uint32_t weight) {
-  const float squares = sum_over_lanes<G, kTileRows>(y * y);
+// The lanes of a row tile must call this together, each with `Count` neighbouring elements of Y from `at`, which is
+// negative where there are none.
+template <class G, int Count>
+DEVICE void prepare_norm(const NextNorm& norm, int64_t at, const float (&y)[Count], const uint32_t (&weights)[Count]) {
+  float squares = 0.0f;
+  UNROLL
+  for (const float each : y) {
+    squares += each * each;
+  }
+  squares = sum_over_lanes<G, kTileRows / Count>(squares);
   if (at < 0) {
     return;
   }
-  const float factor = (widen(bf16{static_cast<uint16_t>(weight)}) + norm.weight_offset) * (1.0f / kNormHeadroom);
-  norm.weighted[at] = narrow<bf16>(y * factor).bits;
+  UNROLL
+  for (int i = 0; i < Count; ++i) {
+    const float weight = widen_half(weights[i], DType::kBf16) + norm.weight_offset;
+    norm.weighted[at + i] = narrow<bf16>(y[i] * (weight * (1.0f / kNormHeadroom))).bits;
+  }
   if (at % kTileRows == 0) {
     norm.squares[at / kTileRows] = squares;
   }

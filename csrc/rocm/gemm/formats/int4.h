@@ -55,7 +55,7 @@ struct Int4Format {
 struct VllmInt4Format : Int4Format {
   static constexpr WeightFormat kTraits = kVllmInt4;
   static constexpr auto kTiles =
-      joined(block_tiles(kVllmInt4, kStepColumns), block_tiles(kVllmInt4, kChunkColumns), small_group_tiles(kVllmInt4));
+      joined(basic_tiles(kVllmInt4, kStepColumns), basic_tiles(kVllmInt4, kChunkColumns), small_group_tiles(kVllmInt4));
 };
 
 }  // namespace vllm_rocm

@@ -22,6 +22,18 @@ struct Mxfp4Format {
     DEVICE Bytes16 vector(Words<1> words) const {
       return decode_e2m1<T>(words.word[0]);
     }
+
+    // The weights themselves. bf16 holds every scale, so where it has arithmetic, nothing goes through fp32.
+    DEVICE Bytes16 in_bf16(Words<1> words) const {
+      const uint32_t scales = cut_pair<bf16>({scale, scale});
+      const uint32_t divisors = cut_pair<bf16>({kBf16Divisor, kBf16Divisor});
+      Bytes16 values = vector<bf16>(words);
+      UNROLL
+      for (int i = 0; i < 4; ++i) {
+        values.word[i] = multiply_add_bf16_pairs(multiply_add_bf16_pairs(values.word[i], divisors), scales);
+      }
+      return values;
+    }
   };
 
   // 2^-127 is the one scale that is subnormal in fp32.

@@ -54,6 +54,12 @@ class TileRow {
       : tile_(source.w.data + uint64_t{source.first_row / kTileRows} * static_cast<uint32_t>(source.w.stride)),
         row_(row) {}
 
+  DEVICE TileRow pinned() const {
+    TileRow row = *this;
+    row.tile_ = pin_address(tile_, true);
+    return row;
+  }
+
   // One lane's codes of `Count` chunks, where `Groups` lanes share the row.
   template <int Count, int Groups, int Span>
   class Codes {

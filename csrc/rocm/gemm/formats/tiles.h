@@ -17,29 +17,35 @@ constexpr auto joined(const std::array<GemmTile, Sizes>&... lists) {
 
 // A wave of a block kernel has one row tile, or two that share its X. With a gate, those are the gate's and up's.
 // clang-format off
-constexpr auto block_tiles(const WeightFormat& format, int span) {
-  // vLLM's op has neither a norm nor experts.
+
+// These serve vLLM's op too, which has neither a norm nor experts.
+constexpr auto basic_tiles(const WeightFormat& format, int span) {
   const int experts = format.is_row_major ? 0 : kExperts;
   const int any = format.is_row_major ? 0 : kNormed | kExperts;
-  const int depth = format.weight_bits <= 4 ? 2 : 1;
-  // Small groups and row-major weights take more registers, so fewer waves must keep as many loads in flight.
-  const int few_depth = span < kStepColumns || format.is_row_major ? depth : 1;
-  // A weight with few rows has few workgroups, so each needs many waves.
-  const int narrow_threads = few_depth * format.weight_bits <= 4 ? 1024 : 512;
+  const bool is_narrow = format.weight_bits <= 4 && !format.is_row_major;
+  // Small groups take longer to decode, so more loads must be in flight.
+  const int depth = is_narrow && span < kStepColumns ? 2 : 1;
+  // A weight with few rows has few workgroups, so each needs as many waves as its registers allow.
+  const int threads = is_narrow && depth == 1 ? 1024 : 512;
   return std::to_array<GemmTile>({
       // format, loop, tokens, rows, depth, span, max_threads, variants
       {format, MainLoop::kDot, 1, 32, 1, span, 512, any},
       {format, MainLoop::kDot, 2, 32, 1, span, 512, any},
-      {format, MainLoop::kDot, 4, 32, 1, span, 512, any},
+      {format, MainLoop::kDot, 4, 32, 1, span, 256, any},
       {format, MainLoop::kMatrix, 1, 16, 1, span, 512, any},
-      {format, MainLoop::kMatrix, 1, 32, 1, span, 512, any},
-      {format, MainLoop::kMatrix, 8, 16, few_depth, span, narrow_threads, experts},
-      {format, MainLoop::kMatrix, 8, 32, few_depth, span, 512, experts},
-      {format, MainLoop::kMatrix, 16, 16, depth, span, 512},
+      {format, MainLoop::kMatrix, 8, 16, depth, span, threads, experts},
       {format, MainLoop::kMatrix, 16, 32, 1, span, 512, experts},
       {format, MainLoop::kMatrix, 32, 32, 1, span, 384},
       {format, MainLoop::kMatrix, 32, 64, 1, span, 256},
   });
+}
+
+constexpr auto block_tiles(const WeightFormat& format, int span) {
+  return joined(basic_tiles(format, span), std::to_array<GemmTile>({
+      {format, MainLoop::kMatrix, 1, 32, 1, span, 512, kNormed | kExperts},
+      {format, MainLoop::kMatrix, 8, 32, 1, span, 512, kExperts},
+      {format, MainLoop::kMatrix, 16, 16, format.weight_bits <= 4 ? 2 : 1, span, 512},
+  }));
 }
 
 // A matrix instruction would straddle groups that are smaller than a chunk.

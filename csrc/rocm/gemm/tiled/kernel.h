@@ -89,8 +89,8 @@ class TiledLoop {
     typename Stage::Load rows[kLaneRows];
   };
 
-  // The dot products' many sums leave no registers for two stages of wide codes.
-  static constexpr bool kHasRoomForTwo = Config::kUsesMatrix || Format::kTraits.weight_bits <= 4;
+  // A lane that shares its rows with no other has no registers for two stages of wide codes.
+  static constexpr bool kHasRoomForTwo = Products::kGroups > 1 || Format::kTraits.weight_bits <= 4;
   static constexpr bool kRefillsFirst = kWaitsCountLoads && kHasRoomForTwo;
 
   static DEVICE uint32_t first_vector_of(uint32_t stage, int l) {
@@ -131,7 +131,7 @@ class TiledLoop {
         weights[v][i] = loads[l].rows[i].template values<T>(w_[i], tables_, (first + v) % kLoadVectors);
       });
       products.add(weights, x + x_.offset_of(first_vector + first, Products::group(), Products::x_row()), tokens);
-      if (!kRefillsFirst && first == (kHasRoomForTwo ? 0 : kLoadVectors / 2)) {
+      if (!kRefillsFirst && first == (kHasRoomForTwo ? 0 : kLoadVectors / 2 - Products::kVectors)) {
         refill();
       }
       scheduling_barrier();
@@ -141,7 +141,7 @@ class TiledLoop {
   const GroupTables& tables_;
   const uint32_t vectors_;
   typename Stage::Row w_[kLaneRows];
-  XStages<G, kLayout, kTokens, Products::kGroups> x_;
+  XStages<G, kLayout, kTokens, Products::kGroups, Stage::kRun> x_;
 };
 
 // Stores the sums from their registers: as Y, or under split-K as they are.

@@ -1,7 +1,7 @@
 // A lane's part of one row of W in a stage of the tiled GEMM, for a dense weight and for a quantized one.
 //
-// Both kinds have a Row, and a Load that holds kVectors vectors of it. Lane groups take turns along k, vector by
-// vector.
+// Both kinds have a Row, and a Load that holds kVectors vectors of it. Lane groups take turns along k, each with a
+// run of kRun vectors.
 #pragma once
 
 #include "gemm/formats/list.h"
@@ -13,6 +13,7 @@ template <int Groups>
 struct DenseStage {
   using Row = DenseRow;
   static constexpr int kVectors = 1;
+  static constexpr int kRun = 1;
 
   static DEVICE Row row(const MatrixView& w, const GroupTables&, uint32_t row) { return {w, row, true}; }
 
@@ -63,24 +64,31 @@ struct QuantizedStage {
   using Row = TileRow<Format>;
   static constexpr int kVectors = 4 * StageChunks / Groups;
 
+  // Under small groups a lane takes a whole chunk, word by word. That costs less than four groups' scales would.
+  static constexpr bool kIsByChunk = Groups > 1 && Span == kChunkColumns;
+  static constexpr int kRun = kIsByChunk ? 4 : 1;
+  static constexpr int kChunkVectors = kIsByChunk ? 4 : 4 / Groups;  // That one lane holds.
+
   static DEVICE Row row(const MatrixView& w, const GroupTables& tables, uint32_t row) {
-    return {{w, row, row, 0, tables, {}}, {row % 8, row & 8}};
+    return Row({w, row, row, 0, tables, {}}, {materialize(row % kTileRows)}).pinned();
   }
 
   struct Load {
-    Fetched<Format, StageChunks, Groups, Span> fetched;
+    Fetched<Format, kVectors / kChunkVectors, 4 / kChunkVectors, Span> fetched;
 
     DEVICE void read(const Row& row, const GroupTables& tables, uint32_t first, uint32_t group, uint32_t) {
-      fetched.codes.read(row, {first / 4}, group);
-      fetched.groups.read(row, tables, {first / 4});
+      const Chunks chunks{first / 4 + (kIsByChunk ? group : 0)};
+      fetched.codes.read(row, chunks, kIsByChunk ? 0 : group);
+      fetched.groups.read(row, tables, chunks);
     }
 
     DEVICE void drop_overhang(uint32_t, uint32_t, uint32_t) {}
 
     template <class T>
     DEVICE Bytes16 values(const Row& row, const GroupTables& tables, int index) const {
-      const int chunk = index / (4 / Groups);
-      return dequantized<T, Format>(fetched.decoder(row, tables, chunk), fetched.codes.at(chunk, index % (4 / Groups)));
+      const int chunk = index / kChunkVectors;
+      return dequantized<T, Format>(fetched.decoder(row, tables, chunk),
+                                    fetched.codes.at(chunk, index % kChunkVectors));
     }
   };
 };

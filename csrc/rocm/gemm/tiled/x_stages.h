@@ -7,8 +7,8 @@
 
 namespace vllm_rocm {
 
-// `Groups` lane groups take turns along k, vector by vector.
-template <class G, TiledLayout Layout, int Tokens, int Groups>
+// `Groups` lane groups take turns along k, and each meets `Run` adjacent vectors of X with one load of W.
+template <class G, TiledLayout Layout, int Tokens, int Groups, int Run>
 class XStages {
   static constexpr int kRowVectors = Layout.stage_k / 8;
   static constexpr int kTokensAtOnce = kTiledWaves * G::kWave / kRowVectors;
@@ -22,9 +22,16 @@ class XStages {
   // Where in a token's row lies the `index`th vector that lane group `group` reads. Neither the eight vectors that are
   // read at once nor those that are written at once share a bank.
   static DEVICE uint32_t offset_of(uint32_t index, uint32_t group, uint32_t token) {
-    // A cache line must land whole in a line of LDS, or each of its vectors becomes a request of its own. So there is
-    // no padding where copies are asynchronous, and an odd token's vectors change places within their line instead.
-    return 16 * ((index * Groups + group) ^ (kIsAsync ? (token & 1) * 4 : 0));
+    constexpr bool kSpansLines = Groups * Run > 8;
+    if constexpr (kIsAsync) {
+      // A cache line must land whole in a line of LDS, or each of its vectors becomes a request of its own. So
+      // vectors only change places within their line. With a Run of 4, the groups' first vectors 0, 4, 8 and 12 lie at
+      // 0, 4, 10 and 14 for an even token, and at 1, 5, 11 and 15 for an odd one.
+      const uint32_t vector = (index / Run * Groups + group) * Run + index % Run;
+      return 16 * (vector ^ (kSpansLines ? group & 2 : 0) ^ (token & 1) * (Run == 1 ? 4 : 1));
+    } else {
+      return 16 * (index * Groups + (group ^ (kSpansLines ? index & 2 : 0)));
+    }
   }
 
   // Past the end of k, and past the tile's tokens, a stage is zeros. So is one that is not `wanted`.
@@ -78,7 +85,8 @@ class XStages {
   static DEVICE int token(int i) { return thread() / kRowVectors + i * kTokensAtOnce; }
 
   DEVICE char* destination(int i) const {
-    const uint32_t offset = offset_of(column() / Groups, column() % Groups, token(0));
+    const uint32_t run = column() / Run;
+    const uint32_t offset = offset_of(run / Groups * Run + column() % Run, run % Groups, token(0));
     return lds<char>() + filling_ + token(i) * Layout.pitch + offset;
   }
 
