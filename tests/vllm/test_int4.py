@@ -80,7 +80,7 @@ def load_into(layer, case, shards, bias):
                 ("weight_packed", "weight_scale", "weight_zero_point"), shard.compressed_tensors(), strict=False
             )
         for name, tensor in tensors:
-            if tensor is not None:
+            if tensor is not None and hasattr(layer, name):  # vLLM drops zero points that mean nothing.
                 getattr(layer, name).weight_loader(getattr(layer, name), tensor, index)
     layer.bias.copy_(bias)
 

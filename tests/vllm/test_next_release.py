@@ -153,7 +153,7 @@ def _renaming(*names):
 HELPERS = {
     "linear": (layers, "rocm_unquantized_gemm_impl", lambda f, *args: f(*args) if len(args[0]) < 33 else None),
     "norms": (layernorm.RMSNorm, "__init__", _renaming("pass_weight_add")),
-    "int4": (kernels.MPLinearKernel, "_get_weight_params", lambda f, *args: (*f(*args), "g_idx")),
+    "int4": (kernels.MPLinearKernel, "_transform_param", lambda f, *args: f(*args, "g_idx")),
     "fp8": (ColumnParallelLinear, "__init__", _renaming("weight_scale")),
     "mxfp4": (ColumnParallelLinear, "__init__", _renaming("weight_scale")),
     "experts": (RoutedExperts, "__init__", _renaming("_expert_map")),

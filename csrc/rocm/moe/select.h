@@ -78,11 +78,11 @@ struct select_experts {
     return value != value ? kNan : bits >> 31 ? ~bits : bits | 1u << 31;
   }
 
-  // Of equal keys, the earlier wins.
+  // Of equal keys, the earlier wins by one. No key is so large that this overflows.
   static DEVICE int rank_of(uint32_t key, int place, const uint32_t* keys, int count) {
     int rank = 0;
     for (int other = 0; other < count; ++other) {
-      rank += (keys[other] > key) | ((keys[other] == key) & (other < place));
+      rank += keys[other] + (static_cast<uint32_t>(other - place) >> 31) > key;
     }
     return rank;
   }
