@@ -67,7 +67,7 @@ def test_nor_does_it_overflow_where_the_norm_is_split(backend, n, residual):
 @each_loop
 @pytest.mark.parametrize(("large", "value"), [(slice(0, 128), 1e6), (slice(5, 6), 1e4)], ids=["block", "column"])
 def test_a_large_x_hides_a_small_one(backend, name, n, large, value):
-    """W is zero under the large values. Within one block of 128, docs/int4.md promises a ratio of 2^28."""
+    """W is zero under the large values. Within one block of 128, docs/ops.md promises a ratio of 2^28."""
     known = zero_under(large, name, backend.device)
     x = (backend.ints(n, 256, dtype=torch.float32) + 0.5).mul(1e-3).to(BF16)
     x[:, large] = value
