@@ -87,9 +87,9 @@ def in_four_bits(stock: Any) -> Any:
     return model
 
 
-def median_error(model: Any, tokens: Tensor, exact: Tensor) -> float:
+def median_error(logits: Tensor, exact: Tensor) -> float:
     """Of the steps. In a few of them, rounding sends a token to another expert."""
-    return float(((decode_step.logits_of(model, tokens) - exact).norm(dim=1) / exact.norm(dim=1)).median())
+    return float(((logits - exact).norm(dim=1) / exact.norm(dim=1)).median())
 
 
 def fused_times(model: Any) -> list[float]:
@@ -109,12 +109,13 @@ def model_rows(name: str, layers: int) -> list[list[object]]:
     four_bits = in_four_bits(stock)
     tokens = decode_step.prompts(stock, 1, decode_step.PROMPT + 1 + decode_step.CHECKED_STEPS)
     exact = decode_step.fp32_logits(stock, tokens)
-    stock_error = median_error(stock, tokens, exact)
+    stock_error = median_error(decode_step.logits_of(stock, tokens), exact)
     ids = decode_step.prompts(stock, 1)
     times = decode_step.token_ms(stock, ids, decode_step.STOCK_STEPS), "", "", decode_step.first_token_ms(stock, ids)
     rows: list[list[object]] = [[name, "stock", *times, f"{stock_error:.3f}"]]
     for label, model in (("accelerate", accelerate(stock)), ("accelerate, 4 bits", four_bits)):
-        if not (error := median_error(model, tokens, exact)) <= decode_step.ERROR_BOUND * stock_error:
+        error = median_error(decode_step.logits_of(model, tokens), exact)
+        if not error <= decode_step.ERROR_BOUND * stock_error:
             raise SystemExit(f"the logits' error is {error}, and stock's {stock_error}")
         rows.append([name, label, *fused_times(model), f"{error:.3f}"])
     return rows

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from benchmarks import decode_step, experts
 from benchmarks.common import table
 from vllm_rocm import Int4Weight, accelerate
@@ -9,8 +12,6 @@ from vllm_rocm._transformers.layers.slots import Slot, int4_groups
 
 # With their layers.
 MODELS = {"Llama-3-8B": 32, "Qwen3.5-27B": 64, "Qwen3-30B-A3B": 48, "Qwen3.5-35B-A3B": 40}
-# Between the fused decoder's logits and those of one forward pass. Unrelated logits differ by 1.4.
-MAX_DIFFERENCE = 0.3
 
 
 def in_int4(name: str) -> Any:
@@ -24,14 +25,24 @@ def in_int4(name: str) -> Any:
     return model
 
 
+def layer_by_layer(model: Any, tokens: Tensor) -> Tensor:
+    """The logits of the decode steps, from the model's own `forward`."""
+    cache = model(tokens[:, : decode_step.PROMPT], logits_to_keep=1, use_cache=True).past_key_values
+    steps = tokens[:, decode_step.PROMPT : -1].split(1, 1)
+    return torch.cat([model(step, past_key_values=cache).logits[0] for step in steps]).float()
+
+
 def row_of(name: str) -> list[object]:
     model = in_int4(name)
     tokens = decode_step.prompts(model, 1, decode_step.PROMPT + 1 + decode_step.CHECKED_STEPS)
     in_one_pass = model(tokens[:, :-1], logits_to_keep=decode_step.CHECKED_STEPS, use_cache=False).logits[0].float()
-    if not (difference := experts.median_error(model, tokens, in_one_pass)) <= MAX_DIFFERENCE:
-        raise SystemExit(f"the logits of {name} differ by {difference} between its two paths")
+    # No fp32 copy fits. So the bar is how far rounding alone sets two paths of `forward` apart.
+    fused = experts.median_error(decode_step.logits_of(model, tokens), in_one_pass)
+    unfused = experts.median_error(layer_by_layer(model, tokens), in_one_pass)
+    if not fused <= 1.5 * unfused:
+        raise SystemExit(f"the fused steps of {name} differ from one pass by {fused}, and the unfused by {unfused}")
     token, reading, eight, first = experts.fused_times(model)
-    return [name, round(1000 / token), token, reading, eight, round(first), f"{difference:.3f}"]
+    return [name, round(1000 / token), token, reading, eight, round(first), f"{fused:.3f} / {unfused:.3f}"]
 
 
 def main() -> None:

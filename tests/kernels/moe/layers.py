@@ -62,15 +62,16 @@ class Layer:
         tensors = self.gate_up.module, self.down.module, self.gate_up_bias, self.down_bias
         return Experts.of(*tensors, ACTIVATIONS[self.activation], self.interleaved).arguments(*tokens)
 
-    def exact(self, x, weights, ids):
+    def exact(self, x, weights, ids, nudge=0.0):
+        """`nudge` is a relative change to the activations before they are rounded."""
         y = torch.zeros_like(x, dtype=torch.float64)
         for token, chosen in enumerate(ids.tolist()):
             for choice, expert in enumerate(chosen):
                 if 0 <= expert < len(self.down.values):
-                    y[token] += weights[token, choice].double() * self._expert(x[token].double(), expert)
+                    y[token] += weights[token, choice].double() * self._expert(x[token].double(), expert, nudge)
         return y
 
-    def _expert(self, x, expert):
+    def _expert(self, x, expert, nudge):
         both = self.gate_up.values[expert] @ x + (0 if self.gate_up_bias is None else self.gate_up_bias[expert])
         gate, up = (both[0::2], both[1::2]) if self.interleaved else both.chunk(2)
         if self.activation == "gpt_oss":
@@ -78,7 +79,7 @@ class Layer:
             activations = (up.clamp(-7, 7) + 1) * gate * torch.sigmoid(1.702 * gate)
         else:
             activations = up * (F.silu(gate) if self.activation == "silu" else F.gelu(gate, approximate="tanh"))
-        y = self.down.values[expert] @ activations.to(self.dtype).double()
+        y = self.down.values[expert] @ (activations * (1 + nudge)).to(self.dtype).double()
         return y if self.down_bias is None else y + self.down_bias[expert]
 
 

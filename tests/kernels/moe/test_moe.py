@@ -103,7 +103,10 @@ def test_a_shared_expert_runs_among_the_routed_ones(backend, guarded_results, na
     shared = Layer.random(name, 1, hidden, width, F16, backend.device)
     x, weights, ids = layer.tokens(n, 2)
     logits = torch.randn(n, device=x.device)
-    exact = layer.exact(x, weights, ids) + shared.exact(x, logits.sigmoid()[:, None], 0 * ids[:, :1])
+    # One of so few activations can decide a row, and fp32 may round it either way if it is all but a tie.
+    shared_route = logits.sigmoid()[:, None], 0 * ids[:, :1]
+    nudges = (0, 2**-20, -(2**-20))
+    exact = torch.stack([layer.exact(x, weights, ids, each) + shared.exact(x, *shared_route, each) for each in nudges])
 
     rows = torch.arange(2 * width, device=x.device)
     gate_up = [pack(shared.gate_up.module._row_major().with_rows(part)) for part in rows.chunk(2 - is_merged)]
@@ -116,7 +119,8 @@ def test_a_shared_expert_runs_among_the_routed_ones(backend, guarded_results, na
     }
     for choice in list(by_roles.values())[:: 1 + len(by_roles) // 6]:
         with launching(*PRODUCTS) as launches:
-            assert_close(run(choice, arguments), exact)
+            got = run(choice, arguments)
+        assert_close(got, exact[(got - exact).norm(dim=2).argmin(0), range(n)])
         assert len(launches) <= 3
 
 

@@ -15,6 +15,9 @@ constexpr double kWaveSlowness = 12;  // One wave takes so much longer over its 
 constexpr double kWaveStart = 150;
 constexpr double kXByte = 0.04;  // X comes from the cache.
 
+// Neighbouring waves read neighbouring bytes of a row-major weight. With fewer, the runs are too short for the memory.
+constexpr int kRowMajorWaves = 4;
+
 // The busiest compute unit is bound by its work, or by the waits of the batches in which its workgroups are resident.
 double cost_of(const GemmTile& tile, int waves, int teams, int64_t workgroups, const Arch& arch, const GemmProblem& p) {
   const int64_t iterations = k_iterations(tile, arch, p);
@@ -79,7 +82,9 @@ std::vector<GemmChoice> block_choices(const Arch& arch, const GemmProblem& p, in
       }
       if (waves == 1 || ceil_div(iterations, waves) < ceil_div(iterations, waves - 1)) {
         const double cost = cost_of(tile, waves, teams, plan->geometry.blocks * copies, arch, p);
-        ranked.push_back({{!is_usual, cost}, plan->choice});
+        const bool is_scattered =
+            tile.format.is_row_major && ceil_div(iterations, waves) > ceil_div(iterations, kRowMajorWaves);
+        ranked.push_back({{!is_usual || is_scattered, cost}, plan->choice});
       }
     }
   }

@@ -126,6 +126,7 @@ class BlockScheduler {
     return reinterpret_cast<const uint32_t*>(lds<char>() + args.experts.list_offset);
   }
 
+  // Every branch ends with the same member. LLVM would merge stores to different ones, through a pointer to scratch.
   DEVICE void take_slot(const BlockArgs& args, uint32_t slot) {
     const ExpertSlots& slots = args.experts;
     if (is_by_token(args)) {
@@ -140,10 +141,10 @@ class BlockScheduler {
     } else {
       const TilePairs<G, Tokens> pairs(slots, slot);
       expert_ = agreed(pairs.expert());
-      tokens_ = agreed(pairs.tokens());
       is_listed_ = pairs.is_listed();
       first_x_row_ = slots.pairs_per_x_row.divide(slot);
       first_y_row_ = slot;
+      tokens_ = agreed(pairs.tokens());
     }
   }
 

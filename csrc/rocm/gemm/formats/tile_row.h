@@ -151,9 +151,13 @@ class TileRow {
     DEVICE GroupBits of_chunk(const GroupTables& tables, int chunk) const {
       const auto scales = [&](int i)
                               INLINE_LAMBDA { return scales_.word[i * sizeof(Pair) / 4] >> i * sizeof(Pair) % 4 * 8; };
+      // All are read first, since a choice between two reads becomes an index into scratch.
+      const uint32_t own = scales(chunk);
+      const uint32_t in_first_half = scales(chunk / 2);
+      const uint32_t in_second_half = scales(2 + chunk / 2);
       const uint32_t halving = columns_log2(tables) - floor_log2(kChunkColumns);
-      const uint32_t of_two = is_second_half_ ? scales(2 + chunk / 2) : scales(chunk / 2);
-      const uint32_t scale = chunk == 0 || halving ? of_two : scales(chunk);
+      const uint32_t of_two = is_second_half_ ? in_second_half : in_first_half;
+      const uint32_t scale = chunk == 0 || halving ? of_two : own;
       return {scale, with_default(tables, zeros_[0]) >> 8 * (is_second_half_ + (chunk >> halving))};
     }
 

@@ -12,6 +12,8 @@ constexpr double kStartAndStoreK = 256;  // A workgroup's first loads and its st
 constexpr double kPartialSum = 512;      // Storing one, and reading it back.
 constexpr double kLaunch = 1 << 20;
 
+constexpr int64_t kMaxTinyBlockK = 2048;
+
 double cost_of(const GemmPlan& plan, const Arch& arch, const GemmProblem& p) {
   const GemmTile& tile = plan.tile();
   const Geometry& geometry = plan.geometry;
@@ -50,7 +52,9 @@ std::optional<GemmPlan> cheapest_tiled_plan(const Arch& arch, const GemmProblem&
 std::optional<GemmPlan> default_tiled_plan(const Arch& arch, const GemmProblem& p) {
   // Where the whole product costs less than a launch, a skinny kernel wins by splitting k without a second one.
   const bool is_tiny = static_cast<double>(p.n) * p.m * p.k <= kLaunch * arch.compute_units;
-  if (p.n <= kMaxSkinnyTokens || (is_tiny && p.n <= 4 * kMaxSkinnyTokens && arch.has_matrix())) {
+  // The block GEMM splits k only among a workgroup's waves.
+  const bool splits_enough = !p.op().format.is_quantized() || p.k <= kMaxTinyBlockK;
+  if (p.n <= kMaxSkinnyTokens || (is_tiny && splits_enough && p.n <= 4 * kMaxSkinnyTokens && arch.has_matrix())) {
     return std::nullopt;
   }
   return cheapest_tiled_plan(arch, p);
