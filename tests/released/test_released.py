@@ -108,5 +108,5 @@ def test_a_tuning_table_is_followed_where_its_kernels_remain_and_one_notice_cove
     assert len(done.stdout.splitlines()) == len(plans), done.stderr
     assert re.findall(r"tuned to (.*)", done.stdout) == [plan for plan in plans if not plan.startswith("int4_")]
     outdated = [sum(plan.startswith("int4_") for plan in entries.values()) for entries in cards.values()]
-    notices = re.findall(r"uses its defaults for (\d+) entries .* Run `vllm-rocm tune` again", done.stderr)
+    notices = re.findall(r"uses its defaults for (\d+) of the entries .* Run `vllm-rocm tune` again", done.stderr)
     assert list(map(int, notices)) == outdated

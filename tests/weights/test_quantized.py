@@ -1,6 +1,7 @@
 """What every format does as a module."""
 
 import copy
+import io
 import itertools
 import pickle
 
@@ -10,6 +11,7 @@ import torch
 
 from tests.support import assert_exact
 from vllm_rocm import Fp8Weight, Int4Weight, Mxfp4Weight, linear
+from vllm_rocm._weights import tiling
 
 KINDS = (Int4Weight, Fp8Weight, Mxfp4Weight)
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -43,7 +45,7 @@ def test_a_state_through_safetensors(tmp_path, kind, assign):
     target.load_state_dict(state, assign=assign)
     for loaded in (target, kind.from_state_dict(state), pickle.loads(pickle.dumps(source)), copy.deepcopy(source)):
         assert_exact(loaded.dequantize(), source.dequantize())
-        assert loaded._exceeds_fp16 is True
+        assert loaded._packed().exceeds_fp16 is True
 
 
 @each_kind
@@ -83,10 +85,10 @@ def test_a_weight_knows_whether_it_could_overflow_fp16(kind, within, beyond):
         scales = weight.scales.clone() if kind is Mxfp4Weight else weight.scales.float().clone()
         scales[-1, -1] = scale
         weight.load_state_dict(weight.state_dict() | {"scales": scales})
-        assert weight._exceeds_fp16 is expected
-    assert pickle.loads(pickle.dumps(weight))._exceeds_fp16 is True
+        assert weight._packed().exceeds_fp16 is expected
+    assert pickle.loads(pickle.dumps(weight))._packed().exceeds_fp16 is True
     blank = copy.deepcopy(weight).to("meta")
-    assert kind.from_state_dict(blank.state_dict())._exceeds_fp16 is False
+    assert kind.from_state_dict(blank.state_dict())._packed().exceeds_fp16 is False
 
 
 @each_kind
@@ -102,6 +104,8 @@ def test_a_weight_reads_as_its_values_and_is_read_only(kind):
     weight = random(kind)
     x = torch.randn(256, 3)
     torch.testing.assert_close(weight @ x, weight._packed().dequantize(torch.float32) @ x)
+    compiled = torch.compile(lambda: weight.T.sum() + weight.scales.sum(), backend="eager", fullgraph=True)
+    assert_exact(compiled(), weight.T.sum() + weight.scales.sum())
     with pytest.raises(TypeError, match="read-only"):
         torch.nn.init.normal_(weight)
 
@@ -109,9 +113,82 @@ def test_a_weight_reads_as_its_values_and_is_read_only(kind):
 @each_kind
 def test_a_write_to_a_copy_of_the_scales_is_refused(kind):
     weight = random(kind)
-    for write in (lambda scales: scales.mul_(2), lambda scales: scales[0].zero_(), lambda scales: scales.__imul__(2)):
+    for write in (
+        lambda scales: scales.mul_(2),
+        lambda scales: scales[0].zero_(),
+        lambda scales: scales.__imul__(2),
+        lambda scales: scales.data.zero_(),
+        lambda scales: scales.detach().zero_(),
+        lambda scales: scales.flatten().zero_(),
+        lambda scales: next(iter(scales)).zero_(),
+        lambda scales: setattr(scales, "data", scales.clone().zero_()),
+    ):
         with pytest.raises(TypeError, match="read-only; use load_state_dict"):
             write(weight.scales)
+
+
+def test_a_shallow_copy_follows_a_load_of_other_scales():
+    weight = Int4Weight.from_float(torch.randn(32, 128).half())
+    twin = copy.copy(weight)
+    other = Int4Weight.from_float(torch.randn(32, 128).bfloat16(), 32)
+    weight.load_state_dict(other.state_dict())
+    assert_exact(twin.dequantize(), other.dequantize())
+
+
+def reloaded(value, **options):
+    file = io.BytesIO()
+    torch.save(value, file, **options)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+class Product(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+
+    def forward(self, x):
+        return linear(x, self.weight)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model, x: torch.inference_mode()(model),
+        lambda model, x: torch.compile(lambda x: linear(x, model.weight), backend="eager", fullgraph=True),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+    ],
+    ids=["inference mode", "compile", "export"],
+)
+def test_an_unpickled_weight_makes_its_tiles_at_its_first_use(monkeypatch, wrap, is_zip):
+    model = Product(random(Int4Weight))
+    x = torch.randn(2, 256).half()
+    with monkeypatch.context() as during_the_load:
+        during_the_load.delattr(tiling, "to_tiles")
+        loaded = reloaded(model, _use_new_zipfile_serialization=is_zip)
+    assert_exact(wrap(loaded, x)(x), model(x))
+    loaded.load_state_dict(model.state_dict())
+
+
+def test_a_weight_on_a_full_card_is_saved_from_the_host_and_loads_onto_the_card(monkeypatch):
+    weight = random(Int4Weight)
+    state = weight.state_dict()
+    copy_to = Int4Weight._row_major
+
+    def on_a_full_card(self, device):
+        if device != "cpu":
+            raise torch.OutOfMemoryError
+        return copy_to(self, device)
+
+    file = io.BytesIO()
+    with monkeypatch.context() as patch:
+        patch.setattr(Int4Weight, "_row_major", on_a_full_card)
+        patch.setattr(Int4Weight, "device", torch.device("cuda:3"))
+        torch.save(weight, file)
+    places = []
+    loaded = torch.load(io.BytesIO(file.getvalue()), lambda data, at: places.append(at) or data, weights_only=False)
+    assert set(places) == {"cuda:3"}
+    assert_same_state(loaded, state)
 
 
 def test_loaded_scales_reach_the_kernels_and_leave_the_tiles_where_they_are(one_backend):

@@ -3,7 +3,6 @@
 The exception is what `nn.Module` offers its subclasses, such as `_parameters`, `_modules` and `_apply`.
 """
 
-import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -23,6 +22,7 @@ is_in_a_transform = torch._C._are_functorch_transforms_active
 is_jit_tracing = torch._C._is_tracing
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 assert_on_device = torch._assert_async
 built_in_sdpa = torch._C._nn.scaled_dot_product_attention
 
@@ -81,8 +81,3 @@ def constant_result(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, which would import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
-
-
-def is_in_a_legacy_load() -> bool:
-    """Whether `torch.load` is reading a file of the format before zip, whose tensors get their values last."""
-    return any(frame.f_code is torch.serialization._legacy_load.__code__ for frame, _ in traceback.walk_stack(None))

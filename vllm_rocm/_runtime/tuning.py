@@ -116,8 +116,8 @@ def _entries(card: Card) -> Entries:
     entries = cards.get(card_key(card), {})
     if outdated := [key for key, plan in entries.items() if _is_outdated(plan)]:
         warnings.warn(
-            f"vllm_rocm uses its defaults for {len(outdated)} entries of the tuning table {path()}, whose kernels have "
-            "been replaced. Run `vllm-rocm tune` again",
+            f"vllm_rocm uses its defaults for {len(outdated)} of the entries of the tuning table {path()}, whose "
+            "kernels have been replaced. Run `vllm-rocm tune` again",
             stacklevel=2,
         )
     return {key: plan for key, plan in entries.items() if not _is_outdated(plan)}

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vllm_rocm._runtime import torch_internals
+from vllm_rocm._runtime.host_copies import saved_as_on
 from vllm_rocm._weights import tiling
 from vllm_rocm._weights.checks import INT32S, largest_magnitude, require
 from vllm_rocm._weights.packed import PackedWeight, dense, pack
@@ -31,6 +33,15 @@ def blank_states() -> Iterator[None]:
         yield
     finally:
         _has_blank_states.reset(token)
+
+
+@dataclasses.dataclass
+class _Form:
+    """What the tiles don't show. Shallow copies of a weight share it, as they share its buffers."""
+
+    sizes: tuple[int, int, int]  # The packing, m and k.
+    scale_rows: int
+    exceeds_fp16: bool
 
 
 class QuantizedWeight(ReadsAsTensor):
@@ -107,17 +118,14 @@ class QuantizedWeight(ReadsAsTensor):
         largest = 0.0 if weight.scales.is_meta else self._largest_scale(weight.scales) * self._LARGEST_CODE
         packed = pack(weight, largest > torch.finfo(torch.float16).max)
         self._buffers = {"tiles": packed.data, "column_order": None if packed.order is None else packed.order.clone()}
-        self._sizes = packed.packing, packed.m, packed.k
-        self._scale_rows = len(weight.scales)
-        self._exceeds_fp16 = packed.exceeds_fp16
+        self._form = _Form((packed.packing, packed.m, packed.k), len(weight.scales), packed.exceeds_fp16)
 
     def _packed(self) -> PackedWeight:
         """It is on every eager call, so it reads `_buffers` and spares nn.Module's slow attribute look-up."""
-        if "tiles" not in self._buffers:
-            self._hold_unpickled()
+        _hold_if_unpickled(self)
         held: Any = self._buffers
-        packing, m, k = self._sizes
-        return PackedWeight(packing, held["tiles"], m, k, held["column_order"], self._exceeds_fp16)
+        packing, m, k = self._form.sizes
+        return PackedWeight(packing, held["tiles"], m, k, held["column_order"], self._form.exceeds_fp16)
 
     def _part(self, read: Callable[..., Any]) -> Any:
         packed = self._packed()
@@ -125,9 +133,9 @@ class QuantizedWeight(ReadsAsTensor):
 
     def _with_shared_rows(self, scales: Tensor) -> Tensor:
         """Undoes the spreading of scales that were given for blocks of rows, or for all."""
-        if self._scale_rows == len(scales):
+        if self._form.scale_rows == len(scales):
             return scales
-        return scales[:: self._FORMAT.block_size][: self._scale_rows].clone()
+        return scales[:: self._FORMAT.block_size][: self._form.scale_rows].clone()
 
     def _row_major(self, device: torch.device | str | None = None) -> RowMajorWeight:
         """A copy, with the tensors that it was made from."""
@@ -140,11 +148,14 @@ class QuantizedWeight(ReadsAsTensor):
         return torch.full((1,), self._VERSION, dtype=torch.int32, device=device)
 
     def _state(self) -> dict[str, Tensor]:
-        """An absent tensor is empty, so that a key lost from a file can't pass for one that was never there."""
         try:
-            _, codes, *others = self._row_major("meta" if _has_blank_states.get() else None)
+            return self._state_on("meta" if _has_blank_states.get() else None)
         except torch.OutOfMemoryError:  # A model that fills its card must still be able to save itself.
-            _, codes, *others = self._row_major("cpu")
+            return {name: saved_as_on(self.device, tensor) for name, tensor in self._state_on("cpu").items()}
+
+    def _state_on(self, device: str | None) -> dict[str, Tensor]:
+        """An absent tensor is empty, so that a key lost from a file can't pass for one that was never there."""
+        _, codes, *others = self._row_major(device)
         tensors = codes, *(codes.new_empty(0) if tensor is None else tensor for tensor in others)
         return {_VERSION_KEY: self._version_on(codes.device), **dict(zip(self._FIELDS, tensors, strict=False))}
 
@@ -158,18 +169,15 @@ class QuantizedWeight(ReadsAsTensor):
         """A pickle holds the stored form, since the tiles may change. Plain pickle can only read fp8 as bytes."""
         stored = {name: t.view(torch.uint8) if t.element_size() == 1 else t for name, t in self._state().items()}
         state = super().__getstate__() | {"_buffers": stored}
-        return {name: value for name, value in state.items() if name not in ("_sizes", "_scale_rows", "_exceeds_fp16")}
+        return {name: value for name, value in state.items() if name != "_form"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: value for name, value in state.items() if name != "_range"})
-        if not torch_internals.is_in_a_legacy_load():  # That fills the tensors last, so their first use takes them.
-            self._hold_unpickled()
 
-    def _hold_unpickled(self) -> None:
-        stored: Any = self._buffers
-        codes, *others = (stored[name] for name in self._FIELDS)
-        present = (tensor if tensor is not None and tensor.numel() else None for tensor in others)
-        self._hold(RowMajorWeight(self._FORMAT.id, codes.view(self._FORMAT.code_dtype), *present))  # type: ignore[arg-type]
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """Code that walks a model, as `torch.export` does, must find the buffers that its calls will read."""
+        _hold_if_unpickled(self)
+        return super().named_modules(*args, **kwargs)
 
     def __copy__(self: Weight) -> Weight:
         self._packed()
@@ -224,15 +232,27 @@ class QuantizedWeight(ReadsAsTensor):
         for name, tensor in loaded._buffers.items():
             mine = self._buffers[name]
             fits = mine is not None and tensor is not None and (mine.shape, mine.device) == (tensor.shape, device)
-            if fits and loaded._sizes == self._sizes:
+            if fits and loaded._form.sizes == self._form.sizes:
                 mine.copy_(tensor)  # type: ignore[union-attr, arg-type]  # A captured graph keeps working.
             else:
                 self._buffers[name] = None if tensor is None else tensor.to(device)
-        self._sizes, self._scale_rows, self._exceeds_fp16 = loaded._sizes, loaded._scale_rows, loaded._exceeds_fp16
+        vars(self._form).update(vars(loaded._form))
 
 
-def read_only(copy: Tensor) -> Tensor:
-    return copy.as_subclass(ReadOnlyCopy)
+@torch_internals.constant_result
+def _hold_if_unpickled(weight: QuantizedWeight) -> None:
+    """Tiles that were made while `torch.load` still holds every stored tensor would double the model's memory."""
+    stored: Any = weight._buffers
+    if "tiles" in stored:
+        return
+    codes, *others = (stored[name] for name in weight._FIELDS)
+    present = (tensor if tensor is not None and tensor.numel() else None for tensor in others)
+    with torch.inference_mode(False):
+        weight._hold(RowMajorWeight(weight._FORMAT.id, codes.view(weight._FORMAT.code_dtype), *present))  # type: ignore[arg-type]
+
+
+def read_only(tensor: Tensor) -> Tensor:
+    return tensor.as_subclass(ReadOnlyCopy)
 
 
 def as_packed(weight: Tensor | QuantizedWeight) -> PackedWeight:

@@ -17,8 +17,15 @@ _VIEWS = {
 }  # fmt: skip
 
 
-def _refuse_a_write(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+@torch_internals.constant_result
+def _name_of(function: Callable[..., Any]) -> str:
+    """torch.compile can't read a built-in function's name."""
+    return function.__name__
+
+
+def _refuse_a_write(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    name = _name_of(function)
+    in_place = name in ("__setitem__", "__set__") or (name.endswith("_") and not name.endswith("__"))
     target = (args[0] if args else kwargs.get("tensor")) if in_place else kwargs.get("out")
     if isinstance(target, ReadsAsTensor):
         raise TypeError(f"{name} would write to a quantized weight, which is read-only")
@@ -33,11 +40,18 @@ class ReadOnlyCopy(Tensor):
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        _refuse_a_write(function.__name__, args, kwargs or {})
-        if function.__name__ in (*_VIEWS, "__getitem__", "__get__"):
-            return super().__torch_function__(function, types, args, kwargs)
+        _refuse_a_write(function, args, kwargs or {})
         with torch_internals.without_subclass_functions():
-            return function(*args, **kwargs or {})
+            results = function(*args, **kwargs or {})
+            if torch.compiler.is_compiling() or not any(map(torch.is_tensor, tree_leaves(results))):
+                return results
+            copies = [each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)]
+
+            def guarded(result: Tensor) -> Tensor:
+                is_view = any(torch_internals.shares_memory(result, each) for each in copies)
+                return result.as_subclass(cls) if is_view else result
+
+            return tree_map_only(Tensor, guarded, results)
 
     def _refuse_an_operator(self, other: Any) -> Any:
         """torch would turn the error into NotImplemented, and Python would then rebind the name without a word."""
@@ -47,7 +61,7 @@ class ReadOnlyCopy(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """What is stored or copied is a plain tensor."""
-        return self.detach().__reduce_ex__(protocol)
+        return self.as_subclass(Tensor).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
@@ -68,7 +82,7 @@ class ReadsAsTensor(nn.Module):
         cls, function: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        _refuse_a_write(function.__name__, args, kwargs)
+        _refuse_a_write(function, args, kwargs)
         floats = (t.dtype for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor) and t.is_floating_point())
         dtype = next(floats, None)
         args, kwargs = tree_map_only(ReadsAsTensor, lambda weight: weight._read(dtype), (args, kwargs))

@@ -79,9 +79,9 @@ def test_whole_tiles_of_rows_beside_prefill_or_another_tile(one_backend, lengths
 
 
 @pytest.mark.parametrize(
-    ("keys", "heads", "counters"), [(2000, 2, 2), (100, 32, 2), (100, 2, 1)], ids=["splits", "rows", "counters"]
+    ("keys", "heads", "counters"), [(4000, 2, 2), (200, 64, 2), (200, 2, 1)], ids=["splits", "rows", "counters"]
 )
-def test_too_many_splits_or_rows_or_too_few_counters_keep_the_merge_kernel(one_backend, keys, heads, counters):
-    batch = Batch(one_backend, [(1, keys)], (heads, 2), 64)
-    assert_attends(attend(batch, new_counters(one_backend.device)[:counters]), batch.exact())
+def test_too_many_splits_or_rows_or_too_few_counters_keep_the_merge_kernel(backend, keys, heads, counters):
+    batch = Batch(backend, [(1, keys)], (heads, 2), 128)
+    assert_attends(attend(batch, new_counters(backend.device)[:counters]), batch.exact())
     assert batch.launches[-1].kernel == "merge_attention"
