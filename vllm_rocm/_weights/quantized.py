@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import copy
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -23,6 +24,7 @@ Weight = TypeVar("Weight", bound="QuantizedWeight")
 _VERSION_KEY = "format_version"
 
 _has_blank_states = contextvars.ContextVar("has_blank_states", default=False)
+_unpickled: "weakref.WeakSet[QuantizedWeight]" = weakref.WeakSet()  # Those that have no tiles yet.
 
 
 @contextlib.contextmanager
@@ -122,7 +124,10 @@ class QuantizedWeight(ReadsAsTensor):
 
     def _packed(self) -> PackedWeight:
         """It is on every eager call, so it reads `_buffers` and spares nn.Module's slow attribute look-up."""
-        _hold_if_unpickled(self)
+        if torch.compiler.is_dynamo_compiling():
+            _hold_all_unpickled()
+        if "tiles" not in self._buffers:
+            self._hold_unpickled()
         held: Any = self._buffers
         packing, m, k = self._form.sizes
         return PackedWeight(packing, held["tiles"], m, k, held["column_order"], self._form.exceeds_fp16)
@@ -173,10 +178,20 @@ class QuantizedWeight(ReadsAsTensor):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({name: value for name, value in state.items() if name != "_range"})
+        _unpickled.add(self)
+
+    def _hold_unpickled(self) -> None:
+        """Tiles that were made while `torch.load` still holds every stored tensor would double the model's memory."""
+        stored: Any = self._buffers
+        codes, *others = (stored[name] for name in self._FIELDS)
+        present: Any = (tensor if tensor is not None and tensor.numel() else None for tensor in others)
+        with torch.inference_mode(False):
+            self._hold(RowMajorWeight(self._FORMAT.id, codes.view(self._FORMAT.code_dtype), *present))
+        _unpickled.discard(self)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
         """Code that walks a model, as `torch.export` does, must find the buffers that its calls will read."""
-        _hold_if_unpickled(self)
+        self._packed()
         return super().named_modules(*args, **kwargs)
 
     def __copy__(self: Weight) -> Weight:
@@ -240,15 +255,10 @@ class QuantizedWeight(ReadsAsTensor):
 
 
 @torch_internals.constant_result
-def _hold_if_unpickled(weight: QuantizedWeight) -> None:
-    """Tiles that were made while `torch.load` still holds every stored tensor would double the model's memory."""
-    stored: Any = weight._buffers
-    if "tiles" in stored:
-        return
-    codes, *others = (stored[name] for name in weight._FIELDS)
-    present = (tensor if tensor is not None and tensor.numel() else None for tensor in others)
-    with torch.inference_mode(False):
-        weight._hold(RowMajorWeight(weight._FORMAT.id, codes.view(weight._FORMAT.code_dtype), *present))  # type: ignore[arg-type]
+def _hold_all_unpickled() -> None:
+    """torch.compile runs this while it traces. It can't pass a weight to such a function."""
+    for weight in list(_unpickled):
+        weight._hold_unpickled()
 
 
 def read_only(tensor: Tensor) -> Tensor:
