@@ -33,9 +33,10 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
 }
 
 
-def build(name: str) -> Any:
+def build(name: str, layers: int | None = None) -> Any:
     model_type, sizes, options = MODELS[name]
     options = options | dict(zip(_SIZES, sizes, strict=True))
+    options["num_hidden_layers"] = layers or options["num_hidden_layers"]
     config = transformers.AutoConfig.for_model(
         model_type, num_key_value_heads=8, max_position_embeddings=8192, **options
     )

@@ -2,9 +2,6 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from benchmarks import decode_step, experts
 from benchmarks.common import table
 from vllm_rocm import Int4Weight, accelerate
@@ -12,10 +9,14 @@ from vllm_rocm._transformers.layers.slots import Slot, int4_groups
 
 # With their layers.
 MODELS = {"Llama-3-8B": 32, "Qwen3.5-27B": 64, "Qwen3-30B-A3B": 48, "Qwen3.5-35B-A3B": 40}
+CHECKED_LAYERS = 4  # Every kind of layer is among the first four.
 
 
-def in_int4(name: str) -> Any:
-    model = decode_step.build(name) if name in decode_step.MODELS else experts.build(name, MODELS[name])
+def build(name: str, layers: int) -> Any:
+    return decode_step.build(name, layers) if name in decode_step.MODELS else experts.build(name, layers)
+
+
+def in_int4(model: Any) -> Any:
     accelerate(model)
     # The groups of `int4=True`, without its slow search for the least error. No dense weight outlives its packed one.
     groups = int4_groups(model)
@@ -25,26 +26,23 @@ def in_int4(name: str) -> Any:
     return model
 
 
-def layer_by_layer(model: Any, tokens: Tensor) -> Tensor:
-    """The logits of the decode steps, from the model's own `forward`."""
-    cache = model(tokens[:, : decode_step.PROMPT], logits_to_keep=1, use_cache=True).past_key_values
-    steps = tokens[:, decode_step.PROMPT : -1].split(1, 1)
-    return torch.cat([model(step, past_key_values=cache).logits[0] for step in steps]).float()
+def check(name: str) -> None:
+    """On a few layers. In a deep random mixture, rounding alone leaves even stock's logits unrelated to fp32's."""
+    stock = build(name, CHECKED_LAYERS)
+    model = experts.in_four_bits(stock)
+    tokens = decode_step.prompts(stock, 1, decode_step.PROMPT + 1 + decode_step.CHECKED_STEPS)
+    exact = decode_step.fp32_logits(stock, tokens)
+    error, stock_error = (experts.median_error(decode_step.logits_of(each, tokens), exact) for each in (model, stock))
+    if not error <= decode_step.ERROR_BOUND * stock_error:
+        raise SystemExit(f"the logits' error of {name} is {error}, and stock's {stock_error}")
 
 
 def row_of(name: str) -> list[object]:
-    model = in_int4(name)
-    tokens = decode_step.prompts(model, 1, decode_step.PROMPT + 1 + decode_step.CHECKED_STEPS)
-    in_one_pass = model(tokens[:, :-1], logits_to_keep=decode_step.CHECKED_STEPS, use_cache=False).logits[0].float()
-    # No fp32 copy fits. So the bar is how far rounding alone sets two paths of `forward` apart.
-    fused = experts.median_error(decode_step.logits_of(model, tokens), in_one_pass)
-    unfused = experts.median_error(layer_by_layer(model, tokens), in_one_pass)
-    if not fused <= 1.5 * unfused:
-        raise SystemExit(f"the fused steps of {name} differ from one pass by {fused}, and the unfused by {unfused}")
-    token, reading, eight, first = experts.fused_times(model)
-    return [name, round(1000 / token), token, reading, eight, round(first), f"{fused:.3f} / {unfused:.3f}"]
+    check(name)
+    token, reading, eight, first = experts.fused_times(in_int4(build(name, MODELS[name])))
+    return [name, round(1000 / token), token, reading, eight, round(first)]
 
 
 def main() -> None:
-    header = ["shape", "tokens a second", "a token", "reading", "8 sequences", "first token", "difference"]
+    header = ["shape", "tokens a second", "a token", "reading", "8 sequences", "first token"]
     table(f"Whole models in int4: milliseconds, a prompt of {decode_step.PROMPT}", header, list(map(row_of, MODELS)))
