@@ -10,6 +10,7 @@ from vllm_rocm._transformers.layers.slots import Slot, int4_groups
 # With their layers.
 MODELS = {"Llama-3-8B": 32, "Qwen3.5-27B": 64, "Qwen3-30B-A3B": 48, "Qwen3.5-35B-A3B": 40}
 CHECKED_LAYERS = 4  # Every kind of layer is among the first four.
+ROUTER_GAIN = 6  # The last expert chosen then weighs little, so a near tie for its place hardly moves the logits.
 
 
 def build(name: str, layers: int) -> Any:
@@ -29,6 +30,9 @@ def in_int4(model: Any) -> Any:
 def check(name: str) -> None:
     """On a few layers. In a deep random mixture, rounding alone leaves even stock's logits unrelated to fp32's."""
     stock = build(name, CHECKED_LAYERS)
+    for path, parameter in stock.named_parameters():
+        if path.endswith("mlp.gate.weight"):
+            parameter.mul_(ROUTER_GAIN)
     model = experts.in_four_bits(stock)
     tokens = decode_step.prompts(stock, 1, decode_step.PROMPT + 1 + decode_step.CHECKED_STEPS)
     exact = decode_step.fp32_logits(stock, tokens)

@@ -71,4 +71,5 @@ def empty_rows(like: Tensor, *shape: int) -> Tensor:
         stride = _plan.row_stride(card_of(like).arch, k * like.element_size()) // like.element_size()
     except UnsupportedError:
         stride = k
-    return like.new_empty(*outer, stride)[..., :k]
+    rows = like.new_empty(*outer, stride)
+    return rows if stride == k else rows[..., :k]  # A view costs each layer of a prompt a few microseconds.
