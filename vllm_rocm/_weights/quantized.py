@@ -190,7 +190,15 @@ class QuantizedWeight(ReadsAsTensor):
         _unpickled.discard(self)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        """Code that walks a model, as `torch.export` does, must find the buffers that its calls will read."""
+        """As in `nn.Module`. An unpickled weight makes its tiles first, so that `torch.export` finds them.
+
+        Args:
+            args: Those of `nn.Module.named_modules`.
+            kwargs: The same, by name.
+
+        Raises:
+            torch.OutOfMemoryError: if there is no room for the tiles.
+        """
         self._packed()
         return super().named_modules(*args, **kwargs)
 
