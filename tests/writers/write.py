@@ -5,6 +5,7 @@ that tool's own idea of the weights, with activations that are not rounded, and 
 """
 
 import copy
+import os
 import sys
 from pathlib import Path
 
@@ -137,6 +138,7 @@ def modelopt(dense, out, scheme, *options):
 
 
 def main(tool, root):
+    os.chdir(root)  # AutoRound leaves a folder where it runs.
     torch.manual_seed(0)
     dense_logits = {}
     for family, settings in FAMILIES.items():
@@ -155,4 +157,4 @@ def main(tool, root):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(sys.argv[1], Path(sys.argv[2]).resolve())
