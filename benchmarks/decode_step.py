@@ -123,6 +123,11 @@ def row_of(model: Any, tokens: Tensor, exact: Tensor, steps: int) -> dict[str, A
     return row
 
 
+def require_as_accurate(error: float, stock_error: float) -> None:
+    if not error <= ERROR_BOUND * stock_error:
+        raise SystemExit(f"the logits' error is {error}, and stock's {stock_error}")
+
+
 def fused_row(model: Any, tokens: Tensor, exact: Tensor, stock_error: float) -> dict[str, Any]:
     row = row_of(model, tokens, exact, STEPS)
     row["sampled"] = token_ms(model, prompts(model, 1), **SAMPLING)
@@ -130,8 +135,7 @@ def fused_row(model: Any, tokens: Tensor, exact: Tensor, stock_error: float) -> 
         row["MB besides"] = round(max(extra_memory_mb(model, prompts(model, count)) for count in (1, 8)))
     if reasons := {call.reason for call in calls if call.op == "decode_by_layer"}:
         raise SystemExit(f"the step was not fused: {'; '.join(reasons)}")
-    if not row["error"] <= ERROR_BOUND * stock_error:
-        raise SystemExit(f"the logits' error is {row['error']}, and stock's {stock_error}")
+    require_as_accurate(row["error"], stock_error)
     return row
 
 

@@ -115,8 +115,7 @@ def model_rows(name: str, layers: int) -> list[list[object]]:
     rows: list[list[object]] = [[name, "stock", *times, f"{stock_error:.3f}"]]
     for label, model in (("accelerate", accelerate(stock)), ("accelerate, 4 bits", four_bits)):
         error = median_error(decode_step.logits_of(model, tokens), exact)
-        if not error <= decode_step.ERROR_BOUND * stock_error:
-            raise SystemExit(f"the logits' error is {error}, and stock's {stock_error}")
+        decode_step.require_as_accurate(error, stock_error)
         rows.append([name, label, *fused_times(model), f"{error:.3f}"])
     return rows
 

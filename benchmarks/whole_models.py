@@ -37,8 +37,7 @@ def check(name: str) -> None:
     tokens = decode_step.prompts(stock, 1, decode_step.PROMPT + 1 + decode_step.CHECKED_STEPS)
     exact = decode_step.fp32_logits(stock, tokens)
     error, stock_error = (experts.median_error(decode_step.logits_of(each, tokens), exact) for each in (model, stock))
-    if not error <= decode_step.ERROR_BOUND * stock_error:
-        raise SystemExit(f"the logits' error of {name} is {error}, and stock's {stock_error}")
+    decode_step.require_as_accurate(error, stock_error)
 
 
 def row_of(name: str) -> list[object]:

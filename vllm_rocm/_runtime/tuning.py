@@ -114,13 +114,13 @@ def _entries(card: Card) -> Entries:
         warnings.warn(f"vllm_rocm ignores the tuning table {path()} and uses its defaults: {error}", stacklevel=2)
         return {}
     entries = cards.get(card_key(card), {})
-    if outdated := [key for key, plan in entries.items() if _is_outdated(plan)]:
+    if outdated := {key for key, plan in entries.items() if _is_outdated(plan)}:
         warnings.warn(
             f"vllm_rocm uses its defaults for {len(outdated)} of the entries of the tuning table {path()}, whose "
             "kernels have been replaced. Run `vllm-rocm tune` again",
             stacklevel=2,
         )
-    return {key: plan for key, plan in entries.items() if not _is_outdated(plan)}
+    return {key: plan for key, plan in entries.items() if key not in outdated}
 
 
 def _is_outdated(plan: str) -> bool:

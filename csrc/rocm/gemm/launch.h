@@ -32,13 +32,24 @@ struct EpilogueArgs {
   Bias bias;
 };
 
-// One of the dense weights that a launch multiplies by the same X. They have the same strides and layout of bias.
+// One of the weights that a launch multiplies by the same X. They have the same strides and layout of bias.
 struct WeightPart {
   const char* w;
   const uint16_t* bias;
   int rows;
   int first_column;                  // In Y.
-  uint32_t first_tile = UINT32_MAX;  // Among the row tiles. No tile reaches a part that is absent.
+  uint32_t first_tile = UINT32_MAX;  // Among the launch's tiles of rows. None reaches a part that is absent.
+
+  // Indexing the arguments at run time would make one read of them wait for another, and choosing between whole
+  // structs would put them in scratch.
+  constexpr void take_if(bool chosen, const WeightPart& other) {
+    const auto take = [&](auto& field, auto value) { field = chosen ? value : field; };
+    take(w, other.w);
+    take(bias, other.bias);
+    take(rows, other.rows);
+    take(first_column, other.first_column);
+    take(first_tile, other.first_tile);
+  }
 };
 
 struct NormArgs {

@@ -48,14 +48,12 @@ void launch_block_plan(const CheckedGemm& gemm, const GemmPlan& plan) {
     args.up_bias = later_parts[0].bias;
   } else if (gemm.args.has_later_parts) {
     args.has_later_parts = true;
-    std::ranges::transform(later_parts, args.later_parts, [](const WeightPart& part) {
-      return BlockPart{part.w, part.bias, part.rows, part.first_column, part.first_tile};
-    });
+    std::ranges::copy(later_parts, args.later_parts);
   }
   uint32_t row_blocks = 0;
   for (int index = 0; index < kMaxDenseParts && problem.dense_rows[index]; ++index) {
     args.dense_parts[index] = gemm.dense_parts[index];
-    args.dense_parts[index].first_block = row_blocks;
+    args.dense_parts[index].first_tile = row_blocks;
     row_blocks += static_cast<uint32_t>(ceil_div(problem.dense_rows[index], kFewRows));
   }
   args.dense_blocks = static_cast<uint32_t>(dense_blocks_of(problem));
@@ -199,10 +197,7 @@ Tensor fused_linear(const Tensor& x_tensor, const OptionalTensor& norm_weight, d
     if (norm_weight) {
       squares->reject("came with a norm_weight; expected one or the other");
     }
-    squares->require_device_of(x);
-    squares->require_dtype({DType::kF32});
-    squares->require_shape({problem.n, problem.k / kTileRows});
-    squares->require_contiguous();
+    check_squares(*squares, x, problem.k);
     squares->require_row_alignment(16);
     require_epsilon(x.op(), epsilon);
     gemm.args.norm = {{nullptr, 0.0f, static_cast<float>(epsilon), 1.0f / problem.k}, 0, 0};

@@ -157,7 +157,7 @@ CheckedGemm checked_vllm_int4(GemmOpId op, const Argument& x, const Argument& w,
 
   gemm.args.x = tokens.rows;
   gemm.args.w = {w.data(), w.stride_bytes(0)};
-  const int columns_log2 = group_size == k ? kWholeRowLog2 : floor_log2(group_size);
+  const int columns_log2 = columns_log2_of(kVllmInt4, group_size, k);
   gemm.args.groups = tables_of({kVllmInt4.id, columns_log2, scales.dtype(), zeros.has_value()}, {});
   gemm.row_major = {checked_table(scales, x, m, k / group_size), {w.data(), 0}};
   if (zeros) {
@@ -240,6 +240,13 @@ CheckedGemm checked_parts(const Argument& x, const PartTensors (&parts)[kMaxPart
   }
   whole.args.out.bias = {.data = whole.args.out.bias.data, .cols = INT32_MAX, .col_stride = 1};
   return whole;
+}
+
+void check_squares(const Argument& squares, const Argument& x, int64_t columns) {
+  squares.require_device_of(x);
+  squares.require_dtype({DType::kF32});
+  squares.require_shape({x.size(0), columns / kTileRows});
+  squares.require_contiguous();
 }
 
 NormArgs checked_norm(const Argument& weight, const Argument& x, double epsilon, double weight_offset) {

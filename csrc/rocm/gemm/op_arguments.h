@@ -52,6 +52,9 @@ CheckedGemm checked_parts(const Argument& x, const PartTensors (&parts)[kMaxPart
 // `like` has the bias's device and dtype. Where the bias wraps, an empty one is no bias.
 Bias checked_bias(const OptionalTensor& tensor, const Argument& like, const GemmProblem& problem);
 
+// The partial sums of a norm that is split over so many columns.
+void check_squares(const Argument& squares, const Argument& x, int64_t columns);
+
 NormArgs checked_norm(const Argument& weight, const Argument& x, double epsilon, double weight_offset);
 
 }  // namespace vllm_rocm::ops

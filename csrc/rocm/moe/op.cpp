@@ -131,10 +131,7 @@ NextNorm checked_next_norm(const Argument& x, const GemmProblem& down, const Arg
     weight.reject("came without the tensors for its results; expected both");
   }
   checked_addend(weighted, x);
-  squares->require_device_of(x);
-  squares->require_dtype({DType::kF32});
-  squares->require_shape({x.size(0), down.m / kTileRows});
-  squares->require_contiguous();
+  check_squares(*squares, x, down.m);
   return {weight.data<uint16_t>(), weighted->mutable_data<uint16_t>(), squares->mutable_data<float>(),
           static_cast<float>(weight_offset)};
 }

@@ -38,7 +38,7 @@ int list_bytes(const GemmTile& tile, Grouping grouping, int teams) {
 std::optional<ExpertPlan> plan_block_product(const Arch& arch, const MoeProblem& p, const GemmProblem& product,
                                              const GemmChoice& choice, bool sums) {
   const GemmTile& tile = kGemmTiles[choice.tile];
-  const int teams = sums ? static_cast<int>(std::min<int64_t>(p.top_k + p.has_shared, kMaxBlockThreads)) : 1;
+  const int teams = sums ? p.summing_teams() : 1;
   const auto plan = plan_block(arch, product, choice, teams);
   if (!plan || !tile_supports(tile, arch, product) || (sums && product.splits_row_tiles)) {
     return std::nullopt;

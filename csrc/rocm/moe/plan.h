@@ -26,6 +26,11 @@ struct MoeProblem {
   constexpr int64_t tokens() const { return down.n; }
   constexpr int64_t pairs() const { return tokens() * top_k; }
 
+  // Where a block kernel adds a token's results, a team of waves takes each. The cap only keeps this an int.
+  constexpr int summing_teams() const {
+    return static_cast<int>(std::min<int64_t>(top_k + has_shared, kMaxBlockThreads));
+  }
+
   // So few pairs share an expert that reading it again costs less than searching for them.
   constexpr bool runs_pairs_alone() const { return tokens() == 1 || 4 * pairs() <= experts; }
 

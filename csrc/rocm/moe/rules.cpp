@@ -110,8 +110,8 @@ std::vector<GemmChoice> block_expert_choices(const Arch& arch, const MoeProblem&
   GemmProblem product = p.product(is_gate_up);
   if (sums) {
     product.n = 1;
-    const int teams = static_cast<int>(std::min<int64_t>(p.top_k + p.has_shared, kMaxBlockThreads));
-    return product.splits_row_tiles ? std::vector<GemmChoice>{} : block_choices(arch, product, p.tokens(), teams);
+    return product.splits_row_tiles ? std::vector<GemmChoice>{}
+                                    : block_choices(arch, product, p.tokens(), p.summing_teams());
   }
   product.n = p.runs_pairs_alone() ? 1 : skinny_tokens(arch, p);
   return block_choices(arch, product, busy_slots(p, product.n) + p.has_shared * ceil_div(p.tokens(), product.n));

@@ -192,15 +192,9 @@ class _Call(NamedTuple):
         (gate_up, _), (down, _) = projections_of(x, rest)
         n, hidden = x.shape
         layouts = _layout(gate_up, 2 * down.k), _layout(down, hidden)
-        return cls(
-            x.dtype,
-            n,
-            ids.shape[1],
-            expert_count(down, hidden),
-            *layouts,
-            _may_round_weights(x, rest[-1]),
-            rest[-2] is not None,
-        )
+        *_, shared_down, exceeds_fp16 = rest
+        options = _may_round_weights(x, exceeds_fp16), shared_down is not None
+        return cls(x.dtype, n, ids.shape[1], expert_count(down, hidden), *layouts, *options)
 
     def problem(self) -> _plan.MoeProblem:
         gate_up, down = (

@@ -25,6 +25,7 @@ class BlockDotLoop {
   static constexpr int kDepth = G::kWave / kTileRows;
   using X = XStaged<G, kTokens, typename Step::Codes>;
 
+  // Points the lane at its rows of W, before the first fetch.
   DEVICE void aim(const BlockArgs& args, const RowRange& range, const X&) {
     UNROLL
     for (int i = 0; i < kRowTiles; ++i) {

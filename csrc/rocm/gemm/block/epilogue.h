@@ -132,7 +132,7 @@ class BlockEpilogue {
     const int64_t bias_row =
         Scheduler::has_experts(args_) ? scheduler_.expert() * out.bias.row_stride : bias_row_offset(out.bias, y_row);
     const int64_t offset = bias_row + bias_column_offset(out.bias, row);
-    const uint16_t* bias = part.first_block ? part.bias : out.bias.data;
+    const uint16_t* bias = part.first_tile ? part.bias : out.bias.data;
     element.bias = bias ? bias[offset] : 0;
     element.up_bias = args_.up_bias ? args_.up_bias[offset] : 0;
     return element;

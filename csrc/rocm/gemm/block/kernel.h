@@ -114,14 +114,14 @@ struct BlockKernel {
   static DEVICE void multiply_dense_rows(const Args& args, uint32_t block) {
     const uint32_t row_block = block / args.out.n;
     const uint32_t token = block - row_block * args.out.n;
-    BlockPart part{};
+    WeightPart part{};
     int64_t stride = 0;
     UNROLL
     for (const DensePart& each : args.dense_parts) {
-      part.take_if(row_block >= each.first_block, each);
-      stride += (row_block >= each.first_block) * (each.stride - stride);
+      part.take_if(row_block >= each.first_tile, each);
+      stride += (row_block >= each.first_tile) * (each.stride - stride);
     }
-    const int first_row = (row_block - part.first_block) * kFewRows;
+    const int first_row = (row_block - part.first_tile) * kFewRows;
     const auto row_of = [&](int r) INLINE_LAMBDA { return part.w + min_of(first_row + r, part.rows - 1) * stride; };
     const auto multiply = [&]<class Half>(Half) INLINE_LAMBDA {
       const char* x = args.x.data + token * args.x.stride;

@@ -9,28 +9,8 @@ namespace vllm_rocm {
 // Where the rows of up are, in a gated product.
 enum class Gating : uint8_t { kNone, kApart, kInterleaved };
 
-// One of the weights that a launch multiplies by the same X.
-struct BlockPart {
-  const char* w;
-  const uint16_t* bias;
-  int rows;
-  int first_column;                   // In Y.
-  uint32_t first_block = UINT32_MAX;  // No workgroup reaches a part that is absent.
-
-  // Indexing the arguments at run time would make one read of them wait for another, and choosing between whole
-  // structs would put them in scratch.
-  constexpr void take_if(bool chosen, const BlockPart& other) {
-    const auto take = [&](auto& field, auto value) { field = chosen ? value : field; };
-    take(w, other.w);
-    take(bias, other.bias);
-    take(rows, other.rows);
-    take(first_column, other.first_column);
-    take(first_block, other.first_block);
-  }
-};
-
 // A few rows in the dtype of X, beside the quantized parts.
-struct DensePart : BlockPart {
+struct DensePart : WeightPart {
   int64_t stride;
 };
 
@@ -78,7 +58,7 @@ struct BlockArgs {
   NextNorm next_norm;
   EpilogueArgs out;
   const uint16_t* up_bias;
-  BlockPart later_parts[kMaxParts - 1];
+  WeightPart later_parts[kMaxParts - 1];
   ExpertSlots experts;
   Divisor team_waves;
   uint32_t first_shared_slot;

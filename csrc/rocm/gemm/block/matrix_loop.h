@@ -34,6 +34,7 @@ class BlockMatrixLoop {
   using X = std::conditional_t<std::is_void_v<T>, XStaged<G, kTokens, typename Step::Codes>,
                                XDirect<G, T, kTokens, kDepth, typename Step::Codes>>;
 
+  // Points the lane at its rows of W, before the first fetch.
   DEVICE void aim(const BlockArgs& args, const RowRange& range, const X& x) {
     if constexpr (kIsByColumn) {
       x.put_zeros();

@@ -90,19 +90,19 @@ class BlockScheduler {
 
   // The workgroup's part of W, and its first row there. The first part's bias is in `args.out`.
   struct Part {
-    BlockPart part;
+    WeightPart part;
     uint32_t first_row;
   };
 
   DEVICE Part part(const BlockArgs& args) const {
-    BlockPart part{args.source.w, nullptr, static_cast<int>(args.rows), args.first_column, 0};
+    WeightPart part{args.source.w, nullptr, static_cast<int>(args.rows), args.first_column, 0};
     if (args.has_later_parts) {
       UNROLL
       for (int i = 0; i < kMaxParts - 1; ++i) {
-        part.take_if(row_block_ >= args.later_parts[i].first_block, args.later_parts[i]);
+        part.take_if(row_block_ >= args.later_parts[i].first_tile, args.later_parts[i]);
       }
     }
-    return {part, (row_block_ - part.first_block) * args.block_rows};
+    return {part, (row_block_ - part.first_tile) * args.block_rows};
   }
 
   DEVICE RowRange rows(const BlockArgs& args) const {

@@ -51,6 +51,7 @@ class XStaged {
 
   DEVICE void fetch_after_weights(uint32_t, bool) {}
 
+  // Waits for the fetched X, and puts it into LDS.
   DEVICE void arrive(bool is_tail) {
     Floats x[Tokens];
     UNROLL

@@ -52,17 +52,6 @@ class DenseScheduler {
   }
 
  private:
-  // Indexing the arguments at run time would make one read of them wait for another, and choosing between whole
-  // structs would put them in scratch.
-  static DEVICE void take_if(bool chosen, const WeightPart& other, WeightPart& part) {
-    const auto take = [&](auto& field, auto value) INLINE_LAMBDA { field = chosen ? value : field; };
-    take(part.w, other.w);
-    take(part.bias, other.bias);
-    take(part.rows, other.rows);
-    take(part.first_column, other.first_column);
-    take(part.first_tile, other.first_tile);
-  }
-
   // Neighbouring teams take the same rows for other tokens, so that W is still in the cache.
   DEVICE Tile tile_of(uint32_t wave) const {
     const uint32_t team = (block_.index << args_.choice.teams_log2) + (wave >> args_.choice.k_waves_log2);
@@ -71,9 +60,9 @@ class DenseScheduler {
     const uint32_t row_tile = tile >> args_.token_tiles_log2;
     WeightPart part{args_.w.data, args_.out.bias.data, args_.rows, 0, 0};
     if (args_.has_later_parts) {
-      take_if(args_.is_gated ? is_up : row_tile >= args_.later_parts[0].first_tile, args_.later_parts[0], part);
-      take_if(row_tile >= args_.later_parts[1].first_tile, args_.later_parts[1], part);
-      take_if(row_tile >= args_.later_parts[2].first_tile, args_.later_parts[2], part);
+      part.take_if(args_.is_gated ? is_up : row_tile >= args_.later_parts[0].first_tile, args_.later_parts[0]);
+      part.take_if(row_tile >= args_.later_parts[1].first_tile, args_.later_parts[1]);
+      part.take_if(row_tile >= args_.later_parts[2].first_tile, args_.later_parts[2]);
     }
     const int first_row = (row_tile - part.first_tile) * Rows;
     const int first_token = (tile & ((1 << args_.token_tiles_log2) - 1)) * Tokens;

@@ -12,7 +12,7 @@ constexpr double kStartAndStoreK = 256;  // A workgroup's first loads and its st
 constexpr double kPartialSum = 512;      // Storing one, and reading it back.
 constexpr double kLaunch = 1 << 20;
 
-constexpr int64_t kMaxTinyBlockK = 2048;
+constexpr int64_t kMaxTinyBlockK = 2048;  // The longest k at which a tiny product stays on the block GEMM.
 
 double cost_of(const GemmPlan& plan, const Arch& arch, const GemmProblem& p) {
   const GemmTile& tile = plan.tile();
