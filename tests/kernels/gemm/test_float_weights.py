@@ -92,8 +92,7 @@ def test_a_weight_beyond_fp16_is_never_rounded_to_it(one_backend, name, scale):
 
 
 @pytest.mark.parametrize("n", [1, 4, 16, 40])
-def test_range_is_kept_up_to_the_documented_limit(backend, n):
-    """docs/ops.md promises bf16 activations up to 2^113."""
+def test_range_is_kept_where_every_term_is_large(backend, n):
     codes = backend.full((8, 1024), 448, F16).to(torch.float8_e4m3fn)
     largest_fp8 = weights.fp8(codes, backend.full((8, 1), 2**-20, torch.float32))
     largest_mxfp4 = weights.mxfp4(backend.full((8, 1024), 7, torch.int64), backend.full((8, 32), 110, torch.int64))

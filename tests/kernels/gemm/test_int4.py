@@ -182,8 +182,7 @@ def test_the_raw_op_dequantizes_into_its_output(backend, guard, dtype):
 
 @pytest.mark.parametrize("n", [1, 4, 16, 40])
 @pytest.mark.parametrize("group", [32, 128, 1024])
-def test_range_is_kept_up_to_the_documented_limit(backend, n, group):
-    """docs/ops.md promises bf16 activations up to 2^113, or about 1e34."""
+def test_range_is_kept_where_every_term_is_large(backend, n, group):
     quantized = constant(backend, 1024, group, 15, 14, BF16)
     assert (through(FORMATS["awq"](quantized), backend.full((n, 1024), 2.0**113, BF16)) == 2.0**123).all()
 

@@ -78,6 +78,21 @@ def test_a_large_x_hides_a_small_one(backend, name, n, large, value):
 
 
 @each_loop
+@pytest.mark.parametrize("kind", [vllm_rocm.Int4Weight, vllm_rocm.Fp8Weight, vllm_rocm.Mxfp4Weight])
+def test_the_largest_x_and_an_infinite_one(backend, kind, n):
+    weight = kind.from_float(backend.randn(16, 256, dtype=BF16) * 1e-3)
+    values = weight._packed().dequantize(torch.float64)
+    largest = backend.randn(n, 256, dtype=BF16).sign() * torch.finfo(BF16).max
+    infinite = backend.randn(n, 256, dtype=BF16)
+    infinite[:, 5] = torch.inf
+    with launching("int4_", "fp8_", "mxfp4_"):
+        y, z = (vllm_rocm.linear(x, weight) for x in (largest, infinite))
+    expected = product(largest, values)
+    assert (y.double() - expected).norm() <= torch.finfo(BF16).eps * expected.norm()
+    torch.testing.assert_close(z.double(), product(infinite, values), equal_nan=True)
+
+
+@each_loop
 @pytest.mark.parametrize("exponent", [-40, 40])
 def test_mxfp4_scales_leave_fp16(backend, n, exponent):
     nibbles = torch.randint(16, (16, 256), device=backend.device)
