@@ -34,7 +34,7 @@ file(GLOB op_sources CONFIGURE_DEPENDS csrc/rocm/*/op*.cpp)
 file(GLOB plan_sources CONFIGURE_DEPENDS csrc/rocm/*/*.cpp csrc/rocm/*/*/*.cpp)
 list(FILTER plan_sources EXCLUDE REGEX "/(op[^/]*|(platform|torch)/[^/]+)\\.cpp$")
 list(APPEND plan_sources csrc/rocm/torch/overlap.cpp)
-list(APPEND op_sources csrc/rocm/skinny_gemms.cu csrc/rocm/torch/argument.cpp)
+list(APPEND op_sources csrc/rocm/skinny_gemms.cu csrc/rocm/torch/argument.cpp csrc/rocm/torch/recording.cpp)
 set_source_files_properties(csrc/rocm/skinny_gemms.cu PROPERTIES LANGUAGE CXX)
 
 # Each weight format's kernels get files of their own, so that cores share the work.

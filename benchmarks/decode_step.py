@@ -33,15 +33,20 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
 }
 
 
-def build(name: str, layers: int | None = None) -> Any:
+def config_of(name: str, layers: int | None = None) -> Any:
     model_type, sizes, options = MODELS[name]
     options = options | dict(zip(_SIZES, sizes, strict=True))
     options["num_hidden_layers"] = layers or options["num_hidden_layers"]
-    config = transformers.AutoConfig.for_model(
-        model_type, num_key_value_heads=8, max_position_embeddings=8192, **options
-    )
+    return transformers.AutoConfig.for_model(model_type, num_key_value_heads=8, max_position_embeddings=8192, **options)
+
+
+def build(name: str, layers: int | None = None) -> Any:
+    return random_model(config_of(name, layers))
+
+
+def random_model(config: Any) -> Any:
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.generation_config.eos_token_id = None  # Every call then runs to its full length.
     return model.eval().requires_grad_(False)
 
@@ -77,13 +82,13 @@ def token_ms(model: Any, ids: Tensor, steps: int = STEPS, **options: Any) -> flo
 
 
 def logits_of(model: Any, tokens: Tensor) -> Tensor:
-    """Of the decode steps, with the model made to choose these tokens."""
+    """Of the prompt and the decode steps, with the model made to choose these tokens."""
 
     def choose(ids: Tensor, scores: Tensor) -> Tensor:
         return scores.scatter(1, tokens[:, ids.shape[1], None], torch.inf)
 
     options = {"logits_processor": [choose], "return_dict_in_generate": True, "output_logits": True}
-    return torch.cat(model.generate(tokens[:, :PROMPT], max_length=tokens.shape[1], **options).logits[1:])
+    return torch.cat(model.generate(tokens[:, :PROMPT], max_length=tokens.shape[1], **options).logits)
 
 
 def extra_memory_mb(model: Any, ids: Tensor) -> float:
@@ -145,7 +150,7 @@ def compiled_row(stock: Any) -> dict[str, Any]:
 
 
 def fp32_logits(stock: Any, tokens: Tensor) -> Tensor:
-    """Of the decode steps. Each module is widened only while it runs."""
+    """Of the prompt and the decode steps. Each module is widened only while it runs."""
 
     def cast(dtype: torch.dtype, module: nn.Module, *_: object) -> None:
         for parameter in module.parameters(recurse=False):
@@ -154,7 +159,7 @@ def fp32_logits(stock: Any, tokens: Tensor) -> Tensor:
     hooks = nn.modules.module
     widen, narrow = (functools.partial(cast, dtype) for dtype in (torch.float32, torch.bfloat16))
     with hooks.register_module_forward_pre_hook(widen), hooks.register_module_forward_hook(narrow):
-        return stock(tokens[:, :-1], logits_to_keep=CHECKED_STEPS, use_cache=False).logits[0]
+        return stock(tokens[:, :-1], logits_to_keep=1 + CHECKED_STEPS, use_cache=False).logits[0]
 
 
 class Contenders:

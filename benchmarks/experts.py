@@ -67,13 +67,9 @@ def _widest(spec: WeightSpec, k: int) -> WeightSpec:
     return int4_spec(fitting_group(k)) if spec.format == "int4" else spec
 
 
-def build(name: str, layers: int) -> Any:
+def config_of(name: str, layers: int) -> Any:
     model_type, options = MODELS[name]
-    config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=layers, **options)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.generation_config.eos_token_id = None
-    return model.eval().requires_grad_(False)
+    return transformers.AutoConfig.for_model(model_type, num_hidden_layers=layers, **options)
 
 
 def in_four_bits(stock: Any) -> Any:
@@ -104,7 +100,7 @@ def fused_times(model: Any) -> list[float]:
 
 
 def model_rows(name: str, layers: int) -> list[list[object]]:
-    stock = build(name, layers)
+    stock = decode_step.random_model(config_of(name, layers))
     name = f"{name}, {layers} layers"
     four_bits = in_four_bits(stock)
     tokens = decode_step.prompts(stock, 1, decode_step.PROMPT + 1 + decode_step.CHECKED_STEPS)

@@ -13,8 +13,12 @@ CHECKED_LAYERS = 4  # Every kind of layer is among the first four.
 ROUTER_GAIN = 6  # The last expert chosen then weighs little, so a near tie for its place hardly moves the logits.
 
 
+def config_of(name: str, layers: int) -> Any:
+    return decode_step.config_of(name, layers) if name in decode_step.MODELS else experts.config_of(name, layers)
+
+
 def build(name: str, layers: int) -> Any:
-    return decode_step.build(name, layers) if name in decode_step.MODELS else experts.build(name, layers)
+    return decode_step.random_model(config_of(name, layers))
 
 
 def in_int4(model: Any) -> Any:

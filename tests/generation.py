@@ -3,11 +3,26 @@
 import copy
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import vllm_rocm
 from tests.models import error, tiny
+from vllm_rocm._transformers.settings import KEPT_DECODER
 
 RETURN_ALL = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+
+
+class TorchLaunches(TorchDispatchMode):
+    """The names of torch's ops that would launch a kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "aten" and not op.is_view and "empty" not in op.name() and "view" not in op.name():
+            self.ops.append(op.overloadpacket.__name__)
+        return op(*args, **kwargs or {})
 
 
 def pair(family="Llama", device="cpu", dtype=torch.bfloat16, **changes):
@@ -20,23 +35,32 @@ def prompt(device, sequences=1, length=7):
     return torch.randint(2, 96, (sequences, length), device=device)
 
 
+def workspace_of(model):
+    return vars(model)[KEPT_DECODER].workspace
+
+
 def by_layer(calls):
     return [call.reason for call in calls if call.op == "decode_by_layer"]
 
 
-def fused_steps(calls, layers=2):
+def fused_passes(calls, layers=2):
+    """The prompt's and the steps'."""
     return sum(call.op in ("rope_attention", "latent_rope_and_cache") for call in calls) / layers
 
 
-def fused(model, ids, new_tokens=5, **options):
-    """Fails unless every step after the prefill was fused."""
+def fused(model, ids, new_tokens=5, prompt_passes=1, **options):
+    """Fails unless the prompt and every step were fused."""
     with vllm_rocm.trace() as calls:
         output = model.generate(ids, max_new_tokens=new_tokens, **RETURN_ALL | options)
     assert not by_layer(calls), by_layer(calls)
     config = model.config.get_text_config()
     recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
-    assert fused_steps(calls, config.num_hidden_layers - recurrent) == len(output.logits) - 1
+    assert fused_passes(calls, config.num_hidden_layers - recurrent) == len(output.logits) - 1 + prompt_passes
     return output
+
+
+def logits_of(model, ids, **options):
+    return torch.stack(fused(model, ids, **options).logits)
 
 
 def forced(stock, output, **options):
@@ -68,7 +92,7 @@ def assert_same_cache(cache, exact):
                 got, wanted = getattr(ours, name)[0].float(), getattr(theirs, name)[0]
                 assert got.shape == wanted.shape and (got - wanted).norm() <= 0.05 * wanted.norm()
             continue
-        assert (type(ours), ours.get_seq_length()) == (type(theirs), theirs.get_seq_length())
+        assert isinstance(ours, type(theirs)) and ours.get_seq_length() == theirs.get_seq_length()
         for name in ("keys", "values"):
             got, wanted = getattr(ours, name).float(), getattr(theirs, name).float()
             assert got.shape == wanted.shape

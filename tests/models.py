@@ -78,15 +78,15 @@ def tiny(family, dtype=torch.bfloat16, device="cpu", attn_implementation=None, *
     return model.to(device, dtype).eval().requires_grad_(False)
 
 
-def multimodal(family):
+def multimodal(family, text=None, **changes):
     tower = {"hidden_size": 32, "intermediate_size": 32}
     towers = {
         "Gemma3": tower | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 2},
         "Qwen3_5": tower | {"depth": 1, "num_heads": 2, "out_hidden_size": 128},
     }
-    text = SIZES | EXTRAS.get(f"{family}Text", {})
+    text = SIZES | EXTRAS.get(f"{family}Text", {}) | (text or {})
     config = getattr(transformers, f"{family}Config")(
-        text_config=text, vision_config=towers[family.removesuffix("Moe")]
+        text_config=text, vision_config=towers[family.removesuffix("Moe")], **changes
     )
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float16)
     return model.eval().requires_grad_(False)

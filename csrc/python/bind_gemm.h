@@ -144,6 +144,15 @@ inline void bind_gemm(py::module_& module) {
   py::class_<ByHeadProblem>(module, "ByHeadProblem").def(py::init<DType, int64_t, int64_t, int64_t, int64_t>());
   module.def("by_head_unsupported", by_head_unsupported);
   module.def("by_head_launch", plan_by_head);
+  py::class_<JoinProblem>(module, "JoinProblem").def(py::init<DType, int64_t, int64_t, bool>());
+  module.def("join_unsupported", join_unsupported);
+  module.def("join_launch", plan_join);
+  module.def("wide_result_unsupported", wide_result_unsupported);
+  module.def("wide_result_launches", [](const Arch& arch, const GemmProblem& p) {
+    GemmPlan plan = cheapest_tiled_plan(arch, p).value();
+    plan.partial_floats = plan.geometry.splits * p.n * p.m;
+    return describe(plan, p);
+  });
   module.def("is_group_size", is_group_size);
 }
 

@@ -6,6 +6,7 @@
 #include "norm/plan.h"
 #include "python/bind_gemm.h"
 #include "python/bind_moe.h"
+#include "python/bind_tables.h"
 #include "torch/overlap.h"
 
 namespace vllm_rocm {
@@ -104,16 +105,21 @@ void bind_attention(py::module_& module) {
   py::class_<CacheLayout>(module, "CacheLayout")
       .def(py::init<DType, int64_t, int64_t, int64_t, int64_t, int64_t, int, int64_t>(), "dtype"_a, "blocks"_a,
            "block_size"_a, "kv_heads"_a, "head"_a, "value_head"_a, "alignment"_a = 16, "max_stride"_a = 0);
+  py::enum_<Preparer>(module, "Preparer")
+      .value("CALLER", Preparer::kCaller)
+      .value("DECODE", Preparer::kDecode)
+      .value("OWN_LAUNCH", Preparer::kOwnLaunch);
   py::class_<AttentionProblem>(module, "AttentionProblem")
       .def(py::init<DType, CacheLayout, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, double, int64_t,
-                    bool>(),
+                    Preparer>(),
            "dtype"_a, "cache"_a, "q_heads"_a, "sequences"_a, "tokens"_a, "max_queries"_a, "max_keys"_a,
-           "table_blocks"_a, "window"_a = 0, "softcap"_a = 0.0, "counters"_a = 0, "rotates"_a = false);
+           "table_blocks"_a, "window"_a = 0, "softcap"_a = 0.0, "counters"_a = 0, "preparer"_a = Preparer::kCaller);
   py::class_<WriteCacheProblem>(module, "WriteCacheProblem").def(py::init<DType, CacheLayout, int64_t, bool>());
   py::class_<RopeProblem>(module, "RopeProblem").def(py::init<DType, CacheLayout, int64_t, int64_t>());
   module.def("rope_attention_unsupported", rope_attention_unsupported);
   module.def("latent_rope_launch", plan_latent_rope);
   module.def("latent_rope_unsupported", latent_rope_unsupported);
+  module.attr("INT8_SCALES") = kInt8Scales;
   module.attr("MAX_ROPE_HEAD") = kRopeMaxHead;
   module.attr("MAX_VALUE_HEAD") = kMaxValueHead;
   module.def("head_size_unsupported", head_size_unsupported);
@@ -144,7 +150,7 @@ void bind_attention(py::module_& module) {
   module.def("fit_prefill",
              [](const Arch& arch, int head, int64_t limit) { return fit_attention(arch, head, false, limit); });
   module.def("prefill_kernel", [](DType dtype, DType cache_dtype, int head, int keys) {
-    return kernel_name(AttentionKernel{false, dtype, is_fp8(cache_dtype), width_of(head), keys});
+    return kernel_name(AttentionKernel{false, dtype, kind_of_cache(cache_dtype), width_of(head), keys});
   });
 }
 
@@ -154,6 +160,7 @@ void bind_attention(py::module_& module) {
 PYBIND11_MODULE(_plan, module) {
   vllm_rocm::bind_platform(module);
   vllm_rocm::bind_overlap(module);
+  vllm_rocm::bind_tables(module);
   vllm_rocm::bind_formats(module);
   vllm_rocm::bind_gemm(module);
   vllm_rocm::bind_moe(module);

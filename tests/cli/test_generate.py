@@ -11,6 +11,7 @@ from tests.checkpoints import edit_config, edit_tensors, write_checkpoint, write
 from tests.models import tiny
 from tests.support import needs_simulator, run_python
 from vllm_rocm._cli.app import app
+from vllm_rocm._transformers.generate import cache_layers
 
 pytestmark = needs_simulator
 LAYERS = 30
@@ -44,7 +45,7 @@ def test_a_quantized_folder(tmp_path):
     write_tokenizer(tmp_path)
     arguments = "--model", str(tmp_path), "--prompt", "w5 w9 w7", "--max-new-tokens", "5", "--simulate", "gfx1151"
     (run,) = generate(*arguments)
-    assert run["prefill_calls"]["int4_gemm"] == 14
+    assert run["prefill_calls"]["fused_linear"] == 9
     assert run["decode_calls"] == {"fused_linear": 36, "rope_attention": 8, "rms_norm": 4}
     assert run["coverage"]["share"] == 1 and "the same int4 values" in run["compared_with"]
     assert 0 < run["logit_error"]["ours"] <= 1.5 * run["logit_error"]["stock"]
@@ -55,17 +56,17 @@ def test_a_quantized_folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "op", "bits", "notices"),
-    [("fp8_block", "fp8", "fp8_weight_gemm", 8.25, 1), ("mxfp4", "MXFP4", "mxfp4_gemm", 4.25, 0)],
+    ("kind", "name", "bits", "notices"),
+    [("fp8_block", "fp8", 8.25, 1), ("mxfp4", "MXFP4", 4.25, 0)],
 )
-def test_a_folder_of_a_float_format(tmp_path, kind, name, op, bits, notices):
+def test_a_folder_of_a_float_format(tmp_path, kind, name, bits, notices):
     dense = write_checkpoint(tmp_path, kind, hidden_size=256, intermediate_size=256)
     write_tokenizer(tmp_path)
     arguments = "--model", str(tmp_path), "--prompt", "w5 w9 w7", "--max-new-tokens", "3", "--simulate", "gfx1151"
     result = CliRunner().invoke(app, ["generate", "--verify", "--json", *arguments])
     assert result.exit_code == 0 and result.stderr.count("runs at 16 bits") == notices == result.stderr.count("runs at")
     (run,) = json.loads(result.stdout)["runs"]
-    assert run["prefill_calls"][op] == 14 and not run["fallbacks"] and not run["decode_by_layer"]
+    assert run["prefill_calls"]["fused_linear"] == 9 and not run["fallbacks"] and not run["decode_by_layer"]
     assert f"the same {name} values" in run["compared_with"]
     assert 0 < run["logit_error"]["ours"] <= 1.5 * run["logit_error"]["stock"]
     read = {key: p.numel() for key, p in dense.named_parameters() if "embed" not in key}
@@ -77,6 +78,7 @@ def test_a_folder_of_a_float_format(tmp_path, kind, name, op, bits, notices):
     ("arguments", "code", "message"),
     [
         (["--temperature", "inf"], 2, "not a finite number"),
+        (["--kv-cache", "int8", "--verify"], 2, "for a 16-bit cache"),
         (["--top-p", "2"], 2, "--top-p"),
         (["--simulate", "gfx1"], 2, "unknown arch 'gfx1'"),
         (["--model", "."], 1, "can't run ."),
@@ -85,6 +87,19 @@ def test_a_folder_of_a_float_format(tmp_path, kind, name, op, bits, notices):
 def test_bad_arguments(arguments, code, message):
     result = CliRunner().invoke(app, ["generate", *arguments])
     assert result.exit_code == code and message in result.output
+
+
+def test_an_int8_cache(tmp_path, monkeypatch):
+    tiny("Llama").save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    held = []
+    store = cache_layers.FusedKVLayer.take_over
+    monkeypatch.setattr(
+        cache_layers.FusedKVLayer, "take_over", lambda layer, each: held.append(each) or store(layer, each)
+    )
+    arguments = "--model", str(tmp_path), "--prompt", "w5 w9", "--simulate", "gfx1030", "--max-new-tokens", "2"
+    result = CliRunner().invoke(app, ["generate", "--kv-cache", "int8", *arguments])
+    assert result.exit_code == 0 and [each.is_int8 for each in held] == [True, True]
 
 
 def test_sampling_and_a_system_message(tmp_path):

@@ -5,16 +5,17 @@ import re
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import vllm_rocm
+from tests.decode.cases import CASES, dequantized, with_random_biases
 from tests.generation import (
     RETURN_ALL,
+    TorchLaunches,
     assert_as_accurate,
     assert_same_cache,
     by_layer,
     fused,
-    fused_steps,
+    fused_passes,
     pair,
     prompt,
 )
@@ -23,42 +24,7 @@ from tests.support import needs_simulator
 from vllm_rocm._runtime import library
 from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.layers.linears import install_quantized
-from vllm_rocm._transformers.layers.slots import Slot, dense_slots, quantized_weights
-
-MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
-CASES = {
-    "llama": ("Llama", {"attention_bias": True, "mlp_bias": True}),
-    "mistral": ("Mistral", {"sliding_window": 9}),
-    "ministral": ("Ministral", MIXED),
-    "qwen2": ("Qwen2", {"use_sliding_window": True, **MIXED}),
-    "qwen3": ("Qwen3", {"head_dim": 128}),
-    "gemma2": ("Gemma2", {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, **MIXED}),
-    "gemma3_text": ("Gemma3Text", {"head_dim": 256, "final_logit_softcapping": 3.0, **MIXED}),
-    "phi3": ("Phi3", {"hidden_size": 384, "head_dim": 96, "partial_rotary_factor": 0.75, "sliding_window": 9}),
-    "glm": ("Glm", {}),
-    "glm4": ("Glm4", {}),
-    "mixtral": ("Mixtral", {"sliding_window": 9}),
-    "qwen3_moe": ("Qwen3Moe", {"mlp_only_layers": [1]}),
-    "glm4_moe": ("Glm4Moe", {"use_qk_norm": True, "routed_scaling_factor": 2.5, "attention_bias": True}),
-    "gpt_oss": ("GptOss", {}),
-    "qwen3_next": ("Qwen3Next", {"head_dim": 256, "norm_topk_prob": False}),
-    "qwen3_5_text": ("Qwen3_5Text", {}),
-    "qwen3_5_moe_text": ("Qwen3_5MoeText", {}),
-    "deepseek_v3": ("DeepseekV3", {"routed_scaling_factor": 2.5}),
-}
-
-
-def with_random_biases(model):
-    for name, parameter in model.named_parameters():
-        if name.endswith("bias"):
-            parameter.data.normal_()
-    return model
-
-
-def dequantized(model, stock):
-    for name, weight in quantized_weights(model).items():
-        Slot.named(stock, name).install_dense(weight.dequantize().to(stock.dtype))
-    return stock
+from vllm_rocm._transformers.layers.slots import dense_slots
 
 
 def test_every_family_has_a_case():
@@ -142,7 +108,7 @@ def test_gemma3_with_an_image(one_backend):
         "token_type_ids": (ids == 95).long(),
         "suppress_tokens": [95],
     }
-    assert_as_accurate(fused(vllm_rocm.accelerate(copy.deepcopy(stock)), ids, 4, **options), stock, **options)
+    assert_as_accurate(fused(vllm_rocm.accelerate(copy.deepcopy(stock)), ids, 4, 3, **options), stock, **options)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +144,7 @@ def test_longrope_is_fused_on_both_sides_of_its_switch(one_backend, family):
     assert by_layer(calls)[0] == "the model changes its RoPE at this length"
     # Phi-3 starts its cache again there. Some releases of transformers put only the last token in it.
     is_whole = output.cache.get_seq_length() == 14
-    assert fused_steps(calls) == 6 or (not is_whole and family == "Phi3")
+    assert fused_passes(calls) == 7 or (not is_whole and family == "Phi3")
 
 
 @pytest.mark.parametrize("layout", ["one order", "two orders", "two formats"])
@@ -198,15 +164,7 @@ def test_act_order_and_mixed_layers(one_backend, layout):
     with vllm_rocm.trace() as calls:
         output = fused(model, prompt(one_backend.device))
     assert_as_accurate(output, dequantized(model, stock))
-    assert any(call.op == "torch" for call in calls) == (layout != "one order")
-
-
-class _TorchLaunches(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.count += op.namespace == "aten" and not op.is_view and "empty" not in op.name()
-        return op(*args, **kwargs or {})
+    assert {"torch", "join_products"} & {call.op for call in calls} == {"join_products"}
 
 
 def _launches_of_a_step(family, layers, int4, kind=None, sequences=1):
@@ -218,13 +176,13 @@ def _launches_of_a_step(family, layers, int4, kind=None, sequences=1):
     # Nor are their small projections so small that they would be quantized in another way.
     changes |= {"linear_num_value_heads": 8} if family.startswith("Qwen3_5") else {}
     model = vllm_rocm.accelerate(tiny(family, num_hidden_layers=layers, **changes), int4=int4)
-    fused(copy.deepcopy(model), prompt("cpu", sequences), 2)  # A process's first call also probes the family's layers.
+    fused(model, prompt("cpu", sequences), 2)  # The first call also inspects the model.
     counts = []
     for new_tokens in (3, 4):
-        with library.launches() as launches, _TorchLaunches() as torchs:
-            fused(copy.deepcopy(model), prompt("cpu", sequences), new_tokens)
+        with library.launches() as launches, TorchLaunches() as torchs:
+            model.generate(prompt("cpu", sequences), max_new_tokens=new_tokens)
         assert any(launch.kernel.startswith("decode_attention") and launch.splits > 1 for launch in launches)
-        counts.append(torch.tensor([len(launches), torchs.count]))
+        counts.append(torch.tensor([len(launches), len(torchs.ops)]))
     return counts[1] - counts[0]
 
 

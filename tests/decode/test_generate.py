@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import vllm_rocm
+from tests.decode.cases import MIXED
 from tests.generation import (
     RETURN_ALL,
     assert_as_accurate,
@@ -15,13 +16,11 @@ from tests.generation import (
     by_layer,
     forced,
     fused,
-    fused_steps,
+    fused_passes,
     pair,
     prompt,
 )
 from vllm_rocm._decode.sampling import best_of, keep_top
-
-MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
 
 
 class Streamer:
@@ -66,7 +65,7 @@ def test_the_loop_is_stocks_token_for_token(one_backend, options):
     ids = prompt(one_backend.device, 3)
     streamers = Streamer(), Streamer()
     torch.manual_seed(1)
-    ours = fused(model, ids, 12, streamer=streamers[0], **options)
+    ours = fused(model, ids, 12, 3 if "prefill_chunk_size" in options else 1, streamer=streamers[0], **options)
     next_random = torch.rand(1, device=ids.device)
     torch.manual_seed(1)
     stock = with_logits_of(ours, stock)
@@ -101,7 +100,7 @@ def test_stop_strings(one_backend, monkeypatch, given_in):
     monkeypatch.setattr(transformers.generation.utils.logger, "warning_once", warned.append)
     with vllm_rocm.trace() as calls:
         stopped = model.generate(ids, tokenizer=tokenizer, **options)
-    assert torch.equal(stopped, unstopped[:, :-3]) and fused_steps(calls) == 4
+    assert torch.equal(stopped, unstopped[:, :-3]) and fused_passes(calls) == 5
     assert not [message for message in warned if "stop_strings" in message]
 
 
@@ -116,7 +115,7 @@ def test_arguments_by_position(one_backend):
         output = model.generate(ids, config, processors, criteria, None, None, None, streamer)
     assert output.tolist() == [[*ids[0].tolist(), 7, 7, 7]]
     assert streamer.seen == [ids.tolist(), [7], [7], [7], "end"]
-    assert fused_steps(calls) == 2 and not by_layer(calls)
+    assert fused_passes(calls) == 3 and not by_layer(calls)
     with pytest.raises(TypeError, match="too many positional"):
         model.generate(ids, *[None] * 11)
 
@@ -143,7 +142,7 @@ def test_a_class_with_a_generate_of_its_own(one_backend, options):
     with vllm_rocm.trace() as calls:
         result = model.generate(ids, torch.ones_like(ids), options)
     assert result == stock.generate(ids, torch.ones_like(ids), options)
-    assert fused_steps(calls) == (0 if options else 2) and bool(by_layer(calls)) == bool(options)
+    assert fused_passes(calls) == (0 if options else 3) and bool(by_layer(calls)) == bool(options)
 
 
 def test_a_call_that_passes_our_generate_by_says_so(one_backend):
@@ -232,13 +231,13 @@ def test_padding_within_a_sequence(one_backend):
     mask = torch.ones_like(ids)
     mask[0, 2:5] = 0
     model, stock = pair(device=one_backend.device)
-    assert_as_accurate(fused(model, ids, attention_mask=mask), stock, attention_mask=mask)
+    assert_as_accurate(fused(model, ids, 5, 2, attention_mask=mask), stock, attention_mask=mask)
 
     model, stock = pair("Mistral", one_backend.device, sliding_window=9)
     with vllm_rocm.trace() as calls:
         output = model.generate(ids, attention_mask=mask, max_new_tokens=7, **RETURN_ALL)
     assert_as_accurate(output, stock, attention_mask=mask)
-    assert (fused_steps(calls), by_layer(calls)) == (2, ["a sliding window spans padding within a sequence"])
+    assert (fused_passes(calls), by_layer(calls)) == (4, ["a sliding window spans padding within a sequence"])
 
 
 def test_positions_and_embeddings_that_the_caller_gives(one_backend):
@@ -255,18 +254,18 @@ def test_32_sequences(one_backend):
     assert_as_accurate(fused(model, prompt(one_backend.device, 32, 2), 3), stock)
 
 
-def test_trace_lists_each_steps_calls(one_backend):
+def test_trace_lists_the_calls_of_each_pass(one_backend):
     model, _ = pair(device=one_backend.device)
     ids = prompt(one_backend.device)
     layer = ["fused_linear", "rope_attention", *["fused_linear"] * 3]
-    for _ in range(2):
+    for _ in range(3):
         with vllm_rocm.trace() as calls:
             model.generate(ids, max_new_tokens=4)
         ops = [call.op for call in calls]
-        assert ops[ops.index("fused_linear") :] == [*layer, *layer, "rms_norm", "fused_linear"] * 3
+        assert ops == [*layer, *layer, "rms_norm", "fused_linear"] * 4
 
 
-def test_one_token_needs_no_decoder(one_backend):
+def test_a_call_of_one_token(one_backend):
     model, stock = pair(device=one_backend.device)
     output = fused(model, prompt(one_backend.device), 1)
     assert_same_cache(output.cache, forced(stock, output).cache)

@@ -20,7 +20,6 @@ from tests.generation import (
     prompt,
 )
 from tests.models import multimodal, tiny
-from vllm_rocm._decode.schedule import StepSchedule
 
 each_family = pytest.mark.parametrize("family", ["Qwen3Next", "DeepseekV3"])
 
@@ -116,23 +115,6 @@ def test_a_replaced_function_is_still_called(one_backend, monkeypatch, family, n
         output = model.generate(prompt(one_backend.device), max_new_tokens=3, **RETURN_ALL)
     assert by_layer(calls) == [f"{name} has been replaced"]
     assert_as_accurate(output, stock)
-
-
-def test_a_failure_inside_a_step_leaves_no_state_that_is_ahead_of_its_cache(one_backend, monkeypatch):
-    model, stock = pair("Qwen3Next", one_backend.device)
-    ids = prompt(one_backend.device)
-    own = transformers.DynamicCache(config=model.config)
-    queue = StepSchedule.queue
-
-    def interrupted(run, x):
-        queue(run, x)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt), pytest.warns(match="cache was emptied"):
-        patch.setattr(StepSchedule, "queue", interrupted)
-        model.generate(ids, max_new_tokens=3, past_key_values=own)
-    assert own.get_seq_length() == 0
-    assert_as_accurate(fused(model, ids, past_key_values=own), stock)
 
 
 def test_a_checkpoint_that_quantizes_the_shared_experts_gate_is_fused(one_backend, tmp_path):

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 import vllm_rocm
-from tests.generation import RETURN_ALL, by_layer, forced, fused_steps, pair, prompt
+from tests.generation import RETURN_ALL, by_layer, forced, fused_passes, pair, prompt
 from vllm_rocm._transformers.generate import fused_model
 from vllm_rocm._transformers.generate.describe.model import describe
 
@@ -86,7 +86,7 @@ def test_a_change_during_the_call(one_backend, family, caller, change):
     with vllm_rocm.trace() as calls:
         output = generate(model)
     assert_close(output.logits, generate(stock).logits)
-    assert fused_steps(calls) and bool(by_layer(calls)) == (change in ("hook", "module"))
+    assert fused_passes(calls) and bool(by_layer(calls)) == (change in ("hook", "module"))
 
 
 @pytest.mark.parametrize(

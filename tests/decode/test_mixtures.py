@@ -11,7 +11,7 @@ from tests.models import tiny
 from vllm_rocm._decode.blocks.projection import Residual
 from vllm_rocm._ops.core.counters import new_counters
 from vllm_rocm._ops.moe.router import ROUTE_TOKENS
-from vllm_rocm._transformers.generate.fused_steps import FusedModel
+from vllm_rocm._transformers.generate.fused_model import FusedModel
 
 ROUTERS = {
     "qwen": ("Qwen3Moe", {"num_experts": 12, "norm_topk_prob": False}),

@@ -9,7 +9,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import vllm_rocm
-from tests.generation import RETURN_ALL, assert_as_accurate, by_layer, fused, fused_steps, pair, prompt
+from tests.generation import RETURN_ALL, assert_as_accurate, by_layer, fused, fused_passes, pair, prompt
 from tests.models import tiny
 
 
@@ -18,7 +18,7 @@ def ordinary(model, ids, reason, **options):
         output = model.generate(ids, max_new_tokens=4, **RETURN_ALL | options)
     (given,) = by_layer(calls)
     assert reason in given
-    assert not fused_steps(calls)
+    assert not fused_passes(calls)
     return output
 
 

@@ -9,96 +9,76 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
 
 import vllm_rocm
-from tests.generation import assert_as_accurate, assert_same_cache, forced, fused, pair, prompt
-from tests.support import needs_gpu
-from vllm_rocm._decode import schedule, workspace
-from vllm_rocm._decode.cache import paged
-from vllm_rocm._runtime import library
-from vllm_rocm._transformers.generate.fused_steps import WORKSPACES
+from tests.generation import assert_as_accurate, by_layer, fused, logits_of, pair, prompt, workspace_of
+from tests.models import multimodal
+from vllm_rocm._runtime import tuning
+from vllm_rocm._transformers.settings import KEPT_DECODER
 
-MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 10}
-
-
-@pytest.fixture
-def small_growth(monkeypatch):
-    monkeypatch.setattr(workspace, "_MAX_GROWTH", 4)
-    monkeypatch.setattr(schedule, "_SCHEDULED_STEPS", 3)
-
-
-def logits_of(model, ids, **options):
-    return torch.stack(fused(model, ids, **options).logits)
+LONGROPE = {
+    **{"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 4, "factor": 2.0},
+    **{"short_factor": [1.0] * 32, "long_factor": [9.0] * 32},
+}
+MODELS = {
+    "dense": lambda: pair()[0],
+    "int4 experts": lambda: vllm_rocm.accelerate(pair("Qwen3Next")[0], int4=True),
+    "latent": lambda: pair("DeepseekV3")[0],
+    "longrope": lambda: pair(rope_parameters=LONGROPE, max_position_embeddings=20)[0],
+    "multimodal": lambda: vllm_rocm.accelerate(multimodal("Qwen3_5")),
+}
 
 
-@pytest.mark.parametrize("kept", [True, False], ids=["kept", "handed over"])
-def test_the_cache_grows_with_the_context_and_a_window_wraps(one_backend, small_growth, monkeypatch, kept):
-    monkeypatch.setattr(workspace.Workspace, "is_worth_keeping", lambda _: kept)
-    model, stock = pair("Gemma3Text", one_backend.device, **MIXED)
-    stop = [lambda ids, _: torch.full((2,), ids.shape[1] == 25, device=ids.device)]
-    output = fused(model, prompt(one_backend.device, 2, 3), 10**6, stopping_criteria=stop)
-    assert [len(k.data) for k, _ in WORKSPACES[model].kv_buffers] == ([10, 28] if kept else [])
-    fused(model, prompt(one_backend.device, 2, 3), 2)
-    assert WORKSPACES[model].positions == 4 * kept
-    assert_same_cache(output.cache, assert_as_accurate(output, stock).cache)
+@pytest.mark.parametrize("make", MODELS.values(), ids=MODELS)
+def test_an_unchanged_model_is_inspected_once(one_backend, make):
+    model = make().to(one_backend.device)
+    fused(model, prompt(one_backend.device), 2)
+    first = workspace_of(model)
+    for sequences in (2, 1, 1):
+        fused(model, prompt(one_backend.device, sequences), 2, logits_processor=[lambda _, scores: scores])
+    assert workspace_of(model) is first
 
 
-def test_a_second_call_reuses_the_cache_and_sees_nothing_of_the_first(one_backend):
+def test_a_new_tuning_table_is_followed(one_backend):
     model, _ = pair(device=one_backend.device)
-    ids = prompt(one_backend.device, 2, 1)
-    fresh = logits_of(copy.deepcopy(model), ids)
-    mask = torch.tensor([[0] * 5 + [1] * 4, [1] * 9], device=ids.device)
-    fused(model, prompt(one_backend.device, 2, 9), attention_mask=mask)
-    inputs = WORKSPACES[model].inputs
-    for pages, _ in inputs.caches:
-        pages.k.fill_(torch.nan)
-        pages.v.fill_(torch.nan)
-    assert torch.equal(logits_of(model, ids), fresh)
-    assert WORKSPACES[model].inputs is inputs
+    fused(model, prompt(one_backend.device), 2)
+    first = workspace_of(model)
+    tuning.reload()
+    fused(model, prompt(one_backend.device), 2)
+    assert workspace_of(model) is not first
 
 
-@needs_gpu
-def test_a_second_call_only_replays():
-    model, _ = pair(device="cuda")
-    for expected in (4, 2):  # So short a prompt takes the decode kernel too.
-        with library.launches() as launches:
-            fused(model, prompt("cuda"), 9)
-        assert sum(launch.kernel.startswith("decode_attention") for launch in launches) == expected
+def test_a_list_in_the_config_that_is_changed_in_place(one_backend):
+    model, stock = pair("Ministral", one_backend.device, layer_types=["full_attention"] * 2, sliding_window=3)
+    ids = prompt(one_backend.device)
+    fused(model, ids)
+    for each in (model, stock):
+        each.config.layer_types[0] = "sliding_attention"
+    assert_as_accurate(fused(model, ids), stock)
 
 
-@needs_gpu
-def test_the_next_step_is_queued_before_a_token_is_read(monkeypatch):
-    events = []
-    replay = torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: (events.append("step"), replay(graph)))
-    streamer = transformers.generation.BaseStreamer()
-    streamer.put = lambda _: events.append("token")
-    streamer.end = lambda: None
-    fused(pair(device="cuda")[0], prompt("cuda"), 4, streamer=streamer)
-    assert events[1:] == ["token", "step", "step", "token", "step", "token", "token"]
-
-
-@needs_gpu
-@pytest.mark.parametrize("failures", [1, 2])
-def test_a_capture_that_runs_out_of_memory_is_tried_again_and_then_left_out(monkeypatch, recwarn, failures):
-    model, _ = pair(device="cuda")
-    ids = prompt("cuda")
-    expected = logits_of(copy.deepcopy(model), ids)
-    step = schedule.forward
-    captures = iter(range(100))
-
-    def short_of_memory(*args):
-        logits = step(*args)
-        if torch.cuda.is_current_stream_capturing() and next(captures) < failures:
-            torch.empty(2**50, device="cuda")
-        return logits
-
-    monkeypatch.setattr(schedule, "forward", short_of_memory)
-    for _ in range(2):
-        assert torch.equal(logits_of(model, ids), expected)
-    assert next(captures) == failures + 1
-    assert sum("can't be captured" in str(warning.message) for warning in recwarn) == failures - 1
+@pytest.mark.parametrize(
+    "patch",
+    [
+        lambda patch: patch.setitem(
+            ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", lambda *a, **k: sdpa_attention_forward(*a, **k)
+        ),
+        lambda patch: patch.setattr(modeling_llama, "rotate_half", lambda x: x),
+        lambda patch: patch.setattr(modeling_llama.LlamaMLP, "forward", lambda _, x: x),
+        lambda patch: patch.setattr(torch.nn.functional, "silu", lambda x, inplace=False: x),
+    ],
+    ids=["registry", "function", "class", "torch"],
+)
+def test_code_that_is_patched_between_calls(one_backend, monkeypatch, patch):
+    model, _ = pair(device=one_backend.device)
+    fused(model, prompt(one_backend.device), 2)
+    patch(monkeypatch)
+    with vllm_rocm.trace() as calls:
+        model.generate(prompt(one_backend.device), max_new_tokens=2)
+    assert len(by_layer(calls)) == 1
 
 
 def _other_weight(model):
@@ -109,6 +89,9 @@ CHANGES = {
     "in place": lambda model: model.model.layers[0].mlp.up_proj.weight.mul_(-1),
     "new data": lambda model: setattr(model.lm_head.weight, "data", _other_weight(model).data),
     "new parameter": lambda model: setattr(model.lm_head, "weight", _other_weight(model)),
+    "transposed": lambda model: setattr(
+        (weight := model.model.layers[0].self_attn.k_proj.weight), "data", weight.data.T
+    ),
     "epsilon": lambda model: setattr(model.model.norm, "variance_epsilon", 30.0),
     "frequencies": lambda model: model.model.rotary_emb.inv_freq.mul_(3),
     "cast": lambda model: model.half(),
@@ -120,6 +103,7 @@ CHANGES = {
 def test_changed_weights_are_noticed(one_backend, change):
     model, _ = pair(device=one_backend.device)
     ids = prompt(one_backend.device)
+    logits_of(model, ids)
     before = logits_of(model, ids)
     change(model)
     after = logits_of(model, ids)
@@ -134,20 +118,24 @@ def test_the_model_copies_and_pickles_and_takes_its_workspace_with_it(one_backen
     for copied in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(logits_of(copied, ids), expected)
     model.to(one_backend.device)
-    assert model not in WORKSPACES
+    assert KEPT_DECODER not in vars(model)
     fused(model, ids)
-    held = [weakref.ref(one) for one in (WORKSPACES[model], model.lm_head.weight.untyped_storage())]
-    del model
+    held = [weakref.ref(one) for one in (workspace_of(model), model.lm_head.weight.untyped_storage())]
     gc.collect()
-    assert [one() for one in held] == [None, None]
+    gc.disable()  # A model's memory must not wait for the collector.
+    try:
+        del model
+        assert [one() for one in held] == [None, None]
+    finally:
+        gc.enable()
 
 
-def test_inference_mode_and_no_grad_take_turns(one_backend):
+def test_quantizing_frees_the_dense_weights_that_a_call_has_used(one_backend):
     model, _ = pair(device=one_backend.device)
-    ids = prompt(one_backend.device)
-    with torch.inference_mode():
-        first = logits_of(model, ids, new_tokens=3)
-    assert torch.equal(logits_of(model, ids, new_tokens=3), first)
+    fused(model, prompt(one_backend.device))
+    dense = weakref.ref(model.model.layers[0].mlp.up_proj.weight.untyped_storage())
+    vllm_rocm.accelerate(model, int4=True)
+    assert dense() is None
 
 
 def test_threads_on_one_model(one_backend):
@@ -177,41 +165,3 @@ def test_a_call_from_within_a_call(one_backend):
         ids, max_new_tokens=5, logits_processor=[nest], return_dict_in_generate=True, output_logits=True
     )
     assert torch.equal(torch.stack(output.logits), expected)
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "survived", "error"),
-    [
-        (paged.KVBuffer, "write", 3, torch.OutOfMemoryError),
-        (paged.KVBuffer, "reserve", 10, torch.OutOfMemoryError),
-        (schedule, "forward", 1, torch.OutOfMemoryError),
-        (schedule.StepSchedule, "queue", 4, KeyboardInterrupt),
-        (paged.KVBuffer, "read", 2, torch.OutOfMemoryError),
-    ],
-    ids=["moving the cache", "growing", "in a step", "interrupt", "returning the cache"],
-)
-@pytest.mark.filterwarnings("ignore:vllm_rocm")
-def test_a_failure_leaves_the_users_cache_and_the_next_call_right(
-    one_backend, small_growth, owner, name, survived, error
-):
-    model, stock = pair("Gemma3Text", one_backend.device, **MIXED)
-    ids = prompt(one_backend.device)
-    expected = fused(copy.deepcopy(model), ids, 9)
-    original = getattr(owner, name)
-    calls = iter(range(100))
-
-    def failing(*args, **kwargs):
-        # A step that can't be captured is tried again.
-        if next(calls) in range(survived, survived + (3 if name == "forward" else 1)):
-            raise error
-        return original(*args, **kwargs)
-
-    own = transformers.DynamicCache(config=model.config)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(owner, name, failing)
-        with pytest.raises(error):
-            model.generate(ids, max_new_tokens=9, past_key_values=own)
-    assert torch.equal(logits_of(model, ids, new_tokens=9), torch.stack(expected.logits))
-    tokens = own.get_seq_length() + 1
-    expected.sequences, expected.logits = expected.sequences[:, :tokens], expected.logits[: tokens - 7]
-    assert_same_cache(own, forced(stock, expected).cache)

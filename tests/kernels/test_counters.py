@@ -3,14 +3,13 @@
 import pytest
 import torch
 
-from tests.generation import fused, pair, prompt
+from tests.generation import fused, pair, prompt, workspace_of
 from tests.paged import Batch
 from tests.support import launching, needs_gpu
 from vllm_rocm._ops import OPS
 from vllm_rocm._ops.attention.merging import MERGING_ATTENTION
 from vllm_rocm._ops.core import verify
 from vllm_rocm._ops.core.counters import LazyCounters, new_counters
-from vllm_rocm._transformers.generate.fused_steps import WORKSPACES
 
 each_counting_op = pytest.mark.parametrize(
     "op", [op for op in OPS if "counters" in op.argument_names], ids=lambda op: op.name
@@ -92,6 +91,6 @@ def test_counts_that_an_interrupted_call_left_do_not_reach_the_next(one_backend)
         expected = fused(model, ids, 3)
     assert any(launch.kernel.startswith("decode_attention") and launch.splits > 1 for launch in launches)
     assert "merge_attention" not in {launch.kernel for launch in launches}
-    counters = WORKSPACES[model].counters.fill_(1)
+    counters = workspace_of(model).counters.fill_(1)
     assert torch.equal(torch.stack(fused(model, ids, 3).logits), torch.stack(expected.logits))
-    assert WORKSPACES[model].counters is counters and not counters.any()
+    assert workspace_of(model).counters is counters and not counters.any()

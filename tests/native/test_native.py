@@ -75,7 +75,8 @@ def test_the_simulator_reports_a_broken_handoff(faulty, fault, report):
 
 def test_each_launch_gets_its_own_devices_stream_and_wave_size(tmp_path):
     planners = ROOT / "csrc/rocm/gemm/plan.cpp", *ROOT.glob("csrc/rocm/gemm/*/*.cpp")
-    program = compiled(tmp_path, "tests/native/two_devices.cpp", "csrc/rocm/platform/device.cpp", *planners)
+    platform = "csrc/rocm/platform/device.cpp", "csrc/rocm/platform/launch_log.cpp"
+    program = compiled(tmp_path, "tests/native/two_devices.cpp", *platform, *planners)
     failure = (
         "a failed launch. GPU 2 is gfx1100, which vllm_rocm was not built for, and that can stop its kernels on the "
         "others too. Add it to PYTORCH_ROCM_ARCH, or hide it with HIP_VISIBLE_DEVICES"

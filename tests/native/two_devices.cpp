@@ -1,5 +1,6 @@
 // The device layer over a stand-in runtime with three cards. Prints every call that reaches the runtime.
 #include <cstdio>
+#include <cstdlib>
 
 #include "gemm/plan.h"
 #include "platform/device.h"
@@ -23,6 +24,14 @@ void launch(const void*, const Grid&, const Geometry& geometry, void* stream, vo
     throw std::runtime_error("a failed launch");
   }
 }
+
+// The device layer links to these, and this program makes no graph.
+void* new_graph() { std::abort(); }
+void* add_node(void*, void*, const void*, const Grid&, const Geometry&, void**) { std::abort(); }
+void* instantiate(void*) { std::abort(); }
+void delete_graph(void*) noexcept { std::abort(); }
+void start_executable(void*, void*) { std::abort(); }
+void delete_executable(void*) noexcept { std::abort(); }
 
 }  // namespace vllm_rocm::vendor
 

@@ -7,7 +7,7 @@ import kernels
 import pytest
 
 import vllm_rocm
-from tests.generation import by_layer, fused_steps, prompt
+from tests.generation import by_layer, fused_passes, prompt
 from tests.models import tiny
 
 SOURCE = """
@@ -59,7 +59,7 @@ def test_the_default_kernels_do_not_cost_the_fast_path(kernelized):
     model, their_calls = kernelized
     with vllm_rocm.trace() as calls:
         vllm_rocm.accelerate(model).generate(prompt(model.device), max_new_tokens=3)
-    assert fused_steps(calls) and not by_layer(calls) and not their_calls
+    assert fused_passes(calls) and not by_layer(calls) and not their_calls
 
 
 @pytest.mark.parametrize("repo_id", ["someone/their-own-norm"])

@@ -24,14 +24,14 @@ from vllm_rocm._ops.moe.router import ROUTE_TOKENS
 from vllm_rocm._runtime import cards, timing
 from vllm_rocm._runtime.text import printable
 from vllm_rocm._runtime.trace import TORCH
-from vllm_rocm._transformers.api import swap_layers
+from vllm_rocm._transformers.api import set_kv_cache, swap_layers
 from vllm_rocm._transformers.attention.choice import restore_attention
 from vllm_rocm._transformers.checkpoint.adapters import apply_adapter
 from vllm_rocm._transformers.checkpoint.configs import read_config
 from vllm_rocm._transformers.checkpoint.folders import TOKENIZER_FILES, Folder
 from vllm_rocm._transformers.checkpoint.loading import load
 from vllm_rocm._transformers.coverage import Coverage, ModelPart, parts_of
-from vllm_rocm._transformers.generate.loop import BY_LAYER
+from vllm_rocm._transformers.generate.passes import BY_LAYER
 from vllm_rocm._transformers.layers.slots import Slot, formats_of, quantize_weight, quantized_weights
 
 
@@ -77,7 +77,9 @@ class _Progress(transformers.TextStreamer):
 
 
 class Session:
-    def __init__(self, name: str, prompt: str, system: str | None, dtype: torch.dtype, device: str, int4: bool) -> None:
+    def __init__(
+        self, name: str, prompt: str, system: str | None, dtype: torch.dtype, device: str, int4: bool, kv_cache: str
+    ) -> None:
         if not sys.stderr.isatty():
             transformers.utils.logging.disable_progress_bar()
         self.folder = Folder(name)
@@ -94,6 +96,8 @@ class Session:
         self.model.generation_config.cache_implementation = None  # The fused decoder takes the default one.
         transformers.utils.logging.disable_progress_bar()  # The references load without one.
         swap_layers(self.model)
+        if reason := set_kv_cache(self.model, kv_cache):
+            notice(f"the cache stays in 16 bits: {reason}")
         self.tokenizer = _tokenizer(self.folder, self.model.config)
         ids = _prompt_ids(self.tokenizer, prompt, system)
         if max(ids) >= (vocabulary := len(self.model.get_input_embeddings().weight)):
@@ -181,10 +185,12 @@ class Session:
         return errors, near_ties.count_flips(choices, *own_choices) if choices else None
 
     def _expert_choices(self, backend: Backend, tokens: Tensor, *, is_fused: bool) -> dict[str, near_ties.Choices]:
-        """A graph's replay shows none, so the same tokens are generated again without one. That gives equal bits."""
+        """A replay shows none, so the same tokens are generated again without one. That gives equal bits."""
         with backend.entered():
             generate = functools.partial(self._repeat, self.model, tokens)
-            return near_ties.recorded(self.model, generate, tokens.shape[1] - 1, is_fused=is_fused)
+            return near_ties.recorded(
+                self.model, generate, self.prompt.shape[1], tokens.shape[1] - 1, is_fused=is_fused
+            )
 
     def _repeat(self, model: Any, tokens: Tensor, **options: Any) -> Any:
         """Makes the model generate these tokens, which start with the prompt."""

@@ -1,31 +1,48 @@
-"""What a step reads besides the model. It keeps its addresses from step to step, so that a graph can read it."""
+"""What a pass reads besides the model."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 
-class PagedCache(NamedTuple):
-    """A layer's cache as the ops take it. A latent cache is both `k` and `v`."""
+class PagedOperands(NamedTuple):
+    """A layer's keys and values as the ops take them. In a latent cache, `v` is the start of `k`."""
 
     k: Tensor
     v: Tensor
     table: Tensor
-    slots: Tensor  # Where this step's tokens go.
+    slots: Tensor  # Where this pass's tokens go.
 
 
-class LayerCache(NamedTuple):
-    """All that the workspace keeps for one layer."""
+class RecurrentOperands(NamedTuple):
+    conv_state: Tensor
+    state: Tensor
+    log: Tensor | None  # Gets the layer's projections, if its tokens may be taken back.
 
-    pages: Any  # PagedCache, or None for a layer that keeps no keys.
-    buffers: Sequence[Tensor]  # Recurrent states, or absorbed weights.
 
+class Batch(NamedTuple):
+    """The tokens of each sequence in turn. Rows behind the last sequence are padding, and their results mean nothing.
 
-class StepInputs(NamedTuple):
+    A block must pass these tensors to ops whole. A replay could not follow a view of one.
+    """
+
     x: Tensor
-    starts: Tensor
-    lengths: Tensor
+    starts: Tensor  # The first row of each sequence, and then the end of the last.
+    lengths: Tensor  # Each sequence's keys, with those of this pass.
+    sequences: Tensor  # Their numbers, which are their slots in a recurrent state.
+    counters: Tensor  # Zero between launches, so every launch may use them.
     angles: Sequence[Tensor]
-    caches: Sequence[LayerCache]
-    counters: Tensor  # Zero between launches, so every launch of the step may use them.
+    caches: Sequence[PagedOperands | RecurrentOperands]
+    is_step: bool  # Every sequence has one token, and there is no padding.
+    is_causal: bool = True  # Otherwise the tokens are those of images, each of which sees the whole of its own.
+
+    def tensors(self) -> list[Tensor]:
+        cached = (tensor for operands in self.caches for tensor in operands if tensor is not None)
+        return [self.x, self.starts, self.lengths, self.sequences, self.counters, *self.angles, *cached]
+
+    def signature(self, tensors: Sequence[Tensor]) -> tuple[object, ...]:
+        """What decides a pass's calls, given its `tensors`. That includes which layers share a table."""
+        numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
+        kinds = tuple((numbers[id(tensor)], tensor.dtype) for tensor in tensors)
+        return len(self.x), len(self.lengths), self.is_step, self.is_causal, kinds

@@ -1,4 +1,4 @@
-"""One token's pass through a model.
+"""A pass through a model, of any number of tokens a sequence.
 
 A layer is made of the blocks in blocks/:
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vllm_rocm._decode.batch import StepInputs
+from vllm_rocm._decode.batch import Batch
 from vllm_rocm._decode.blocks.attention import Attention, LatentAttention
 from vllm_rocm._decode.blocks.deltanet import DeltaNet
 from vllm_rocm._decode.blocks.mlp import DenseMlp, MoeMlp, add_branch
@@ -34,15 +34,27 @@ class Decoder(NamedTuple):
     head: Projection
     logit_softcap: float | None
 
+    def logits(self, x: Tensor) -> Tensor:
+        """From rows of `forward`'s result. They have not been through `capped`."""
+        return self.head(self.last_norm(x))
 
-def forward(decoder: Decoder, inputs: StepInputs) -> Tensor:
-    """Returns the logits."""
-    stream = Residual(inputs.x)
+    def capped(self, logits: Tensor) -> Tensor:
+        softcap = self.logit_softcap
+        return logits if softcap is None else torch.tanh(logits / softcap) * softcap
+
+    def token_bytes(self) -> int:
+        """About the most memory that one token of a prompt needs at once, the residual stream's copies included."""
+        branches = (block.token_bytes() for layer in self.layers for block in (layer.mixer, layer.mlp))
+        return max(branches) + 8 * len(self.last_norm.weight)
+
+
+def forward(decoder: Decoder, batch: Batch) -> Tensor:
+    """Returns the residual stream after the last layer. The tokens are then in the caches."""
+    stream = Residual(batch.x)
     next_norms = [*(layer.mixer.split_norm for layer in decoder.layers[1:]), None]
-    for layer, layer_cache, next_norm in zip(decoder.layers, inputs.caches, next_norms, strict=True):
-        mixed = layer.mixer(stream, layer_cache, inputs)
-        stream = add_branch(stream.x, layer.out, mixed, layer.after_mixer, layer.mlp.split_norm)
-        stream = layer.mlp(stream, next_norm, inputs.counters)
-    logits = decoder.head(decoder.last_norm(stream.x))
-    softcap = decoder.logit_softcap
-    return logits if softcap is None else torch.tanh(logits / softcap) * softcap
+    for layer, cache, next_norm in zip(decoder.layers, batch.caches, next_norms, strict=True):
+        stream = add_branch(
+            stream.x, layer.out, layer.mixer(stream, cache, batch), layer.after_mixer, layer.mlp.split_norm
+        )
+        stream = layer.mlp(stream, next_norm, batch.counters)
+    return stream.x

@@ -8,8 +8,6 @@ import math
 import torch
 from torch import Tensor
 
-from vllm_rocm._decode.replay import CAPTURE_LOCK
-
 _SCAN_WIDTH = 1024
 
 
@@ -43,8 +41,7 @@ def draw(scores: Tensor) -> tuple[Tensor, Tensor]:
 
     It takes from the generator what `torch.multinomial` does, so a seed gives the same tokens.
     """
-    with CAPTURE_LOCK:
-        noise = torch.empty_like(scores).exponential_()
+    noise = torch.empty_like(scores).exponential_()
     _, best = best_of(scores)  # Beside large scores, the noise would be rounded away.
     return best_of((scores - best).sub_(noise.log_()))
 

@@ -1,100 +1,115 @@
 """A run of steps for one batch. All that depends on the position is worked out ahead, on the device."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from vllm_rocm._decode.batch import LayerCache, PagedCache, StepInputs
-from vllm_rocm._decode.cache.paged import blocks_of
-from vllm_rocm._decode.forward import Decoder, forward
-from vllm_rocm._decode.replay import QueuedStep
+from vllm_rocm._decode.batch import Batch
+from vllm_rocm._decode.cache.model_cache import ModelCache
+from vllm_rocm._decode.cache.recurrent import TokenPlaces
+from vllm_rocm._decode.cache.tables import block_table, blocks_of, table_width
+from vllm_rocm._decode.forward import forward
+from vllm_rocm._decode.replay.replayer import QueuedPass, RecordedPass
 from vllm_rocm._decode.workspace import Workspace
 
 _SCHEDULED_STEPS = 128
 
-# From `[..., sequences, steps]` RoPE positions to each rotation's `[sequences, steps, cosines and sines]` in fp32.
+# From `[..., sequences, tokens]` RoPE positions to each rotation's `[sequences, tokens, cosines and sines]` in fp32.
 Angles = Callable[[Tensor], Sequence[Tensor]]
 
 
 class StepSchedule:
     def __init__(
-        self, decoder: Decoder, workspace: Workspace, visible: Tensor, rope_start: Tensor, angles: Angles, steps: int
-    ) -> None:
-        """`visible` marks the cached positions that are not padding. The run makes at most `steps` steps."""
-        self._decoder = decoder
+        self, workspace: Workspace, cache: ModelCache, visible: Tensor | None, rope_start: Tensor, angles: Angles,
+        steps: int,
+    ) -> None:  # fmt: skip
+        """`visible` marks the cached positions that are not padding, if any are. There are at most `steps` steps."""
         self._workspace = workspace
+        self._cache = cache
         self._visible = visible
         self._rope_start = rope_start
         self._angles = angles
-        self._start = visible.shape[1]
+        self._start = cache.length
         self._end = self._start + steps
-        self._position = self._start
+        self._numbers = torch.arange(cache.sequences + 1, dtype=torch.int32, device=cache.device)
         self._schedule: list[Tensor] = []  # The coming steps' rows, last first.
+        self._bound_until = 0  # From this position on, the steps need more room or a wider table.
+        self._recorded: RecordedPass | None = None
+        self.is_starting = False  # While this is set, nobody can tell whether a step has advanced the recurrent states.
 
-    def queue(self, x: Tensor) -> QueuedStep:
-        """Starts the step of these embeddings. Its logits hold until the next step is queued."""
-        workspace = self._workspace
-        if not self._schedule:
-            self._plan_ahead(x)
-        assert workspace.inputs is not None
-        workspace.schedule_row.copy_(self._schedule.pop())
-        workspace.inputs.x.copy_(x)
-        self._position += 1
-        return workspace.replayer.run(functools.partial(forward, self._decoder, workspace.inputs))
+    def prepare(self) -> None:
+        """Does what the next step needs before its tokens are known."""
+        position = self._cache.length
+        if position >= self._bound_until:
+            self._bound_until = min(self._cache.reserve(position + 1, 1), table_width(position + 1))
+            self._bind(self._plan_ahead(position))
+        elif not self._schedule:
+            self._plan_ahead(position)
+        if self._recorded is None:
+            self._recorded = self._workspace.steps.recorded(self._signature, self._inputs)
 
-    def _plan_ahead(self, x: Tensor) -> None:
-        workspace = self._workspace
-        workspace.grow(self._position + 1)
-        for kv_buffers in workspace.kv_buffers:
-            for kv in kv_buffers:
-                kv.reserve(workspace.positions)
-        sizes = sorted({len(kv_buffers[0].data) for kv_buffers in workspace.kv_buffers if kv_buffers})
-        end = min(self._position + _SCHEDULED_STEPS, workspace.positions, self._end)
-        columns = self._columns(torch.arange(self._position, end, device=x.device).expand(len(x), -1), sizes)
-        widths = [column[0].numel() for column in columns]
-        is_new = workspace.inputs is None or len(workspace.schedule_row) != sum(widths)
-        if is_new:
-            workspace.forget_inputs()
-            self._make_inputs(x, widths, sizes)
-        if is_new or self._position == self._start:
-            self._fill_tables()
-        rows = torch.cat([column.flatten(1) for column in columns], 1)
-        self._schedule = list(reversed(rows.unbind()))
+    def queue(self, x: Tensor) -> QueuedPass:
+        """Starts the step of these embeddings. Its logits hold until the next one is queued."""
+        self.prepare()
+        self._row.copy_(self._schedule[-1])
+        self._batch.x.copy_(x)
+        if self._recorded is None:
+            with self._cache.restored_on_failure(1):
+                queued = self._workspace.steps.run(self._signature, self._logits, self._inputs)
+            self.is_starting = True
+            return queued
+        self.is_starting = True
+        return self._recorded.start()
 
-    def _columns(self, positions: Tensor, buffer_sizes: Sequence[int]) -> list[Tensor]:
-        """The lengths, the slots in each size of KV buffer, and the angles, each as `[steps, sequences, ...]` words."""
+    def commit(self) -> None:
+        """Counts the step that was queued."""
+        if any(layer.records_past for layer in self._cache.recurrent):
+            numbers = torch.arange(self._cache.sequences, device="cpu")
+            self._cache.keep_logs(
+                self._batch.caches, TokenPlaces(numbers, torch.full_like(numbers, self._cache.length))
+            )
+        self._cache.commit(1)
+        self.is_starting = False
+        self._schedule.pop()
+        if self._recorded is not None:
+            self._recorded.make_graph_if_due()
+
+    def _logits(self) -> Tensor:
+        decoder = self._workspace.decoder
+        return decoder.logits(forward(decoder, self._batch))
+
+    def _plan_ahead(self, position: int) -> list[int]:
+        """A step's row has the lengths, the slots for each table and the angles. Returns their widths in words."""
+        cache = self._cache
+        end = min(position + _SCHEDULED_STEPS, self._bound_until, self._end)
+        positions = torch.arange(position, end, dtype=torch.int32, device=cache.device).expand(cache.sequences, -1)
         done = positions - self._start
-        lengths = (self._visible.sum(1, keepdim=True) + done + 1).int()
-        slots = (blocks_of(positions, places) for places in buffer_sizes)
-        angles = (one.view(torch.int32) for one in self._angles(self._rope_start + done))
-        return [column.transpose(0, 1) for column in (lengths, *slots, *angles)]
-
-    def _make_inputs(self, x: Tensor, widths: Sequence[int], buffer_sizes: Sequence[int]) -> None:
-        workspace = self._workspace
-        words = functools.partial(torch.empty, dtype=torch.int32, device=x.device)
-        workspace.schedule_row = words(sum(widths))
-        lengths, *rest = workspace.schedule_row.split(list(widths))
-        indices = {size: (words(len(x), workspace.positions), rest.pop(0)) for size in buffer_sizes}
-        angles = [one.view(torch.float32).view(len(x), -1) for one in rest]
-        pages = (
-            PagedCache(kv_buffers[0].as_blocks(), kv_buffers[-1].as_blocks(), *indices[len(kv_buffers[0].data)])
-            if kv_buffers
-            else None
-            for kv_buffers in workspace.kv_buffers
+        lengths = positions + 1 if self._visible is None else self._visible.sum(1, keepdim=True).int() + done + 1
+        slots = (
+            blocks_of(positions, self._numbers[:-1, None], cache.sequences, wraps_at) for wraps_at in cache.wraps()
         )
-        caches = list(map(LayerCache, pages, workspace.buffers))
-        starts = torch.arange(len(x) + 1, dtype=torch.int32, device=x.device)
-        workspace.inputs = StepInputs(torch.empty_like(x), starts, lengths, angles, caches, workspace.counters)
+        angles = (one.view(torch.int32) for one in self._angles(self._rope_start + done))
+        columns = [column.transpose(0, 1).flatten(1) for column in (lengths, *slots, *angles)]
+        self._schedule = list(reversed(torch.cat(columns, 1).unbind()))
+        return [column.shape[1] for column in columns]
 
-    def _fill_tables(self) -> None:
-        """A sequence's table lists its visible positions, those to come included, so padding needs no mask."""
+    def _bind(self, widths: list[int]) -> None:
         workspace = self._workspace
-        assert workspace.inputs is not None
-        hidden = torch.nn.functional.pad(~self._visible, (0, workspace.positions - self._start))
-        positions = hidden.to(torch.uint8).argsort(dim=1, stable=True)
-        layers = zip(workspace.kv_buffers, workspace.inputs.caches, strict=True)
-        tables = {len(kv_buffers[0].data): layer_cache.pages.table for kv_buffers, layer_cache in layers if kv_buffers}
-        for places, table in tables.items():
-            table.copy_(blocks_of(positions, places))
+        cache = self._cache
+        self._row = workspace.kept("row", sum(widths))
+        lengths, *rest = self._row.split(widths)
+        width = table_width(cache.length + 1)
+        indices = {}
+        for index, wraps_at in enumerate(cache.wraps()):
+            table = block_table(self._visible, self._numbers[:-1], width, wraps_at)
+            indices[wraps_at] = workspace.kept(("table", index), *table.shape).copy_(table), rest.pop(0)
+        angles = [one.view(torch.float32).view(cache.sequences, -1) for one in rest]
+        norm_weight = workspace.decoder.last_norm.weight
+        x = workspace.kept("x", cache.sequences, len(norm_weight), dtype=norm_weight.dtype)
+        starts = workspace.kept("starts", cache.sequences + 1).copy_(self._numbers)
+        operands = cache.operands(indices, cache.sequences)
+        self._batch = Batch(x, starts, lengths, starts[:-1], workspace.counters, angles, operands, is_step=True)
+        self._inputs = self._batch.tensors()
+        self._signature = self._batch.signature(self._inputs)
+        self._recorded = None

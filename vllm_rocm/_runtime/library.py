@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -65,6 +65,11 @@ def publish(name: str, *, define: bool) -> None:
     """Puts our kernel behind `_rocm_C::name`."""
     if not _c.vllm_rocm_publish(name.encode(), define):
         raise RuntimeError(f"vllm_rocm could not register _rocm_C::{name}")
+
+
+def c_function(name: str, result: Any, *arguments: Any) -> Any:
+    """One of the library's, with these ctypes."""
+    return ctypes.CFUNCTYPE(result, *arguments)((f"vllm_rocm_{name}", _c))
 
 
 def query_device(index: int) -> tuple[str, int]:

@@ -25,14 +25,19 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 assert_on_device = torch._assert_async
 built_in_sdpa = torch._C._nn.scaled_dot_product_attention
+zero_all = torch._foreach_zero_
+copy_all = torch._foreach_copy_
 
 _function_modes_are_on = torch._C._is_torch_function_mode_enabled
-
-VERSION_ATTRIBUTE = "_version"  # Of a tensor. It counts the writes that autograd sees.
 
 
 def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def writes_an_argument(op: Any) -> bool:
+    """For an overload of an op."""
+    return op._schema.is_mutable
 
 
 def why_calls_are_intercepted() -> str | None:

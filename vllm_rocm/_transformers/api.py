@@ -19,12 +19,13 @@ from vllm_rocm._transformers.layers.linears import swap_linears
 from vllm_rocm._transformers.layers.norms import swap_norms
 from vllm_rocm._transformers.layers.slots import formats_of, quantize_slots, quantized_weights
 from vllm_rocm._transformers.presence import has_transformers_code, has_transformers_models, why_transformers_is_too_old
+from vllm_rocm._transformers.settings import forget_decoders, require_kv_cache
 from vllm_rocm._weights.int4 import Int4Weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def accelerate(model: Model, int4: bool = False) -> Model:
+def accelerate(model: Model, int4: bool = False, *, kv_cache: str | None = None) -> Model:
     """Puts a model's layers on our kernels, in place. It is safe to call twice.
 
     It takes every plain `nn.Linear`, every RMS norm whose formula our ops compute, Qwen's Gated DeltaNet, and the
@@ -36,16 +37,20 @@ def accelerate(model: Model, int4: bool = False) -> Model:
         model: Any torch module, usually a transformers model.
         int4: Replaces each untied linear weight, and the experts', with an `Int4Weight`, whose groups have the ranges
             of least error. Routers and adapters stay as they are. A weight that is quantized already keeps its format.
+        kv_cache: "int8" makes `generate` keep keys and values in 8 bits, and "auto" in the model's dtype. None leaves
+            that as it is.
 
     Returns:
         `model` itself.
 
     Raises:
         TypeError: if `model` is not a module.
-        ValueError: if a weight can't be quantized. The model is then unchanged.
+        ValueError: if a weight can't be quantized, or `kv_cache` is unknown. The model is then unchanged.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate: model is a {type(model).__name__}; expected a torch.nn.Module")
+    require_kv_cache("accelerate", kv_cache)
+    forget_decoders(model)
     offloaded = quantize_slots(model) if int4 else []
     for reason in swap_layers(model):
         _warn(f"attention stays transformers' own: {reason}")
@@ -57,6 +62,8 @@ def accelerate(model: Model, int4: bool = False) -> Model:
         from vllm_rocm._transformers.model import teach_every_model_to_save
 
         teach_every_model_to_save()
+    if kv_cache is not None and (why_not := set_kv_cache(model, kv_cache)):
+        _warn(f"the cache stays in 16 bits: {why_not}")
     coverage = Coverage.of(parts_of(model))
     if coverage.share < 0.5:
         _warn(coverage.summary())
@@ -69,6 +76,7 @@ def load_quantized(
     device: torch.device | str | None = None,
     *,
     device_map: str | int | torch.device | Mapping[str, Any] | None = None,
+    kv_cache: str | None = None,
 ) -> Any:
     """Loads a checkpoint of int4, fp8 or MXFP4 weights. No weight is made dense.
 
@@ -80,6 +88,7 @@ def load_quantized(
             vllm_rocm saved the model. Otherwise it is bfloat16, or float16 if the dense weights are stored in that.
         device: Where the model goes. The default is torch's.
         device_map: As in `from_pretrained`, in place of `device`. It needs the accelerate library.
+        kv_cache: As for `accelerate`.
 
     Returns:
         The model of the checkpoint's own architecture, accelerated and in eval mode.
@@ -91,6 +100,7 @@ def load_quantized(
     """
     if dtype not in (None, *HALVES, torch.float32):
         raise ValueError(f"load_quantized: dtype is {dtype!r}; expected torch.float16, bfloat16 or float32")
+    require_kv_cache("load_quantized", kv_cache)
     if device is not None and device_map is not None:
         raise ValueError("load_quantized: give device or device_map, not both")
     place = None if device_map is not None else torch.empty(0, device=device).device
@@ -102,7 +112,7 @@ def load_quantized(
         mapping = dict(device_map) if isinstance(device_map, Mapping) else device_map
         model = load(files, dtype, place, mapping, only_quantized=True)
         apply_adapter(model, files)
-        return accelerate(model)
+        return accelerate(model, kv_cache=kv_cache)
     except ModuleNotFoundError as error:
         cure = "In vllm_rocm's checkout, run: pip install '.[transformers]'"
         raise ModuleNotFoundError(f"load_quantized needs {error.name}. {cure}", name=error.name) from error
@@ -124,6 +134,15 @@ def swap_layers(model: nn.Module) -> list[str]:
 
     swap_deltanets(model)
     return swap_models(model)
+
+
+def set_kv_cache(model: nn.Module, kv_cache: str) -> str | None:
+    """Returns why the cache stays in 16 bits, if int8 was asked for."""
+    if not has_transformers_code(model) or why_transformers_is_too_old():
+        return None if kv_cache == "auto" else "the fused decoder can't run this model"
+    from vllm_rocm._transformers.model import choose_kv_cache
+
+    return choose_kv_cache(model, kv_cache)
 
 
 def _warn(message: str) -> None:

@@ -18,10 +18,11 @@ from vllm_rocm._transformers.attention.choice import (
 )
 from vllm_rocm._transformers.checkpoint.saving import Save, save_checkpoint
 from vllm_rocm._transformers.generate.entry import FusedGenerationMixin
-from vllm_rocm._transformers.generate.fused_steps import WORKSPACES
+from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.layers.classes import Subclassed, extend_class
 from vllm_rocm._transformers.layers.linears import QuantizedLinear
 from vllm_rocm._transformers.layers.slots import quantized_weights
+from vllm_rocm._transformers.settings import KEPT_DECODER, KV_CACHE
 
 
 @pickled_as("AcceleratedModel")
@@ -50,8 +51,12 @@ class DecodingModel(AcceleratedModel):
 
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
         """A model that leaves its card must leave no memory there."""
-        WORKSPACES.pop(self, None)
+        vars(self).pop(KEPT_DECODER, None)
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
+
+    def __getstate__(self: Any) -> dict[str, Any]:
+        state: Any = super().__getstate__()
+        return {name: value for name, value in state.items() if name != KEPT_DECODER}
 
 
 def _save_pretrained(model: Any, save: Save, *args: Any, **kwargs: Any) -> Any:
@@ -84,6 +89,19 @@ def teach_every_model_to_save() -> None:
         return _save_pretrained(model, functools.partial(theirs, model), *args, **kwargs)
 
     PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+
+
+def choose_kv_cache(model: nn.Module, kv_cache: str) -> str | None:
+    """Returns why some of the model's keys stay in 16 bits all the same."""
+    decoding: list[Any] = [module for module in model.modules() if isinstance(module, DecodingModel)]
+    for module in decoding:
+        vars(module)[KV_CACHE] = kv_cache
+    if kv_cache == "auto":
+        return None
+    if not any(module.config.model_type in FAMILIES for module in decoding):
+        return "only the fused decoder has an int8 cache, and it does not know this model"
+    has_latents = any(getattr(module.config, "kv_lora_rank", None) for module in decoding)
+    return "latent attention keeps its latents as they are" if has_latents else None
 
 
 def swap_models(model: nn.Module) -> list[str]:

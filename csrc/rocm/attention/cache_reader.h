@@ -1,6 +1,7 @@
 // Streams one KV head of a paged cache into LDS, a tile of keys at a time, as 16-bit values.
 #pragma once
 
+#include "attention/int8_rows.h"
 #include "attention/scheduler.h"
 #include "attention/tile_layouts.h"
 #include "platform/lds_copy.h"
@@ -58,6 +59,13 @@ struct ExpectedBlocks {
   }
 };
 
+// The registers that hold a tile on its way, on the paths that need them.
+template <class Staged, int Passes, int Vectors>
+struct StagedTile {
+  Staged vectors[Passes][Vectors];
+  bf16 scales[Passes];  // Of an int8 cache.
+};
+
 // Decode streams a 16-bit cache, which would otherwise push the lengths and the table out of L2, and start every layer
 // with two trips to memory.
 //
@@ -70,9 +78,8 @@ class CacheReader {
   static constexpr bool kPadsWithZeros = sizeof(Stored) == 2 && G::kSimd.lds_path == LdsPath::kAsync;
   static constexpr int kCopies = Copiers::kPasses * Copiers::kVectors;
 
-  // The registers that hold a tile on its way, on the paths that need them.
   using Staged = Words<2 * sizeof(Stored)>;
-  using Staging = Staged[Copiers::kPasses][Copiers::kVectors];
+  using Staging = StagedTile<Staged, Copiers::kPasses, Copiers::kVectors>;
 
   template <class Work, class Expected>
   DEVICE CacheReader(const AttentionArgs& args, const CacheView& cache, const CacheRows& rows, const Work& work,
@@ -120,6 +127,9 @@ class CacheReader {
       prefetch_blocks();  // Before the copies, or it would queue behind them.
     }
     for_each_copy([&](int pass, int i) INLINE_LAMBDA {
+      if (kIsInt8 && i == 0) {
+        staged_.scales[pass] = load<bf16>(rows[pass] + scale_offset());
+      }
       if constexpr (kPath == LdsPath::kAsync) {
         // Kept from tile to tile, these comparisons would spill.
         const bool is_in_head = materialize(Copiers::vector(0)) + i * Copiers::kLanes <= rows_.last_vector;
@@ -137,12 +147,13 @@ class CacheReader {
     if constexpr (kPath == LdsPath::kByWave) {
       wait_for_lds_loads<Later>();
     } else if constexpr (kPath == LdsPath::kRegisters) {
-      for_each_copy([&](int pass, int i) INLINE_LAMBDA { store(place(tile, pass, i), widened(staged_[pass][i])); });
+      for_each_copy([&](int pass, int i) INLINE_LAMBDA { store(place(tile, pass, i), widened(pass, i)); });
     }
   }
 
  private:
   static constexpr bool kConverts = sizeof(Stored) == 1;
+  static constexpr bool kIsInt8 = std::is_same_v<Stored, int8>;
   static constexpr LdsPath kPath = kConverts ? LdsPath::kRegisters : G::kSimd.lds_path;
   static constexpr int kVectorBytes = 8 * sizeof(Stored);
   static constexpr int kPasses = Copiers::kPasses;
@@ -177,19 +188,30 @@ class CacheReader {
       const uint32_t first_row = 8 * wave_index<G>() + pass * Copiers::kPassRows;
       load_into_lds<G, Decode>(tile + tile_offset<Layout>(first_row, 8 * i), from);
     } else if constexpr (Layout.order == TileOrder::kTransposed) {
-      staged_[pass][i] = load_transposing<G>(from);
+      staged_.vectors[pass][i] = load_transposing<G>(from);
     } else if constexpr (Decode && !kConverts) {
-      staged_[pass][i] = load_streaming<true>(from);
+      staged_.vectors[pass][i] = load_streaming<true>(from);
     } else {
-      staged_[pass][i] = load<Staged>(from);
+      staged_.vectors[pass][i] = load<Staged>(from);
     }
   }
 
-  DEVICE Bytes16 widened(const Staged& staged) const {
+  DEVICE uint32_t scale_offset() const {
+    return 8 * (rows_.last_vector + 1) + 2 * int8_scale_index(materialize(Copiers::vector(0)));
+  }
+
+  DEVICE Bytes16 widened(int pass, int i) const {
+    const Staged& staged = staged_.vectors[pass][i];
     if constexpr (kConverts) {
-      const bool ocp = args_.cache_dtype == DType::kE4m3fn;
-      const Words<2> a = widen_fp8<T>(staged.word[0], ocp);
-      const Words<2> b = widen_fp8<T>(staged.word[1], ocp);
+      const auto four = [&](uint32_t word) INLINE_LAMBDA {
+        if constexpr (kIsInt8) {
+          return widen_int8<T>(word, widen(staged_.scales[pass]));
+        } else {
+          return widen_fp8<T>(word, args_.cache_dtype == DType::kE4m3fn);
+        }
+      };
+      const Words<2> a = four(staged.word[0]);
+      const Words<2> b = four(staged.word[1]);
       return {{a.word[0], a.word[1], b.word[0], b.word[1]}};
     } else {
       return staged;

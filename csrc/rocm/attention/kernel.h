@@ -6,9 +6,8 @@
 
 namespace vllm_rocm {
 
-// The element type of a cache.
-template <DType Dtype, bool Fp8Cache>
-using StoredType = std::conditional_t<Fp8Cache, fp8, TypeOf<Dtype>>;
+template <DType Dtype, CacheKind Kind>
+using StoredType = std::tuple_element_t<static_cast<int>(Kind), std::tuple<TypeOf<Dtype>, fp8, int8>>;
 
 template <class T, class Stored, int Head, int Keys, bool Decode>
 struct AttentionKernelBase {
@@ -16,7 +15,8 @@ struct AttentionKernelBase {
   static constexpr int kMaxThreads = kAttentionMaxThreads;
   static constexpr bool kUsesMatrix = true;
   template <class G>
-  static constexpr bool kRunsOn = key_tile_runs_on(G::kSimd, Head, Decode, Keys);
+  static constexpr bool kRunsOn = std::is_same_v<Stored, int8> ? int8_tile_runs_on(G::kSimd, Head, Decode, Keys)
+                                                               : key_tile_runs_on(G::kSimd, Head, Decode, Keys);
 
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
@@ -31,7 +31,7 @@ void launch_listed(const AttentionLaunch& plan, AttentionArgs args, const Queue&
   with_index<std::size(kAttentionKernels)>(index_of(kAttentionKernels, plan.kernel), [&](auto row) {
     constexpr AttentionKernel k = kAttentionKernels[decltype(row)::value];
     if constexpr (k.decode == Decode) {
-      launch<Kernel<TypeOf<k.dtype>, StoredType<k.dtype, k.fp8_cache>, k.head, k.keys>>(plan.geometry, args, queue);
+      launch<Kernel<TypeOf<k.dtype>, StoredType<k.dtype, k.cache>, k.head, k.keys>>(plan.geometry, args, queue);
     }
   });
 }

@@ -13,7 +13,12 @@ inline constexpr int kAttentionMaxThreads = 256;
 inline constexpr int kMergeThreads = 128;
 inline constexpr int kWriteCacheThreads = 128;
 inline constexpr int kRopeMaxThreads = 64;  // One wave.
-inline constexpr int kRopeMaxHead = 256;    // Of the decode kernels that can apply RoPE.
+inline constexpr int kRopeMaxHead = 256;    // Of the kernels that can apply RoPE.
+inline constexpr int kPrepareWaves = 1;     // Of the kernel that applies it to a prompt.
+
+// In an int8 cache, each head ends with so many scales of two bytes.
+inline constexpr int kInt8Scales = 4;
+inline constexpr int kInt8ScaleBytes = 2 * kInt8Scales;
 
 // A head runs on the first of these widths that holds it. The last is that of latent attention, whose values are the
 // first 512 elements of its keys.
@@ -175,10 +180,22 @@ constexpr bool key_tile_runs_on(const Simd& simd, int head, bool decode, int key
   return keys == attention_shape(simd, head, decode).keys || (!decode && keys == kSmallestKeyTile);
 }
 
+// Only the op that applies RoPE takes an int8 cache, and it never limits its LDS.
+constexpr bool int8_tile_runs_on(const Simd& simd, int head, bool decode, int keys) {
+  return head <= kRopeMaxHead && keys == attention_shape(simd, head, decode).keys;
+}
+
+// What a cache holds. The kernels for fp8 are told its encoding at run time.
+enum class CacheKind { kHalves, kFp8, kInt8 };
+
+constexpr CacheKind kind_of_cache(DType dtype) {
+  return is_fp8(dtype) ? CacheKind::kFp8 : dtype == DType::kInt8 ? CacheKind::kInt8 : CacheKind::kHalves;
+}
+
 struct AttentionKernel {
   bool decode;
   DType dtype;
-  bool fp8_cache;
+  CacheKind cache;
   int head;
   int keys;
 
@@ -187,7 +204,7 @@ struct AttentionKernel {
 
 struct WriteCacheKernel {
   DType dtype;
-  bool fp8_cache;
+  CacheKind cache;
   int elements;  // That a thread moves at a time.
 
   constexpr bool operator==(const WriteCacheKernel&) const = default;
@@ -200,12 +217,16 @@ constexpr void for_each_attention_kernel(F f) {
     for (const int head : kHeadWidths) {
       for (const int keys : kKeyTiles) {
         const auto runs = [&](const Simd& simd) { return key_tile_runs_on(simd, head, decode, keys); };
+        const auto takes_int8 = [&](const Simd& simd) { return int8_tile_runs_on(simd, head, decode, keys); };
         if (std::none_of(std::begin(kSimds), std::end(kSimds), runs)) {
           continue;
         }
         for (const DType dtype : {DType::kF16, DType::kBf16}) {
-          f(AttentionKernel{decode, dtype, false, head, keys});
-          f(AttentionKernel{decode, dtype, true, head, keys});
+          f(AttentionKernel{decode, dtype, CacheKind::kHalves, head, keys});
+          f(AttentionKernel{decode, dtype, CacheKind::kFp8, head, keys});
+          if (std::any_of(std::begin(kSimds), std::end(kSimds), takes_int8)) {
+            f(AttentionKernel{decode, dtype, CacheKind::kInt8, head, keys});
+          }
         }
       }
     }
@@ -226,8 +247,9 @@ inline constexpr auto kAttentionKernels = [] {
 }();
 
 inline constexpr WriteCacheKernel kWriteCacheKernels[] = {
-    {DType::kF16, false, 8},  {DType::kF16, false, 1},  {DType::kF16, true, 8},  {DType::kF16, true, 1},
-    {DType::kBf16, false, 8}, {DType::kBf16, false, 1}, {DType::kBf16, true, 8}, {DType::kBf16, true, 1},
+    {DType::kF16, CacheKind::kHalves, 8}, {DType::kF16, CacheKind::kHalves, 1},  {DType::kF16, CacheKind::kFp8, 8},
+    {DType::kF16, CacheKind::kFp8, 1},    {DType::kBf16, CacheKind::kHalves, 8}, {DType::kBf16, CacheKind::kHalves, 1},
+    {DType::kBf16, CacheKind::kFp8, 8},   {DType::kBf16, CacheKind::kFp8, 1},
 };
 
 }  // namespace vllm_rocm

@@ -30,7 +30,7 @@ struct CacheRows {
   uint32_t last_vector;  // Of a head.
 };
 
-// A step's tokens as the projection left them, for a decode kernel that prepares them itself.
+// New tokens as the projection left them, for a call that prepares them itself.
 struct NewTokens {
   HeadsView q;
   HeadsView k;
@@ -49,7 +49,7 @@ struct NewTokens {
 };
 
 struct AttentionArgs {
-  const int* query_starts;  // Null if there are `new_tokens`. Each sequence then has `decode_queries` of them.
+  const int* query_starts;  // Null if decode prepares `new_tokens`. Each sequence then has `decode_queries` of them.
   const int* lengths;
   const int* table;
   int64_t table_stride;
@@ -64,7 +64,7 @@ struct AttentionArgs {
   Divisor decode_queries;
   Divisor q_heads;
   uint32_t cache_blocks;
-  uint32_t decode_rows;
+  uint32_t split_rows;
   int prefill_tiles;
   int splits;
   int k_buffers;
@@ -81,6 +81,7 @@ struct AttentionArgs {
   DType cache_dtype;
   DType sink_dtype;
   bool causal;
+  bool is_prefill;
   bool values_are_keys;  // V is a view of the start of each row of K.
   int window;
   // A softcap of 0 is none.
@@ -88,7 +89,7 @@ struct AttentionArgs {
   float softcap;
   const void* sinks;
   float* partials;         // Each split's output, then its row_max and row_sum. `Partials` has the layout.
-  HeadsView gate;          // Decode multiplies its output by the sigmoid of this, unless it is null.
+  HeadsView gate;          // The output is multiplied by the sigmoid of this, unless it is null.
   int* counters;           // One for each tile of rows, if its last workgroup merges the splits. Otherwise null.
   int64_t q_split_stride;  // With `new_tokens`, `q` is room for each split's copy.
   NewTokens new_tokens;
@@ -131,8 +132,10 @@ struct LatentRopeArgs {
   CacheView cache;
 };
 
+void launch_prepare(const Geometry& geometry, int head, const AttentionArgs& args, const Queue& queue);
 void launch_prefill(const AttentionLaunch& plan, AttentionArgs args, const Queue& queue);
-void launch_decode(const AttentionPlan& plan, AttentionArgs args, const Queue& queue);
+void launch_decode(const AttentionLaunch& plan, const AttentionArgs& args, const Queue& queue);
+void launch_merge(const Geometry& geometry, const AttentionArgs& args, const Queue& queue);
 
 void launch_write_cache(const WriteCachePlan& plan, const WriteCacheArgs& args, const Queue& queue);
 void launch_latent_rope(const Geometry& geometry, const LatentRopeArgs& args, const Queue& queue);

@@ -8,20 +8,18 @@ namespace vllm_rocm {
 template <class T, class Stored, int Head, int Keys>
 struct decode_attention : AttentionKernelBase<T, Stored, Head, Keys, true> {};
 
-void launch_decode(const AttentionPlan& plan, AttentionArgs args, const Queue& queue) {
-  args.decode_tiles = Divisor::of(plan.decode_tiles);
-  args.splits = plan.decode->geometry.splits;
-  args.merge_lanes_log2 = plan.merge_lanes_log2;
-  launch_listed<decode_attention, true>(*plan.decode, args, queue);
-  if (plan.merge) {
-    launch<merge_attention>(*plan.merge, args, queue);
-  }
+void launch_decode(const AttentionLaunch& plan, const AttentionArgs& args, const Queue& queue) {
+  launch_listed<decode_attention, true>(plan, args, queue);
+}
+
+void launch_merge(const Geometry& geometry, const AttentionArgs& args, const Queue& queue) {
+  launch<merge_attention>(geometry, args, queue);
 }
 
 void launch_write_cache(const WriteCachePlan& plan, const WriteCacheArgs& args, const Queue& queue) {
   with_index<std::size(kWriteCacheKernels)>(index_of(kWriteCacheKernels, plan.kernel), [&](auto row) {
     constexpr WriteCacheKernel k = kWriteCacheKernels[decltype(row)::value];
-    launch<write_cache<TypeOf<k.dtype>, StoredType<k.dtype, k.fp8_cache>, k.elements>>(plan.geometry, args, queue);
+    launch<write_cache<TypeOf<k.dtype>, StoredType<k.dtype, k.cache>, k.elements>>(plan.geometry, args, queue);
   });
 }
 

@@ -9,6 +9,9 @@
 // With one buffer for K, its copy starts in the second half. Where the shape looks ahead, K and the scores run a tile
 // earlier, so that one tile's softmax can go between the next one's matrix instructions.
 //
+// Decode of an int8 cache has both tiles in registers on their way. It stores them and starts the next two before the
+// first barrier, so that they have a whole iteration to arrive.
+//
 // A wide kernel has room for two tiles only, and its softmax follows the first barrier:
 //
 //                               copying              or if V is a view of K     computing
@@ -37,7 +40,10 @@ class AttentionLoop {
   static constexpr bool kCanDoubleBuffer = kShape.double_buffers;
   static constexpr bool kLooksAhead = kShape.looks_ahead;
   static constexpr bool kHasMatrix = G::kSimd.has_matrix();
-  static constexpr bool kCanPrepare = Decode && sizeof(Stored) == 2 && Head <= kRopeMaxHead;
+  static constexpr bool kCanPrepare = Decode && !std::is_same_v<Stored, fp8> && Head <= kRopeMaxHead;
+
+  // With a single lane group, the second product leaves no registers for two tiles.
+  static constexpr bool kCanRefillEarly = Decode && std::is_same_v<Stored, int8> && G::kSimd.k_groups != 1;
 
   static constexpr TileLayout kKLayout = tile_layout(G::kSimd, Head, false);
   static constexpr TileLayout kVLayout = tile_layout(G::kSimd, Head, true, !Decode && sizeof(Stored) == 2);
@@ -61,7 +67,7 @@ class AttentionLoop {
     const bool has_work = work_.locate_rows(args_, block);
     if constexpr (kCanPrepare) {
       if (!args_.query_starts) {
-        prepare_tokens<G, T, Head, kShape.waves()>(args_, work_, block.split);
+        prepare_tokens<G, T, Head, kShape.waves(), std::is_same_v<Stored, int8>>(args_, work_, block.split);
         global_memory_barrier();
       }
       q_offset_ = block.split * args_.q_split_stride;
@@ -89,7 +95,8 @@ class AttentionLoop {
     if constexpr (Decode) {
       finish_split(reread_arguments(args_), block);
     } else {
-      store_rows(args_, 0, 1);
+      const AttentionArgs& late = reread_arguments(args_);
+      store_rows(late, block.split, late.splits);
     }
   }
 
@@ -182,6 +189,7 @@ class AttentionLoop {
   DEVICE void loop_over_keys(KReader& k, VReader& v) {
     const int key_stride = work_.key_stride(args_);
     const bool double_buffered = kCanDoubleBuffer && args_.k_buffers == 2;
+    const bool refills_early = kCanRefillEarly && double_buffered;
     const int other_buffer = double_buffered ? kKBytes : 0;
     char* const k_tiles = lds<char>() + kKOffset;
     char* const v_tile = lds<char>() + kVOffset;
@@ -252,7 +260,11 @@ class AttentionLoop {
         }
       }
       wait_for_copies<G, 1>();
-      if (G::kSimd.lds_path == LdsPath::kByWave && double_buffered) {
+      if (refills_early) {
+        v.finish(v_tile);
+        k.finish(next_k_tile);
+        begin_copies(next_k_tile, true);
+      } else if (G::kSimd.lds_path == LdsPath::kByWave && double_buffered) {
         v.template finish<KReader::kCopies>(v_tile);
       } else {
         v.finish(v_tile);
@@ -266,14 +278,18 @@ class AttentionLoop {
         rescale_output(rescale);
         products_.accumulate(p, v_tile);
       }
-      finish_copies(k, next_k_tile);
+      if (!refills_early) {
+        finish_copies(k, next_k_tile);
+      }
       block_barrier();
 
       first_key += key_stride;
       if (first_key >= work_.keys.end) {
         break;
       }
-      begin_copies(k_tiles + ready, true);
+      if (!refills_early) {
+        begin_copies(k_tiles + ready, true);
+      }
       ready ^= other_buffer;
     }
   }
@@ -324,7 +340,7 @@ class AttentionLoop {
       if (row >= work_.rows) {
         continue;
       }
-      if (Decode && splits > 1) {
+      if (splits > 1) {
         const Partials partials = work_.partials_of(args, row);
         products_.for_each_output(r, [&](int d, float a, float b) INLINE_LAMBDA {
           // Or ROCm's LLVM reads each pair with overlapping vector loads, which leaves the accumulators in scratch.
@@ -337,7 +353,7 @@ class AttentionLoop {
         });
       } else {
         const float factor = output_factor(args, head, softmax_.row_max(r), row_sum);
-        if (Decode && args.gate.data) {
+        if (args.gate.data) {
           store_row<true>(args, r, row, factor);
         } else {
           store_row<false>(args, r, row, factor);

@@ -1,5 +1,5 @@
-// Joins the splits of the decoded rows, in a launch of its own. A group of neighbouring lanes divides the splits of
-// eight dimensions of a row between them.
+// Joins the splits of the rows of decode or of prefill, in a launch of its own. A group of neighbouring lanes divides
+// the splits of eight dimensions of a row between them.
 #pragma once
 
 #include "attention/scheduler.h"
@@ -22,14 +22,15 @@ struct merge_attention {
         8 * (block.index * (kMergeThreads >> args.merge_lanes_log2) + (thread_index() >> args.merge_lanes_log2));
     const uint32_t dimension = element & (args.value_width - 1);
     const uint32_t unclamped_row = element >> args.value_width_log2;
-    const uint32_t row = min_of(unclamped_row, args.decode_rows - 1);
+    const uint32_t row = min_of(unclamped_row, args.split_rows - 1);
     const uint32_t slot = args.q_heads.divide(row);
     const int head = row - slot * args.q_heads.value;
-    const int sequence = args.decode_queries.divide(slot);
-    const int query = slot - sequence * args.decode_queries.value;
+    const auto start_of = [&](int s) INLINE_LAMBDA { return Queries::start(args, s); };
+    const int sequence = args.is_prefill ? Queries::last_up_to(args, slot, start_of) : args.decode_queries.divide(slot);
     const Queries queries = Queries::of_decoded(args, sequence);
+    const int query = slot - (args.is_prefill ? queries.first_token : sequence * args.decode_queries.value);
 
-    // The partials of a row that is not decode's were never written. They are read all the same, and dropped, so that
+    // The partials of a row of the other kernel were never written. They are read all the same, and dropped, so that
     // these loads need not wait for the one above.
     const Partials partials = Partials::of(args, row);
     Float2 statistics[kMergeDepth];
@@ -69,7 +70,7 @@ struct merge_attention {
       total[i] = sum_over_lanes<G, kMergeMaxLanes>(total[i], lanes);
     }
     const bool exists = unclamped_row == row && dimension / 8 <= args.v_rows.last_vector;
-    if (lane > 0 || !exists || query >= queries.count || !queries.go_to_decode(args)) {
+    if (lane > 0 || !exists || query < 0 || query >= queries.count || queries.go_to_decode(args) == args.is_prefill) {
       return;
     }
 

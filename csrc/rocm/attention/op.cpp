@@ -11,7 +11,7 @@ namespace {
 
 CacheRows rows_of(const Argument& cache) {
   const auto vectors = [](int64_t elements) { return static_cast<uint32_t>(elements / 8); };
-  return {vectors(used_stride(cache, 0)), vectors(used_stride(cache, 1)), vectors(cache.size(3)) - 1};
+  return {vectors(used_stride(cache, 0)), vectors(used_stride(cache, 1)), vectors(head_size_of(cache)) - 1};
 }
 
 bool is_view_of_start(const Argument& v, const Argument& k) {
@@ -55,7 +55,7 @@ AttentionArgs planned_args(const AttentionProblem& p, const AttentionPlan& plan)
   args.window = plan.window;
   args.softcap = static_cast<float>(p.softcap);
   args.decode_queries = Divisor::of(plan.decode_queries);
-  args.decode_rows = static_cast<uint32_t>(p.sequences * plan.decode_queries * p.q_heads);
+  args.decode_tiles = Divisor::of(plan.decode_tiles);
   return args;
 }
 
@@ -70,9 +70,9 @@ struct Context {
 };
 
 // The caller fills in the options.
-AttentionProblem checked_problem(const Argument& q, const Context& context) {
+AttentionProblem checked_problem(const Argument& q, const Context& context, Preparer preparer) {
   const auto& [k, v, table, lengths, sinks, counters] = context;
-  const CacheLayout cache = checked_caches(q, k, v);
+  const CacheLayout cache = checked_caches(q, k, v, preparer != Preparer::kCaller);
   const int64_t q_heads = q.size(1);
   if (q_heads == 0 || q_heads % cache.kv_heads) {
     q.reject("has ", q_heads, " heads; expected a multiple of the caches' ", cache.kv_heads);
@@ -83,6 +83,7 @@ AttentionProblem checked_problem(const Argument& q, const Context& context) {
   table.require_dtype({DType::kInt32});
   AttentionProblem problem{q.dtype(), cache, q_heads, table.size(0), q.size(0), 0, 0, table.size(1)};
   problem.counters = checked_counters(counters, q);
+  problem.preparer = preparer;
   return problem;
 }
 
@@ -114,11 +115,25 @@ void attend(const Argument& q, const Context& context, const AttentionPlan& plan
     partials = q.new_floats(plan.partial_floats);
     args.partials = static_cast<float*>(partials->mutable_data_ptr());
   }
-  if (plan.prefill) {
-    launch_prefill(*plan.prefill, args, queue);
+  if (plan.prepare) {
+    launch_prepare(*plan.prepare, static_cast<int>(q.size(2)), args, queue);
   }
-  if (plan.decode) {
-    launch_decode(plan, args, queue);
+  for (const auto& part : {plan.prefill, plan.decode}) {
+    if (!part) {
+      continue;
+    }
+    args.is_prefill = !part->kernel.decode;
+    args.splits = part->geometry.splits;
+    args.merge_lanes_log2 = part->merge_lanes_log2;
+    args.split_rows = static_cast<uint32_t>(part->split_rows);
+    if (args.is_prefill) {
+      launch_prefill(*part, args, queue);
+    } else {
+      launch_decode(*part, args, queue);
+    }
+    if (part->merge) {
+      launch_merge(*part->merge, args, queue);
+    }
   }
 }
 
@@ -142,7 +157,7 @@ void attend_to_cache(std::string_view op, const Tensor& out_tensor, const Tensor
   const OptionalArgument v_scale = optional_argument(op, "v_scale", v_scale_tensor);
   const Queue queue = queue_for(q);
 
-  AttentionProblem problem = checked_problem(q, context);
+  AttentionProblem problem = checked_problem(q, context, Preparer::kCaller);
   problem.max_queries = max_seqlen_q;
   problem.max_keys = max_seqlen_k;
   problem.window = window;
@@ -219,8 +234,8 @@ Tensor rope_attention(const Tensor& q_tensor, const Tensor& k_tensor, const Tens
                       const OptionalTensor& q_weight_tensor, const OptionalTensor& k_weight_tensor, double epsilon,
                       double weight_offset, const Tensor& k_cache_tensor, const Tensor& v_cache_tensor,
                       const Tensor& table_tensor, const Tensor& slot_tensor, const Tensor& lengths_tensor, double scale,
-                      int64_t window, double softcap, const OptionalTensor& sinks_tensor,
-                      const Tensor& counters_tensor) {
+                      int64_t window, double softcap, const OptionalTensor& sinks_tensor, const Tensor& counters_tensor,
+                      const OptionalTensor& starts_tensor, bool causal) {
   constexpr std::string_view kOp = "rope_attention";
   const Argument q(kOp, "q", q_tensor);
   const Argument k(kOp, "k", k_tensor);
@@ -239,17 +254,22 @@ Tensor rope_attention(const Tensor& q_tensor, const Tensor& k_tensor, const Tens
   const auto& [k_cache, v_cache, table, lengths, sinks, counters] = context;
   const Queue queue = queue_for(q);
 
-  AttentionProblem p = checked_problem(q, context);
-  p.max_queries = p.sequences ? p.tokens / p.sequences : 0;
+  const OptionalArgument starts = optional_argument(kOp, "cu_seqlens_q", starts_tensor);
+  AttentionProblem p = checked_problem(q, context, starts ? Preparer::kOwnLaunch : Preparer::kDecode);
+  p.max_queries = starts ? p.tokens : p.sequences ? p.tokens / p.sequences : 0;
   p.max_keys = kMaxExtent;
   p.window = window;
   p.softcap = softcap;
-  p.rotates = true;
   refuse_if(kOp, rope_attention_unsupported(p));
   check_scalars(kOp, p, scale, 0, queue.arch);
   check_context(q, context, p);
   check_angles(angles, q, p.cache.head);
   slots.require_vector(q, p.tokens, {DType::kInt32});
+  if (starts) {
+    starts->require_vector(q, p.sequences + 1, {DType::kInt32});
+  } else if (!causal) {
+    refuse(kOp, "causal is false; expected that only with cu_seqlens_q");
+  }
   require_epsilon(kOp, epsilon);
   const NewTokens new_tokens{.q = checked_heads(q, q, p.q_heads),
                              .k = checked_heads(k, q, p.cache.kv_heads),
@@ -272,27 +292,28 @@ Tensor rope_attention(const Tensor& q_tensor, const Tensor& k_tensor, const Tens
   k_cache.require_writable({v_cache, counters});
   v_cache.require_writable({counters});
   for (const Argument* output : {&k_cache, &v_cache, &*counters}) {
-    output->require_writable({q, k, v, gate, angles, q_weight, k_weight, table, slots, lengths, sinks});
+    output->require_writable({q, k, v, gate, angles, q_weight, k_weight, table, slots, lengths, sinks, starts});
   }
 
   Tensor out_tensor = q.new_empty(q.sizes(), 3, p.dtype);
-  if (p.tokens == 0) {
+  if (p.tokens == 0 || p.sequences == 0) {
     return out_tensor;
   }
   const AttentionPlan plan = plan_attention(queue.arch, p, queue.arch.lds_bytes);
-  const int64_t copies[] = {plan.decode->geometry.splits, p.tokens, p.q_heads, p.cache.head};
+  const int64_t copies[] = {starts ? 1 : plan.decode->geometry.splits, p.tokens, p.q_heads, p.cache.head};
   const Tensor rotated_tensor = q.new_empty(copies, 4, p.dtype);
   const Argument rotated(kOp, "the rotated q", rotated_tensor);
   const Argument out(kOp, "the result", out_tensor);
   AttentionArgs args = planned_args(p, plan);
   args.new_tokens = new_tokens;
   args.q = {rotated.mutable_data(), rotated.stride_bytes(1), rotated.stride_bytes(2)};
-  args.q_split_stride = rotated.stride_bytes(0);
+  args.q_split_stride = starts ? 0 : rotated.stride_bytes(0);
+  args.query_starts = starts ? starts->data<int>() : nullptr;
   args.out = heads_view(out, out.mutable_data());
   args.gate = gate_view;
   args.k = cache_view(k_cache, k_cache.mutable_data(), std::nullopt);
   args.v = cache_view(v_cache, v_cache.mutable_data(), std::nullopt);
-  args.causal = true;
+  args.causal = causal;
   args.scale = static_cast<float>(scale);
   attend(q, context, plan, args, queue);
   return out_tensor;

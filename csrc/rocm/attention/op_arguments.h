@@ -19,21 +19,27 @@ inline CacheView cache_view(const Argument& cache, const char* data, const Optio
 
 inline int64_t used_stride(const Argument& cache, int dim) { return cache.size(dim) > 1 ? cache.stride(dim) : 0; }
 
+inline int64_t head_size_of(const Argument& cache) {
+  return cache.size(3) - (cache.dtype() == DType::kInt8 ? kInt8ScaleBytes : 0);
+}
+
 // `tokens` must be [tokens, heads, head size].
-inline CacheLayout checked_caches(const Argument& tokens, const Argument& k, const Argument& v) {
+inline CacheLayout checked_caches(const Argument& tokens, const Argument& k, const Argument& v, bool rotates = false) {
   tokens.require_rank(3, 3);
   for (const Argument* cache : {&k, &v}) {
     cache->require_device_of(tokens);
     cache->require_rank(4, 4);
     cache->require_adjacent_elements();
   }
-  if (k.size(3) != tokens.size(2) || k.size(1) < 1 || k.size(2) < 1) {
-    k.reject("has shape ", k.shape(), "; expected [blocks, block size, KV heads, ", tokens.size(2), "]");
+  const int64_t scale_bytes = rotates ? k.size(3) - head_size_of(k) : 0;
+  if (k.size(3) != tokens.size(2) + scale_bytes || k.size(1) < 1 || k.size(2) < 1) {
+    k.reject("has shape ", k.shape(), "; expected [blocks, block size, KV heads, ", tokens.size(2) + scale_bytes, "]");
   }
   v.require_shape({k.size(0), k.size(1), k.size(2), std::min(v.size(3), k.size(3))});
   const int alignment = std::min(k.row_alignment(), v.row_alignment());
   const int64_t max_stride = std::max({used_stride(k, 0), used_stride(k, 1), used_stride(v, 0), used_stride(v, 1)});
-  return {k.dtype(), k.size(0), k.size(1), k.size(2), k.size(3), v.size(3), alignment, max_stride};
+  return {k.dtype(), k.size(0), k.size(1), k.size(2), k.size(3) - scale_bytes, v.size(3) - scale_bytes,
+          alignment, max_stride};
 }
 
 inline void check_angles(const Argument& angles, const Argument& tokens, int64_t most) {

@@ -27,7 +27,35 @@ bool is_small_merge(const Arch& arch, const AttentionTile& tile, int64_t rows, i
   return lanes <= threads_of(tile, arch) && splits <= std::min(2 * last_merge_depth(arch, width), 16);
 }
 
-std::string_view stored_name(DType dtype, bool fp8_cache) { return fp8_cache ? "fp8" : name_of(dtype); }
+// Prefill is bound by its products, so two workgroups on a CU are enough. Each split must have enough keys to pay for
+// storing and merging its rows.
+int prefill_splits_for(const Arch& arch, const AttentionTile& tile, int64_t blocks, int64_t keys) {
+  constexpr int kLeastKeys = 256;
+  const int blocks_per_cu = std::min<int>(2, arch.lds_bytes / tile.footprint.bytes);
+  const int64_t splits = std::min(int64_t{arch.compute_units} * blocks_per_cu / blocks, keys / kLeastKeys);
+  return splits < 3 ? 1 : static_cast<int>(std::min<int64_t>(splits, kMaxSplits));
+}
+
+// Returns the floats of the partial results.
+int64_t plan_merge(AttentionLaunch& launch, int64_t rows, bool last_merges) {
+  const int splits = launch.geometry.splits;
+  const int width = value_width(launch.tile.width);
+  launch.split_rows = rows;
+  if (!last_merges) {
+    launch.merge_lanes_log2 = ceil_log2(ceil_div(splits, kMergeDepth));
+    launch.merge = {ceil_div(rows * width / 8, kMergeThreads >> launch.merge_lanes_log2), 1, kMergeThreads, 0};
+  }
+  return rows * partial_slots(splits, launch.merge_lanes_log2) * (width + 2);
+}
+
+// A workgroup has one KV head of one token, with its heads of q.
+PlannedLaunch plan_prepare(const Arch& arch, DType dtype, int head, int64_t blocks) {
+  return {{blocks, 1, kPrepareWaves * arch.wave, 0}, template_name("rope_and_cache", dtype, width_of(head))};
+}
+
+std::string_view stored_name(DType dtype, CacheKind cache) {
+  return cache == CacheKind::kFp8 ? "fp8" : cache == CacheKind::kInt8 ? "int8" : name_of(dtype);
+}
 
 PlannedLaunch describe(const AttentionLaunch& launch) {
   return {launch.geometry, kernel_name(launch.kernel),
@@ -78,14 +106,15 @@ AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_
   const int64_t max_queries = std::min(p.max_queries, p.tokens);
   const AttentionTile decode_tile = fit_attention(arch, head, true, arch.lds_bytes);
   const auto launch_of = [&](bool decode, const AttentionTile& tile, int64_t blocks, int splits) {
-    return AttentionLaunch{{decode, p.dtype, is_fp8(p.cache.dtype), tile.width, tile.keys},
+    return AttentionLaunch{{decode, p.dtype, kind_of_cache(p.cache.dtype), tile.width, tile.keys},
                            tile,
                            {blocks, splits, threads_of(tile, arch), tile.footprint.bytes}};
   };
 
   // Tokens beyond the bound are padding, or else the bound is wrong. Launching prefill too is right either way.
   const bool within_bound = p.tokens <= p.sequences * max_queries;
-  const bool only_decode = within_bound && (p.rotates || max_queries == 1 || max_queries * group <= kMaxDecodeRows);
+  const bool only_decode =
+      within_bound && (p.preparer == Preparer::kDecode || max_queries == 1 || max_queries * group <= kMaxDecodeRows);
   const bool only_prefill = !only_decode && p.tokens == p.sequences * max_queries;
 
   AttentionPlan plan{};
@@ -93,11 +122,18 @@ AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_
   const int64_t table_keys = std::min(p.table_blocks, kMaxExtent) * p.cache.block_size;
   plan.key_capacity = p.cache.blocks ? static_cast<int>(std::min(table_keys, kMaxExtent / 2)) : 0;
   plan.window = static_cast<int>(p.window ? std::min(p.window, kMaxExtent) : kMaxExtent);
+  const int64_t visible_keys = std::min<int64_t>({p.max_keys, plan.key_capacity, plan.window + max_queries - 1});
+  if (p.preparer == Preparer::kOwnLaunch) {
+    plan.prepare = plan_prepare(arch, p.dtype, head, p.tokens * p.cache.kv_heads);
+  }
   if (!only_decode) {
     const AttentionTile tile = fit_attention(arch, head, false, lds_limit);
     // Each sequence wastes at most one tile, however the tokens are spread.
     const int64_t tiles = p.tokens * group / tile.shape.rows() + p.sequences;
-    plan.prefill = launch_of(false, tile, tiles * p.cache.kv_heads, 1);
+    const int64_t busy_blocks = ceil_div(p.tokens * group, tile.shape.rows()) * p.cache.kv_heads;
+    const int splits = prefill_splits_for(arch, tile, busy_blocks, visible_keys);
+    plan.prefill = launch_of(false, tile, tiles * p.cache.kv_heads, splits);
+    plan.partial_floats = splits > 1 ? plan_merge(*plan.prefill, p.tokens * p.q_heads, false) : 0;
   }
   if (only_prefill) {
     return plan;
@@ -106,33 +142,29 @@ AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_
   plan.decode_queries = only_decode ? static_cast<int>(max_queries) : std::max(1, decode_tile.shape.rows() / group);
   plan.decode_tiles = static_cast<int>(ceil_div(int64_t{plan.decode_queries} * group, decode_tile.shape.rows()));
   const int64_t blocks = p.sequences * plan.decode_tiles * p.cache.kv_heads;
-  const int64_t visible_keys = std::min<int64_t>({p.max_keys, plan.key_capacity, plan.window});
   const int splits = splits_for(arch, decode_tile, blocks, visible_keys);
   plan.decode = launch_of(true, decode_tile, blocks, splits);
   if (splits > 1) {
     const int64_t rows = p.sequences * plan.decode_queries * p.q_heads;
-    const int width = value_width(decode_tile.width);
     plan.last_merges =
         blocks <= p.counters && is_small_merge(arch, decode_tile, int64_t{plan.decode_queries} * group, splits);
-    if (!plan.last_merges) {
-      plan.merge_lanes_log2 = ceil_log2(ceil_div(splits, kMergeDepth));
-      plan.merge = {ceil_div(rows * width / 8, kMergeThreads >> plan.merge_lanes_log2), 1, kMergeThreads, 0};
-    }
-    plan.partial_floats = rows * partial_slots(splits, plan.merge_lanes_log2) * (width + 2);
+    plan.partial_floats = std::max(plan.partial_floats, plan_merge(*plan.decode, rows, plan.last_merges));
   }
   return plan;
 }
 
 std::vector<PlannedLaunch> describe(const AttentionPlan& plan) {
   std::vector<PlannedLaunch> launches;
-  if (plan.prefill) {
-    launches.push_back(describe(*plan.prefill));
+  if (plan.prepare) {
+    launches.push_back(*plan.prepare);
   }
-  if (plan.decode) {
-    launches.push_back(describe(*plan.decode));
-  }
-  if (plan.merge) {
-    launches.push_back({*plan.merge, "merge_attention"});
+  for (const auto& launch : {plan.prefill, plan.decode}) {
+    if (launch) {
+      launches.push_back(describe(*launch));
+    }
+    if (launch && launch->merge) {
+      launches.push_back({*launch->merge, "merge_attention"});
+    }
   }
   return launches;
 }
@@ -140,12 +172,12 @@ std::vector<PlannedLaunch> describe(const AttentionPlan& plan) {
 WriteCachePlan plan_write_cache(const WriteCacheProblem& p) {
   const bool vectorized =
       p.aligned && (p.cache.head | p.cache.value_head) % 8 == 0 && p.cache.alignment >= 8 * size_of(p.cache.dtype);
-  return {{p.dtype, is_fp8(p.cache.dtype), vectorized ? 8 : 1}, {p.tokens, 1, kWriteCacheThreads, 0}};
+  return {{p.dtype, kind_of_cache(p.cache.dtype), vectorized ? 8 : 1}, {p.tokens, 1, kWriteCacheThreads, 0}};
 }
 
 PlannedLaunch describe(const WriteCachePlan& plan) {
   const WriteCacheKernel& k = plan.kernel;
-  return {plan.geometry, template_name("write_cache", k.dtype, stored_name(k.dtype, k.fp8_cache), k.elements)};
+  return {plan.geometry, template_name("write_cache", k.dtype, stored_name(k.dtype, k.cache), k.elements)};
 }
 
 PlannedLaunch plan_latent_rope(const Arch& arch, int64_t tokens, int64_t heads) {
@@ -153,16 +185,26 @@ PlannedLaunch plan_latent_rope(const Arch& arch, int64_t tokens, int64_t heads) 
 }
 
 std::string kernel_name(const AttentionKernel& k) {
-  return template_name(k.decode ? "decode_attention" : "prefill_attention", k.dtype, stored_name(k.dtype, k.fp8_cache),
+  return template_name(k.decode ? "decode_attention" : "prefill_attention", k.dtype, stored_name(k.dtype, k.cache),
                        k.head, k.keys);
 }
 
 std::vector<KernelDemand> attention_demands(const Arch& arch) {
   std::vector<KernelDemand> demands{{"merge_attention", kMergeThreads, 0}, plan_latent_rope(arch, 1, 1).demand()};
+  for (const int width : kHeadWidths) {
+    for (const DType dtype : {DType::kF16, DType::kBf16}) {
+      if (width <= kRopeMaxHead) {
+        demands.push_back(plan_prepare(arch, dtype, width, 1).demand());
+      }
+    }
+  }
   for (const WriteCacheKernel& kernel : kWriteCacheKernels) {
     demands.push_back(describe(WriteCachePlan{kernel, {1, 1, kWriteCacheThreads, 0}}).demand());
   }
   for (const AttentionKernel& kernel : kAttentionKernels) {
+    if (kernel.cache == CacheKind::kInt8 && !int8_tile_runs_on(arch, kernel.head, kernel.decode, kernel.keys)) {
+      continue;
+    }
     // The first step with this kernel's keys that fits asks the most of it.
     for (const AttentionTile& tile : attention_ladder(arch, kernel.head, kernel.decode)) {
       if (tile.keys == kernel.keys && tile.footprint.bytes <= arch.lds_bytes) {

@@ -1,10 +1,10 @@
 // Plans for paged attention and for the cache write.
 //
-// An attention call has up to three launches. Prefill takes the sequences with many queries, with a workgroup for each
+// Prefill takes the sequences with many queries, with a workgroup for each
 // tile of rows. Decode takes the rest, and splits their keys across workgroups (split-KV) when the sequences alone
-// would not fill the card. A merge then joins the splits in order. Given counters, decode's last workgroups do that
-// themselves, unless there are too many splits or rows. Each kernel finds its own sequences on the device, so the host
-// never waits.
+// would not fill the card. So does prefill, when a few queries meet a long cache. A merge then joins the splits in
+// order. Given counters, decode's last workgroups do that themselves, unless there are too many splits or rows. Each
+// kernel finds its own sequences on the device, so the host never waits.
 #pragma once
 
 #include "attention/support.h"
@@ -36,6 +36,11 @@ struct AttentionLaunch {
   AttentionKernel kernel;
   AttentionTile tile;
   Geometry geometry;
+
+  // The rest joins the splits.
+  std::optional<Geometry> merge = std::nullopt;
+  int merge_lanes_log2 = 0;
+  int64_t split_rows = 0;  // That have partial results.
 };
 
 struct AttentionPlan {
@@ -43,12 +48,11 @@ struct AttentionPlan {
   int window;          // kMaxExtent for none.
   int decode_queries;  // Decode takes the sequences with up to this many queries.
   int decode_tiles;    // The tiles of rows that so many queries make.
+  std::optional<PlannedLaunch> prepare;
   std::optional<AttentionLaunch> prefill;
   std::optional<AttentionLaunch> decode;
-  std::optional<Geometry> merge;
-  bool last_merges;  // In place of `merge`.
-  int merge_lanes_log2;
-  int64_t partial_floats;
+  bool last_merges;        // In place of decode's `merge`.
+  int64_t partial_floats;  // The two launches take turns with them.
 };
 
 // The problem must be supported, with at least one token and one sequence. `lds_limit` applies to prefill.

@@ -4,16 +4,19 @@
 //   q          each split prepares its rows, in a copy of its own
 //   k and v    the split whose tile holds the token stores them, so no workgroup reads what another one writes
 //
+// For a prompt, a launch of its own does the same.
+//
 // A wave takes whole heads. A lane holds whole pairs, so the rotation needs no exchange.
 #pragma once
 
+#include "attention/int8_rows.h"
 #include "attention/scheduler.h"
 #include "platform/launch.h"
 #include "platform/wave.h"
 
 namespace vllm_rocm {
 
-template <class G, class T, int Head, int Waves>
+template <class G, class T, int Head, int Waves, bool MayBeInt8>
 class TokenPreparer {
   static constexpr int kPairs = max_of(1, Head / 2 / G::kWave);  // Of one head in one lane.
   static constexpr int kBatch = kPairs > 2 ? 2 : 4;              // The heads of q that a wave loads at once.
@@ -72,11 +75,12 @@ class TokenPreparer {
     const AttentionArgs& late = reread_arguments(args_);
     if ((has_key || wave == 0) && slot < late.new_tokens.cache_slots && stores_key(late)) {
       if (has_key) {
-        rotate(key, late.new_tokens.k_weight, k_weight,
-               [&](int, const Halves& rotated) INLINE_LAMBDA { write(row_in(late, late.k, slot, kv_head), rotated); });
+        rotate(key, late.new_tokens.k_weight, k_weight, [&](int, const Halves& rotated) INLINE_LAMBDA {
+          cache(late, row_in(late, late.k, slot, kv_head), rotated);
+        });
       }
       if (wave == 0) {
-        write(row_in(late, late.v, slot, kv_head), value);
+        cache(late, row_in(late, late.v, slot, kv_head), value);
       }
     }
   }
@@ -114,6 +118,36 @@ class TokenPreparer {
         store(head + places_[i][1], halves.at[i][1]);
       }
     }
+  }
+
+  DEVICE void cache(const AttentionArgs& args, char* head, const Halves& halves) const {
+    if (!MayBeInt8 || args.cache_dtype != DType::kInt8) {
+      write(head, halves);
+      return;
+    }
+    const auto has_scale = [&](int i, int j, uint32_t index)
+                               INLINE_LAMBDA { return int8_scale_index(places_[i][j] / 16) == index; };
+    bf16 scales[kPairs][2] = {};
+    UNROLL
+    for (uint32_t index = 0; index < kInt8Scales; ++index) {
+      float largest = 0.0f;
+      unrolled<kPairs, 2>([&](int i, int j) INLINE_LAMBDA {
+        largest = maximum(largest, has_scale(i, j, index) ? int8_magnitude(widen(halves.at[i][j])) : 0.0f);
+      });
+      const bf16 scale = int8_scale(max_over_lanes<G>(largest));
+      unrolled<kPairs, 2>([&](int i, int j) INLINE_LAMBDA {
+        scales[i][j].bits = has_scale(i, j, index) ? scale.bits : scales[i][j].bits;
+      });
+      if (lane_index<G>() == 0) {
+        store(head + 2 * (pairs() + index), scale);
+      }
+    }
+    unrolled<kPairs, 2>([&](int i, int j) INLINE_LAMBDA {
+      const uint8_t code = int8_code(widen(halves.at[i][j]), scales[i][j]);
+      if (index_of_pair(i) < pairs()) {
+        store(head + places_[i][j] / 2, code);
+      }
+    });
   }
 
   // Calls f with the number and the result of each head.
@@ -164,7 +198,7 @@ class TokenPreparer {
 
 // `work` has its rows, and not yet its keys. Where a sequence has several tiles of rows, each stores the keys that it
 // reads, so some store the same bytes.
-template <class G, class T, int Head, int Waves, class Work>
+template <class G, class T, int Head, int Waves, bool MayBeInt8, class Work>
 DEVICE void prepare_tokens(const AttentionArgs& kernel_args, const Work& work, int split) {
   const int group = kernel_args.group.value;
   const int first_head = work.kv_head * group;
@@ -177,8 +211,25 @@ DEVICE void prepare_tokens(const AttentionArgs& kernel_args, const Work& work, i
     char* const q_out = args.q.data + split * args.q_split_stride + token * args.q.token_stride;
     const auto stores_key = [&](const AttentionArgs& late)
                                 INLINE_LAMBDA { return work.split_of_new_key(late, query) == split; };
-    TokenPreparer<G, T, Head, Waves>(args, token).prepare(first, end, q_out, work.kv_head, stores_key);
+    TokenPreparer<G, T, Head, Waves, MayBeInt8>(args, token).prepare(first, end, q_out, work.kv_head, stores_key);
   }
 }
+
+template <class T, int Head>
+struct rope_and_cache {
+  using Args = AttentionArgs;
+  static constexpr int kMaxThreads = kRopeMaxThreads;
+  static constexpr bool kUsesMatrix = false;
+
+  template <class G>
+  static DEVICE void run(const Args& args, Block block) {
+    const int token = args.kv_heads.divide(block.index);
+    const int kv_head = block.index - token * args.kv_heads.value;
+    const int first = kv_head * args.group.value;
+    const TokenPreparer<G, T, Head, kPrepareWaves, true> preparer(args, token);
+    preparer.prepare(first, first + args.group.value, args.q.data + token * args.q.token_stride, kv_head,
+                     [](const Args&) INLINE_LAMBDA { return true; });
+  }
+};
 
 }  // namespace vllm_rocm

@@ -26,6 +26,20 @@ struct Queries {
     const int first = start(args, sequence);
     return {first, max_of(start(args, sequence + 1) - first, 0)};
   }
+  // The last sequence whose `position` is at most `target`. It must not fall from one sequence to the next.
+  template <class Position>
+  static DEVICE int last_up_to(const AttentionArgs& args, int target, Position position) {
+    int sequence = 0;
+    for (int end = args.sequences; end - sequence > 1;) {
+      const int middle = (sequence + end) / 2;
+      if (position(middle) <= target) {
+        sequence = middle;
+      } else {
+        end = middle;
+      }
+    }
+    return sequence;
+  }
   static DEVICE Queries of_decoded(const AttentionArgs& args, int sequence) {
     const int count = args.decode_queries.value;
     return args.query_starts ? of(args, sequence) : Queries{sequence * count, count};
@@ -37,16 +51,16 @@ struct KeyRange {
   int end;
 };
 
-// Where the splits of one decoded row are kept for the merge.
+// Where the splits of one row are kept for the merge.
 struct Partials {
   float* sums;
   float* statistics;
 
-  // Rows are numbered by sequence, then query, then head.
+  // Decode numbers its rows by sequence, then query, then head, and prefill by token and then head.
   static DEVICE Partials of(const AttentionArgs& args, uint32_t row) {
     const int slots = partial_slots(args.splits, args.merge_lanes_log2);
     const int64_t at = int64_t{row} * slots;
-    const int64_t all = int64_t{args.decode_rows} * slots;
+    const int64_t all = int64_t{args.split_rows} * slots;
     return {args.partials + at * args.value_width, args.partials + all * args.value_width + 2 * at};
   }
 
@@ -91,15 +105,7 @@ struct AttentionWork {
       // Late queries see the most keys, so their tiles go first. A sequence's tiles start at tile_start(sequence).
       const int target = args.prefill_tiles - 1 - tile;
       const auto tile_start = [&](int s) INLINE_LAMBDA { return Queries::start(args, s) * group / BlockRows + s; };
-      sequence = 0;
-      for (int end = args.sequences; end - sequence > 1;) {
-        const int middle = (sequence + end) / 2;
-        if (tile_start(middle) <= target) {
-          sequence = middle;
-        } else {
-          end = middle;
-        }
-      }
+      sequence = Queries::last_up_to(args, target, tile_start);
       first_row = (target - tile_start(sequence)) * BlockRows;
       queries = Queries::of(args, sequence);
       stored_length = args.lengths[sequence];
@@ -116,6 +122,12 @@ struct AttentionWork {
     unmasked = {last.begin, first.end};
     if constexpr (Decode) {
       keys.begin += split * Keys;
+    } else if (args.splits > 1) {
+      // Prefill's splits have adjacent tiles, so its loop needs no stride.
+      const uint32_t tiles = (max_of(keys.end - keys.begin, 0) + Keys - 1u) / Keys;
+      const int span = (tiles + args.splits - 1) / args.splits * Keys;
+      keys.begin += split * span;
+      keys.end = min_of(keys.begin + span, keys.end);
     }
   }
 
@@ -146,7 +158,7 @@ struct AttentionWork {
   }
 
   DEVICE Partials partials_of(const AttentionArgs& args, int row) const {
-    const int query = sequence * args.decode_queries.value + query_of(args, row);
+    const int query = (Decode ? sequence * args.decode_queries.value : queries.first_token) + query_of(args, row);
     return Partials::of(args, query * args.q_heads.value + head_of(args, row));
   }
 

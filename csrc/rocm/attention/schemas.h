@@ -10,7 +10,8 @@ inline const Op kAttentionSchemas[] = {
     {"rope_attention",
      "(Tensor q, Tensor k, Tensor v, Tensor? gate, Tensor angles, bool interleaved, Tensor? q_weight, Tensor? "
      "k_weight, float epsilon, float offset, Tensor! k_cache, Tensor! v_cache, Tensor block_table, Tensor slots, "
-     "Tensor seq_lens, float scale, int window, float softcap, Tensor? sinks, Tensor! counters) -> Tensor",
+     "Tensor seq_lens, float scale, int window, float softcap, Tensor? sinks, Tensor! counters, Tensor? cu_seqlens_q, "
+     "bool causal) -> Tensor",
      TORCH_BOX(&ops::rope_attention)},
     {"latent_rope_and_cache",
      "(Tensor! q_out, Tensor q, Tensor kv, Tensor angles, bool interleaved, Tensor weight, float epsilon, Tensor! "

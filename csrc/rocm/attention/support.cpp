@@ -13,11 +13,13 @@ constexpr int kMaxRopeQueries = 16;
 constexpr int64_t kMaxCacheStride = (int64_t{1} << 35) - 1;
 
 // Both ops take the same caches. `name` is the argument whose dtype they must match.
-UnsupportedReason cache_unsupported(std::string_view name, DType dtype, const CacheLayout& cache) {
+UnsupportedReason cache_unsupported(std::string_view name, DType dtype, const CacheLayout& cache,
+                                    bool rotates = false) {
   if (auto reason = dtype_reason(name, dtype, {DType::kF16, DType::kBf16})) {
     return reason;
   }
-  if (auto reason = dtype_reason("k_cache", cache.dtype, {dtype, DType::kE4m3fn, DType::kE4m3fnuz})) {
+  if (auto reason = rotates ? dtype_reason("k_cache", cache.dtype, {dtype, DType::kInt8})
+                            : dtype_reason("k_cache", cache.dtype, {dtype, DType::kE4m3fn, DType::kE4m3fnuz})) {
     return reason;
   }
   if (std::max(cache.blocks, cache.block_size) > kMaxExtent) {
@@ -26,10 +28,7 @@ UnsupportedReason cache_unsupported(std::string_view name, DType dtype, const Ca
   return alignment_reason("a cache", cache.alignment, 1);
 }
 
-UnsupportedReason rope_cache_unsupported(DType dtype, const CacheLayout& cache) {
-  if (auto reason = dtype_reason("k_cache", cache.dtype, {dtype})) {
-    return reason;
-  }
+UnsupportedReason rope_cache_unsupported(const CacheLayout& cache) {
   if (cache.blocks * cache.block_size > kMaxExtent) {
     return concat("the cache has ", cache.blocks * cache.block_size, " slots; expected up to 2^30");
   }
@@ -50,7 +49,7 @@ UnsupportedReason head_size_unsupported(int64_t head, int64_t value_head) {
 }
 
 UnsupportedReason attention_unsupported(const AttentionProblem& p) {
-  if (auto reason = cache_unsupported("q", p.dtype, p.cache)) {
+  if (auto reason = cache_unsupported("q", p.dtype, p.cache, p.preparer != Preparer::kCaller)) {
     return reason;
   }
   if (auto reason = head_size_unsupported(p.cache.head, p.cache.value_head)) {
@@ -92,11 +91,12 @@ UnsupportedReason rope_attention_unsupported(const AttentionProblem& p) {
     return concat("the heads of k and v have ", p.cache.head, " and ", p.cache.value_head,
                   " elements; expected one size up to ", kRopeMaxHead);
   }
-  if (p.tokens != p.sequences * p.max_queries || p.max_queries > kMaxRopeQueries) {
+  const bool is_a_step = p.tokens == p.sequences * p.max_queries && p.max_queries <= kMaxRopeQueries;
+  if (p.preparer == Preparer::kDecode && !is_a_step) {
     return concat("q has ", p.tokens, " tokens of ", p.sequences,
                   " sequences; expected the same number of each, up to ", kMaxRopeQueries);
   }
-  return rope_cache_unsupported(p.dtype, p.cache);
+  return rope_cache_unsupported(p.cache);
 }
 
 UnsupportedReason latent_rope_unsupported(const RopeProblem& p) {
@@ -109,7 +109,10 @@ UnsupportedReason latent_rope_unsupported(const RopeProblem& p) {
   if (p.heads > kMaxGridYZ || p.tokens > kMaxExtent) {
     return concat("there are ", p.heads, " heads and ", p.tokens, " tokens; expected up to ", kMaxGridYZ, " and 2^30");
   }
-  return rope_cache_unsupported(p.dtype, p.cache);
+  if (auto reason = dtype_reason("cache", p.cache.dtype, {p.dtype})) {
+    return reason;
+  }
+  return rope_cache_unsupported(p.cache);
 }
 
 }  // namespace vllm_rocm

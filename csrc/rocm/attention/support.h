@@ -11,10 +11,17 @@ struct CacheLayout {
   int64_t blocks;
   int64_t block_size;
   int64_t kv_heads;
-  int64_t head;
+  int64_t head;        // Without the scales of an int8 cache.
   int64_t value_head;  // At most `head`.
   int alignment;       // Of the rows, in bytes. Zero if a row's elements are not adjacent.
   int64_t max_stride;  // Between blocks or slots, in elements.
+};
+
+// Who applies RoPE to the new tokens and stores them in the cache.
+enum class Preparer {
+  kCaller,
+  kDecode,  // It then takes every sequence.
+  kOwnLaunch,
 };
 
 struct AttentionProblem {
@@ -29,7 +36,7 @@ struct AttentionProblem {
   int64_t window = 0;    // Zero for none, as is the next.
   double softcap = 0.0;
   int64_t counters = 0;  // That the caller lends, so that decode may merge its own splits.
-  bool rotates = false;  // Decode applies RoPE and writes the cache, so it takes every sequence.
+  Preparer preparer = Preparer::kCaller;
 };
 
 struct WriteCacheProblem {
@@ -50,7 +57,7 @@ UnsupportedReason head_size_unsupported(int64_t head, int64_t value_head);
 UnsupportedReason attention_unsupported(const AttentionProblem& problem);
 UnsupportedReason write_cache_unsupported(const WriteCacheProblem& problem);
 
-// For decode that applies RoPE and writes the cache. Every sequence has `max_queries` tokens.
+// For a call that applies RoPE and writes the cache. Where decode does that, every sequence has `max_queries` tokens.
 UnsupportedReason rope_attention_unsupported(const AttentionProblem& problem);
 
 // The cache's values are the latent.

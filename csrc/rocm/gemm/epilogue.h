@@ -83,11 +83,6 @@ DEVICE float scaled_and_biased(const EpilogueArgs& out, const uint16_t* data, in
   return sum;
 }
 
-// For a W of one part.
-DEVICE void store_result(const EpilogueArgs& out, int token, int row, float sum) {
-  out.y[token * out.y_stride + row] = narrow_half(scaled_and_biased(out, out.bias.data, token, row, sum), out.dtype);
-}
-
 DEVICE float activated(Activation activation, float gate) {
   // x (1 + tanh(u)) / 2 is x sigmoid(2u).
   const float gelu_argument = gate * fused_multiply_add(0.0713548163f * gate, gate, 1.5957691216f);
@@ -121,38 +116,5 @@ DEVICE void epilogue(const GemmArgs& args, const Scheduler& scheduler, const Pro
     out.y[at] = narrow_half(out.residual ? value + widen_half(residual, out.dtype) : value, out.dtype);
   });
 }
-
-// The second kernel of split-K. A thread adds the partial sums of a few elements of Y, each in order.
-struct reduce_split_k {
-  struct Args {
-    EpilogueArgs out;
-    int splits;
-  };
-  static constexpr int kMaxThreads = kReduceSplitKThreads;
-  static constexpr bool kUsesMatrix = false;
-  static constexpr bool kSpendsRegisters = true;
-
-  template <class G>
-  static DEVICE void run(const Args& args, Block block) {
-    const EpilogueArgs& out = args.out;
-    const int token = block.split;
-    const int first_row = static_cast<int>(block.index) * kReduceSplitKThreads * kReduceSplitKRows + thread_index();
-    const float* partials = out.partials + int64_t{token} * out.m;
-    float sums[kReduceSplitKRows] = {};
-    // The splits are a power of two, so they come in pairs.
-    for (int split = 0; split < args.splits; split += 2) {
-      unrolled<2, kReduceSplitKRows>([&](int later, int i) INLINE_LAMBDA {
-        const int row = min_of(first_row + i * kReduceSplitKThreads, out.m - 1);
-        sums[i] += partials[int64_t{split + later} * out.n * out.m + row];
-      });
-    }
-    UNROLL
-    for (int i = 0; i < kReduceSplitKRows; ++i) {
-      if (const int row = first_row + i * kReduceSplitKThreads; row < out.m) {
-        store_result(out, token, row, sums[i]);
-      }
-    }
-  }
-};
 
 }  // namespace vllm_rocm

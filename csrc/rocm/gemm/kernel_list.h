@@ -143,6 +143,7 @@ inline constexpr int kLlmm1Rows[] = {2, 4, 8, 16};
 inline constexpr int kLlmm1MaxThreads = 1024;
 inline constexpr int kLlmm1LanesPerRow = 16;  // In its second stage.
 
+inline constexpr int kJoinThreads = 256;
 inline constexpr int kReduceSplitKThreads = 128;
 inline constexpr int kReduceSplitKRows = 4;
 inline constexpr int kDequantizeSteps = 4;

@@ -1,13 +1,28 @@
 // The kernels that no weight format has a variant of.
-#include "gemm/epilogue.h"
+#include "gemm/join.h"
+#include "gemm/reduce.h"
 #include "gemm/skinny/by_head.h"
 #include "gemm/skinny/llgemm1.h"
 #include "platform/launch.h"
 
 namespace vllm_rocm {
 
-void launch_reduce_split_k(const GemmPlan& plan, const EpilogueArgs& out, const Queue& queue) {
-  launch<reduce_split_k>(plan_reduce_split_k(out.n, out.m), {out, plan.geometry.splits}, queue);
+void launch_reduce_split_k(const GemmPlan& plan, const GemmArgs& args, float* wide_y, const Queue& queue) {
+  ReduceArgs reduce{args.out, plan.geometry.splits, args.is_gated, {}, wide_y};
+  std::ranges::copy(args.later_parts, reduce.later_parts);
+  launch<reduce_split_k>(plan_reduce_split_k(args.out.n, args.out.m >> args.is_gated), reduce, queue);
+}
+
+void launch_join(const JoinProblem& problem, JoinArgs args, const Queue& queue) {
+  const Geometry geometry = plan_join(problem);
+  args.token_blocks = Divisor::of(geometry.blocks / problem.n);
+  with_half_type(problem.dtype, [&]<class T>(T) {
+    if (problem.aligned) {
+      launch<join_products<T, 8>>(geometry, args, queue);
+    } else {
+      launch<join_products<T, 1>>(geometry, args, queue);
+    }
+  });
 }
 
 void launch_by_head(const ByHeadProblem& problem, ByHeadArgs args, const Queue& queue) {

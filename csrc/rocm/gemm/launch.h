@@ -3,6 +3,7 @@
 
 #include "gemm/plan.h"
 #include "platform/device.h"
+#include "platform/divisor.h"
 
 namespace vllm_rocm {
 
@@ -79,6 +80,27 @@ struct GemmArgs {
   WeightPart later_parts[kMaxParts - 1];
   NormPrologueArgs norm;
   GroupTables groups;
+  uint32_t up_row;  // Where one quantized weight holds both the gate and up.
+};
+
+// The partial sums have a column for each row of the parts, those of the gate before those of up.
+struct ReduceArgs {
+  EpilogueArgs out;
+  int splits;
+  uint32_t is_gated;
+  WeightPart later_parts[kMaxParts - 1];
+  float* wide_y;  // If this is set, it gets the results in fp32, in place of `out.y`.
+};
+
+struct JoinArgs {
+  MatrixView parts[kMaxParts];
+  uint32_t first_columns[kMaxParts];  // None reaches a part that is absent, or up.
+  uint32_t columns;
+  Divisor token_blocks;
+  Activation activation;
+  const int* order;
+  const char* residual;
+  char* out;
 };
 
 struct ByHeadArgs {
@@ -113,7 +135,8 @@ template <class Format>
 void launch_dequantize(const Geometry& geometry, DType dtype, const DequantizeArgs& args, const Queue& queue);
 
 void launch_skinny_gemm(const GemmPlan& plan, bool normed, DType dtype, const GemmArgs& args, const Queue& queue);
-void launch_reduce_split_k(const GemmPlan& plan, const EpilogueArgs& out, const Queue& queue);
+void launch_reduce_split_k(const GemmPlan& plan, const GemmArgs& args, float* wide_y, const Queue& queue);
+void launch_join(const JoinProblem& problem, JoinArgs args, const Queue& queue);
 void launch_by_head(const ByHeadProblem& problem, ByHeadArgs args, const Queue& queue);
 void launch_llmm1(const Llmm1Plan& plan, const GemmArgs& args, const Queue& queue);
 

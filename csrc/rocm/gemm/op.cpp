@@ -24,7 +24,7 @@ void place_parts(GemmArgs& args, const GemmProblem& problem, const GemmTile& til
   args.has_later_parts = problem.part_rows[1] > 0;
   int64_t tiles = 0;
   for (int index = 1; index < kMaxParts && problem.part_rows[index]; ++index) {
-    tiles += problem.gated ? 0 : ceil_div(problem.part_rows[index - 1], tile.rows);
+    tiles += problem.gated ? 0 : ceil_div(problem.part_rows[index - 1], rows_of_a_team(tile));
     args.later_parts[index - 1].first_tile = static_cast<uint32_t>(tiles);
   }
 }
@@ -61,7 +61,8 @@ void launch_block_plan(const CheckedGemm& gemm, const GemmPlan& plan) {
 }
 
 // Plans, allocates the partial sums if there are any, and launches. `out` must be set, and for a fused call the parts.
-void launch_planned(CheckedGemm& gemm, const Argument& x, int64_t choice) {
+// With a tiled plan, `wide_y` may take the results in fp32.
+void launch_planned(CheckedGemm& gemm, const Argument& x, int64_t choice, float* wide_y = nullptr) {
   const Queue& queue = gemm.queue;
   const GemmProblem& problem = gemm.problem;
   GemmArgs& args = gemm.args;
@@ -89,9 +90,10 @@ void launch_planned(CheckedGemm& gemm, const Argument& x, int64_t choice) {
     launch_block_plan(gemm, *plan);
     return;
   }
+  args.up_row = problem.op().format.is_quantized() ? gemm.up_row : 0;
   OptionalTensor partials;
-  if (plan->partial_floats) {
-    partials = x.new_floats(plan->partial_floats);
+  if (plan->partial_floats || wide_y) {
+    partials = x.new_floats(plan->geometry.splits * problem.n * problem.m);
     args.out.partials = static_cast<float*>(partials->mutable_data_ptr());
   }
   if (plan->tile().is_tiled()) {
@@ -101,7 +103,7 @@ void launch_planned(CheckedGemm& gemm, const Argument& x, int64_t choice) {
     launch_skinny_gemm(*plan, problem.normed, problem.dtype, args, queue);
   }
   if (partials) {
-    launch_reduce_split_k(*plan, args.out, queue);
+    launch_reduce_split_k(*plan, args, wide_y, queue);
   }
 }
 
@@ -173,9 +175,7 @@ Tensor fused_linear(const Tensor& x_tensor, const OptionalTensor& norm_weight, d
                     int64_t choice) {
   const Argument x("fused_linear", "x", x_tensor);
   x.require_rank(2, 2);
-  if (activation < 0 || activation > static_cast<int>(Activation::kGeluTanh)) {
-    refuse(x.op(), "activation is ", activation, "; expected 0 (none), 1 (silu) or 2 (gelu_tanh)");
-  }
+  const Activation gating = checked_activation(x.op(), activation);
   CheckedGemm gemm = checked_parts(x,
                                    {{packing0, w0, rows0, bias0},
                                     {packing1, w1, rows1, bias1},
@@ -183,7 +183,7 @@ Tensor fused_linear(const Tensor& x_tensor, const OptionalTensor& norm_weight, d
                                     {packing3, w3, rows3, bias3}},
                                    activation != 0);
   GemmProblem& problem = gemm.problem;
-  gemm.args.out.activation = static_cast<Activation>(activation);
+  gemm.args.out.activation = gating;
   if (norm_weight) {
     gemm.args.norm = {checked_norm(Argument(x.op(), "norm_weight", *norm_weight), x, epsilon, weight_offset), 0, 0};
     problem.normed = true;
@@ -225,6 +225,23 @@ std::tuple<Tensor, Tensor, Tensor> linear_before_norm(const Tensor& x_tensor, co
   gemm.next_norm = {weight.data<uint16_t>(), static_cast<uint16_t*>(weighted.mutable_data_ptr()),
                     static_cast<float*>(squares.mutable_data_ptr()), static_cast<float>(weight_offset)};
   return {launch_fused(gemm, x, residual, choice), weighted, squares};
+}
+
+Tensor linear_in_fp32(const Tensor& x_tensor, const Tensor& w, const OptionalTensor& bias, const OptionalTensor& more) {
+  const Argument x("linear_in_fp32", "x", x_tensor);
+  x.require_rank(2, 2);
+  const OptionalTensor first = w;
+  const OptionalTensor none;
+  const PartTensors absent{0, none, 0, none};
+  CheckedGemm gemm = checked_parts(x, {{0, first, 0, bias}, {0, more, 0, none}, absent, absent}, false);
+  refuse_if(x.op(), wide_result_unsupported(gemm.problem));
+  const int64_t sizes[] = {gemm.problem.n, gemm.problem.m};
+  Tensor y = x.new_empty(sizes, 2, DType::kF32);
+  gemm.args.out.y_stride = sizes[1];
+  gemm.args.out.dtype = x.dtype();
+  const GemmChoice choice = cheapest_tiled_plan(gemm.queue.arch, gemm.problem).value().choice;
+  launch_planned(gemm, x, choice.code(), static_cast<float*>(y.mutable_data_ptr()));
+  return y;
 }
 
 Tensor dense_gemm(const Tensor& x_tensor, const Tensor& w_tensor, const OptionalTensor& bias, int64_t op_number,

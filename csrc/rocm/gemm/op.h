@@ -43,6 +43,15 @@ std::tuple<Tensor, Tensor, Tensor> linear_before_norm(const Tensor& x, const Ten
                                                       const Tensor& w, int64_t rows, const OptionalTensor& bias,
                                                       const Tensor& norm_weight, double weight_offset, int64_t choice);
 
+// The product of more than 32 tokens with dense weights, not rounded. The rows of `more` follow those of `w`.
+Tensor linear_in_fp32(const Tensor& x, const Tensor& w, const OptionalTensor& bias, const OptionalTensor& more);
+
+// The parts side by side, or with an Activation the first gating the second, plus the residual. With `order`, column j
+// of the result comes from column order[j].
+Tensor join_products(const Tensor& part0, const OptionalTensor& part1, const OptionalTensor& part2,
+                     const OptionalTensor& part3, int64_t activation, const OptionalTensor& residual,
+                     const OptionalTensor& order);
+
 // `x` is [n, heads, k], `w` [heads, m, k] and `out` [n, heads, m].
 void linear_by_head(const Tensor& out, const Tensor& x, const Tensor& w);
 

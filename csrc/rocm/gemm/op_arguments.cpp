@@ -224,7 +224,8 @@ CheckedGemm checked_parts(const Argument& x, const PartTensors (&parts)[kMaxPart
       whole.args.later_parts[later_parts++] = {own.w.data, own.out.bias.data, rows, column};
       problem.part_rows[later_parts] = rows;
       problem.m += rows;
-    } else if (first.packing && !part->packing && !gated && dense_parts < kMaxDenseParts && rows <= kMaxDensePartRows) {
+    } else if (first.packing && !part->packing && !gated && dense_parts < kMaxDenseParts && rows <= kMaxDensePartRows &&
+               problem.n <= kMaxSkinnyTokens) {
       whole.dense_parts[dense_parts] = {{own.w.data, own.out.bias.data, rows, column}, own.w.stride};
       problem.dense_rows[dense_parts++] = rows;
     } else {
@@ -247,6 +248,13 @@ void check_squares(const Argument& squares, const Argument& x, int64_t columns) 
   squares.require_dtype({DType::kF32});
   squares.require_shape({x.size(0), columns / kTileRows});
   squares.require_contiguous();
+}
+
+Activation checked_activation(std::string_view op, int64_t activation) {
+  if (activation < 0 || activation > static_cast<int>(Activation::kGeluTanh)) {
+    refuse(op, "activation is ", activation, "; expected 0 (none), 1 (silu) or 2 (gelu_tanh)");
+  }
+  return static_cast<Activation>(activation);
 }
 
 NormArgs checked_norm(const Argument& weight, const Argument& x, double epsilon, double weight_offset) {

@@ -55,6 +55,8 @@ Bias checked_bias(const OptionalTensor& tensor, const Argument& like, const Gemm
 // The partial sums of a norm that is split over so many columns.
 void check_squares(const Argument& squares, const Argument& x, int64_t columns);
 
+Activation checked_activation(std::string_view op, int64_t activation);
+
 NormArgs checked_norm(const Argument& weight, const Argument& x, double epsilon, double weight_offset);
 
 }  // namespace vllm_rocm::ops

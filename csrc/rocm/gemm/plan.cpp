@@ -122,7 +122,7 @@ bool tile_supports(const GemmTile& tile, const Arch& arch, const GemmProblem& p)
   if (tile.is_tiled() && p.n <= kMaxSkinnyTokens) {
     return false;
   }
-  if (tile.is_block() && p.gated && tile.rows < 2 * kTileRows) {
+  if ((tile.is_block() || tile.is_tiled()) && p.gated && tile.rows < 2 * kTileRows) {
     return false;
   }
   return !tile.format.is_quantized() || tile.span == span_of(p);
@@ -137,17 +137,23 @@ int64_t k_iterations(const GemmTile& tile, const Arch& arch, const GemmProblem& 
 }
 
 int64_t output_tiles(const GemmTile& tile, const GemmProblem& problem) {
-  if (tile.is_tiled()) {
-    return ceil_div(problem.m, kTiledWaves * tile.rows) * ceil_div(problem.n, tile.tokens);
+  const int tile_rows = rows_of_a_team(tile);
+  const int64_t token_tiles = ceil_div(problem.n, tile.tokens);
+  int64_t tiles = ceil_div(problem.m, tile_rows);
+  // A tiled kernel's tile holds the same rows of the gate and of up.
+  if (problem.part_rows[0] && !(tile.is_tiled() && problem.gated)) {
+    tiles = 0;
+    for (const int64_t rows : problem.part_rows) {
+      tiles += ceil_div(rows, tile_rows);
+    }
   }
-  int64_t tiles = problem.part_rows[0] ? 0 : ceil_div(problem.m, tile.rows);
-  for (const int64_t rows : problem.part_rows) {
-    tiles += ceil_div(rows, tile.rows);
-  }
-  return tiles << ceil_log2(ceil_div(problem.n, tile.tokens));
+  return tile.is_tiled() ? tiles * token_tiles : tiles << ceil_log2(token_tiles);
 }
 
 bool has_normed_kernel(const Arch& arch, const GemmProblem& problem) {
+  if (problem.n > kMaxNormedTokens) {
+    return false;
+  }
   if (problem.op().format.is_quantized()) {
     return prefers_staged_x(arch, problem);
   }
@@ -167,7 +173,7 @@ std::optional<GemmPlan> plan_gemm(const Arch& arch, const GemmProblem& problem, 
     return tile_supports(tile, arch, problem) ? plan_block(arch, problem, choice) : std::nullopt;
   }
   const int64_t tiles = output_tiles(tile, problem);
-  const bool can_split = !is_fused(problem) && problem.n <= kMaxGridYZ;
+  const bool can_split = (tile.is_tiled() || !is_fused(problem)) && problem.n <= kMaxGridYZ;
   if (!tile_supports(tile, arch, problem) || tiles > kMaxBlocks || (choice.splits_log2 && !can_split)) {
     return std::nullopt;
   }
@@ -241,7 +247,7 @@ std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& probl
 std::vector<PlannedLaunch> describe(const GemmPlan& plan, const GemmProblem& problem) {
   std::vector<PlannedLaunch> launches{{plan.geometry, kernel_name(plan.tile(), problem), detail_of(plan.choice)}};
   if (plan.partial_floats) {
-    launches.push_back({plan_reduce_split_k(problem.n, problem.m), "reduce_split_k"});
+    launches.push_back({plan_reduce_split_k(problem.n, problem.m >> problem.gated), "reduce_split_k"});
   }
   return launches;
 }
@@ -296,6 +302,19 @@ PlannedLaunch plan_by_head(const Arch& arch, const ByHeadProblem& p) {
           template_name("gemm_by_head", p.dtype)};
 }
 
+UnsupportedReason join_unsupported(const JoinProblem& p) {
+  if (p.m > kMaxExtent || p.n * ceil_div(p.m, kJoinThreads) > kMaxExtent) {
+    return concat("there are ", p.n, " tokens of ", p.m, " columns, which is more than one launch takes");
+  }
+  return dtype_reason("part0", p.dtype, {DType::kF16, DType::kBf16});
+}
+
+PlannedLaunch plan_join(const JoinProblem& p) {
+  const int elements = p.aligned ? 8 : 1;
+  return {{p.n * ceil_div(p.m, kJoinThreads * elements), 1, kJoinThreads, 0},
+          template_name("join_products", p.dtype, elements)};
+}
+
 Geometry plan_reduce_split_k(int64_t n, int64_t m) {
   return {ceil_div(m, kReduceSplitKThreads * kReduceSplitKRows), static_cast<int>(n), kReduceSplitKThreads, 0};
 }
@@ -345,6 +364,9 @@ std::vector<KernelDemand> gemm_demands(const Arch& arch) {
       if (kGemmOps[op].kind == GemmKind::kDequantize) {
         demands.push_back(describe_dequantize({static_cast<GemmOpId>(op), dtype, 0, 1, 8}).demand());
       }
+    }
+    for (const bool aligned : {false, true}) {
+      demands.push_back(plan_join({dtype, 1, 8, aligned}).demand());
     }
     demands.push_back(plan_by_head(arch, {dtype, 1, 1, 1, 8}).demand());
     for (const int rows : kLlmm1Rows) {

@@ -59,6 +59,8 @@ int k_per_iteration(const GemmTile& tile, const Arch& arch, DType dtype);
 // The iterations of a wave that has all of k to itself.
 int64_t k_iterations(const GemmTile& tile, const Arch& arch, const GemmProblem& problem);
 
+constexpr int rows_of_a_team(const GemmTile& tile) { return tile.is_tiled() ? kTiledWaves * tile.rows : tile.rows; }
+
 // The teams' tiles. None straddles two parts of W.
 int64_t output_tiles(const GemmTile& tile, const GemmProblem& problem);
 int max_waves_log2(const GemmTile& tile, const Arch& arch);
@@ -72,7 +74,10 @@ GemmChoice skinny_choice(const Arch& arch, const GemmProblem& problem);
 // The most threads that each tile can have while every workgroup is resident at once.
 int threads_if_all_resident(const GemmTile& tile, const Arch& arch, const GemmProblem& problem);
 
-// These two are in tiled/rules.cpp. The first is empty where a skinny kernel is better.
+// These three are in tiled/rules.cpp. The first is on the matrix unit if there is one. A group below a chunk has none.
+std::optional<GemmPlan> cheapest_tiled_plan(const Arch& arch, const GemmProblem& problem);
+
+// The same, but empty where a skinny kernel is better.
 std::optional<GemmPlan> default_tiled_plan(const Arch& arch, const GemmProblem& problem);
 
 // Whether there are so many tokens that a quantized W should be dequantized for the BLAS.
@@ -112,6 +117,16 @@ struct ByHeadProblem {
 
 UnsupportedReason by_head_unsupported(const ByHeadProblem& problem);
 PlannedLaunch plan_by_head(const Arch& arch, const ByHeadProblem& problem);
+
+struct JoinProblem {
+  DType dtype;
+  int64_t n;
+  int64_t m;     // Of the result.
+  bool aligned;  // Every part is whole vectors, and no column changes its place.
+};
+
+UnsupportedReason join_unsupported(const JoinProblem& problem);
+PlannedLaunch plan_join(const JoinProblem& problem);
 
 Geometry plan_reduce_split_k(int64_t n, int64_t m);
 int64_t dequantize_blocks_per_row(int64_t k);

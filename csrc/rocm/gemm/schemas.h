@@ -29,6 +29,11 @@ inline const Op kGemmSchemas[] = {
      "(Tensor x, Tensor residual, int packing, Tensor w, int rows, Tensor? bias, Tensor norm_weight, float offset, "
      "int choice) -> (Tensor, Tensor, Tensor)",
      TORCH_BOX(&ops::linear_before_norm)},
+    {"linear_in_fp32", "(Tensor x, Tensor w, Tensor? bias, Tensor? more) -> Tensor", TORCH_BOX(&ops::linear_in_fp32)},
+    {"join_products",
+     "(Tensor part0, Tensor? part1, Tensor? part2, Tensor? part3, int activation, Tensor? residual, Tensor? order) -> "
+     "Tensor",
+     TORCH_BOX(&ops::join_products)},
     {"linear_by_head", "(Tensor! out, Tensor x, Tensor w) -> ()", TORCH_BOX(&ops::linear_by_head)},
 };
 

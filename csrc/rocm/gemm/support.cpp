@@ -79,7 +79,17 @@ UnsupportedReason weight_reason(const GemmProblem& p) {
 
 }  // namespace
 
+UnsupportedReason wide_result_unsupported(const GemmProblem& p) {
+  if (p.n <= kMaxSkinnyTokens || p.n > kMaxGridYZ) {
+    return concat("x has ", p.n, " tokens; expected ", kMaxSkinnyTokens + 1, " to ", kMaxGridYZ);
+  }
+  return std::nullopt;
+}
+
 UnsupportedReason split_norm_unsupported(const GemmProblem& p, int64_t columns) {
+  if (p.n > kMaxSkinnyTokens) {
+    return concat("a norm is only split for up to ", kMaxSkinnyTokens, " tokens");
+  }
   if (p.dtype != DType::kBf16 || !p.op().format.is_quantized() || columns % kSplitNormColumns) {
     return concat("a norm is only split between quantized products in bfloat16, over a multiple of ", kSplitNormColumns,
                   " columns");

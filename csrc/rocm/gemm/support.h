@@ -46,7 +46,6 @@ constexpr GemmOp quantized_op(std::string_view name, GemmKind kind, const Weight
           .kind = kind,
           .x_name = kind == GemmKind::kDequantize ? "out" : "x",
           .format = format,
-          .max_tokens = kind == GemmKind::kFused ? kMaxSkinnyTokens : kMaxExtent,
           .k_multiple = std::max(format.group_size, 8)};
 }
 
@@ -72,7 +71,7 @@ inline constexpr GemmOp kGemmOps[] = {
     {.name = "wvSplitK_int4_g", .x_name = "in_b", .w_name = "in_a", .bias_name = "in_bias", .format = kVllmInt4,
      .max_tokens = 32, .bias_wraps = true},
     quantized_op("int4_dequantize", GemmKind::kDequantize, kVllmInt4),
-    {.name = "fused_linear", .kind = GemmKind::kFused, .max_tokens = kMaxSkinnyTokens},
+    {.name = "fused_linear", .kind = GemmKind::kFused},
     VLLM_ROCM_QUANTIZED_FORMATS(VLLM_ROCM_OPS_OF)
 };
 // clang-format on
@@ -108,7 +107,7 @@ struct GemmProblem {
   constexpr const GemmOp& op() const { return kGemmOps[op_id]; }
 };
 
-// A fused call is always one launch.
+// A fused call is one launch, unless a tiled kernel splits its k.
 constexpr bool is_fused(const GemmProblem& problem) { return problem.op().kind == GemmKind::kFused; }
 
 // Kernels find a group by a shift, so its size must be a power of two unless it is the whole row.
@@ -119,6 +118,9 @@ constexpr bool is_group_size(int64_t size, int64_t k) {
 
 // The reason starts with the op's name.
 UnsupportedReason gemm_unsupported(const Arch& arch, const GemmProblem& problem);
+
+// For a dense product whose result stays in fp32. Only the tiled GEMM has one, through the second kernel of split-K.
+UnsupportedReason wide_result_unsupported(const GemmProblem& problem);
 
 // For either of the products around a norm of so many columns. block/split_norm.h describes them.
 UnsupportedReason split_norm_unsupported(const GemmProblem& problem, int64_t columns);

@@ -31,8 +31,8 @@ UnsupportedReason router_unsupported(const RouterProblem& p) {
   if (reason) {
     return concat("route_tokens: ", *reason);
   }
-  if (p.tokens > kMaxSkinnyTokens) {
-    return concat("route_tokens: x has ", p.tokens, " tokens; expected at most ", kMaxSkinnyTokens);
+  if (p.tokens > kMaxGridYZ) {
+    return concat("route_tokens: x has ", p.tokens, " tokens; expected at most ", kMaxGridYZ);
   }
   if (p.experts < 1 || p.experts > kMaxRoutedExperts || p.width < 1 || p.width > kMaxExtent || p.width % 8) {
     return concat("route_tokens: w has shape [", p.experts, ", ", p.width, "]; expected 1 to ", kMaxRoutedExperts,

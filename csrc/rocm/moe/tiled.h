@@ -1,7 +1,5 @@
 // An expert's product with many pairs, on the tiled GEMM's main loop.
-//
-// For gate and up, the first half of a wave's rows are the gate's and the second half the same rows of up. A lane then
-// holds both sums of each of its activations.
+// Its gate and up share a wave as they do there.
 #pragma once
 
 #include "gemm/tiled/kernel.h"
@@ -21,7 +19,7 @@ class ExpertTileScheduler {
 
   DEVICE int column(uint32_t r, bool is_gated) const {
     const uint32_t row = row_block_ * (kTiledWaves * Rows) + r;
-    return is_gated ? row / Rows * (Rows / 2) + row % (Rows / 2) : row;
+    return is_gated ? gated_row<Rows>(row) : row;
   }
 
   // The rest is what the main loop asks of DenseTileScheduler.

@@ -27,6 +27,15 @@ DEVICE uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selector) {
 #endif
 }
 
+// `word`, with its second byte replaced by one of `bytes`.
+DEVICE uint32_t as_second_byte(uint32_t word, uint32_t bytes, uint32_t index) {
+#if VLLM_ROCM_NVIDIA
+  return __byte_perm(bytes, word, 0x7604 | index << 4);
+#else
+  return permute_bytes(word, bytes, 0x07060004u | index << 8);
+#endif
+}
+
 // Two bytes of high:low as the upper bytes of a pair of 16-bit values.
 DEVICE uint32_t as_upper_bytes(uint32_t high, uint32_t low, uint32_t first, uint32_t second) {
   return permute_bytes(high, low, second << 24 | kZeroByte << 16 | first << 8 | kZeroByte);

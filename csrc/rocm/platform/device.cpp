@@ -1,7 +1,11 @@
 #include "platform/device.h"
 
 #include <map>
+#include <memory>
 #include <mutex>
+
+#include "platform/launch_list.h"
+#include "platform/launch_log.h"
 
 namespace vllm_rocm {
 namespace {
@@ -76,6 +80,34 @@ void launch_entry(const void* entry, const Geometry& geometry, const Queue& queu
     vendor::launch(entry, grid_of(geometry), geometry, queue.stream, arguments);
   } catch (const std::runtime_error& error) {
     throw std::runtime_error(error.what() + unbuilt_cards_advice());
+  }
+}
+
+Graph::Graph(const LaunchList& launches) : launches_(launches) {
+  const DeviceScope scope(launches.at(0).queue.device);
+  const std::unique_ptr<void, decltype(&vendor::delete_graph)> graph(vendor::new_graph(), vendor::delete_graph);
+  void* node = nullptr;
+  for (const RecordedLaunch& launch : launches) {
+    const auto blocks = static_cast<uint32_t>(launch.geometry.blocks);
+    const void* arguments[] = {launch.args.data(), &blocks};
+    node = vendor::add_node(graph.get(), node, launch.entry, grid_of(launch.geometry), launch.geometry,
+                            const_cast<void**>(arguments));
+  }
+  executable_ = vendor::instantiate(graph.get());
+}
+
+Graph::~Graph() { vendor::delete_executable(executable_); }
+
+void Graph::start(void* stream) const {
+  LaunchLog& log = launch_log();
+  if (log.mode != LogMode::kRecordWithoutRunning) {
+    const DeviceScope scope(launches_[0].queue.device);
+    vendor::start_executable(executable_, stream);
+  }
+  if (log.mode != LogMode::kOff) {
+    for (const RecordedLaunch& launch : launches_) {
+      log.add(*launch.kernel, launch.geometry, -1);
+    }
   }
 }
 

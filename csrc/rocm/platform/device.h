@@ -45,6 +45,15 @@ int current_device();
 void set_device(int device);
 void launch(const void* entry, const Grid& grid, const Geometry& geometry, void* stream, void** arguments);
 
+// A graph is described node by node, each after the one before it, and then made into an executable.
+void* new_graph();
+void* add_node(void* graph, void* previous, const void* entry, const Grid& grid, const Geometry& geometry,
+               void** arguments);
+void* instantiate(void* graph);
+void delete_graph(void* graph) noexcept;
+void start_executable(void* executable, void* stream);
+void delete_executable(void* executable) noexcept;
+
 }  // namespace vendor
 
 }  // namespace vllm_rocm

@@ -48,6 +48,10 @@ struct fp8 {
   uint8_t bits;
 };
 
+struct int8 {
+  uint8_t bits;
+};
+
 template <DType D>
 using TypeOf = std::tuple_element_t<static_cast<int>(D), std::tuple<f16, bf16, float, e4m3fn, e4m3fnuz>>;
 
@@ -56,7 +60,7 @@ constexpr bool is_fp8(DType dtype) { return dtype == DType::kE4m3fn || dtype == 
 constexpr std::string_view torch_name_of(DType dtype) { return kTorchNames[static_cast<int>(dtype)]; }
 
 // These two take the types that kernels compute on. The name is the one in a kernel's template arguments.
-constexpr int size_of(DType dtype) { return is_fp8(dtype) ? 1 : is_half(dtype) ? 2 : 4; }
+constexpr int size_of(DType dtype) { return is_fp8(dtype) || dtype == DType::kInt8 ? 1 : is_half(dtype) ? 2 : 4; }
 constexpr std::string_view name_of(DType dtype) {
   constexpr std::string_view kNames[] = {"f16", "bf16", "float", "e4m3fn", "e4m3fnuz"};
   return kNames[static_cast<int>(dtype)];

@@ -19,6 +19,7 @@
 #include "platform/device.h"
 #include "platform/dtype.h"
 #include "platform/kernel_list.h"
+#include "platform/launch_list.h"
 #include "platform/launch_log.h"
 
 namespace vllm_rocm {
@@ -147,6 +148,18 @@ void launch(const Geometry& geometry, const typename Kernel::Args& args, const Q
   if (geometry.blocks > kMaxBlocks) {
     throw std::runtime_error(concat("a launch of ", geometry.blocks, " workgroups is too large"));
   }
+#if VLLM_ROCM_SIM
+  const void* const address = nullptr;
+#else
+  const void* const address = reinterpret_cast<const void*>(&entry<Kernel>);
+#endif
+  if (recording_list) {
+    const RecordedLaunch::Start start = [](const Geometry& shape, const void* stored, const Queue& where) {
+      launch<Kernel>(shape, *static_cast<const typename Kernel::Args*>(stored), where);
+    };
+    recording_list->emplace_back(typeid(Kernel), start, address, geometry, args, queue);
+    return;
+  }
   LaunchLog& log = launch_log();
   int lds_written = -1;
   if (log.mode != LogMode::kRecordWithoutRunning) {
@@ -156,7 +169,7 @@ void launch(const Geometry& geometry, const typename Kernel::Args& args, const Q
 #else
     const auto blocks = static_cast<uint32_t>(geometry.blocks);
     const void* arguments[] = {&args, &blocks};
-    launch_entry(reinterpret_cast<const void*>(&entry<Kernel>), geometry, queue, const_cast<void**>(arguments));
+    launch_entry(address, geometry, queue, const_cast<void**>(arguments));
 #endif
   }
   if (log.mode != LogMode::kOff) {

@@ -1,11 +1,16 @@
 #include "torch/argument.h"
 
+#include <numeric>
 #include <vector>
+
+#include "torch/recording.h"
 
 namespace vllm_rocm {
 namespace {
 
 using torch::headeronly::ScalarType;
+
+std::string device_name(bool on_gpu, int index) { return on_gpu ? concat("cuda:", index) : "cpu"; }
 
 DType dtype_of(ScalarType type) {
   // In the order of DType. A type that is not here gets the next index, which is kOther.
@@ -58,7 +63,7 @@ Argument::Argument(std::string_view op, const char* name, const Tensor& tensor)
 }
 
 std::string Argument::shape() const { return list(sizes_, rank_); }
-std::string Argument::device() const { return on_gpu_ ? concat("cuda:", device_index_) : "cpu"; }
+std::string Argument::device() const { return device_name(on_gpu_, device_index_); }
 
 void Argument::require_dtype(std::initializer_list<DType> allowed) const {
   refuse_if(op_, dtype_reason(name_, dtype_, allowed));
@@ -174,7 +179,9 @@ void Argument::require_disjoint_or_same(const Argument& input) const {
   reject("partly overlaps ", input.name_, "; expected the same elements or none of them");
 }
 
-Tensor Argument::new_empty(const int64_t* sizes, int rank, DType dtype) const {
+Tensor new_tensor(std::string_view op, std::span<const int64_t> sizes, DType dtype, bool on_gpu, int device_index,
+                  void* address) {
+  const int rank = static_cast<int>(sizes.size());
   std::vector<int64_t> strides(rank, 1);
   for (int dim = rank - 1; dim > 0; --dim) {
     strides[dim - 1] = strides[dim] * std::max<int64_t>(sizes[dim], 1);
@@ -183,14 +190,26 @@ Tensor Argument::new_empty(const int64_t* sizes, int rank, DType dtype) const {
                        : dtype == DType::kInt32 ? aoti_torch_dtype_int32()
                        : dtype == DType::kF16   ? aoti_torch_dtype_float16()
                                                 : aoti_torch_dtype_bfloat16();
+  const int32_t place = on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
   AtenTensorHandle handle = nullptr;
-  // The direct call: through the dispatcher, an allocation costs about as much as the launch.
-  if (aoti_torch_empty_strided(rank, sizes, strides.data(), type,
-                               on_gpu_ ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device_index_,
-                               &handle) != AOTI_TORCH_SUCCESS) {
-    refuse(op_, "out of memory on ", device(), " for a tensor of shape ", list(sizes, rank));
+  // The direct calls: through the dispatcher, an allocation costs about as much as the launch.
+  const AOTITorchError error =
+      address ? aoti_torch_create_tensor_from_blob(address, rank, sizes.data(), strides.data(), 0, type, place,
+                                                   device_index, &handle)
+              : aoti_torch_empty_strided(rank, sizes.data(), strides.data(), type, place, device_index, &handle);
+  if (error != AOTI_TORCH_SUCCESS) {
+    refuse(op, "out of memory on ", device_name(on_gpu, device_index), " for a tensor of shape ",
+           list(sizes.data(), rank));
   }
   return Tensor(handle);
+}
+
+Tensor Argument::new_empty(const int64_t* sizes, int rank, DType dtype) const {
+  const int64_t bytes = std::reduce(sizes, sizes + rank, int64_t{size_of(dtype)}, std::multiplies());
+  void* const address = lent_address(bytes, on_gpu_, device_index_);
+  Tensor tensor = new_tensor(op_, std::span(sizes, rank), dtype, on_gpu_, device_index_, address);
+  note_allocation(tensor.const_data_ptr(), bytes);
+  return tensor;
 }
 
 }  // namespace vllm_rocm

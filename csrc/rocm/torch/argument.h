@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <optional>
+#include <span>
 
 #include "platform/kernel_list.h"
 #include "torch/overlap.h"
@@ -30,6 +31,10 @@ inline void require_epsilon(std::string_view op, double epsilon) {
     refuse(op, "epsilon is ", epsilon, "; expected a finite number that is not negative");
   }
 }
+
+// A contiguous tensor at `address`, or in new memory if that is null.
+Tensor new_tensor(std::string_view op, std::span<const int64_t> sizes, DType dtype, bool on_gpu, int device_index,
+                  void* address);
 
 // Reads a tensor's metadata once. The tensor must outlive it.
 class Argument {

@@ -1,5 +1,6 @@
 #include <atomic>
 
+#include "platform/launch_list.h"
 #include "sim/workgroup.h"
 #include "torch/queue.h"
 
@@ -12,6 +13,10 @@ thread_local const Arch* thread_arch = nullptr;
 }  // namespace
 
 const char* built_archs() { return ""; }
+
+Graph::Graph(const LaunchList& launches) : launches_(launches) {}
+Graph::~Graph() = default;
+void Graph::start(void* stream) const { start_one_by_one(launches_, stream); }
 
 Queue queue_for(const Argument& tensor) {
   if (tensor.on_gpu()) {

@@ -31,7 +31,7 @@ class Step:
             **{"interleaved": False, "q_weight": None, "k_weight": None, "eps": 0.0, "offset": 0.0},
             **{"k_cache": k_cache, "v_cache": v_cache, "block_table": table, "slots": slots, "seq_lens": lengths},
             **{"scale": q.shape[2] ** -0.5, "window": 0, "softcap": 0.0, "sinks": None},
-            **{"counters": new_counters(q.device), **changes},
+            **{"counters": new_counters(q.device), "cu_seqlens_q": None, "causal": True, **changes},
         }
 
     def __getitem__(self, name):

@@ -68,6 +68,49 @@ def normable(backend, n, k, dtype):
 
 
 @each_half
+@pytest.mark.parametrize("activation", [NO_ACTIVATION, SILU], ids=["side by side", "gated"])
+def test_every_tiled_kernel_with_parts_and_a_residual(backend, guard, guarded_results, dtype, activation):
+    """With and without split-K. The parts end inside a tile, and the gate is so large that SiLU leaves it as it is."""
+    ran = set()
+    for name in ("dense", "int4 32", "int4 128", "fp8 group", "mxfp4") if dtype == BF16 else ("int4 128",):
+        n, k = 37, 256
+        parts = [exact_part(backend, m, k, dtype, name, guard) for m in ((72, 72) if activation else (136, 8, 21))]
+        x = guard(backend.ints(n, k, dtype=dtype, bound=1) / (64 if activation else 1), pad=8)
+        if activation:
+            parts[0].bias.fill_(64)
+        exact = exact_products(x, parts)
+        exact = exact[:, :72] * exact[:, 72:] if activation else exact
+        residual = guard(backend.ints(*exact.shape, dtype=dtype))
+        for plan in plans(backend.arch, dtype, n, k, name, gated=bool(activation), normed=False):
+            first = plan.launches[0]
+            if "tiled" in first.kernel and first.splits <= 2:
+                with launching(first.kernel) as launches:
+                    y = PRIVATE.fused_linear(x, None, 0.0, 0.0, activation, residual, *flattened(parts), plan.choice)
+                assert len(launches) == first.splits
+                torch.testing.assert_close(
+                    y, (exact + residual).to(dtype), rtol=torch.finfo(dtype).eps * activation, atol=0
+                )
+                ran.add((first.kernel, first.splits))
+    assert {splits for _, splits in ran} == {1, 2}
+
+
+@pytest.mark.parametrize("name", ["dense", "int4 128"])
+def test_many_tokens_and_one_weight_for_the_gate_and_up(backend, guard, name):
+    """Up starts in the middle of a row tile."""
+    part = exact_part(backend, 48, 256, BF16, name, guard)
+    x = backend.ints(33, 256, dtype=BF16, bound=1) / 64
+    gate, up = exact_products(x, [part]).chunk(2, 1)
+    tiled = (
+        plan
+        for plan in plans(backend.arch, BF16, 33, 256, name, gated=True, normed=False)
+        if "tiled" in repr(plan.launches[0])
+    )
+    with launching():
+        y = PRIVATE.fused_linear(x, None, 0.0, 0.0, SILU, None, *flattened([part]), next(tiled).choice)
+    torch.testing.assert_close(y, (torch.nn.functional.silu(gate) * up).to(BF16))
+
+
+@each_half
 def test_every_kernel_with_the_norm(backend, guard, guarded_results, dtype):
     ran = set()
     for case, n, k, name in some_plans(backend.arch, dtype, gated=False, normed=True):

@@ -9,6 +9,7 @@ import typer
 from vllm_rocm import __version__
 from vllm_rocm._cli.common import Backend, Json, Rows, Simulate, backends, progress
 from vllm_rocm._cli.verify import install_faults, machine
+from vllm_rocm._decode.replay.graph_check import are_graphs_wanted, graph_fault
 from vllm_rocm._ops import OPS
 from vllm_rocm._ops.core import verify
 from vllm_rocm._ops.core.definition import Arguments, Op
@@ -41,6 +42,12 @@ def check(simulate: Simulate = None, as_json: Json = False) -> None:
     }
     passed = bool(results) and not faults and all(result["result"] == "ok" for result in results)
     cautions = list(install_faults.cautions())
+    graph_faults = {backend.label: _graph_fault(backend) for backend in chosen}
+    # The fused decoder makes the same check, and then does without graphs.
+    cautions += (
+        f"On {label}, kernels are launched one by one, because {why}." for label, why in graph_faults.items() if why
+    )
+    facts["graphs"] = _about_graphs(chosen, any(graph_faults.values()))
     if as_json:
         outcome = {"faults": faults, "cautions": cautions, "results": results, "passed": passed}
         typer.echo(json.dumps({**facts, **machine.details(), **outcome}, indent=2))
@@ -52,6 +59,22 @@ def check(simulate: Simulate = None, as_json: Json = False) -> None:
         lines += [*(f"FAULT: {fault}" for fault in faults), *(f"CAUTION: {caution}" for caution in cautions)]
         typer.echo("\n".join([*lines, "PASSED" if passed else "FAILED"]))
     raise typer.Exit(0 if passed else 1)
+
+
+def _graph_fault(backend: Backend) -> str | None:
+    with backend.entered():
+        try:
+            return graph_fault(torch.device(backend.device))
+        except RuntimeError as error:
+            return f"their check failed: {error}"
+
+
+def _about_graphs(chosen: list[Backend], is_faulty: bool) -> str:
+    if is_faulty:
+        return "not trusted"
+    if not any(backend.device != "cpu" for backend in chosen):
+        return "none without a GPU"
+    return "replay correctly" if are_graphs_wanted() else "replay correctly, but VLLM_ROCM_GRAPHS is 0"
 
 
 def _result(

@@ -1,6 +1,7 @@
 """`vllm-rocm generate`."""
 
 import dataclasses
+import enum
 import json
 import math
 from typing import TYPE_CHECKING, Annotated, Any
@@ -22,6 +23,11 @@ GPU_TOKENS = 256
 SIMULATED_TOKENS = 16
 
 
+class KvCache(str, enum.Enum):
+    auto = "auto"
+    int8 = "int8"
+
+
 def generate(
     model: Annotated[str, typer.Option(help="A hub name or a folder.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     prompt: Annotated[str, typer.Option()] = "Explain in two sentences what a GPU is.",
@@ -38,6 +44,7 @@ def generate(
     seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
     dtype: Half = Half.bfloat16,
     int4: Annotated[bool, typer.Option("--int4", help="Quantize the linear layers and experts to 4 bits.")] = False,
+    kv_cache: Annotated[KvCache, typer.Option(help="int8 keeps keys and values in half the memory.")] = KvCache.auto,
     simulate: Simulate = None,
     verify: Annotated[
         bool, typer.Option(help="Also run stock transformers, in this dtype and in fp32, and compare the logits.")
@@ -46,6 +53,8 @@ def generate(
 ) -> None:
     """Generate text through our kernels: on the GPU, or simulated as gfx1030 and then gfx942 (int4: gfx1151)."""
     sampling = _sampling(temperature, top_p)
+    if verify and kv_cache is KvCache.int8:
+        raise bad_parameter("its bound is for a 16-bit cache, which stock transformers has", "--verify")
     chosen = backends(simulate, ["gfx1151"] if int4 else ["gfx1030", "gfx942"])
     max_new_tokens = max_new_tokens or (SIMULATED_TOKENS if chosen[0].device == "cpu" else GPU_TOKENS)
     try:
@@ -56,7 +65,7 @@ def generate(
     reports = []
     try:
         with transformers_as_text():
-            session = decoding.Session(model, prompt, system, dtype.dtype, chosen[0].device, int4)
+            session = decoding.Session(model, prompt, system, dtype.dtype, chosen[0].device, int4, kv_cache.value)
             for backend in chosen:
                 if not as_json:
                     typer.echo(f"== {printable(model)}, {dtype.value}{', int4' if int4 else ''}, on {backend.label}")

@@ -47,7 +47,9 @@ class _MoeCalls(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def recorded(model: nn.Module, generate: Callable[[], object], tokens: int, *, is_fused: bool) -> dict[str, Choices]:
+def recorded(
+    model: nn.Module, generate: Callable[[], object], prompt: int, tokens: int, *, is_fused: bool
+) -> dict[str, Choices]:
     """The choices of each module of experts that takes every token once, by its name.
 
     A hook sees experts that torch runs too, but would keep the fused decoder from running.
@@ -69,9 +71,19 @@ def recorded(model: nn.Module, generate: Callable[[], object], tokens: int, *, i
                 watchers.enter_context(module.register_forward_pre_hook(partial(keep, name)))
         generate()
     kept = slice(tokens if is_fused else None)  # The fused decoder may have queued a step past the stop.
+    if is_fused:
+        calls = {name: list(_without_padding(pieces, prompt)) for name, pieces in calls.items()}
     fields = {name: zip(*pieces, strict=True) for name, pieces in calls.items() if pieces}
     choices = {name: Choices(*(torch.cat(pieces)[kept] for pieces in each)) for name, each in fields.items()}
     return {name: each for name, each in choices.items() if len(each.ids) == tokens}
+
+
+def _without_padding(pieces: list[Choices], prompt: int) -> Iterator[Choices]:
+    """The fused decoder may add rows to the last chunk of a prompt."""
+    for ids, weights in pieces:
+        rows = slice(prompt if prompt > 0 else None)
+        prompt -= len(ids)
+        yield Choices(ids[rows], weights[rows])
 
 
 def expert_modules(model: nn.Module) -> dict[str, nn.Module]:

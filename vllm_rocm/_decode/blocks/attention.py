@@ -4,27 +4,32 @@ plain    norm + q, k, v | q and k norms + RoPE + cache write + attention + any g
 latent   norm + both compressions | norm + q | RoPE + the latent's norm + cache write | q into the latent's space |
          attention | out of that space
 
-Where there is too much for attention's last workgroup to merge, that takes one more launch.
+Where there is too much for attention's last workgroup to merge, that takes one more launch. In a prompt, so does
+all that comes before plain attention.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vllm_rocm._decode.batch import LayerCache, StepInputs
-from vllm_rocm._decode.blocks.projection import Norm, Projection, Projections, Residual
+from vllm_rocm._decode.batch import Batch
+from vllm_rocm._decode.blocks.projection import Norm, Projection, Projections, Residual, has_many_tokens
 from vllm_rocm._ops.attention.latent_rope import LATENT_ROPE_AND_CACHE
 from vllm_rocm._ops.attention.merging import MERGING_ATTENTION
 from vllm_rocm._ops.attention.rope import ROPE_ATTENTION
+from vllm_rocm._ops.core.layout import aligned_copy
 from vllm_rocm._ops.gemm.by_head import LINEAR_BY_HEAD
 from vllm_rocm._ops.gemm.fused_linear import Linear
+
+_ANY_KEYS = 2**30
 
 
 class Attention(NamedTuple):
     qkv: Projection
     head: int
+    kv_heads: int
     scale: float
     window: int | None
     softcap: float | None = None
@@ -45,16 +50,22 @@ class Attention(NamedTuple):
     def split_norm(self) -> Norm | None:
         return self.qkv.split_norm
 
-    def __call__(self, stream: Residual, layer_cache: LayerCache, inputs: StepInputs) -> Tensor:
-        qkv = self.qkv.of_residual(stream).unflatten(1, (-1, self.head))
-        kv_heads = layer_cache.pages.k.shape[2]
-        q, k, v = qkv.split_with_sizes([qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    def token_bytes(self) -> int:
+        return 6 * self.qkv.rows  # The projections, the rotated q and the result.
+
+    def __call__(self, stream: Residual, pages: Any, batch: Batch) -> Tensor:
+        parts: Sequence[Tensor] = [part.unflatten(1, (-1, self.head)) for part in self.qkv.apart(stream)]
+        if len(parts) == 1:
+            parts = parts[0].split_with_sizes([parts[0].shape[1] - 2 * self.kv_heads, self.kv_heads, self.kv_heads], 1)
+        q, k, v = parts
         heads = (q[:, ::2], k, v, q[:, 1::2]) if self.gated else (q, k, v, None)
-        rotation = inputs.angles[self.rotation], self.interleaved
+        rotation = batch.angles[self.rotation], self.interleaved
         norms = self.q_weight, self.k_weight, self.eps, self.offset
         options = self.scale, self.window or 0, self.softcap or 0.0, self.sinks
-        out = ROPE_ATTENTION(*heads, *rotation, *norms, *layer_cache.pages, inputs.lengths, *options, inputs.counters)
-        return out.flatten(1)
+        kind = None if batch.is_step else batch.starts, batch.is_causal
+        return ROPE_ATTENTION(
+            *heads, *rotation, *norms, *pages, batch.lengths, *options, batch.counters, *kind
+        ).flatten(1)
 
 
 class LatentAttention(NamedTuple):
@@ -63,10 +74,9 @@ class LatentAttention(NamedTuple):
     compress: Projections  # To q or its own latent, and to the keys' latent with their rotated part.
     expand_q: Projection | None
     latent_norm: Norm
-    expand_kv: Linear
-    heads: int
-    unrotated: int  # This and the next are the parts of a head of q.
-    rotated: int
+    into_latent: Tensor  # This and the next come from `absorbed_weights`.
+    out_of_latent: Tensor
+    rotated: int  # Of a head of q. The rest comes before it.
     scale: float
     interleaved: bool
     window: None = None
@@ -74,39 +84,46 @@ class LatentAttention(NamedTuple):
     def can_rotate(self, widths: Sequence[int]) -> bool:
         return 0 < widths[0] == self.rotated
 
-    def absorbed_weights(self) -> tuple[Tensor, Tensor]:
-        """For each head, those into the latent's space and those out of it."""
-        like = self.latent_norm.weight
-        weight = self.expand_kv.weight
-        # The kernels decode any format and any order of columns.
-        dense = (
-            weight.data
-            if weight.is_dense
-            else self.expand_kv(torch.eye(len(like), dtype=like.dtype, device=like.device)).T
-        )
-        by_head = dense.unflatten(0, (self.heads, -1))
-        return by_head[:, : self.unrotated].mT, by_head[:, self.unrotated :]
-
     @property
     def split_norm(self) -> Norm | None:
         return self.compress.split_norm
 
-    def __call__(self, stream: Residual, layer_cache: LayerCache, inputs: StepInputs) -> Tensor:
+    def token_bytes(self) -> int:
+        heads, latent, unrotated = self.into_latent.shape
+        return 4 * heads * (latent + unrotated + self.rotated)
+
+    def __call__(self, stream: Residual, pages: Any, batch: Batch) -> Tensor:
         x = stream.x
-        cache, _, table, slots = layer_cache.pages
-        into_latent, out_of_latent = layer_cache.buffers
+        cache, latents, table, slots = pages
+        heads, latent, unrotated = self.into_latent.shape
         weight, eps, _ = self.latent_norm
-        latent = len(weight)
-        q, kv = self.compress.of_residual(stream)
-        q = (self.expand_q(q) if self.expand_q else q).unflatten(1, (self.heads, -1))
-        wide_q = x.new_empty(len(x), self.heads, cache.shape[3])
-        rotating = wide_q[..., latent:], q[..., self.unrotated :], kv[:, None]
-        LATENT_ROPE_AND_CACHE(*rotating, inputs.angles[0], self.interleaved, weight, eps, cache, slots)
-        LINEAR_BY_HEAD(wide_q[..., :latent], q[..., : self.unrotated], into_latent)
-        sequences = table, inputs.starts, inputs.lengths, 1, table.shape[1]
-        attended = x.new_empty(len(x), self.heads, latent)
+        q, kv = self.compress.apart(stream)
+        q = (self.expand_q(q) if self.expand_q else q).unflatten(1, (heads, -1))
+        wide_q = x.new_empty(len(x), heads, cache.shape[3])
+        rotating = wide_q[..., latent:], q[..., unrotated:], kv[:, None]
+        LATENT_ROPE_AND_CACHE(*rotating, batch.angles[0], self.interleaved, weight, eps, cache, slots)
+        _multiply_by_head(wide_q[..., :latent], q[..., :unrotated], self.into_latent)
+        # The table's width then bounds the keys, so a replay can have another.
+        sequences = table, batch.starts, batch.lengths, 1 if batch.is_step else len(x), _ANY_KEYS
+        attended = x.new_empty(len(x), heads, latent)
         options = self.scale, True, 0, 0.0, None, None, None
-        MERGING_ATTENTION(attended, wide_q, cache, cache[..., :latent], *sequences, *options, inputs.counters)
-        out = x.new_empty(len(x), *out_of_latent.shape[:2])
-        LINEAR_BY_HEAD(out, attended, out_of_latent)
+        MERGING_ATTENTION(attended, wide_q, cache, latents, *sequences, *options, batch.counters)
+        out = x.new_empty(len(x), *self.out_of_latent.shape[:2])
+        _multiply_by_head(out, attended, self.out_of_latent)
         return out.flatten(1)
+
+
+def absorbed_weights(expand_kv: Linear, like: Tensor, heads: int, unrotated: int) -> tuple[Tensor, Tensor]:
+    """Copies of the weights that expand a latent: for each head, those into its space and those out of it."""
+    weight = expand_kv.weight
+    # The kernels decode any format and any order of columns.
+    dense = weight.data if weight.is_dense else expand_kv(torch.eye(weight.k, dtype=like.dtype, device=like.device)).T
+    by_head = dense.unflatten(0, (heads, -1))
+    return aligned_copy(by_head[:, :unrotated].mT), aligned_copy(by_head[:, unrotated:])
+
+
+def _multiply_by_head(out: Tensor, x: Tensor, weights: Tensor) -> None:
+    if has_many_tokens(x):
+        torch.bmm(x.transpose(0, 1), weights.mT, out=out.transpose(0, 1))
+    else:
+        LINEAR_BY_HEAD(out, x, weights)

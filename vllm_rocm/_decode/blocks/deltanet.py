@@ -1,15 +1,21 @@
 """The first half of a layer with Gated DeltaNet, up to its output projection.
 
 norm + q, k, v, z, b, a | convolution + gates + delta rule + gated norm
+
+In a prompt the convolution is a launch of its own. With many tokens so is the norm, which the chunked kernels lack.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from vllm_rocm._decode.batch import LayerCache, StepInputs
-from vllm_rocm._decode.blocks.projection import Norm, Projections, Residual
+from vllm_rocm._decode.batch import Batch
+from vllm_rocm._decode.blocks.projection import Norm, Projections, Residual, has_many_tokens
 from vllm_rocm._ops.deltanet.recurrence import Recurrence
+from vllm_rocm._ops.norm import NORM
+
+_SILU_GATE = 0
 
 
 class DeltaNet(NamedTuple):
@@ -22,9 +28,32 @@ class DeltaNet(NamedTuple):
     def split_norm(self) -> Norm | None:
         return self.projections.split_norm
 
-    def __call__(self, stream: Residual, layer_cache: LayerCache, inputs: StepInputs) -> Tensor:
-        slots = inputs.starts[:-1]  # Each sequence has one token, and the slot of its own number.
-        norm = self.norm.weight, self.norm.eps
-        projected = self.projections.of_residual(stream)
-        out, _ = self.recurrence(projected, layer_cache.buffers, inputs.starts, slots, norm, inputs.counters)
+    @property
+    def widths(self) -> list[int]:
+        """Those of its projections."""
+        return [one.weight.m for launch in self.projections.launches for one in launch.linears]
+
+    @property
+    def has_biases(self) -> bool:
+        return any(one.bias is not None for launch in self.projections.launches for one in launch.linears)
+
+    def state_shapes(self, sequences: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The convolution's and the rule's, as transformers has them."""
+        rule = self.recurrence
+        return (sequences, *rule.conv_weight.shape), (sequences, len(rule.a_log), rule.key_size, rule.value_size)
+
+    def token_bytes(self) -> int:
+        return 7 * sum(self.widths)  # The projections, their convolution, the chunks' records and the result.
+
+    def __call__(self, stream: Residual, cache: Any, batch: Batch) -> Tensor:
+        *states, log = cache
+        projected = self.projections.apart(stream)
+        if log is not None:
+            torch.cat(projected, 1, out=log)
+        sequences = projected, states, batch.starts, batch.sequences
+        if has_many_tokens(stream.x):
+            out, z = self.recurrence(*sequences, None)
+            out, _ = NORM(out.view(z.shape), z, *self.norm, _SILU_GATE, False)
+        else:
+            out, _ = self.recurrence(*sequences, self.norm[:2], batch.counters if batch.is_step else None)
         return out.flatten(1)

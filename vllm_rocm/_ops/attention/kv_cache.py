@@ -120,7 +120,7 @@ def cache_signature(k_cache: Tensor, v_cache: Tensor, *scales: Tensor | None) ->
     return k_cache.shape, v_cache.shape, k_cache.dtype, v_cache.dtype, *strides, offset, scalar_scales
 
 
-def cache_layout(signature: CacheSignature) -> _plan.CacheLayout:
+def cache_layout(signature: CacheSignature, scale_bytes: int = 0) -> _plan.CacheLayout:
     """Raises UnsupportedError for caches that one layout and one scale each can't describe."""
     shape, v_shape, dtype, v_dtype, k_strides, v_strides, offset, scalar_scales = signature
     if len(k_strides) != 4 or len(v_strides) != 4:
@@ -132,7 +132,8 @@ def cache_layout(signature: CacheSignature) -> _plan.CacheLayout:
     blocks, block_size, kv_heads, head = shape
     alignment = min(alignment_of(offset, dtype.itemsize, *each) for each in ((shape, k_strides), (v_shape, v_strides)))
     steps = [strides[dim] for strides in (k_strides, v_strides) for dim in (0, 1) if shape[dim] > 1]
-    return _plan.CacheLayout(dtype, blocks, block_size, kv_heads, head, v_shape[3], alignment, max(steps, default=0))
+    heads = head - scale_bytes, v_shape[3] - scale_bytes
+    return _plan.CacheLayout(dtype, blocks, block_size, kv_heads, *heads, alignment, max(steps, default=0))
 
 
 def random_caches(

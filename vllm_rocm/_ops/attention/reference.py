@@ -27,6 +27,16 @@ def attend(
     v_scale: Tensor | None,
 ) -> None:
     """A `window` or `softcap` of 0 is none. Counts are clamped to what the tensors hold, as the kernels clamp them."""
+    options = scale, causal or bool(window), window, softcap, sinks, k_scale, v_scale
+    attend_in_window(out, q, k_cache, v_cache, block_table, cu_seqlens_q, seq_lens, *options)
+
+
+def attend_in_window(
+    out: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, block_table: Tensor, cu_seqlens_q: Tensor,
+    seq_lens: Tensor, scale: float, causal: bool, window: int, softcap: float, sinks: Tensor | None,
+    k_scale: Tensor | None, v_scale: Tensor | None,
+) -> None:  # fmt: skip
+    """Here a window hides only earlier keys, and so does not imply `causal`."""
     wide = torch.promote_types(q.dtype, torch.float32)
     heads = q.shape[1]
     capacity = block_table.shape[1] * k_cache.shape[1] if len(k_cache) else 0
@@ -47,7 +57,7 @@ def attend(
             if causal or window:
                 positions = torch.arange(rows.start, rows.stop, device=q.device) - begin + first_position
                 distance = (positions[:, None] - keys)[:, None, None]
-                scores = scores.masked_fill((distance < 0) | (distance >= (window or length)), -torch.inf)
+                scores = scores.masked_fill(((distance < 0) & causal) | (distance >= (window or length)), -torch.inf)
             out[rows] = torch.einsum("qhgk,khd->qhgd", _softmax(scores, sinks), v).flatten(1, 2)
 
 

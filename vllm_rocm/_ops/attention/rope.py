@@ -1,4 +1,4 @@
-"""A step of attention from a layer's first projection on: the norms of q and k, RoPE, the cache write and any gate."""
+"""Attention from a layer's first projection on: the norms of q and k, RoPE, the cache write and any gate."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vllm_rocm import _plan
-from vllm_rocm._ops.attention import reference
-from vllm_rocm._ops.attention.kv_cache import BLOCK_SIZE, WRITE_KV_CACHE, cache_layout, cache_signature, random_caches
+from vllm_rocm._ops.attention import int8_rows, reference
+from vllm_rocm._ops.attention.kv_cache import BLOCK_SIZE, cache_layout, cache_signature, random_caches
 from vllm_rocm._ops.core.counters import new_counters
 from vllm_rocm._ops.core.definition import Arguments, Decision, Op, register, to_torch
 from vllm_rocm._ops.core.layout import as_kernel_floats, with_adjacent_elements, with_aligned_rows
@@ -19,6 +19,7 @@ from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._runtime.trace import Route
 
 _KERNEL = Decision(Route("rope_attention", "decode also normalises q and k, rotates them and writes the cache"))
+_PROMPT = Decision(Route("rope_attention", "a launch before attention normalises, rotates and caches a prompt"))
 _rope_attention = PRIVATE.rope_attention.default
 
 
@@ -41,18 +42,24 @@ def _empty_result(q: Tensor, *_: Any) -> Tensor:
 
 
 def _problem(q: Tensor, *rest: Any) -> _plan.AttentionProblem:
-    *_, k_cache, v_cache, table, _, _, _, window, softcap, _, counters = rest
+    *_, k_cache, v_cache, table, _, _, _, window, softcap, _, counters, starts, _ = rest
     tokens, heads, _ = q.shape
     sequences, blocks = table.shape
-    bounds = tokens // max(sequences, 1), blocks * k_cache.shape[1], blocks
-    cache = cache_layout(cache_signature(k_cache, v_cache))
+    bounds = tokens // max(sequences, 1) if starts is None else tokens, blocks * k_cache.shape[1], blocks
+    scale_bytes = int8_rows.SCALE_BYTES if k_cache.dtype == torch.int8 else 0
+    cache = cache_layout(cache_signature(k_cache, v_cache), scale_bytes)
+    preparer = _plan.Preparer.DECODE if starts is None else _plan.Preparer.OWN_LAUNCH
     return _plan.AttentionProblem(
-        q.dtype, cache, heads, sequences, tokens, *bounds, window, softcap, len(counters), True
+        q.dtype, cache, heads, sequences, tokens, *bounds, window, softcap, len(counters), preparer
     )
 
 
 class RopeAttention(Op):
-    """`q`, `k`, `v` and `gate` are `[tokens, heads, head size]`, and every sequence has the same number of tokens.
+    """`q`, `k`, `v` and `gate` are `[tokens, heads, head size]`. The caches have their dtype, or hold `int8_rows`.
+
+    Without `cu_seqlens_q` the call is a step, in which every sequence has the same few tokens. With it, the rows behind
+    the last sequence are left unwritten. Without `causal` a token sees later ones too, and the window hides only
+    earlier ones.
 
     A token's `angles` are fp32: the cosines of its rotated pairs, and then their sines. A slot in the cache must be
     where the table has that token. `seq_lens` counts the new tokens, and a `window` or `softcap` of 0 is none.
@@ -67,7 +74,7 @@ class RopeAttention(Op):
         self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, angles: Tensor, interleaved: bool,
         q_weight: Tensor | None, k_weight: Tensor | None, eps: float, offset: float, k_cache: Tensor, v_cache: Tensor,
         block_table: Tensor, slots: Tensor, seq_lens: Tensor, scale: float, window: int, softcap: float,
-        sinks: Tensor | None, counters: Tensor,
+        sinks: Tensor | None, counters: Tensor, cu_seqlens_q: Tensor | None, causal: bool,
     ) -> Tensor:  # fmt: skip
         def prepared(x: Tensor, weight: Tensor | None) -> Tensor:
             x = x.float()
@@ -75,12 +82,19 @@ class RopeAttention(Op):
                 x, _ = NORM.reference(x, None, weight, eps, offset, 0, False)
             return rotated(x, angles, interleaved).to(q.dtype)
 
-        WRITE_KV_CACHE.reference(prepared(k, k_weight), v, k_cache, v_cache, slots, None, None)
-        queries = len(q) // max(len(block_table), 1)
-        sequences: Arguments = block_table, queries * torch.arange(len(block_table) + 1), seq_lens, queries, 0
-        options: Arguments = scale, True, window, softcap, sinks, None, None
+        is_int8 = k_cache.dtype == torch.int8
+        for cache, heads in ((k_cache, prepared(k, k_weight)), (v_cache, v)):
+            is_inside = (slots >= 0) & (slots < len(cache) * cache.shape[1])
+            places = slots[is_inside].long()
+            rows = int8_rows.encoded(heads) if is_int8 else heads.to(cache.dtype)
+            cache[places // cache.shape[1], places % cache.shape[1]] = rows[is_inside]
+        keys, values = (int8_rows.decoded(cache, q.dtype) if is_int8 else cache for cache in (k_cache, v_cache))
+        if cu_seqlens_q is None:
+            cu_seqlens_q = len(q) // max(len(block_table), 1) * torch.arange(len(block_table) + 1)
+        options: Arguments = scale, causal, window, softcap, sinks, None, None
         out = q.new_zeros(q.shape, dtype=torch.float32)
-        reference.attend(out, prepared(q, q_weight), k_cache, v_cache, *sequences, *options)
+        sequences = block_table, cu_seqlens_q, seq_lens
+        reference.attend_in_window(out, prepared(q, q_weight), keys, values, *sequences, *options)
         return (out if gate is None else out * gate.float().sigmoid()).to(q.dtype)
 
     def fake(self, *arguments: Any) -> Tensor:
@@ -88,35 +102,52 @@ class RopeAttention(Op):
 
     def route(self, card: Card, *arguments: Any) -> Decision:
         reason = _plan.rope_attention_unsupported(_problem(*arguments))
-        return to_torch(reason) if reason else _KERNEL
+        *_, starts, _ = arguments
+        return to_torch(reason) if reason else _KERNEL if starts is None else _PROMPT
 
     def launch(self, decision: Decision, *arguments: Any) -> Tensor:
-        q, k, v, gate, angles, *rest, sinks, counters = arguments
+        q, k, v, gate, angles, *rest, sinks, counters, starts, causal = arguments
         q, k, v, angles = map(with_adjacent_elements, (q, k, v, angles))
         gate = gate if gate is None else with_aligned_rows(gate)
         sinks = sinks if sinks is None else as_kernel_floats(sinks)
-        return _rope_attention(q, k, v, gate, angles, *rest, sinks, counters)
+        return _rope_attention(q, k, v, gate, angles, *rest, sinks, counters, starts, causal)
 
     def planned_launches(self, card: Card, decision: Decision, *arguments: Any) -> list[_plan.PlannedLaunch]:
         return _plan.attention_launches(card.arch, _problem(*arguments))
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        """Of two sequences, the longer one is split."""
+        """Of two sequences, the longer one is split in a step."""
         for head, turning, queries in ((128, 128, 1), (256, 64, 1), (96, 72, 3)):
-            is_gated = head == 256
-            q, k, v, gate = (random(2 * queries, heads, head, dtype=dtype) for heads in (4, 2, 2, 4))
-            rotation = random_angles(2 * queries, turning), is_gated
-            weights = (random(head, dtype=dtype) if queries == 1 else None for _ in range(2))
-            caches = random_caches(2 * 7 * BLOCK_SIZE, 2, head, dtype)
-            table = torch.randperm(2 * 7, dtype=torch.int32).view(2, 7)
-            lengths = torch.tensor([100, 7], dtype=torch.int32)
-            positions = lengths[:, None] - queries + torch.arange(queries)
-            slots = table.gather(1, positions // BLOCK_SIZE) * BLOCK_SIZE + positions % BLOCK_SIZE
-            options = (0, 0.0, None) if queries == 1 else (70, 2.0, torch.randn(4))
-            yield (
-                *(q, k, v, gate if is_gated else None, *rotation, *weights, 1e-6, float(is_gated)),
-                *(*caches, table, slots.flatten().int(), lengths, 0.25 * head**-0.5, *options, new_counters("cpu")),
-            )
+            yield _sample(dtype, head, turning, [queries] * 2, is_step=True)
+        for head, turning in ((64, 64), (96, 72), (256, 64)):
+            yield _sample(dtype, head, turning, [37, 2], is_step=False)
+        yield _sample(dtype, 128, 2, [1, 1], is_step=True, is_int8=True)
+        yield _sample(dtype, 40, 2, [37, 2], is_step=False, is_int8=True)
+
+
+def _sample(
+    dtype: torch.dtype, head: int, turning: int, queries: list[int], *, is_step: bool, is_int8: bool = False
+) -> Arguments:
+    is_gated = head == 256
+    has_options = head == 96
+    tokens = sum(queries)
+    q, k, v, gate = (random(tokens, heads, head, dtype=dtype) for heads in (4, 2, 2, 4))
+    # A key that is rounded in another way could get other codes, so those of an int8 cache stay as they are.
+    angles = torch.tensor([1.0, 0.0]).repeat(tokens, 1) if is_int8 else random_angles(tokens, turning)
+    weights = (None if has_options or is_int8 else random(head, dtype=dtype) for _ in range(2))
+    caches = random_caches(2 * 7 * BLOCK_SIZE, 2, head, dtype)
+    table = torch.randperm(2 * 7, dtype=torch.int32).view(2, 7)
+    lengths = [100, 7]
+    positions = (torch.arange(length - count, length) for length, count in zip(lengths, queries, strict=True))
+    slots = [row[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for row, at in zip(table, positions, strict=True)]
+    options = (70, 2.0, torch.randn(4)) if has_options else (0, 0.0, None)
+    starts = None if is_step else torch.tensor([0, queries[0], tokens], dtype=torch.int32)
+    return (
+        *(q, k, v, gate if is_gated else None, angles, is_gated, *weights, 1e-6, float(is_gated)),
+        *(map(int8_rows.encoded, caches) if is_int8 else caches),
+        *(table, torch.cat(slots).int(), torch.tensor(lengths).int(), 0.25 * head**-0.5, *options),
+        *(new_counters("cpu"), starts, is_step or not has_options),
+    )
 
 
 ROPE_ATTENTION = register(RopeAttention())

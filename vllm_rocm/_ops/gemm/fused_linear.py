@@ -140,7 +140,8 @@ class FusedLinear(Op):
         _, _, activation, residual, squares, *weights = rest
         linears = _linears_of(x, *weights)
         main, beside = _split(linears)
-        if not can_share_a_launch(linears, activation) or (beside and residual is not None):
+        is_prompt = len(x) > _plan.MAX_SKINNY_TOKENS
+        if not can_share_a_launch(linears, activation) or (beside and (residual is not None or is_prompt)):
             return to_torch(MIXED_LAYOUTS)
         biases = [each.bias for each in linears if each.bias is not None]
         if any(bias.dtype != x.dtype or not bias.is_contiguous() for bias in biases):
@@ -200,6 +201,12 @@ class FusedLinear(Op):
                 yield x / _plan.NORM_HEADROOM, None, 1e-6, 0.0, SILU, None, *flattened(parts[:2], squares)
             small = [_random_linear(DENSE, m, k, dtype, has_bias=n == 3) for m in (6, 9)]
             yield x, *norm, NO_ACTIVATION, None, *flattened([small[0], *parts[1:], small[1]])
+        for spec in sample_specs():
+            k = spec.fitting(2112)  # So long a row is too much for the block GEMM, and is split.
+            parts = [_random_linear(spec, m, k, dtype, has_bias=True) for m in (68, 68, 9)]
+            for activation, used in ((NO_ACTIVATION, parts), (SILU, parts[:2])):
+                residual = random(35, 68 if activation else 145, dtype=dtype)
+                yield random(35, k, dtype=dtype) * k**-0.5, None, 0.0, 0.0, activation, residual, *flattened(used)
 
 
 def _random_linear(spec: WeightSpec, m: int, k: int, dtype: torch.dtype, *, has_bias: bool) -> Linear:

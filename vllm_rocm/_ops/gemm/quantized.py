@@ -109,6 +109,11 @@ def _decide(card: Card, x_shape: torch.Size, dtype: torch.dtype, layout: WeightL
     return routes.in_slabs if routes.in_slabs and routes.prefers_slabs and is_default else tuned
 
 
+def decodes_in_registers(card: Card, x: Tensor, weight: PackedWeight) -> bool:
+    """Whether a kernel multiplies these tokens by the weight as it is, and not the BLAS by slabs of it."""
+    return isinstance(_decide(card, x.shape, x.dtype, WeightLayout.of(weight), weight.exceeds_fp16), GemmDecision)
+
+
 def _is_per_column(bias: Tensor, x: Tensor, m: int) -> bool:
     width = bias.shape[-1] if bias.dim() else 1
     return bias.dtype == x.dtype and bias.dim() <= x.dim() and bias.numel() == width and width in (1, m)

@@ -1,120 +1,131 @@
-"""The layers of a transformers cache. Each kind moves what it holds into the decoder's workspace, and back."""
+"""The layers of a `DynamicCache` whose tokens are in the decoder's caches.
 
-import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+Each is a subclass of transformers' own, and shows what that would. Reading, copying and cropping leave it ours.
+Any other change, such as a stock model's next token, first turns it back into the stock class, in place.
+"""
+
+import copy
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
-from vllm_rocm._decode.blocks.attention import LatentAttention
-from vllm_rocm._decode.blocks.deltanet import DeltaNet
-from vllm_rocm._decode.cache.paged import KVBuffer
-from vllm_rocm._decode.forward import Decoder
-from vllm_rocm._decode.workspace import CacheSpec
-from vllm_rocm._runtime.errors import UnsupportedError
-from vllm_rocm._transformers.layers.deltanet import count_tokens, why_not_states
-from vllm_rocm._transformers.layers.stock_code import is_stock
+from vllm_rocm._decode.cache.recurrent import RecurrentCache
+from vllm_rocm._runtime.write_watch import WriteWatch
 
 
-class KVCacheLayer:
-    def __init__(self, layer: Any, mixer: Any, length: int) -> None:
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or getattr(layer, "record_past", False):
-            raise UnsupportedError(f"the cache has a {type(layer).__name__} that the decoder does not know")
-        if not is_stock(layer.update):
-            raise UnsupportedError("the cache's update has been replaced")
-        self._limit = layer.sliding_window if layer.is_sliding else None
-        if self._limit not in (None, mixer.window) or self._limit == 1:
-            raise UnsupportedError("the cache's window is not the model's")
-        if layer.get_seq_length() != length or layer.keys.shape[2] != min(length, (self._limit or math.inf) - 1):
-            raise UnsupportedError("the cache's layers hold different numbers of tokens")
-        self.layer = layer
-        self._mixer = mixer
-        self._length = length
+class FusedLayer(ABC):
+    """Goes before a stock class, which is its last base."""
 
-    def spec(self) -> CacheSpec:
-        return CacheSpec([self.layer.keys, self.layer.values], self._limit, [])
+    store: Any
+    _SHOWN: ClassVar[tuple[str, ...]]  # The stock attributes that come from `store`.
 
-    def move_into(self, kv_buffers: Sequence[KVBuffer], buffers: Sequence[Tensor]) -> None:
-        for kv, tokens in zip(kv_buffers, (self.layer.keys, self.layer.values), strict=True):
-            kv.write(tokens, self._length)
+    @classmethod
+    def take_over(cls, layer: Any, store: Any) -> None:
+        for name in cls._SHOWN:
+            vars(layer).pop(name, None)
+        layer.store = store
+        layer.__class__ = cls
 
-    def forget(self) -> None:
-        self.layer.keys = self.layer.values = None
+    @abstractmethod
+    def is_intact(self) -> bool:
+        """Whether `store` still holds what the layer shows."""
 
-    def refill(self, kv_buffers: Sequence[KVBuffer], buffers: Sequence[Tensor], steps: int, *, copy: bool) -> None:
-        self.layer.keys, self.layer.values = (kv.read(self._length + steps, copy=copy) for kv in kv_buffers)
-        if self.layer.is_sliding:
-            self.layer.cumulative_length = self._length + steps
+    def to_stock(self) -> None:
+        state = self._stock_state()
+        self.__class__ = type(self).__bases__[-1]
+        self.__dict__ = state
 
-
-class LatentCacheLayer(KVCacheLayer):
-    """transformers holds the latents as keys, and their rotated parts as values. One KV buffer holds both."""
-
-    def __init__(self, layer: Any, mixer: Any, length: int) -> None:
-        super().__init__(layer, mixer, length)
-        self._latent = len(mixer.latent_norm.weight)
-        if layer.keys.shape[1::2] != (1, self._latent):
-            raise UnsupportedError("the cache does not hold latents")
-
-    def spec(self) -> CacheSpec:
-        keys = self.layer.keys
-        row = keys.new_empty(len(keys), 1, 0, self._latent + self.layer.values.shape[3])
-        heads, unrotated = self._mixer.heads, self._mixer.unrotated
-        values = self._mixer.expand_kv.weight.m // heads - unrotated
-        shapes = (heads, self._latent, unrotated), (heads, values, self._latent)
-        return CacheSpec([row], None, [(shape, keys.dtype) for shape in shapes])
-
-    def move_into(self, kv_buffers: Sequence[KVBuffer], buffers: Sequence[Tensor]) -> None:
-        """The weights are absorbed afresh for each run, so they follow any change to the model's."""
-        kv_buffers[0].write(torch.cat([self.layer.keys, self.layer.values], 3), self._length)
-        for buffer, weights in zip(buffers, self._mixer.absorbed_weights(), strict=True):
-            buffer.copy_(weights)
-
-    def refill(self, kv_buffers: Sequence[KVBuffer], buffers: Sequence[Tensor], steps: int, *, copy: bool) -> None:
-        rows = kv_buffers[0].read(self._length + steps, copy=copy)
-        self.layer.keys, self.layer.values = rows.tensor_split([self._latent], 3)
-
-
-class RecurrentCacheLayer:
-    def __init__(self, layer: Any) -> None:
-        if reason := why_not_states(layer):
-            raise UnsupportedError(reason)
-        if not layer.has_previous_state[0]:
-            raise UnsupportedError("the cache's layers hold different numbers of tokens")
-        self.layer = layer
-
-    def spec(self) -> CacheSpec:
-        return CacheSpec([], None, [(state.shape, state.dtype) for state in self._states()])
-
-    def move_into(self, kv_buffers: Sequence[KVBuffer], buffers: Sequence[Tensor]) -> None:
-        for buffer, state in zip(buffers, self._states(), strict=True):
-            buffer.copy_(state)
-
-    def forget(self) -> None:
-        self.layer.conv_states[0] = self.layer.recurrent_states[0] = None
-
-    def refill(self, kv_buffers: Sequence[KVBuffer], buffers: Sequence[Tensor], steps: int, *, copy: bool) -> None:
-        if self.layer.conv_states[0] is None:
-            states = [buffer.clone() if copy else buffer for buffer in buffers]
-            self.layer.conv_states[0], self.layer.recurrent_states[0] = states
-            count_tokens(self.layer, steps)
-
-    def _states(self) -> tuple[Tensor, Tensor]:
-        return self.layer.conv_states[0], self.layer.recurrent_states[0]
-
-
-def cache_layers_of(decoder: Decoder, cache: Any, length: int) -> Iterator[KVCacheLayer | RecurrentCacheLayer]:
-    """Raises UnsupportedError for a layer that the decoder can't take over."""
-    if len(cache.layers) != len(decoder.layers) or length == 0:
-        raise UnsupportedError("the cache does not hold one layer for each of the model's")
-    if not is_stock(cache.update):
-        raise UnsupportedError("the cache's update has been replaced")
-    for held, layer in zip(cache.layers, decoder.layers, strict=True):
-        if isinstance(layer.mixer, DeltaNet):
-            yield RecurrentCacheLayer(held)
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0 or not self.is_intact():
+            self.to_stock()
+            self.crop(tokens_to_remove)
         else:
-            yield (LatentCacheLayer if isinstance(layer.mixer, LatentAttention) else KVCacheLayer)(
-                held, layer.mixer, length
-            )
+            with torch.inference_mode(False), torch.no_grad():
+                self.store.take_back(-int(tokens_to_remove))
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A pickle holds only transformers' classes."""
+        return object.__new__, (type(self).__bases__[-1],), self._stock_state()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        is_intact = self.is_intact()
+        copied: Any = object.__new__(type(self) if is_intact else type(self).__bases__[-1])
+        with torch.inference_mode(False):
+            copied.__dict__ = copy.deepcopy(vars(self) if is_intact else self._stock_state(), memo)
+        return copied
+
+    def _stock_state(self) -> dict[str, Any]:
+        state = {name: value for name, value in vars(self).items() if name not in ("store", "_lent")}
+        return state | {name: self._shown(name) for name in self._SHOWN}
+
+    def _shown(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._SHOWN:
+            self.to_stock()
+        object.__setattr__(self, name, value)
+
+
+class FusedKVLayer(FusedLayer, DynamicLayer):
+    _SHOWN: ClassVar[tuple[str, ...]] = ("keys", "values")
+    # Where the store can't show views: the copies that were read, each with a watch for writes to it.
+    _lent: tuple[tuple[Tensor, WriteWatch], ...] = ()
+
+    @property
+    def keys(self) -> Tensor:  # type: ignore[override]
+        return self._read()[0]
+
+    @property
+    def values(self) -> Tensor:  # type: ignore[override]
+        return self._read()[1]
+
+    def get_seq_length(self) -> int:
+        return self.store.length
+
+    def is_intact(self) -> bool:
+        if any(watch.has_seen_a_write(tensor) for tensor, watch in self._lent):
+            return False
+        self.__dict__.pop("_lent", None)
+        return True
+
+    def _read(self) -> Any:
+        if self.store.reads_in_place:
+            return self.store.read()
+        if not self._lent:
+            self._lent = tuple((tensor, WriteWatch(tensor)) for tensor in self.store.read())
+        return [tensor for tensor, _ in self._lent]
+
+
+class FusedWindowLayer(FusedKVLayer, DynamicSlidingWindowLayer):
+    _SHOWN = ("keys", "values", "cumulative_length")
+
+    @property
+    def cumulative_length(self) -> int:  # type: ignore[override]
+        return self.store.length
+
+
+class FusedRecurrentLayer(FusedLayer, LinearAttentionLayer):
+    """Its states are transformers' own tensors. Their count of tokens is kept on the host, where it costs no launch."""
+
+    store: RecurrentCache
+    _SHOWN = ("cumulative_length_linear",)
+
+    @property
+    def cumulative_length_linear(self) -> Tensor:  # type: ignore[override]
+        """transformers changes this in place, and does so whenever it changes the states."""
+        self.to_stock()
+        return self.cumulative_length_linear
+
+    def get_seq_length(self) -> Any:
+        return torch.tensor(self.store.length, device="cpu")
+
+    def is_intact(self) -> bool:
+        conv_state, state = self.store.states
+        return self.conv_states[0] is conv_state and self.recurrent_states[0] is state
+
+    def _shown(self, name: str) -> Tensor:
+        return self.get_seq_length().to(self.device)

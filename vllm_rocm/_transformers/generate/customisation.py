@@ -17,12 +17,12 @@ from vllm_rocm._transformers.layers.experts import AcceleratedExperts
 from vllm_rocm._transformers.layers.norms import AcceleratedNorm
 from vllm_rocm._transformers.layers.stock_code import has_own_forward, is_stock, module_of
 
-# The ordinary loop calls these at every step: methods of the model, and functions in its family's file.
-_STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+# The ordinary loop calls these for a prompt or a step: methods of the model, and functions in its family's file.
+_STEP_METHODS = ("_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _STEP_FUNCTIONS = (
     "apply_rotary_pos_emb", "_apply_rotary_emb", "rotate_half", "repeat_kv", "apply_rotary_pos_emb_interleave",
     "create_causal_mask", "create_sliding_window_causal_mask", "create_masks_for_generate",
-    "create_recurrent_attention_mask",
+    "create_recurrent_attention_mask", "create_masks_for_vision_model", "get_block_sequence_ids_for_mask",
 )  # fmt: skip
 
 
@@ -91,6 +91,7 @@ def _why_instance_differs(module: nn.Module) -> str | None:
 def _code_of_a_step(model: Any, body: Any, home: dict[str, Any], kinds: set[Any]) -> Iterator[tuple[str, Any]]:
     yield "the attention's mask function", ALL_MASK_ATTENTION_FUNCTIONS.get(previous_name(body.config))
     yield from ((name, getattr(model, name)) for name in _STEP_METHODS)
+    yield "get_placeholder_mask", getattr(model.model, "get_placeholder_mask", None)
     yield from ((name, home.get(name)) for name in _STEP_FUNCTIONS)
     for kind in kinds:
         yield f"{kind.__name__}.__call__", kind.__call__

@@ -11,6 +11,7 @@ from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_manage
 
 from vllm_rocm._transformers.generate import loop
 from vllm_rocm._transformers.generate.families import FAMILIES
+from vllm_rocm._transformers.generate.passes import record_by_layer
 from vllm_rocm._transformers.layers.stock_code import is_stock
 
 _FUSED_MODES = ("greedy_search", "sample")
@@ -36,19 +37,19 @@ class FusedGenerationMixin(GenerationMixin):
 
     def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not _is_in_our_generate.get():
-            loop.record_by_layer("generate was called on a base class, or through a method taken before accelerate")
+            record_by_layer(self, "generate was called on a base class, or through a method taken before accelerate")
         return super()._sample(*args, **kwargs)
 
 
 def _keywords_for_our_loop(model: Any, call: Keywords) -> Keywords:
     """There are none if the call can't take our loop."""
     if reason := _why_not_this_model(model, call):
-        loop.record_by_layer(reason)
+        record_by_layer(model, reason)
         return {}
     settings = {name: value for name, value in call.items() if name not in _SIGNATURE.parameters}
     config, _ = model._prepare_generation_config(call.get("generation_config"), **settings)
     if reason := _why_not_this_config(config, call):
-        loop.record_by_layer(reason)
+        record_by_layer(model, reason)
         return {}
 
     # transformers passes neither the streamer nor the tokenizer on to a custom loop.
@@ -97,6 +98,6 @@ def _decode(
 ) -> Any:  # fmt: skip
     prepared = input_ids, logits_processor, stopping_criteria, generation_config
     if reason := loop.why_by_layer(model, input_ids, generation_config, keywords):
-        loop.record_by_layer(reason)
+        record_by_layer(model, reason)
         return model._sample(*prepared, streamer=streamer, **keywords)
     return loop.sample(model, *prepared, streamer, keywords)

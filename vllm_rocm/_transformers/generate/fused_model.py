@@ -1,5 +1,6 @@
 """A transformers model as the fused decoder sees it: its blocks, and its RoPE angles."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,26 +9,48 @@ from torch import Tensor, nn
 
 from vllm_rocm._decode.blocks.attention import LatentAttention
 from vllm_rocm._decode.blocks.deltanet import DeltaNet
-from vllm_rocm._decode.workspace import leaves_of
+from vllm_rocm._decode.workspace import Workspace
 from vllm_rocm._ops.core.eligibility import card_for, is_plain
+from vllm_rocm._runtime import tuning
 from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._transformers.generate.customisation import why_customised
 from vllm_rocm._transformers.generate.describe.model import describe
 from vllm_rocm._transformers.generate.families import FAMILIES
+from vllm_rocm._transformers.generate.snapshot import Snapshot
+from vllm_rocm._weights.quantized import as_packed
+
+MISMATCH = "the attention mask or the positions do not match the cache"
+WINDOW_SPANS_PADDING = "a sliding window spans padding within a sequence"  # Our tables leave padding out of it.
+
+
+@tuning.cached_until_changed
+def _tuning_version() -> object:
+    return object()
+
+
+def _tensors_in(values: tuple[Any, ...]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _tensors_in(value)
+        elif isinstance(value, Tensor):
+            yield value
 
 
 class FusedModel:
-    """A model that the fused decoder can stand in for. Otherwise making one raises UnsupportedError."""
+    """A model that the fused decoder can stand in for. Otherwise making one raises UnsupportedError.
+
+    The model keeps it from call to call, so it has no reference to the model itself.
+    """
 
     def __init__(self, model: Any) -> None:
-        self.model = model
+        self.config = model.config
         family = FAMILIES.get(model.config.model_type)
         if family is None:
             raise UnsupportedError("the model's model_type has been changed")
         if reason := why_customised(model, family):
             raise UnsupportedError(reason)
-        self._rope = family.rope
+        self.family = family
         self.body = model.get_submodule(family.body)
         if not isinstance(self.body.embed_tokens, nn.Embedding):
             raise UnsupportedError(f"the embedding is a {type(self.body.embed_tokens).__name__}")
@@ -48,22 +71,35 @@ class FusedModel:
         self.layer_types = family.rope.layer_types(self.body.config)
         if any("dynamic" in parameters["rope_type"] for parameters in self._rope_parameters()):
             raise UnsupportedError("the model's RoPE is dynamic")
-        card_for([embeddings, *(leaf for leaf in leaves_of(self.decoder) if isinstance(leaf, Tensor))])
+        self.has_longrope = any(parameters["rope_type"] == "longrope" for parameters in self._rope_parameters())
+        self.least_window = min(layer.mixer.window or math.inf for layer in self.decoder.layers)
+        self._card = card_for([embeddings, *_tensors_in(self.decoder)])
+        self._tuning = _tuning_version()
+        self._require_rotation(embeddings.device)
+        self.workspace = Workspace(self.decoder)
+        self._snapshot = Snapshot(model, list(self._absorbed_sources()), self.body.rotary_emb)
 
-    def tensors_read_ahead(self) -> Iterator[Tensor]:
-        """RoPE's angles and latent attention's absorbed weights are computed from these before the steps."""
-        yield from self.body.rotary_emb.buffers()
-        for layer in self.decoder.layers:
-            if isinstance(layer.mixer, LatentAttention):
-                yield from (leaf for leaf in layer.mixer.expand_kv.weight if isinstance(leaf, Tensor))
+    def is_current(self, model: Any, *, is_new_call: bool) -> bool:
+        """Whether inspecting the model again would give the same decoder, and that the same launches."""
+        if is_new_call and not self._snapshot.sees_every_write:
+            return False
+        if not self._snapshot.is_current(model) or self._tuning is not _tuning_version():
+            return False
+        return not is_new_call or card_for([self.decoder.last_norm.weight]) is self._card
 
-    def rope_start(self, positions: Tensor) -> Tensor:
-        """The coming token's. With three axes, a fourth in front of them counts the text's tokens."""
-        if self._rope.has_three_axes:
-            return positions.reshape(-1, *positions.shape[-2:])[-3:, :, -1:].expand(3, -1, -1)
-        if positions.dim() != 2:
-            raise UnsupportedError("the attention mask or the positions do not match the cache")
-        return positions[:, -1:]
+    def rope_positions(self, positions: Tensor, sequences: int, tokens: int) -> Tensor:
+        """As `[sequences, tokens]`, or with three axes in front. A fourth before those counts the text's tokens."""
+        axes: tuple[int, ...] = ()
+        if self.family.rope.has_three_axes and positions.dim() in (2, 3):
+            positions = positions.reshape(-1, *positions.shape[-2:])[-3:]
+            axes = (3,)
+        shape = *axes, sequences, tokens
+        fits = positions.dim() == len(shape) and all(
+            size in (1, full) for size, full in zip(positions.shape, shape, strict=True)
+        )
+        if not fits:
+            raise UnsupportedError(MISMATCH)
+        return positions.to(self.workspace.device).expand(shape)
 
     def angles(self, positions: Tensor) -> list[Tensor]:
         """The model's own module computes them, so any static scaling holds."""
@@ -71,24 +107,14 @@ class FusedModel:
         angles = []
         for layer_type in self.layer_types:
             cosines, sines = self.body.rotary_emb(in_fp32, positions, *([layer_type] if layer_type else []))
-            pairs = cosines.shape[-1] // (2 if self._rope.repeats_angles else 1)
+            pairs = cosines.shape[-1] // (2 if self.family.rope.repeats_angles else 1)
             angles.append(torch.cat([cosines[..., :pairs], sines[..., :pairs]], -1))
         return angles
 
-    def require_rotation(self, rope_start: Tensor) -> None:
-        """Only its result shows how much of a head the model's module turns."""
-        widths = [angles.shape[-1] for angles in self.angles(rope_start)]
-        mixers = (layer.mixer for layer in self.decoder.layers if not isinstance(layer.mixer, DeltaNet))
-        if not all(mixer.can_rotate(widths) for mixer in mixers):
-            raise UnsupportedError("the model's RoPE turns no part of a head, or more than the decoder's takes")
-
-    def stops_ahead(self, visible: Tensor, rope_start: Tensor) -> Iterator[tuple[int, str]]:
+    def stops_ahead(self, length: int, visible: Tensor | None, rope_start: Tensor) -> Iterator[tuple[int, str]]:
         """How many steps away each point is that a run can't pass, and why. `visible` includes the coming token."""
-        length = visible.shape[1] - 1
-        windows = [layer.mixer.window for layer in self.decoder.layers if layer.mixer.window]
-        # transformers counts padding as part of a window, and our tables leave it out.
-        if windows and (visible[:, :-1] & ~visible[:, 1:]).any():
-            yield max(min(windows) - length, 0), "a sliding window spans padding within a sequence"
+        if self.least_window < math.inf and visible is not None and (visible[:, :-1] & ~visible[:, 1:]).any():
+            yield max(int(self.least_window) - length, 0), WINDOW_SPANS_PADDING
         reason = "the model changes its RoPE at this length"
         # Phi-3 computes its whole cache again at this length.
         if (recomputes_at := getattr(self.body.config, "original_max_position_embeddings", None) or -1) >= length:
@@ -98,6 +124,20 @@ class FusedModel:
                 ahead = parameters["original_max_position_embeddings"] - int(rope_start.max())
                 if ahead >= 0:
                     yield ahead, reason
+
+    def _absorbed_sources(self) -> Iterator[Tensor]:
+        """The tensors from which latent attention's weights were computed."""
+        for layer, module in zip(self.decoder.layers, self.body.layers, strict=False):
+            if isinstance(layer.mixer, LatentAttention):
+                yield from _tensors_in(as_packed(module.self_attn.kv_b_proj.weight))
+
+    def _require_rotation(self, device: torch.device) -> None:
+        """Only its result shows how much of a head the model's module turns."""
+        shape = (3, 1, 1) if self.family.rope.has_three_axes else (1, 1)
+        widths = [angles.shape[-1] for angles in self.angles(torch.zeros(shape, dtype=torch.long, device=device))]
+        mixers = (layer.mixer for layer in self.decoder.layers if not isinstance(layer.mixer, DeltaNet))
+        if not all(mixer.can_rotate(widths) for mixer in mixers):
+            raise UnsupportedError("the model's RoPE turns no part of a head, or more than the decoder's takes")
 
     def _rope_parameters(self) -> list[dict[str, Any]]:
         parameters = self.body.rotary_emb.config.rope_parameters

@@ -53,7 +53,7 @@ class AcceleratedDeltaNet(Subclassed):
         slots = torch.arange(batch + 1, dtype=torch.int32, device=x.device)
         out, z = self.as_values()(projected, self._states(cache, x), slots * length, slots[:-1], None)
         if cache is not None:
-            count_tokens(cache.layers[self.layer_idx], length)
+            cache.layers[self.layer_idx].cumulative_length_linear.add_(length)
         normed = self.norm(out.flatten(0, 1), z.reshape(-1, self.head_v_dim))
         return self.out_proj(normed.view(batch, length, -1))
 
@@ -97,7 +97,9 @@ class AcceleratedDeltaNet(Subclassed):
         states: list[Tensor] = []
         if cache is not None:
             held = cache.layers[self.layer_idx]
-            if reason := why_not_states(held):
+            if hasattr(held, "to_stock"):  # The fused decoder has left it.
+                held.to_stock()
+            if reason := _why_not_states(held):
                 raise UnsupportedError(reason)
             states = [state for state in (held.conv_states[0], held.recurrent_states[0]) if state is not None]
         if any(len(state) != len(hidden_states) for state in states):
@@ -120,7 +122,7 @@ class AcceleratedDeltaNet(Subclassed):
         return held.conv_states[0], held.recurrent_states[0]
 
 
-def why_not_states(held: Any) -> str | None:
+def _why_not_states(held: Any) -> str | None:
     """Why a cache's layer can't have its states updated in place."""
     if _full_name(type(held)) != "transformers.cache_utils.LinearAttentionLayer":
         return f"the cache has a {type(held).__name__} for a recurrent layer"
@@ -131,10 +133,6 @@ def why_not_states(held: Any) -> str | None:
     ):
         return "the cache's update has been replaced"
     return None
-
-
-def count_tokens(held: Any, tokens: int) -> None:
-    held.cumulative_length_linear.add_(tokens)
 
 
 def swap_deltanets(model: nn.Module) -> None:

@@ -9,7 +9,7 @@
 // need no scale, and a group may be as small as a chunk.
 #pragma once
 
-#include "gemm/epilogue.h"
+#include "gemm/tiled/epilogue.h"
 #include "gemm/tiled/products.h"
 #include "gemm/tiled/scheduler.h"
 #include "gemm/tiled/weights.h"
@@ -31,6 +31,8 @@ class TiledLoop {
   using Stage = std::conditional_t<
       Format::kTraits == kDense, DenseStage<Products::kGroups>,
       QuantizedStage<Format, kLayout.stage_k / kChunkColumns, Products::kGroups, Config::kTile.span>>;
+
+  static constexpr bool kCanGate = kRows >= 2 * kTileRows;
 
   static DEVICE int row(int i) { return wave_index<G>() * kRows + Products::row(i); }
 
@@ -144,51 +146,6 @@ class TiledLoop {
   XStages<G, kLayout, kTokens, Products::kGroups, Stage::kRun> x_;
 };
 
-// Stores the sums from their registers: as Y, or under split-K as they are.
-template <class T, class Loop, class Scheduler>
-DEVICE void store_tile(const EpilogueArgs& out, const Scheduler& scheduler, const typename Loop::Products& products) {
-  using Products = typename Loop::Products;
-  // Calls f(row of Y) for each of this lane's tokens, and what that returns for each of its sums.
-  const auto for_each_sum = [&](auto f) INLINE_LAMBDA {
-    UNROLL
-    for (int c = 0; c < Products::kLaneTokens; ++c) {
-      if (Products::token(c) >= scheduler.tokens()) {
-        continue;
-      }
-      const auto put = f(scheduler.y_row(Products::token(c)));
-      UNROLL
-      for (int i = 0; i < Products::kLaneRows; ++i) {
-        if (const int column = scheduler.y_column(Loop::row(i)); column < out.m) {
-          put(i, column, products.sum(i, c));
-        }
-      }
-    }
-  };
-  if (out.partials) {
-    for_each_sum([&](int token) INLINE_LAMBDA {
-      float* row = out.partials + (int64_t{scheduler.split()} * out.n + token) * out.m;
-      return [=](int, int column, float sum) INLINE_LAMBDA { row[column] = sum; };
-    });
-  } else if (out.bias.data) {
-    int64_t offsets[Products::kLaneRows];
-    UNROLL
-    for (int i = 0; i < Products::kLaneRows; ++i) {
-      offsets[i] = bias_column_offset(out.bias, scheduler.y_column(Loop::row(i)));
-    }
-    for_each_sum([&](int token) INLINE_LAMBDA {
-      uint16_t* row = out.y + token * out.y_stride;
-      const uint16_t* bias = out.bias.data + bias_row_offset(out.bias, token);
-      return [=, &offsets](int i, int column, float sum)
-                 INLINE_LAMBDA { row[column] = narrow<T>(sum + widen(T{bias[offsets[i]]})).bits; };
-    });
-  } else {
-    for_each_sum([&](int token) INLINE_LAMBDA {
-      uint16_t* row = out.y + token * out.y_stride;
-      return [=](int, int column, float sum) INLINE_LAMBDA { row[column] = narrow<T>(sum).bits; };
-    });
-  }
-}
-
 template <class T, class Format, MainLoop Loop, int Tokens, int Rows, int Span = 0>
 struct TiledKernel {
   using Args = GemmArgs;
@@ -200,13 +157,13 @@ struct TiledKernel {
 
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
-    using Scheduler = DenseTileScheduler<Tokens, kTiledWaves * Rows>;
+    using Scheduler = DenseTileScheduler<Tokens, Rows>;
     using Main = TiledLoop<G, T, Format, TiledKernel>;
     const Scheduler scheduler(args, block);
     typename Main::Products products;
     Main(args, scheduler).run(scheduler, products);
     const Args& later = reread_arguments(args);
-    store_tile<T, Main>(later.out, Scheduler(later, block), products);
+    store_tile<T, Main>(later, Scheduler(later, block), products);
   }
 };
 

@@ -29,7 +29,8 @@ double cost_of(const GemmPlan& plan, const Arch& arch, const GemmProblem& p) {
   return workgroup * (workgroups + ceil_div(workgroups, resident)) + reduction;
 }
 
-// The cheapest plan, on the matrix unit if there is one. A group below a chunk has none.
+}  // namespace
+
 std::optional<GemmPlan> cheapest_tiled_plan(const Arch& arch, const GemmProblem& p) {
   const MainLoop loop = arch.has_matrix() ? MainLoop::kTiled : MainLoop::kDotTiled;
   std::optional<GemmPlan> best;
@@ -46,8 +47,6 @@ std::optional<GemmPlan> cheapest_tiled_plan(const Arch& arch, const GemmProblem&
   }
   return best;
 }
-
-}  // namespace
 
 std::optional<GemmPlan> default_tiled_plan(const Arch& arch, const GemmProblem& p) {
   // Where the whole product costs less than a launch, a skinny kernel wins by splitting k without a second one.

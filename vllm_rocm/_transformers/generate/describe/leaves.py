@@ -32,9 +32,9 @@ def detached(weight: PackedWeight) -> PackedWeight:
 def norm_of(module: Any, width: int, formulas: Any = PlainNorm | OffsetNorm) -> Norm:
     if not isinstance(module, formulas) or module.is_replaced() or (weight := module._parameters.get("weight")) is None:
         raise UnsupportedError(f"{type(module).__name__} is not a norm whose formula our ops compute")
-    if weight.shape != (width,):
-        raise UnsupportedError(f"a {type(module).__name__}'s weight is not as wide as its input")
-    return Norm(weight.detach().contiguous(), epsilon_of(module), float(isinstance(module, OffsetNorm)))
+    if weight.shape != (width,) or not weight.is_contiguous():
+        raise UnsupportedError(f"a {type(module).__name__}'s weight is not as wide as its input, or has gaps")
+    return Norm(weight.detach(), epsilon_of(module), float(isinstance(module, OffsetNorm)))
 
 
 def pre_norms(layer: Any, config: Any) -> tuple[Norm, Norm]:

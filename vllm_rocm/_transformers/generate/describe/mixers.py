@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from vllm_rocm import _plan
-from vllm_rocm._decode.blocks.attention import Attention, LatentAttention
+from vllm_rocm._decode.blocks.attention import Attention, LatentAttention, absorbed_weights
 from vllm_rocm._decode.blocks.deltanet import DeltaNet
 from vllm_rocm._decode.blocks.projection import Norm, Projection, Projections
 from vllm_rocm._runtime.errors import UnsupportedError
@@ -53,13 +53,13 @@ def latent_attention(module: Any, norm: Norm) -> LatentAttention:
     if (module.q_b_proj if expand_q else module.q_proj).out_features != q_rows:
         raise UnsupportedError("the attention's sizes are not those of its weights")
     compressions = module.q_a_proj if expand_q else module.q_proj, module.kv_a_proj_with_mqa
+    into_latent, out_of_latent = absorbed_weights(expand_kv, norm.weight, module.num_heads, module.qk_nope_head_dim)
     return LatentAttention(
         compress=Projections.of([linear_of(each) for each in compressions], norm),
         expand_q=expand_q,
         latent_norm=norm_of(module.kv_a_layernorm, latent, PlainNorm),
-        expand_kv=expand_kv,
-        heads=module.num_heads,
-        unrotated=module.qk_nope_head_dim,
+        into_latent=into_latent,
+        out_of_latent=out_of_latent,
         rotated=module.qk_rope_head_dim,
         scale=module.scaling,
         interleaved=bool(module.config.rope_interleave),
@@ -74,7 +74,8 @@ def attention(module: Any, norm: Norm, window: int | None = None, qkv: Sequence[
             f"the head size is {module.head_dim}; the decoder's RoPE takes up to {_plan.MAX_ROPE_HEAD}"
         )
     projection = Projection.of([linear_of(getattr(module, name)) for name in qkv], norm)
-    return Attention(projection, module.head_dim, module.scaling, window)
+    kv_heads = projection.linears[1].weight.m // module.head_dim if len(qkv) > 1 else module.num_key_value_heads
+    return Attention(projection, module.head_dim, kv_heads, module.scaling, window)
 
 
 def window_by_layer_type(module: Any, config: Any) -> int | None:

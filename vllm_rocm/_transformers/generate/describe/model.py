@@ -32,6 +32,7 @@ class Family:
         body: The name of the module that holds the layers.
         rope: Describes the body's `rotary_emb`.
         softcaps_logits: Whether the config's `final_logit_softcapping` applies.
+        images_see_ahead: Whether a token that `token_type_ids` marks as an image's sees all of that image.
     """
 
     package: str
@@ -39,6 +40,7 @@ class Family:
     body: str = "model"
     rope: Rope = Rope()
     softcaps_logits: bool = False
+    images_see_ahead: bool = False
 
 
 def describe(model: Any, family: Family) -> Decoder:

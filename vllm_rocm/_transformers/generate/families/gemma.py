@@ -39,5 +39,5 @@ def _with_norms(layer: Any, config: Any, attention: Attention) -> DecoderLayer:
 FAMILIES = {
     "gemma2": Family("gemma2", _gemma2, softcaps_logits=True),
     "gemma3_text": Family("gemma3", _gemma3, rope=_ROPE_BY_LAYER_TYPE, softcaps_logits=True),
-    "gemma3": Family("gemma3", _gemma3, "model.language_model", _ROPE_BY_LAYER_TYPE),
+    "gemma3": Family("gemma3", _gemma3, "model.language_model", _ROPE_BY_LAYER_TYPE, images_see_ahead=True),
 }

@@ -1,0 +1,145 @@
+"""Runs a prompt through the decoder in chunks, so that its memory does not grow with its length."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_rocm._decode.batch import Batch
+from vllm_rocm._decode.cache.model_cache import ModelCache
+from vllm_rocm._decode.cache.recurrent import TokenPlaces
+from vllm_rocm._decode.cache.tables import block_table, blocks_of, table_width
+from vllm_rocm._decode.chunks import ROW_MULTIPLE, Pass, Span, chunks_of
+from vllm_rocm._decode.forward import forward
+from vllm_rocm._decode.workspace import Workspace
+from vllm_rocm._runtime.trace import record
+
+# A chunk has as many tokens as fit in this memory. Each chunk reads every weight, so a larger one is faster.
+CHUNK_BYTES = 640 << 20
+_MOST_CHUNK_TOKENS = 4096
+_LEAST_CHUNK_TOKENS = 256
+
+# A layer with a window holds a whole chunk beyond it, so together they bound the chunk too.
+_WINDOW_BYTES = 256 << 20
+
+# Up to here a fast card would wait for Python, so passes are padded to a few sizes and replayed.
+_MOST_REPLAYED_ROWS = 2048
+
+
+class Prompt(NamedTuple):
+    """The positions from the cache's length up to `end`. The last is no padding in any sequence."""
+
+    end: int
+    visible: Tensor | None  # This and the next are on the host, as `chunks_of` takes them.
+    images: Tensor | None
+    # From the sequence and the position of each row, on the device, to their embeddings and each rotation's angles.
+    embed: Callable[[Tensor, Tensor], tuple[Tensor, Sequence[Tensor]]]
+    most_positions: int | None = None  # In a chunk.
+
+
+def run_prompt(workspace: Workspace, cache: ModelCache, prompt: Prompt) -> Tensor:
+    """Returns the logits of the last position. If it fails, `ModelCache.restored_on_failure` applies."""
+    most = min(_most_positions(workspace, cache), prompt.most_positions or prompt.end)
+    chunks = chunks_of(cache.sequences, cache.length, prompt.end, most, prompt.visible, prompt.images)
+    widest = max(chunk.end - chunk.first for chunk in chunks)
+    cache.reserve(prompt.end, widest)
+    if any(chunk.padding for chunk in chunks):
+        cache.clear_padding(prompt.end)
+    passes = _Passes(workspace, cache, prompt)
+    try:
+        with cache.restored_on_failure(widest):
+            for chunk in chunks:
+                _pass_padding(cache, prompt, chunk.padding)
+                for one in chunk.passes:
+                    passes.run(one)
+                cache.commit(chunk.end - chunk.first)
+            return workspace.decoder.logits(torch.stack([row for _, row in sorted(passes.last_rows.items())]))
+    finally:
+        workspace.prompts.release_memory()
+
+
+def _most_positions(workspace: Workspace, cache: ModelCache) -> int:
+    tokens = CHUNK_BYTES // workspace.token_bytes
+    if window_bytes := sum(layer.place_bytes for layer in cache.paged if layer.window):
+        tokens = min(tokens, _WINDOW_BYTES // window_bytes * cache.sequences)
+    tokens = min(max(tokens // ROW_MULTIPLE * ROW_MULTIPLE, _LEAST_CHUNK_TOKENS), _MOST_CHUNK_TOKENS)
+    return max(tokens // cache.sequences, 1)
+
+
+def _pass_padding(cache: ModelCache, prompt: Prompt, padding: list[Span]) -> None:
+    """Before a sequence's first token, its states are zero and would stay so."""
+    visible = prompt.visible
+    if spans := [span for span in padding if visible is not None and visible[span.sequence, : span.first].any()]:
+        for layer in cache.recurrent:
+            layer.pass_padding(_places_of(spans))
+
+
+def _places_of(spans: Sequence[Span]) -> TokenPlaces:
+    positions = [torch.arange(span.first, span.end, device="cpu") for span in spans]
+    sequences = [torch.full_like(each, span.sequence) for each, span in zip(positions, spans, strict=True)]
+    return TokenPlaces(torch.cat(sequences), torch.cat(positions))
+
+
+def _padded_rows(tokens: int) -> int:
+    if tokens > _MOST_REPLAYED_ROWS:
+        return tokens
+    return 1 << (tokens - 1).bit_length() if tokens < ROW_MULTIPLE else -(-tokens // ROW_MULTIPLE) * ROW_MULTIPLE
+
+
+class _Passes:
+    def __init__(self, workspace: Workspace, cache: ModelCache, prompt: Prompt) -> None:
+        self.last_rows: dict[int, Tensor] = {}  # Of the residual stream, by sequence.
+        self._workspace = workspace
+        self._cache = cache
+        self._prompt = prompt
+        self._numbers = torch.arange(cache.sequences, dtype=torch.int32, device=cache.device)
+        visible = None if prompt.visible is None else prompt.visible.to(cache.device)
+        width = table_width(prompt.end)
+        self._tables = {wraps_at: block_table(visible, self._numbers, width, wraps_at) for wraps_at in cache.wraps()}
+
+    def run(self, one: Pass) -> None:
+        places = _places_of(one.spans)
+        batch = self._batch_of(one, places)
+        function = functools.partial(forward, self._workspace.decoder, batch)
+        if len(batch.x) > _MOST_REPLAYED_ROWS:
+            stream = function()
+        else:
+            inputs = batch.tensors()
+            stream, calls = self._workspace.prompts.run(batch.signature(inputs), function, inputs)
+            for call in calls:
+                record(call)
+        self._cache.keep_logs(batch.caches, places)
+        ends = itertools.accumulate(span.end - span.first for span in one.spans)
+        for span, end in zip(one.spans, ends, strict=True):
+            if span.end == self._prompt.end:
+                self.last_rows[span.sequence] = stream[end - 1].clone()
+
+    def _batch_of(self, one: Pass, places: TokenPlaces) -> Batch:
+        cache = self._cache
+        visible = self._prompt.visible
+        counts = [0] * cache.sequences
+        lengths = [0] * cache.sequences
+        for sequence, first, end in one.spans:
+            counts[sequence] = end - first
+            lengths[sequence] = end if visible is None else int(visible[sequence, :end].sum())
+        spare = _padded_rows(sum(counts)) - sum(counts)
+        # A spare row repeats the last token, and has no slot.
+        rows = [torch.cat([each, each[-1:].expand(spare)]) for each in places]
+        all_slots = (blocks_of(places.positions, places.sequences, cache.sequences, at) for at in self._tables)
+        on_host = [
+            torch.tensor([0, *itertools.accumulate(counts)], device="cpu"),
+            torch.tensor(lengths, device="cpu"),
+            *rows,
+            *(torch.nn.functional.pad(slots, (0, spare), value=-1) for slots in all_slots),
+        ]
+        sent = torch.cat(on_host).int().to(cache.device, non_blocking=True)
+        starts, sent_lengths, sequences, positions, *slots = sent.split(list(map(len, on_host)))
+        x, angles = self._prompt.embed(sequences, positions)
+        width = table_width(max(span.end for span in one.spans))
+        tables = zip(self._tables.items(), slots, strict=True)
+        operands = cache.operands({at: (table[:, :width], own) for (at, table), own in tables}, len(x))
+        counters = self._workspace.counters
+        return Batch(x, starts, sent_lengths, self._numbers, counters, angles, operands, False, one.is_causal)

@@ -1,0 +1,23 @@
+"""What `accelerate` and `generate` leave among a model's attributes."""
+
+from torch import nn
+
+KEPT_DECODER = "_vllm_rocm_decoder"  # From the last call of `generate`. It is neither copied nor pickled.
+KV_CACHE = "_vllm_rocm_kv_cache"
+
+KV_CACHES = ("auto", "int8")
+
+
+def has_int8_cache(model: nn.Module) -> bool:
+    return vars(model).get(KV_CACHE) == "int8"
+
+
+def require_kv_cache(function: str, kv_cache: object) -> None:
+    if kv_cache not in (None, *KV_CACHES):
+        raise ValueError(f'{function}: kv_cache is {kv_cache!r}; expected "int8", or "auto" for the model\'s dtype')
+
+
+def forget_decoders(model: nn.Module) -> None:
+    """A decoder holds the weights that it was made from, which may be about to be replaced."""
+    for module in model.modules():
+        vars(module).pop(KEPT_DECODER, None)
