@@ -17,6 +17,7 @@ SUITES = (
     "experts",
     "hybrids",
     "whole_models",
+    "prompts",
     "engine",
 )
 
