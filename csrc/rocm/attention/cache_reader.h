@@ -63,7 +63,7 @@ struct ExpectedBlocks {
 template <class Staged, int Passes, int Vectors>
 struct StagedTile {
   Staged vectors[Passes][Vectors];
-  bf16 scales[Passes];  // Of an int8 cache.
+  uint32_t scales[Passes];  // Of an int8 cache, as bf16. Packing two in a register would wait for their loads.
 };
 
 // Decode streams a 16-bit cache, which would otherwise push the lengths and the table out of L2, and start every layer
@@ -112,7 +112,7 @@ class CacheReader {
     UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       const uint32_t key = next_ + pass * Copiers::kPassRows;
-      const uint64_t slot = key - args_.block_size.divide(key) * args_.block_size.value;
+      const uint64_t slot = kIsInt8 ? 0 : key - args_.block_size.divide(key) * args_.block_size.value;
       valid[pass] = key < end_ && blocks_[pass] < args_.cache_blocks;
       const uint64_t block = valid[pass] || kPath != LdsPath::kAsync ? blocks_[pass] : 0;
       const uint64_t offset = (block * rows_.block_stride + slot * rows_.slot_stride) * kVectorBytes;
@@ -128,7 +128,7 @@ class CacheReader {
     }
     for_each_copy([&](int pass, int i) INLINE_LAMBDA {
       if (kIsInt8 && i == 0) {
-        staged_.scales[pass] = load<bf16>(rows[pass] + scale_offset());
+        staged_.scales[pass] = load<uint16_t>(rows[pass] + scale_offset());
       }
       if constexpr (kPath == LdsPath::kAsync) {
         // Kept from tile to tile, these comparisons would spill.
@@ -205,7 +205,7 @@ class CacheReader {
     if constexpr (kConverts) {
       const auto four = [&](uint32_t word) INLINE_LAMBDA {
         if constexpr (kIsInt8) {
-          return widen_int8<T>(word, widen(staged_.scales[pass]));
+          return widen_int8<T>(word, bit_cast<float>(staged_.scales[pass] << 16));
         } else {
           return widen_fp8<T>(word, args_.cache_dtype == DType::kE4m3fn);
         }
@@ -223,7 +223,7 @@ class CacheReader {
     UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
       const uint32_t key = min_of<uint32_t>(next_ + pass * Copiers::kPassRows, end_ - 1);
-      blocks_[pass] = load<uint32_t>(table_ + size_t{args_.block_size.divide(key)} * 4);
+      blocks_[pass] = load<uint32_t>(table_ + size_t{kIsInt8 ? key : args_.block_size.divide(key)} * 4);
     }
   }
 

@@ -3,6 +3,8 @@
 //
 // Vector v of eight elements has scale v % 4. A thread that copies a tile then needs one scale for each row. The large
 // channels of a key are those that RoPE turns slowest, at the end of each half of the head, and so share a scale.
+//
+// A block is one token. Decode is bound by its instructions here, and finding a token in its block takes a seventh.
 #pragma once
 
 #include "attention/kernel_list.h"

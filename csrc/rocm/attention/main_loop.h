@@ -43,7 +43,10 @@ class AttentionLoop {
   static constexpr bool kCanPrepare = Decode && !std::is_same_v<Stored, fp8> && Head <= kRopeMaxHead;
 
   // With a single lane group, the second product leaves no registers for two tiles.
-  static constexpr bool kCanRefillEarly = Decode && std::is_same_v<Stored, int8> && G::kSimd.k_groups != 1;
+  static constexpr bool kRefillsEarly =
+      Decode && std::is_same_v<Stored, int8> && kCanDoubleBuffer && G::kSimd.k_groups != 1;
+  // Decode's plan then has two buffers on every arch. A choice at run time would wait for the loads at each branch.
+  static_assert(!kRefillsEarly || kLds.bytes + kKBytes <= 64 * kKiB);
 
   static constexpr TileLayout kKLayout = tile_layout(G::kSimd, Head, false);
   static constexpr TileLayout kVLayout = tile_layout(G::kSimd, Head, true, !Decode && sizeof(Stored) == 2);
@@ -104,7 +107,9 @@ class AttentionLoop {
   // Without a matrix unit a padding row costs as much as a real one, so a wave that has only those just copies.
   DEVICE bool has_rows() const { return kHasMatrix || work_.first_row + Products::first_row() < work_.rows; }
 
-  DEVICE float score_scale() const { return args_.scale * (args_.k.scale ? *args_.k.scale : 1.0f); }
+  DEVICE float score_scale() const {
+    return args_.scale * (std::is_same_v<Stored, fp8> && args_.k.scale ? *args_.k.scale : 1.0f);
+  }
 
   DEVICE void load_queries() {
     products_.template load_queries<KReader::kPadsWithZeros>(
@@ -188,8 +193,7 @@ class AttentionLoop {
 
   DEVICE void loop_over_keys(KReader& k, VReader& v) {
     const int key_stride = work_.key_stride(args_);
-    const bool double_buffered = kCanDoubleBuffer && args_.k_buffers == 2;
-    const bool refills_early = kCanRefillEarly && double_buffered;
+    const bool double_buffered = kRefillsEarly || (kCanDoubleBuffer && args_.k_buffers == 2);
     const int other_buffer = double_buffered ? kKBytes : 0;
     char* const k_tiles = lds<char>() + kKOffset;
     char* const v_tile = lds<char>() + kVOffset;
@@ -260,7 +264,7 @@ class AttentionLoop {
         }
       }
       wait_for_copies<G, 1>();
-      if (refills_early) {
+      if (kRefillsEarly) {
         v.finish(v_tile);
         k.finish(next_k_tile);
         begin_copies(next_k_tile, true);
@@ -278,7 +282,7 @@ class AttentionLoop {
         rescale_output(rescale);
         products_.accumulate(p, v_tile);
       }
-      if (!refills_early) {
+      if (!kRefillsEarly) {
         finish_copies(k, next_k_tile);
       }
       block_barrier();
@@ -287,7 +291,7 @@ class AttentionLoop {
       if (first_key >= work_.keys.end) {
         break;
       }
-      if (!refills_early) {
+      if (!kRefillsEarly) {
         begin_copies(k_tiles + ready, true);
       }
       ready ^= other_buffer;

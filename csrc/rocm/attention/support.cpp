@@ -22,6 +22,9 @@ UnsupportedReason cache_unsupported(std::string_view name, DType dtype, const Ca
                             : dtype_reason("k_cache", cache.dtype, {dtype, DType::kE4m3fn, DType::kE4m3fnuz})) {
     return reason;
   }
+  if (cache.dtype == DType::kInt8 && cache.block_size != 1) {
+    return concat("an int8 cache has blocks of ", cache.block_size, " tokens; expected 1");
+  }
   if (std::max(cache.blocks, cache.block_size) > kMaxExtent) {
     return concat("the caches have ", cache.blocks, " blocks of ", cache.block_size, "; expected up to 2^30 of each");
   }

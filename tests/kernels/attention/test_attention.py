@@ -50,7 +50,7 @@ def test_every_kernel_and_every_step_of_the_ladder(backend, dtype, head):
     assert ran == {
         k
         for k in demanded(backend.arch, f"prefill_attention<{name},", f"decode_attention<{name},")
-        if f", {head}, " in k
+        if f", {head}, " in k and "int8" not in k  # Only `rope_attention` takes those, and test_prompts.py runs each.
     }
 
 

@@ -37,7 +37,8 @@ def test_every_decode_kernel_merges(backend, guard, guarded_results, dtype):
             assert merged_itself(batch)
             assert_attends(out, batch.exact(sinks=sinks, v_scale=1 if kv_dtype == dtype else 0.5))
             ran.add(batch.launches[0].kernel)
-    assert ran == demanded(backend.arch, f"decode_attention<{'bf16' if dtype == BF16 else 'f16'},")
+    name = "bf16" if dtype == BF16 else "f16"
+    assert ran == demanded(backend.arch, *(f"decode_attention<{name}, {stored}," for stored in (name, "fp8")))
 
 
 @pytest.mark.parametrize("tiles", [3, 8, 9, 16, 17])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.paged import Batch, assert_attends
-from tests.support import HALVES, PRIVATE, assert_exact, each_half, launching, refused
+from tests.support import HALVES, PRIVATE, assert_exact, demanded, each_half, launching, refused
 from vllm_rocm._ops.attention import int8_rows
 from vllm_rocm._ops.attention.rope import random_angles, rotated
 from vllm_rocm._ops.core.counters import new_counters
@@ -115,17 +115,16 @@ def test_an_image_sees_all_of_itself_and_its_window_of_the_past(backend):
 @pytest.mark.parametrize("is_step", [True, False], ids=["step", "prompt"])
 def test_an_int8_cache(backend, guard, guarded_results, dtype, head, is_step):
     """The kernel's rows are torch's to the bit, and attention over them is that over their values."""
-    batch = Batch(backend, [(1, 170), (1, 3)] if is_step else [(34, 110), (1, 40)], (4, 2), head, dtype)
+    batch = Batch(backend, [(1, 170), (1, 3)] if is_step else [(34, 110), (1, 40)], (4, 2), head, dtype, block=1)
     for keys in batch.k:
         keys[..., -1] *= 4
     chunk = Chunk(batch, is_int8=True, is_step=is_step, turns=False)
     chunk.arguments |= {name: guard(chunk.arguments[name]) for name in ("k_cache", "v_cache")}
     out = chunk.run()
-    assert all(
-        "int8" in launch.kernel
-        for name, launch in chunk.launches.items()
-        if name in ("prefill_attention", "decode_attention")
-    )
+    name = "bf16" if dtype == BF16 else "f16"
+    kinds = ["decode"] if is_step else ["decode", "prefill"]
+    expected = demanded(backend.arch, *(f"{kind}_attention<{name}, int8, {max(head, 64)}," for kind in kinds))
+    assert {chunk.launches[f"{kind}_attention"].kernel for kind in kinds} == expected
     for name in "kv":
         assert_exact(
             chunk.arguments[f"{name}_cache"].flatten(0, 1)[chunk.slots], int8_rows.encoded(chunk.arguments[name])
@@ -135,14 +134,14 @@ def test_an_int8_cache(backend, guard, guarded_results, dtype, head, is_step):
 
 @pytest.mark.parametrize("keys", [32, 33, 97, 5200])
 def test_int8_decode_refills_its_tiles_in_any_number_of_turns(backend, keys):
-    batch = Batch(backend, [(1, keys)] * (1 if keys > 100 else 40), (1, 1), 64, BF16)
+    batch = Batch(backend, [(1, keys)] * (1 if keys > 100 else 40), (1, 1), 64, BF16, block=1)
     chunk = Chunk(batch, is_int8=True, is_step=True, turns=False)
     assert_attends(chunk.run(), chunk.exact())
 
 
 @pytest.mark.parametrize(("dtype", "value"), [(F16, 65504.0), (F16, 2.0**-14), (BF16, 1e30), (BF16, 1e-30), (F16, 0.0)])
 def test_int8_keeps_the_range_and_an_outlier_spoils_only_its_own_scale(backend, dtype, value):
-    batch = Batch(backend, [(1, 1)], (1, 1), 64, dtype)
+    batch = Batch(backend, [(1, 1)], (1, 1), 64, dtype, block=1)
     batch.v[0].fill_(1.0)
     batch.v[0][..., :8] = batch.v[0][..., 32:40] = -value
     out = Chunk(batch, is_int8=True, is_step=True, turns=False).run()
@@ -150,7 +149,7 @@ def test_int8_keeps_the_range_and_an_outlier_spoils_only_its_own_scale(backend, 
 
 
 def test_a_nan_survives_in_an_int8_cache(backend):
-    batch = Batch(backend, [(1, 1)], (1, 1), 64, BF16)
+    batch = Batch(backend, [(1, 1)], (1, 1), 64, BF16, block=1)
     batch.v[0][..., 5] = torch.nan
     assert not Chunk(batch, is_int8=True, is_step=True, turns=False).run()[0, 0, 5].isfinite()
 
@@ -163,6 +162,11 @@ def test_a_nan_survives_in_an_int8_cache(backend):
     ],
 )
 def test_bad_arguments_are_refused(one_backend, name, spoil, message):
-    arguments = Chunk(Batch(one_backend, [(2, 9)], (2, 1), 8, F16), is_int8=True).arguments
+    arguments = Chunk(Batch(one_backend, [(2, 9)], (2, 1), 8, F16, block=1), is_int8=True).arguments
     with refused(message):
         PRIVATE.rope_attention(*(arguments | {name: spoil(arguments)}).values())
+
+
+def test_an_int8_cache_with_larger_blocks_is_refused(one_backend):
+    with refused("an int8 cache has blocks of 16 tokens"):
+        Chunk(Batch(one_backend, [(2, 9)], (2, 1), 8, F16, block=16), is_int8=True).run()

@@ -136,15 +136,18 @@ def _sample(
     angles = torch.tensor([1.0, 0.0]).repeat(tokens, 1) if is_int8 else random_angles(tokens, turning)
     weights = (None if has_options or is_int8 else random(head, dtype=dtype) for _ in range(2))
     caches = random_caches(2 * 7 * BLOCK_SIZE, 2, head, dtype)
-    table = torch.randperm(2 * 7, dtype=torch.int32).view(2, 7)
+    if is_int8:
+        caches = [int8_rows.encoded(cache).flatten(0, 1)[:, None] for cache in caches]
+    blocks, size = caches[0].shape[:2]
+    table = torch.randperm(blocks, dtype=torch.int32).view(2, -1)
     lengths = [100, 7]
     positions = (torch.arange(length - count, length) for length, count in zip(lengths, queries, strict=True))
-    slots = [row[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for row, at in zip(table, positions, strict=True)]
+    slots = [row[at // size] * size + at % size for row, at in zip(table, positions, strict=True)]
     options = (70, 2.0, torch.randn(4)) if has_options else (0, 0.0, None)
     starts = None if is_step else torch.tensor([0, queries[0], tokens], dtype=torch.int32)
     return (
         *(q, k, v, gate if is_gated else None, angles, is_gated, *weights, 1e-6, float(is_gated)),
-        *(map(int8_rows.encoded, caches) if is_int8 else caches),
+        *caches,
         *(table, torch.cat(slots).int(), torch.tensor(lengths).int(), 0.25 * head**-0.5, *options),
         *(new_counters("cpu"), starts, is_step or not has_options),
     )
