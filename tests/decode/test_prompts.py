@@ -75,6 +75,15 @@ def test_no_layer_launches_anything_of_torchs_but_the_blas(one_backend, case, in
     assert set(counts[1] - counts[0]) <= {"mm", "addmm", "bmm", "zero_", "_lazy_clone"}
 
 
+def test_weights_that_share_their_input_share_a_call_of_the_blas(one_backend):
+    stock = tiny("Llama", device=one_backend.device, num_hidden_layers=1)
+    model = vllm_rocm.accelerate(copy.deepcopy(stock), int4=True)
+    with TorchLaunches() as torchs:
+        output = fused(model, prompt(one_backend.device, 1, 400), 1)
+    assert torchs.ops.count("mm") == 4
+    assert_as_accurate(output, dequantized(model, stock))
+
+
 def test_a_prompts_memory_does_not_grow_with_its_length(one_backend, monkeypatch):
     monkeypatch.setattr(prompts, "CHUNK_BYTES", 0)
     model, _ = pair(device=one_backend.device)

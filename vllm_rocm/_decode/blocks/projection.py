@@ -17,7 +17,7 @@ from vllm_rocm._ops.gemm.fused_linear import (
     flattened,
 )
 from vllm_rocm._ops.gemm.join import in_order, joined
-from vllm_rocm._ops.gemm.quantized import decodes_in_registers
+from vllm_rocm._ops.gemm.quantized import decodes_in_registers, products_of_one_slab
 from vllm_rocm._ops.norm import ADD_RESIDUAL, NORM
 from vllm_rocm._runtime.cards import card_of
 
@@ -114,9 +114,14 @@ class Projection(NamedTuple):
         card = card_of(x)
         return all(not weight.is_dense and decodes_in_registers(card, x, weight) for weight, _ in self.linears)
 
-    def _products(self, x: Tensor) -> list[Tensor]:
+    def _products(self, x: Tensor) -> Sequence[Tensor]:
         if self.norm:
             x = self.norm(x)
+        plain = [
+            weight for weight, bias in self.linears if bias is None and not weight.is_dense and weight.order is None
+        ]
+        if len(plain) == len(self.linears) > 1 and (products := products_of_one_slab(card_of(x), x, plain)):
+            return products
         return [Linear(weight._replace(order=None), bias)(in_order(x, weight.order)) for weight, bias in self.linears]
 
     def _one_by_one(self, x: Tensor, residual: Tensor | None) -> Tensor:

@@ -1,7 +1,7 @@
 """Products with quantized weights, at any number of tokens."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ from vllm_rocm._ops.gemm.weight_layout import WeightLayout
 from vllm_rocm._runtime import torch_internals, tuning
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import dtype_name, random
-from vllm_rocm._runtime.trace import Route
+from vllm_rocm._runtime.trace import TORCH, Route, record
 from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.nibbles import slabs
 from vllm_rocm._weights.packed import PackedWeight
@@ -112,6 +112,22 @@ def _decide(card: Card, x_shape: torch.Size, dtype: torch.dtype, layout: WeightL
 def decodes_in_registers(card: Card, x: Tensor, weight: PackedWeight) -> bool:
     """Whether a kernel multiplies these tokens by the weight as it is, and not the BLAS by slabs of it."""
     return isinstance(_decide(card, x.shape, x.dtype, WeightLayout.of(weight), weight.exceeds_fp16), GemmDecision)
+
+
+def products_of_one_slab(card: Card, x: Tensor, weights: Sequence[PackedWeight]) -> Sequence[Tensor] | None:
+    """The BLAS is slow on a short weight, so those that share an x share a slab. This is None where they cannot."""
+    heights = [weight.m for weight in weights]
+    routes = [_decide(card, x.shape, x.dtype, WeightLayout.of(each), each.exceeds_fp16) for each in weights]
+    if sum(heights) * x.shape[1] > SLAB_ELEMENTS or any(each.route.op == TORCH for each in routes):
+        return None
+    tallest = routes[heights.index(max(heights))]
+    if isinstance(tallest, GemmDecision):
+        return None
+    slab = empty_rows(x, sum(heights), x.shape[1])
+    for weight, rows in zip(weights, slab.split_with_sizes(heights), strict=True):
+        record(Route(WeightLayout.of(weight).traits.dequantize_op, tallest.route.reason))
+        _dequantize(rows, weight.packing, weight.data)
+    return F.linear(as_gemm_input(x), slab).split_with_sizes(heights, 1)
 
 
 def _is_per_column(bias: Tensor, x: Tensor, m: int) -> bool:
