@@ -89,6 +89,18 @@ def test_the_error_says_how_many_tokens_would_fit(one_backend, monkeypatch, erro
         model.generate(prompt(one_backend.device, 1, 5000), max_new_tokens=1)
 
 
+def test_a_users_cache_gives_back_what_a_failed_call_reserved(one_backend, monkeypatch):
+    model, stock = pair(device=one_backend.device)
+    first = fused(model, prompt(one_backend.device), 2)
+    held = [layer.keys.untyped_storage().nbytes() for layer in copy.deepcopy(first.cache).layers]
+    ids = torch.cat([first.sequences, prompt(one_backend.device, 1, 5000)], 1)
+    failing_after(monkeypatch, paged.PagedCache, "resize", 1, torch.OutOfMemoryError)
+    with pytest.raises(torch.OutOfMemoryError, match="The cache holds 8"):
+        model.generate(ids, max_new_tokens=1, past_key_values=first.cache)
+    assert [layer.keys.untyped_storage().nbytes() for layer in first.cache.layers] == pytest.approx(held, rel=0.01)
+    assert_as_accurate(fused(model, ids[:, :12], past_key_values=first.cache), stock)
+
+
 @needs_gpu
 def test_so_many_tokens_do_fit():
     model, _ = pair(device="cuda", num_hidden_layers=16, num_attention_heads=16, num_key_value_heads=16, head_dim=256)

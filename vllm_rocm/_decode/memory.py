@@ -40,6 +40,8 @@ def tokens_that_fit(cache: ModelCache) -> int | None:
 
 
 def out_of_memory(cache: ModelCache, wanted: int) -> torch.OutOfMemoryError:
+    if cache.is_users:
+        cache.release_spare_places()
     fitting = tokens_that_fit(cache)
     sentences = [
         f"vllm_rocm ran out of memory on {cache.device} at {wanted} tokens in each of {cache.sequences} sequences"

@@ -56,6 +56,14 @@ class ModelCache:
                 outgrown = 0
         return min(layer.reach() for layer in self.paged)
 
+    def release_spare_places(self) -> None:
+        """For after a failure. What it reserved for tokens that never came would be missed by the next call."""
+        room = room_for(self.length, sum(layer.place_bytes for layer in self.paged))
+        for layer in self.paged:
+            if layer.places > room:
+                with contextlib.suppress(torch.OutOfMemoryError):
+                    layer.resize(room)
+
     def clear_padding(self, end: int) -> None:
         """Padding is never written, and a stock model that continues the cache would spread a NaN from there."""
         if spans := [span for layer in self.paged for span in layer.unwritten(end)]:
