@@ -111,7 +111,8 @@ def test_another_model_or_path_continues_it(one_backend, family, continued_by):
     assert not [call for call in calls if "cache" in call.reason and call.op == "torch"]
     exact = stock(ids[:, :-1]).logits[:, 12:]
     assert error(logits, exact) <= 0.01 * error(0 * logits, exact)
-    assert_as_accurate(fused(model, ids, past_key_values=first.cache), stock)
+    mask = torch.ones_like(ids)  # The reply may hold the padding token, which `generate` would mask.
+    assert_as_accurate(fused(model, ids, attention_mask=mask, past_key_values=first.cache), stock, attention_mask=mask)
 
 
 @each_kind
