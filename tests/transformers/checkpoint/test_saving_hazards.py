@@ -130,6 +130,13 @@ def test_a_state_dict_can_be_saved(tmp_path, int4):
     torch.testing.assert_close(load_file(tmp_path / "state.safetensors"), expected, rtol=0, atol=0)
 
 
+def test_a_state_dicts_copy_can_be_assigned():
+    model, other = (accelerate(tiny("GptOss")) for _ in range(2))
+    model.load_state_dict(other.state_dict(), assign=True)
+    for ours, theirs in zip(model.parameters(), other.parameters(), strict=True):
+        assert type(ours) is torch.nn.Parameter and ours.stride() == theirs.stride() and torch.equal(ours, theirs)
+
+
 def test_a_write_to_a_state_dicts_copy_is_not_lost_silently():
     model = accelerate(tiny("GptOss"))
     name = "model.layers.0.mlp.experts.down_proj"

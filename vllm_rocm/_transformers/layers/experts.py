@@ -64,6 +64,15 @@ class AcceleratedExperts(Subclassed):
                 with torch.inference_mode():
                     destination[key] = destination[key].contiguous().cpu().as_subclass(ReadOnlyCopy)
 
+    def _load_from_state_dict(self: Any, state: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
+        """Such a copy can't become a parameter, as `assign=True` would make it."""
+        for name, parameter in self._parameters.items():
+            value = state.get(prefix + name)
+            if isinstance(value, ReadOnlyCopy) and metadata.get("assign_to_params_buffers"):
+                device = value.device if parameter.is_meta else parameter.device
+                state[prefix + name] = value.mT.to(device, copy=True, memory_format=torch.contiguous_format).mT
+        super()._load_from_state_dict(state, prefix, metadata, *rest)  # type: ignore[misc]
+
     def is_quantized(self: Any) -> bool:
         return any(name in self._modules for name in PROJECTIONS)
 
