@@ -101,6 +101,16 @@ def test_a_users_cache_gives_back_what_a_failed_call_reserved(one_backend, monke
     assert_as_accurate(fused(model, ids[:, :12], past_key_values=first.cache), stock)
 
 
+@pytest.mark.parametrize(("survived", "message"), [(0, "no more tokens would fit"), (3, r"About \d+ would fit")])
+def test_the_error_says_so_for_a_plain_cache_too(one_backend, monkeypatch, survived, message):
+    model, stock = pair(device=one_backend.device)
+    ids = prompt(one_backend.device, 1, 5000)
+    own = stock(ids[:, :9]).cache
+    failing_after(monkeypatch, paged.PagedCache, "resize", survived, torch.OutOfMemoryError)
+    with pytest.raises(torch.OutOfMemoryError, match=f"{message}. The cache holds 9"):
+        model.generate(ids, max_new_tokens=1, cache=own)
+
+
 @needs_gpu
 def test_so_many_tokens_do_fit():
     model, _ = pair(device="cuda", num_hidden_layers=16, num_attention_heads=16, num_key_value_heads=16, head_dim=256)

@@ -72,7 +72,7 @@ def test_no_layer_launches_anything_of_torchs_but_the_blas(one_backend, case, in
                 model.generate(ids, max_new_tokens=1)
         counts.append(collections.Counter(torchs.ops))
     # A window's buffers are zeroed once, as they are made, and a lazy clone launches nothing.
-    assert set(counts[1] - counts[0]) <= {"mm", "addmm", "bmm", "zero_", "_lazy_clone"}
+    assert set(counts[1] - counts[0]) <= {"mm", "addmm", "bmm", "new_zeros", "_lazy_clone"}
 
 
 def test_weights_that_share_their_input_share_a_call_of_the_blas(one_backend):

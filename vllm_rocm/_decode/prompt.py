@@ -25,7 +25,7 @@ _LEAST_CHUNK_TOKENS = 256
 # A layer with a window holds a whole chunk beyond it, so together they bound the chunk too.
 _WINDOW_BYTES = 256 << 20
 
-# Up to here a fast card would wait for Python, so passes are padded to a few sizes and replayed.
+# Up to here a fast card would wait for Python, so passes are rounded up to a few sizes and replayed.
 _MOST_REPLAYED_ROWS = 2048
 
 
@@ -83,7 +83,7 @@ def _places_of(spans: Sequence[Span]) -> TokenPlaces:
     return TokenPlaces(torch.cat(sequences), torch.cat(positions))
 
 
-def _padded_rows(tokens: int) -> int:
+def _rounded_rows(tokens: int) -> int:
     if tokens > _MOST_REPLAYED_ROWS:
         return tokens
     return 1 << (tokens - 1).bit_length() if tokens < ROW_MULTIPLE else -(-tokens // ROW_MULTIPLE) * ROW_MULTIPLE
@@ -125,7 +125,7 @@ class _Passes:
         for sequence, first, end in one.spans:
             counts[sequence] = end - first
             lengths[sequence] = end if visible is None else int(visible[sequence, :end].sum())
-        spare = _padded_rows(sum(counts)) - sum(counts)
+        spare = _rounded_rows(sum(counts)) - sum(counts)
         # A spare row repeats the last token, and has no slot.
         rows = [torch.cat([each, each[-1:].expand(spare)]) for each in places]
         all_slots = (blocks_of(places.positions, places.sequences, cache.sequences, at) for at in self._tables)

@@ -38,6 +38,8 @@ class ModelCache:
         self.recurrent = [layer for layer in layers if isinstance(layer, RecurrentCache)]
         self.sequences = self.paged[0].sequences
         self.device = self.paged[0].buffers[0].device
+        for layer in self.paged:
+            layer.is_users = is_users
 
     @property
     def length(self) -> int:

@@ -30,6 +30,7 @@ class PagedCache:
         self.length = 0
         self.oldest = 0  # The first position that it still holds.
         self.places = 0
+        self.is_users = True
         self._has_lent_views = False
         rows = [size + int8_rows.SCALE_BYTES * is_int8 for size in sizes]
         self.buffers = [like.new_empty(0, 1, heads, row, dtype=torch.int8 if is_int8 else None) for row in rows]
@@ -112,7 +113,11 @@ class PagedCache:
         return 0
 
     def _new_buffer(self, like: Tensor, places: int) -> Tensor:
-        return like.new_empty(places * self.sequences, *like.shape[1:])
+        buffer = like.new_empty(places * self.sequences, *like.shape[1:])
+        if self.is_users:
+            # Whoever saves a view saves its spare places too, where another conversation's keys may have been.
+            buffer[self.length * self.sequences :].zero_()
+        return buffer
 
     def _read_rows(self, buffer: Tensor, first: int) -> Tensor:
         spans = list(self._spans(buffer, first, self.length)) or [buffer[:0].view(0, self.sequences, *buffer.shape[2:])]

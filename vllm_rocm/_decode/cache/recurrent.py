@@ -52,7 +52,7 @@ class RecurrentCache:
     def pass_padding(self, places: TokenPlaces) -> None:
         """In transformers, padding reaches the layer as zeros, which shift its convolution and decay its state."""
         zeros = self.states[0].new_zeros(len(places.sequences), sum(self.widths))
-        self._advance(zeros, places.sequences)
+        self._advance(self.states, zeros, places.sequences)
         self.keep(zeros, places)
 
     def return_to(self, length: int) -> None:
@@ -70,8 +70,8 @@ class RecurrentCache:
         length = self.length - positions
         if positions and (not self.records_past or length < self._checkpoint_length):
             raise RuntimeError(
-                f"can't crop {positions} tokens: a recurrent layer takes back only those that were added since "
-                "`activate_past_recording` was called on the cache, and since its last crop"
+                f"can't crop {positions} tokens: a recurrent layer takes back only those that the fused decoder added "
+                "since `activate_past_recording` was called on the cache, and since it was last cropped or changed"
             )
         if positions:
             for state, saved in zip(self.states, self._checkpoint, strict=True):
@@ -79,14 +79,22 @@ class RecurrentCache:
             for projected, places in self._log:
                 stays = places.positions < length
                 if stays.any():
-                    self._advance(projected[stays.to(projected.device)], places.sequences[stays])
+                    self._advance(self.states, projected[stays.to(projected.device)], places.sequences[stays])
         self.length = length
         if self.records_past:
             self.record_past()
 
-    def _advance(self, projected: Tensor, sequences: Tensor) -> None:
-        numbers = torch.arange(len(self.states[0]) + 1, device="cpu")
+    def states_before_steps(self) -> list[list[Tensor]]:
+        """The states before each of the recorded steps since the last longer pass."""
+        states = [state.clone() for state in self._checkpoint]
+        found: list[list[Tensor]] = []
+        for projected, places in self._log:
+            is_step = len(places.positions) == len(states[0]) and places.positions.unique().numel() == 1
+            found = [*found, [state.clone() for state in states]] if is_step else []
+            self._advance(states, projected, places.sequences)
+        return found
+
+    def _advance(self, states: Sequence[Tensor], projected: Tensor, sequences: Tensor) -> None:
+        numbers = torch.arange(len(states[0]) + 1, device="cpu")
         starts = torch.searchsorted(sequences.contiguous(), numbers).to(projected.device)
-        self.recurrence(
-            projected.split(list(self.widths), 1), self.states, starts, numbers[:-1].to(starts.device), None
-        )
+        self.recurrence(projected.split(list(self.widths), 1), states, starts, numbers[:-1].to(starts.device), None)

@@ -70,4 +70,4 @@ class WindowCache(PagedCache):
 
     def _new_buffer(self, like: Tensor, places: int) -> Tensor:
         """Padding is never written, and must be finite for whoever reads the cache."""
-        return super()._new_buffer(like, places).zero_()
+        return like.new_zeros(places * self.sequences, *like.shape[1:])

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -35,7 +35,10 @@ _OTHER_SHAPE = "the cache's tensors are not of this model and this batch"
 
 
 class Adoption:
-    """Making one raises UnsupportedError if the decoder can't take the cache, and leaves its tokens as they are."""
+    """Making one raises UnsupportedError if the decoder can't take the cache.
+
+    Its tokens then stay as they are, though a layer that does not suit the decoder may have become a stock one.
+    """
 
     def __init__(self, decoder: Decoder, cache: Any, sequences: int, *, is_int8: bool) -> None:
         self._cache = cache
@@ -56,27 +59,32 @@ class Adoption:
         for layer, mixer in zip(self._layers, self._mixers, strict=True):
             self._check(layer, mixer)
 
-    def adopt(self, end: int, *, is_users: bool) -> ModelCache:
-        """A stock layer's keys are copied, with room until `end`, and dropped before the next layer's are."""
+    def adopt(self, *, is_users: bool) -> ModelCache:
+        """A stock layer's keys are copied, and dropped before the next layer's are."""
         stores = []
-        zeroed: list[Tensor] = []
+        unset: list[Sequence[Tensor]] = []  # The states of each new recurrent layer.
         paged = {
             index: layer.store if isinstance(layer, FusedLayer) else self._new_paged(layer, mixer)
             for index, (layer, mixer) in enumerate(zip(self._layers, self._mixers, strict=True))
             if not isinstance(mixer, DeltaNet)
         }
-        room = room_for(end, sum(store.place_bytes for store in paged.values()))
+        room = room_for(self.length, sum(store.place_bytes for store in paged.values()))
         self._cache.layers = self._layers
         try:
             for index, (layer, mixer) in enumerate(zip(self._layers, self._mixers, strict=True)):
                 if isinstance(mixer, DeltaNet):
-                    self._adopt_recurrent(layer, mixer, zeroed.append)
+                    self._adopt_recurrent(layer, mixer, unset.append)
                 else:
-                    self._adopt_paged(layer, paged[index], end, room)
+                    self._adopt_paged(layer, paged[index], room)
                 stores.append(layer.store)
+        except torch.OutOfMemoryError as error:
+            raise torch.OutOfMemoryError(
+                f"vllm_rocm ran out of memory on {self._like.device} while it took over the cache, so no more tokens "
+                f"would fit. The cache holds {self.length}, and can be continued"
+            ) from error
         finally:
-            for states in filter(None, (zeroed[::2], zeroed[1::2])):
-                torch_internals.zero_all(states)
+            for same_dtype in zip(*unset, strict=True):
+                torch_internals.zero_all(list(same_dtype))
         for layer, store in zip(self._layers, stores, strict=True):
             if isinstance(store, RecurrentCache) and layer.record_past and not store.records_past:
                 store.record_past()
@@ -138,19 +146,22 @@ class Adoption:
         make = functools.partial(WindowCache, layer.sliding_window) if layer.is_sliding else PagedCache
         return make(self._like, self._sequences, heads, [key_size, value_size], is_int8=self._stores_int8(mixer))
 
-    def _adopt_paged(self, layer: Any, store: PagedCache, end: int, room: int) -> None:
+    def _adopt_paged(self, layer: Any, store: PagedCache, room: int) -> None:
         if isinstance(store, WindowCache):
             store.records_past = layer.record_past
         if isinstance(layer, FusedLayer):
+            layer.release_copies()
             return
         if self.length:
             store.oldest = self.length - layer.keys.shape[2]
-            store.fill([layer.keys.detach(), layer.values.detach()], self.length, store.places_for(end, 1, room))
+            store.fill(
+                [layer.keys.detach(), layer.values.detach()], self.length, store.places_for(self.length + 1, 1, room)
+            )
         layer.device = self._like.device
         layer.is_initialized = True
         (FusedWindowLayer if layer.is_sliding else FusedKVLayer).take_over(layer, store)
 
-    def _adopt_recurrent(self, layer: Any, mixer: DeltaNet, needs_zeros: Callable[[Tensor], None]) -> None:
+    def _adopt_recurrent(self, layer: Any, mixer: DeltaNet, needs_zeros: Callable[[Sequence[Tensor]], None]) -> None:
         if isinstance(layer, FusedLayer):
             layer.store.recurrence = mixer.recurrence
             return
@@ -162,8 +173,7 @@ class Adoption:
             states[0].copy_(torch.nn.functional.pad(inputs, (conv_shape[2] - inputs.shape[2], 0)))
             states[1].copy_(layer.recurrent_states[0])
         else:
-            for state in states:
-                needs_zeros(state)
+            needs_zeros(states)
         layer.conv_states[0], layer.recurrent_states[0] = states
         layer.conv_kernel_size[0] = conv_shape[2]
         layer.dtype, layer.device = self._like.dtype, self._like.device

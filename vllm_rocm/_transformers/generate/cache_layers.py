@@ -6,7 +6,8 @@ Any other change, such as a stock model's next token, first turns it back into t
 
 import copy
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,26 +44,39 @@ class FusedLayer(ABC):
             self.to_stock()
             self.crop(tokens_to_remove)
         else:
+            self.release_copies()
             with torch.inference_mode(False), torch.no_grad():
                 self.store.take_back(-int(tokens_to_remove))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        """A pickle holds only transformers' classes."""
-        return object.__new__, (type(self).__bases__[-1],), self._stock_state()
+        """A pickle holds only transformers' classes. torch would store all the memory that a view lies in."""
+        state = self._stock_state()
+        state |= {
+            name: state[name].clone(memory_format=torch.contiguous_format)
+            for name in ("keys", "values")
+            if name in state
+        }
+        arguments = [state["sliding_window"]] if "sliding_window" in state else []
+        return type(self).__bases__[-1], tuple(arguments), state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         is_intact = self.is_intact()
         copied: Any = object.__new__(type(self) if is_intact else type(self).__bases__[-1])
+        state = self._settings() | {"store": self.store} if is_intact else self._stock_state()
         with torch.inference_mode(False):
-            copied.__dict__ = copy.deepcopy(vars(self) if is_intact else self._stock_state(), memo)
+            copied.__dict__ = copy.deepcopy(state, memo)
         return copied
 
-    def _stock_state(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in ("store", "_lent")}
-        return state | {name: self._shown(name) for name in self._SHOWN}
+    def release_copies(self) -> None:
+        """Comes before a change to `store`. What was read earlier is then no longer the cache, as in transformers."""
+        self.__dict__.pop("_lent", None)
 
-    def _shown(self, name: str) -> Any:
-        return getattr(self, name)
+    def _settings(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("store", "_lent")}
+
+    @abstractmethod
+    def _stock_state(self) -> dict[str, Any]:
+        """The attributes that the stock class would have."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._SHOWN:
@@ -70,10 +84,17 @@ class FusedLayer(ABC):
         object.__setattr__(self, name, value)
 
 
+class _LentCopies(NamedTuple):
+    """The keys and the values as they were read, where the store can't show views."""
+
+    length: int  # Of the store at that time. Another thread may read while a call adds tokens.
+    tensors: Sequence[Tensor]
+    watches: Sequence[WriteWatch]
+
+
 class FusedKVLayer(FusedLayer, DynamicLayer):
     _SHOWN: ClassVar[tuple[str, ...]] = ("keys", "values")
-    # Where the store can't show views: the copies that were read, each with a watch for writes to it.
-    _lent: tuple[tuple[Tensor, WriteWatch], ...] = ()
+    _lent: _LentCopies | None = None
 
     @property
     def keys(self) -> Tensor:  # type: ignore[override]
@@ -87,17 +108,26 @@ class FusedKVLayer(FusedLayer, DynamicLayer):
         return self.store.length
 
     def is_intact(self) -> bool:
-        if any(watch.has_seen_a_write(tensor) for tensor, watch in self._lent):
-            return False
-        self.__dict__.pop("_lent", None)
-        return True
+        lent = self._current_copies()
+        return lent is None or not any(map(WriteWatch.has_seen_a_write, lent.watches, lent.tensors))
 
-    def _read(self) -> Any:
+    def _current_copies(self) -> _LentCopies | None:
+        lent = self._lent
+        return lent if lent is not None and lent.length == self.store.length else None
+
+    def _read(self) -> Sequence[Tensor]:
         if self.store.reads_in_place:
             return self.store.read()
-        if not self._lent:
-            self._lent = tuple((tensor, WriteWatch(tensor)) for tensor in self.store.read())
-        return [tensor for tensor, _ in self._lent]
+        if (lent := self._current_copies()) is None:
+            length = self.store.length
+            tensors = self.store.read()
+            lent = self._lent = _LentCopies(length, tensors, list(map(WriteWatch, tensors)))
+        return lent.tensors
+
+    def _stock_state(self) -> dict[str, Any]:
+        lent = self._current_copies()
+        keys, values = self.store.read() if lent is None else lent.tensors
+        return self._settings() | {"keys": keys, "values": values}
 
 
 class FusedWindowLayer(FusedKVLayer, DynamicSlidingWindowLayer):
@@ -106,6 +136,9 @@ class FusedWindowLayer(FusedKVLayer, DynamicSlidingWindowLayer):
     @property
     def cumulative_length(self) -> int:  # type: ignore[override]
         return self.store.length
+
+    def _stock_state(self) -> dict[str, Any]:
+        return super()._stock_state() | {"cumulative_length": self.store.length}
 
 
 class FusedRecurrentLayer(FusedLayer, LinearAttentionLayer):
@@ -127,5 +160,16 @@ class FusedRecurrentLayer(FusedLayer, LinearAttentionLayer):
         conv_state, state = self.store.states
         return self.conv_states[0] is conv_state and self.recurrent_states[0] is state
 
-    def _shown(self, name: str) -> Tensor:
-        return self.get_seq_length().to(self.device)
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove < 0 and not self.is_intact():
+            raise RuntimeError("can't crop: a recurrent layer's states were replaced after its past was recorded")
+        super().crop(tokens_to_remove)
+
+    def _stock_state(self) -> dict[str, Any]:
+        state = self._settings() | {"cumulative_length_linear": self.get_seq_length().to(self.device)}
+        if not self.is_intact() or not (past := self.store.states_before_steps()):
+            return state
+        # To take steps back, transformers keeps every input of the convolution, and the state before each step.
+        first, *later = (conv_state for conv_state, _ in (*past, self.store.states))
+        inputs = torch.cat([first, *(conv_state[..., -1:] for conv_state in later)], -1)
+        return state | {"conv_states": {0: inputs}, "recurrent_states_history": {0: [each for _, each in past]}}

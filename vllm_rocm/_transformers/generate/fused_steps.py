@@ -37,7 +37,7 @@ class FusedSteps:
         if self.steps_left < 1:
             raise UnsupportedError(reason)
         self.steps_taken = 0
-        self.model_cache = adoption.adopt(length + 1, is_users=is_users)
+        self.model_cache = adoption.adopt(is_users=is_users)
         self.can_undo_a_step = not self.model_cache.recurrent
         self._length = length
         self._queued: QueuedPass | None = None

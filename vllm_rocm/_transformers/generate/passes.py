@@ -132,10 +132,12 @@ class Passes:
 
     def _inspected(self) -> FusedModel:
         if self._fused is None:
-            self._is_refused = True
-            with _on_our_tensors():
-                self._fused = FusedModel(self._model)
-            self._is_refused = False
+            try:
+                with _on_our_tensors():
+                    self._fused = FusedModel(self._model)
+            except UnsupportedError:
+                self._is_refused = True
+                raise
         return self._fused
 
     def _adoption(self, cache: Any, sequences: int) -> Adoption:
@@ -151,7 +153,7 @@ class Passes:
             prompt = prompt_of(fused, inputs, adoption.length, config.prefill_chunk_size)
             self.keywords["cache"] = cache
             self._wanted = prompt.end
-            self._model_cache = adoption.adopt(prompt.end, is_users=self._returns_cache)
+            self._model_cache = adoption.adopt(is_users=self._returns_cache)
             fused.workspace.counters.zero_()  # No call then depends on how an earlier one ended.
             return fused.decoder.capped(run_prompt(fused.workspace, self._model_cache, prompt))
 

@@ -68,12 +68,12 @@ class Snapshot:
         tables += (vars(module)[name] for module in modules for name in _MODULE_TABLES)
         tables += (table for module in modules for table in torch_internals.hook_tables(module))
         tables += torch_internals.global_hook_tables()
-        tables += _code_tables(modules)
+        self._classes = list({owner for kind in set(map(type, modules)) for owner in kind.__mro__})
+        tables += _code_tables(self._classes)
         configs = {id(module.config): module.config for module in modules if hasattr(module, "config")}.values()
         tables += (table for config in configs for table in _nested(vars(config)))
         self._tables: list[object] = [table for table in tables if table is not rotary._buffers]
         self._entries = _plan.entries_of(self._tables)
-        self._classes = list({owner for kind in set(map(type, modules)) for owner in kind.__mro__})
         self._others = self._present_others(model)
         tensors = [*model.parameters(), *(each for m in modules if m is not rotary for each in m.buffers(False))]
         self._tensors = [tensor for tensor in tensors if tensor.numel()]
@@ -104,9 +104,8 @@ class Snapshot:
         return list(itertools.chain(map(torch_internals.version_of, self._orders), *layouts))
 
 
-def _code_tables(modules: Iterable[nn.Module]) -> list[Any]:
-    """The files of the modules' classes, and transformers' registries of functions."""
-    classes = {owner for kind in set(map(type, modules)) for owner in kind.__mro__}
+def _code_tables(classes: Iterable[type]) -> list[Any]:
+    """The files of these classes, and transformers' registries of functions."""
     # A script's own globals change all the time, and none of ours or transformers' code reads them.
     names = {owner.__module__ for owner in classes} - {"builtins", "__main__"}
     files = [sys.modules[name] for name in names if name in sys.modules]
