@@ -188,11 +188,14 @@ class MatrixProducts {
   // Calls f(dimension, value, next value) for this lane's even dimensions of row r.
   template <class F>
   DEVICE void for_each_output(int r, F f) const {
+    // Or ROCm's LLVM works every dimension out ahead for all of its callers' branches, and spills.
+    uint32_t first = first_value();
+    anchor(first);
     UNROLL
     for (int group = 0; group < kValueGroups; ++group) {
       Chain::template for_each_pair<kPretransposed>(out_[r / Tile::kRows] + 4 * group, r % Tile::kRows,
                                                     [&](int d, float a, float b)
-                                                        INLINE_LAMBDA { f(first_value() + 64 * group + d, a, b); });
+                                                        INLINE_LAMBDA { f(first + 64 * group + d, a, b); });
     }
   }
 
