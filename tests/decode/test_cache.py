@@ -7,6 +7,7 @@ import pickle
 import pytest
 import torch
 import transformers
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import vllm_rocm
 from tests.decode.cases import MIXED
@@ -22,7 +23,7 @@ from tests.generation import (
     prompt,
 )
 from tests.models import error
-from vllm_rocm._decode.cache import model_cache, window
+from vllm_rocm._decode.cache import model_cache, paged, window
 from vllm_rocm._runtime import library
 
 KINDS = {"Llama": {}, "Gemma3Text": MIXED, "Qwen3Next": {}, "DeepseekV3": {}}
@@ -86,6 +87,34 @@ def test_a_turn_copies_nothing_and_a_plain_cache_is_adopted_once(one_backend, mo
     second = fused(model, torch.cat([first.sequences, ids], 1), 3, past_key_values=cache)
     assert addresses(cache) == held and cache.layers == layers
     assert_same_cache(cache, assert_as_accurate(second, stock).cache)
+
+
+@pytest.mark.parametrize("when", ["steps", "a turn", "a call of the same size"])
+def test_only_one_layer_is_held_twice_while_it_grows(one_backend, monkeypatch, when):
+    model, _ = pair(device=one_backend.device, num_hidden_layers=3)
+    made = []
+    most_alive = 0
+    new_buffer = paged.PagedCache._new_buffer
+
+    def counting(*arguments):
+        nonlocal most_alive
+        buffer = new_buffer(*arguments)
+        made.append(StorageWeakRef(buffer.untyped_storage()))
+        most_alive = max(most_alive, sum(not each.expired() for each in made))
+        return buffer
+
+    monkeypatch.setattr(paged.PagedCache, "_new_buffer", counting)
+    ids = prompt(one_backend.device)
+    if when == "steps":
+        fused(model, ids, 12)
+    elif when == "a turn":
+        cache = transformers.DynamicCache(config=model.config)
+        for turn in range(1, 5):
+            fused(model, ids.repeat(1, turn), 1, cache=cache)
+    else:
+        for _ in range(4):
+            model.generate(ids, max_new_tokens=3)
+    assert len(made) >= 18 and most_alive <= 2 * 3 + 2
 
 
 def test_the_context_is_held_once(one_backend, monkeypatch):

@@ -35,6 +35,8 @@ class StepSchedule:
         self._numbers = torch.arange(cache.sequences + 1, dtype=torch.int32, device=cache.device)
         self._schedule: list[Tensor] = []  # The coming steps' rows, last first.
         self._bound_until = 0  # From this position on, the steps need more room or a wider table.
+        self._batch: Batch
+        self._inputs: list[Tensor] = []
         self._recorded: RecordedPass | None = None
         self.is_starting = False  # While this is set, nobody can tell whether a step has advanced the recurrent states.
 
@@ -42,6 +44,7 @@ class StepSchedule:
         """Does what the next step needs before its tokens are known."""
         position = self._cache.length
         if position >= self._bound_until:
+            self._release_buffers()
             self._bound_until = min(self._cache.reserve(position + 1, 1), table_width(position + 1))
             self._bind(self._plan_ahead(position))
         elif not self._schedule:
@@ -74,6 +77,12 @@ class StepSchedule:
         self._schedule.pop()
         if self._recorded is not None:
             self._recorded.make_graph_if_due()
+
+    def _release_buffers(self) -> None:
+        """A layer that grows can free its old buffers only if nothing else holds them."""
+        if self._inputs:
+            self._batch = self._batch._replace(caches=())
+            self._inputs = []
 
     def _logits(self) -> Tensor:
         decoder = self._workspace.decoder
