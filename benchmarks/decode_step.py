@@ -159,7 +159,7 @@ def fp32_logits(stock: Any, tokens: Tensor) -> Tensor:
     hooks = nn.modules.module
     widen, narrow = (functools.partial(cast, dtype) for dtype in (torch.float32, torch.bfloat16))
     with hooks.register_module_forward_pre_hook(widen), hooks.register_module_forward_hook(narrow):
-        return stock(tokens[:, :-1], logits_to_keep=1 + CHECKED_STEPS, use_cache=False).logits[0]
+        return stock(tokens[:, :-1], logits_to_keep=tokens.shape[1] - PROMPT, use_cache=False).logits[0]
 
 
 class Contenders:

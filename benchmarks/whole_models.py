@@ -10,6 +10,7 @@ from vllm_rocm._transformers.layers.slots import Slot, int4_groups
 # With their layers.
 MODELS = {"Llama-3-8B": 32, "Qwen3.5-27B": 64, "Qwen3-30B-A3B": 48, "Qwen3.5-35B-A3B": 40}
 CHECKED_LAYERS = 4  # Every kind of layer is among the first four.
+CHECKED_STEPS = 96  # A step's error varies tenfold with its experts, so the median of a few is off by half.
 ROUTER_GAIN = 6  # The last expert chosen then weighs little, so a near tie for its place hardly moves the logits.
 
 
@@ -38,7 +39,7 @@ def check(name: str) -> None:
         if path.endswith("mlp.gate.weight"):
             parameter.mul_(ROUTER_GAIN)
     model = experts.in_four_bits(stock)
-    tokens = decode_step.prompts(stock, 1, decode_step.PROMPT + 1 + decode_step.CHECKED_STEPS)
+    tokens = decode_step.prompts(stock, 1, decode_step.PROMPT + 1 + CHECKED_STEPS)
     exact = decode_step.fp32_logits(stock, tokens)
     error, stock_error = (experts.median_error(decode_step.logits_of(each, tokens), exact) for each in (model, stock))
     decode_step.require_as_accurate(error, stock_error)
