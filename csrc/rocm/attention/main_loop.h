@@ -339,7 +339,7 @@ class AttentionLoop {
     for (int r = 0; r < kRows; ++r) {
       const float row_sum = softmax_.row_sum(r);
       float row_max = softmax_.row_max(r);
-      anchor(row_max);  // For the same reason as the outputs.
+      anchor(row_max);  // For the same reason as the outputs below.
       // Recomputed here, or the address arithmetic of Q's loads would hold registers across the loop.
       const int row = work_.first_row + materialize(Products::row(r));
       const int head = work_.head_of(args, row);
@@ -348,7 +348,10 @@ class AttentionLoop {
       }
       if (splits > 1) {
         const Partials partials = work_.partials_of(args, row);
-        for_each_output(r, [&](int d, float a, float b) INLINE_LAMBDA {
+        products_.for_each_output(r, [&](int d, float a, float b) INLINE_LAMBDA {
+          // Or ROCm's LLVM reads each pair with overlapping vector loads, which leaves the accumulators in scratch.
+          anchor(a);
+          anchor(b);
           store_partial(partials.sums + Partials::sum_index(args, split, d), bit_cast<Words<2>>(Float2{a, b}));
           if (d == 0) {
             store_partial(partials.statistics + 2 * split, bit_cast<Words<2>>(Float2{row_max, row_sum}));
@@ -365,22 +368,12 @@ class AttentionLoop {
     }
   }
 
-  template <class F>
-  DEVICE void for_each_output(int r, F f) const {
-    products_.for_each_output(r, [&](int d, float a, float b) INLINE_LAMBDA {
-      // Or ROCm's LLVM reads each pair with overlapping vector loads, which leaves the accumulators in scratch.
-      anchor(a);
-      anchor(b);
-      f(d, a, b);
-    });
-  }
-
   template <bool Gated>
   DEVICE void store_row(const AttentionArgs& args, int r, int row, float factor) const {
     char* out = work_.row_in(args, args.out, row);
     const char* gate = Gated ? work_.row_in(args, args.gate, row) : nullptr;
     const uint32_t last = 8 * args.v_rows.last_vector + 6;
-    for_each_output(r, [&](uint32_t d, float a, float b) INLINE_LAMBDA {
+    products_.for_each_output(r, [&](uint32_t d, float a, float b) INLINE_LAMBDA {
       Float2 values{a * factor, b * factor};
       if constexpr (Gated) {
         values = gated_pair(args, values, load<uint32_t>(gate + 2 * min_of(d, last)));
