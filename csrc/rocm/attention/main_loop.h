@@ -338,8 +338,7 @@ class AttentionLoop {
     UNROLL
     for (int r = 0; r < kRows; ++r) {
       const float row_sum = softmax_.row_sum(r);
-      float row_max = softmax_.row_max(r);
-      anchor(row_max);  // For the same reason as the outputs below.
+      const float row_max = softmax_.row_max(r);
       // Recomputed here, or the address arithmetic of Q's loads would hold registers across the loop.
       const int row = work_.first_row + materialize(Products::row(r));
       const int head = work_.head_of(args, row);
@@ -354,7 +353,9 @@ class AttentionLoop {
           anchor(b);
           store_partial(partials.sums + Partials::sum_index(args, split, d), bit_cast<Words<2>>(Float2{a, b}));
           if (d == 0) {
-            store_partial(partials.statistics + 2 * split, bit_cast<Words<2>>(Float2{row_max, row_sum}));
+            // As a Float2, these would leave the rows' maxima in scratch in the same way.
+            const Words<2> statistics{{bit_cast<uint32_t>(row_max), bit_cast<uint32_t>(row_sum)}};
+            store_partial(partials.statistics + 2 * split, statistics);
           }
         });
       } else {
