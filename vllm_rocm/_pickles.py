@@ -26,6 +26,8 @@ _PLACES = {
     "Mxfp4Weight": "_weights.mxfp4:Mxfp4Weight",
     "AcceleratedLinear": "_transformers.layers.linears:AcceleratedLinear",
     "QuantizedLinear": "_transformers.layers.linears:QuantizedLinear",
+    "QuantizedEmbedding": "_transformers.layers.embeddings:QuantizedEmbedding",
+    "QuantizedScaledEmbedding": "_transformers.layers.embeddings:QuantizedScaledEmbedding",
     "PlainNorm": "_transformers.layers.norms:PlainNorm",
     "OffsetNorm": "_transformers.layers.norms:OffsetNorm",
     "SiluGatedNorm": "_transformers.layers.norms:SiluGatedNorm",

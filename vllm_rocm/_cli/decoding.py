@@ -100,7 +100,7 @@ class Session:
             notice(f"the cache stays in 16 bits: {reason}")
         self.tokenizer = _tokenizer(self.folder, self.model.config)
         ids = _prompt_ids(self.tokenizer, prompt, system)
-        if max(ids) >= (vocabulary := len(self.model.get_input_embeddings().weight)):
+        if max(ids) >= (vocabulary := self.model.get_input_embeddings().weight.shape[0]):
             raise ValueError(f"its tokenizer gives token {max(ids)}, and the model has only {vocabulary} tokens")
         self.prompt = torch.tensor([ids], device=device)
 

@@ -17,7 +17,14 @@ from vllm_rocm._runtime.text import one_line
 from vllm_rocm._transformers.checkpoint import skipped
 from vllm_rocm._transformers.checkpoint.configs import is_ours, read_config
 from vllm_rocm._transformers.checkpoint.folders import Folder
-from vllm_rocm._transformers.checkpoint.matching import KeyMapping, MatchedTensors, converted_keys, match, packed_layers
+from vllm_rocm._transformers.checkpoint.matching import (
+    KeyMapping,
+    MatchedTensors,
+    converted_keys,
+    match,
+    packed_layers,
+    tied_layers,
+)
 from vllm_rocm._transformers.checkpoint.methods import int4_state, scheme_of
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, calibrated_by
 from vllm_rocm._transformers.checkpoint.quantizer import ConversionStopped, LoadConfig, Recipe, separate_experts, stage
@@ -126,7 +133,8 @@ def _plan(skeleton: Any, stored: Stored, scheme: Scheme | None, rounding: Roundi
     else:
         recipes = packed_experts(skeleton, stored, scheme)
         recipes |= packed_layers(skeleton, stored, scheme)
-    stage(skeleton, {name: recipe.parts for name, recipe in recipes.items()})
+    recipes |= tied_layers(skeleton, stored, recipes)
+    stage(skeleton, recipes)
     return _Plan(skeleton, recipes, separated, match(skeleton, stored, recipes))
 
 

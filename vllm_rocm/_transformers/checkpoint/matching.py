@@ -18,7 +18,9 @@ from vllm_rocm._transformers.checkpoint.methods.layouts import Parts
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, calibrated_by
 from vllm_rocm._transformers.checkpoint.quantizer import Recipe, placeholder
 from vllm_rocm._transformers.checkpoint.stored import Stored, StoredTensor
+from vllm_rocm._transformers.layers.embeddings import why_embedding_stays
 from vllm_rocm._transformers.layers.experts import is_router
+from vllm_rocm._transformers.layers.ties import layer_ties
 from vllm_rocm._weights.quantized import blank_states
 
 # Older releases of transformers stored these, and later ones compute them.
@@ -78,7 +80,7 @@ def layers_in(stored: Stored) -> dict[str, Parts]:
 
 
 def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recipe]:
-    """The quantized linear layers. It also takes out of `stored` what the model has no use for in that form."""
+    """The quantized layers. It also takes out of `stored` what the model has no use for in that form."""
     names = KeyMapping(model)
     layers = layers_in(stored)
     recipes = {}
@@ -96,7 +98,8 @@ def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recip
         name = target.removesuffix(".weight")
         layer = model.get_submodule(name)
         routes = is_router(model, name) and layer.weight.dim() == 2
-        if type(layer) is not nn.Linear and not routes:
+        looks_up = isinstance(layer, nn.Embedding) and not why_embedding_stays(layer)
+        if type(layer) is not nn.Linear and not routes and not looks_up:
             raise ValueError(f"{name} is quantized, which is unsupported for a {type(layer).__name__}")
         blanks = layout.parts_in(stem, parts)
         if getattr(layer, "bias", None) is None:
@@ -110,6 +113,27 @@ def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recip
         else:
             recipes[name] = recipe
     return recipes
+
+
+def tied_layers(model: Any, stored: Stored, recipes: Mapping[str, Recipe]) -> dict[str, Recipe]:
+    """The layers that have no weight in `stored`, and are tied to a quantized one. Each gets its recipe and tensors."""
+    ties = layer_ties(model)
+    if recipes.keys().isdisjoint((*ties, *ties.values())):
+        return {}
+    names = KeyMapping(model)
+    layers = layers_in(stored)
+    stems = {
+        names.targets_of(f"{stem}.weight")[0][0].removesuffix(".weight"): stem
+        for stem in in_order(layers)
+        if layers[stem].keys() != {"bias"}
+    }
+    shared = {}
+    for pair in ties.items():
+        for absent, present in (pair, pair[::-1]):
+            if present in recipes and present in stems and absent not in stems:
+                shared[absent] = recipes[present]
+                stored |= {f"{absent}.{part}": stored[f"{stems[present]}.{part}"] for part in recipes[present].parts}
+    return shared
 
 
 def _only_unpads(step: Any) -> bool:

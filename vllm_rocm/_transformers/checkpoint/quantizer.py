@@ -15,8 +15,10 @@ from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from vllm_rocm._transformers.checkpoint.stored import Stored
+from vllm_rocm._transformers.layers.embeddings import prepare_embedding
 from vllm_rocm._transformers.layers.experts import take_over
 from vllm_rocm._transformers.layers.slots import GROUP_SIZES, Slot, quantized_weights
+from vllm_rocm._transformers.layers.ties import layer_ties
 from vllm_rocm._weights.quantized import QuantizedWeight
 from vllm_rocm._weights.spec import int4_spec
 
@@ -68,22 +70,32 @@ def separate_experts(model: Any, names: Iterable[str]) -> None:
         model.set_submodule(name, experts.to(model.config.dtype))
 
 
-def stage(model: Any, parts: Mapping[str, Mapping[str, Tensor]]) -> None:
-    """Gives each of these layers the keys of its parts, in place of its weight."""
-    for name, blanks in parts.items():
+def stage(model: Any, recipes: Mapping[str, Recipe], parts: Mapping[str, Tensor] | None = None) -> dict[str, str]:
+    """Gives each of these layers the keys of its parts, or of `parts`, in place of its weight.
+
+    Returns the ties between layers with one recipe. The model does not declare them while it loads.
+    """
+    for name, recipe in recipes.items():
         slot = Slot.named(model, _slot_name(name))
         if slot.holds_experts:
             take_over(slot.module)
             slot.module.add_module(_HOLDERS[slot.attribute], nn.Module())
+        elif slot.is_embedding:
+            prepare_embedding(slot.module)
         delattr(slot.module, slot.attribute)
-        for part, blank in blanks.items():
+        for part, blank in (parts or recipe.parts).items():
             model.get_submodule(name).register_parameter(part, nn.Parameter(blank, requires_grad=False))
-    # A head with packed tensors of its own no longer shares the embedding's.
-    ties = model.all_tied_weights_keys
-    for target in [t for t, source in ties.items() if any(k.removesuffix(".weight") in parts for k in (t, source))]:
-        del ties[target]
-        model.config.tie_word_embeddings = False
-        model.config.get_text_config(decoder=True).tie_word_embeddings = False
+    shared = {}
+    for target, source in layer_ties(model).items():
+        if target not in recipes and source not in recipes:
+            continue
+        del model.all_tied_weights_keys[f"{target}.weight"]
+        if recipes.get(target) is recipes.get(source):
+            shared[f"{target}.weight"] = f"{source}.weight"
+        else:  # A head with tensors of its own no longer shares the embedding's.
+            model.config.tie_word_embeddings = False
+            model.config.get_text_config(decoder=True).tie_word_embeddings = False
+    return shared
 
 
 class LoadConfig(QuantizationConfigMixin):
@@ -97,6 +109,7 @@ class LoadConfig(QuantizationConfigMixin):
         self.sources = sources
         self.separated = separated
         self.device = device
+        self.converted: dict[tuple[int, torch.device], QuantizedWeight] = {}  # By the id of the recipe.
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": _METHOD}
@@ -125,9 +138,11 @@ class _InstallWeight(ConversionOps):
 
     def _install(self, model: Any, name: str, device: torch.device) -> None:
         recipe = self._config.recipes[name]
-        sources = self._config.sources[name]
-        tensors = {part: sources[part][...].to(device, blank.dtype) for part, blank in recipe.parts.items()}
-        weight = recipe.converted(_slot_name(name), tensors)
+        # Tied layers have one recipe, and share its weight unless a device_map parts them.
+        if (weight := self._config.converted.get((id(recipe), device))) is None:
+            sources = self._config.sources[name]
+            tensors = {part: sources[part][...].to(device, blank.dtype) for part, blank in recipe.parts.items()}
+            weight = self._config.converted[id(recipe), device] = recipe.converted(_slot_name(name), tensors)
         weight.__dict__["_is_hf_initialized"] = True  # Or a parent would try to fill it with random values.
         slot = Slot.named(model, _slot_name(name))
         if slot.holds_experts:
@@ -162,12 +177,14 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         separate_experts(model, self.quantization_config.separated)
-        stage(model, {name: {"weight": placeholder().to("meta")} for name in self.quantization_config.recipes})
+        self._shared = stage(model, self.quantization_config.recipes, {"weight": placeholder().to("meta")})
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
         """Leaves the model as `accelerate(model, int4=True)` would have made it."""
         if missed := set(map(_slot_name, self.quantization_config.recipes)) - quantized_weights(model).keys():
             raise ValueError(f"transformers gives the tensors of {min(missed)} another place, which is unsupported")
+        model.all_tied_weights_keys |= self._shared
+        self.quantization_config.converted.clear()
         for holder in (model, model.config):
             for name in ("hf_quantizer", "is_quantized", "quantization_method", "quantization_config"):
                 holder.__dict__.pop(name, None)

@@ -25,8 +25,8 @@ from vllm_rocm._transformers.checkpoint.saved_experts import StoredNames, is_gpt
 from vllm_rocm._transformers.checkpoint.stored import STOPS_TRANSFORMERS, STOPS_VLLM, files_of_index
 from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
 from vllm_rocm._transformers.layers.experts import PROJECTIONS, AcceleratedExperts, sizes_of
-from vllm_rocm._transformers.layers.linears import QuantizedLinear
-from vllm_rocm._transformers.layers.slots import Slot
+from vllm_rocm._transformers.layers.slots import QUANTIZED_LAYERS, Slot
+from vllm_rocm._transformers.layers.ties import layer_ties
 from vllm_rocm._weights.quantized import QuantizedWeight, blank_states
 from vllm_rocm._weights.row_major import RowMajorWeight
 
@@ -140,7 +140,10 @@ def _to_checkpoint(model: Any, given: Any, in_place: bool) -> _Checkpoint:
     modules = dict(model.named_modules(remove_duplicate=False))
     with blank_states():
         state = dict(model.state_dict() if given is None else given)
-        held = _take_weights(modules, state, is_given=given is not None, frees=in_place)
+        tied = _tied_weights(model, modules)
+        state = {key: tensor for key, tensor in state.items() if key.rpartition(".")[0] not in tied}
+        stored = {name: module for name, module in modules.items() if name not in tied}
+        held = _take_weights(stored, state, is_given=given is not None, frees=in_place)
     outside = skipped.kept_by(model)
     dense = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
     matrices = (name for name, tensor in outside.tensors.items() if tensor.dim() == 2)
@@ -156,6 +159,12 @@ def _to_checkpoint(model: Any, given: Any, in_place: bool) -> _Checkpoint:
     return checkpoint
 
 
+def _tied_weights(model: Any, modules: dict[str, nn.Module]) -> set[str]:
+    """The names of the quantized weights that a reader ties to another, and that the files so leave out."""
+    pairs = ((f"{target}.weight", f"{source}.weight") for target, source in layer_ties(model).items())
+    return {target for target, source in pairs if target in modules and modules[target] is modules.get(source)}
+
+
 def _take_weights(modules: dict[str, nn.Module], state: dict[str, Tensor], *, is_given: bool, frees: bool) -> Held:
     """Takes the quantized weights' entries out of `state`. Each name gets a copy of its own, in the host's memory."""
     held = {}
@@ -164,9 +173,9 @@ def _take_weights(modules: dict[str, nn.Module], state: dict[str, Tensor], *, is
         if not isinstance(module, QuantizedWeight):
             continue
         parent, _, attribute = name.rpartition(".")
-        is_linear = attribute == "weight" and isinstance(modules[parent], QuantizedLinear)
-        if not is_linear and not (attribute in PROJECTIONS and isinstance(modules[parent], AcceleratedExperts)):
-            raise ValueError(f"can't save {name}: a checkpoint holds only the weights of linear layers and experts")
+        is_layer = attribute == "weight" and isinstance(modules[parent], QUANTIZED_LAYERS)
+        if not is_layer and not (attribute in PROJECTIONS and isinstance(modules[parent], AcceleratedExperts)):
+            raise ValueError(f"can't save {name}: a checkpoint holds only linear layers, embeddings and experts")
         weight = module.from_state_dict(state, f"{name}.") if is_given else module
         held[name] = Slot(modules[parent], attribute), weight._row_major("cpu")
         names_left[id(module)] -= 1

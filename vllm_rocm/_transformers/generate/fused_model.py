@@ -18,6 +18,7 @@ from vllm_rocm._transformers.generate.customisation import why_customised
 from vllm_rocm._transformers.generate.describe.model import describe
 from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.generate.snapshot import Snapshot
+from vllm_rocm._transformers.layers.embeddings import rows_like
 from vllm_rocm._weights.quantized import as_packed
 
 MISMATCH = "the attention mask or the positions do not match the cache"
@@ -54,7 +55,7 @@ class FusedModel:
         self.body = model.get_submodule(family.body)
         if not isinstance(self.body.embed_tokens, nn.Embedding):
             raise UnsupportedError(f"the embedding is a {type(self.body.embed_tokens).__name__}")
-        embeddings = self.body.embed_tokens.weight
+        embeddings = rows_like(self.body.embed_tokens)
         parameters = [named for part in (self.body, model.lm_head) for named in part.named_parameters()]
         for name, parameter in parameters:
             if not is_plain(parameter):
@@ -65,7 +66,7 @@ class FusedModel:
             for name, each in parameters
             if each.dtype != torch.float32 or not any(part in name for part in wide)
         }
-        if len(dtypes) > 1 or embeddings.dtype not in HALVES:
+        if len(dtypes | {embeddings.dtype}) > 1 or embeddings.dtype not in HALVES:
             raise UnsupportedError("the model's weights are not all float16 or all bfloat16")
         self.decoder = describe(model, family)
         self.layer_types = family.rope.layer_types(self.body.config)

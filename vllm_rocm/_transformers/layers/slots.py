@@ -1,19 +1,20 @@
-"""The places in a model that can hold a quantized weight: a linear layer, or one projection of a layer's experts."""
+"""The places in a model that can hold a quantized weight: a linear layer, an embedding, or a projection of experts."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from vllm_rocm._transformers.layers import experts, linears
+from vllm_rocm._transformers.layers import embeddings, experts, linears
 from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.quantized import QuantizedWeight
 
 GROUP_SIZES = (128, 64, 32)
+QUANTIZED_LAYERS: tuple[Any, ...] = (linears.QuantizedLinear, embeddings.QuantizedEmbedding)
 
 
 class Slot(NamedTuple):
-    """Its name is that of the linear layer, or of the experts' parameter."""
+    """Its name is that of the layer, or of the experts' parameter."""
 
     module: Any
     attribute: str
@@ -28,6 +29,10 @@ class Slot(NamedTuple):
     @property
     def holds_experts(self) -> bool:
         return self.attribute != "weight"
+
+    @property
+    def is_embedding(self) -> bool:
+        return isinstance(self.module, nn.Embedding)
 
     @property
     def weight(self) -> Any:
@@ -47,14 +52,19 @@ class Slot(NamedTuple):
         return rows.detach().reshape(self.shape)
 
     def install(self, weight: QuantizedWeight) -> None:
+        """Slots that are given the same weight are tied."""
         if self.holds_experts:
             experts.install_quantized_experts(self.module, self.attribute, weight)
+        elif self.is_embedding:
+            embeddings.install_quantized_embedding(self.module, weight)
         else:
             linears.install_quantized(self.module, weight)
 
     def install_dense(self, matrix: Tensor) -> None:
         if self.holds_experts:
             experts.install_dense_experts(self.module, self.attribute, matrix)
+        elif self.is_embedding:
+            embeddings.install_dense_embedding(self.module, matrix)
         else:
             linears.install_dense(self.module, matrix)
 
@@ -77,9 +87,9 @@ def dense_slots(model: nn.Module) -> dict[str, Slot]:
 
 
 def quantized_weights(model: nn.Module) -> dict[str, QuantizedWeight]:
-    """By the names of their slots."""
-    modules = list(model.named_modules())
-    weights = {name: module.weight for name, module in modules if isinstance(module, linears.QuantizedLinear)}
+    """By the names of their slots. A tied weight is there under each."""
+    modules: list[tuple[str, Any]] = list(model.named_modules())
+    weights = {name: module.weight for name, module in modules if isinstance(module, QUANTIZED_LAYERS)}
     stacks = _expert_slots((name, module) for name, module in modules if isinstance(module, experts.AcceleratedExperts))
     return weights | {name: slot.weight for name, slot in stacks.items() if isinstance(slot.weight, QuantizedWeight)}
 
