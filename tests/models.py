@@ -32,9 +32,17 @@ _SHARED_EXPERT = {
     "moe_intermediate_size": 96,
     "shared_expert_intermediate_size": 64,
 }
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.05,
+    "logits_scaling": 6.0,
+}
 # What some families need beyond SIZES. Every expert is chosen, so that rounding can't change the choice.
 EXTRAS = {
     "GptOss": {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 5},
+    "Granite": _MULTIPLIERS,
+    "GraniteMoe": _MULTIPLIERS | {"num_local_experts": 2},
     "Mixtral": {"num_local_experts": 2},
     "Qwen3Moe": {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 96},
     "Glm4Moe": {

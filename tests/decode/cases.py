@@ -17,6 +17,8 @@ CASES = {
     "mixtral": ("Mixtral", {"sliding_window": 9}),
     "qwen3_moe": ("Qwen3Moe", {"mlp_only_layers": [1]}),
     "glm4_moe": ("Glm4Moe", {"use_qk_norm": True, "routed_scaling_factor": 2.5, "attention_bias": True}),
+    "granite": ("Granite", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
+    "granitemoe": ("GraniteMoe", {"rms_norm_eps": 0.1}),
     "gpt_oss": ("GptOss", {}),
     "qwen3_next": ("Qwen3Next", {"head_dim": 256, "norm_topk_prob": False}),
     "qwen3_5_text": ("Qwen3_5Text", {}),

@@ -98,6 +98,33 @@ def test_a_block_or_a_tile_that_straddles_gate_and_up(one_backend, width):
     assert_as_accurate(fused(model, prompt(one_backend.device), 4), stock)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("family", ["Granite", "GraniteMoe"])
+def test_granites_multipliers_in_a_long_prompt_and_on_given_embeddings(one_backend, family, dtype):
+    model, stock = pair(family, one_backend.device, dtype, rms_norm_eps=0.1)
+    ids = prompt(one_backend.device, length=40)
+    output = fused(model, ids, 3)
+    assert_as_accurate(output, stock)
+    from_embeddings = fused(model, None, 3, inputs_embeds=model.get_input_embeddings()(ids))
+    assert torch.equal(torch.stack(from_embeddings.logits), torch.stack(output.logits))
+
+
+@pytest.mark.parametrize("family", ["Granite", "GraniteMoe"])
+def test_granite_keeps_float16s_range(one_backend, family):
+    stock = tiny(family, torch.float16, one_backend.device)
+    stock.model.embed_tokens.weight[:, 5] = 1e4  # Times 3 it fits, and divided by the residual multiplier it does not.
+    assert_as_accurate(fused(vllm_rocm.accelerate(copy.deepcopy(stock)), prompt(one_backend.device), 3), stock)
+
+
+def test_a_granite_layer_with_a_multiplier_of_its_own_is_not_fused(one_backend):
+    model, _ = pair("Granite", one_backend.device)
+    fused(model, prompt(one_backend.device), 2)
+    model.model.layers[1].residual_multiplier = 0.5
+    with vllm_rocm.trace() as calls:
+        model.generate(prompt(one_backend.device), max_new_tokens=2)
+    assert by_layer(calls)[0] == "a layer's residual_multiplier is not the config's"
+
+
 def test_gemma3_with_an_image(one_backend):
     stock = multimodal("Gemma3").to(one_backend.device)
     stock.model.multi_modal_projector.mm_input_projection_weight.normal_()
@@ -201,6 +228,12 @@ def launches_of_a_layer(arch, family, *options):
 )
 def test_launches_of_a_layer(arch, int4, family, count):
     assert launches_of_a_layer(arch, family, int4) == count
+
+
+@needs_simulator
+@pytest.mark.parametrize(("family", "count"), [("Granite", 5), ("GraniteMoe", 6)])
+def test_granites_multipliers_take_no_launch_in_a_layer(family, count):
+    assert launches_of_a_layer("gfx1030", family, True) == count
 
 
 @needs_simulator

@@ -33,12 +33,20 @@ class Decoder(NamedTuple):
     last_norm: Norm  # A launch of its own costs less than a prologue in each of the head's many workgroups.
     head: Projection
     logit_softcap: float | None
+    embedding_scale: float = 1.0
+    logit_divisor: float = 1.0
+
+    def as_stream(self, embeddings: Tensor) -> Tensor:
+        """The residual stream in front of the first layer."""
+        return embeddings if self.embedding_scale == 1 else embeddings * self.embedding_scale
 
     def logits(self, x: Tensor) -> Tensor:
-        """From rows of `forward`'s result. They have not been through `capped`."""
+        """From rows of `forward`'s result. They have not been through `finished`."""
         return self.head(self.last_norm(x))
 
-    def capped(self, logits: Tensor) -> Tensor:
+    def finished(self, logits: Tensor) -> Tensor:
+        if self.logit_divisor != 1:
+            logits = logits / self.logit_divisor
         softcap = self.logit_softcap
         return logits if softcap is None else torch.tanh(logits / softcap) * softcap
 

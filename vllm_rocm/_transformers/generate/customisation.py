@@ -17,6 +17,8 @@ from vllm_rocm._transformers.layers.experts import AcceleratedExperts
 from vllm_rocm._transformers.layers.norms import AcceleratedNorm
 from vllm_rocm._transformers.layers.stock_code import has_own_forward, is_stock, module_of
 
+_BLOCKS = ("self_attn", "linear_attn", "mlp", "block_sparse_moe")
+
 # The ordinary loop calls these for a prompt or a step: methods of the model, and functions in its family's file.
 _STEP_METHODS = ("_prefill", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _STEP_FUNCTIONS = (
@@ -57,9 +59,10 @@ def _blocks_of(model: Any, family: Family) -> Iterator[nn.Module]:
     yield body.rotary_emb
     for layer in body.layers:
         yield layer
-        yield from (getattr(layer, name) for name in ("self_attn", "linear_attn", "mlp") if hasattr(layer, name))
-        if has_experts(layer.mlp):
-            yield from (child for name, child in layer.mlp.named_children() if name != "shared_expert_gate")
+        for block in (getattr(layer, name) for name in _BLOCKS if hasattr(layer, name)):
+            yield block
+            if has_experts(block):
+                yield from (child for name, child in block.named_children() if name != "shared_expert_gate")
 
 
 def _why_foreign(blocks: Iterable[nn.Module], home: str, family: Family) -> str | None:

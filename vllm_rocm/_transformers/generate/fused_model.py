@@ -60,7 +60,7 @@ class FusedModel:
         for name, parameter in parameters:
             if not is_plain(parameter):
                 raise UnsupportedError(f"{name} is a {type(parameter).__name__}, which is not a plain tensor")
-        wide = ".mlp.gate.", ".mlp.router.", ".A_log", ".dt_bias"  # Their kernels take float32 too.
+        wide = ".mlp.gate.", ".router.", ".A_log", ".dt_bias"  # Their kernels take float32 too.
         dtypes = {
             each.dtype
             for name, each in parameters

@@ -98,6 +98,7 @@ class _Embedder:
             x = self._fused.body.embed_tokens(ids)
         for is_feature, rows, features in self._features:
             x = torch.where(is_feature[places][:, None], features[rows[places]].to(x.dtype), x)
+        x = self._fused.decoder.as_stream(x)
         rope_positions = self._positions[(..., *places)]
         if not self._fused.has_longrope:
             return x, [angles[0] for angles in self._fused.angles(rope_positions[..., None, :])]

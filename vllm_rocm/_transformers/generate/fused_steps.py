@@ -60,7 +60,8 @@ class FusedSteps:
     def queue(self, tokens: Tensor) -> None:
         """Starts the step of these tokens. With `can_undo_a_step`, it counts only if `take` follows."""
         if self._queued is None and self.steps_left:
-            self._queued = self._schedule.queue(self._fused.body.embed_tokens(tokens))
+            embeddings = self._fused.body.embed_tokens(tokens)
+            self._queued = self._schedule.queue(self._fused.decoder.as_stream(embeddings))
 
     def take(self, tokens: Tensor) -> Tensor:
         self.queue(tokens)
@@ -72,7 +73,7 @@ class FusedSteps:
         self.steps_taken += 1
         for call in calls:
             record(call)
-        return self._fused.decoder.capped(logits)
+        return self._fused.decoder.finished(logits)
 
     def close(self) -> None:
         if self._schedule.is_starting and self.model_cache.is_users and not self.can_undo_a_step:

@@ -155,7 +155,7 @@ class Passes:
             self._wanted = prompt.end
             self._model_cache = adoption.adopt(is_users=self._returns_cache)
             fused.workspace.counters.zero_()  # No call then depends on how an earlier one ended.
-            return fused.decoder.capped(run_prompt(fused.workspace, self._model_cache, prompt))
+            return fused.decoder.finished(run_prompt(fused.workspace, self._model_cache, prompt))
 
     def _start_run(self, sequences: Tensor) -> FusedSteps:
         self._model_cache = self._rotary_watch = None

@@ -33,6 +33,7 @@ class Family:
         rope: Describes the body's `rotary_emb`.
         softcaps_logits: Whether the config's `final_logit_softcapping` applies.
         images_see_ahead: Whether a token that `token_type_ids` marks as an image's sees all of that image.
+        finish: Adds to the decoder what the model does outside its layers.
     """
 
     package: str
@@ -41,6 +42,7 @@ class Family:
     rope: Rope = Rope()
     softcaps_logits: bool = False
     images_see_ahead: bool = False
+    finish: Callable[[Decoder, Any], Decoder] | None = None
 
 
 def describe(model: Any, family: Family) -> Decoder:
@@ -55,4 +57,5 @@ def describe(model: Any, family: Family) -> Decoder:
             raise UnsupportedError(f"layer {index} uses the cache of layer {mixer.layer_idx}")
     layers = tuple(family.layer(module, config) for module in modules)
     softcap = config.final_logit_softcapping if family.softcaps_logits else None
-    return Decoder(layers, norm_of(body.norm, config.hidden_size), projection_of(model.lm_head), softcap)
+    decoder = Decoder(layers, norm_of(body.norm, config.hidden_size), projection_of(model.lm_head), softcap)
+    return decoder if family.finish is None else family.finish(decoder, model)
