@@ -19,11 +19,13 @@ from vllm_rocm._ops.norm import fused_add_rms_norm, gated_rms_norm, rms_norm
 from vllm_rocm._runtime.cards import simulate
 from vllm_rocm._runtime.trace import Route, trace
 from vllm_rocm._transformers.api import accelerate, load_quantized
+from vllm_rocm._weights.block.weight import BlockWeight
 from vllm_rocm._weights.fp8 import Fp8Weight
 from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.mxfp4 import Mxfp4Weight
 
 __all__ = [
+    "BlockWeight",
     "Fp8Weight",
     "Int4Weight",
     "Mxfp4Weight",

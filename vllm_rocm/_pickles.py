@@ -24,6 +24,8 @@ _PLACES = {
     "Int4Weight": "_weights.int4:Int4Weight",
     "Fp8Weight": "_weights.fp8:Fp8Weight",
     "Mxfp4Weight": "_weights.mxfp4:Mxfp4Weight",
+    "BlockWeight": "_weights.block.weight:BlockWeight",
+    "GateAndUp": "_weights.block.pair:GateAndUp",
     "AcceleratedLinear": "_transformers.layers.linears:AcceleratedLinear",
     "QuantizedLinear": "_transformers.layers.linears:QuantizedLinear",
     "QuantizedEmbedding": "_transformers.layers.embeddings:QuantizedEmbedding",

@@ -54,6 +54,7 @@ class WeightFormat:
     name: str
     weight_bits: int
     group_size: int
+    is_two_level: bool
     block_size: int
     has_zero_points: bool
     scale_dtype: str
@@ -65,7 +66,26 @@ def formats() -> list[WeightFormat]: ...
 def packing(
     format: WeightFormat, group_size: int, k: int, scale_dtype: _DType, has_zeros: bool, rows_share_scales: bool, /
 ) -> int: ...
-def describe_packing(packing: int, k: int, /) -> tuple[int, int, str, bool, bool, int, int, int, int, int, int]: ...
+def describe_packing(
+    packing: int, k: int, /
+) -> tuple[int, int, str, bool, bool, int, int, int, int, int, int, int]: ...
+
+class GroupEntry:
+    name: str
+
+class TwoLevelType:
+    entry: GroupEntry
+    zero: int
+    codebook: list[int]
+    unit: float
+    entry_bytes: int
+    block_bytes: int
+    first_plane_words: int
+    def place_of_column(self, column: int, /) -> int: ...
+    def pieces_of(self, quad: int, /) -> list[tuple[int, int, int, int]]: ...
+
+def two_level_type(format: WeightFormat, /) -> TwoLevelType | None: ...
+def two_level_packing(format: WeightFormat, group_size: int, block_size: int, k: int, /) -> int: ...
 def row_stride(arch: Arch, row_bytes: int, /) -> int: ...
 
 class GemmProblem:
@@ -84,9 +104,11 @@ class GemmProblem:
     def fused(
         self, part_rows: Sequence[int], dense_rows: Sequence[int], gated: bool, normed: bool, /
     ) -> GemmProblem: ...
+    def gated_by_team(self) -> GemmProblem: ...
 
 class GemmPlan:
     launches: list[PlannedLaunch]
+    product: PlannedLaunch
     choice: int
     weights_per_iteration: int
 

@@ -1,4 +1,4 @@
-// Binds the weight formats, and the limits and planners of the GEMMs.
+// Binds the limits and planners of the GEMMs.
 #pragma once
 
 #include "gemm/plan.h"
@@ -47,48 +47,6 @@ inline std::vector<BoundGemmPlan> gemm_plans(const Arch& arch, const GemmProblem
   return plans;
 }
 
-inline std::string_view op_name(const WeightFormat& format, GemmKind kind) {
-  return kGemmOps[op_of(format, kind)].name;
-}
-
-inline void bind_formats(py::module_& module) {
-  py::class_<WeightFormat>(module, "WeightFormat")
-      .def_readonly("id", &WeightFormat::id)
-      .def_readonly("name", &WeightFormat::name)
-      .def_readonly("weight_bits", &WeightFormat::weight_bits)
-      .def_readonly("group_size", &WeightFormat::group_size)
-      .def_property_readonly("block_size", [](const WeightFormat& format) { return limits_of(format).block_size; })
-      .def_property_readonly("has_zero_points",
-                             [](const WeightFormat& format) { return limits_of(format).has_zero_points; })
-      .def_property_readonly("scale_dtype",
-                             [](const WeightFormat& format) { return torch_name_of(limits_of(format).scale_dtype); })
-      .def_property_readonly("product_op",
-                             [](const WeightFormat& format) { return op_name(format, GemmKind::kProduct); })
-      .def_property_readonly("fused_op", [](const WeightFormat& format) { return op_name(format, GemmKind::kFused); })
-      .def_property_readonly("dequantize_op", [](const WeightFormat& format) {
-        return format.is_quantized() ? op_name(format, GemmKind::kDequantize) : "";
-      });
-  module.def("formats", [] { return std::vector(std::begin(Formats::kTraits), std::end(Formats::kTraits)); });
-
-  module.def("packing", [](const WeightFormat& format, int64_t group_size, int64_t k, DType scale_dtype, bool has_zeros,
-                           bool rows_share_scales) {
-    return Packing{format.id, columns_log2_of(format, group_size, k), scale_dtype, has_zeros, rows_share_scales}.code();
-  });
-  module.def("describe_packing", [](int64_t code, int64_t k) {
-    const Packing packing = Packing::from_code(code);
-    if (packing.format < 1 || packing.format >= Formats::kCount || packing.scale_dtype > DType::kOther) {
-      throw py::value_error(concat(code, " is not the packing of a quantized weight"));
-    }
-    const RowTile tile = row_tile_of(Formats::kTraits[packing.format], packing, k);
-    return std::tuple(packing.format, packing.group_size(k), torch_name_of(packing.scale_dtype), packing.has_zeros,
-                      packing.rows_share_scales, tile.columns, tile.groups, tile.groups_together, tile.scales_offset,
-                      tile.zeros_offset, tile.bytes);
-  });
-  module.attr("TILE_ROWS") = kTileRows;
-  module.attr("RUN_BYTES") = kRunBytes;
-  module.def("row_stride", [](const Arch& arch, int64_t bytes) { return arch.row_stride(bytes); });
-}
-
 inline void bind_gemm(py::module_& module) {
   py::class_<GemmProblem>(module, "GemmProblem")
       .def(py::init([](std::string_view op, DType dtype, int64_t n, int64_t m, int64_t k, int w_alignment,
@@ -113,9 +71,16 @@ inline void bind_gemm(py::module_& module) {
              p.normed = normed;
              return p;
            })
+      .def("gated_by_team",
+           [](GemmProblem p) {
+             p.gates_by_team = true;
+             return p;
+           })
       .def_property_readonly("op_id", [](const GemmProblem& p) { return static_cast<int>(p.op_id); });
   py::class_<BoundGemmPlan>(module, "GemmPlan")
       .def_readonly("launches", &BoundGemmPlan::launches)
+      .def_property_readonly(
+          "product", [](const BoundGemmPlan& plan) { return plan.launches[plan.launches[0].kernel == "prepare_x"]; })
       .def_readonly("choice", &BoundGemmPlan::choice)
       .def_readonly("weights_per_iteration", &BoundGemmPlan::weights_per_iteration);
   module.def("gemm_unsupported", gemm_unsupported);

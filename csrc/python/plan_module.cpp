@@ -4,6 +4,7 @@
 #include "bandwidth/plan.h"
 #include "deltanet/plan.h"
 #include "norm/plan.h"
+#include "python/bind_formats.h"
 #include "python/bind_gemm.h"
 #include "python/bind_moe.h"
 #include "python/bind_tables.h"

@@ -41,7 +41,11 @@ def run(*arguments, code=0):
 def test_check_runs_every_family():
     report = run("check", "--json")
     assert report["passed"]
-    assert {result["family"] for result in report["results"]} == {"fp8_mxfp4", *(op.category for op in OPS)}
+    assert {result["family"] for result in report["results"]} == {
+        "fp8_mxfp4",
+        "block_formats",
+        *(op.category for op in OPS),
+    }
     assert all(result["launches"] for result in report["results"]) and report["torch"] == torch.__version__
 
 

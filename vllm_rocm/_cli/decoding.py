@@ -118,7 +118,7 @@ class Session:
             restore_attention(stock)
         stock.generation_config = self.model.generation_config
         for name, weight in weights.items():
-            Slot.named(stock, name).install_dense(weight._packed().dequantize(dtype))
+            Slot.named(stock, name).install_dense(weight._dense(dtype))
         return stock
 
     def _reference(self) -> str:

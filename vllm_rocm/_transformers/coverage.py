@@ -13,7 +13,9 @@ from vllm_rocm._transformers.layers import experts
 from vllm_rocm._transformers.layers.deltanet import AcceleratedDeltaNet
 from vllm_rocm._transformers.layers.linears import QuantizedLinear, why_linear_stays
 from vllm_rocm._transformers.layers.norms import AcceleratedNorm
-from vllm_rocm._weights.quantized import QuantizedWeight, as_packed
+from vllm_rocm._weights.block.pair import GateAndUp
+from vllm_rocm._weights.quantized import as_packed
+from vllm_rocm._weights.reads_as_tensor import ReadsAsTensor
 from vllm_rocm._weights.spec import WeightSpec
 
 _TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "num_selected_experts", "moe_topk", "moe_top_k", "moe_k")
@@ -95,7 +97,7 @@ def parts_of(model: nn.Module) -> Iterator[ModelPart]:
     for name, module in modules.items():
         fraction = fractions[name] = fractions.get(name.rpartition(".")[0], 1.0) * _active_fraction(model, name, module)
         # A token reads one row of an embedding, and a quantized weight counts with its layer.
-        if isinstance(module, nn.Embedding | QuantizedWeight):
+        if isinstance(module, nn.Embedding | ReadsAsTensor):
             continue
         buffers = module.buffers() if isinstance(module, QuantizedLinear | experts.AcceleratedExperts) else ()
         tensors = [*module.parameters(recurse=False), *buffers]
@@ -132,7 +134,7 @@ def _why_module_stays(name: str, module: Any) -> str | None:
 
 
 def _why_dtype_stays(weight: Any) -> str | None:
-    if isinstance(weight, QuantizedWeight) or weight.dtype in HALVES:
+    if isinstance(weight, ReadsAsTensor) or weight.dtype in HALVES:
         return None
     return f"the weights are {dtype_name(weight.dtype)}; expected float16 or bfloat16"
 
@@ -140,8 +142,10 @@ def _why_dtype_stays(weight: Any) -> str | None:
 def _layer_of(model: Any, name: str, module: Any) -> Layer:
     if experts.uses_the_interface(module):
         count, hidden, width = experts.sizes_of(module)
-        gate_up, down = (WeightSpec.of(as_packed(getattr(module, projection))) for projection in experts.PROJECTIONS)
-        return ExpertsLayer(name, count, min(_top_k(model) or count, count), hidden, width, gate_up, down)
+        gate_up, down = (getattr(module, projection) for projection in experts.PROJECTIONS)
+        weights = (gate_up.gate, down, gate_up.up) if isinstance(gate_up, GateAndUp) else (gate_up, down)
+        specs = (WeightSpec.of(as_packed(weight)) for weight in weights)
+        return ExpertsLayer(name, count, min(_top_k(model) or count, count), hidden, width, *specs)
     if isinstance(module, AcceleratedDeltaNet):
         return module.as_layer(name)
     if isinstance(module, AcceleratedNorm):

@@ -1,7 +1,7 @@
-"""The weight formats. Each has a file here, which registers it."""
+"""The weight formats. Each has a file or a folder here, which registers it."""
 
 import importlib
 import pkgutil
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -44,6 +44,11 @@ def require_one_device(owner: str, *tensors: Tensor | None) -> None:
         raise ValueError(f"the tensors of {owner} are on different devices: {', '.join(sorted(devices))}")
 
 
+def require_column_order(order: Tensor, k: int) -> None:
+    if not order.is_meta and not torch.equal(order.sort().values, torch.arange(k, device="cpu").to(order)):
+        raise ValueError(f"order is not a permutation of the {k} columns")
+
+
 def require_groups(k: int, groups: int) -> None:
     if k % groups or not _plan.is_group_size(k // groups, k):
         raise ValueError(

@@ -9,7 +9,8 @@ from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._weights import tiling
 from vllm_rocm._weights.checks import FLOATS, require, require_finite_matrix, require_one_device
 from vllm_rocm._weights.nibbles import slabs
-from vllm_rocm._weights.quantized import QuantizedWeight, read_only
+from vllm_rocm._weights.one_level import OneLevelWeight
+from vllm_rocm._weights.quantized import read_only
 from vllm_rocm._weights.row_major import TRAITS, WHOLE_ROW, Format, RowMajorWeight, register
 from vllm_rocm._weights.spec import WeightSpec
 
@@ -58,7 +59,7 @@ FP8_BY_BLOCK = WeightSpec("fp8", BLOCK)
 
 
 @pickled_as("Fp8Weight")
-class Fp8Weight(QuantizedWeight):
+class Fp8Weight(OneLevelWeight):
     """An [m, k] matrix of e4m3 codes, each of which is multiplied by the scale of its tensor, row or block.
 
     It is a module, so it moves with `.to()` and lives in its parent's `state_dict`. It dequantizes to float32.

@@ -8,8 +8,9 @@ from torch import Tensor
 from vllm_rocm._pickles import pickled_as
 from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._weights import int4_packing, nibbles, tiling
-from vllm_rocm._weights.checks import FLOATS, INT32S, require, require_groups, require_one_device
-from vllm_rocm._weights.quantized import QuantizedWeight, read_only
+from vllm_rocm._weights.checks import FLOATS, INT32S, require, require_column_order, require_groups, require_one_device
+from vllm_rocm._weights.one_level import OneLevelWeight
+from vllm_rocm._weights.quantized import read_only
 from vllm_rocm._weights.row_major import WHOLE_ROW, Format, RowMajorWeight, random_integers, register
 
 
@@ -32,7 +33,7 @@ INT4 = register(
 
 
 @pickled_as("Int4Weight")
-class Int4Weight(QuantizedWeight):
+class Int4Weight(OneLevelWeight):
     """An [m, k] matrix of 4-bit values with a scale, and optionally a zero point, for each group of a row.
 
     Make one with a `from_*` method. It is a module, so it moves with `.to()` and lives in its parent's `state_dict`.
@@ -170,9 +171,8 @@ def _validated(
     zeros = None if zeros is None else require("zeros", zeros, INT32S, (-(-m // 8), scales.shape[1]))
     order = None if order is None else require("order", order, INT32S, (k,))
     require_one_device("an int4 weight", packed, scales, zeros, order)
-    if not packed.is_meta:
-        if not scales.isfinite().all():
-            raise ValueError("scales holds NaN or infinity")
-        if order is not None and not torch.equal(order.sort().values, torch.arange(k).to(order)):
-            raise ValueError(f"order is not a permutation of the {k} columns")
+    if not packed.is_meta and not scales.isfinite().all():
+        raise ValueError("scales holds NaN or infinity")
+    if order is not None:
+        require_column_order(order, k)
     return packed, scales, zeros, order

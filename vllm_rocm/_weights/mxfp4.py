@@ -7,7 +7,8 @@ from vllm_rocm._pickles import pickled_as
 from vllm_rocm._weights import tiling
 from vllm_rocm._weights.checks import require, require_finite_matrix, require_one_device
 from vllm_rocm._weights.nibbles import slabs
-from vllm_rocm._weights.quantized import QuantizedWeight, read_only
+from vllm_rocm._weights.one_level import OneLevelWeight
+from vllm_rocm._weights.quantized import read_only
 from vllm_rocm._weights.row_major import TRAITS, Format, RowMajorWeight, random_integers, register
 from vllm_rocm._weights.spec import WeightSpec
 
@@ -16,6 +17,7 @@ GROUP = TRAITS["mxfp4"].group_size
 _BIAS = 127
 _NAN_SCALE = 255
 _LARGEST_FINITE_SCALE = 252  # Under a larger one, a code of 4 or 6 overflows fp32.
+_LARGEST_CODE = 6
 _SIGN = 8
 
 
@@ -46,7 +48,7 @@ MXFP4_SPEC = WeightSpec("mxfp4", GROUP)
 
 
 @pickled_as("Mxfp4Weight")
-class Mxfp4Weight(QuantizedWeight):
+class Mxfp4Weight(OneLevelWeight):
     """An [m, k] matrix of e2m1 codes, with a power of two as the scale of each 32 in a row.
 
     It is a module, so it moves with `.to()` and lives in its parent's `state_dict`. It dequantizes to bfloat16.
@@ -62,7 +64,6 @@ class Mxfp4Weight(QuantizedWeight):
     _FORMAT = MXFP4
     _VERSION = 1
     _FIELDS = ("codes", "scales")
-    _LARGEST_CODE = 6
 
     def __init__(self, codes: Tensor, scales: Tensor) -> None:
         codes = require("codes", codes, (torch.uint8,), (None, None))
@@ -103,8 +104,14 @@ class Mxfp4Weight(QuantizedWeight):
         """A read-only copy, as in its `state_dict`."""
         return read_only(self._part(tiling.codes_of))
 
-    def _largest_scale(self, scales: Tensor) -> float:
-        return 2.0 ** (int(scales.amax()) - _BIAS)
+    def _largest_magnitude(self, scales: Tensor) -> float:
+        return largest_magnitude(scales)
+
+
+def largest_magnitude(scales: Tensor) -> float:
+    """A bound on the values under these scales."""
+    largest = int(scales.amax())
+    return torch.nan if largest == _NAN_SCALE else _LARGEST_CODE * 2.0 ** (largest - _BIAS)
 
 
 def _groups(k: int) -> int:

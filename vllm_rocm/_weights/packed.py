@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from vllm_rocm._weights import nibbles, tiling
+from vllm_rocm._weights.block import tiling as two_level_tiling
+from vllm_rocm._weights.block.rows import TwoLevelRows
 from vllm_rocm._weights.row_major import RowMajorWeight
 from vllm_rocm._weights.tiling import TILE_ROWS, Tiling
 
@@ -43,6 +45,11 @@ class PackedWeight(NamedTuple):
     def tiling(self) -> Tiling:
         return tiling.tiling_of(self.packing, self.k)
 
+    @property
+    def is_two_level(self) -> bool:
+        """Such weights share their kernels, whatever their types."""
+        return not self.is_dense and self.tiling.block_size > 0
+
     def in_column_order(self, x: Tensor) -> Tensor:
         """The tokens, with their columns in the order of the codes'."""
         return x if self.order is None else x.index_select(-1, self.order)
@@ -55,6 +62,8 @@ class PackedWeight(NamedTuple):
     def row_major(self) -> RowMajorWeight:
         """A copy of a quantized weight, in which every row has scales of its own."""
         source = self.data, self.tiling, self.m, self.k
+        if self.is_two_level:
+            return two_level_tiling.rows_of(*source, self.order)
         parts = tiling.codes_of(*source), tiling.scales_of(*source), tiling.zeros_of(*source)
         return RowMajorWeight(self.tiling.format, *parts, self.order)
 
@@ -74,5 +83,8 @@ def dense(matrix: Tensor) -> PackedWeight:
 
 
 def pack(weight: RowMajorWeight, exceeds_fp16: bool = False) -> PackedWeight:
-    tiles = tiling.to_tiles(weight)
-    return PackedWeight(tiling.packing_of(weight), tiles, len(weight.codes), weight.k, weight.order, exceeds_fp16)
+    if isinstance(weight, TwoLevelRows):
+        held = two_level_tiling.packing_of(weight), two_level_tiling.to_tiles(weight)
+    else:
+        held = tiling.packing_of(weight), tiling.to_tiles(weight)
+    return PackedWeight(*held, len(weight.codes), weight.k, weight.order, exceeds_fp16)

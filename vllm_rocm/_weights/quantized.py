@@ -13,11 +13,10 @@ from torch import Tensor
 
 from vllm_rocm._runtime import torch_internals
 from vllm_rocm._runtime.host_copies import saved_as_on
-from vllm_rocm._weights import tiling
-from vllm_rocm._weights.checks import INT32S, largest_magnitude, require
-from vllm_rocm._weights.packed import PackedWeight, dense, pack
+from vllm_rocm._weights.checks import INT32S, require
+from vllm_rocm._weights.packed import PackedWeight, dense
 from vllm_rocm._weights.reads_as_tensor import ReadOnlyCopy, ReadsAsTensor
-from vllm_rocm._weights.row_major import Format, RowMajorWeight
+from vllm_rocm._weights.row_major import FORMATS, Format, RowMajorWeight
 
 Weight = TypeVar("Weight", bound="QuantizedWeight")
 
@@ -49,15 +48,8 @@ class _Form:
 class QuantizedWeight(ReadsAsTensor):
     """An [m, k] matrix of codes and scales. It holds them tile by tile, and stores them row by row."""
 
-    _FORMAT: ClassVar[Format]
     _VERSION: ClassVar[int]
-    _FIELDS: ClassVar[tuple[str, ...]]  # The keys of a RowMajorWeight's tensors, as far as the format has them.
-    _LARGEST_CODE: ClassVar[int]
-
-    def __init__(self, *validated: Any) -> None:
-        """Takes the tensors of a RowMajorWeight."""
-        super().__init__()
-        self._hold(RowMajorWeight(self._FORMAT.id, *validated))
+    _FIELDS: ClassVar[tuple[str, ...]]  # The keys of its stored tensors.
 
     @classmethod
     def from_state_dict(cls: type[Weight], state: Mapping[str, Tensor], prefix: str = "") -> Weight:
@@ -100,11 +92,6 @@ class QuantizedWeight(ReadsAsTensor):
         """That of its `state_dict`."""
         return read_only(self._version_on(self.device))
 
-    @property
-    def scales(self) -> Tensor:
-        """A read-only copy, as in its `state_dict`."""
-        return read_only(self._with_shared_rows(self._part(tiling.scales_of)))
-
     def dequantize(self) -> Tensor:
         """Returns the values as a dense `[m, k]` in the weight's `dtype`, with the columns in their original order."""
         return self._dense(None)
@@ -114,13 +101,22 @@ class QuantizedWeight(ReadsAsTensor):
 
     @classmethod
     def _from_stored(cls: type[Weight], *stored: Tensor) -> Weight:
-        return cls(*stored)
+        """Validates the tensors that `_FIELDS` names."""
+        raise NotImplementedError
 
-    def _hold(self, weight: RowMajorWeight) -> None:
-        largest = 0.0 if weight.scales.is_meta else self._largest_scale(weight.scales) * self._LARGEST_CODE
-        packed = pack(weight, largest > torch.finfo(torch.float16).max)
+    def _hold_stored(self, *stored: Tensor) -> None:
+        """Takes those of a pickle."""
+        raise NotImplementedError
+
+    def _stored(self, device: str | None) -> tuple[Tensor, ...]:
+        raise NotImplementedError
+
+    def _require_own_shape(self, loaded: "QuantizedWeight") -> None:
+        raise NotImplementedError
+
+    def _keep(self, packed: PackedWeight, scale_rows: int | None = None) -> None:
         self._buffers = {"tiles": packed.data, "column_order": None if packed.order is None else packed.order.clone()}
-        self._form = _Form((packed.packing, packed.m, packed.k), len(weight.scales), packed.exceeds_fp16)
+        self._form = _Form((packed.packing, packed.m, packed.k), scale_rows or packed.m, packed.exceeds_fp16)
 
     def _packed(self) -> PackedWeight:
         """It is on every eager call, so it reads `_buffers` and spares nn.Module's slow attribute look-up."""
@@ -132,22 +128,14 @@ class QuantizedWeight(ReadsAsTensor):
         packing, m, k = self._form.sizes
         return PackedWeight(packing, held["tiles"], m, k, held["column_order"], self._form.exceeds_fp16)
 
-    def _part(self, read: Callable[..., Any]) -> Any:
-        packed = self._packed()
-        return read(packed.data, packed.tiling, packed.m, packed.k)
-
-    def _with_shared_rows(self, scales: Tensor) -> Tensor:
-        """Undoes the spreading of scales that were given for blocks of rows, or for all."""
-        if self._form.scale_rows == len(scales):
-            return scales
-        return scales[:: self._FORMAT.block_size][: self._form.scale_rows].clone()
+    def _format(self) -> Format:
+        return FORMATS[self._packed().tiling.format]
 
     def _row_major(self, device: torch.device | str | None = None) -> RowMajorWeight:
         """A copy, with the tensors that it was made from."""
         packed = self._packed()
         order = None if packed.order is None else packed.order.to(device, copy=True)
-        weight = packed._replace(data=packed.data.to(device), order=order).row_major()
-        return weight._replace(scales=self._with_shared_rows(weight.scales))
+        return packed._replace(data=packed.data.to(device), order=order).row_major()
 
     def _version_on(self, device: torch.device) -> Tensor:
         return torch.full((1,), self._VERSION, dtype=torch.int32, device=device)
@@ -159,16 +147,11 @@ class QuantizedWeight(ReadsAsTensor):
             return {name: saved_as_on(self.device, tensor) for name, tensor in self._state_on("cpu").items()}
 
     def _state_on(self, device: str | None) -> dict[str, Tensor]:
-        """An absent tensor is empty, so that a key lost from a file can't pass for one that was never there."""
-        _, codes, *others = self._row_major(device)
-        tensors = codes, *(codes.new_empty(0) if tensor is None else tensor for tensor in others)
-        return {_VERSION_KEY: self._version_on(codes.device), **dict(zip(self._FIELDS, tensors, strict=False))}
+        version = self._version_on(torch.device(device or self.device))
+        return {_VERSION_KEY: version, **dict(zip(self._FIELDS, self._stored(device), strict=False))}
 
     def _dense(self, dtype: torch.dtype | None) -> Tensor:
         return self._packed().dequantize(dtype or self.dtype)
-
-    def _largest_scale(self, scales: Tensor) -> float:
-        return largest_magnitude(scales)
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the stored form, since the tiles may change. Plain pickle can only read fp8 as bytes."""
@@ -183,10 +166,8 @@ class QuantizedWeight(ReadsAsTensor):
     def _hold_unpickled(self) -> None:
         """Tiles that were made while `torch.load` still holds every stored tensor would double the model's memory."""
         stored: Any = self._buffers
-        codes, *others = (stored[name] for name in self._FIELDS)
-        present: Any = (tensor if tensor is not None and tensor.numel() else None for tensor in others)
         with torch.inference_mode(False):
-            self._hold(RowMajorWeight(self._FORMAT.id, codes.view(self._FORMAT.code_dtype), *present))
+            self._hold_stored(*(stored[name] for name in self._FIELDS))
         _unpickled.discard(self)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
@@ -246,10 +227,9 @@ class QuantizedWeight(ReadsAsTensor):
             return
         try:
             loaded = self.from_state_dict(state_dict, prefix)
-            own_codes = self._row_major("meta").codes
-            require(self._FIELDS[0], state_dict[prefix + self._FIELDS[0]], (own_codes.dtype,), tuple(own_codes.shape))
+            self._require_own_shape(loaded)
         except (TypeError, ValueError) as error:
-            error_msgs.append(f"{self._FORMAT.label} weight {prefix[:-1]}: {error}")
+            error_msgs.append(f"{self._format().label} weight {prefix[:-1]}: {error}")
             return
         device = loaded.device if local_metadata.get("assign_to_params_buffers") else self.device
         for name, tensor in loaded._buffers.items():

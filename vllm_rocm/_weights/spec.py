@@ -35,7 +35,13 @@ class WeightSpec(NamedTuple):
         return next((name for name, spec in choices().items() if spec == self), None)
 
     def __str__(self) -> str:
-        return self.choice or (f"groups of {self.group_size}" if self.is_quantized else "dense")
+        if self.choice or not self.is_quantized:
+            return self.choice or "dense"
+        if self.format == "int4":
+            return f"groups of {self.group_size}"
+        return (
+            f"{self.format} by row" if self.group_size == WHOLE_ROW else f"{self.format} in groups of {self.group_size}"
+        )
 
     def holds(self, k: int) -> bool:
         """Whether a row divides into its groups. A format with blocks lets the last be short."""
@@ -81,6 +87,12 @@ def choices() -> dict[str, WeightSpec]:
 
 
 def sample_specs() -> list[WeightSpec]:
-    """Every quantized format, for the ops' samples. One whose group size is free comes with a small and a usual one."""
-    formats = (FORMATS[id] for id in sorted(FORMATS))
-    return [WeightSpec(format.name, size) for format in formats for size in format.choices.values() or (32, 128)]
+    """Every set of kernels, for the ops' samples. A free group size comes with a small and a usual one."""
+    formats = (FORMATS[id] for id in sorted(FORMATS) if not FORMATS[id].traits.is_two_level)
+    own = [WeightSpec(format.name, size) for format in formats for size in format.choices.values() or (32, 128)]
+    return [*own, two_level_specs()[0]]
+
+
+def two_level_specs() -> list[WeightSpec]:
+    """The types that share one set of kernels."""
+    return [spec for spec in choices().values() if TRAITS[spec.format].is_two_level]

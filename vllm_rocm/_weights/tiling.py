@@ -1,6 +1,7 @@
 """Moves a weight's bytes between its rows and its tiles, which `gemm/formats/layout.h` describes."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +36,7 @@ class Tiling(NamedTuple):
     scales_offset: int
     zeros_offset: int
     bytes: int
+    block_size: int  # Zero unless the format has two levels. Its entries are then the scales, and its blocks the zeros.
 
 
 def tiling_of(packing: int, k: int) -> Tiling:
@@ -65,7 +67,7 @@ def to_tiles(weight: RowMajorWeight) -> Tensor:
     tiling = tiling_of(packing_of(weight), weight.k)
     m = len(weight.codes)
     tiles = torch.zeros(-(-m // TILE_ROWS), tiling.bytes, dtype=torch.uint8, device=weight.codes.device)
-    for rows in () if tiles.is_meta else _slabs(m, tiling):
+    for rows in () if tiles.is_meta else slabs_of(m, tiling):
         own = tiles[rows.start // TILE_ROWS : -(-rows.stop // TILE_ROWS)]
         height = TILE_ROWS * len(own)
         codes = _padded(_own(weight.codes[rows]).view(torch.uint8), height, tiling.scales_offset // TILE_ROWS)
@@ -105,7 +107,7 @@ def zeros_of(tiles: Tensor, tiling: Tiling, m: int, k: int) -> Tensor | None:
     return nibbles.pack_zeros(zeros[: m + -m % 8, : k // tiling.group_size])
 
 
-def _slabs(m: int, tiling: Tiling) -> Any:
+def slabs_of(m: int, tiling: Tiling) -> Iterator[slice]:
     return nibbles.slabs(m, tiling.columns, 8 * nibbles.SLAB_ELEMENTS, TILE_ROWS)
 
 

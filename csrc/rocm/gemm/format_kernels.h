@@ -47,13 +47,18 @@ void launch_block_tile(const GemmChoice& choice, const Geometry& geometry, const
     launch_block_tile<Format, prefix##dot_gemm, prefix##staged_gemm, prefix##matrix_gemm>(choice, geometry, args, \
                                                                                           queue);                 \
   }                                                                                                               \
-  template <class T>                                                                                              \
-  struct prefix##dequantize : DequantizeKernel<Format, T> {};                                                     \
-  template <>                                                                                                     \
-  void launch_dequantize<Format>(const Geometry& geometry, DType dtype, const DequantizeArgs& args,               \
-                                 const Queue& queue) {                                                            \
-    with_half_type(dtype, [&]<class T>(T) { launch<prefix##dequantize<T>>(geometry, args, queue); });             \
   }                                                                                                               \
+  VLLM_ROCM_DEQUANTIZE_KERNELS(Format, prefix)
+
+#define VLLM_ROCM_DEQUANTIZE_KERNELS(Format, prefix)                                                  \
+  namespace vllm_rocm {                                                                               \
+  template <class T>                                                                                  \
+  struct prefix##dequantize : DequantizeKernel<Format, T> {};                                         \
+  template <>                                                                                         \
+  void launch_dequantize<Format>(const Geometry& geometry, DType dtype, const DequantizeArgs& args,   \
+                                 const Queue& queue) {                                                \
+    with_half_type(dtype, [&]<class T>(T) { launch<prefix##dequantize<T>>(geometry, args, queue); }); \
+  }                                                                                                   \
   }
 
 #define VLLM_ROCM_TILED_KERNELS(Format, prefix)                                                                   \

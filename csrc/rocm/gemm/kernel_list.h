@@ -5,7 +5,7 @@
 
 namespace vllm_rocm {
 
-inline constexpr auto kGemmTiles = joined(Formats::kTiles, VllmInt4Format::kTiles);
+inline constexpr auto kGemmTiles = joined(Formats::kTiles, VllmInt4Format::kTiles, TwoLevelFormat::kTiles);
 
 inline constexpr DType kGemmDtypes[] = {DType::kF16, DType::kBf16, DType::kE4m3fn, DType::kE4m3fnuz};
 
@@ -17,7 +17,9 @@ constexpr bool tile_runs_on(const GemmTile& tile, const Simd& simd) {
   if (tile.is_dot()) {
     // A matrix unit takes over from a few tokens, unless a scale covers less than its instruction sums.
     // vLLM's op is never tuned, so it has no tile that the rules would not choose.
-    const bool may_win = tile.tokens <= 2 && !(tile.format.is_row_major && simd.separate_matrix_unit);
+    // Nor have the two-level types, whose kernels are large.
+    const bool is_for_tuning = simd.separate_matrix_unit;
+    const bool may_win = tile.tokens <= 2 && !(is_for_tuning && (tile.format.is_row_major || tile.format.is_two_level));
     return has_dot_kernels || !tile.is_block() || may_win || tile.span < kChunkColumns;
   }
   if (tile.loop == MainLoop::kDotTiled) {
@@ -29,7 +31,8 @@ constexpr bool tile_runs_on(const GemmTile& tile, const Simd& simd) {
   // The fewer the lane groups, the more registers an operand takes.
   const int room = simd.registers * simd.k_groups;
   if (tile.is_tiled()) {
-    return tile.tokens <= (room >= 1024 ? 128 : room >= 512 || tile.format.is_quantized() ? 96 : 64);
+    const int most = room >= 1024 ? 128 : room >= 512 || tile.format.is_quantized() ? 96 : 64;
+    return tile.tokens <= most && (!tile.format.is_two_level || tile.tokens == 64 || tile.tokens == most);
   }
   if (tile.stages_x()) {
     return simd.separate_matrix_unit;
@@ -99,9 +102,13 @@ constexpr int block_sum_parts(const GemmTile& tile, const Simd& simd) {
   return tile.is_dot() ? simd.wave / kTileRows : has_a_column_for_each_chunk(tile) ? simd.k_groups : 1;
 }
 
+constexpr int staged_pitch(const GemmTile& tile) {
+  return tile.format.is_two_level ? 16 * kPreparedVectors : kStagedPitch;
+}
+
 constexpr int block_lds_per_wave(const GemmTile& tile, const Simd& simd) {
   const int sums = 4 * block_sum_parts(tile, simd) * partial_pitch(tile.rows);
-  return tile.tokens * std::max(tile.stages_x() ? pipeline_depth(tile, simd) * kStagedPitch : 0, sums);
+  return tile.tokens * std::max(tile.stages_x() ? pipeline_depth(tile, simd) * staged_pitch(tile) : 0, sums);
 }
 
 // After the waves' own memory: an expert's pairs, or each token's rstd.

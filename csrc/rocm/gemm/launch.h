@@ -33,13 +33,15 @@ struct EpilogueArgs {
   Bias bias;
 };
 
-// One of the weights that a launch multiplies by the same X. They have the same strides and layout of bias.
+// One of the weights that a launch multiplies by the same X. They have the same layout of bias, and unless they are
+// two-level the same strides.
 struct WeightPart {
   const char* w;
   const uint16_t* bias;
   int rows;
   int first_column;                  // In Y.
   uint32_t first_tile = UINT32_MAX;  // Among the launch's tiles of rows. None reaches a part that is absent.
+  TypeWord type = {};                // Of a two-level weight.
 
   // Indexing the arguments at run time would make one read of them wait for another, and choosing between whole
   // structs would put them in scratch.
@@ -50,6 +52,7 @@ struct WeightPart {
     take(rows, other.rows);
     take(first_column, other.first_column);
     take(first_tile, other.first_tile);
+    take(type.word, other.type.word);
   }
 };
 
@@ -81,6 +84,7 @@ struct GemmArgs {
   NormPrologueArgs norm;
   GroupTables groups;
   uint32_t up_row;  // Where one quantized weight holds both the gate and up.
+  TypeWord type;    // Of the first part, if that is two-level.
 };
 
 // The partial sums have a column for each row of the parts, those of the gate before those of up.
@@ -126,6 +130,18 @@ struct DequantizeArgs {
   uint32_t blocks_per_row;
   char* out;
   int64_t out_stride;
+  TypeWord type;
+  const int64_t* ids;    // With these, row i of `out` is row ids[i] of the weight.
+  uint32_t weight_rows;  // An id that is not below this gives NaN.
+};
+
+struct PrepareArgs {
+  MatrixView x;
+  DType dtype;
+  uint32_t vectors;  // In a row of X.
+  uint32_t steps;    // In a row of `out`.
+  Divisor token_blocks;
+  char* out;
 };
 
 // format_kernels.h defines these two for each format of formats/list.h. A dense weight has no second.
@@ -135,6 +151,7 @@ template <class Format>
 void launch_dequantize(const Geometry& geometry, DType dtype, const DequantizeArgs& args, const Queue& queue);
 
 void launch_skinny_gemm(const GemmPlan& plan, bool normed, DType dtype, const GemmArgs& args, const Queue& queue);
+void launch_prepare_x(const Geometry& geometry, const PrepareArgs& args, const Queue& queue);
 void launch_reduce_split_k(const GemmPlan& plan, const GemmArgs& args, float* wide_y, const Queue& queue);
 void launch_join(const JoinProblem& problem, JoinArgs args, const Queue& queue);
 void launch_by_head(const ByHeadProblem& problem, ByHeadArgs args, const Queue& queue);

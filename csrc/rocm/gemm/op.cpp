@@ -30,7 +30,7 @@ void place_parts(GemmArgs& args, const GemmProblem& problem, const GemmTile& til
 }
 
 // The parts must have been placed.
-void launch_block_plan(const CheckedGemm& gemm, const GemmPlan& plan) {
+void launch_block_plan(const CheckedGemm& gemm, const Argument& x, const GemmPlan& plan) {
   const GemmProblem& problem = gemm.problem;
   const auto& later_parts = gemm.args.later_parts;
   BlockArgs args = block_args_of(gemm.args, problem, plan.choice, plan.geometry, gemm.queue.arch);
@@ -44,7 +44,7 @@ void launch_block_plan(const CheckedGemm& gemm, const GemmPlan& plan) {
   args.has_next_norm = gemm.next_norm.weight;
   args.has_bias |= std::ranges::any_of(later_parts, [](const WeightPart& part) { return part.bias != nullptr; });
   if (problem.gated) {
-    args.source = {gemm.args.w.data, later_parts[0].w, gemm.up_row};
+    args.source = {gemm.args.w.data, later_parts[0].w, gemm.up_row, gemm.args.type, later_parts[0].type};
     args.up_bias = later_parts[0].bias;
   } else if (gemm.args.has_later_parts) {
     args.has_later_parts = true;
@@ -57,6 +57,7 @@ void launch_block_plan(const CheckedGemm& gemm, const GemmPlan& plan) {
     row_blocks += static_cast<uint32_t>(ceil_div(problem.dense_rows[index], kFewRows));
   }
   args.dense_blocks = static_cast<uint32_t>(dense_blocks_of(problem));
+  const OptionalTensor prepared = prepare_x_for(plan.tile(), x, problem.n, args, gemm.queue);
   launch_block(plan.choice, plan.geometry, args, gemm.queue);
 }
 
@@ -87,7 +88,7 @@ void launch_planned(CheckedGemm& gemm, const Argument& x, int64_t choice, float*
   args.norm.lds_offset = plan->normed_offset;
   place_parts(args, problem, plan->tile());
   if (plan->tile().is_block()) {
-    launch_block_plan(gemm, *plan);
+    launch_block_plan(gemm, x, *plan);
     return;
   }
   args.up_row = problem.op().format.is_quantized() ? gemm.up_row : 0;
@@ -145,22 +146,26 @@ Tensor launch_fused(CheckedGemm& gemm, const Argument& x, const OptionalTensor& 
   return y;
 }
 
-// `out` has m rows of k in the problem's dtype.
-void dequantize_into(const CheckedGemm& gemm, char* out, int64_t out_stride) {
+// `out` has so many rows of k, in the problem's dtype. They are the weight's, or those that `ids` name.
+void dequantize_into(const CheckedGemm& gemm, char* out, int64_t out_stride, int64_t rows,
+                     const int64_t* ids = nullptr) {
   const GemmProblem& problem = gemm.problem;
-  if (problem.m == 0) {
+  if (rows == 0) {
     return;
   }
   const DequantizeArgs args{.w = gemm.args.w,
                             .groups = gemm.args.groups,
                             .row_major = gemm.row_major,
-                            .rows = static_cast<uint32_t>(problem.m),
+                            .rows = static_cast<uint32_t>(rows),
                             .vectors = static_cast<uint32_t>(problem.k / kVectorColumns),
                             .blocks_per_row = static_cast<uint32_t>(dequantize_blocks_per_row(problem.k)),
                             .out = out,
-                            .out_stride = out_stride};
+                            .out_stride = out_stride,
+                            .type = gemm.args.type,
+                            .ids = ids,
+                            .weight_rows = static_cast<uint32_t>(problem.m)};
   with_quantized_format(problem.op().format, [&]<class Format>(Format) {
-    launch_dequantize<Format>(plan_dequantize(problem.m, problem.k), problem.dtype, args, gemm.queue);
+    launch_dequantize<Format>(plan_dequantize(rows, problem.k), problem.dtype, args, gemm.queue);
   });
 }
 
@@ -336,7 +341,7 @@ void int4_dequantize(const Tensor& out_tensor, const Tensor& w_tensor, const Ten
   out.require_shape({gemm.problem.m, gemm.problem.k});
   out.require_contiguous();
   out.require_writable({w, scales, zeros});
-  dequantize_into(gemm, out.mutable_data(), 2 * gemm.problem.k);
+  dequantize_into(gemm, out.mutable_data(), 2 * gemm.problem.k, gemm.problem.m);
 }
 
 Tensor quantized_gemm(const Tensor& x_tensor, int64_t packing, const Tensor& w, int64_t rows,
@@ -352,7 +357,25 @@ void dequantize(const Tensor& out_tensor, int64_t packing, const Tensor& w_tenso
   out.require_rank(2, 2);
   const CheckedGemm gemm = checked_quantized(GemmKind::kDequantize, out, {packing, w, out.size(0)});
   out.require_writable({w});
-  dequantize_into(gemm, out.mutable_data(), out.stride_bytes(0));
+  dequantize_into(gemm, out.mutable_data(), out.stride_bytes(0), gemm.problem.m);
+}
+
+void gather_rows(const Tensor& out_tensor, const Tensor& ids_tensor, int64_t packing, const Tensor& w_tensor,
+                 int64_t rows) {
+  const Argument out("gather_rows", "out", out_tensor);
+  const Argument ids(out.op(), "ids", ids_tensor);
+  const Argument w(out.op(), "w", w_tensor);
+  out.require_rank(2, 2);
+  ids.require_device_of(out);
+  ids.require_dtype({DType::kInt64});
+  ids.require_shape({out.size(0)});
+  ids.require_contiguous();
+  const CheckedGemm gemm = checked_quantized(GemmKind::kDequantize, out, {packing, w, rows});
+  if (rows == 0) {
+    w.reject("has no rows; expected at least one");
+  }
+  out.require_writable({w, ids});
+  dequantize_into(gemm, out.mutable_data(), out.stride_bytes(0), out.size(0), ids.data<int64_t>());
 }
 
 }  // namespace vllm_rocm::ops

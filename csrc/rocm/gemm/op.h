@@ -29,6 +29,9 @@ Tensor quantized_gemm(const Tensor& x, int64_t packing, const Tensor& w, int64_t
 void dequantize(const Tensor& out, int64_t packing, const Tensor& w);
 
 // Multiplies x, after RMSNorm if there is a `norm_weight`, by the weights that checked_parts describes.
+// Row i of `out` is row ids[i] of the weight, or NaN if it has none such.
+void gather_rows(const Tensor& out, const Tensor& ids, int64_t packing, const Tensor& w, int64_t rows);
+
 // The results lie side by side, or with an Activation the first half gates the second. The residual is added last.
 // With `squares`, x and those are from linear_before_norm, and `epsilon` completes that norm.
 Tensor fused_linear(const Tensor& x, const OptionalTensor& norm_weight, double epsilon, double weight_offset,

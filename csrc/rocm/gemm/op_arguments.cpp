@@ -49,12 +49,14 @@ MatrixView checked_table(const Argument& table, const Argument& x, int64_t rows,
 
 Packing checked_packing(const WeightArgument& w) {
   const Packing packing = Packing::from_code(w.packing);
-  if (packing.code() != w.packing || packing.format < 1 || packing.format >= Formats::kCount || w.rows < 0) {
+  if (packing.code() != w.packing || packing.format < 1 || packing.format >= std::ssize(kWeightFormats) || w.rows < 0) {
     w.data.reject("came with packing ", w.packing, " and ", w.rows, " rows; expected those of a quantized weight");
   }
-  const WeightFormat& format = Formats::kTraits[packing.format];
+  const WeightFormat& format = kWeightFormats[packing.format];
   const FormatLimits& limits = limits_of(format);
-  if ((packing.has_zeros && !limits.has_zero_points) || (packing.rows_share_scales && !limits.block_size)) {
+  const bool blocks_fit = format.is_two_level ? packing.block_log2 >= floor_log2(kStepColumns) : !packing.block_log2;
+  if (!blocks_fit || (packing.has_zeros && !limits.has_zero_points) ||
+      (packing.rows_share_scales && !limits.block_size)) {
     w.data.reject("came with packing ", w.packing, "; expected one that ", format.name, " can have");
   }
   return packing;
@@ -83,8 +85,12 @@ void split_into_gate_and_up(CheckedGemm& gemm, std::string_view op) {
   }
   const MatrixView& w = gemm.args.w;
   const uint16_t* bias = gemm.args.out.bias.data;
-  gemm.args.later_parts[0] = {is_dense ? w.data + rows * w.stride : w.data, bias ? bias + rows : nullptr,
-                              static_cast<int>(rows), 0};
+  gemm.args.later_parts[0] = {is_dense ? w.data + rows * w.stride : w.data,
+                              bias ? bias + rows : nullptr,
+                              static_cast<int>(rows),
+                              0,
+                              UINT32_MAX,
+                              gemm.args.type};
   gemm.up_row = static_cast<uint32_t>(rows);
   gemm.problem.part_rows = {rows, rows};
   gemm.problem.splits_row_tiles = !is_dense && rows % kTileRows;
@@ -173,7 +179,7 @@ CheckedGemm checked_vllm_int4(GemmOpId op, const Argument& x, const Argument& w,
 
 CheckedGemm checked_quantized(GemmKind kind, const Argument& x, const WeightArgument& weight) {
   const Packing packing = checked_packing(weight);
-  const WeightFormat& format = Formats::kTraits[packing.format];
+  const WeightFormat& format = kWeightFormats[packing.format];
   const Argument& w = weight.data;
   w.require_device_of(x);
   w.require_dtype({DType::kUint8});
@@ -189,11 +195,16 @@ CheckedGemm checked_quantized(GemmKind kind, const Argument& x, const WeightArgu
     w.reject("came with packing ", weight.packing, "; expected one that ", format.name, " can have with k = ", k);
   }
   x.require_row_alignment(16);
-  const RowTile tile = row_tile_of(format, packing, k);
-  w.require_shape({ceil_div(weight.rows, kTileRows), tile.bytes});
   gemm.args.x = tokens.rows;
-  gemm.args.w = {w.data(), tile.bytes};
-  gemm.args.groups = tables_of(packing, tile);
+  if (format.is_two_level) {
+    gemm.args.type = type_word_of(packing);
+    gemm.args.w = {w.data(), TwoLevelTile::of(gemm.args.type, static_cast<uint32_t>(k / kVectorColumns)).bytes()};
+  } else {
+    const RowTile tile = row_tile_of(format, packing, k);
+    gemm.args.w = {w.data(), tile.bytes};
+    gemm.args.groups = tables_of(packing, tile);
+  }
+  w.require_shape({ceil_div(weight.rows, kTileRows), gemm.args.w.stride});
   return gemm;
 }
 
@@ -218,10 +229,12 @@ CheckedGemm checked_parts(const Argument& x, const PartTensors (&parts)[kMaxPart
     if ((columns += rows) > kMaxExtent) {
       refuse(x.op(), "the weights have ", columns, " rows; expected up to 2^30");
     }
+    const bool are_two_level = problem.op().format.is_two_level && gemm.problem.op().format.is_two_level;
     if (part == &first) {
       whole.first_column = column;
-    } else if (part->packing == first.packing && own.w.stride == whole.args.w.stride) {
-      whole.args.later_parts[later_parts++] = {own.w.data, own.out.bias.data, rows, column};
+    } else if (are_two_level || (part->packing == first.packing && own.w.stride == whole.args.w.stride)) {
+      whole.args.later_parts[later_parts++] = {own.w.data, own.out.bias.data, rows, column, UINT32_MAX, own.type};
+      problem.gates_by_team = gated && part->packing != first.packing;
       problem.part_rows[later_parts] = rows;
       problem.m += rows;
     } else if (first.packing && !part->packing && !gated && dense_parts < kMaxDenseParts && rows <= kMaxDensePartRows &&
@@ -241,6 +254,24 @@ CheckedGemm checked_parts(const Argument& x, const PartTensors (&parts)[kMaxPart
   }
   whole.args.out.bias = {.data = whole.args.out.bias.data, .cols = INT32_MAX, .col_stride = 1};
   return whole;
+}
+
+OptionalTensor prepare_x_for(const GemmTile& tile, const Argument& like, int64_t rows, BlockArgs& args,
+                             const Queue& queue) {
+  if (!tile.prepares_x()) {
+    return std::nullopt;
+  }
+  const int64_t k = int64_t{args.vectors} * kVectorColumns;
+  const int64_t row_floats = prepared_steps(k) * kPreparedVectors * 4;
+  const Tensor prepared = like.new_floats(rows * row_floats);
+  char* const data = static_cast<char*>(prepared.mutable_data_ptr());
+  const Geometry geometry = plan_prepare_x(rows, k);
+  const auto steps = static_cast<uint32_t>(prepared_steps(k));
+  launch_prepare_x(geometry, {args.x, args.out.dtype, args.vectors, steps, Divisor::of(geometry.blocks / rows), data},
+                   queue);
+  args.plain_x = args.x;
+  args.x = {data, 4 * row_floats};
+  return prepared;
 }
 
 void check_squares(const Argument& squares, const Argument& x, int64_t columns) {

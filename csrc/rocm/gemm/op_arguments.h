@@ -46,8 +46,14 @@ CheckedGemm checked_vllm_int4(GemmOpId op, const Argument& x, const Argument& w,
 // For a weight that is stored tile by tile.
 CheckedGemm checked_quantized(GemmKind kind, const Argument& x, const WeightArgument& w);
 
-// The parts have one packing, but for a few small dense ones. A gated call has two parts, or one that holds both.
+// The parts have one packing or are all two-level, but for a few small dense ones. A gated call has two parts, or one
+// that holds both.
 CheckedGemm checked_parts(const Argument& x, const PartTensors (&parts)[kMaxParts], bool gated);
+
+// If the tile needs it, this prepares the first `rows` rows of `args.x` and puts the result in their place. The tensor
+// holds that, and is made like `like`.
+OptionalTensor prepare_x_for(const GemmTile& tile, const Argument& like, int64_t rows, BlockArgs& args,
+                             const Queue& queue);
 
 // `like` has the bias's device and dtype. Where the bias wraps, an empty one is no bias.
 Bias checked_bias(const OptionalTensor& tensor, const Argument& like, const GemmProblem& problem);

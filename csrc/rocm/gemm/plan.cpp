@@ -88,9 +88,11 @@ std::optional<GemmChoice> parse_detail(const std::string& detail) {
 std::string kernel_name(const GemmTile& tile, DType dtype, std::string_view prefix) {
   constexpr std::string_view kLoops[] = {"dot", "matrix", "tiled", "dot_tiled"};
   const std::string format = tile.format == kDense ? "" : concat(tile.format.name, "_");
-  const std::string_view loop = tile.stages_x() && !tile.is_dot() ? "staged" : kLoops[static_cast<int>(tile.loop)];
+  const std::string_view by_x = tile.prepares_x() ? "prepared" : "staged";
+  const std::string_view loop =
+      tile.is_for_both_dtypes() && !tile.is_dot() ? by_x : kLoops[static_cast<int>(tile.loop)];
   const std::string name = concat(prefix, format, loop, "_gemm");
-  if (tile.stages_x()) {
+  if (tile.is_for_both_dtypes()) {
     return concat(name, "<", tile.tokens, ", ", tile.rows, ", ", tile.span, ">");
   }
   if (tile.format.is_quantized()) {
@@ -110,7 +112,7 @@ int tiled_lds_bytes(const GemmTile& tile, const Arch& arch) {
 }
 
 bool tile_supports(const GemmTile& tile, const Arch& arch, const GemmProblem& p) {
-  if (tile.format != p.op().format || !tile.takes(p.dtype) || !tile_runs_on(tile, arch)) {
+  if (tile.format != kernels_of(p.op().format) || !tile.takes(p.dtype) || !tile_runs_on(tile, arch)) {
     return false;
   }
   if ((p.op().dot_only && !tile.is_dot()) || (p.of_experts && !tile.has(kExperts))) {
@@ -122,7 +124,7 @@ bool tile_supports(const GemmTile& tile, const Arch& arch, const GemmProblem& p)
   if (tile.is_tiled() && p.n <= kMaxSkinnyTokens) {
     return false;
   }
-  if ((tile.is_block() || tile.is_tiled()) && p.gated && tile.rows < 2 * kTileRows) {
+  if ((tile.is_tiled() || (tile.is_block() && !p.gates_by_team)) && p.gated && tile.rows < 2 * kTileRows) {
     return false;
   }
   return !tile.format.is_quantized() || tile.span == span_of(p);
@@ -245,7 +247,11 @@ std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& probl
 }
 
 std::vector<PlannedLaunch> describe(const GemmPlan& plan, const GemmProblem& problem) {
-  std::vector<PlannedLaunch> launches{{plan.geometry, kernel_name(plan.tile(), problem), detail_of(plan.choice)}};
+  std::vector<PlannedLaunch> launches;
+  if (plan.tile().prepares_x()) {
+    launches.push_back(plan_prepare_x(problem.n, problem.k));
+  }
+  launches.push_back({plan.geometry, kernel_name(plan.tile(), problem), detail_of(plan.choice)});
   if (plan.partial_floats) {
     launches.push_back({plan_reduce_split_k(problem.n, problem.m >> problem.gated), "reduce_split_k"});
   }
@@ -315,6 +321,12 @@ PlannedLaunch plan_join(const JoinProblem& p) {
           template_name("join_products", p.dtype, elements)};
 }
 
+int64_t prepared_steps(int64_t k) { return ceil_div(k, kPreparedSteps * kStepColumns) * kPreparedSteps; }
+
+PlannedLaunch plan_prepare_x(int64_t n, int64_t k) {
+  return {{n * ceil_div(prepared_steps(k) * kStepVectors, kPrepareThreads), 1, kPrepareThreads, 0}, "prepare_x"};
+}
+
 Geometry plan_reduce_split_k(int64_t n, int64_t m) {
   return {ceil_div(m, kReduceSplitKThreads * kReduceSplitKRows), static_cast<int>(n), kReduceSplitKThreads, 0};
 }
@@ -327,11 +339,11 @@ Geometry plan_dequantize(int64_t m, int64_t k) {
 
 PlannedLaunch describe_dequantize(const GemmProblem& problem) {
   return {plan_dequantize(problem.m, problem.k),
-          template_name(concat(problem.op().format.name, "_dequantize"), problem.dtype)};
+          template_name(concat(kernels_of(problem.op().format).name, "_dequantize"), problem.dtype)};
 }
 
 std::vector<KernelDemand> gemm_demands(const Arch& arch) {
-  std::vector<KernelDemand> demands{{"reduce_split_k", kReduceSplitKThreads, 0}};
+  std::vector<KernelDemand> demands{{"reduce_split_k", kReduceSplitKThreads, 0}, plan_prepare_x(1, 8).demand()};
   for (const DType dtype : kGemmDtypes) {
     for (const GemmTile& tile : kGemmTiles) {
       if (!tile.takes(dtype) || !tile_runs_on(tile, arch)) {
@@ -343,7 +355,7 @@ std::vector<KernelDemand> gemm_demands(const Arch& arch) {
       }
       if (tile.is_block()) {
         const int waves = max_block_waves(tile, arch);
-        if (dtype == DType::kF16 || !tile.stages_x()) {
+        if (dtype == DType::kF16 || !tile.is_for_both_dtypes()) {
           demands.push_back({kernel_name(tile, dtype), waves * arch.wave,
                              waves * block_lds_per_wave(tile, arch) + block_lds_for_tokens(tile)});
         }
@@ -361,7 +373,8 @@ std::vector<KernelDemand> gemm_demands(const Arch& arch) {
   }
   for (const DType dtype : {DType::kF16, DType::kBf16}) {
     for (int op = 0; op < std::ssize(kGemmOps); ++op) {
-      if (kGemmOps[op].kind == GemmKind::kDequantize) {
+      // The two-level types share one, for which the first stands.
+      if (kGemmOps[op].kind == GemmKind::kDequantize && kGemmOps[op].format.id <= Formats::kCount) {
         demands.push_back(describe_dequantize({static_cast<GemmOpId>(op), dtype, 0, 1, 8}).demand());
       }
     }

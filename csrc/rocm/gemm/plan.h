@@ -95,7 +95,7 @@ bool is_worth_splitting(const GemmPlan& plan, const Arch& arch);
 // Every plan worth timing for this problem, with the default first.
 std::vector<GemmPlan> gemm_candidates(const Arch& arch, const GemmProblem& problem);
 
-// A plan's kernel and detail, joined by a space, are its name in a tuning table.
+// One launch has a detail. Its kernel and that, joined by a space, are the plan's name in a tuning table.
 std::vector<PlannedLaunch> describe(const GemmPlan& plan, const GemmProblem& problem);
 
 struct Llmm1Plan {
@@ -127,6 +127,10 @@ struct JoinProblem {
 
 UnsupportedReason join_unsupported(const JoinProblem& problem);
 PlannedLaunch plan_join(const JoinProblem& problem);
+
+// Of a row of X, as a two-level tile for several tokens takes it.
+int64_t prepared_steps(int64_t k);
+PlannedLaunch plan_prepare_x(int64_t n, int64_t k);
 
 Geometry plan_reduce_split_k(int64_t n, int64_t m);
 int64_t dequantize_blocks_per_row(int64_t k);

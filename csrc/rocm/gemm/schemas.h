@@ -16,6 +16,7 @@ inline const Op kGemmSchemas[] = {
     {"quantized_gemm", "(Tensor x, int packing, Tensor w, int rows, Tensor? bias, int choice) -> Tensor",
      TORCH_BOX(&ops::quantized_gemm)},
     {"dequantize", "(Tensor! out, int packing, Tensor w) -> ()", TORCH_BOX(&ops::dequantize)},
+    {"gather_rows", "(Tensor! out, Tensor ids, int packing, Tensor w, int rows) -> ()", TORCH_BOX(&ops::gather_rows)},
     {"fused_linear",
      "(Tensor x, Tensor? norm_weight, float epsilon, float offset, int activation, Tensor? residual, "
      "Tensor? squares, "

@@ -42,6 +42,11 @@ UnsupportedReason group_reason(const GemmProblem& p) {
     if (p.group_size != p.k && p.group_size != block) {
       return concat("a scale covers ", p.group_size, " columns; expected k = ", p.k, " or ", block);
     }
+  } else if (format.is_two_level) {
+    if (!is_group_size(p.group_size, p.k) || p.group_size < std::min<int64_t>(kChunkColumns, p.k)) {
+      return concat("group_size is ", p.group_size, "; expected k = ", p.k,
+                    " or a power of two from 32 up that divides it");
+    }
   } else if (!is_group_size(p.group_size, p.k)) {
     return concat("group_size is ", p.group_size, "; expected k = ", p.k,
                   " or a power of two from 8 up that divides it");

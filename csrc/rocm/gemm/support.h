@@ -54,6 +54,15 @@ constexpr GemmOp quantized_op(std::string_view name, GemmKind kind, const Weight
       quantized_op(#name "_dequantize", GemmKind::kDequantize, Format::kTraits), \
       quantized_op("fused_" #name "_linear", GemmKind::kFused, Format::kTraits),
 
+#define VLLM_ROCM_OPS_OF_TYPE(name, ...)                                             \
+  quantized_op(#name "_gemm", GemmKind::kProduct, format_named(#name)),              \
+      quantized_op(#name "_dequantize", GemmKind::kDequantize, format_named(#name)), \
+      quantized_op("fused_" #name "_linear", GemmKind::kFused, format_named(#name)),
+
+constexpr WeightFormat format_named(std::string_view name) {
+  return *std::find_if(kWeightFormats.begin(), kWeightFormats.end(), [&](auto format) { return format.name == name; });
+}
+
 // In the order of GemmOpId.
 // clang-format off
 inline constexpr GemmOp kGemmOps[] = {
@@ -73,9 +82,11 @@ inline constexpr GemmOp kGemmOps[] = {
     quantized_op("int4_dequantize", GemmKind::kDequantize, kVllmInt4),
     {.name = "fused_linear", .kind = GemmKind::kFused},
     VLLM_ROCM_QUANTIZED_FORMATS(VLLM_ROCM_OPS_OF)
+    VLLM_ROCM_TWO_LEVEL_TYPES(VLLM_ROCM_OPS_OF_TYPE)
 };
 // clang-format on
 #undef VLLM_ROCM_OPS_OF
+#undef VLLM_ROCM_OPS_OF_TYPE
 
 // A format's op of this kind for 16-bit tokens, which it must have.
 constexpr GemmOpId op_of(const WeightFormat& format, GemmKind kind) {
@@ -103,6 +114,7 @@ struct GemmProblem {
   bool normed = false;                                  // X passes through RMSNorm first.
   bool of_experts = false;                              // It stands for a product of moe/, which has fewer tiles.
   bool splits_row_tiles = false;                        // An expert, or up, starts in the middle of a row tile.
+  bool gates_by_team = false;  // The gate and up differ in their two-level type, so each has waves of its own.
 
   constexpr const GemmOp& op() const { return kGemmOps[op_id]; }
 };

@@ -21,6 +21,7 @@ struct CheckedProduct {
   ExpertArgs args{};
   GateAndUp shared{};
   NextNorm next_norm{};
+  int64_t x_rows = 0;
 };
 
 Pairs checked_pairs(const Argument& x, const Argument& weights, const Argument& ids, int64_t experts) {
@@ -57,6 +58,7 @@ CheckedProduct checked_product(const Argument& x, const Projection& projection, 
     product.problem.op_id = op_of(checked.problem.op().format, GemmKind::kFused);
     product.problem.m = rows;
     gemm = checked.args;
+    gemm.later_parts[0] = {gemm.w.data, nullptr, 0, 0, 0, gemm.type};
   } else {
     w.require_device_of(x);
     w.require_dtype_of(x);
@@ -73,6 +75,7 @@ CheckedProduct checked_product(const Argument& x, const Projection& projection, 
     bias->require_shape({experts, rows});
     gemm.out.bias = {.data = bias->data<uint16_t>(), .row_stride = bias->stride(0), .col_stride = bias->stride(1)};
   }
+  product.x_rows = x.size(0);
   product.args.expert_rows = static_cast<uint32_t>(rows);
   product.args.row_step = 1;
   product.args.pairs_per_x_row = Divisor::of(1);
@@ -119,8 +122,27 @@ SharedExpert checked_shared(const OptionalArgument& y, const OptionalArgument& l
   return {logits->data<float>(), logits->stride(0), checked_addend(y, x), has_weights};
 }
 
-const char* checked_shared_weight(const Argument& x, int64_t packing, const Argument& w, int64_t rows) {
-  return checked_quantized(GemmKind::kProduct, x, {packing, w, rows}).args.w.data;
+// A weight that runs in the same launch as one with `main_packing`, and has that too unless `packing` says otherwise.
+WeightPart checked_beside(const Argument& x, int64_t main_packing, int64_t packing, const Argument& w, int64_t rows) {
+  const CheckedGemm own = checked_quantized(GemmKind::kProduct, x, {packing ? packing : main_packing, w, rows});
+  const bool are_two_level =
+      own.problem.op().format.is_two_level && Packing::from_code(main_packing).format >= Formats::kCount;
+  if (packing && packing != main_packing && !are_two_level) {
+    w.reject("came with packing ", packing, "; expected ", main_packing, ", or two-level types for both");
+  }
+  return {own.args.w.data, nullptr, 0, 0, 0, own.args.type};
+}
+
+// The gate is a weight of `width` rows an expert, and up is another.
+CheckedProduct checked_gate_and_up(const Argument& x, const Projection& gate, const WeightArgument& up, int64_t experts,
+                                   int64_t width) {
+  CheckedProduct product = checked_product(x, {{gate.weight.packing, gate.weight.data, up.rows}, {}}, experts, width);
+  if (!product.problem.op().format.is_two_level || gate.bias) {
+    up.data.reject("came apart from the gate; expected that only for two-level types with no bias");
+  }
+  product.args.gemm.later_parts[0] = checked_beside(x, gate.weight.packing, up.packing, up.data, up.rows);
+  product.problem.m = 2 * width;
+  return product;
 }
 
 NextNorm checked_next_norm(const Argument& x, const GemmProblem& down, const Argument& weight, double weight_offset,
@@ -144,8 +166,9 @@ MoePlan checked_plan(const Arch& arch, const MoeProblem& problem, int64_t choice
   return *plan;
 }
 
-void launch_block_product(const ExpertPlan& plan, const CheckedProduct& product, const Queue& queue) {
-  const auto& [problem, experts, shared, next_norm] = product;
+void launch_block_product(const ExpertPlan& plan, const CheckedProduct& product, const Argument& like,
+                          const Queue& queue) {
+  const auto& [problem, experts, shared, next_norm, x_rows] = product;
   BlockArgs args = block_args_of(experts.gemm, problem, plan.choice, plan.geometry, queue.arch);
   args.has_experts = true;
   args.is_by_token = plan.grouping == Grouping::kByToken;
@@ -158,6 +181,8 @@ void launch_block_product(const ExpertPlan& plan, const CheckedProduct& product,
   args.out.y_stride = args.out.m;
   args.out.bias.cols = INT32_MAX;
   if (problem.gated) {
+    args.source.up = experts.gemm.later_parts[0].w;
+    args.source.up_type = experts.gemm.later_parts[0].type;
     args.source.up_row = experts.up_offset;
     args.up_bias = args.out.bias.data ? args.out.bias.data + experts.up_offset * args.out.bias.col_stride : nullptr;
   }
@@ -170,10 +195,12 @@ void launch_block_product(const ExpertPlan& plan, const CheckedProduct& product,
     args.out.residual = nullptr;
     args.has_bias = false;
   }
+  const OptionalTensor prepared = prepare_x_for(plan.tile(), like, x_rows, args, queue);
   launch_block(plan.choice, plan.geometry, args, queue);
 }
 
-void launch_product(const ExpertPlan& plan, const SortArgs& pairs, CheckedProduct product, const Queue& queue) {
+void launch_product(const ExpertPlan& plan, const SortArgs& pairs, CheckedProduct product, const Argument& like,
+                    const Queue& queue) {
   ExpertArgs& args = product.args;
   args.pairs = pairs.pairs;
   args.sorted = pairs.sorted;
@@ -182,7 +209,7 @@ void launch_product(const ExpertPlan& plan, const SortArgs& pairs, CheckedProduc
   args.list_offset = plan.list_offset;
   args.gemm.choice = plan.choice;
   if (plan.tile().is_block()) {
-    launch_block_product(plan, product, queue);
+    launch_block_product(plan, product, like, queue);
   } else if (plan.tile().is_tiled()) {
     with_format(Formats{}, plan.tile().format,
                 [&]<class Format>(Format) { launch_tiled_experts<Format>(plan, args, queue); });
@@ -209,8 +236,8 @@ void launch_moe(const MoePlan& plan, const Argument& x, const Pairs& pairs, int6
     sort.sorted.order = sort.sorted.starts + pairs.experts + 1;
     launch_sort_pairs(sort, queue);
   }
-  launch_product(plan.gate_up, sort, gate_up, queue);
-  launch_product(plan.down, sort, down, queue);
+  launch_product(plan.gate_up, sort, gate_up, x, queue);
+  launch_product(plan.down, sort, down, x, queue);
   if (sums) {
     launch_sum_pairs({pairs, out, down.args.shared, down.next_norm}, queue);
   }
@@ -221,10 +248,12 @@ void launch_moe(const MoePlan& plan, const Argument& x, const Pairs& pairs, int6
 Tensor moe(const Tensor& x_tensor, const Tensor& weights, const Tensor& ids_tensor, int64_t gate_up_packing,
            const Tensor& gate_up_tensor, int64_t gate_up_rows, const OptionalTensor& gate_up_bias, int64_t down_packing,
            const Tensor& down_tensor, int64_t down_rows, const OptionalTensor& down_bias, int64_t activation,
-           bool interleaved, const OptionalTensor& residual_tensor, const OptionalTensor& shared_result,
-           const OptionalTensor& shared_logits, const OptionalTensor& shared_gate, const OptionalTensor& shared_up,
-           const OptionalTensor& shared_down, bool may_round_weights, int64_t choice, const OptionalTensor& norm_weight,
-           double weight_offset, const OptionalTensor& weighted, const OptionalTensor& squares) {
+           bool interleaved, int64_t up_packing, const OptionalTensor& up_tensor, const OptionalTensor& residual_tensor,
+           const OptionalTensor& shared_result, const OptionalTensor& shared_logits, const OptionalTensor& shared_gate,
+           const OptionalTensor& shared_up, const OptionalTensor& shared_down, int64_t shared_gate_packing,
+           int64_t shared_up_packing, int64_t shared_down_packing, bool may_round_weights, int64_t choice,
+           const OptionalTensor& norm_weight, double weight_offset, const OptionalTensor& weighted,
+           const OptionalTensor& squares) {
   const Argument x(kOp, "x", x_tensor);
   const Argument ids(kOp, "ids", ids_tensor);
   const Projection first{{gate_up_packing, {kOp, "gate_up", gate_up_tensor}, gate_up_rows},
@@ -246,7 +275,16 @@ Tensor moe(const Tensor& x_tensor, const Tensor& weights, const Tensor& ids_tens
   const Pairs pairs = checked_pairs(x, {kOp, "weights", weights}, ids, experts);
   first.weight.data.require_rank(gate_up_packing ? 2 : 3, gate_up_packing ? 2 : 3);
   const int64_t width = (gate_up_packing ? gate_up_rows / experts : first.weight.data.size(1)) / 2;
-  CheckedProduct gate_up = checked_product(x, first, experts, 2 * width);
+  if (up_tensor && (interleaved || !gate_up_packing || gate_up_rows != 2 * experts * width)) {
+    refuse(kOp, "got up apart from the gate; expected quantized rows for each expert that are not interleaved");
+  }
+  CheckedProduct gate_up =
+      up_tensor ? checked_gate_and_up(x, first, {up_packing, {kOp, "up", *up_tensor}, experts * width}, experts, width)
+                : checked_product(x, first, experts, 2 * width);
+  const auto gate_type = gate_up.args.gemm.type.word;
+  const bool shared_types_differ = shared_up && (shared_gate_packing ? shared_gate_packing : gate_up_packing) !=
+                                                    (shared_up_packing ? shared_up_packing : gate_up_packing);
+  gate_up.problem.gates_by_team = gate_up.args.gemm.later_parts[0].type.word != gate_type || shared_types_differ;
 
   const int64_t activations_shape[] = {ids.numel() + has_shared * x.size(0), width};
   const Tensor activations = x.new_empty(activations_shape, 2, x.dtype());
@@ -261,18 +299,20 @@ Tensor moe(const Tensor& x_tensor, const Tensor& weights, const Tensor& ids_tens
   gate_up.problem = problem.product(true);
   down.problem = problem.product(false);
   if (has_shared) {
-    const char* gate =
-        checked_shared_weight(x, gate_up_packing, {kOp, "shared_gate", *shared_gate}, shared_up ? width : 2 * width);
-    gate_up.shared =
-        shared_up ? GateAndUp{gate, checked_shared_weight(x, gate_up_packing, {kOp, "shared_up", *shared_up}, width), 0}
-                  : GateAndUp{gate, gate, static_cast<uint32_t>(width)};
-    down.shared.w = checked_shared_weight(between, down_packing, {kOp, "shared_down", *shared_down}, x.size(1));
+    const WeightPart gate = checked_beside(x, gate_up_packing, shared_gate_packing, {kOp, "shared_gate", *shared_gate},
+                                           shared_up ? width : 2 * width);
+    const WeightPart up =
+        shared_up ? checked_beside(x, gate_up_packing, shared_up_packing, {kOp, "shared_up", *shared_up}, width) : gate;
+    gate_up.shared = {gate.w, up.w, shared_up ? 0 : static_cast<uint32_t>(width), gate.type, up.type};
+    const WeightPart last =
+        checked_beside(between, down_packing, shared_down_packing, {kOp, "shared_down", *shared_down}, x.size(1));
+    down.shared = {last.w, last.w, 0, last.type, last.type};
   }
 
   ExpertArgs& gated = gate_up.args;
   gated.pairs_per_x_row = Divisor::of(pairs.top_k);
   gated.row_step = interleaved ? 2 : 1;
-  gated.up_offset = interleaved ? 1 : static_cast<uint32_t>(width);
+  gated.up_offset = up_tensor ? 0 : interleaved ? 1 : static_cast<uint32_t>(width);
   gated.gemm.is_gated = true;
   gated.gemm.out.activation = static_cast<Activation>(activation);
   gated.gemm.out.y = static_cast<uint16_t*>(activations.mutable_data_ptr());

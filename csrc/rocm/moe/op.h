@@ -13,14 +13,18 @@ namespace vllm_rocm::ops {
 // A shared expert comes as its result, or as weights with the shapes and packings of one routed expert. Without
 // `shared_up`, `shared_gate` holds both. It is multiplied by the sigmoid of `shared_logits`, if there are any.
 //
+// Two-level weights may differ in type. `up` then holds the rows of up, which `gate_up` lacks and `gate_up_rows`
+// counts, and a shared expert has packings of its own where those are not zero.
+//
 // With a `norm_weight`, it also writes the last two tensors, as linear_before_norm returns them.
 Tensor moe(const Tensor& x, const Tensor& weights, const Tensor& ids, int64_t gate_up_packing, const Tensor& gate_up,
            int64_t gate_up_rows, const OptionalTensor& gate_up_bias, int64_t down_packing, const Tensor& down,
-           int64_t down_rows, const OptionalTensor& down_bias, int64_t activation, bool interleaved,
-           const OptionalTensor& residual, const OptionalTensor& shared_result, const OptionalTensor& shared_logits,
-           const OptionalTensor& shared_gate, const OptionalTensor& shared_up, const OptionalTensor& shared_down,
-           bool may_round_weights, int64_t choice, const OptionalTensor& norm_weight, double weight_offset,
-           const OptionalTensor& weighted, const OptionalTensor& squares);
+           int64_t down_rows, const OptionalTensor& down_bias, int64_t activation, bool interleaved, int64_t up_packing,
+           const OptionalTensor& up, const OptionalTensor& residual, const OptionalTensor& shared_result,
+           const OptionalTensor& shared_logits, const OptionalTensor& shared_gate, const OptionalTensor& shared_up,
+           const OptionalTensor& shared_down, int64_t shared_gate_packing, int64_t shared_up_packing,
+           int64_t shared_down_packing, bool may_round_weights, int64_t choice, const OptionalTensor& norm_weight,
+           double weight_offset, const OptionalTensor& weighted, const OptionalTensor& squares);
 
 // Returns the weights and the ids.
 std::tuple<Tensor, Tensor> select_experts(const Tensor& logits, const OptionalTensor& bias, int64_t top_k, bool sigmoid,

@@ -198,7 +198,13 @@ std::vector<PlannedLaunch> describe(const Arch& arch, const MoePlan& plan, const
   if (plan.sorts()) {
     launches.push_back({plan_sort_pairs(arch, p.experts), "sort_pairs"});
   }
+  if (plan.gate_up.tile().prepares_x()) {
+    launches.push_back(plan_prepare_x(p.tokens(), p.gate_up.k));
+  }
   launches.push_back(describe(plan.gate_up, p.down.dtype));
+  if (plan.down.tile().prepares_x()) {
+    launches.push_back(plan_prepare_x(p.pairs() + p.has_shared * p.tokens(), p.down.k));
+  }
   launches.push_back(describe(plan.down, p.down.dtype));
   if (!plan.down_sums()) {
     launches.push_back({plan_sum_pairs(p.tokens(), p.down.m), "sum_pairs"});

@@ -21,7 +21,7 @@ struct MoeProblem {
   int64_t experts;
   int64_t top_k;
   bool may_round_weights = true;  // To the dtype of X, as the tiled kernels do.
-  bool has_shared = false;        // A shared expert of the same shape and packings runs among the routed ones.
+  bool has_shared = false;        // A shared expert of the same shape and kernels runs among the routed ones.
 
   constexpr int64_t tokens() const { return down.n; }
   constexpr int64_t pairs() const { return tokens() * top_k; }

@@ -30,13 +30,18 @@ class ExpertTileScheduler {
   DEVICE uint32_t x_row(int t) const { return pairs_.x_row(args_, t); }
 
   template <class Stage>
-  DEVICE typename Stage::Row weight_row(uint32_t r) const {
+  DEVICE typename Stage::Row weight_row(uint32_t r, bool is_second_half) const {
     const bool is_gated = args_.gemm.is_gated;
-    const uint32_t row = row_in_expert(args_, column(r, is_gated), is_gated && r % Rows >= Rows / 2);
+    const bool is_up = is_gated && is_second_half;
+    const uint32_t row = row_in_expert(args_, column(r, is_gated), is_up);
     if constexpr (std::is_same_v<typename Stage::Row, DenseRow>) {
       return dense_expert_row(args_, pairs_.expert(), row, true);
     } else {
-      return Stage::row(args_.gemm.w, args_.gemm.groups, pairs_.expert() * args_.expert_rows + row);
+      // Up may be a weight of its own.
+      const GemmArgs& gemm = args_.gemm;
+      WeightPart own{gemm.w.data, nullptr, 0, 0, 0, gemm.type};
+      own.take_if(is_up, gemm.later_parts[0]);
+      return Stage::row(gemm, own.w, own.type, pairs_.expert() * args_.expert_rows + row);
     }
   }
 

@@ -224,19 +224,30 @@ DEVICE Bytes16 decode_e2m1(uint32_t word) {
   return pairs;
 }
 
+// As narrow_pair, for values that are no NaN with a payload. The compiler's expansion for bf16 would test each one.
+template <class T>
+DEVICE uint32_t narrow_finite_pair(float low, float high) {
+#if VLLM_ROCM_AMD
+  if constexpr (std::is_same_v<T, bf16> && !kDevice.rounds_to_bf16) {
+    const auto rounded = [](float value) INLINE_LAMBDA {
+      const uint32_t bits = bit_cast<uint32_t>(value);
+      return bits + 0x7fffu + (bits >> 16 & 1);
+    };
+    return join_halves(rounded(low), rounded(high), true);
+  }
+#endif
+  return narrow_pair<T>(low, high);
+}
+
 // An fp16 pair times `scale`, rounded to T.
 template <class T>
 DEVICE uint32_t scale_f16_pair(uint32_t pair, float scale) {
   const Float2 values = widen_pair<f16>(pair);
 #if VLLM_ROCM_AMD
   if constexpr (std::is_same_v<T, bf16> && !kDevice.rounds_to_bf16) {
-    // The compiler's expansion tests each value for NaN. Here only the scale can be one, whose payload must not carry.
-    scale = scale == scale ? scale : __builtin_nanf("");
-    const auto rounded = [&](float value) INLINE_LAMBDA {
-      const uint32_t bits = bit_cast<uint32_t>(fused_multiply_add(value, scale, -0.0f));
-      return bits + 0x7fffu + (bits >> 16 & 1);
-    };
-    return join_halves(rounded(values.low), rounded(values.high), true);
+    scale = scale == scale ? scale : __builtin_nanf("");  // Only the scale can be one, and its payload must not carry.
+    const auto times_scale = [&](float value) INLINE_LAMBDA { return fused_multiply_add(value, scale, -0.0f); };
+    return narrow_finite_pair<T>(times_scale(values.low), times_scale(values.high));
   }
 #endif
   return narrow_pair<T>(values.low * scale, values.high * scale);

@@ -35,6 +35,9 @@ struct MatrixTile {
   // A mask, because LLVM turns the remainder of a 32-lane index into a select, whose operand then holds a register.
   static DEVICE int row(int r) { return kQuads ? lane_index<G>() / 4 + 8 * r : lane_index<G>() & 15; }
 
+  // The first lane that holds row i.
+  static DEVICE int lane_of_row(int i) { return kQuads ? i % 8 * 4 : i; }
+
   // The lane group, which decides the part of k that this lane holds.
   static DEVICE int group() { return kQuads ? lane_index<G>() % 4 : lane_index<G>() / 16 % kGroups; }
 

@@ -51,6 +51,22 @@ DEVICE uint32_t multiply_f16_pairs(uint32_t a, uint32_t b) {
 #endif
 }
 
+// a * b + c, rounded once.
+DEVICE uint32_t multiply_add_f16_pairs(uint32_t a, uint32_t b, uint32_t c) {
+#if VLLM_ROCM_AMD
+  using Pair = Native<_Float16, 2>;
+  return bit_cast<uint32_t>(__builtin_elementwise_fma(bit_cast<Pair>(a), bit_cast<Pair>(b), bit_cast<Pair>(c)));
+#elif VLLM_ROCM_NVIDIA
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+#else
+  const Float2 x = widen_pair<f16>(a);
+  const Float2 y = widen_pair<f16>(b);
+  const Float2 z = widen_pair<f16>(c);
+  return narrow_pair<f16>(fused_multiply_add(x.low, y.low, z.low), fused_multiply_add(x.high, y.high, z.high));
+#endif
+}
+
 // Whether multiply_add_bf16_pairs is one instruction.
 #if VLLM_ROCM_NVIDIA
 inline constexpr bool kHasBf16Arithmetic = true;

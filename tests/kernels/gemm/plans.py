@@ -22,7 +22,7 @@ def op_id(op):
 
 def plan_name(plan):
     """As a tuning table has it."""
-    return repr(plan.launches[0])
+    return repr(plan.product)
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Case:
 
     @classmethod
     def of(cls, plan):
-        launch = plan.launches[0]
+        launch = plan.product
         counts = map(int, re.findall(r"=(\d+)", launch.detail))
         tokens, rows = map(int, re.findall(r", (\d+)", launch.kernel)[:2])
         return cls(plan, launch.kernel, *counts, tokens, rows)
@@ -62,7 +62,7 @@ class BlockCase:
 
     @classmethod
     def of(cls, plan):
-        launch = plan.launches[0]
+        launch = plan.product
         tile = map(int, re.findall(r"\b\d+", launch.kernel))
         return cls(plan, launch.kernel, int(launch.detail.removeprefix("waves=")), *tile)
 
@@ -90,9 +90,9 @@ def distinct(candidate_lists, every_candidate=False):
     """Every default. Of the other candidates, each workgroup shape and each split count of each kernel."""
     found = {}
     for default, *others in candidate_lists:
-        found[default.launches[0].kernel, default.launches[0].detail] = default
+        found[default.product.kernel, default.product.detail] = default
         for plan in others:
-            launch = plan.launches[0]
+            launch = plan.product
             key = launch.detail if every_candidate or launch.splits == 1 else launch.splits
             found.setdefault((launch.kernel, key), plan)
     return [Case.of(plan) for plan in found.values()]
@@ -100,7 +100,7 @@ def distinct(candidate_lists, every_candidate=False):
 
 def assert_launched_as_planned(launches, plan):
     """The plan may have been made for another shape, so the number of workgroups is not compared."""
-    first = launches[0]
-    planned = plan.launches[0]
+    first = next(launch for launch in launches if launch.kernel != "prepare_x")
+    planned = plan.product
     assert (first.threads, first.splits, first.lds_bytes) == (planned.threads, planned.splits, planned.lds_bytes)
     assert [launch.kernel for launch in launches] == [launch.kernel for launch in plan.launches]

@@ -10,6 +10,7 @@ from tests.int4_formats import Quantized
 from tests.kernels.gemm import weights
 from tests.kernels.gemm.plans import assert_launched_as_planned, block_cases, block_kernels
 from tests.support import PRIVATE, assert_sums, before_unmapped_page, each_half, launching, product, refused
+from vllm_rocm._ops.moe.experts import NO_SHARED
 from vllm_rocm._weights.tiling import TILE_ROWS
 
 F16 = torch.float16
@@ -87,7 +88,7 @@ def test_tiles_past_4_gib(one_backend, n):
     x = one_backend.ints(n, 2048, dtype=F16) / 1024
     ones = one_backend.full((n, 1), 1, torch.float32)
     ids = one_backend.full((n, 1), 0, torch.int32)
-    options = 1, False, *[None] * 6, True, -1
+    options = 1, False, 0, None, None, *NO_SHARED, True, -1
     far = last_of_many(down)
     assert far[1].nbytes - down.raw[1].nbytes > 2**32
     y = PRIVATE.moe(x, ones, ids + experts - 1, *last_of_many(gate_up), *far, *options)

@@ -11,7 +11,7 @@ from vllm_rocm._ops.moe.experts import Experts
 from vllm_rocm._ops.moe.reference import ACTIVATIONS
 
 # The names of the experts' kernels start so. Few tokens use the quantized formats' own.
-PRODUCTS = ("expert_", "int4_", "fp8_", "mxfp4_")
+PRODUCTS = ("expert_", "int4_", "fp8_", "mxfp4_", "two_level_")
 
 
 def _known(name, experts, m, k, dtype, device):

@@ -9,7 +9,7 @@ import torch
 
 import vllm_rocm
 from tests.kernels.gemm.plans import block_kernels
-from tests.kernels.gemm.weights import FP8_LAYOUTS
+from tests.kernels.gemm.weights import FP8_LAYOUTS, Known, small
 from tests.kernels.moe.layers import PRODUCTS, Layer, assert_close
 from tests.support import PRIVATE, demanded, each_half, launching, refused
 from vllm_rocm import _plan
@@ -17,6 +17,8 @@ from vllm_rocm._ops.core.layers import ExpertsLayer
 from vllm_rocm._ops.gemm.fused_linear import SILU, Linear
 from vllm_rocm._ops.moe.experts import MOE, Experts, MoeDecision, _Call
 from vllm_rocm._runtime import cards, library
+from vllm_rocm._weights.block.pair import GateAndUp
+from vllm_rocm._weights.block.types import TYPES_BY_NAME
 from vllm_rocm._weights.packed import pack
 from vllm_rocm._weights.spec import choices, int4_spec
 
@@ -33,6 +35,7 @@ SHAPES = {
     "fp8 block": (192, 64),
     "fp8 channel": (40, 24),
     "mxfp4": (160, 160),
+    "q4_k": (160, 96),
 }
 
 
@@ -67,7 +70,7 @@ def test_every_kernel_in_each_of_its_roles(backend, guarded_results, dtype):
     wanted = {kernel for kernel in demanded(backend.arch, "expert_") if ("<bf16" in kernel) == (dtype != F16)}
     # A quantized weight's widest tiles, and one that is for narrow weights, don't take experts.
     blocks = block_kernels(backend.arch, dtype, *PRODUCTS[1:])
-    wanted |= {kernel for kernel in blocks if not re.search(r"16, (32, \d+|16, 16), \d+>", kernel)}
+    wanted |= {kernel for kernel in blocks if not re.search(r"16, (32, \d+|16, 16), \d+>|prepared_gemm<32", kernel)}
     assert {role[0] for role in seen} == wanted
 
 
@@ -122,6 +125,54 @@ def test_a_shared_expert_runs_among_the_routed_ones(backend, guarded_results, na
             got = run(choice, arguments)
         assert_close(got, exact[(got - exact).norm(dim=2).argmin(0), range(n)])
         assert len(launches) <= 3
+
+
+def with_up_apart(names, experts, hidden, width, device):
+    """A layer whose gate, up and down have these types."""
+    gate, up = (small(name, experts * width, hidden, device).module for name in names[:2])
+    both = GateAndUp(gate, up, experts)
+    layer = Layer.random(names[2], experts, hidden, width, F16, device)
+    layer.gate_up = Known(both, both.dequantize().double().view(experts, -1, hidden))
+    return layer
+
+
+@pytest.mark.parametrize("n", [1, 2, 9, 33])
+def test_types_differ_within_a_layer(backend, guarded_results, n):
+    layer = with_up_apart(("iq4_xs", "q5_k", "q5_1"), 3, 256, 96, backend.device)
+    shared = with_up_apart(("q8_0", "q6_k", "q3_k"), 1, 256, 96, backend.device)
+    x, weights, ids = layer.tokens(n, 2)
+    experts = Experts.of(layer.gate_up.module, layer.down.module, None, None, SILU, False)
+    calls = [(experts.arguments(x, weights, ids), layer.exact(x, weights, ids))]
+    if n <= _plan.MAX_SKINNY_TOKENS:
+        *gate_up, down = (Linear(each._packed()) for each in (*shared.gate_up.module.children(), shared.down.module))
+        both = calls[0][1] + shared.exact(x, torch.ones_like(weights[:, :1]), 0 * ids[:, :1])
+        calls.append((experts.arguments(x, weights, ids, None, experts.as_shared(gate_up, down, 256)), both))
+    for arguments, exact in calls:
+        assert_close(MOE.reference(*arguments), exact)
+        by_kernels = {
+            tuple(each.kernel for each in launches): choice for choice, launches in plans_of(backend, arguments)
+        }
+        for choice in by_kernels.values():
+            with launching(*PRODUCTS):
+                assert_close(run(choice, arguments), exact)
+
+
+@pytest.mark.parametrize("n", [1, 4, 50])
+def test_every_two_level_type(one_backend, n):
+    names = list(TYPES_BY_NAME)
+    for name, down in zip(names, reversed(names), strict=True):
+        layer = Layer.random(name, 3, 256, 96, F16, one_backend.device, down=down, interleaved=n == 4)
+        tokens = layer.tokens(n, 2)
+        with launching(*PRODUCTS):
+            assert_close(layer(*tokens), layer.exact(*tokens))
+
+
+def test_a_gate_and_an_up_that_share_no_kernel(one_backend):
+    layer = with_up_apart(("mxfp4", "q8_0", "q8_0"), 3, 64, 32, one_backend.device)
+    tokens = layer.tokens(2, 2)
+    with vllm_rocm.trace() as calls:
+        assert_close(layer(*tokens), layer.exact(*tokens))
+    assert "share no kernel" in calls[0].reason
 
 
 @pytest.mark.parametrize("n", [1, 50])

@@ -60,11 +60,13 @@ class ExpertsLayer:
     width: int
     gate_up: WeightSpec = DENSE
     down: WeightSpec = DENSE
+    up: WeightSpec | None = None  # If it differs from the gate's, which `gate_up` then is.
 
     @property
     def shape(self) -> str:
         down = "" if self.down == self.gate_up else f", down {self.down}"
-        return f"{self.top_k} of {self.experts} x {self.width} x {self.hidden}{_suffix(self.gate_up)}{down}"
+        up = f", up {self.up}" if self.up else ""
+        return f"{self.top_k} of {self.experts} x {self.width} x {self.hidden}{_suffix(self.gate_up)}{up}{down}"
 
 
 @dataclass(frozen=True)

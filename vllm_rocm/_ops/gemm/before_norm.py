@@ -86,7 +86,7 @@ class LinearBeforeNorm(Op):
         return decision.gemm.launches(card)
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        for spec, n in zip(sample_specs(), (1, 3, 9, 1, 20), strict=False):
+        for spec, n in zip(sample_specs(), (1, 3, 9, 1, 20, 1), strict=True):
             k = spec.fitting(352)
             bias = random(64, dtype=dtype) if n == 3 else None
             tokens = random(n, k, dtype=dtype), random(n, 64, dtype=dtype)

@@ -38,7 +38,7 @@ class GemmDecision(Decision):
 
     def candidates(self, card: Card) -> dict[str, Decision]:
         plans = _plan.gemm_plans(card.arch, self.problem)
-        return {repr(plan.launches[0]): self.of(self.route, self.problem, plan) for plan in plans}
+        return {repr(plan.product): self.of(self.route, self.problem, plan) for plan in plans}
 
     def tuned(self, card: Card, key: str, *, torch_can_win: bool) -> Decision:
         """This decision, as the table's entry for `key` changes it."""

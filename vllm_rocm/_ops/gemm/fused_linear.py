@@ -24,7 +24,7 @@ from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._runtime.trace import TORCH, Route
 from vllm_rocm._weights.packed import PackedWeight
-from vllm_rocm._weights.spec import DENSE, WeightSpec, sample_specs
+from vllm_rocm._weights.spec import DENSE, WeightSpec, sample_specs, two_level_specs
 
 NO_ACTIVATION = 0
 SILU = 1
@@ -52,7 +52,7 @@ class Linear(NamedTuple):
     def layout(self) -> tuple[Any, ...]:
         """What the layers of one launch have in common."""
         data = self.weight.data
-        return self.weight.packing, data.dtype, data.stride(0)
+        return () if self.weight.is_two_level else (self.weight.packing, data.dtype, data.stride(0))
 
 
 def _split(linears: Sequence[Linear]) -> tuple[list[Linear], list[Linear]]:
@@ -157,6 +157,8 @@ class FusedLinear(Op):
             return to_torch(reason)
         if squares is not None and (reason := _plan.split_norm_unsupported(plain, x.shape[1])):
             return to_torch(reason)
+        if activation and main[0].weight.packing != main[-1].weight.packing:
+            plain = plain.gated_by_team()
 
         if norm_weight is not None and norm_weight.dtype == x.dtype and row_alignment(norm_weight) == MAX_ALIGNMENT:
             normed = plain.fused(*rows, bool(activation), True)
@@ -207,6 +209,11 @@ class FusedLinear(Op):
             for activation, used in ((NO_ACTIVATION, parts), (SILU, parts[:2])):
                 residual = random(35, 68 if activation else 145, dtype=dtype)
                 yield random(35, k, dtype=dtype) * k**-0.5, None, 0.0, 0.0, activation, residual, *flattened(used)
+        specs = two_level_specs()
+        for index, n in zip(range(len(specs)), itertools.cycle((1, 3, 35))):
+            activation, count = (SILU, 2) if index % 2 else (NO_ACTIVATION, MAX_PARTS)
+            parts = [_random_linear(specs[index - part], 20, 256, dtype, has_bias=False) for part in range(count)]
+            yield random(n, 256, dtype=dtype) / 16, None, 0.0, 0.0, activation, None, *flattened(parts)
 
 
 def _random_linear(spec: WeightSpec, m: int, k: int, dtype: torch.dtype, *, has_bias: bool) -> Linear:

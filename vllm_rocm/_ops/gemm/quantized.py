@@ -24,7 +24,7 @@ from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.nibbles import slabs
 from vllm_rocm._weights.packed import PackedWeight
 from vllm_rocm._weights.row_major import FORMATS, TRAITS
-from vllm_rocm._weights.spec import sample_specs
+from vllm_rocm._weights.spec import sample_specs, two_level_specs
 
 SLAB_ELEMENTS = 120 << 20  # 252 MB of 16-bit values. The BLAS is fastest on a whole weight.
 REFERENCE_ELEMENTS = 1 << 23
@@ -245,6 +245,10 @@ class QuantizedGemm(TunableOp):
             weight = spec.random(m, k, dtype)
             for n in (1, 4, 16, 19, 40, 400):
                 yield random(n, k, dtype=dtype), *weight.operands, False, random(m, dtype=dtype) if n == 4 else None
+        for spec in two_level_specs():
+            weight = spec.random(20, 512, dtype)
+            for n in (1, 5, 40):
+                yield random(n, 512, dtype=dtype), *weight.operands, False, None
 
     def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
         if not isinstance(layer, LinearLayer) or not layer.spec.is_quantized:

@@ -27,15 +27,17 @@ class MoeBeforeNorm(Op):
         self, x: Tensor, weights: Tensor, ids: Tensor,
         gate_up_packing: int, gate_up: Tensor, gate_up_rows: int, gate_up_bias: Tensor | None,
         down_packing: int, down: Tensor, down_rows: int, down_bias: Tensor | None,
-        activation: int, interleaved: bool, residual: Tensor | None, shared_result: Tensor | None,
-        shared_logits: Tensor | None, shared_gate: Tensor | None, shared_up: Tensor | None, shared_down: Tensor | None,
+        activation: int, interleaved: bool, up_packing: int, up: Tensor | None, residual: Tensor | None,
+        shared_result: Tensor | None, shared_logits: Tensor | None,
+        shared_gate: Tensor | None, shared_up: Tensor | None, shared_down: Tensor | None,
+        shared_gate_packing: int, shared_up_packing: int, shared_down_packing: int,
         exceeds_fp16: bool, norm_weight: Tensor, offset: float,
     ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
         experts: Arguments = gate_up_packing, gate_up, gate_up_rows, gate_up_bias, down_packing, down, down_rows
+        experts += down_bias, activation, interleaved, up_packing, up, residual
         shared: Arguments = shared_result, shared_logits, shared_gate, shared_up, shared_down
-        y = MOE.reference(
-            x, weights, ids, *experts, *(down_bias, activation, interleaved, residual, *shared, exceeds_fp16)
-        )
+        shared += shared_gate_packing, shared_up_packing, shared_down_packing, exceeds_fp16
+        y = MOE.reference(x, weights, ids, *experts, *shared)
         return y, *first_half_of_norm(y, norm_weight, offset)
 
     def fake(self, x: Tensor, *_: Any) -> Results:
@@ -59,7 +61,7 @@ class MoeBeforeNorm(Op):
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
         """With one token, down adds the experts' results. With more, a launch of its own does."""
-        for spec, n in zip(sample_specs(), (1, 5, 1, 3), strict=False):
+        for spec, n in zip(sample_specs(), (1, 5, 1, 3, 2, 1), strict=True):
             layer = ExpertsLayer("", 3, 2, spec.fitting(192), spec.fitting(32), spec, spec)
             tokens = *random_tokens(layer, n, dtype, "cpu"), random(n, layer.hidden, dtype=dtype)
             yield *random_experts(layer, dtype, "cpu").arguments(*tokens), random(layer.hidden, dtype=dtype), n % 2.0

@@ -1,5 +1,6 @@
 """A mixture of experts, in every weight format."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,9 +21,10 @@ from vllm_rocm._runtime import timing, tuning
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import dtype_name, random
 from vllm_rocm._runtime.trace import Route
+from vllm_rocm._weights.block.pair import GateAndUp
 from vllm_rocm._weights.packed import PackedWeight, dense
 from vllm_rocm._weights.quantized import QuantizedWeight, as_packed
-from vllm_rocm._weights.spec import DENSE, WeightSpec, sample_specs
+from vllm_rocm._weights.spec import DENSE, WeightSpec, sample_specs, two_level_specs
 
 _ID_DTYPES = (torch.int32, torch.int64)
 _moe = PRIVATE.moe.default
@@ -74,6 +76,9 @@ class Shared(NamedTuple):
     gate: Tensor | None = None  # Without `up`, it holds that too.
     up: Tensor | None = None
     down: Tensor | None = None
+    gate_packing: int = 0  # Zero stands for that of the routed experts.
+    up_packing: int = 0
+    down_packing: int = 0
 
 
 NO_SHARED = Shared()
@@ -86,37 +91,57 @@ class Experts(NamedTuple):
     down: Linear
     activation: int
     interleaved: bool
+    up: PackedWeight | None = None  # If its type is not the gate's. `gate_up` then holds the gate alone.
 
     @classmethod
     def of(
         cls, gate_up: Any, down: Any, gate_up_bias: Tensor | None, down_bias: Tensor | None, activation: int,
         interleaved: bool,
     ) -> "Experts":  # fmt: skip
+        up = None
+        if isinstance(gate_up, GateAndUp):
+            if interleaved or gate_up_bias is not None:
+                raise ValueError("moe: a gate and an up of different types can't be interleaved or have a bias")
+            up = _projection("up", gate_up.up, None).weight
+            gate_up = gate_up.gate
         projections = _projection("gate_up", gate_up, gate_up_bias), _projection("down", down, down_bias)
-        return cls(*projections, activation, interleaved)
+        return cls(*projections, activation, interleaved, up)
 
     def arguments(
         self, x: Tensor, weights: Tensor, ids: Tensor, residual: Tensor | None = None, shared: Shared = NO_SHARED
     ) -> Arguments:
-        (gate_up, gate_up_bias), (down, down_bias), *gate = self
-        experts = *gate_up.operands, gate_up_bias, *down.operands, down_bias, *gate
-        return x, weights, ids, *experts, residual, *shared, gate_up.exceeds_fp16 or down.exceeds_fp16
+        gate_up, gate_up_bias = self._with_rows_of_both()
+        down, down_bias = self.down
+        experts = *gate_up.operands, gate_up_bias, *down.operands, down_bias, self.activation, self.interleaved
+        up = (0, None) if self.up is None else (self.up.packing, self.up.data)
+        exceeds_fp16 = gate_up.exceeds_fp16 or down.exceeds_fp16 or (self.up is not None and self.up.exceeds_fp16)
+        return x, weights, ids, *experts, *up, residual, *shared, exceeds_fp16
 
     def as_shared(self, gate_up: Sequence[Linear], down: Linear, hidden: int) -> Shared | None:
-        """A shared expert that can run among these, because it has the shape and the packings of one of them."""
+        """A shared expert that can run among these, because it has the shape and the kernels of one of them."""
         width = self.down.weight.k
-        wanted = [(self.gate_up.weight.packing, 2 * width // len(gate_up), hidden)] * len(gate_up)
-        wanted.append((self.down.weight.packing, hidden, width))
+        wanted = [(self.gate_up.layout(), 2 * width // len(gate_up), hidden)] * len(gate_up)
+        wanted.append((self.down.layout(), hidden, width))
         linears = *gate_up, down
         is_plain = all(bias is None and weight.order is None and not weight.is_dense for weight, bias in linears)
-        if self.interleaved or not is_plain or [(each.packing, each.m, each.k) for each, _ in linears] != wanted:
+        if (
+            self.interleaved
+            or not is_plain
+            or [(one.layout(), one.weight.m, one.weight.k) for one in linears] != wanted
+        ):
             return None
-        up = gate_up[1].weight.data if len(gate_up) == 2 else None
-        return Shared(gate=gate_up[0].weight.data, up=up, down=down.weight.data)
+        parts = gate_up[0].weight, gate_up[-1].weight, down.weight
+        up = parts[1].data if len(gate_up) == 2 else None
+        return Shared(None, None, parts[0].data, up, parts[2].data, *(part.packing for part in parts))
 
     def __call__(self, x: Tensor, weights: Tensor, ids: Tensor, *addends: Any) -> Tensor:
-        _require_fitting(x, weights, ids, self.gate_up, self.down)
+        _require_fitting(x, weights, ids, self._with_rows_of_both(), self.down)
         return MOE(*self.arguments(x, weights, ids, *addends))
+
+    def _with_rows_of_both(self) -> Linear:
+        """The op counts up's rows with the gate's, even if they lie apart."""
+        weight, bias = self.gate_up
+        return self.gate_up if self.up is None else Linear(weight._replace(m=2 * weight.m), bias)
 
 
 def _projection(name: str, weight: Any, bias: Tensor | None) -> Linear:
@@ -138,6 +163,16 @@ def projections_of(x: Tensor, arguments: Sequence[Any]) -> tuple[Linear, Linear]
         rows = gate_up_rows // max(down_rows // max(hidden, 1), 1) if gate_up_packing else gate_up_rows
         second = PackedWeight(down_packing, down, down_rows, rows // 2)
     return Linear(first, gate_up_bias), Linear(second, down_bias)
+
+
+def _up_of(arguments: Sequence[Any]) -> tuple[int, Tensor | None]:
+    """Its packing and its tiles, from the same arguments."""
+    packing, tiles = arguments[10:12]
+    return packing, tiles
+
+
+def _shared_of(arguments: Sequence[Any]) -> Shared:
+    return Shared(*arguments[-1 - len(NO_SHARED) : -1])
 
 
 def _described(tensor: Tensor) -> str:
@@ -186,26 +221,31 @@ class _Call(NamedTuple):
     down: WeightLayout
     may_round_weights: bool
     has_shared: bool
+    gates_by_team: bool  # A gate and its up differ in type.
 
     @classmethod
     def of(cls, x: Tensor, weights: Tensor, ids: Tensor, *rest: Any) -> "_Call":
         (gate_up, _), (down, _) = projections_of(x, rest)
         n, hidden = x.shape
         layouts = _layout(gate_up, 2 * down.k), _layout(down, hidden)
-        *_, shared_down, exceeds_fp16 = rest
-        options = _may_round_weights(x, exceeds_fp16), shared_down is not None
+        up_packing, _ = _up_of(rest)
+        shared = _shared_of(rest)
+        types_differ = up_packing not in (0, gate_up.packing) or shared.gate_packing != shared.up_packing
+        options = _may_round_weights(x, rest[-1]), shared.down is not None, types_differ
         return cls(x.dtype, n, ids.shape[1], expert_count(down, hidden), *layouts, *options)
 
     def problem(self) -> _plan.MoeProblem:
         gate_up, down = (
             layout.problem(layout.traits.fused_op, self.dtype, self.tokens) for layout in (self.gate_up, self.down)
         )
+        if self.gates_by_team:
+            gate_up = gate_up.gated_by_team()
         return _plan.MoeProblem(gate_up, down, self.experts, self.top_k, self.may_round_weights, self.has_shared)
 
     def tuning_key(self) -> str:
         product = tuning.call_key(self.dtype, self.tokens, self.gate_up.m, self.gate_up.k)
         formats = " ".join(layout.format_key for layout in (self.gate_up, self.down))
-        return f"{product} experts={self.experts} top_k={self.top_k} {formats}"
+        return f"{product} experts={self.experts} top_k={self.top_k} {formats}{' up apart' * self.gates_by_team}"
 
 
 def _may_round_weights(x: Tensor, exceeds_fp16: bool) -> bool:
@@ -246,25 +286,31 @@ def _empty_result(x: Tensor, *_: Any) -> Tensor:
 class Moe(TunableOp):
     name = "moe"
     category = "moe"
-    weights = ("gate_up", "down")
+    weights = ("gate_up", "down", "up")
     raw_ops = (RawOp("moe", _empty_result, is_public=False),)
 
     def reference(
         self, x: Tensor, weights: Tensor, ids: Tensor,
         gate_up_packing: int, gate_up: Tensor, gate_up_rows: int, gate_up_bias: Tensor | None,
         down_packing: int, down: Tensor, down_rows: int, down_bias: Tensor | None,
-        activation: int, interleaved: bool, residual: Tensor | None, shared_result: Tensor | None,
-        shared_logits: Tensor | None, shared_gate: Tensor | None, shared_up: Tensor | None, shared_down: Tensor | None,
+        activation: int, interleaved: bool, up_packing: int, up: Tensor | None, residual: Tensor | None,
+        shared_result: Tensor | None, shared_logits: Tensor | None,
+        shared_gate: Tensor | None, shared_up: Tensor | None, shared_down: Tensor | None,
+        shared_gate_packing: int, shared_up_packing: int, shared_down_packing: int,
         exceeds_fp16: bool,
     ) -> Tensor:  # fmt: skip
         experts = gate_up_packing, gate_up, gate_up_rows, gate_up_bias, down_packing, down, down_rows, down_bias
         first, second = projections_of(x, experts)
-        y = moe_reference(x, weights, ids, first, second, activation, interleaved)
+        apart = None if up is None else PackedWeight(up_packing, up, gate_up_rows // 2, x.shape[1])
+        y = moe_reference(x, weights, ids, first, second, activation, interleaved, apart)
         if shared_gate is not None and shared_down is not None:
-            parts = [shared_gate] if shared_up is None else [shared_gate, shared_up]
-            rows = 2 * second.weight.k // len(parts)
-            own = [first.weight._replace(data=part, m=rows) for part in parts]
-            shared_result = shared_reference(x, own, second.weight._replace(data=shared_down, m=x.shape[1]), activation)
+            hidden = x.shape[1]
+            width = second.weight.k
+            parts = [(shared_gate_packing, shared_gate), (shared_up_packing, shared_up)]
+            rows = 2 * width if shared_up is None else width
+            own = [PackedWeight(its or gate_up_packing, part, rows, hidden) for its, part in parts if part is not None]
+            last = PackedWeight(shared_down_packing or down_packing, shared_down, hidden, width)
+            shared_result = shared_reference(x, own, last, activation)
         if shared_result is not None:
             y = y + (shared_result if shared_logits is None else shared_result * shared_logits.sigmoid()[:, None])
         return (y if residual is None else y + residual).to(x.dtype)
@@ -273,8 +319,12 @@ class Moe(TunableOp):
         return _empty_result(*arguments)
 
     def route(self, card: Card, x: Tensor, *rest: Any) -> Decision:
-        if any(bias is not None and bias.dtype != x.dtype for _, bias in projections_of(x, rest[2:])):
+        gate, down = projections_of(x, rest[2:])
+        if any(bias is not None and bias.dtype != x.dtype for _, bias in (gate, down)):
             return to_torch("a bias is not in x's dtype")
+        up_packing, up = _up_of(rest[2:])
+        if up is not None and not (gate.weight.is_two_level and gate.weight._replace(packing=up_packing).is_two_level):
+            return to_torch("the experts' gate and up are of formats that share no kernel")
         return _decide(card, _Call.of(x, *rest))
 
     def launch(self, decision: MoeDecision, *arguments: Any) -> Tensor:
@@ -283,21 +333,11 @@ class Moe(TunableOp):
     def launch_before_norm(self, decision: MoeDecision, norm: Arguments, x: Tensor, *others: Any) -> Tensor:
         """`norm` is the raw op's last arguments, or nothing."""
         weights, ids, *rest = others
-        *experts, residual, shared_result, logits, gate, up, down, exceeds_fp16 = rest
-        addends = (addend if addend is None else addend.contiguous() for addend in (residual, shared_result))
+        *experts, residual = rest[: -1 - len(NO_SHARED)]
+        shared_result, *shared = _shared_of(rest)
+        addends = (addend.contiguous() if isinstance(addend, Tensor) else None for addend in (residual, shared_result))
         tokens = as_gemm_input(x), as_kernel_floats(weights), ids.contiguous()
-        return _moe(
-            *tokens,
-            *experts,
-            *addends,
-            logits,
-            gate,
-            up,
-            down,
-            _may_round_weights(x, exceeds_fp16),
-            decision.choice,
-            *norm,
-        )
+        return _moe(*tokens, *experts, *addends, *shared, _may_round_weights(x, rest[-1]), decision.choice, *norm)
 
     def planned_launches(self, card: Card, decision: MoeDecision, *arguments: Any) -> list[_plan.PlannedLaunch]:
         plans = _plan.moe_plans(card.arch, _Call.of(*arguments).problem())
@@ -337,14 +377,28 @@ class Moe(TunableOp):
                 shared = Shared(random(n, hidden, dtype=dtype), torch.randn(n)) if index in (0, 1) else NO_SHARED
                 if index % 3 != 2 and index > 1 and n <= _plan.MAX_SKINNY_TOKENS:
                     sizes = (width, hidden), (width, hidden), (hidden, width)
-                    shared = Shared(None, torch.randn(n), *(spec.random(*size, dtype).data for size in sizes))
+                    gate, up, down = (spec.random(*size, dtype).data for size in sizes)
+                    shared = Shared(None, torch.randn(n), gate, up, down)
                 yield experts.arguments(*random_tokens(layer, n, dtype, "cpu"), residual, shared)
+        yield from _samples_of_mixed_types(dtype)
 
     def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
         if not isinstance(layer, ExpertsLayer):
             return None
         experts = random_experts(layer, dtype, device)
         return LayerCall(layer.name, experts.arguments(*random_tokens(layer, tokens, dtype, device)))
+
+
+def _samples_of_mixed_types(dtype: torch.dtype) -> Iterator[Arguments]:
+    specs = two_level_specs()
+    size = 128
+    for index, n in zip(range(len(specs)), itertools.cycle((1, 3, 34))):
+        gate, down, up, *shared = (specs[index - part] for part in range(6))
+        layer = ExpertsLayer("", 2, 1, size, size, gate, down, up if index % 2 else None)
+        experts = random_experts(layer, dtype, "cpu")
+        *gate_up, last = (Linear(spec.random(size, size, dtype)) for spec in shared)
+        among = experts.as_shared(gate_up, last, size) if n == 1 else None
+        yield experts.arguments(*random_tokens(layer, n, dtype, "cpu"), None, among or NO_SHARED)
 
 
 def random_tokens(layer: ExpertsLayer, n: int, dtype: torch.dtype, device: str) -> tuple[Tensor, Tensor, Tensor]:
@@ -359,8 +413,9 @@ def random_experts(layer: ExpertsLayer, dtype: torch.dtype, device: str, *, has_
         weight = spec.random(layer.experts * m, k, dtype, device)
         return Linear(dense(weight.data.view(layer.experts, m, k)) if weight.is_dense else weight, bias)
 
-    gate_up = projection(layer.gate_up, 2 * layer.width, layer.hidden)
-    return Experts(gate_up, projection(layer.down, layer.hidden, layer.width), SILU, False)
+    gate_up = projection(layer.gate_up, layer.width if layer.up else 2 * layer.width, layer.hidden)
+    up = projection(layer.up, layer.width, layer.hidden).weight if layer.up else None
+    return Experts(gate_up, projection(layer.down, layer.hidden, layer.width), SILU, False, up)
 
 
 MOE = register(Moe())

@@ -39,13 +39,15 @@ def gated(gate_and_up: Tensor, activation: int, interleaved: bool) -> Tensor:
 
 
 def moe_reference(
-    x: Tensor, weights: Tensor, ids: Tensor, gate_up: Linear, down: Linear, activation: int, interleaved: bool
-) -> Tensor:
-    """Each projection holds all the experts' weights and biases. The sums are in fp32 or wider.
+    x: Tensor, weights: Tensor, ids: Tensor, gate_up: Linear, down: Linear, activation: int, interleaved: bool,
+    up: PackedWeight | None = None,
+) -> Tensor:  # fmt: skip
+    """Each projection holds all the experts' weights and biases, unless `up` lies apart. The sums are in fp32 or wider.
 
     This reads the ids on the host, and dequantizes one expert at a time.
     """
     hidden = x.shape[1]
+    parts = [gate_up] if up is None else [gate_up, Linear(up)]
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     y = torch.zeros_like(wide, memory_format=torch.contiguous_format)
     with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
@@ -54,7 +56,8 @@ def moe_reference(
                 continue
             is_chosen = ids == expert
             (tokens,) = is_chosen.any(1).nonzero(as_tuple=True)
-            activations = gated(_product(wide[tokens], gate_up, expert, 2 * down.weight.k), activation, interleaved)
+            products = [_product(wide[tokens], part, expert, 2 * down.weight.k // len(parts)) for part in parts]
+            activations = gated(torch.cat(products, 1), activation, interleaved)
             # Adding a repeated id's weights first gives each token one term, and so the sum a fixed order.
             weight = weights.to(wide.dtype).where(is_chosen, 0)[tokens].sum(1, keepdim=True)
             y.index_add_(0, tokens, weight * _product(activations.to(x.dtype).to(wide.dtype), down, expert, hidden))

@@ -152,7 +152,7 @@ def _convert(layout: Layout, m: int, k: int, rows: Tensor | None, /, **tensors: 
     weight = layout.convert(m, k, **tensors)
     if weight._packed().order is not None:
         raise ValueError("it has act-order, which is unsupported for experts")
-    return weight if rows is None else weight._FORMAT.module(weight._row_major().with_rows(rows.to(weight.device)))
+    return weight if rows is None else weight._format().module(weight._row_major().with_rows(rows.to(weight.device)))
 
 
 def _interleaved_rows(projection: _Projection) -> Tensor | None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from vllm_rocm._transformers.layers import embeddings, experts, linears
+from vllm_rocm._weights.block.pair import GateAndUp
 from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.quantized import QuantizedWeight
 
@@ -51,7 +52,7 @@ class Slot(NamedTuple):
         rows = experts.rows_of(self.module, self.attribute) if self.holds_experts else self.weight
         return rows.detach().reshape(self.shape)
 
-    def install(self, weight: QuantizedWeight) -> None:
+    def install(self, weight: Any) -> None:
         """Slots that are given the same weight are tied."""
         if self.holds_experts:
             experts.install_quantized_experts(self.module, self.attribute, weight)
@@ -86,16 +87,19 @@ def dense_slots(model: nn.Module) -> dict[str, Slot]:
     return slots | {name: slot for name, slot in stacks if id(slot.weight) in untied}
 
 
-def quantized_weights(model: nn.Module) -> dict[str, QuantizedWeight]:
+def quantized_weights(model: nn.Module) -> dict[str, Any]:
     """By the names of their slots. A tied weight is there under each."""
     modules: list[tuple[str, Any]] = list(model.named_modules())
     weights = {name: module.weight for name, module in modules if isinstance(module, QUANTIZED_LAYERS)}
     stacks = _expert_slots((name, module) for name, module in modules if isinstance(module, experts.AcceleratedExperts))
-    return weights | {name: slot.weight for name, slot in stacks.items() if isinstance(slot.weight, QuantizedWeight)}
+    return weights | {
+        name: slot.weight for name, slot in stacks.items() if isinstance(slot.weight, QuantizedWeight | GateAndUp)
+    }
 
 
-def formats_of(weights: Iterable[QuantizedWeight]) -> str:
-    return " and ".join(dict.fromkeys(weight._FORMAT.label for weight in weights))
+def formats_of(weights: Iterable[QuantizedWeight | GateAndUp]) -> str:
+    parts = (part for weight in weights for part in weight.modules() if isinstance(part, QuantizedWeight))
+    return " and ".join(dict.fromkeys(part._format().label for part in parts))
 
 
 def fitting_group(k: int, wanted: int = GROUP_SIZES[0]) -> int:

@@ -11,7 +11,7 @@ inline BlockArgs block_args_of(const GemmArgs& gemm, const GemmProblem& problem,
                                const Geometry& geometry, const Arch& arch) {
   BlockArgs args{};
   args.x = gemm.x;
-  args.source = {gemm.w.data, gemm.w.data, 0};
+  args.source = {gemm.w.data, gemm.w.data, 0, gemm.type, gemm.type};
   args.w_stride = gemm.w.stride;
   args.vectors = static_cast<uint32_t>(problem.k / kVectorColumns);
   args.rows = static_cast<uint32_t>(problem.m >> problem.gated);
@@ -20,7 +20,7 @@ inline BlockArgs block_args_of(const GemmArgs& gemm, const GemmProblem& problem,
   args.waves = static_cast<uint8_t>(geometry.threads / arch.wave);
   args.block_rows = static_cast<uint8_t>(block_rows_of(kGemmTiles[choice.tile], problem));
   args.tile_rows_log2 = static_cast<uint8_t>(floor_log2(kTileRows >> problem.splits_row_tiles));
-  args.gating = problem.gated ? Gating::kApart : Gating::kNone;
+  args.gating = problem.gates_by_team ? Gating::kByTeam : problem.gated ? Gating::kApart : Gating::kNone;
   args.has_bias = gemm.out.bias.data;
   args.tokens = static_cast<int>(problem.n);
   args.groups = gemm.groups;

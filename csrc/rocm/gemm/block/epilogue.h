@@ -13,9 +13,9 @@ template <class G, class Config>
 class WaveSums {
   static constexpr GemmTile kTile = Config::kTile;
   static constexpr int kParts = block_sum_parts(kTile, G::kSimd);
-  static constexpr int kWaveFloats = block_lds_per_wave(kTile, G::kSimd) / 4;
 
  public:
+  static constexpr int kWaveFloats = block_lds_per_wave(kTile, G::kSimd) / 4;
   static constexpr int kPitch = partial_pitch(kTile.rows);
   static constexpr int kSquares = kTile.rows;
 
@@ -116,7 +116,10 @@ class BlockEpilogue {
     }
     const RowRange rows = scheduler_.rows(args_);
     const uint32_t first = rows.place_of<kRowTiles>(args_, index, false);
-    const uint32_t second = args_.gating == Gating::kApart ? rows.place_of<kRowTiles>(args_, index, true) : first | 1;
+    uint32_t second = args_.gating == Gating::kApart ? rows.place_of<kRowTiles>(args_, index, true) : first | 1;
+    if (Config::is_by_team(args_)) {
+      second = rows.of_team(true).template place_of<kRowTiles>(args_, index, false) + args_.k_waves * Sums::kWaveFloats;
+    }
     element.places = (first | second << 16) + token * Sums::kPitch * 0x10001u;
     const uint32_t y_row = scheduler_.y_row(args_, token);
     element.at = y_row * out.y_stride + (part.first_column + (row >> step_log2));
@@ -143,7 +146,8 @@ class BlockEpilogue {
     const EpilogueArgs& out = args_.out;
     const NormArgs& norm = args_.norm;
     const uint32_t squares = number / kRows * Sums::kPitch + Sums::kSquares;
-    const auto sums = Sums::totals(args_.waves, element.places & 0xffff, element.places >> 16, squares);
+    const uint32_t waves = Config::is_by_team(args_) ? args_.k_waves : args_.waves;
+    const auto sums = Sums::totals(waves, element.places & 0xffff, element.places >> 16, squares);
     const float rstd = fast_rsqrt(sums.squares * norm.inverse_k + norm.epsilon);
     float factor = Config::kTile.stages_x() && norm.weight ? divisor * kNormHeadroom * rstd : divisor;
     if (Config::kSplitsNorms && args_.has_squares) {

@@ -13,16 +13,19 @@
 #include "gemm/block/epilogue.h"
 #include "gemm/block/matrix_loop.h"
 #include "gemm/few_rows.h"
+#include "gemm/two_level/main_loop.h"
 #include "platform/launch.h"
 
 namespace vllm_rocm {
 
-// T is the dtype of X, or void for a tile that stages it.
+// T is the dtype of X, or void for a tile that stages or prepares it.
 template <class Format, class T, MainLoop Loop, int Tokens, int Rows, int Span>
 struct BlockKernel {
   using Args = BlockArgs;
   static constexpr GemmTile kTile = listed({Format::kTraits, Loop, Tokens, Rows, 0, Span});
   static constexpr int kMaxThreads = kTile.max_threads;
+  static constexpr bool kIsTwoLevel = Format::kTraits.is_two_level;
+  static constexpr bool kPreparesX = kTile.prepares_x();
   static constexpr bool kUsesMatrix = Loop == MainLoop::kMatrix;
   static constexpr int kResidentThreads = resident_threads(kTile);
   static constexpr int kResidentWorkgroups = Tokens <= 8;  // Or its loads would wait for each other to save registers.
@@ -32,11 +35,14 @@ struct BlockKernel {
 
   static DEVICE uint32_t blocks_of(const Args& args) { return args.blocks; }
 
+  static DEVICE bool is_by_team(const Args& args) { return kIsTwoLevel && args.gating == Gating::kByTeam; }
+
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
     using Scheduler = BlockScheduler<G, Tokens, kTile.has(kExperts)>;
-    using Main = std::conditional_t<kUsesMatrix, BlockMatrixLoop<G, Format, BlockKernel, T>,
-                                    BlockDotLoop<G, Format, BlockKernel>>;
+    using OneLevel = std::conditional_t<kUsesMatrix, BlockMatrixLoop<G, Format, BlockKernel, T>,
+                                        BlockDotLoop<G, Format, BlockKernel>>;
+    using Main = std::conditional_t<kIsTwoLevel, TwoLevelMainLoop<G, BlockKernel>, OneLevel>;
     using Epilogue = BlockEpilogue<G, BlockKernel, Scheduler>;
     using Sums = WaveSums<G, BlockKernel>;
     if (!Format::kTraits.is_row_major && __builtin_expect(block.index < args.dense_blocks, false)) {
@@ -67,8 +73,14 @@ struct BlockKernel {
     typename Main::X x(args, reinterpret_cast<char*>(Sums::of_wave(wave)), x_row);
     Main main;
     if (scheduler.expert() != kNoExpert) {
-      main.aim(args, scheduler.rows(args), x);
-      loop_over_k(args, main, x, k_wave);
+      if constexpr (kIsTwoLevel) {
+        const bool is_up = is_by_team(args) && wave >= args.k_waves;
+        const RowRange rows = scheduler.rows(args);
+        main.run(args, is_by_team(args) ? rows.of_team(is_up) : rows, x, k_wave - is_up * args.k_waves);
+      } else {
+        main.aim(args, scheduler.rows(args), x);
+        loop_over_k(args, main, x, k_wave);
+      }
     }
 
     const Args& later = reread_arguments(args);
@@ -81,7 +93,8 @@ struct BlockKernel {
       }
     }
     const float weight = scheduler.weight();
-    main.for_each_sum([&](int part, int t, int r, float sum) INLINE_LAMBDA { Sums::put(part, t, r, weight * sum); });
+    main.sums.for_each_sum([&](int part, int t, int r, float sum)
+                               INLINE_LAMBDA { Sums::put(part, t, r, weight * sum); });
     block_barrier();
     epilogue.run(first_element, std::is_same_v<T, bf16> ? kBf16Divisor : Format::kF16Divisor);
   }
@@ -124,7 +137,8 @@ struct BlockKernel {
     const int first_row = (row_block - part.first_tile) * kFewRows;
     const auto row_of = [&](int r) INLINE_LAMBDA { return part.w + min_of(first_row + r, part.rows - 1) * stride; };
     const auto multiply = [&]<class Half>(Half) INLINE_LAMBDA {
-      const char* x = args.x.data + token * args.x.stride;
+      const MatrixView& plain = kPreparesX ? args.plain_x : args.x;
+      const char* x = plain.data + token * plain.stride;
       return FewRows<G>::template multiply<Half, Half>(x, args.norm, 8 * args.vectors, args.waves * G::kWave, row_of);
     };
     const FewRows<G> rows = args.out.dtype == DType::kF16 ? multiply(f16{}) : multiply(bf16{});

@@ -6,8 +6,8 @@
 
 namespace vllm_rocm {
 
-// Where the rows of up are, in a gated product.
-enum class Gating : uint8_t { kNone, kApart, kInterleaved };
+// Where the rows of up are, in a gated product. By team, they are apart, and the second half of the waves has them.
+enum class Gating : uint8_t { kNone, kApart, kInterleaved, kByTeam };
 
 // A few rows in the dtype of X, beside the quantized parts.
 struct DensePart : WeightPart {
@@ -19,6 +19,8 @@ struct GateAndUp {
   const char* w;
   const char* up;
   uint32_t up_row;
+  TypeWord type = {};  // This and the next are for two-level weights.
+  TypeWord up_type = {};
 };
 
 // The first half of the norm that reads Y, as split_norm.h describes it.
@@ -64,6 +66,7 @@ struct BlockArgs {
   uint32_t first_shared_slot;
   GateAndUp shared;
   DensePart dense_parts[kMaxDenseParts];
+  MatrixView plain_x;  // For the dense parts, where `x` has been prepared.
   RowMajorTables row_major;
 };
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "gemm/block/scheduler.h"
+#include "gemm/block/sums.h"
 #include "gemm/block/x_direct.h"
 #include "gemm/block/x_staged.h"
 #include "gemm/formats/row_major.h"
@@ -22,9 +23,8 @@ class BlockMatrixLoop {
   static constexpr int kTokens = Config::kTile.tokens;
   static constexpr int kRowTiles = Config::kTile.rows / kTileRows;
   static constexpr int kSpan = Config::kTile.span;
-  static constexpr int kTokenTiles = (kTokens + 15) / 16;
-  static constexpr int kTileTokens = min_of(kTokens, 16);
-  static constexpr int kLaneColumns = min_of(kTokens, Tile::template kLiveCols<kTileTokens>);
+  using Sums = MatrixSums<G, Config>;
+  static constexpr int kTokenTiles = Sums::kTokenTiles;
   static constexpr bool kIsByColumn = has_a_column_for_each_chunk(Config::kTile);
   static constexpr int kOwnChunks = 4 / Tile::kGroups;  // Of a step, whose sums this lane then holds.
   using Step = Fetched<Format, 4, Tile::kGroups, kSpan>;
@@ -33,6 +33,8 @@ class BlockMatrixLoop {
   static constexpr int kDepth = pipeline_depth(Config::kTile, G::kSimd);
   using X = std::conditional_t<std::is_void_v<T>, XStaged<G, kTokens, typename Step::Codes>,
                                XDirect<G, T, kTokens, kDepth, typename Step::Codes>>;
+
+  Sums sums;
 
   // Points the lane at its rows of W, before the first fetch.
   DEVICE void aim(const BlockArgs& args, const RowRange& range, const X& x) {
@@ -74,21 +76,6 @@ class BlockMatrixLoop {
     }
   }
 
-  // Calls f(part, token, row, sum). A sum is in one part, unless each lane group has summed other chunks.
-  template <class F>
-  DEVICE void for_each_sum(F f) const {
-    if constexpr (kIsByColumn) {
-      for_each_row([&](int i, int r)
-                       INLINE_LAMBDA { f(Tile::group(), 0, 16 * i + Tile::row(r), sums_[i][0].at[r][0]); });
-      return;
-    }
-    unrolled<kTokenTiles, kLaneColumns>([&](int t, int c) INLINE_LAMBDA {
-      if (const int token = 16 * t + Tile::col(c); token < kTokens) {
-        for_each_row([&](int i, int r) INLINE_LAMBDA { f(0, token, 16 * i + Tile::row(r), sums_[i][t].at[r][c]); });
-      }
-    });
-  }
-
  private:
   using Value = typename X::Value;
 
@@ -120,14 +107,9 @@ class BlockMatrixLoop {
       const auto tokens = tokens_of(t);
       UNROLL
       for (int i = 0; i < kRowTiles; ++i) {
-        Tile::template multiply_add<Value, kTileTokens>(products[i][t], w[i], tokens);
+        Tile::template multiply_add<Value, Sums::kTileTokens>(products[i][t], w[i], tokens);
       }
     }
-  }
-
-  static DEVICE void add_scaled(float& sum, float product, float scale) {
-    sum = fused_multiply_add(product, scale, sum);
-    anchor(sum);
   }
 
   DEVICE void add_group(const GroupTables& tables, const X& x, int d, int first_chunk, bool is_tail) {
@@ -141,10 +123,10 @@ class BlockMatrixLoop {
     for (int j = first_chunk; j < first_chunk + kSpan / kChunkColumns; ++j) {
       add_chunk(products, decoders, d, j, [&](int t) INLINE_LAMBDA { return x.operand(d, j, t, is_tail); });
     }
-    unrolled<kTokenTiles, kLaneColumns>([&](int t, int c) INLINE_LAMBDA {
+    unrolled<kTokenTiles, Sums::kLaneColumns>([&](int t, int c) INLINE_LAMBDA {
       const float factor = x.factor(d, Tile::col(c));
       for_each_row([&](int i, int r) INLINE_LAMBDA {
-        add_scaled(sums_[i][t].at[r][c], products[i][t].at[r][c], factor * decoders[i][r].scale);
+        add_scaled(sums.at[i][t].at[r][c], products[i][t].at[r][c], factor * decoders[i][r].scale);
       });
     });
   }
@@ -163,7 +145,7 @@ class BlockMatrixLoop {
     for (int c = 0; c < kOwnChunks; ++c) {
       for_each_row([&](int i, int r) INLINE_LAMBDA {
         const float scale = Format::decoder(own_groups_[d][i][r].at(rows_[i][r], tables, 4 * c), tables).scale;
-        add_scaled(sums_[i][0].at[r][0], products[i][0].at[r][c], factor * scale);
+        add_scaled(sums.at[i][0].at[r][0], products[i][0].at[r][c], factor * scale);
       });
     }
   }
@@ -171,7 +153,6 @@ class BlockMatrixLoop {
   RowOf<Format> rows_[kRowTiles][Tile::kRows];
   Step steps_[kDepth][kRowTiles][Tile::kRows];
   typename RowOf<Format>::template Groups<kOwnChunks, kSpan> own_groups_[kDepth][kRowTiles][Tile::kRows];
-  Acc sums_[kRowTiles][kTokenTiles] = {};
 };
 
 }  // namespace vllm_rocm

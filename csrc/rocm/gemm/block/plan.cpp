@@ -3,6 +3,9 @@
 namespace vllm_rocm {
 
 int span_of(const GemmProblem& p) {
+  if (p.op().format.is_two_level) {
+    return kStepColumns;
+  }
   const bool loads_chunks = !p.op().format.is_row_major || (p.k % kChunkColumns == 0 && p.w_alignment == 16);
   const int64_t group_size = p.group_size == p.k && !p.op().format.group_size ? kStepColumns : p.group_size;
   if (!loads_chunks || group_size < kChunkColumns) {
@@ -11,7 +14,9 @@ int span_of(const GemmProblem& p) {
   return group_size < kStepColumns ? kChunkColumns : kStepColumns;
 }
 
-int block_rows_of(const GemmTile& tile, const GemmProblem& p) { return tile.rows >> p.gated >> p.splits_row_tiles; }
+int block_rows_of(const GemmTile& tile, const GemmProblem& p) {
+  return tile.rows >> (p.gated && !p.gates_by_team) >> p.splits_row_tiles;
+}
 
 int64_t row_blocks_of(const GemmTile& tile, const GemmProblem& p) {
   const int rows = block_rows_of(tile, p);
@@ -40,7 +45,7 @@ int max_block_waves(const GemmTile& tile, const Arch& arch) {
 
 std::optional<GemmPlan> plan_block(const Arch& arch, const GemmProblem& p, const GemmChoice& choice, int teams) {
   const GemmTile& tile = kGemmTiles[choice.tile];
-  const int64_t waves = int64_t{choice.waves} * teams;
+  const int64_t waves = int64_t{choice.waves} * teams << p.gates_by_team;
   const bool has_other_counts = choice.k_waves_log2 || choice.teams_log2 || choice.splits_log2;
   if (has_other_counts || waves < 1 || waves > max_block_waves(tile, arch)) {
     return std::nullopt;

@@ -21,7 +21,7 @@ constexpr int kRowMajorWaves = 4;
 // The busiest compute unit is bound by its work, or by the waits of the batches in which its workgroups are resident.
 double cost_of(const GemmTile& tile, int waves, int teams, int64_t workgroups, const Arch& arch, const GemmProblem& p) {
   const int64_t iterations = k_iterations(tile, arch, p);
-  const double column = tile.rows * tile.format.weight_bits / 8 + kXByte * 2 * std::max(tile.tokens, 8);
+  const double column = tile.rows * p.op().format.weight_bits / 8 + kXByte * 2 * std::max(tile.tokens, 8);
   const double iteration = k_per_iteration(tile, arch, p.dtype) * column;
   const int64_t own = ceil_div(workgroups, arch.compute_units);
   const int resident = std::max(1, arch.resident_waves * resident_threads(tile) / 512 / (waves * teams));
@@ -37,7 +37,7 @@ bool prefers_dot(const Arch& arch, const GemmProblem& p) {
 
 // Where subnormals are flushed, fp8 takes more decoding. One row tile then can't also pay for staging X.
 bool is_bound_by_decoding(const GemmTile& tile, const Arch& arch) {
-  return arch.flushes_subnormals && tile.stages_x() && tile.rows == kTileRows && tile.format.weight_bits == 8;
+  return arch.flushes_subnormals && tile.stages_x() && tile.rows == kTileRows && tile.format == kFp8;
 }
 
 // Of the loop's tiles, the fewest tokens that hold so many, or else the most.
@@ -59,7 +59,7 @@ bool prefers_staged_x(const Arch& arch, const GemmProblem& p) { return p.n == 1 
 std::vector<GemmChoice> block_choices(const Arch& arch, const GemmProblem& p, int64_t copies, int teams) {
   const MainLoop usual_loop = prefers_dot(arch, p) ? MainLoop::kDot : MainLoop::kMatrix;
   // Where bf16 has arithmetic, 4-bit codes decode to it as cheaply as to fp16. Only a norm is then worth staging.
-  const bool decodes_to_bf16 = arch.bf16_arithmetic && p.op().format.weight_bits <= 4;
+  const bool decodes_to_bf16 = arch.bf16_arithmetic && kernels_of(p.op().format).weight_bits <= 4;
   const bool skips_staging = decodes_to_bf16 && usual_loop == MainLoop::kMatrix && !p.normed;
   const int usual_tokens = tile_tokens(usual_loop, skips_staging ? std::max<int64_t>(p.n, 2) : p.n, arch, p);
   const int dot_tokens = tile_tokens(MainLoop::kDot, p.n, arch, p);
@@ -81,7 +81,7 @@ std::vector<GemmChoice> block_choices(const Arch& arch, const GemmProblem& p, in
         break;
       }
       if (waves == 1 || ceil_div(iterations, waves) < ceil_div(iterations, waves - 1)) {
-        const double cost = cost_of(tile, waves, teams, plan->geometry.blocks * copies, arch, p);
+        const double cost = cost_of(tile, waves, teams << p.gates_by_team, plan->geometry.blocks * copies, arch, p);
         const bool is_scattered =
             tile.format.is_row_major && ceil_div(iterations, waves) > ceil_div(iterations, kRowMajorWaves);
         ranked.push_back({{!is_usual || is_scattered, cost}, plan->choice});

@@ -3,6 +3,7 @@
 //   without experts    neighbouring workgroups take the same rows for other tokens, so that W is still in the cache
 //   with experts       a slot of moe/pairs.h has a workgroup for each block of its expert's rows
 //   down, by token     a slot is a token, and a team of waves takes each of its pairs, as if they were more of k
+//   gated by team      one team of waves has rows of the gate, and a second the same rows of up
 #pragma once
 
 #include "gemm/block/launch.h"
@@ -26,6 +27,22 @@ struct RowRange {
     const uint32_t later = (is_up ? i - RowTiles / 2 : i) << args.tile_rows_log2;
     const MatrixView w{is_up ? source.up : source.w, args.w_stride};
     return {w, first + min_of(later, count - 1), first + count - 1, args.vectors, args.groups, args.row_major};
+  }
+
+  // Points a lane's readers of a two-level weight at one row of each tile.
+  template <class Row, int RowTiles>
+  DEVICE void aim(Row (&rows)[RowTiles], const BlockArgs& args, TypeWord type, uint32_t row) const {
+    UNROLL
+    for (int i = 0; i < RowTiles; ++i) {
+      const RowSource own = tile<RowTiles>(args, i);
+      rows[i] = {own.w.data, type, args.vectors, own.first_row, row};
+    }
+  }
+
+  // By team, the rows of the waves that have up, or of those that have the gate.
+  DEVICE RowRange of_team(bool is_up) const {
+    const GateAndUp own{is_up ? source.up : source.w, nullptr, 0, {is_up ? source.up_type.word : source.type.word}};
+    return {own, first_row + (is_up ? source.up_row : 0), count};
   }
 
   // Where the sum of the range's row `index` lies among the rows of all the tiles. By token, each pair's sums must lie
@@ -95,7 +112,7 @@ class BlockScheduler {
   };
 
   DEVICE Part part(const BlockArgs& args) const {
-    WeightPart part{args.source.w, nullptr, static_cast<int>(args.rows), args.first_column, 0};
+    WeightPart part{args.source.w, nullptr, static_cast<int>(args.rows), args.first_column, 0, args.source.type};
     if (args.has_later_parts) {
       UNROLL
       for (int i = 0; i < kMaxParts - 1; ++i) {
@@ -107,12 +124,13 @@ class BlockScheduler {
 
   DEVICE RowRange rows(const BlockArgs& args) const {
     const auto [own, first_row] = part(args);
-    RowRange range{{own.w, args.source.up, args.source.up_row}, first_row, own.rows - first_row};
+    const GateAndUp& source = args.source;
+    RowRange range{{own.w, source.up, source.up_row, own.type, source.up_type}, first_row, own.rows - first_row};
     if (!has_experts(args)) {
       return range;
     }
     if (is_shared()) {
-      range.source = {args.shared.w, args.shared.up, args.shared.up_row};
+      range.source = {args.shared.w, args.shared.up, args.shared.up_row, args.shared.type, args.shared.up_type};
     } else {
       range.first_row += expert_ * args.experts.expert_rows;
     }

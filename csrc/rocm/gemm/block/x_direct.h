@@ -6,8 +6,8 @@
 
 namespace vllm_rocm {
 
-// `Codes` says which of a step's vectors a lane holds.
-template <class G, class T, int Tokens, int Depth, class Codes>
+// `Codes` says which of a step's vectors a lane holds. The steps of a row are `StepPitch` vectors apart.
+template <class G, class T, int Tokens, int Depth, class Codes, int StepPitch = kStepVectors>
 class XDirect {
   using Tile = MatrixTile<G>;
   static constexpr int kTokenTiles = (Tokens + 15) / 16;
@@ -29,7 +29,7 @@ class XDirect {
   DEVICE void fetch_before_weights(uint32_t, bool) {}
 
   DEVICE void fetch_after_weights(uint32_t iteration, bool is_tail) {
-    first_ = iteration * (Depth * kStepVectors) + Codes::lane_vector(Tile::group());
+    first_ = iteration * (Depth * StepPitch) + Codes::lane_vector(Tile::group());
     unrolled<kHeldChunks, kTokenTiles>([&](int j, int i)
                                            INLINE_LAMBDA { held_[j][i] = read(j / 4, j % 4, i, is_tail); });
   }
@@ -47,8 +47,8 @@ class XDirect {
 
   DEVICE float factor(int, int) const { return 1.0f; }
 
- private:
-  static constexpr uint32_t later(int d, int j, int v) { return d * kStepVectors + Codes::later_vector(j, v); }
+ protected:
+  static constexpr uint32_t later(int d, int j, int v) { return d * StepPitch + Codes::later_vector(j, v); }
 
   DEVICE typename Tile::Operand read(int d, int j, int i, bool is_tail) const {
     typename Tile::Operand operand{};
@@ -60,6 +60,7 @@ class XDirect {
     return operand;
   }
 
+ private:
   const uint32_t vectors_;
   uint32_t first_;
   const char* rows_[kTokenTiles][kRows];

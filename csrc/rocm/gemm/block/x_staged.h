@@ -6,14 +6,14 @@
 #pragma once
 
 #include "gemm/block/launch.h"
-#include "platform/elements.h"
+#include "gemm/block/x_fitted.h"
 #include "platform/mma.h"
 #include "platform/wave_sync.h"
 
 namespace vllm_rocm {
 
 // A wave stages one token of an iteration at a time, so an iteration has a step for every 16 lanes.
-template <class G, int Tokens, class Codes>
+template <class G, int Tokens, class Codes, int Pitch = kStagedPitch>
 class XStaged {
   static constexpr int kZerosOffset = 16 * kStepVectors;
   static constexpr int kFactorOffset = kZerosOffset + 16;
@@ -53,6 +53,15 @@ class XStaged {
 
   // Waits for the fetched X, and puts it into LDS.
   DEVICE void arrive(bool is_tail) {
+    arrive(is_tail, [](char* own, const FittedVector& x) INLINE_LAMBDA {
+      store(own + lane_index<G>() % kStepVectors * 16, x.values);
+      store(own + kFactorOffset, x.factor);
+    });
+  }
+
+  // The same, in a layout of the caller's. put(block, vector) stores the lane's vector.
+  template <class Put>
+  DEVICE void arrive(bool is_tail, Put put) {
     Floats x[Tokens];
     UNROLL
     for (int t = 0; t < Tokens; ++t) {
@@ -65,7 +74,7 @@ class XStaged {
     }
     UNROLL
     for (int t = 0; t < Tokens; ++t) {
-      put(t, x[t]);
+      put(block(lane_index<G>() / kStepVectors, t), fit_to_f16<G>(x[t]));
     }
     wave_barrier();
   }
@@ -96,7 +105,7 @@ class XStaged {
  private:
   using Floats = Elements<float, 8>;
 
-  DEVICE char* block(uint32_t d, uint32_t token) const { return lds_ + (d * Tokens + token) * kStagedPitch; }
+  DEVICE char* block(uint32_t d, uint32_t token) const { return lds_ + (d * Tokens + token) * Pitch; }
 
   template <class T>
   DEVICE void widen_and_weigh(Floats (&x)[Tokens]) {
@@ -116,21 +125,6 @@ class XStaged {
         return x[t][i] * fused_multiply_add(stored[i], 1.0f / kNormHeadroom, offset);
       });
     }
-  }
-
-  // The block's sum of magnitudes goes to just under 2^15. That is cheaper to find than its largest, and leaves a
-  // normal fp16 for 2^-21 of that.
-  DEVICE void put(int token, const Floats& x) const {
-    constexpr uint32_t kTop = 14u << 23;
-    constexpr uint32_t kOne = 1u << 23;
-    const auto magnitudes = [&](int i) INLINE_LAMBDA { return __builtin_fabsf(x[i]) + __builtin_fabsf(x[i + 1]); };
-    const float bound = (magnitudes(0) + magnitudes(2)) + (magnitudes(4) + magnitudes(6));
-    const uint32_t bits = bit_cast<uint32_t>(sum_over_lanes<G, kStepVectors>(bound));
-    const uint32_t exponent = min_of(max_of(bits, kTop + kOne), 254 * kOne) & 255 * kOne;
-    const float up = bit_cast<float>(254 * kOne + kTop - exponent);
-    char* const own = block(lane_index<G>() / kStepVectors, token);
-    Elements<f16, 8>::from([&](int i) INLINE_LAMBDA { return x[i] * up; }).write(own, lane_index<G>() % 16 * 8);
-    store(own + kFactorOffset, exponent - kTop);
   }
 
   const BlockArgs& args_;

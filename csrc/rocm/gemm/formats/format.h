@@ -20,6 +20,7 @@ struct WeightFormat {
   int weight_bits;            // Zero when W has the dtype of X.
   int group_size = 0;         // Zero when it varies.
   bool is_row_major = false;  // It lies as its caller made it, and not tile by tile.
+  bool is_two_level = false;  // two_level/ has its layout and its kernels.
 
   constexpr bool is_quantized() const { return weight_bits; }
   constexpr bool operator==(const WeightFormat& other) const { return id == other.id; }
@@ -65,6 +66,8 @@ struct GemmTile {
   constexpr bool is_tiled() const { return loop == MainLoop::kTiled || loop == MainLoop::kDotTiled; }
   constexpr bool is_block() const { return format.is_quantized() && !is_tiled(); }
   constexpr bool stages_x() const { return is_block() && (is_dot() || tokens < 8); }
+  constexpr bool prepares_x() const { return is_block() && format.is_two_level && !stages_x(); }
+  constexpr bool is_for_both_dtypes() const { return stages_x() || prepares_x(); }
   constexpr bool takes(DType dtype) const { return is_half(dtype) || (has(kFp8Inputs) && is_fp8(dtype)); }
 
   // Two tiles are the same if their kernels have the same name.

@@ -5,6 +5,7 @@
 #include "gemm/formats/fp8.h"
 #include "gemm/formats/int4.h"
 #include "gemm/formats/mxfp4.h"
+#include "gemm/two_level/format.h"
 
 // Each line has a format's struct, its name, and the name of its product in a trace. The lines are in the order of the
 // formats' ids, after the dense one. CMakeLists.txt reads them too, and compiles each format's kernels apart.
@@ -35,14 +36,37 @@ using Formats = FormatList<DenseFormat VLLM_ROCM_QUANTIZED_FORMATS(VLLM_ROCM_NEX
 #undef VLLM_ROCM_NEXT_FORMAT
 static_assert(Formats::ids_are_in_order());
 
+// By id. The two-level types follow the formats above.
+inline constexpr auto kWeightFormats = [] {
+  std::array<WeightFormat, Formats::kCount + kTwoLevelTypeCount> all{};
+  for (int id = 0; id < std::ssize(all); ++id) {
+    all[id] = id < Formats::kCount ? Formats::kTraits[id] : format_of(kTwoLevelTypes[id - Formats::kCount], id);
+  }
+  return all;
+}();
+
+constexpr const TwoLevelType& type_of(const WeightFormat& format) {
+  return kTwoLevelTypes[format.id - Formats::kCount];
+}
+
+constexpr TypeWord type_word_of(const Packing& packing) {
+  return TypeWord::of(packing.format - Formats::kCount, packing.columns_log2, packing.block_log2);
+}
+
 constexpr const FormatLimits& limits_of(const WeightFormat& format) {
+  if (format.is_two_level) {
+    return TwoLevelFormat::kLimits;
+  }
   return Formats::kLimits[format == kVllmInt4 ? kInt4.id : format.id];
 }
 
-// Calls f with the struct of this format.
+// Calls f with the struct that has this format's kernels.
 template <class F, class... Members>
 void with_format(FormatList<Members...>, const WeightFormat& format, const F& f) {
   ((format == Members::kTraits ? f(Members{}) : void()), ...);
+  if (format.is_two_level) {
+    f(TwoLevelFormat{});
+  }
 }
 
 // The same for a quantized format, which may be vLLM's.

@@ -14,6 +14,7 @@
 #include "gemm/tiled/scheduler.h"
 #include "gemm/tiled/weights.h"
 #include "gemm/tiled/x_stages.h"
+#include "gemm/two_level/stage.h"
 #include "platform/launch.h"
 
 namespace vllm_rocm {
@@ -23,14 +24,15 @@ class TiledLoop {
   static constexpr TiledLayout kLayout = tiled_layout(Config::kTile, G::kSimd);
   static constexpr int kTokens = Config::kTile.tokens;
   static constexpr int kRows = Config::kTile.rows;
+  static constexpr bool kIsTwoLevel = Format::kTraits.is_two_level;
 
  public:
   using Products = std::conditional_t<Config::kUsesMatrix, MatrixProducts<G, T, kTokens, kRows, kLayout.pitch>,
                                       DotProducts<G, T, kTokens, kRows, kLayout.pitch, Format::kTraits == kDense>>;
 
-  using Stage = std::conditional_t<
-      Format::kTraits == kDense, DenseStage<Products::kGroups>,
-      QuantizedStage<Format, kLayout.stage_k / kChunkColumns, Products::kGroups, Config::kTile.span>>;
+  using OneLevelStage = QuantizedStage<Format, kLayout.stage_k / kChunkColumns, Products::kGroups, Config::kTile.span>;
+  using Stage = std::conditional_t<Format::kTraits == kDense, DenseStage<Products::kGroups>,
+                                   std::conditional_t<kIsTwoLevel, TwoLevelStage, OneLevelStage>>;
 
   static constexpr bool kCanGate = kRows >= 2 * kTileRows;
 
@@ -41,7 +43,7 @@ class TiledLoop {
       : tables_(args.groups), vectors_(static_cast<uint32_t>(args.k) / kVectorColumns), x_(args) {
     UNROLL
     for (int i = 0; i < kLaneRows; ++i) {
-      w_[i] = scheduler.template weight_row<Stage>(row(i));
+      w_[i] = scheduler.template weight_row<Stage>(row(i), kCanGate && 2 * i >= kLaneRows);
     }
   }
 
@@ -54,7 +56,11 @@ class TiledLoop {
     Load loads[kLoads];
     UNROLL
     for (int l = 0; l < kLoads; ++l) {
-      loads[l] = fetch(stage, l);
+      if constexpr (!kIsTwoLevel) {
+        loads[l] = fetch(stage, l);
+      } else if constexpr (kHasRoomForTwo) {
+        advance<Stage::kRead>(loads[l], stage, l);
+      }
     }
     NO_UNROLL
     for (; stage < end; ++stage) {
@@ -64,17 +70,23 @@ class TiledLoop {
       x_.begin(scheduler, next, next != stage);
       UNROLL
       for (int first = 0; first < kLoads; first += kLoadsAtOnce) {
-        Load now[kLoadsAtOnce];
-        UNROLL
-        for (int l = 0; l < kLoadsAtOnce; ++l) {
-          now[l] = without_overhang(loads[first + l], stage, first + l);
-        }
-        multiply(products, now, x, first * kLoadVectors, scheduler.tokens(), [&]() INLINE_LAMBDA {
+        if constexpr (kIsTwoLevel) {
+          constexpr int kDo = kHasRoomForTwo ? Stage::kExpandThenRead : Stage::kRead | Stage::kExpand;
+          const Arrived now[] = {advance<kDo>(loads[first], kHasRoomForTwo ? next : stage, first)};
+          multiply(products, now, x, first * kLoadVectors, scheduler.tokens(), []() INLINE_LAMBDA {});
+        } else {
+          Load now[kLoadsAtOnce];
           UNROLL
-          for (int l = first; l < first + kLoadsAtOnce; ++l) {
-            loads[l] = fetch(next, l);
+          for (int l = 0; l < kLoadsAtOnce; ++l) {
+            now[l] = without_overhang(loads[first + l], stage, first + l);
           }
-        });
+          multiply(products, now, x, first * kLoadVectors, scheduler.tokens(), [&]() INLINE_LAMBDA {
+            UNROLL
+            for (int l = first; l < first + kLoadsAtOnce; ++l) {
+              loads[l] = fetch(next, l);
+            }
+          });
+        }
       }
     }
     wait_for_copies<G, 0>();
@@ -89,6 +101,10 @@ class TiledLoop {
 
   struct Load {
     typename Stage::Load rows[kLaneRows];
+  };
+
+  struct Arrived {
+    TwoLevelStage::Arrived rows[kLaneRows];
   };
 
   // A lane that shares its rows with no other has no registers for two stages of wide codes.
@@ -116,9 +132,16 @@ class TiledLoop {
     return load;
   }
 
+  template <int Do>
+  DEVICE Arrived advance(Load& load, uint32_t stage, int l) const {
+    Arrived now;
+    Stage::template advance<Do>(now.rows, load.rows, w_, first_vector_of(stage, l) / 4 + Products::group());
+    return now;
+  }
+
   // It calls refill() as early as it can without the wait for `loads` covering the new ones too.
-  template <class Refill>
-  DEVICE void multiply(Products& products, const Load (&loads)[kLoadsAtOnce], const char* x, int first_vector,
+  template <class Rows, class Refill>
+  DEVICE void multiply(Products& products, const Rows (&loads)[kLoadsAtOnce], const char* x, int first_vector,
                        int tokens, Refill refill) const {
     if constexpr (kRefillsFirst) {
       refill();

@@ -22,7 +22,7 @@ template <int Tokens, int Rows>
 class DenseTileScheduler {
  public:
   DEVICE DenseTileScheduler(const GemmArgs& args, Block block)
-      : args_(args), split_(block.split), part_{args.w.data, args.out.bias.data, args.rows, 0, 0} {
+      : args_(args), split_(block.split), part_{args.w.data, args.out.bias.data, args.rows, 0, 0, args.type} {
     const uint32_t token_tiles = (static_cast<uint32_t>(args.out.n) + Tokens - 1) / Tokens;
     const uint32_t row_tile = block.index / token_tiles;
     if (args.has_later_parts && !args.is_gated) {
@@ -42,10 +42,14 @@ class DenseTileScheduler {
   // Past the edge of Y a tile repeats the last row or token. That costs less than a branch around each load.
   DEVICE uint32_t x_row(int t) const { return min_of(first_token_ + t, args_.out.n - 1); }
 
+  // In a gated launch, the second half of a wave's rows are up's.
   template <class Stage>
-  DEVICE typename Stage::Row weight_row(uint32_t r) const {
-    const MatrixView w{is_up(r) ? args_.later_parts[0].w : part_.w, args_.w.stride};
-    return Stage::row(w, args_.groups, min_of(row_in_part(r), part_.rows - 1) + (is_up(r) ? args_.up_row : 0));
+  DEVICE typename Stage::Row weight_row(uint32_t r, bool is_second_half) const {
+    const bool is_up = args_.is_gated && is_second_half;
+    WeightPart own = part_;
+    own.take_if(is_up, args_.later_parts[0]);
+    const uint32_t row = min_of(row_in_part(r), part_.rows - 1) + (is_up ? args_.up_row : 0);
+    return Stage::row(args_, own.w, own.type, row);
   }
 
   DEVICE int y_row(int t) const { return first_token_ + t; }

@@ -1,11 +1,12 @@
-// A lane's part of one row of W in a stage of the tiled GEMM, for a dense weight and for a quantized one.
+// A lane's part of one row of W in a stage of the tiled GEMM, for a dense weight and for the quantized ones.
 //
-// Both kinds have a Row, and a Load that holds kVectors vectors of it. Lane groups take turns along k, each with a
-// run of kRun vectors.
+// Each kind has a Row, and a Load that holds kVectors vectors of it. Lane groups take turns along k, each with a run of
+// kRun vectors.
 #pragma once
 
 #include "gemm/formats/list.h"
 #include "gemm/formats/row_major.h"
+#include "gemm/launch.h"
 
 namespace vllm_rocm {
 
@@ -15,7 +16,9 @@ struct DenseStage {
   static constexpr int kVectors = 1;
   static constexpr int kRun = 1;
 
-  static DEVICE Row row(const MatrixView& w, const GroupTables&, uint32_t row) { return {w, row, true}; }
+  static DEVICE Row row(const GemmArgs& args, const char* w, TypeWord, uint32_t row) {
+    return {{w, args.w.stride}, row, true};
+  }
 
   struct Load {
     Bytes16 words;
@@ -69,8 +72,8 @@ struct QuantizedStage {
   static constexpr int kRun = kIsByChunk ? 4 : 1;
   static constexpr int kChunkVectors = kIsByChunk ? 4 : 4 / Groups;  // That one lane holds.
 
-  static DEVICE Row row(const MatrixView& w, const GroupTables& tables, uint32_t row) {
-    return Row({w, row, row, 0, tables, {}}, {materialize(row % kTileRows)}).pinned();
+  static DEVICE Row row(const GemmArgs& args, const char* w, TypeWord, uint32_t row) {
+    return Row({{w, args.w.stride}, row, row, 0, args.groups, {}}, {materialize(row % kTileRows)}).pinned();
   }
 
   struct Load {

@@ -92,7 +92,7 @@ def _experts(module: Any, norm: Norm, top_k: int) -> Experts:
         raise UnsupportedError(reason or "the experts have not been accelerated")
     experts = module.as_values()
     gate_up, down = (Linear(detached(weight), bias if bias is None else bias.detach()) for weight, bias in experts[:2])
-    experts = experts._replace(gate_up=gate_up, down=down)
+    experts = experts._replace(gate_up=gate_up, down=down, up=experts.up and detached(experts.up))
     x = norm.weight[None]
     ids = torch.empty(1, top_k, device="meta")
     route = MOE.decide(card_for([x]), *experts.arguments(x, ids, ids)).route

@@ -1,0 +1,74 @@
+// Works on the bytes of a word: picks them, looks them up in a small table, and turns them into floats.
+#pragma once
+
+#include "platform/codes.h"
+
+namespace vllm_rocm {
+
+// The bytes of high:low that have these numbers, lowest first.
+DEVICE uint32_t pick_bytes(uint32_t high, uint32_t low, uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
+#if VLLM_ROCM_NVIDIA
+  return __byte_perm(low, high, a | b << 4 | c << 8 | d << 12);
+#else
+  return permute_bytes(high, low, a | b << 8 | c << 16 | d << 24);
+#endif
+}
+
+DEVICE float byte_to_float(uint32_t word, int byte) {
+#if VLLM_ROCM_NVIDIA
+  // Its conversion runs at an eighth of the rate of an addition.
+  return bit_cast<float>(pick_bytes(0x4b000000u, word, byte, 4, 4, 7)) - 0x1p23f;
+#else
+  return static_cast<float>(word >> 8 * byte & 255);
+#endif
+}
+
+// A look-up takes two words of four codes, and gives eight bytes of a table. This is the place of each code's result.
+// NVIDIA's permute is steered by nibbles, and AMD's by bytes.
+constexpr int place_after_look_up(int code) {
+#if VLLM_ROCM_NVIDIA
+  return code % 4 * 2 + code / 4;
+#else
+  return code;
+#endif
+}
+
+#if VLLM_ROCM_NVIDIA
+// __byte_perm would mask the selector again.
+DEVICE uint32_t permute_by_nibbles(uint32_t high, uint32_t low, uint32_t selector) {
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+  return low;
+}
+#endif
+
+// For codes below 8.
+DEVICE Words<2> look_up_quads(const Bytes16& table, uint32_t first, uint32_t second) {
+  const auto [low, high, unused, unused_too] = table.word;
+#if VLLM_ROCM_NVIDIA
+  const uint32_t nibbles = first + 16 * second;
+  return {{permute_by_nibbles(high, low, nibbles), permute_by_nibbles(high, low, nibbles >> 16)}};
+#else
+  return {{permute_bytes(high, low, first), permute_bytes(high, low, second)}};
+#endif
+}
+
+// The first four codes are the low nibbles of `word`, and the others its high ones.
+DEVICE Words<2> look_up_nibbles(const Bytes16& table, uint32_t word) {
+  const auto [a, b, c, d] = table.word;
+  Words<2> bytes;
+  UNROLL
+  for (int i = 0; i < 2; ++i) {
+#if VLLM_ROCM_NVIDIA
+    const uint32_t within = (word & 0x77777777u) >> 16 * i;
+    const uint32_t halves = mask_and_fill<0x4444u, 0x3210u>(word >> (16 * i + 1));
+    bytes.word[i] = permute_by_nibbles(permute_by_nibbles(d, c, within), permute_by_nibbles(b, a, within), halves);
+#else
+    const uint32_t within = word >> 4 * i & 0x07070707u;
+    const uint32_t halves = mask_and_fill<0x04040404u, 0x03020100u>(word >> (4 * i + 1));
+    bytes.word[i] = permute_bytes(permute_bytes(d, c, within), permute_bytes(b, a, within), halves);
+#endif
+  }
+  return bytes;
+}
+
+}  // namespace vllm_rocm

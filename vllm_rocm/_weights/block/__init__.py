@@ -1,0 +1,1 @@
+"""BlockWeight, and the two-level types that it holds. docs/block_formats.md describes them."""
