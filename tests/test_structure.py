@@ -22,7 +22,13 @@ ORDERS = {
     "vllm_rocm": "_plan _pickles _runtime _weights _ops _decode _transformers _inspect _vllm _cli __main__",
     "vllm_rocm._ops": "core norm gemm attention moe deltanet",
     "vllm_rocm._decode": "batch chunks replay sampling cache blocks forward workspace schedule prompt memory",
-    "vllm_rocm._transformers": "presence settings layers attention coverage checkpoint generate model api old_pickles",
+    "vllm_rocm._transformers": (
+        "presence settings layers attention coverage checkpoint gguf generate model api old_pickles"
+    ),
+    "vllm_rocm._transformers.gguf": (
+        "locations header keys files sources reading rope usual architectures vocabulary description plan "
+        "placement loading"
+    ),
     "vllm_rocm._transformers.generate": (
         "describe families customisation snapshot token_choice cache_layers adoption fused_model fused_prompt "
         "fused_steps passes loop entry"

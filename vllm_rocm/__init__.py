@@ -18,7 +18,7 @@ from vllm_rocm._ops.moe.routing import select_experts
 from vllm_rocm._ops.norm import fused_add_rms_norm, gated_rms_norm, rms_norm
 from vllm_rocm._runtime.cards import simulate
 from vllm_rocm._runtime.trace import Route, trace
-from vllm_rocm._transformers.api import accelerate, load_quantized
+from vllm_rocm._transformers.api import accelerate, load_quantized, load_tokenizer
 from vllm_rocm._weights.block.weight import BlockWeight
 from vllm_rocm._weights.fp8 import Fp8Weight
 from vllm_rocm._weights.int4 import Int4Weight
@@ -38,6 +38,7 @@ __all__ = [
     "int4_linear",
     "linear",
     "load_quantized",
+    "load_tokenizer",
     "moe",
     "paged_attention",
     "plan_attention",

@@ -42,6 +42,7 @@ _PLACES = {
     "EagerFormula": "_transformers.attention.previous:EagerFormula",
     "AcceleratedModel": "_transformers.model:AcceleratedModel",
     "DecodingModel": "_transformers.model:DecodingModel",
+    "GgufModel": "_transformers.model:GgufModel",
 }
 
 

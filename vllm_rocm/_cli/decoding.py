@@ -28,10 +28,14 @@ from vllm_rocm._transformers.api import set_kv_cache, swap_layers
 from vllm_rocm._transformers.attention.choice import restore_attention
 from vllm_rocm._transformers.checkpoint.adapters import apply_adapter
 from vllm_rocm._transformers.checkpoint.configs import read_config
-from vllm_rocm._transformers.checkpoint.folders import TOKENIZER_FILES, Folder
+from vllm_rocm._transformers.checkpoint.folders import Folder
 from vllm_rocm._transformers.checkpoint.loading import load
 from vllm_rocm._transformers.coverage import Coverage, ModelPart, parts_of
 from vllm_rocm._transformers.generate.passes import BY_LAYER
+from vllm_rocm._transformers.gguf.files import GgufFile
+from vllm_rocm._transformers.gguf.loading import load_gguf
+from vllm_rocm._transformers.gguf.locations import is_gguf
+from vllm_rocm._transformers.gguf.vocabulary.tokenizer import tokenizer_of
 from vllm_rocm._transformers.layers.slots import Slot, formats_of, quantize_weight, quantized_weights
 
 
@@ -82,39 +86,53 @@ class Session:
     ) -> None:
         if not sys.stderr.isatty():
             transformers.utils.logging.disable_progress_bar()
-        self.folder = Folder(name)
         self.dtype = dtype
         self.device = torch.empty(0, device=device).device
-        if int4 and read_config(self.folder).quantization is not None:
-            raise ValueError("its weights are quantized already; leave out --int4")
-        self.model = load(self.folder, dtype, self.device, rounding=quantize_weight if int4 else None)
-        if not self.model.can_generate() or self.model.config.is_encoder_decoder:
-            name = type(self.model).__name__
-            raise ValueError(f"its architecture is {name}, which is unsupported; expected a causal language model")
-        apply_adapter(self.model, self.folder)
+        self.files = GgufFile(name) if is_gguf(name) else Folder(name)
+        if isinstance(self.files, GgufFile):
+            self._load_gguf(self.files, int4)
+        else:
+            self._load_folder(self.files, int4)
         self.is_rounded_here = int4
         self.model.generation_config.cache_implementation = None  # The fused decoder takes the default one.
         transformers.utils.logging.disable_progress_bar()  # The references load without one.
         swap_layers(self.model)
         if reason := set_kv_cache(self.model, kv_cache):
             notice(f"the cache stays in 16 bits: {reason}")
-        self.tokenizer = _tokenizer(self.folder, self.model.config)
         ids = _prompt_ids(self.tokenizer, prompt, system)
         if max(ids) >= (vocabulary := self.model.get_input_embeddings().weight.shape[0]):
             raise ValueError(f"its tokenizer gives token {max(ids)}, and the model has only {vocabulary} tokens")
         self.prompt = torch.tensor([ids], device=device)
 
+    def _load_gguf(self, file: GgufFile, int4: bool) -> None:
+        if int4:
+            raise ValueError("a GGUF model runs in the types that it has; leave out --int4")
+        self.tokenizer = tokenizer_of(file)
+        self.model = load_gguf(file, self.dtype, self.device)
+
+    def _load_folder(self, folder: Folder, int4: bool) -> None:
+        if int4 and read_config(folder).quantization is not None:
+            raise ValueError("its weights are quantized already; leave out --int4")
+        self.model = load(folder, self.dtype, self.device, rounding=quantize_weight if int4 else None)
+        if not self.model.can_generate() or self.model.config.is_encoder_decoder:
+            name = type(self.model).__name__
+            raise ValueError(f"its architecture is {name}, which is unsupported; expected a causal language model")
+        apply_adapter(self.model, folder)
+        self.tokenizer = folder.tokenizer(self.model.config)
+
     def _stock(self, dtype: torch.dtype) -> Any:
         """The same weights, quantized ones made dense, in a model that uses none of our kernels."""
+        if isinstance(self.files, GgufFile):
+            return load_gguf(self.files, dtype, self.device, dense=True)
         weights = quantized_weights(self.model)
         if weights and not self.is_rounded_here:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "vllm_rocm: ")  # The first load gave these.
-                stock = load(self.folder, dtype, self.device)  # transformers needs other libraries for these files.
-            apply_adapter(stock, self.folder)
+                stock = load(self.files, dtype, self.device)  # transformers needs other libraries for these files.
+            apply_adapter(stock, self.files)
         else:
             config = copy.deepcopy(self.model.config)
-            stock = self.model._original.from_pretrained(self.folder.name, config=config, dtype=dtype).to(self.device)
+            stock = self.model._original.from_pretrained(self.files.name, config=config, dtype=dtype).to(self.device)
             restore_attention(stock)
         stock.generation_config = self.model.generation_config
         for name, weight in weights.items():
@@ -226,16 +244,6 @@ def _read_limit(parts: Iterable[ModelPart], device: torch.device) -> float | Non
     except torch.OutOfMemoryError:
         notice("the card has too little memory left to measure its read limit")
         return None
-
-
-def _tokenizer(folder: Folder, config: Any) -> Any:
-    # Without any of these, transformers may build an empty tokenizer.
-    if not any(map(folder.find, TOKENIZER_FILES)):
-        raise ValueError("it has no tokenizer files, such as tokenizer.json")
-    try:
-        return transformers.AutoTokenizer.from_pretrained(folder.name, config=config, trust_remote_code=False)
-    except Exception as error:  # A damaged file raises whatever the line that first uses it does.
-        raise ValueError(f"its tokenizer can't be loaded: {error}") from error
 
 
 def _prompt_ids(tokenizer: Any, prompt: str, system: str | None) -> list[int]:

@@ -1,4 +1,4 @@
-"""The shapes that `explain`, `bench` and `tune` work on: typed in, or read from a model's config.json."""
+"""The shapes that `explain`, `bench` and `tune` work on: typed in, or read from a model's config."""
 
 import enum
 import re
@@ -10,15 +10,16 @@ from typing import Annotated, NamedTuple
 import typer
 
 from vllm_rocm._cli.messages import bad_parameter, fail_without, notice, transformers_as_text
-from vllm_rocm._inspect.inventory import Inventory, fitted, inventory
+from vllm_rocm._inspect.inventory import Inventory, fitted, gguf_inventory, inventory
 from vllm_rocm._inspect.layer_rows import distinct_rows
 from vllm_rocm._ops.core.layers import MAX_SIZE, Layer, LinearLayer
 from vllm_rocm._transformers.checkpoint import configs
 from vllm_rocm._transformers.checkpoint.configs import read_config, split_config
 from vllm_rocm._transformers.checkpoint.folders import MAX_CONFIG_BYTES, Folder, parse_json
+from vllm_rocm._transformers.gguf.locations import is_gguf
 from vllm_rocm._weights.spec import WeightSpec, choices, int4_spec
 
-Config = Annotated[str | None, typer.Option("--config", help="A model's config.json, its folder or its hub name.")]
+Config = Annotated[str | None, typer.Option("--config", help="A model's config.json, folder, GGUF file or hub name.")]
 Shapes = Annotated[list[str] | None, typer.Option("--shape", metavar="MxK", help="A weight's shape. May be repeated.")]
 Tokens = Annotated[list[int] | None, typer.Option("--tokens", "-n", min=1, help="A token count. May be repeated.")]
 Int4 = Annotated[
@@ -73,7 +74,11 @@ def select(
         raise bad_parameter("give --shape MxK or --config config.json")
     try:
         with transformers_as_text():
-            model = inventory(split_config(dict(default or {})) if config is None else _read(config), wanted, context)
+            if config is not None and is_gguf(config):
+                model = gguf_inventory(config, wanted, context)
+            else:
+                settings = split_config(dict(default or {})) if config is None else _read(config)
+                model = inventory(settings, wanted, context)
         rows = distinct_rows(model.parts)
         _require_small(rows)
     except (OSError, ValueError, RecursionError) as error:
@@ -105,7 +110,7 @@ def _read(name: str) -> configs.Config:
     path = Path(name)
     if path.name == "config.json" and path.is_file():
         return read_config(Folder(path.parent))  # The quantization's settings may lie beside it.
-    if path.is_dir() or path.suffix.lower() == ".gguf" or not (path.exists() or path.suffix == ".json"):
+    if path.is_dir() or not (path.exists() or path.suffix == ".json"):
         return read_config(Folder(name))
     # It may be a pipe, as in `--config <(...)`, so only the limit ends a read.
     with path.open("rb") as stream:

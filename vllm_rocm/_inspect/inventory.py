@@ -57,6 +57,21 @@ def inventory(config: Config, wanted: WeightSpec, context: int) -> Inventory:
     return Inventory(llama_style.parts(flat, spec_of, context), notices)
 
 
+def gguf_inventory(name: str, wanted: WeightSpec, context: int) -> Inventory:
+    """As `inventory`, with the types of a GGUF file's tensors."""
+    from vllm_rocm._inspect.attention_parts import attention_parts
+    from vllm_rocm._transformers.gguf.description import describe_file
+    from vllm_rocm._transformers.gguf.files import GgufFile
+    from vllm_rocm._transformers.gguf.loading import outline_of
+
+    file = GgufFile(name)
+    if wanted != DENSE:
+        return inventory(Config(describe_file(file).settings, None), wanted, context)
+    model, notices = outline_of(file)
+    swap_layers(model)
+    return Inventory([*parts_of(model), *attention_parts(model, context)], notices)
+
+
 def fitted(wanted: WeightSpec, k: int) -> WeightSpec:
     """What rounding gives a layer of this width."""
     if wanted.format == "int4":

@@ -1,8 +1,9 @@
-"""`accelerate` and `load_quantized`. Importing this does not import transformers."""
+"""`accelerate`, `load_quantized` and `load_tokenizer`. Importing this does not import transformers."""
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from vllm_rocm._runtime.text import one_line
 from vllm_rocm._transformers.attention import pages  # noqa: F401  (An exported program needs its op.)
 from vllm_rocm._transformers.checkpoint.folders import Folder
 from vllm_rocm._transformers.coverage import Coverage, parts_of
+from vllm_rocm._transformers.gguf.locations import is_gguf
 from vllm_rocm._transformers.layers.deltanet import swap_deltanets
 from vllm_rocm._transformers.layers.experts import swap_experts
 from vllm_rocm._transformers.layers.linears import swap_linears
@@ -76,25 +78,28 @@ def load_quantized(
     device: torch.device | str | None = None,
     *,
     device_map: str | int | torch.device | Mapping[str, Any] | None = None,
+    gguf_file: str | None = None,
     kv_cache: str | None = None,
 ) -> Any:
-    """Loads a checkpoint of int4, fp8 or MXFP4 weights. No weight is made dense.
+    """Loads a quantized checkpoint or a GGUF file. No weight is made dense.
 
     If the checkpoint quantizes activations or the KV cache too, they run in `dtype`, and a warning says so.
 
     Args:
         folder: Holds `config.json` and the safetensors files. A string that is no folder is taken as a hub name.
+            It may also be a GGUF file, the first part of a split one, or a hub name with a type: "owner/repo:Q4_K_M".
         dtype: Of the activations and the unquantized weights. The default is the config's if that has 16 bits, or if
             vllm_rocm saved the model. Otherwise it is bfloat16, or float16 if the dense weights are stored in that.
         device: Where the model goes. The default is torch's.
         device_map: As in `from_pretrained`, in place of `device`. It needs the accelerate library.
+        gguf_file: The name of a GGUF file within `folder`.
         kv_cache: As for `accelerate`.
 
     Returns:
         The model of the checkpoint's own architecture, accelerated and in eval mode.
 
     Raises:
-        FileNotFoundError: if `folder` is neither a folder nor a hub model that can be reached.
+        FileNotFoundError: if `folder` is no folder, file or hub model that can be reached.
         ValueError: if the checkpoint is damaged or unsupported. The message names the cause.
         ModuleNotFoundError: without the `transformers` extra.
     """
@@ -104,21 +109,58 @@ def load_quantized(
     if device is not None and device_map is not None:
         raise ValueError("load_quantized: give device or device_map, not both")
     place = None if device_map is not None else torch.empty(0, device=device).device
-    try:
+    mapping = dict(device_map) if isinstance(device_map, Mapping) else device_map
+    with _naming_the_cause("load_quantized", folder, gguf_file):
+        if is_gguf(folder, gguf_file):
+            from vllm_rocm._transformers.gguf.files import GgufFile
+            from vllm_rocm._transformers.gguf.loading import load_gguf
+
+            model = load_gguf(GgufFile(folder, gguf_file), dtype or torch.bfloat16, place or mapping)
+            return accelerate(model, kv_cache=kv_cache)
         files = Folder(folder)
         from vllm_rocm._transformers.checkpoint.adapters import apply_adapter
         from vllm_rocm._transformers.checkpoint.loading import load
 
-        mapping = dict(device_map) if isinstance(device_map, Mapping) else device_map
         model = load(files, dtype, place, mapping, only_quantized=True)
         apply_adapter(model, files)
         return accelerate(model, kv_cache=kv_cache)
+
+
+def load_tokenizer(folder: str | os.PathLike[str], *, gguf_file: str | None = None) -> Any:
+    """Loads the tokenizer and the chat template of a checkpoint or a GGUF file.
+
+    Args:
+        folder: As for `load_quantized`.
+        gguf_file: As for `load_quantized`.
+
+    Returns:
+        A transformers tokenizer. One from a GGUF file gives the tokens that llama.cpp gives.
+
+    Raises:
+        FileNotFoundError: if `folder` is no folder, file or hub model that can be reached.
+        ValueError: if there is no tokenizer, or it is damaged or unsupported.
+        ModuleNotFoundError: without the `transformers` extra.
+    """
+    with _naming_the_cause("load_tokenizer", folder, gguf_file):
+        if not is_gguf(folder, gguf_file):
+            return Folder(folder).tokenizer()
+        from vllm_rocm._transformers.gguf.files import GgufFile
+        from vllm_rocm._transformers.gguf.vocabulary.tokenizer import tokenizer_of
+
+        return tokenizer_of(GgufFile(folder, gguf_file))
+
+
+@contextmanager
+def _naming_the_cause(function: str, folder: str | os.PathLike[str], gguf_file: str | None) -> Iterator[None]:
+    try:
+        yield
     except ModuleNotFoundError as error:
         cure = "In vllm_rocm's checkout, run: pip install '.[transformers]'"
-        raise ModuleNotFoundError(f"load_quantized needs {error.name}. {cure}", name=error.name) from error
+        raise ModuleNotFoundError(f"{function} needs {error.name}. {cure}", name=error.name) from error
     except ValueError as error:
         # The cause's own message may hold a file's raw text, so it is left out of the traceback.
-        raise ValueError(one_line(f"can't load {folder}: {error}")).with_traceback(error.__traceback__) from None
+        name = folder if gguf_file is None else f"{gguf_file} of {folder}"
+        raise ValueError(one_line(f"can't load {name}: {error}")).with_traceback(error.__traceback__) from None
 
 
 def swap_layers(model: nn.Module) -> list[str]:

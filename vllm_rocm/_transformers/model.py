@@ -22,7 +22,7 @@ from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.layers.classes import Subclassed, extend_class
 from vllm_rocm._transformers.layers.slots import QUANTIZED_LAYERS, formats_of, quantized_weights
 from vllm_rocm._transformers.layers.ties import tie_weights
-from vllm_rocm._transformers.settings import KEPT_DECODER, KV_CACHE
+from vllm_rocm._transformers.settings import IS_FROM_GGUF, KEPT_DECODER, KV_CACHE
 
 
 @pickled_as("AcceleratedModel")
@@ -63,6 +63,33 @@ class DecodingModel(AcceleratedModel):
     def __getstate__(self: Any) -> dict[str, Any]:
         state: Any = super().__getstate__()
         return {name: value for name, value in state.items() if name != KEPT_DECODER}
+
+
+@pickled_as("GgufModel")
+class GgufModel(DecodingModel):
+    """It is the text model alone, whose own code would pass over an image in silence."""
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _refuse_images(kwargs)
+        return super().__call__(*args, **kwargs)  # type: ignore[misc]
+
+    def _validate_model_kwargs(self: Any, model_kwargs: dict[str, Any]) -> None:
+        _refuse_images(model_kwargs)
+        super()._validate_model_kwargs(model_kwargs)  # type: ignore[misc]
+
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not getattr(self, "_hf_peft_config_loaded", False):  # With an adapter, transformers saves that alone.
+            raise ValueError(
+                "can't save a model from a GGUF file: no safetensors checkpoint holds its block types without loss. "
+                "Keep the file that it came from"
+            )
+        return super().save_pretrained(*args, **kwargs)
+
+
+def _refuse_images(inputs: dict[str, Any]) -> None:
+    for name in ("pixel_values", "pixel_values_videos", "mm_encoder_outputs"):
+        if inputs.get(name) is not None:
+            raise ValueError(f"{name} was given, and images are unsupported for a model from a GGUF file")
 
 
 def _save_pretrained(model: Any, save: Save, *args: Any, **kwargs: Any) -> Any:
@@ -117,5 +144,6 @@ def swap_models(model: nn.Module) -> list[str]:
     choose_our_attention(model)
     for module in model.modules():
         if isinstance(module, PreTrainedModel) and not isinstance(module, AcceleratedModel):
-            extend_class(module, DecodingModel if isinstance(module, GenerationMixin) else AcceleratedModel)
+            ours = DecodingModel if isinstance(module, GenerationMixin) else AcceleratedModel
+            extend_class(module, GgufModel if vars(module).pop(IS_FROM_GGUF, False) else ours)
     return [reason for reason in dict.fromkeys(why_attention_stays(model).values()) if reason]

@@ -1,9 +1,10 @@
-"""What `accelerate` and `generate` leave among a model's attributes."""
+"""What loading, `accelerate` and `generate` leave among a model's attributes."""
 
 from torch import nn
 
 KEPT_DECODER = "_vllm_rocm_decoder"  # From the last call of `generate`. It is neither copied nor pickled.
 KV_CACHE = "_vllm_rocm_kv_cache"
+IS_FROM_GGUF = "_vllm_rocm_is_from_gguf"
 
 KV_CACHES = ("auto", "int8")
 

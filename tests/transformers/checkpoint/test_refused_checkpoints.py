@@ -128,12 +128,10 @@ def test_a_bad_generation_config(tmp_path, content):
         load_quantized(tmp_path)
 
 
-def test_gguf(tmp_path):
+def test_a_folder_of_gguf_files(tmp_path):
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    with pytest.raises(ValueError, match="GGUF files, which are unsupported"):
+    with pytest.raises(ValueError, match="no config.json; to load a GGUF file, name it, as in .*model.gguf"):
         load_quantized(tmp_path)
-    with pytest.raises(FileNotFoundError, match="GGUF files are unsupported"):
-        load_quantized(tmp_path / "model.gguf")
 
 
 def test_arguments(tmp_path):

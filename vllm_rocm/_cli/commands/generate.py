@@ -29,7 +29,9 @@ class KvCache(str, enum.Enum):
 
 
 def generate(
-    model: Annotated[str, typer.Option(help="A hub name or a folder.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    model: Annotated[
+        str, typer.Option(help="A hub name, a folder, a GGUF file, or OWNER/REPO:Q4_K_M.")
+    ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
     prompt: Annotated[str, typer.Option()] = "Explain in two sentences what a GPU is.",
     max_new_tokens: Annotated[
         int | None, typer.Option(min=1, show_default=f"{GPU_TOKENS} on a GPU, and {SIMULATED_TOKENS} when simulated")

@@ -24,6 +24,7 @@ from vllm_rocm._transformers.api import swap_layers
 from vllm_rocm._transformers.checkpoint.configs import read_config
 from vllm_rocm._transformers.checkpoint.folders import TOKENIZER_FILES, Folder
 from vllm_rocm._transformers.coverage import Coverage, parts_of
+from vllm_rocm._transformers.gguf.locations import is_gguf
 from vllm_rocm._transformers.layers.slots import quantize_weight, quantized_weights
 from vllm_rocm._weights.int4 import Int4Weight
 
@@ -44,6 +45,8 @@ def quantize(
         # A fresh file system has a lost+found.
         if out.exists() and (not out.is_dir() or any(path.name != "lost+found" for path in out.iterdir())):
             raise bad_parameter(f"{out} exists, and is not an empty folder", "--out")
+        if is_gguf(model):
+            raise ValueError("it is a GGUF model, which runs as it is; to quantize, name the original dense model")
         source = Folder(model)
         with _ending_on_sigterm(), staged(out) as staging, transformers_as_text():
             facts = _write(source, staging.folder, dtype.dtype if dtype else None)

@@ -41,8 +41,7 @@ def is_ours(quantization: dict[str, Any]) -> bool:
 def read_config(folder: Folder) -> Config:
     settings = folder.read_json("config.json")
     if settings is None:
-        cause = "it holds GGUF files, which are unsupported" if folder.glob("*.gguf") else "it has no config.json"
-        raise ValueError(cause)
+        raise ValueError(f"it has no config.json{folder.hint_of_gguf()}")
     if versions := Settings("config.json", settings, may_be_empty=True).names("configuration_files"):
         from transformers.configuration_utils import get_configuration_file
 

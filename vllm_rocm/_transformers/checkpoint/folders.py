@@ -26,8 +26,6 @@ class Folder:
         self.local = Path(name) if Path(name).is_dir() else None
         if self.local is not None:
             return
-        if self.name.lower().endswith(".gguf"):
-            raise FileNotFoundError(one_line(f"{name} is not a folder, and GGUF files are unsupported"))
         if not isinstance(name, str) or Path(name).exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise FileNotFoundError(one_line(f"{name} is not a folder"))
         try:
@@ -37,7 +35,8 @@ class Folder:
                 one_line(f"{name} is not a folder, and the hub did not give it: {error}")
             ) from error
         if found is None:
-            raise FileNotFoundError(one_line(f"{name} is not a folder, and the hub has no config.json for it"))
+            hint = f"for a GGUF model, add its type, as in {name}:Q4_K_M"
+            raise FileNotFoundError(one_line(f"{name} is not a folder, and the hub has no config.json for it; {hint}"))
 
     def find(self, file: str) -> Path | None:
         if self.local is not None:
@@ -66,6 +65,22 @@ class Folder:
         config = self.local / "config.json" if self.local is not None else self.find("config.json")
         assert config is not None
         return config.parent.absolute()
+
+    def tokenizer(self, config: Any = None) -> Any:
+        from transformers import AutoTokenizer
+
+        # Without any of these, transformers may build an empty tokenizer.
+        if not any(map(self.find, TOKENIZER_FILES)):
+            raise ValueError("it has no tokenizer files, such as tokenizer.json")
+        try:
+            return AutoTokenizer.from_pretrained(self.name, config=config, trust_remote_code=False)
+        except Exception as error:  # A damaged file raises whatever the line that first uses it does.
+            raise ValueError(f"its tokenizer can't be loaded: {error}") from error
+
+    def hint_of_gguf(self) -> str:
+        """For an error that says what the folder lacks."""
+        files = self.glob("*.gguf")
+        return f"; to load a GGUF file, name it, as in {files[0]}" if files else ""
 
     def read_json(self, file: str, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any] | None:
         """None if there is no such file."""

@@ -30,6 +30,11 @@ def keep(model: Any, stored: Stored, scheme: Scheme | None) -> None:
         if layout is not None and (weight := _converted(stored, stem, layout, parts)) is not None:
             kept[stem] = weight
     kept |= {name: tensor.read() for name, tensor in stored.items()}
+    keep_loaded(model, kept)
+
+
+def keep_loaded(model: Any, kept: dict[str, Tensor | QuantizedWeight]) -> None:
+    """Takes tensors by their keys, and quantized weights by their layers' names."""
     if kept:
         vars(model)[_ATTRIBUTE] = kept
 
@@ -52,5 +57,5 @@ def _converted(stored: Stored, stem: str, layout: Layout, parts: Parts) -> Quant
 
 def kept_by(model: Any) -> Skipped:
     kept = vars(model).get(_ATTRIBUTE, {})
-    weights = {name: each for name, each in kept.items() if isinstance(each, QuantizedWeight)}
+    weights = {name: each for name, each in kept.items() if not isinstance(each, Tensor)}
     return Skipped(weights, {name: each for name, each in kept.items() if name not in weights})

@@ -90,8 +90,7 @@ def weight_files(folder: Folder, settings: dict[str, Any]) -> list[Path]:
     found = found or [path for path in folder.glob("*.safetensors") if not path.name.startswith("adapter_")]
     found = found or _files_named(folder, "pytorch_model.bin")
     if not found:
-        gguf = "; GGUF files are unsupported" if folder.glob("*.gguf") else ""
-        raise ValueError(f"it has no .safetensors file{gguf}")
+        raise ValueError(f"it has no .safetensors file{folder.hint_of_gguf()}")
     _require_few(len(found))
     return found
 

@@ -1,0 +1,233 @@
+"""Writes a model as llama.cpp's converter would. tests/writers/test_llama_cpp.py compares the two, tensor by tensor."""
+
+import dataclasses
+import math
+import re
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+ARCHITECTURES = {
+    "mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3", "glm": "chatglm",
+    "glm4_moe": "glm4moe", "gpt_oss": "gpt-oss", "qwen3_next": "qwen3next", "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe", "deepseek_v3": "deepseek2",
+}  # fmt: skip
+_KEYS = {
+    "context_length": "max_position_embeddings",
+    "embedding_length": "hidden_size",
+    "feed_forward_length": "intermediate_size",
+    "attention.head_count": "num_attention_heads",
+    "attention.head_count_kv": "num_key_value_heads",
+    "attention.key_length": "head_dim",
+    "attention.value_length": "head_dim",
+    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
+    "attention.sliding_window": "sliding_window",
+    "attention.scale": "attention_multiplier",
+    "attention.q_lora_rank": "q_lora_rank",
+    "attention.kv_lora_rank": "kv_lora_rank",
+    "attention.key_length_mla": "qk_head_dim",
+    "attention.value_length_mla": "v_head_dim",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+    "expert_count": "num_local_experts num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_count": "n_shared_experts",
+    "expert_group_count": "n_group",
+    "expert_group_used_count": "topk_group",
+    "expert_weights_scale": "routed_scaling_factor",
+    "leading_dense_block_count": "first_k_dense_replace",
+    "ssm.conv_kernel": "linear_conv_kernel_dim",
+    "ssm.state_size": "linear_key_head_dim",
+    "ssm.group_count": "linear_num_key_heads",
+    "ssm.time_step_rank": "linear_num_value_heads",
+}
+# From the modules' names to those in checkpoints, which the gguf package maps.
+_STORED_NAMES = {
+    "block_sparse_moe.router": "mlp.gate",
+    "block_sparse_moe": "mlp",
+    "e_score_correction_bias": "e_score_correction.bias",
+    "dt_bias": "dt_proj.bias",
+    "sinks": "sinks.weight",
+}
+
+
+@dataclasses.dataclass
+class Contents:
+    """A tensor is float32 values, or blocks with their type."""
+
+    architecture: str
+    keys: dict
+    tensors: dict
+
+    def quantized(self, type_of):
+        """`type_of` is a type, or gives one or None for a matrix's name."""
+        tensors = dict(self.tensors)
+        for name, values in self.tensors.items():
+            kind = type_of if isinstance(type_of, str) else type_of(name)
+            is_matrix = values.ndim > 1 and name.endswith("weight") and not re.search("gate_inp|conv1d", name)
+            if kind and is_matrix:
+                tensors[name] = blocks_of(values, GGMLQuantizationType[kind]), GGMLQuantizationType[kind]
+        return dataclasses.replace(self, tensors=tensors)
+
+    def write(self, path, **options):
+        writer = gguf.GGUFWriter(path, self.architecture, **options)
+        for key, value in self.keys.items():
+            writer.add_key_value(key.replace("{}", self.architecture), value, gguf.GGUFValueType.get_type(value))
+        for name, tensor in self.tensors.items():
+            values, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+            writer.add_tensor(name, values, raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path
+
+
+def blocks_of(values, kind):
+    """The gguf package can't quantize to the K and IQ types, so those get random blocks."""
+    try:
+        return gguf.quantize(values, kind)
+    except NotImplementedError:
+        from benchmarks.random_gguf import random_blocks
+
+        return random_blocks(kind, values.shape, np.random.default_rng(int(torch.randint(1 << 30, ()))))
+
+
+def converted(model, mtp_extras=None, *, joins=False):
+    """With `mtp_extras`, the last layer is an MTP layer. `joins` gives the newest converter's layout of Qwen3.5."""
+    config = model.config
+    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
+    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
+    tensors = {}
+    for key, tensor in (model.state_dict() | (mtp_extras or {})).items():
+        if key != "lm_head.weight" or not config.tie_word_embeddings:
+            for name, values in _stored(config, architecture, key, tensor):
+                tensors[names.get_name(name, (".weight", ".bias"))] = values.contiguous().numpy().copy()
+    for joined, first, second in (
+        ("attn_qkv_gate", "attn_qkv", "attn_gate"),
+        ("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
+    ):
+        for name in [name for name in tensors if joins and name.endswith(f".{first}.weight")]:
+            halves = tensors.pop(name), tensors.pop(name.replace(first, second))
+            tensors[name.replace(first, joined)] = np.concatenate(halves)
+    keys = _keys(config, architecture) | _rope(model, tensors) | ({"nextn_predict_layers": 1} if mtp_extras else {})
+    return Contents(architecture, {f"{{}}.{key}": value for key, value in keys.items()}, tensors)
+
+
+def _keys(config, architecture):
+    keys = {
+        key: getattr(config, name, None)
+        for key, names in _KEYS.items()
+        for name in names.split()
+        if hasattr(config, name)
+    }
+    keys = {key: value for key, value in keys.items() if value is not None} | {"block_count": config.num_hidden_layers}
+    if architecture in ("deepseek2", "glm4moe"):
+        keys |= {"expert_weights_norm": config.norm_topk_prob, "expert_gating_func": 2}
+    if "ssm.state_size" in keys:
+        keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
+        keys["attention.recurrent_layers"] = [kind == "linear_attention" for kind in config.layer_types]
+    return keys
+
+
+def _rope(model, tensors):
+    config = model.config
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    rotated = int(config.head_dim * rope.get("partial_rotary_factor", 1))
+    keys = {"freq_base": rope["rope_theta"], "dimension_count": rotated}
+    if rope["rope_type"] in ("linear", "yarn"):
+        keys |= {"scaling.type": rope["rope_type"], "scaling.factor": rope["factor"]}
+    if rope["rope_type"] in ("yarn", "longrope"):
+        keys["scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    if "mscale_all_dim" in rope:
+        keys["scaling.yarn_log_multiplier"] = 0.1 * rope["mscale_all_dim"]
+    if rope["rope_type"] == "longrope":
+        original = rope["original_max_position_embeddings"]
+        keys["scaling.attn_factor"] = math.sqrt(1 + math.log(config.max_position_embeddings / original, original))
+        tensors |= {f"rope_factors_{name}.weight": np.float32(rope[f"{name}_factor"]) for name in ("long", "short")}
+    if rope["rope_type"] == "llama3":
+        plain = rope["rope_theta"] ** -(torch.arange(0, rotated, 2) / rotated)
+        tensors["rope_freqs.weight"] = (plain / model.model.rotary_emb.inv_freq).numpy()
+    return {f"rope.{key}": value for key, value in keys.items()}
+
+
+def _stored(config, architecture, key, tensor):
+    for name, stored in _STORED_NAMES.items():
+        key = key.replace(name, stored)
+    is_offset = architecture.startswith(("gemma", "qwen35", "qwen3next"))
+    if is_offset and key.endswith("norm.weight") and "linear_attn" not in key:
+        yield key, tensor + 1
+    elif architecture in ("llama", "granite", "granitemoe") and re.search(r"\.[qk]_proj", key):
+        yield key, tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+    elif ".experts." in key:
+        yield from _stored_experts(architecture == "gpt-oss", key, tensor)
+    elif "kv_b_proj" in key:
+        by_head = tensor.unflatten(0, (config.num_attention_heads, -1))
+        yield key.replace("kv_b", "k_b"), by_head[:, : config.qk_nope_head_dim].mT
+        yield key.replace("kv_b", "v_b"), by_head[:, config.qk_nope_head_dim :]
+    elif "linear_attn" in key:
+        yield from _stored_deltanet(config, architecture != "qwen3next", key, tensor)
+    else:
+        yield key, tensor.squeeze(0)
+
+
+def _stored_experts(is_interleaved, key, tensor):
+    stem, is_bias, _ = key.partition("_bias")
+    suffix = ".bias" if is_bias else ".weight"
+    rows = tensor.mT if is_interleaved and not is_bias else tensor
+    if stem.endswith("down_proj"):
+        yield stem + suffix, rows
+        return
+    gate, up = (rows[:, 0::2], rows[:, 1::2]) if is_interleaved else rows.chunk(2, 1)
+    yield stem.replace("gate_up", "gate") + suffix, gate
+    yield stem.replace("gate_up", "up") + suffix, up
+
+
+def _stored_deltanet(config, tiles, key, tensor):
+    heads = config.linear_num_key_heads
+    share = config.linear_num_value_heads // heads
+    keys = 2 * heads * config.linear_key_head_dim
+
+    def tiled(rows):
+        return rows.unflatten(0, (heads, share, -1)).transpose(0, 1).flatten(0, 2) if tiles else rows
+
+    if "in_proj_qkvz" in key:
+        sizes = [config.linear_key_head_dim] * 2 + [share * config.linear_value_head_dim] * 2
+        *qkv, z = (part.flatten(0, 1) for part in tensor.unflatten(0, (heads, -1)).split(sizes, 1))
+        yield key.replace("qkvz", "qkv"), torch.cat(qkv)
+        yield key.replace("qkvz", "z"), z
+    elif "in_proj_qkv" in key or "conv1d" in key:
+        yield key, torch.cat([tensor[:keys], tiled(tensor[keys:])]).squeeze(1)
+    elif "out_proj" in key:
+        yield key, tiled(tensor.T).T
+    elif "A_log" in key:
+        yield key, tiled(-tensor.exp())
+    else:
+        yield key, tensor if "norm" in key else tiled(tensor)
+
+
+CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}"
+
+
+def tokenizer_keys(pre="smollm", controls=("<s>", "<|endoftext|>", "<|im_end|>")):
+    """Of a byte-level vocabulary: 256 bytes, four merges, <think> and the controls."""
+    merges = ["h e", "\u0120 \u0120", "1 2", "\u0120 1"]
+    plain = [*bytes_to_unicode().values(), *(merge.replace(" ", "") for merge in merges)]
+    keys = {
+        "model": "gpt2",
+        "pre": pre,
+        "tokens": [*plain, "<think>", *controls],
+        "token_type": [1] * len(plain) + [4] + [3] * len(controls),
+        "merges": merges,
+        "bos_token_id": 261,
+        "eos_token_id": 262,
+    }
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {"tokenizer.chat_template": CHAT_TEMPLATE}

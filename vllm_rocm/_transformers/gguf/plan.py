@@ -1,0 +1,133 @@
+"""Matches every tensor of a file with its place in the model, before any is read."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from vllm_rocm._transformers.checkpoint.skeleton import config_of, require_small_buffers, skeletons
+from vllm_rocm._transformers.gguf.description import ModelDescription
+from vllm_rocm._transformers.gguf.files import FLOAT_TYPES
+from vllm_rocm._transformers.gguf.rope import FACTOR_TENSORS
+from vllm_rocm._transformers.gguf.sources import FileBlock, FileRows, Source, less_one
+from vllm_rocm._transformers.gguf.usual import ModelSettings, Wanted
+from vllm_rocm._transformers.layers.experts import PROJECTIONS, is_router, rows_of
+
+_LAYERS = "model.layers."
+# What an MTP layer has beyond an ordinary layer's: the file's name, and those in Qwen's checkpoints and in the others.
+_MTP_EXTRAS = {
+    "eh_proj": ("fc", "eh_proj"),
+    "enorm": ("pre_fc_norm_embedding", "enorm"),
+    "hnorm": ("pre_fc_norm_hidden", "hnorm"),
+    "shared_head_norm": ("norm", "shared_head.norm"),
+    "embed_tokens": ("embed_tokens", "embed_tokens"),
+    "shared_head_head": ("lm_head", "shared_head.head"),
+}
+_REQUIRED_MTP_EXTRAS = ("eh_proj", "enorm", "hnorm")
+
+
+class Transfer(NamedTuple):
+    """One of the model's tensors."""
+
+    key: str  # As in a `state_dict`.
+    shape: tuple[int, ...]  # Experts have their outputs as rows.
+    source: Source
+    can_be_packed: bool
+
+    @property
+    def slot(self) -> str:
+        return self.key.removesuffix(".weight")
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        return math.prod(self.shape[:-1]), self.shape[-1]
+
+    def packed_parts(self) -> tuple[FileRows, ...]:
+        """The weight's rows, or those of the experts' gate and up if they differ in type. A dense tensor has none."""
+        source = self.source
+        if not self.can_be_packed or not isinstance(source, FileRows) or source.types & FLOAT_TYPES.keys():
+            return ()
+        if len(source.types) == 1:
+            return (source,)
+        return tuple(FileRows((tensor,)) for tensor in source.tensors) if self.key.endswith(".gate_up_proj") else ()
+
+
+class LoadPlan(NamedTuple):
+    skeleton: Any
+    transfers: list[Transfer]
+    mtp_transfers: list[Transfer]
+
+
+def plan_of(description: ModelDescription, dtype: torch.dtype) -> LoadPlan:
+    model = skeleton_of(description.settings, dtype)
+    transfers = list(_transfers(model, description))
+    plan = LoadPlan(model, transfers, list(_mtp_transfers(description, dtype)))
+    placed = {tensor.name for each in (*transfers, *plan.mtp_transfers) for tensor in each.source.tensors}
+    if others := [name for name in description.tensors if name not in placed and name not in FACTOR_TENSORS]:
+        kind = description.settings["model_type"]
+        raise ValueError(f"a {kind} model has no place for {len(others)} of its tensors, such as {others[0]}")
+    return plan
+
+
+def skeleton_of(settings: ModelSettings, dtype: torch.dtype) -> Any:
+    try:
+        model = next(skeletons(config_of(settings), dtype))
+        require_small_buffers(model)
+    except ValueError as error:
+        raise ValueError(str(error).replace("config.json", "its header")) from None
+    model.config.architectures = [type(model).__name__]
+    return model
+
+
+def _transfers(model: Any, description: ModelDescription, start: str = "") -> Iterator[Transfer]:
+    """Of the tensors whose keys have this start."""
+    architecture = description.architecture
+    for key, blank in model.state_dict().items():
+        if key in model.all_tied_weights_keys or not key.startswith(start) or not blank.numel():
+            continue
+        owner, _, attribute = key.rpartition(".")
+        module = model.get_submodule(owner)
+        index, _, inner = owner.removeprefix(_LAYERS).partition(".") if key.startswith(_LAYERS) else ("", "", owner)
+        block = FileBlock(description.tensors, f"blk.{index}." if index else "")
+        shape = tuple((rows_of(module, attribute) if attribute in PROJECTIONS else blank).shape)
+        source = architecture.source(Wanted(inner, attribute, shape, block, model.config, architecture.stems))
+        is_matrix = attribute == "weight" and isinstance(module, nn.Linear | nn.Embedding)
+        yield Transfer(key, shape, source, attribute in PROJECTIONS or (is_matrix and not is_router(model, owner)))
+
+
+def _mtp_transfers(description: ModelDescription, dtype: torch.dtype) -> Iterator[Transfer]:
+    """transformers' model has no MTP layer, so a longer one shows what such a layer holds."""
+    if not description.mtp_layers:
+        return
+    settings = dict(description.settings)
+    first = settings["num_hidden_layers"]
+    settings["num_hidden_layers"] += description.mtp_layers
+    if "layer_types" in settings:
+        settings["layer_types"] = settings["layer_types"] + ["full_attention"] * description.mtp_layers
+    model = skeleton_of(settings, dtype)
+    is_apart = description.architecture.names_mtp_apart
+    for index in range(description.mtp_layers):
+        start = f"{_LAYERS}{first + index}."
+        for transfer in _transfers(model, description, start):
+            yield transfer._replace(
+                key=transfer.key.replace(start, f"mtp.layers.{index}.") if is_apart else transfer.key
+            )
+        if not (is_apart and index):  # Qwen's MTP layers share theirs.
+            yield from _mtp_extras(description, first + index, "mtp." if is_apart else start)
+
+
+def _mtp_extras(description: ModelDescription, layer: int, start: str) -> Iterator[Transfer]:
+    block = FileBlock(description.tensors, f"blk.{layer}.nextn.")
+    is_apart = description.architecture.names_mtp_apart
+    hidden = description.settings["hidden_size"]
+    for stem, names in _MTP_EXTRAS.items():
+        if stem not in _REQUIRED_MTP_EXTRAS and f"{stem}.weight" not in block:
+            continue
+        is_norm = stem.endswith("norm")
+        matrix = (hidden, 2 * hidden) if stem == "eh_proj" else (description.settings["vocab_size"], hidden)
+        shape = (hidden,) if is_norm else matrix
+        rows = block.rows(f"{stem}.weight", *shape)
+        source = less_one(rows) if is_norm and is_apart else rows
+        yield Transfer(f"{start}{names[not is_apart]}.weight", shape, source, not is_norm)
