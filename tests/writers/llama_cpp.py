@@ -19,12 +19,13 @@ _TOOLS = "llama.cpp=9222"
 _FOLDER = ROOT / "build/llama_cpp"
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# What tokenizers disagree on: digits, runs of spaces, contractions, case, marks, other scripts and control tokens.
-TEXT = (
+# What tokenizers disagree on: digits, runs of spaces, contractions, case, marks and other scripts.
+WORDS = (
     "  It's 1234567.89%  in\tCamelCase's HTTPServer, I'LL say:\r\n\n   x=f(a[0])+`b`;//\n"
     "na\u00efve cafe\u0301 \u041f\u0440\u0438\u0432\u0435\u0442 \u4f60\u597d2024\u5e74 \u3053\u3093\u306b\u3061\u306f "
-    "\ud55c\uad6d\uc5b4 \u0928\u092e\u0938\u094d\u0924\u0947 \U0001f999!<|im_end|> <end_of_turn>a<start_of_turn> b</s> end  "
+    "\ud55c\uad6d\uc5b4 \u0928\u092e\u0938\u094d\u0924\u0947 \U0001f999! end  "
 )
+TEXT = f"{WORDS}<|im_end|> <end_of_turn>a<start_of_turn> b<|endoftext|>\n"
 
 
 def _run(*command, **environment):

@@ -51,7 +51,16 @@ def tokenizer_for(llama_cpp, tmp_path_factory):
     tokenizer.add_tokens(["[gMASK]", "<|user|>", "<|observation|>"], special_tokens=True)
     tokenizer.save_pretrained(byte_level)
     llama_cpp.python("-c", _TRAINING, llama_cpp.source / "README.md", pieces / "tokenizer")
-    return lambda case: (pieces, 640) if case.startswith(("gemma", "phi3", "mi")) else (byte_level, 49216)
+
+    def folder_and_size(case):
+        # transformers gives these two its own split into words, which the converter knows only with Qwen's tokens.
+        if name := {"qwen2": "qwen2", "qwen3_5_moe_text": "qwen35"}.get(case):
+            qwens = load_tokenizer(llama_cpp.source / f"models/ggml-vocab-{name}.gguf")
+            qwens.save_pretrained(folder := tmp_path_factory.mktemp(name))
+            return folder, len(qwens)
+        return (pieces, 640) if case.startswith(("gemma", "phi3", "mi")) else (byte_level, 49216)
+
+    return folder_and_size
 
 
 def saved(model, tokenizer, folder):

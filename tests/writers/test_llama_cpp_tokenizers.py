@@ -1,10 +1,12 @@
 """A file's tokenizer gives llama.cpp's tokens."""
 
+import unicodedata
+
 import pytest
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from tests.transformers.gguf.converter import Contents
-from tests.writers.llama_cpp import TEXT
+from tests.writers.llama_cpp import TEXT, WORDS
 from vllm_rocm import load_tokenizer
 from vllm_rocm._transformers.gguf.vocabulary.word_splits import WORD_SPLITS
 
@@ -14,6 +16,10 @@ pytestmark = pytest.mark.slow
 _WITH_CASES = (
     "command-r deepseek-coder deepseek-llm falcon gpt-2 llama-bpe llama-spm mpt phi-3 qwen2 qwen35 refact starcoder"
 )
+_NEWER_THAN_THE_TOOLS = ("glm5", "mellum2", "minicpm5", "talkie", "pixtral")
+# The tools only approximate these. They cut before a combining mark, and for Kimi not before a capital.
+_APPROXIMATED = ("tekken", "gpt-4o", "llama4", "kanana2", "minimax-m2", "kimi-k2")
+_PLAINER = "".join(character for character in WORDS if not unicodedata.category(character).startswith("M"))
 
 
 @pytest.mark.parametrize("name", _WITH_CASES.split())
@@ -34,7 +40,7 @@ def test_the_cases_in_its_source(llama_cpp, name):
 def greedy_vocabulary():
     """It has a token for every short run of the text's bytes, so that any other cut gives other tokens."""
     letters = bytes_to_unicode()
-    text = "".join(letters[byte] for byte in TEXT.encode())
+    text = "".join(letters[byte] for byte in (WORDS + _PLAINER + _PLAINER.lower()).encode())
     runs = dict.fromkeys(text[start : start + size] for size in range(2, 25) for start in range(len(text) - size + 1))
     tokens = [*letters.values(), *runs]
     merges = [f"{run[:cut]} {run[cut:]}" for run in runs for cut in range(1, len(run))]
@@ -42,9 +48,10 @@ def greedy_vocabulary():
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
-@pytest.mark.parametrize("name", WORD_SPLITS)
+@pytest.mark.parametrize("name", [name for name in WORD_SPLITS if name not in _NEWER_THAN_THE_TOOLS])
 def test_each_split_into_words(llama_cpp, greedy_vocabulary, tmp_path, name):
     file = Contents("llama", greedy_vocabulary | {"tokenizer.ggml.pre": name}, {}).write(tmp_path / "words.gguf")
     tokenizer = load_tokenizer(file)
-    ours, theirs = tokenizer(TEXT)["input_ids"], llama_cpp.tokens(file, TEXT)
+    text = _PLAINER.lower() if name == "kimi-k2" else _PLAINER if name in _APPROXIMATED else WORDS
+    ours, theirs = tokenizer(text)["input_ids"], llama_cpp.tokens(file, text)
     assert tokenizer.convert_ids_to_tokens(ours) == tokenizer.convert_ids_to_tokens(theirs)

@@ -86,7 +86,7 @@ def source_model(case, **more):
 
 
 def with_mtp(case, **more):
-    """A model whose last layer stands for the MTP layer, and that layer's other tensors under their names in DeepSeek."""
+    """A model whose last layer stands for the MTP layer, and that layer's other tensors under DeepSeek's names."""
     layers = {"layer_types": ["linear_attention", "full_attention", "full_attention"]} if "qwen" in case else {}
     model = source_model(case, num_hidden_layers=3, **layers, **more)
     extras = {name: torch.randn(256) for name in ("enorm", "hnorm", "shared_head.norm")}

@@ -7,7 +7,7 @@ import re
 import gguf
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType
+from gguf import GGMLQuantizationType, GGUFValueType
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 ARCHITECTURES = {
@@ -38,6 +38,7 @@ _KEYS = {
     "expert_count": "num_local_experts num_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
+    "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     "expert_shared_count": "n_shared_experts",
     "expert_group_count": "n_group",
     "expert_group_used_count": "topk_group",
@@ -79,7 +80,8 @@ class Contents:
     def write(self, path, **options):
         writer = gguf.GGUFWriter(path, self.architecture, **options)
         for key, value in self.keys.items():
-            writer.add_key_value(key.replace("{}", self.architecture), value, gguf.GGUFValueType.get_type(value))
+            kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+            writer.add_key_value(key.replace("{}", self.architecture), value, kind)
         for name, tensor in self.tensors.items():
             values, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
             writer.add_tensor(name, values, raw_dtype=kind)
@@ -132,7 +134,16 @@ def _keys(config, architecture):
     keys = {key: value for key, value in keys.items() if value is not None} | {"block_count": config.num_hidden_layers}
     if architecture in ("deepseek2", "glm4moe"):
         keys |= {"expert_weights_norm": config.norm_topk_prob, "expert_gating_func": 2}
+    if architecture == "gpt-oss":
+        keys["expert_feed_forward_length"] = config.intermediate_size
+    if architecture == "deepseek2":  # As one head of keys and values, which is the latent.
+        keys["attention.head_count_kv"] = 1
+        keys["attention.key_length"] = config.kv_lora_rank + config.qk_rope_head_dim
+        keys["attention.value_length"] = config.kv_lora_rank
+    if architecture.startswith("qwen35"):
+        keys["rope.dimension_sections"] = [11, 11, 10, 0]
     if "ssm.state_size" in keys:
+        keys["full_attention_interval"] = config.layer_types.index("full_attention") + 1
         keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         keys["attention.recurrent_layers"] = [kind == "linear_attention" for kind in config.layer_types]
     return keys

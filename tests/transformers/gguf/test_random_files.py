@@ -14,7 +14,7 @@ from vllm_rocm._transformers.checkpoint import skipped
 from vllm_rocm._transformers.layers.slots import dense_slots
 
 _SMALL = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}
-_FEW = {"num_experts": 8, "moe_intermediate_size": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_FEW = {"num_experts": 16, "moe_intermediate_size": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 
 
 def small_config(shape, layers=4):

@@ -102,12 +102,34 @@ def test_a_files_text_runs(written, tmp_path):
         (("[gMASK]", "<|endoftext|>", "<|user|>", "<|observation|>"), {"eot": 263, "eom": 264}, [262, 263, 264]),
         (("<s>", "<|return|>", "<|end|>", "<|call|>"), {}, [262, 264]),
         (("<s>", "<|endoftext|>", "<|end|>", "<|calls|>", "<|flush|>"), {}, [262, 264, 265]),
-        (("<s>", "<|endoftext|>", "<|end|>"), {"eot": 2**31 - 1}, [262, 263]),
+        (("<s>", "<|endoftext|>", "<|end|>"), {"eot": 2**32 - 1}, [262, 263]),
     ],
 )
 def test_the_stop_tokens(written, controls, named, ends):
     path = written(tokenizer_keys(controls=controls), **{f"{role}_token_id": each for role, each in named.items()})
     assert load_quantized(path).generation_config.eos_token_id == ends
+
+
+def test_an_ordinary_token_that_a_key_names_stays_ordinary(written):
+    """Some files give the numbers of "," or "!" for roles that the model has no token for."""
+    path = written(pre="gpt-2", bos_token_id=ord("h") - ord("!"), padding_token_id=ord("1") - ord("!"))
+    tokenizer = load_tokenizer(path)
+    assert pieces(tokenizer, "he 12") == ["he", " ", "12"]
+    assert tokenizer.decode(tokenizer("h1")["input_ids"], skip_special_tokens=True) == "h1"
+    assert load_quantized(path).generation_config.pad_token_id is None  # Or `generate` would mask it in a prompt.
+
+
+def test_a_control_token_that_an_old_file_marks_as_ordinary(written):
+    tokenizer = load_tokenizer(written(token_type=[1] * 264))
+    assert pieces(tokenizer, "he<|im_end|><|endoftext|>") == ["he", "<|im_end|>", "<|endoftext|>"]
+    assert (tokenizer.bos_token, tokenizer.eos_token) == ("<s>", "<|endoftext|>")
+
+
+def test_a_tag_of_html_is_no_stop_token(written):
+    """Qwen has </s> as an ordinary token, at which llama.cpp stops."""
+    path = written(tokenizer_keys(controls=("<s>", "<|endoftext|>", "</s>")), token_type=[1] * 260 + [4, 3, 3, 1])
+    assert load_quantized(path).generation_config.eos_token_id == 262
+    assert pieces(load_tokenizer(path), "</s>") == list("</s>")
 
 
 def test_generate_stops_at_the_end_of_a_turn(written):

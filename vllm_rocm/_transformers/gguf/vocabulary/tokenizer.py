@@ -14,7 +14,7 @@ from transformers.tokenization_utils_base import generate_merges
 
 from vllm_rocm._transformers.gguf.files import GgufFile
 from vllm_rocm._transformers.gguf.keys import Keys
-from vllm_rocm._transformers.gguf.vocabulary.special_tokens import PREFIX, token_id
+from vllm_rocm._transformers.gguf.vocabulary.special_tokens import PREFIX, is_plain_text, token_id, token_types
 from vllm_rocm._transformers.gguf.vocabulary.word_splits import WORD_SPLITS, WordSplit
 
 _SPACE = "\u2581"
@@ -31,7 +31,7 @@ def tokenizer_of(file: GgufFile) -> Any:
     if kind not in ("gpt2", "llama"):
         raise ValueError(f"its tokenizer is of the kind {kind!r}, which is unsupported; expected gpt2 or llama")
     tokens = keys.texts("tokens")
-    types = keys.numbers("token_type", len(tokens), [TokenType.NORMAL] * len(tokens))
+    types = token_types(keys)
     numbers = {name: token_id(keys, role, len(tokens)) for name, role in _ROLES.items()}
     named = {name: tokens[number] for name, number in numbers.items() if number is not None}
     if kind == "gpt2":
@@ -42,13 +42,15 @@ def tokenizer_of(file: GgufFile) -> Any:
     # Phi-3's own tokenizer drops the spaces after its chat's tokens, and no key says so.
     backend.add_tokens(_whole_tokens(tokens, types, strips=kind == "llama" and file.architecture == "phi3"))
     backend.post_processor = _ends(keys, backend, named, adds_bos=kind == "llama" or split.adds_bos)
+    # transformers finds a named token before it cuts a text, and leaves it out as it decodes.
+    special = {name: token for name, token in named.items() if not is_plain_text(keys, backend.token_to_id(token))}
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         chat_template=_chat_template(file),
         clean_up_tokenization_spaces=False,
         name_or_path=file.name,
         model_input_names=["input_ids", "attention_mask"],
-        **named,
+        **special,
     )
 
 
