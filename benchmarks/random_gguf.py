@@ -8,7 +8,7 @@ import random
 import string
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import gguf
 import numpy as np
@@ -73,9 +73,8 @@ def write_random_gguf(
     generator = np.random.default_rng(0)
     for _, shape, kind in entries:
         is_constant = isinstance(kind, float)
-        writer.write_tensor_data(
-            np.full(shape, kind, np.float32) if is_constant else random_blocks(kind, shape, generator)
-        )
+        values: Any = np.full(shape, kind, np.float32) if is_constant else _RandomTensor(kind, shape, generator)
+        writer.write_tensor_data(values)
     writer.close()
 
 
@@ -85,8 +84,21 @@ def write_q4_k_m(file: Path, config: Any) -> None:
 
 def random_blocks(kind: Any, shape: tuple[int, ...], generator: Any) -> Any:
     """The bytes of a tensor of any type, whose values are centred and have a spread near 0.02."""
-    blocks = _pool(kind)[generator.integers(_POOL_BLOCKS // 2) :]
-    return np.resize(blocks, gguf.quant_shape_to_byte_shape(shape, kind))
+    tensor = _RandomTensor(kind, shape, generator)
+    return np.resize(tensor.period, tensor.byte_shape)
+
+
+class _RandomTensor:
+    """It repeats a run of blocks. The gguf package's writer takes it for an array, so it is never whole in memory."""
+
+    def __init__(self, kind: Any, shape: tuple[int, ...], generator: Any) -> None:
+        self.period = _pool(kind)[generator.integers(_POOL_BLOCKS // 2) :].ravel()
+        self.byte_shape = gguf.quant_shape_to_byte_shape(shape, kind)
+        self.nbytes = math.prod(self.byte_shape)
+
+    def tofile(self, stream: BinaryIO) -> None:
+        for start in range(0, self.nbytes, len(self.period)):
+            stream.write(self.period[: self.nbytes - start])
 
 
 @functools.cache

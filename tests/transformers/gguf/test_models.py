@@ -2,12 +2,14 @@
 
 import copy
 import io
+import re
 import warnings
 
 import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import vllm_rocm
 from tests.generation import assert_as_accurate, fused, prompt
@@ -27,6 +29,7 @@ from vllm_rocm import load_quantized
 from vllm_rocm._transformers.checkpoint import skipped
 from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.gguf import reading
+from vllm_rocm._transformers.gguf.files import GgufFile
 from vllm_rocm._transformers.layers.slots import dense_slots, quantized_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:vllm_rocm. only")
@@ -192,6 +195,13 @@ def test_a_tensor_is_read_in_slabs(path, monkeypatch, case):
     monkeypatch.setattr(reading, "_read_into", lambda *given: sizes.append(len(given[1])) or read_into(*given))
     assert_close_logits(load_quantized(contents.write(path), torch.float32), source)
     assert max(sizes) <= 4 * 256 * 37 and sum(sizes) == sum(tensor.nbytes for tensor in contents.tensors.values())
+
+
+def test_the_progress_bar_counts_the_files_bytes(path, contents, capsys):
+    transformers.utils.logging.enable_progress_bar()
+    load_quantized(contents.write(path))
+    size = f"{sum(tensor.nbytes for tensor in GgufFile(path).tensors().values()) / 1e3:.0f}k"
+    assert re.search(f"Loading weights: 100%.* {size}/{size}", capsys.readouterr().err)
 
 
 def test_one_notice_says_how_much_the_small_types_are_widened(path):

@@ -41,7 +41,9 @@ def token_types(keys: Keys) -> list[int]:
 def is_plain_text(keys: Keys, number: int) -> bool:
     """Some files give a role that the model has no token for to a token such as ","."""
     tokens = keys.texts("tokens", [])
-    return number < len(tokens) and token_types(keys)[number] == TokenType.NORMAL and not _MARKUP.fullmatch(tokens[number])
+    return (
+        number < len(tokens) and token_types(keys)[number] == TokenType.NORMAL and not _MARKUP.fullmatch(tokens[number])
+    )
 
 
 def token_settings(file: GgufFile, vocabulary: int) -> dict[str, Any]:

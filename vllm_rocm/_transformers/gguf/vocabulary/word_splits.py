@@ -43,7 +43,9 @@ _BY_NAMES = {
     "gpt-2 phi-2 mpt olmo jais gigachat a.x-4.0 mellum trillion granite-docling exaone4": WordSplit((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2": WordSplit((r"\p{N}", _GPT2)),
     "falcon": WordSplit((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
-    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": WordSplit((_LLAMA3,), prefers_whole_words=True, adds_bos=True),
+    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": WordSplit(
+        (_LLAMA3,), prefers_whole_words=True, adds_bos=True
+    ),
     "minicpm5": WordSplit((r"\p{N}{1,3}", _LLAMA3), prefers_whole_words=True),
     "viking": WordSplit((" ?[^(\\s|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c)]+", r"\p{N}")),
     "tekken pixtral": WordSplit((GGUF_PRE_TOKENIZER_SPLITS["tekken"],), prefers_whole_words=True, adds_bos=True),
