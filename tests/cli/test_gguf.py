@@ -52,7 +52,7 @@ def test_generate_refuses_in_one_line(tmp_path, keys, options, message):
 def test_explain_shows_the_files_types(tmp_path, case):
     result = run("explain", "--arch", "gfx1100", "--config", written(tmp_path, case, keys={}), "--json")
     assert result.exit_code == 0, result.output
-    assert all(kind in result.stdout for kind in ("Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q5_1"))
+    assert all(kind in result.stdout for kind in ("q4_k", "q5_k", "q6_k", "iq4_xs", "q5_1"))
     assert json.loads(result.stdout)["coverage"]["share"] == 1
 
 
@@ -64,7 +64,7 @@ def test_explain_gives_the_notice_of_widened_types(tmp_path):
 
 def test_explain_takes_another_format_for_the_files_shapes(tmp_path):
     result = run("explain", "--arch", "gfx1100", "--config", written(tmp_path), "--int4", "64", "--json")
-    assert result.exit_code == 0 and "int4" in result.stdout and "Q4_K" not in result.stdout
+    assert result.exit_code == 0 and "int4" in result.stdout and "q4_k" not in result.stdout
 
 
 def test_quantize_refuses_before_it_writes(tmp_path):

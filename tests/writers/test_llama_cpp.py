@@ -9,7 +9,6 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
-from vllm_rocm._weights.gguf_blocks import GGUF_TYPES
 
 from benchmarks import whole_models
 from benchmarks.random_gguf import RECIPES, write_random_gguf
@@ -29,7 +28,8 @@ from tests.writers.llama_cpp import SMOLLM2, TEXT
 from vllm_rocm import load_quantized, load_tokenizer
 from vllm_rocm._transformers.checkpoint import skipped
 from vllm_rocm._transformers.gguf.files import GgufFile
-from vllm_rocm._transformers.layers.slots import dense_slots, quantized_weights
+from vllm_rocm._transformers.layers.slots import dense_slots
+from vllm_rocm._weights.block.gguf_blocks import GGUF_TYPES
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:vllm_rocm")]
 
@@ -126,15 +126,13 @@ def test_every_type_as_llama_quantize_writes_it(llama_cpp, tmp_path):
     file = contents.write(tmp_path / "model.gguf")
     statistics = tmp_path / "imatrix.gguf"  # The smallest types can't be made without them.
     llama_cpp.tool("imatrix", "-m", file, "-f", llama_cpp.source / "LICENSE", "-c", 128, "-o", statistics, "-t", 1)
-    seen = set()
     for kind in GGUF_TYPES:
         chosen = [word for stem in ("attn_q", "ffn_") for word in ("--tensor-type", f"{stem}={kind.lower()}")]
         quantized = llama_cpp.quantize(file, "Q4_K_M", "--imatrix", statistics, *chosen)
         model = load_quantized(quantized, torch.float32)
         assert_same_values(model, quantized)
         assert_close_logits(model, unpacked(quantized))
-        seen |= {weight.type for weight in quantized_weights(model).values()}
-    assert seen == set(GGUF_TYPES)
+        assert GgufFile(quantized).tensors()["blk.0.ffn_up_exps.weight"].type == kind and not dense_slots(model)
 
 
 def test_a_file_that_llama_cpp_has_split(llama_cpp, tmp_path):

@@ -109,10 +109,14 @@ def converted(model, mtp_extras=None, *, joins=False):
     number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
     tensors = {}
-    for key, tensor in (model.state_dict() | (mtp_extras or {})).items():
+    for key, tensor in model.state_dict().items():
         if key != "lm_head.weight" or not config.tie_word_embeddings:
             for name, values in _stored(config, architecture, key, tensor):
                 tensors[names.get_name(name, (".weight", ".bias"))] = values.contiguous().numpy().copy()
+    # The gguf package has these names for few of the architectures that store them.
+    for key, tensor in (mtp_extras or {}).items():
+        stem = key.removeprefix("model.layers.2.").replace("shared_head.", "shared_head_")
+        tensors[f"blk.2.nextn.{stem}"] = tensor.numpy()
     for joined, first, second in (
         ("attn_qkv_gate", "attn_qkv", "attn_gate"),
         ("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
@@ -225,7 +229,10 @@ def _stored_deltanet(config, tiles, key, tensor):
         yield key, tensor if "norm" in key else tiled(tensor)
 
 
-CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}"
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 
 
 def tokenizer_keys(pre="smollm", controls=("<s>", "<|endoftext|>", "<|im_end|>")):

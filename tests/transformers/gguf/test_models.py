@@ -68,7 +68,8 @@ def test_types_differ_within_a_layer(one_backend, path, case):
     # Every expert is chosen, so that rounding can't change the choice.
     counts = {"num_experts_per_tok": 3} if case in ("granitemoe", "gpt_oss", "qwen3_next") else {}
     counts |= {"num_experts_per_tok": 8, "topk_group": 2} if case == "deepseek_v3" else {}
-    converted(source_model(case, **counts)).quantized(mixed).write(path)
+    types = (lambda name: "MXFP4" if "_exps" in name else mixed(name)) if case == "gpt_oss" else mixed
+    converted(source_model(case, **counts)).quantized(types).write(path)
     model = load_quantized(path, device=one_backend.device)
     with vllm_rocm.trace() as calls:
         output = fused(model, prompt(one_backend.device), 3)
@@ -221,8 +222,9 @@ def test_one_notice_says_how_much_the_small_types_are_widened(path):
         load_quantized(converted(source_model("llama")).quantized("Q4_K").write(path))
 
 
-def test_experts_whose_gate_alone_is_quantized(path):
-    converted(source_model("mixtral")).quantized(lambda name: "F16" if "ffn_up" in name else "Q8_0").write(path)
+@pytest.mark.parametrize(("case", "up"), [("mixtral", "F16"), ("gpt_oss", "Q4_0")])
+def test_experts_whose_gate_and_up_fit_no_packed_weight(path, case, up):
+    converted(source_model(case)).quantized(lambda name: up if "ffn_up" in name else "Q8_0").write(path)
     with pytest.warns(UserWarning, match="2 weights, such as model.layers.0.mlp.experts.gate_up_proj, are made dense"):
         model = load_quantized(path, torch.float32)
     assert_close_logits(model, unpacked(path))
@@ -242,9 +244,11 @@ def packed_model(path):
 
 
 def test_saving_is_refused_before_it_writes(packed_model, tmp_path):
-    for model in (packed_model, copy.deepcopy(packed_model), vllm_rocm.accelerate(packed_model), packed_model.model):
-        with pytest.raises(ValueError, match="GGUF"):
+    for model in (packed_model, copy.deepcopy(packed_model), vllm_rocm.accelerate(packed_model)):
+        with pytest.raises(ValueError, match="can't save a model from a GGUF file"):
             model.save_pretrained(tmp_path / "saved")
+    with pytest.raises(ValueError, match="can't save embed_tokens"):
+        packed_model.model.save_pretrained(tmp_path / "saved")
     assert [path.name for path in tmp_path.iterdir()] == ["model.gguf"]
 
 

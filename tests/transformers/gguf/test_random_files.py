@@ -4,7 +4,6 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from vllm_rocm._weights.gguf_blocks import GGUF_TYPES
 
 from benchmarks import whole_models
 from benchmarks.random_gguf import RECIPES, random_blocks, write_random_gguf
@@ -12,6 +11,7 @@ from tests.generation import fused
 from vllm_rocm import load_quantized, load_tokenizer
 from vllm_rocm._transformers.checkpoint import skipped
 from vllm_rocm._transformers.layers.slots import dense_slots
+from vllm_rocm._weights.block.gguf_blocks import GGUF_TYPES
 
 _SMALL = {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8}
 _FEW = {"num_experts": 16, "moe_intermediate_size": 256, "linear_num_key_heads": 2, "linear_num_value_heads": 4}

@@ -236,7 +236,7 @@ def test_a_value_that_is_not_finite_leaves_nothing_behind(path, contents, monkey
     read = loading._read
     made = weakref.WeakValueDictionary()
     monkeypatch.setattr(loading, "_read", lambda *given: made.setdefault(given[1].key, read(*given)))
-    with pytest.raises(ValueError, match=f"{name}: .*not finite") as caught:
+    with pytest.raises(ValueError, match=f"{name}: .*(not finite|NaN or infinite)") as caught:
         load_quantized(contents.write(path))
     gc.collect()
     assert caught.traceback and not made

@@ -10,7 +10,7 @@ import torch
 from vllm_rocm._transformers.gguf.header import MAX_ENTRIES, FileTensor, Header, read_header
 from vllm_rocm._transformers.gguf.keys import Keys
 from vllm_rocm._transformers.gguf.locations import Name, locate, part_names
-from vllm_rocm._weights.gguf_blocks import GGUF_TYPES
+from vllm_rocm._weights.block.gguf_blocks import GGUF_TYPES
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 MAX_PARTS = 512

@@ -25,11 +25,10 @@ from vllm_rocm._transformers.layers.experts import PROJECTIONS
 from vllm_rocm._transformers.layers.slots import Slot
 from vllm_rocm._transformers.layers.ties import layer_ties
 from vllm_rocm._transformers.settings import IS_FROM_GGUF
-from vllm_rocm._weights.block import BlockWeight
+from vllm_rocm._weights.block.gguf_blocks import gguf_type, held_bytes
+from vllm_rocm._weights.block.pair import GateAndUp
+from vllm_rocm._weights.block.weight import BlockWeight
 from vllm_rocm._weights.checks import largest_magnitude
-from vllm_rocm._weights.gguf_blocks import held_bytes
-from vllm_rocm._weights.pair import GateAndUp
-from vllm_rocm._weights.spec import WeightSpec
 
 _WIDENED = ("IQ1", "IQ2", "IQ3")
 
@@ -70,8 +69,8 @@ def outline_of(file: GgufFile) -> tuple[Any, list[str]]:
     for transfer in transfers:
         if parts := transfer.packed_parts():
             m, k = transfer.matrix_shape
-            weights = [WeightSpec.of_gguf(part.tensors[0].type).on_meta(m // len(parts), k) for part in parts]
-            _install(model, transfer, _as_one(weights))
+            weights = [gguf_type(part.tensors[0].type).spec.on_meta(m // len(parts), k) for part in parts]
+            _install(model, transfer, _as_one(transfer, weights))
     _tie(model)
     return model, list(notices_of(transfers))
 
@@ -128,7 +127,7 @@ def _read_all(plan: LoadPlan, places: Places, dtype: torch.dtype, loaded: dict[s
 def _read(reader: SlabReader, transfer: Transfer, dtype: torch.dtype, device: torch.device) -> Any:
     try:
         if parts := transfer.packed_parts():
-            return _as_one([_packed(reader, part, device) for part in parts])
+            return _as_one(transfer, [_packed(reader, part, device) for part in parts])
         values = reader.values(transfer.source, dtype, device).reshape(transfer.shape)
         if not largest_magnitude(values) < torch.inf:
             raise ValueError(f"it has values that are not finite in {dtype_name(dtype)}")
@@ -143,8 +142,8 @@ def _packed(reader: SlabReader, rows: FileRows, device: torch.device) -> BlockWe
     return BlockWeight.from_gguf(reader.blocks(rows, device), rows.tensors[0].type, column_order=order)
 
 
-def _as_one(weights: list[Any]) -> Any:
-    return weights[0] if len(weights) == 1 else GateAndUp(*weights)
+def _as_one(transfer: Transfer, weights: list[Any]) -> Any:
+    return weights[0] if len(weights) == 1 else GateAndUp(weights[0], weights[1], experts=transfer.shape[0])
 
 
 def _install(model: Any, transfer: Transfer, value: Any) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from vllm_rocm._transformers.gguf.plan import Transfer
-from vllm_rocm._weights.gguf_blocks import held_bytes
+from vllm_rocm._weights.block.gguf_blocks import held_bytes
 
 _STRATEGIES = ("auto", "balanced", "balanced_low_0", "sequential")
 

@@ -35,6 +35,7 @@ class Transfer(NamedTuple):
     shape: tuple[int, ...]  # Experts have their outputs as rows.
     source: Source
     can_be_packed: bool
+    can_be_two_weights: bool = False  # As the gate and up of experts can, unless they have gpt-oss's biases.
 
     @property
     def slot(self) -> str:
@@ -51,7 +52,7 @@ class Transfer(NamedTuple):
             return ()
         if len(source.types) == 1:
             return (source,)
-        return tuple(FileRows((tensor,)) for tensor in source.tensors) if self.key.endswith(".gate_up_proj") else ()
+        return tuple(FileRows((tensor,)) for tensor in source.tensors) if self.can_be_two_weights else ()
 
 
 class LoadPlan(NamedTuple):
@@ -94,7 +95,8 @@ def _transfers(model: Any, description: ModelDescription, start: str = "") -> It
         shape = tuple((rows_of(module, attribute) if attribute in PROJECTIONS else blank).shape)
         source = architecture.source(Wanted(inner, attribute, shape, block, model.config, architecture.stems))
         is_matrix = attribute == "weight" and isinstance(module, nn.Linear | nn.Embedding)
-        yield Transfer(key, shape, source, attribute in PROJECTIONS or (is_matrix and not is_router(model, owner)))
+        can_be_packed = attribute in PROJECTIONS or (is_matrix and not is_router(model, owner))
+        yield Transfer(key, shape, source, can_be_packed, attribute == "gate_up_proj" and not module.has_bias)
 
 
 def _mtp_transfers(description: ModelDescription, dtype: torch.dtype) -> Iterator[Transfer]:
