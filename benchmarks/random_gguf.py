@@ -78,10 +78,6 @@ def write_random_gguf(
     writer.close()
 
 
-def write_q4_k_m(file: Path, config: Any) -> None:
-    write_random_gguf(file, config, "Q4_K_M")
-
-
 def random_blocks(kind: Any, shape: tuple[int, ...], generator: Any) -> Any:
     """The bytes of a tensor of any type, whose values are centred and have a spread near 0.02."""
     tensor = _RandomTensor(kind, shape, generator)

@@ -32,12 +32,16 @@ def in_int4(model: Any) -> Any:
     return model
 
 
+def sharpen_routers(model: Any) -> None:
+    for path, parameter in model.named_parameters():
+        if path.endswith("mlp.gate.weight"):
+            parameter.mul_(ROUTER_GAIN)
+
+
 def check(name: str) -> None:
     """On a few layers. In a deep random mixture, rounding alone leaves even stock's logits unrelated to fp32's."""
     stock = build(name, CHECKED_LAYERS)
-    for path, parameter in stock.named_parameters():
-        if path.endswith("mlp.gate.weight"):
-            parameter.mul_(ROUTER_GAIN)
+    sharpen_routers(stock)
     model = experts.in_four_bits(stock)
     tokens = decode_step.prompts(stock, 1, decode_step.PROMPT + 1 + CHECKED_STEPS)
     exact = decode_step.fp32_logits(stock, tokens)
