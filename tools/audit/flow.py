@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+import networkx
+
 from tools.audit.code_objects import Instruction, Kernel
 
 LDS_LOADS = "global_load_lds"
@@ -31,9 +33,16 @@ def reachable(following: list[list[int]], start: int) -> set[int]:
     return seen
 
 
-def cycles(kernel: Kernel, start: int) -> Iterator[list[Instruction]]:
-    """Each way from an instruction back to it that repeats no other."""
+def loops_in(following: list[list[int]]) -> list[set[int]]:
+    """The positions in each outermost loop."""
+    graph = networkx.DiGraph((at, to) for at, targets in enumerate(following) for to in targets)
+    return sorted((each for each in networkx.strongly_connected_components(graph) if len(each) > 1), key=min)
+
+
+def cycles(kernel: Kernel, start: int, loop: set[int] | None = None) -> Iterator[list[Instruction]]:
+    """Each way from an instruction of a loop back to it that repeats no other."""
     following = successors(kernel)
+    loop = loop or next((each for each in loops_in(following) if start in each), set())
     paths = [{start: None}]
     while paths:
         path = paths.pop()
@@ -43,7 +52,7 @@ def cycles(kernel: Kernel, start: int) -> Iterator[list[Instruction]]:
             path[at] = None
         if start in following[at]:
             yield [kernel.instructions[each] for each in path]
-        paths += (path | {to: None} for to in following[at] if to not in path and start in reachable(following, to))
+        paths += (path | {to: None} for to in following[at] if to not in path and to in loop)
 
 
 def has_unawaited_lds_load(kernel: Kernel) -> bool:

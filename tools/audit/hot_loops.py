@@ -106,12 +106,18 @@ def dense_main_loop(kernel: Kernel) -> list[Instruction]:
     return max(candidates, key=lambda body: (count(body, WIDE_LOADS), -len(body)))
 
 
-def block_main_loop(kernel: Kernel) -> list[Instruction]:
-    """The shortest way round the loop that holds the products. It stages X, and skips the norm."""
+def block_main_loops(kernel: Kernel) -> Iterator[list[Instruction]]:
+    """The shortest way round each loop that holds products. It stages X, and skips the norm."""
     following = flow.successors(kernel)
-    products = (at for at, each in enumerate(kernel.instructions) if count([each], ("v_dot2", *MATRIX)))
-    start = next(at for at in products if at in flow.reachable(following, at))
-    return min(flow.cycles(kernel, start), key=lambda body: count(body, "v_"))
+    for members in flow.loops_in(following):
+        if products := [at for at in members if count([kernel.instructions[at]], ("v_dot2", *MATRIX))]:
+            # A loop's last product is on every way round it. Its first may be one of X's sums.
+            yield min(flow.cycles(kernel, max(products), members), key=lambda body: count(body, "v_"))
+
+
+def block_main_loop(kernel: Kernel) -> list[Instruction]:
+    """A kernel has one for each of its types, and this is the one with the most work."""
+    return max(block_main_loops(kernel), key=lambda body: count(body, "v_"))
 
 
 def measure_gemm(arch: Any, format: Any, dtype: str, kernel: Kernel, weights_per_iteration: int) -> GemmLoop:
