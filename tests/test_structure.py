@@ -33,7 +33,7 @@ ORDERS = {
         "describe families customisation snapshot token_choice cache_layers adoption fused_model fused_prompt "
         "fused_steps passes loop entry"
     ),
-    "vllm_rocm._cli": "messages common shapes workload verify decoding commands app",
+    "vllm_rocm._cli": "messages common shapes workload verify decoding scoring commands app",
 }
 
 

@@ -25,17 +25,33 @@ FAMILIES = {
     "Llama4Text": {"num_local_experts": 2, "num_experts_per_tok": 2, "intermediate_size_mlp": 256},
 }
 MIXTURES = list(FAMILIES)[1:]
+# The weights of what llm-compressor has no preset for.
+CUSTOM_SCHEMES = {
+    "int2": {"num_bits": 2, "group_size": 32},
+    "int3_asym": {"num_bits": 3, "group_size": 64, "symmetric": False},
+    "int8_asym": {"num_bits": 8, "strategy": "channel", "symmetric": False},
+    "int8_tensor": {"num_bits": 8, "strategy": "tensor"},
+}
 # A recipe is the tool's name for a scheme, and then our words for its options.
 JOBS = [
     *(("llm_compressor", "Llama", recipe) for recipe in ("W4A16 kv", "W4A16_ASYM", "FP8", "FP8_BLOCK", "MXFP4A16")),
     *(("llm_compressor", "Llama", recipe) for recipe in ("W4A8", "W4AFP8")),
-    ("llm_compressor", "Qwen3Moe", "W4A8"),
+    *(("llm_compressor", "Llama", recipe) for recipe in ("W8A16", "W8A8", "NVFP4", "NVFP4A16")),
+    *(("llm_compressor", "Llama", recipe) for recipe in CUSTOM_SCHEMES),
+    *(("llm_compressor", "Qwen3Moe", recipe) for recipe in ("W4A8", "W8A16", "W8A8", "NVFP4", *CUSTOM_SCHEMES)),
+    *(("llm_compressor", family, recipe) for family in ("GptOss", "GraniteMoe") for recipe in ("W8A16", "NVFP4A16")),
     *(("llm_compressor", family, recipe) for family in MIXTURES for recipe in ("W4A16_ASYM", "FP8_DYNAMIC")),
     *(("auto_round", "Llama", f"W4A16 {options}") for options in ("", "asym", "tuned", "tuned asym")),
     *(("auto_round", "Llama", f"W4A16 tuned {name}") for name in ("auto_gptq", "auto_awq", "llm_compressor")),
     *(("auto_round", "Llama", f"{scheme} tuned") for scheme in ("MXFP4", "FP8_STATIC", "FP8_BLOCK")),
     ("auto_round", "Llama", "FP8_BLOCK tuned fp8"),
-    ("auto_round", "Qwen3Moe", "W4A16"),
+    *(("auto_round", "Llama", f"W{bits}A16 tuned {name}") for bits in (2, 3, 8) for name in ("", "auto_gptq")),
+    *(("auto_round", "Llama", f"W{bits}A16 tuned asym") for bits in (2, 3)),  # It refuses that at 8 bits.
+    *(
+        ("auto_round", "Llama", recipe)
+        for recipe in ("W4A16 tuned mixed", "W4A16 tuned mixed auto_gptq", "NVFP4 tuned")
+    ),
+    *(("auto_round", "Qwen3Moe", recipe) for recipe in ("W4A16", "W2A16 tuned", "W3A16 tuned asym", "W8A16 tuned")),
     *(("auto_round", family, "W4A16 tuned") for family in MIXTURES),
     *(("quark", "Llama", recipe) for recipe in ("int4_wo_128", "uint4_wo_32 order", "uint4_wo_per_channel")),
     *(("quark", "Llama", recipe) for recipe in ("fp8 kv", "ptpc_fp8", "mxfp4", "fp8 as_fp8")),
@@ -46,6 +62,11 @@ JOBS = [
     ("modelopt", "Llama", "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"),
     ("modelopt", "Llama", "FP8_DEFAULT_CFG kv"),
     *(("modelopt", family, "FP8_DEFAULT_CFG") for family in ("Qwen3Moe", "GptOss", "Llama4Text")),
+    *(("modelopt", family, "NVFP4_DEFAULT_CFG") for family in FAMILIES),
+    *(
+        ("modelopt", "Llama", recipe)
+        for recipe in ("W4A16_NVFP4_CFG", "NVFP4_DEFAULT_CFG kv", "NVFP4_DEFAULT_CFG mixed")
+    ),
 ]
 CALIBRATION = torch.arange(3, 35).view(2, 16)
 
@@ -59,7 +80,6 @@ def load(folder):
 
 
 def llm_compressor(dense, out, scheme, *options):
-    import datasets
     from compressed_tensors.quantization import disable_quantization
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
@@ -69,9 +89,12 @@ def llm_compressor(dense, out, scheme, *options):
         model = load(dense)
     cache = {"num_bits": 8, "type": "float", "strategy": "tensor"} if "kv" in options else None
     ignored = ["lm_head", "re:.*router.*", "re:.*mlp.gate$"]
-    recipe = QuantizationModifier(targets="Linear", scheme=scheme, ignore=ignored, kv_cache_scheme=cache)
-    samples = {"input_ids": CALIBRATION.tolist(), "attention_mask": torch.ones_like(CALIBRATION).tolist()}
-    oneshot(model=model, recipe=recipe, dataset=datasets.Dataset.from_dict(samples), pipeline="basic")
+    chosen = {"targets": "Linear", "scheme": scheme}
+    if scheme in CUSTOM_SCHEMES:
+        chosen = {"config_groups": {"group_0": {"targets": ["Linear"], "weights": CUSTOM_SCHEMES[scheme]}}}
+    recipe = QuantizationModifier(**chosen, ignore=ignored, kv_cache_scheme=cache)
+    samples = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in CALIBRATION]
+    oneshot(model=model, recipe=recipe, dataset=torch.utils.data.DataLoader(samples), pipeline="basic")
     model.save_pretrained(out)
     logits_of(model)  # It decompresses at its first call.
     return logits_of(model.apply(disable_quantization).float())
@@ -82,11 +105,13 @@ def auto_round(dense, out, scheme, *options):
     from auto_round.wrapper import WrapperWALayer
 
     settings = {"sym": False} if "asym" in options else {}
+    if "mixed" in options:
+        settings["layer_config"] = {"self_attn": {"bits": 8}, "down_proj": {"bits": 3, "group_size": 64}}
     if "tuned" in options:
         settings |= {"iters": 1, "dataset": list(CALIBRATION.split(1)), "nsamples": 2, "seqlen": 16, "batch_size": 1}
     else:
         settings |= {"iters": 0, "disable_opt_rtn": True}
-    method = next((option for option in options if option not in ("asym", "tuned")), "auto_round")
+    method = next((option for option in options if option not in ("asym", "tuned", "mixed")), "auto_round")
     AutoRound(str(dense), scheme=scheme, **settings).quantize_and_save(out, format=method)
     if "tuned" not in options:  # It then goes from file to file, and holds no model.
         return logits_of(load(out))
@@ -121,10 +146,17 @@ def quark(dense, out, scheme, *options):
 def modelopt(dense, out, scheme, *options):
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.nn.modules import tensor_quantizer
 
+    tensor_quantizer.dynamic_block_quant = nvfp4_on_the_cpu
     config = getattr(mtq, scheme)
     if "kv" in options:
         config = mtq.update_quant_cfg_with_kv_cache_quant(config, mtq.FP8_KV_CFG["quant_cfg"])
+    if "mixed" in options:
+        in_fp8 = {"quantizer_name": "*self_attn*weight_quantizer", "cfg": {"num_bits": (4, 3), "axis": None}}
+        config = config | {
+            "quant_cfg": [*config["quant_cfg"], in_fp8, in_fp8 | {"quantizer_name": "*self_attn*input_quantizer"}]
+        }
     model = mtq.quantize(load(dense), config, lambda model: model(CALIBRATION))
     kinds = ("input_quantizer", "bmm_quantizer")
     rounders = [m for name, m in model.named_modules() if name.endswith(kinds) and m.is_enabled]
@@ -135,6 +167,15 @@ def modelopt(dense, out, scheme, *options):
         rounder.enable()
     export_hf_checkpoint(model, export_dir=out)
     return logits
+
+
+def nvfp4_on_the_cpu(values, block_size, amax, *_):
+    """ModelOpt's own rounding of tensors, in place of a kernel that needs an NVIDIA card."""
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    factor = None if amax is None else amax.float() / (6 * 448)
+    codes, scales, factor = NVFP4QTensor.quantize(values.contiguous(), block_size, weights_scaling_factor_2=factor)
+    return codes.dequantize(values.dtype, scale=scales, double_scale=factor, block_sizes={-1: block_size})
 
 
 def main(tool, root):

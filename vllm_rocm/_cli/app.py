@@ -7,6 +7,7 @@ import typer
 from vllm_rocm import __version__
 from vllm_rocm._cli.commands.bench import bench
 from vllm_rocm._cli.commands.check import check
+from vllm_rocm._cli.commands.evaluate import evaluate
 from vllm_rocm._cli.commands.explain import explain
 from vllm_rocm._cli.commands.generate import generate
 from vllm_rocm._cli.commands.quantize import quantize
@@ -28,5 +29,5 @@ def _root(
     """LLM inference kernels for AMD GPUs. Exit codes: 0 done, 1 failed, 2 bad arguments, 130 interrupted."""
 
 
-for _command in (generate, quantize, check, explain, bench, tune):
+for _command in (generate, quantize, evaluate, check, explain, bench, tune):
     app.command()(_command)

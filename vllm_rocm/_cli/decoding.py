@@ -29,14 +29,14 @@ from vllm_rocm._transformers.attention.choice import restore_attention
 from vllm_rocm._transformers.checkpoint.adapters import apply_adapter
 from vllm_rocm._transformers.checkpoint.configs import read_config
 from vllm_rocm._transformers.checkpoint.folders import Folder
-from vllm_rocm._transformers.checkpoint.loading import load
+from vllm_rocm._transformers.checkpoint.loading import Rounding, load
 from vllm_rocm._transformers.coverage import Coverage, ModelPart, parts_of
 from vllm_rocm._transformers.generate.passes import BY_LAYER
 from vllm_rocm._transformers.gguf.files import GgufFile
 from vllm_rocm._transformers.gguf.loading import load_gguf
 from vllm_rocm._transformers.gguf.locations import is_gguf
 from vllm_rocm._transformers.gguf.vocabulary.tokenizer import tokenizer_of
-from vllm_rocm._transformers.layers.slots import Slot, formats_of, quantize_weight, quantized_weights
+from vllm_rocm._transformers.layers.slots import Slot, formats_of, quantized_weights
 
 
 @dataclass
@@ -80,6 +80,16 @@ class _Progress(transformers.TextStreamer):
             super().on_finalized_text(printable(text, keep="\n\t"), stream_end)
 
 
+def load_language_model(folder: Folder, dtype: torch.dtype | None, device: torch.device, int4: bool) -> Any:
+    if int4 and read_config(folder).quantization is not None:
+        raise ValueError("its weights are quantized already; leave out --int4")
+    model = load(folder, dtype, device, rounding=Rounding() if int4 else None)
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        name = type(model).__name__
+        raise ValueError(f"its architecture is {name}, which is unsupported; expected a causal language model")
+    return model
+
+
 class Session:
     def __init__(
         self, name: str, prompt: str, system: str | None, dtype: torch.dtype, device: str, int4: bool, kv_cache: str
@@ -111,12 +121,7 @@ class Session:
         self.model = load_gguf(file, self.dtype, self.device)
 
     def _load_folder(self, folder: Folder, int4: bool) -> None:
-        if int4 and read_config(folder).quantization is not None:
-            raise ValueError("its weights are quantized already; leave out --int4")
-        self.model = load(folder, self.dtype, self.device, rounding=quantize_weight if int4 else None)
-        if not self.model.can_generate() or self.model.config.is_encoder_decoder:
-            name = type(self.model).__name__
-            raise ValueError(f"its architecture is {name}, which is unsupported; expected a causal language model")
+        self.model = load_language_model(folder, self.dtype, self.device, int4)
         apply_adapter(self.model, folder)
         self.tokenizer = folder.tokenizer(self.model.config)
 

@@ -10,6 +10,7 @@ from vllm_rocm._inspect import llama_style
 from vllm_rocm._transformers.api import swap_layers
 from vllm_rocm._transformers.checkpoint.configs import Config
 from vllm_rocm._transformers.checkpoint.methods import scheme_of
+from vllm_rocm._transformers.checkpoint.methods.integers import width_of
 from vllm_rocm._transformers.coverage import ModelPart, parts_of
 from vllm_rocm._transformers.layers.experts import expert_shape, take_over
 from vllm_rocm._transformers.layers.slots import Slot, dense_slots, fitting_group
@@ -88,7 +89,7 @@ def _spec_rule(quantization: object, wanted: WeightSpec) -> SpecRule:
         spec = scheme.spec_of(name)
         spec = int4_spec(k) if spec == int4_spec(WHOLE_ROW) else spec
         # The writers of these formats skip a layer that does not pack into whole words and groups.
-        has_whole_words = spec.format != "int4" or m % 8 == k % 8 == 0
+        has_whole_words = not width_of(spec) or m % 8 == k % 8 == 0
         return spec if has_whole_words and spec.holds(k) else DENSE
 
     return as_stored

@@ -19,15 +19,16 @@ from vllm_rocm._transformers.layers.deltanet import swap_deltanets
 from vllm_rocm._transformers.layers.experts import swap_experts
 from vllm_rocm._transformers.layers.linears import swap_linears
 from vllm_rocm._transformers.layers.norms import swap_norms
-from vllm_rocm._transformers.layers.slots import formats_of, quantize_slots, quantized_weights
+from vllm_rocm._transformers.layers.recipes import Options, choose_formats, is_group_size
+from vllm_rocm._transformers.layers.rounding import is_rounded_format, round_model
+from vllm_rocm._transformers.layers.slots import formats_of, quantized_weights
 from vllm_rocm._transformers.presence import has_transformers_code, has_transformers_models, why_transformers_is_too_old
 from vllm_rocm._transformers.settings import forget_decoders, require_kv_cache
-from vllm_rocm._weights.int4 import Int4Weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def accelerate(model: Model, int4: bool = False, *, kv_cache: str | None = None) -> Model:
+def accelerate(model: Model, int4: bool | int = False, *, kv_cache: str | None = None) -> Model:
     """Puts a model's layers on our kernels, in place. It is safe to call twice.
 
     It takes every plain `nn.Linear`, every RMS norm whose formula our ops compute, Qwen's Gated DeltaNet, and the
@@ -37,8 +38,10 @@ def accelerate(model: Model, int4: bool = False, *, kv_cache: str | None = None)
 
     Args:
         model: Any torch module, usually a transformers model.
-        int4: Replaces each untied linear weight, and the experts', with an `Int4Weight`, whose groups have the ranges
-            of least error. Routers and adapters stay as they are. A weight that is quantized already keeps its format.
+        int4: True rounds the linear layers, the experts and the table of tokens to a mix of 4 and 8 bits, for the best
+            quality at about 5 bits a weight. A number puts every layer in 4 bits with groups of that size, or of the
+            next that divides it. Both pack a tied head. Routers and adapters stay as they are, and a weight that is
+            quantized already keeps its format.
         kv_cache: "int8" makes `generate` keep keys and values in 8 bits, and "auto" in the model's dtype. None leaves
             that as it is.
 
@@ -47,19 +50,19 @@ def accelerate(model: Model, int4: bool = False, *, kv_cache: str | None = None)
 
     Raises:
         TypeError: if `model` is not a module.
-        ValueError: if a weight can't be quantized, or `kv_cache` is unknown. The model is then unchanged.
+        ValueError: if a weight can't be quantized, or `int4` or `kv_cache` is unknown. The model is then unchanged.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate: model is a {type(model).__name__}; expected a torch.nn.Module")
     require_kv_cache("accelerate", kv_cache)
+    if int4 not in (None, False, True) and not is_group_size(int4):
+        raise ValueError(f"accelerate: int4 is {int4!r}; expected True, False or a power of two from 32 up")
     forget_decoders(model)
-    offloaded = quantize_slots(model) if int4 else []
+    notices = _round(model, Options(group_size=int4 if is_group_size(int4) else None)) if int4 else []
     for reason in swap_layers(model):
         _warn(f"attention stays transformers' own: {reason}")
-    if offloaded:
-        _warn(f"{len(offloaded)} layers, such as {offloaded[0]}, stay dense because their weights are offloaded")
-    if int4 and (others := [w for w in quantized_weights(model).values() if not isinstance(w, Int4Weight)]):
-        _warn(f"{len(others)} layers stay {formats_of(others)}, because a second rounding would add to their error")
+    for notice in notices:
+        _warn(notice)
     if int4 and has_transformers_models():
         from vllm_rocm._transformers.model import teach_every_model_to_save
 
@@ -185,6 +188,17 @@ def set_kv_cache(model: nn.Module, kv_cache: str) -> str | None:
     from vllm_rocm._transformers.model import choose_kv_cache
 
     return choose_kv_cache(model, kv_cache)
+
+
+def _round(model: nn.Module, options: Options) -> list[str]:
+    """Returns notices of the weights that stay as they are."""
+    others = [weight for weight in quantized_weights(model).values() if not is_rounded_format(weight)]
+    notices = round_model(model, choose_formats(model, options))
+    if others:
+        notices.append(
+            f"{len(others)} layers stay {formats_of(others)}, because a second rounding would add to their error"
+        )
+    return notices
 
 
 def _warn(message: str) -> None:

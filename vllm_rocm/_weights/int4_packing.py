@@ -91,14 +91,14 @@ def assemble(
     """`read` gives a slab of the [m, k] nibbles. Scales and zeros are [m, groups]."""
     m, groups = scales.shape
     require_groups(k, groups)
-    order = None if g_idx is None else _column_order(g_idx, k, groups)
+    order = None if g_idx is None else column_order(g_idx, k, groups)
     order = None if order is None else order.to(scales.device)
     packed = [pack(read(slab) if order is None else read(slab)[:, order], EVEN_FIRST) for slab in slabs(m, k)]
     zeros = None if zeros is None or bool((zeros == 8).all()) else pack_zeros(zeros)
-    return (torch.cat(packed), _narrowest(scales), zeros, order)
+    return (torch.cat(packed), narrowest(scales), zeros, order)
 
 
-def _column_order(g_idx: Tensor, k: int, groups: int) -> Tensor | None:
+def column_order(g_idx: Tensor, k: int, groups: int) -> Tensor | None:
     """The order that makes each group's columns adjacent, or None when they are already."""
     g_idx = require("g_idx", g_idx, (torch.int32, torch.int64, torch.int16), (k,)).long()
     if g_idx.min() < 0 or g_idx.max() >= groups:
@@ -110,7 +110,7 @@ def _column_order(g_idx: Tensor, k: int, groups: int) -> Tensor | None:
     return None if (g_idx.diff() >= 0).all() else g_idx.argsort(stable=True).int()
 
 
-def _narrowest(scales: Tensor) -> Tensor:
+def narrowest(scales: Tensor) -> Tensor:
     """A copy, in a 16-bit type if one holds every value."""
     dtypes = HALVES if scales.dtype == torch.float32 else ()
     dtype = next((dtype for dtype in dtypes if torch.equal(scales.to(dtype).float(), scales)), scales.dtype)

@@ -11,10 +11,11 @@ _SHRINKS = (0.96, 0.92, 0.88, 0.84, 0.8)
 
 
 class Grid(NamedTuple):
-    """The 16 values of each group are `(code - zero) * scale`. Both tensors are `[rows, groups, 1]`."""
+    """The values of each group are `(code - zero) * scale`. Both tensors are `[rows, groups, 1]`."""
 
     scale: Tensor  # 16 bits
     zero: Tensor  # fp32
+    largest_code: int = 15
 
     def codes(self, groups: Tensor) -> Tensor:
         return self._steps(groups).add_(self.zero)
@@ -29,13 +30,13 @@ class Grid(NamedTuple):
         # Next to the dtype's largest value, the nearest step may lie beyond it.
         max_steps = (torch.finfo(self.scale.dtype).max / step).floor()
         lowest = torch.maximum(-self.zero, -max_steps)
-        highest = torch.minimum(15 - self.zero, max_steps)
+        highest = torch.minimum(self.largest_code - self.zero, max_steps)
         return (groups / step).round_().clamp_(lowest, highest)
 
 
-def full_grid(groups: Tensor, dtype: torch.dtype, symmetric: bool) -> Grid:
+def full_grid(groups: Tensor, dtype: torch.dtype, symmetric: bool, bits: int = 4) -> Grid:
     """Spans each group's values, and zero."""
-    return _grid(_range(groups), dtype, symmetric)
+    return _grid(_range(groups), dtype, symmetric, 2**bits - 1)
 
 
 def least_error_grid(groups: Tensor, dtype: torch.dtype, symmetric: bool) -> Grid:
@@ -62,11 +63,12 @@ def _range(groups: Tensor) -> tuple[Tensor, Tensor]:
     return groups.amin(-1, keepdim=True).clamp(max=0), groups.amax(-1, keepdim=True).clamp(min=0)
 
 
-def _grid(ends: Sequence[Tensor], dtype: torch.dtype, symmetric: bool) -> Grid:
+def _grid(ends: Sequence[Tensor], dtype: torch.dtype, symmetric: bool, top: int = 15) -> Grid:
+    """`top` is the largest code."""
     low, high = ends
-    scale = _rounded_up(torch.maximum(-low, high) / 7.5 if symmetric else high / 15 - low / 15, dtype)
-    zero = torch.full_like(low, 8) if symmetric else (-low / _step(scale)).round().clamp(0, 15)
-    return Grid(scale, zero)
+    scale = _rounded_up(torch.maximum(-low, high) / (top / 2) if symmetric else high / top - low / top, dtype)
+    zero = torch.full_like(low, (top + 1) // 2) if symmetric else (-low / _step(scale)).round().clamp(0, top)
+    return Grid(scale, zero, top)
 
 
 def _step(scale: Tensor) -> Tensor:

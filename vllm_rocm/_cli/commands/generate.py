@@ -45,7 +45,7 @@ def generate(
     ] = None,
     seed: Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
     dtype: Half = Half.bfloat16,
-    int4: Annotated[bool, typer.Option("--int4", help="Quantize the linear layers and experts to 4 bits.")] = False,
+    int4: Annotated[bool, typer.Option("--int4", help="Round the model first, as `quantize` would.")] = False,
     kv_cache: Annotated[KvCache, typer.Option(help="int8 keeps keys and values in half the memory.")] = KvCache.auto,
     simulate: Simulate = None,
     verify: Annotated[

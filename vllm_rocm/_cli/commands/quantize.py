@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,8 +26,11 @@ from vllm_rocm._transformers.checkpoint.configs import read_config
 from vllm_rocm._transformers.checkpoint.folders import TOKENIZER_FILES, Folder
 from vllm_rocm._transformers.coverage import Coverage, parts_of
 from vllm_rocm._transformers.gguf.locations import is_gguf
-from vllm_rocm._transformers.layers.slots import quantize_weight, quantized_weights
-from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._transformers.layers.recipes import Options, is_group_size
+from vllm_rocm._transformers.layers.rounding import round_weight
+from vllm_rocm._transformers.layers.slots import quantized_weights
+from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.spec import WeightSpec
 
 _SHARD_SIZE = "2GB"
 _WEIGHTS = re.compile(
@@ -37,10 +41,26 @@ _WEIGHTS = re.compile(
 def quantize(
     model: Annotated[str, typer.Argument(help="A dense model: a hub name or a folder.")],
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to write. It must be new or empty.")],
+    group_size: Annotated[
+        int | None,
+        typer.Option(metavar="G", help="Give every layer groups of this size, or of the next that divides it."),
+    ] = None,
+    bits: Annotated[int, typer.Option(metavar="4|8", help="8 puts every layer in 8 bits.")] = 4,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN", help="Layers that stay dense, such as lm_head or 'layers.0.*'. May be repeated."
+        ),
+    ] = None,
     dtype: Annotated[Half | None, typer.Option(help="Of what stays dense. The default is the model's own.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Round a model's linear layers and experts to int4, and write a compressed-tensors checkpoint. Needs no GPU."""
+    """Round a model to a mix of 4 and 8 bits, and write a compressed-tensors checkpoint. Needs no GPU."""
+    if bits not in (4, 8):
+        raise bad_parameter(f"{bits} is neither 4 nor 8", "--bits")
+    if group_size is not None and not is_group_size(group_size):
+        raise bad_parameter(f"{group_size} is not a power of two from 32 up", "--group-size")
+    options = Options(bits, group_size, keep or ())
     try:
         # A fresh file system has a lost+found.
         if out.exists() and (not out.is_dir() or any(path.name != "lost+found" for path in out.iterdir())):
@@ -49,7 +69,7 @@ def quantize(
             raise ValueError("it is a GGUF model, which runs as it is; to quantize, name the original dense model")
         source = Folder(model)
         with _ending_on_sigterm(), staged(out) as staging, transformers_as_text():
-            facts = _write(source, staging.folder, dtype.dtype if dtype else None)
+            facts = _write(source, staging.folder, dtype.dtype if dtype else None, options)
     except ModuleNotFoundError as error:
         fail_without(error, "quantize")
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
@@ -57,8 +77,8 @@ def quantize(
     if as_json:
         typer.echo(json.dumps({"model": model, "out": str(out), **facts}, indent=2))
         return
-    sizes = f"{facts['bytes'] / 1e6:,.1f} MB, with {facts['int4_layers']} layers in int4"
-    typer.echo(f"Wrote {printable(str(out))}: {sizes}")
+    layers = ", ".join(f"{count} in {format}" for format, count in facts["layers"].items())
+    typer.echo(f"Wrote {printable(str(out))}: {facts['bytes'] / 1e6:,.1f} MB. Of its layers, there are {layers}")
 
 
 @contextmanager
@@ -71,19 +91,20 @@ def _ending_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, earlier)
 
 
-def _write(source: Folder, folder: Path, dtype: torch.dtype | None) -> dict[str, Any]:
+def _write(source: Folder, folder: Path, dtype: torch.dtype | None, options: Options) -> dict[str, Any]:
     import transformers
 
     from vllm_rocm._transformers.checkpoint.configs import WEIGHTS_FILE_KEY
-    from vllm_rocm._transformers.checkpoint.loading import load
+    from vllm_rocm._transformers.checkpoint.loading import Rounding, load
     from vllm_rocm._transformers.checkpoint.saving import write_checkpoint, write_config
     from vllm_rocm._transformers.checkpoint.stored import weight_files
 
     transformers.utils.logging.enable_progress_bar()
-    model = load(source, dtype, torch.device("cpu"), rounding=_round)
-    layers = len(quantized_weights(model))
+    model = load(source, dtype, torch.device("cpu"), rounding=Rounding(options, _round))
+    layers = Counter(WeightSpec.of(weight._packed()).format for weight in quantized_weights(model).values())
     if not layers:
-        raise ValueError("it has no untied nn.Linear whose width is a multiple of 32")
+        cause = "it has no untied nn.Linear whose width is a multiple of 32"
+        raise ValueError("--keep leaves no layer to round" if options.keep else cause)
     swap_layers(model)
     if (coverage := Coverage.of(parts_of(model))).share < 0.5:
         notice(coverage.summary())
@@ -100,7 +121,8 @@ def _write(source: Folder, folder: Path, dtype: torch.dtype | None) -> dict[str,
     write_config(folder, settings, added)
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         notice(f"{source.name} has no tokenizer files, so the result has none")
-    return {"int4_layers": layers, "bytes": sum(path.stat().st_size for path in folder.glob("*.safetensors"))}
+    size = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    return {"int4_layers": layers["int4"], "layers": dict(sorted(layers.items())), "bytes": size}
 
 
 def _replace_dtypes(settings: dict[str, Any], name: str) -> None:
@@ -126,6 +148,6 @@ def _copy_other_files(source: Folder, folder: Path, quantized_files: set[str]) -
         notice(f"other weights are not copied: {', '.join(sorted(left))}")
 
 
-def _round(weight: Tensor, group_size: int) -> Int4Weight:
+def _round(weight: Tensor, spec: WeightSpec) -> QuantizedWeight:
     """A GPU makes the search fast, and holds one layer at a time."""
-    return quantize_weight(weight.cuda() if torch.cuda.is_available() else weight, group_size).cpu()
+    return round_weight(weight.cuda() if torch.cuda.is_available() else weight, spec).cpu()

@@ -13,8 +13,6 @@ _COUNT_KEY = re.compile(
     r"(^|_)(layers|n_layer|depths?|(n|num)_\w{0,40}(layer|blocks|experts|heads?|codebooks|labels))$"
 )
 
-PRODUCER = "vllm_rocm"
-
 # config.json may name the file of weights.
 WEIGHTS_FILE_KEY = "transformers_weights"
 
@@ -31,11 +29,6 @@ _DECISIVE = (("quant_method", "method"), ("bits", "w_bit"), ("checkpoint_format"
 class Config(NamedTuple):
     model: dict[str, Any]
     quantization: object  # None for a dense model.
-
-
-def is_ours(quantization: dict[str, Any]) -> bool:
-    """Whether we saved the checkpoint with these settings. Version 0.2.0 wrote the name alone."""
-    return quantization.get("producer") in (PRODUCER, {"name": PRODUCER})
 
 
 def read_config(folder: Folder) -> Config:

@@ -6,7 +6,7 @@ import tempfile
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import torch
 from vllm_rocm._runtime.dtypes import HALVES, dtype_name
 from vllm_rocm._runtime.text import one_line
 from vllm_rocm._transformers.checkpoint import skipped
-from vllm_rocm._transformers.checkpoint.configs import is_ours, read_config
+from vllm_rocm._transformers.checkpoint.configs import read_config
 from vllm_rocm._transformers.checkpoint.folders import Folder
 from vllm_rocm._transformers.checkpoint.matching import (
     KeyMapping,
@@ -27,6 +27,7 @@ from vllm_rocm._transformers.checkpoint.matching import (
 )
 from vllm_rocm._transformers.checkpoint.methods import int4_state, scheme_of
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, calibrated_by
+from vllm_rocm._transformers.checkpoint.methods.writers import is_ours
 from vllm_rocm._transformers.checkpoint.quantizer import ConversionStopped, LoadConfig, Recipe, separate_experts, stage
 from vllm_rocm._transformers.checkpoint.skeleton import (
     config_of,
@@ -37,14 +38,19 @@ from vllm_rocm._transformers.checkpoint.skeleton import (
 from vllm_rocm._transformers.checkpoint.stacked_experts import separately_stored, unstack
 from vllm_rocm._transformers.checkpoint.stored import Stored, stored_tensors, weight_files
 from vllm_rocm._transformers.checkpoint.stored_experts import packed_experts, rounded_experts
-from vllm_rocm._transformers.layers.slots import Slot, formats_of, int4_groups, quantized_weights
-from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._transformers.layers.recipes import Formats, Options, choose_formats
+from vllm_rocm._transformers.layers.rounding import RoundWeight, round_model, round_weight
+from vllm_rocm._transformers.layers.slots import Slot, dense_slots, formats_of, quantized_weights
+from vllm_rocm._transformers.layers.tables import table_holders
 from vllm_rocm._weights.quantized import blank_states
-
-Rounding = Callable[..., Int4Weight]  # It takes `weight` and `group_size`.
 
 # A norm's result reaches its largest weight times the root of its width. This leaves room for a few such in a sum.
 _MAX_FP16_NORM = 2.0**14
+
+
+class Rounding(NamedTuple):
+    options: Options = Options()
+    round: RoundWeight = round_weight
 
 
 class _Plan(NamedTuple):
@@ -52,6 +58,7 @@ class _Plan(NamedTuple):
     recipes: dict[str, Recipe]
     separated: list[str]  # The modules of experts that become lists.
     tensors: MatchedTensors
+    formats: Formats  # Of the weights that are to be rounded.
 
 
 def load(
@@ -63,7 +70,7 @@ def load(
     only_quantized: bool = False,
     rounding: Rounding | None = None,
 ) -> Any:
-    """The model, not yet accelerated. With `rounding`, a dense checkpoint's layers become int4 as they arrive.
+    """The model, not yet accelerated. With `rounding`, a dense checkpoint's layers are rounded as they arrive.
 
     Raises:
         ValueError: if the checkpoint is damaged or unsupported.
@@ -87,10 +94,11 @@ def load(
         skipped.keep(model, dict(plan.tensors.skipped), scheme)
     _warn_of_unread_tensors(scheme, plan.tensors, dtype)
     if rounding is not None:
-        # These are the layers that transformers had to split or merge first.
-        for name, group_size in int4_groups(model).items():
-            slot = Slot.named(model, name)
-            slot.install(rounding(slot.matrix(), group_size))
+        # What is left is the table of tokens, and the layers that transformers had to split or merge first.
+        layers = {name: plan.formats.layers[name] for name in dense_slots(model) if name in plan.formats.layers}
+        table = plan.formats.table if plan.formats.table == table_holders(model) else []
+        for notice in round_model(model, Formats(layers, table), rounding.round):
+            warnings.warn(f"vllm_rocm: {notice}", stacklevel=3)
     model.name_or_path = model.config.name_or_path = folder.name
     if model.can_generate():
         model.generation_config = generation_config
@@ -128,21 +136,19 @@ def _plan(skeleton: Any, stored: Stored, scheme: Scheme | None, rounding: Roundi
         unstack(skeleton, stored)
     separated = separately_stored(skeleton, stored)
     separate_experts(skeleton, separated)
+    formats = Formats({}, []) if rounding is None else choose_formats(skeleton, rounding.options)
     if scheme is None:
-        recipes = _rounded_layers(skeleton, stored, rounding)
+        recipes = {} if rounding is None else _rounded_layers(skeleton, stored, formats, rounding.round)
     else:
         recipes = packed_experts(skeleton, stored, scheme)
         recipes |= packed_layers(skeleton, stored, scheme)
     recipes |= tied_layers(skeleton, stored, recipes)
     stage(skeleton, recipes)
-    return _Plan(skeleton, recipes, separated, match(skeleton, stored, recipes))
+    return _Plan(skeleton, recipes, separated, match(skeleton, stored, recipes), formats)
 
 
-def _rounded_layers(skeleton: Any, stored: Stored, rounding: Rounding | None) -> dict[str, Recipe]:
-    if rounding is None:
-        return {}
-
-    converts = {name: partial(rounding, group_size=size) for name, size in int4_groups(skeleton).items()}
+def _rounded_layers(skeleton: Any, stored: Stored, formats: Formats, round: RoundWeight) -> dict[str, Recipe]:
+    converts = {name: partial(round, spec=spec) for name, spec in formats.layers.items()}
     recipes = rounded_experts(skeleton, stored, converts)
     converted = converted_keys(skeleton, stored)
     for name in converts:

@@ -14,7 +14,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, dot_natural_key, rename_source_key
 
 from vllm_rocm._runtime.dtypes import dtype_name
-from vllm_rocm._transformers.checkpoint.methods.layouts import Parts
+from vllm_rocm._transformers.checkpoint.methods.layouts import UNSCALED_FP8, Parts
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, calibrated_by
 from vllm_rocm._transformers.checkpoint.quantizer import Recipe, placeholder
 from vllm_rocm._transformers.checkpoint.stored import Stored, StoredTensor
@@ -86,9 +86,14 @@ def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recip
     recipes = {}
     for stem in in_order(layers):
         parts = layers[stem]
-        if (layout := scheme.layout_of(parts)) is None:
+        layout = scheme.layout_of(parts)
+        if layout is None and not UNSCALED_FP8.claims(parts):
             continue
         (target, *_), is_converted = names.targets_of(f"{stem}.weight")
+        if UNSCALED_FP8.claims(parts) and _is_a_plain_table(model, names, target, scheme):
+            layout = UNSCALED_FP8
+        if layout is None:
+            continue
         if target not in names.blanks:
             continue
         if is_converted and not all(map(_only_unpads, names.steps_of(f"{stem}.weight"))):
@@ -113,6 +118,12 @@ def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recip
         else:
             recipes[name] = recipe
     return recipes
+
+
+def _is_a_plain_table(model: Any, names: KeyMapping, target: str, scheme: Scheme) -> bool:
+    """In another writer's checkpoint, fp8 codes without a scale have more likely lost it."""
+    layer = target.removesuffix(".weight")
+    return scheme.is_ours and target in names.blanks and isinstance(model.get_submodule(layer), nn.Embedding)
 
 
 def tied_layers(model: Any, stored: Stored, recipes: Mapping[str, Recipe]) -> dict[str, Recipe]:

@@ -38,4 +38,8 @@ def transformers_would_misread(model: Any, stored: Collection[str], expert_kinds
         if is_converted and (is_quantized or part == "weight") and targets[0] in others:
             return True
         unfilled.difference_update(targets)
+        if not is_quantized:  # It ties only a tensor.
+            unfilled.difference_update(
+                tied for tied, source in model.all_tied_weights_keys.items() if source in targets
+            )
     return bool(unfilled)

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightRenaming, rename_source_key
 
+from vllm_rocm._transformers.checkpoint.methods.saved_rows import SavedRows
 from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
 from vllm_rocm._transformers.layers.experts import sizes_of
 from vllm_rocm._transformers.layers.slots import Slot
@@ -38,10 +39,13 @@ class StoredNames:
         return rename_source_key(name, self._reversed, [])[0]
 
 
-def layers_of(slot: Slot, names: tuple[str, ...], weight: RowMajorWeight) -> Iterator[tuple[str, RowMajorWeight]]:
+def layers_of(slot: Slot, names: tuple[str, ...], weight: SavedRows) -> Iterator[tuple[str, SavedRows]]:
     """Each expert's layers, under their names within the module. They view the weight's codes."""
     layers = [f"{expert}.{name}" for expert in range(sizes_of(slot.module)[0]) for name in names]
     m = len(weight.codes) // len(layers)
+    if not isinstance(weight, RowMajorWeight):
+        yield from ((layer, weight.with_rows(slice(index * m, (index + 1) * m))) for index, layer in enumerate(layers))
+        return
     scales = _fp8_scales(weight, m) if weight.format == fp8.FP8.id else weight.scales.unflatten(0, (-1, m))
     for index, layer in enumerate(layers):
         rows = slice(index * m, (index + 1) * m)

@@ -17,22 +17,25 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from vllm_rocm._runtime.staging import staged
 from vllm_rocm._transformers.checkpoint import skipped
-from vllm_rocm._transformers.checkpoint.configs import PRODUCER, SIDE_FILES, WEIGHTS_FILE_KEY
+from vllm_rocm._transformers.checkpoint.configs import SIDE_FILES, WEIGHTS_FILE_KEY
 from vllm_rocm._transformers.checkpoint.folders import Folder
 from vllm_rocm._transformers.checkpoint.methods import compressed_tensors, mxfp4
+from vllm_rocm._transformers.checkpoint.methods.saved_rows import SavedRows, saved_rows
+from vllm_rocm._transformers.checkpoint.methods.writers import PRODUCER
 from vllm_rocm._transformers.checkpoint.other_readers import transformers_would_misread, vllm_would_misread
 from vllm_rocm._transformers.checkpoint.saved_experts import StoredNames, is_gpt_oss_mxfp4, layers_of
 from vllm_rocm._transformers.checkpoint.stored import STOPS_TRANSFORMERS, STOPS_VLLM, files_of_index
 from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
 from vllm_rocm._transformers.layers.experts import PROJECTIONS, AcceleratedExperts, sizes_of
 from vllm_rocm._transformers.layers.slots import QUANTIZED_LAYERS, Slot
+from vllm_rocm._transformers.layers.tables import is_unscaled_fp8
 from vllm_rocm._transformers.layers.ties import layer_ties
 from vllm_rocm._weights.quantized import QuantizedWeight, blank_states
 from vllm_rocm._weights.row_major import RowMajorWeight
 
 # transformers' own `save_pretrained`, bound to the model.
 Save = Callable[..., Any]
-Held = dict[str, tuple[Slot, RowMajorWeight]]
+Held = dict[str, tuple[Slot, SavedRows]]
 
 
 class _Checkpoint(NamedTuple):
@@ -143,7 +146,8 @@ def _to_checkpoint(model: Any, given: Any, in_place: bool) -> _Checkpoint:
         tied = _tied_weights(model, modules)
         state = {key: tensor for key, tensor in state.items() if key.rpartition(".")[0] not in tied}
         stored = {name: module for name, module in modules.items() if name not in tied}
-        held = _take_weights(stored, state, is_given=given is not None, frees=in_place)
+        held = _take_weights(stored, state, model.dtype, is_given=given is not None, frees=in_place)
+    state |= _take_plain_tables(held)
     outside = skipped.kept_by(model)
     dense = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
     matrices = (name for name, tensor in outside.tensors.items() if tensor.dim() == 2)
@@ -153,6 +157,7 @@ def _to_checkpoint(model: Any, given: Any, in_place: bool) -> _Checkpoint:
         checkpoint = _to_compressed_tensors(model, held, state, outside, dense)
     else:
         for name, (slot, weight) in held.items():
+            assert isinstance(weight, RowMajorWeight)
             state |= mxfp4.saved_tensors(name, weight, sizes_of(slot.module)[0])
         checkpoint = _Checkpoint(state, outside.tensors, {"quantization_config": mxfp4.saved_settings(dense)})
     checkpoint.settings["quantization_config"]["producer"] = {"name": PRODUCER}  # vLLM fails on a bare name.
@@ -165,7 +170,9 @@ def _tied_weights(model: Any, modules: dict[str, nn.Module]) -> set[str]:
     return {target for target, source in pairs if target in modules and modules[target] is modules.get(source)}
 
 
-def _take_weights(modules: dict[str, nn.Module], state: dict[str, Tensor], *, is_given: bool, frees: bool) -> Held:
+def _take_weights(
+    modules: dict[str, nn.Module], state: dict[str, Tensor], dtype: torch.dtype, *, is_given: bool, frees: bool
+) -> Held:
     """Takes the quantized weights' entries out of `state`. Each name gets a copy of its own, in the host's memory."""
     held = {}
     names_left = Counter(map(id, modules.values()))
@@ -177,7 +184,7 @@ def _take_weights(modules: dict[str, nn.Module], state: dict[str, Tensor], *, is
         if not is_layer and not (attribute in PROJECTIONS and isinstance(modules[parent], AcceleratedExperts)):
             raise ValueError(f"can't save {name}: a checkpoint holds only linear layers, embeddings and experts")
         weight = module.from_state_dict(state, f"{name}.") if is_given else module
-        held[name] = Slot(modules[parent], attribute), weight._row_major("cpu")
+        held[name] = Slot(modules[parent], attribute), saved_rows(name.removesuffix(".weight"), weight, dtype)
         names_left[id(module)] -= 1
         if frees and not names_left[id(module)]:
             module.to("meta")
@@ -186,10 +193,24 @@ def _take_weights(modules: dict[str, nn.Module], state: dict[str, Tensor], *, is
     return held
 
 
+def _take_plain_tables(held: Held) -> dict[str, Tensor]:
+    """Takes the tables that need no scale out of `held`. They are saved as dense weights, whose dtype is fp8."""
+    tables = {
+        name: weight.codes
+        for name, (slot, weight) in held.items()
+        if slot.is_embedding and isinstance(weight, RowMajorWeight) and is_unscaled_fp8(weight)
+    }
+    if len(tables) == len(held):  # A checkpoint needs a config group.
+        return {}
+    for name in tables:
+        del held[name]
+    return tables
+
+
 def _to_compressed_tensors(
     model: Any, held: Held, state: dict[str, Tensor], outside: skipped.Skipped, dense: list[str]
 ) -> _Checkpoint:
-    weights: dict[str, RowMajorWeight] = {}
+    weights: dict[str, SavedRows] = {}
     targets: dict[compressed_tensors.ConfigGroup, list[str]] = defaultdict(list)
     in_any_class = defaultdict(list)
     expert_kinds = set()
@@ -208,7 +229,7 @@ def _to_compressed_tensors(
         weights |= layers
     for kind, patterns in in_any_class.items():
         targets[kind].append(rf"re:(?:{_wrappers(model)}\.)*(?:{'|'.join(patterns)})$")
-    outside_weights = {layer: weight._row_major("cpu") for layer, weight in outside.weights.items()}
+    outside_weights = {layer: saved_rows(layer, weight, model.dtype) for layer, weight in outside.weights.items()}
     for layer, weight in outside_weights.items():
         targets[compressed_tensors.kind_of(layer, weight)].append(layer)
 
@@ -253,7 +274,7 @@ def _without_wrappers(model: Any, name: str, slot: Slot, naming: StoredNames) ->
     return re.escape(layer) + (_each_expert(slot, naming) if slot.holds_experts else "")
 
 
-def _parts_of(weights: dict[str, RowMajorWeight]) -> dict[str, Tensor]:
+def _parts_of(weights: dict[str, SavedRows]) -> dict[str, Tensor]:
     return {
         f"{layer}.{part}": tensor
         for layer, weight in weights.items()

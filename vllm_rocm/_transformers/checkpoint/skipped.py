@@ -45,7 +45,9 @@ def _converted(stored: Stored, stem: str, layout: Layout, parts: Parts) -> Quant
         blanks = layout.parts_in(stem, parts)
         if blanks[layout.required[0]].dim() != 2:
             return None
-        m, k = layout.shape_of(blanks)
+        # Where a checkpoint has several bit widths, the words alone don't show k.
+        has_shape = "weight_shape" in blanks and blanks["weight_shape"].shape == (2,)
+        m, k = stored[f"{stem}.weight_shape"].read().int().tolist() if has_shape else layout.shape_of(blanks)
         layout.check(stem, m, k, blanks)
         weight = layout.convert(m, k, **{part: stored[f"{stem}.{part}"].read() for part in blanks})
     except ValueError:

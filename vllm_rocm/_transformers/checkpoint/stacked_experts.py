@@ -15,6 +15,7 @@ from vllm_rocm._transformers.checkpoint.methods.schemes import calibrated_by
 from vllm_rocm._transformers.checkpoint.stored import Stored, StoredTensor
 from vllm_rocm._transformers.checkpoint.stored_experts import OF_ONE_EXPERT, module_name
 from vllm_rocm._transformers.layers import experts
+from vllm_rocm._weights.block import nvfp4
 
 # What follows a projection's name in that of its codes. fp8 codes may have the bare name.
 _CODE_ENDINGS = (".weight_packed", ".qweight", ".weight", "_blocks", "_packed", "")
@@ -22,7 +23,8 @@ _CODE_ENDINGS = (".weight_packed", ".qweight", ".weight", "_blocks", "_packed", 
 _PARTS = {
     "": "weight", "_blocks": "weight_packed", "_packed": "weight_packed", "_scales": "weight_scale",
     "_scale": "weight_scale", "_weight_scale": "weight_scale", "_scale_inv": "weight_scale_inv",
-    "_zero_point": "weight_zero_point", "_shape": "weight_shape",
+    "_zero_point": "weight_zero_point", "_shape": "weight_shape", "_weight_scale_2": "weight_scale_2",
+    "_global_scale": "weight_global_scale",
 }  # fmt: skip
 
 
@@ -72,12 +74,15 @@ def _unstack_projection(model: Any, stored: Stored, base: str, codes: StoredTens
         m //= 2
     else:
         layer = projection
-    # Packed codes always run along a row. Where the shape of a byte for each weight can't tell, it is the module's.
+    # Packed codes run along a row. Where the shape of a byte for each weight can't tell, it is the module's.
     needs_turning = codes.shape[1:] == (k, m) and codes.dtype.itemsize == 1 and (m != k or is_transposed)
 
     parts = _parts_of(stored, base)
     if not any("scale" in part for part in parts):
         raise ValueError(f"{codes.name} has no scales: a tensor such as {base}_scales is missing")
+    if "weight_scale_2" in parts and "weight_scale" in parts:  # ModelOpt turns NVFP4's tensors after it packs them.
+        turned = (k // 2, m), (k // nvfp4.GROUP, m)
+        needs_turning = (codes.shape[1:], stored[parts["weight_scale"]].shape[1:]) == turned
     for part, key in parts.items():
         tensor = stored.pop(key)
         if part == "weight_shape":

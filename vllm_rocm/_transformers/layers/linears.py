@@ -60,15 +60,15 @@ def untied_parameters(model: nn.Module) -> set[int]:
     return {parameter for parameter, count in owners.items() if count == 1}
 
 
-def untied_linears(model: nn.Module) -> dict[str, nn.Linear]:
-    """The layers whose weight can be replaced."""
-    untied = untied_parameters(model) - _adapters_parameters(model)
+def replaceable_linears(model: nn.Module) -> dict[str, nn.Linear]:
+    """The layers whose weight no code needs as a tensor."""
+    adapters = _adapters_parameters(model)
     written = set().union(*map(_names_beside_a_write, {type(module) for module in model.modules()}))
     return {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear) and not why_linear_stays(module) and name.rpartition(".")[2] not in written
-        if id(module.weight) in untied and module.weight.numel()
+        if id(module.weight) not in adapters and module.weight.numel()
     }
 
 

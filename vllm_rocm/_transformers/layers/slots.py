@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from vllm_rocm._transformers.layers import embeddings, experts, linears
 from vllm_rocm._weights.block.pair import GateAndUp
-from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.quantized import QuantizedWeight
 
 GROUP_SIZES = (128, 64, 32)
@@ -80,11 +79,11 @@ def _expert_slots(modules: Iterable[tuple[str, Any]]) -> dict[str, Slot]:
 
 def dense_slots(model: nn.Module) -> dict[str, Slot]:
     """Those whose weight can be replaced. A router's is not, because a small error there changes the experts."""
-    layers = linears.untied_linears(model).items()
+    layers = linears.replaceable_linears(model).items()
     slots = {name: Slot(layer, "weight") for name, layer in layers if not experts.is_router(model, name)}
-    stacks = _expert_slots(experts.our_experts(model).items()).items()
+    slots |= _expert_slots(experts.our_experts(model).items())
     untied = linears.untied_parameters(model)
-    return slots | {name: slot for name, slot in stacks if id(slot.weight) in untied}
+    return {name: slot for name, slot in slots.items() if id(slot.weight) in untied}
 
 
 def quantized_weights(model: nn.Module) -> dict[str, Any]:
@@ -103,8 +102,9 @@ def formats_of(weights: Iterable[QuantizedWeight | GateAndUp]) -> str:
 
 
 def fitting_group(k: int, wanted: int = GROUP_SIZES[0]) -> int:
-    """Where `wanted` does not divide k, a smaller group that does. 0 means that the layer stays dense."""
-    return next((size for size in (wanted, *GROUP_SIZES) if 0 < size <= wanted and k % size == 0), 0)
+    """Where `wanted` does not divide k, the next smaller group that does. 0 means that the layer stays dense."""
+    smaller = (size for power in range(wanted.bit_length(), 0, -1) if GROUP_SIZES[-1] <= (size := 2**power) < wanted)
+    return next((size for size in (wanted, *smaller) if size > 0 and k % size == 0), 0)
 
 
 def int4_groups(model: nn.Module) -> dict[str, int]:
@@ -117,26 +117,3 @@ def int4_groups(model: nn.Module) -> dict[str, int]:
 def _has_whole_words(module: Any) -> bool:
     """Eight rows share a word of zero points, and a checkpoint holds each expert's apart."""
     return all(size % 8 == 0 for size in experts.sizes_of(module)[1:])
-
-
-def quantize_weight(weight: Tensor, group_size: int) -> Int4Weight:
-    """Eight rows share a word of zero points. Where vLLM merges layers that end inside a word, it loses that word."""
-    return Int4Weight.from_float(weight, group_size, symmetric=len(weight) % 8 != 0, least_error=True)
-
-
-def quantize_slots(model: nn.Module) -> list[str]:
-    """Returns the slots that stay dense only because their weights are offloaded."""
-    quantized = {}
-    offloaded = []
-    for name, group_size in int4_groups(model).items():
-        slot = Slot.named(model, name)
-        if slot.weight.is_meta:
-            offloaded.append(name)
-            continue
-        try:
-            quantized[name] = quantize_weight(slot.matrix(), group_size)
-        except ValueError as error:
-            raise ValueError(f"can't quantize {name or 'the layer'}: {error}") from None
-    for name, int4 in quantized.items():  # Only now, so that a refusal leaves the model as it was.
-        Slot.named(model, name).install(int4)
-    return offloaded

@@ -3,20 +3,24 @@
 import re
 
 from vllm_rocm._transformers.checkpoint.methods.fp8 import require_block_size
-from vllm_rocm._transformers.checkpoint.methods.gptq import Int4Layers, awq_layout, gptq_layout
-from vllm_rocm._transformers.checkpoint.methods.layouts import Fp8Layout, Layout, Mxfp4Layout
+from vllm_rocm._transformers.checkpoint.methods.gptq import IntegerLayers, awq_layout, gptq_layout
+from vllm_rocm._transformers.checkpoint.methods.integers import WIDTHS, integer_spec, width_of
+from vllm_rocm._transformers.checkpoint.methods.layouts import NVFP4_SPEC, Fp8Layout, Layout, Mxfp4Layout, Nvfp4Layout
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, is_in_a_block, reads, text_name
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matches, word
 from vllm_rocm._transformers.checkpoint.methods.writers import read_auto_rounds_activations
 from vllm_rocm._weights import mxfp4
+from vllm_rocm._weights.block import nvfp4
 from vllm_rocm._weights.fp8 import FP8_BY_BLOCK, FP8_BY_ROW
 from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
-from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
+from vllm_rocm._weights.spec import DENSE, WeightSpec
 
 _GPTQ_V1 = ("auto_round:auto_gptq", "auto_round:gptq", "auto_round:gptq:exllamav2", "auto_round:gptq:tritonv2")
 _GPTQ_V2 = ("auto_round", "auto_round:gptqmodel", "auto_round:exllamav2", "auto_round:tritonv2")
 _AWQ = ("auto_round:auto_awq", "auto_round:awq")
 _FLOATS = ("auto_round:llm_compressor", "auto_round:fp8", "auto_round:fp8_static")
+_MXFP4 = ("mx_fp", "mx_fp4", "mx_fp_rceil")
+_NVFP4 = ("nv_fp", "nv_fp4")
 _SCHEME = ("bits", "group_size", "sym", "data_type")
 
 
@@ -55,7 +59,7 @@ def _spec(settings: Settings) -> WeightSpec:
     bits = settings.get("bits")
     if bits in (16, 32):
         return DENSE
-    kind = settings.choice("data_type", "int", "int_sym", "int_asym", "fp", "fp8", "mx_fp", "mx_fp4", "mx_fp_rceil")
+    kind = settings.choice("data_type", "int", "int_sym", "int_asym", "fp", "fp8", *_MXFP4, *_NVFP4)
     if kind in ("fp", "fp8"):
         settings.required_choice("bits", "8")
         if isinstance(settings.get("group_size"), list):
@@ -63,11 +67,11 @@ def _spec(settings: Settings) -> WeightSpec:
             return FP8_BY_BLOCK
         settings.choice("group_size", "0", "-1")
         return FP8_BY_ROW
-    settings.require_four_bits("bits")
-    if kind is not None and kind.startswith("mx"):
-        settings.required_choice("group_size", str(mxfp4.GROUP))
-        return MXFP4_SPEC
-    return int4_spec(settings.group_size("group_size", default=128))
+    if kind in (*_MXFP4, *_NVFP4):
+        settings.bits("bits", among=[4])
+        settings.required_choice("group_size", str(mxfp4.GROUP if kind in _MXFP4 else nvfp4.GROUP))
+        return MXFP4_SPEC if kind in _MXFP4 else NVFP4_SPEC
+    return integer_spec(settings.bits("bits", among=WIDTHS), settings.group_size("group_size", default=128))
 
 
 def _layouts(settings: Settings, specs: set[WeightSpec], is_symmetric: bool) -> tuple[Layout, ...]:
@@ -76,11 +80,11 @@ def _layouts(settings: Settings, specs: set[WeightSpec], is_symmetric: bool) -> 
     packing = settings.choice(key, *_GPTQ_V1, *_GPTQ_V2, *_AWQ, *_FLOATS) or _GPTQ_V1[0]
     settings.get("backend")
     layouts: list[Layout] = []
-    if group_sizes := frozenset(spec.group_size for spec in specs if spec.format == "int4"):
+    if integer_specs := set(filter(width_of, specs)):
         if packing in _FLOATS:
-            raise settings.unsupported(key, "GPTQ's or AWQ's for int4 layers")
-        layers = Int4Layers(settings)
-        layers.group_sizes |= group_sizes
+            raise settings.unsupported(key, "GPTQ's or AWQ's for layers of integers")
+        layers = IntegerLayers(settings, 4)
+        layers.specs = integer_specs
         is_awq = packing in _AWQ
         layouts.append(
             awq_layout(layers, is_symmetric) if is_awq else gptq_layout(layers, is_symmetric, packing in _GPTQ_V2)
@@ -89,4 +93,6 @@ def _layouts(settings: Settings, specs: set[WeightSpec], is_symmetric: bool) -> 
         layouts.append(Fp8Layout(["tensor", "channel", "block"]))
     if MXFP4_SPEC in specs:
         layouts.append(Mxfp4Layout())
+    if NVFP4_SPEC in specs:
+        layouts.append(Nvfp4Layout("weight_packed", "weight_global_scale", divides=True))
     return tuple(layouts)

@@ -1,33 +1,48 @@
 """The `compressed-tensors` method, which llm-compressor writes, and which we save in."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vllm_rocm._transformers.checkpoint.methods.fp8 import require_block_size
+from vllm_rocm._transformers.checkpoint.methods.integers import (
+    WIDTHS,
+    IntegerLayout,
+    integer_spec,
+    integer_weight,
+    pack_bits,
+    unpack_bits,
+    width_of,
+    words_for,
+)
 from vllm_rocm._transformers.checkpoint.methods.layouts import (
+    NVFP4_SPEC,
     Fp8Layout,
-    Int4Layout,
     Layout,
     Mxfp4Layout,
+    Nvfp4Layout,
     Parts,
     require_stated_shape,
 )
+from vllm_rocm._transformers.checkpoint.methods.saved_rows import IntegerRows, Nvfp4Rows, SavedRows
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, quantized_values, reads, text_name
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings, matches, word
 from vllm_rocm._weights import fp8, int4_packing, mxfp4
-from vllm_rocm._weights.checks import FLOATS, require
+from vllm_rocm._weights.block import nvfp4
+from vllm_rocm._weights.checks import FLOATS, INT32S, require
 from vllm_rocm._weights.fp8 import FP8_BY_BLOCK, FP8_BY_ROW
-from vllm_rocm._weights.int4 import INT4, Int4Weight
+from vllm_rocm._weights.int4 import INT4
 from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
-from vllm_rocm._weights.row_major import FORMATS, RowMajorWeight
-from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
+from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.row_major import FORMATS
+from vllm_rocm._weights.spec import DENSE, WeightSpec
 
-INT4_FORMAT = "pack-quantized"
+PACKED_FORMAT = "pack-quantized"
 FP8_FORMAT = "float-quantized"
 MXFP4_FORMAT = "mxfp4-pack-quantized"
+NVFP4_FORMAT = "nvfp4-pack-quantized"
 _UNPACKED_FORMAT = "int-quantized"
 MIXED_FORMAT = "mixed-precision"
 
@@ -97,7 +112,7 @@ class _Group:
         self.is_symmetric = weights.flag("symmetric", True)
         group_size = weights.group_size("group_size", default=-1)
         if weights.choice("type", "int", "float") != "float":
-            self._read_int4(weights, group_size)
+            self._read_integers(weights, group_size)
             return
         if not self.is_symmetric:
             raise ValueError(f"{self.name}'s symmetric is false, which is unsupported for floats")
@@ -106,16 +121,16 @@ class _Group:
         if bits == 8:
             self._read_fp8(weights, group_size)
         elif bits == 4:
-            self._read_mxfp4(weights, group_size)
+            self._read_fp4(weights, group_size)
         else:
             raise ValueError(f"{self.name}'s num_bits is {bits!r}, which is unsupported for floats; expected 8 or 4")
 
-    def _read_int4(self, weights: Settings, group_size: int) -> None:
-        weights.require_four_bits("num_bits")
-        self._require_format("int", INT4_FORMAT, _UNPACKED_FORMAT)
-        weights.choice("strategy", "group", "channel")
+    def _read_integers(self, weights: Settings, group_size: int) -> None:
+        bits = weights.bits("num_bits", among=WIDTHS, default=8)
+        self._require_format("int", PACKED_FORMAT, _UNPACKED_FORMAT, "naive-quantized")
+        weights.choice("strategy", "group", "channel", "tensor")
         self.has_order = weights.choice("actorder", *_REORDERS, *_KEEPS_THE_ORDER) in _REORDERS
-        self.spec = int4_spec(group_size)
+        self.spec = integer_spec(bits, group_size)
 
     def _read_fp8(self, weights: Settings, group_size: int) -> None:
         self._require_format("float", FP8_FORMAT, "naive-quantized")
@@ -126,13 +141,12 @@ class _Group:
         self._require_group_size(group_size, fp8.BLOCK if self.granularity == "group" else -1)
         self.spec = FP8_BY_ROW if self.granularity in ("tensor", "channel") else FP8_BY_BLOCK
 
-    def _read_mxfp4(self, weights: Settings, group_size: int) -> None:
-        if "nvfp4" in word(self.format) or word(weights.get("strategy")) == word("tensor_group"):
-            raise ValueError(f"{self.name}'s weights are NVFP4, which is unsupported; expected MXFP4")
-        self._require_format("float", MXFP4_FORMAT)
-        weights.choice("strategy", "group")
-        self._require_group_size(group_size, mxfp4.GROUP)
-        self.spec = MXFP4_SPEC
+    def _read_fp4(self, weights: Settings, group_size: int) -> None:
+        is_nvfp4 = word(self.format) == word(NVFP4_FORMAT) or word(weights.get("strategy")) == word("tensor_group")
+        self.spec = NVFP4_SPEC if is_nvfp4 else MXFP4_SPEC
+        self._require_format("float", NVFP4_FORMAT if is_nvfp4 else MXFP4_FORMAT)
+        weights.choice("strategy", "tensor_group" if is_nvfp4 else "group")
+        self._require_group_size(group_size, nvfp4.GROUP if is_nvfp4 else mxfp4.GROUP)
 
     def _require_format(self, kind: str, *formats: str) -> None:
         if word(self.format) not in map(word, (*formats, MIXED_FORMAT)):
@@ -148,39 +162,73 @@ class _Group:
 
 def _layouts(groups: list[_Group]) -> tuple[Layout, ...]:
     layouts: list[Layout] = []
-    if int4_groups := [group for group in groups if group.spec.format == "int4"]:
-        layouts.append(_int4_layout(int4_groups))
-        if any(word(group.format) != word(INT4_FORMAT) for group in int4_groups):
-            layouts.append(_UnpackedInt4Layout(frozenset(group.spec.group_size for group in int4_groups)))
+    if integer_groups := [group for group in groups if width_of(group.spec)]:
+        layouts.append(_IntegerLayout(integer_groups))
+        if unpacked := [group for group in integer_groups if word(group.format) != word(PACKED_FORMAT)]:
+            layouts.append(_UnpackedLayout(unpacked))
     if granularities := {group.granularity for group in groups if group.spec in (FP8_BY_ROW, FP8_BY_BLOCK)}:
         layouts.append(Fp8Layout(granularities))
     if any(group.spec == MXFP4_SPEC for group in groups):
         layouts.append(Mxfp4Layout())
+    if any(group.spec == NVFP4_SPEC for group in groups):
+        layouts.append(Nvfp4Layout("weight_packed", "weight_global_scale", divides=True))
     return tuple(layouts)
 
 
-def _int4_layout(groups: list[_Group]) -> Int4Layout:
-    def repack(weight_shape: Any = None, weight_g_idx: Any = None, **tensors: Any) -> Int4Weight:
-        weight = Int4Weight.from_compressed_tensors(**tensors, g_idx=weight_g_idx)
-        require_stated_shape(weight_shape, weight)
-        if weight._packed().tiling.has_zeros and all(group.is_symmetric for group in groups):
+class _IntegerLayout(IntegerLayout):
+    """Each code and zero point has half the range added, and the zero points are packed along m."""
+
+    def __init__(self, groups: list[_Group], codes: str = "weight_packed") -> None:
+        required = [codes, "weight_scale"]
+        required += ["weight_zero_point"] * all(not group.is_symmetric for group in groups)
+        required += ["weight_g_idx"] * all(group.has_order for group in groups)
+        optional = ("weight_zero_point", "weight_g_idx", "weight_shape")
+        super().__init__(self._repack, tuple(required), optional, {group.spec for group in groups})
+        self._is_symmetric = all(group.is_symmetric for group in groups)
+
+    def stacked(self, part: str, tensors: Sequence[Tensor], m: int, k: int) -> Tensor:
+        if part == "weight_scale" or tensors[0].dtype == torch.int8:
+            return torch.cat([_for_each_row(tensor, m) for tensor in tensors])
+        return super().stacked(part, tensors, m, k)
+
+    def _repack(self, bits: int, k: int, weight_scale: Tensor, **tensors: Tensor) -> QuantizedWeight:
+        codes = require(self.required[0], tensors[self.required[0]], (self.code_dtype,), (None, None))
+        m = len(codes)
+        scales = require("weight_scale", _for_each_row(weight_scale, m), FLOATS, (m, None))
+        bits, k = self._width_and_k(bits, k, codes, tensors.get("weight_zero_point"))
+        zeros = self._zeros(bits, tensors["weight_zero_point"], scales) if "weight_zero_point" in tensors else None
+        if self._is_symmetric and zeros is not None and (zeros != 2 ** (bits - 1)).any():
             raise ValueError("symmetric is true, and the layer has zero points")
+        g_idx = tensors.get("weight_g_idx")
+        if g_idx is not None and g_idx.shape == (k,) and (g_idx == -1).all():  # The format's "not set".
+            g_idx = None
+        weight = integer_weight(bits, k, lambda slab: self._unsigned(codes[slab], bits, k), scales, zeros, g_idx)
+        require_stated_shape(tensors.get("weight_shape"), weight)
         return weight
 
-    required = ["weight_packed", "weight_scale"]
-    required += ["weight_zero_point"] * all(not group.is_symmetric for group in groups)
-    required += ["weight_g_idx"] * all(group.has_order for group in groups)
-    optional = ("weight_zero_point", "weight_g_idx", "weight_shape")
-    return Int4Layout(repack, tuple(required), optional, frozenset(group.spec.group_size for group in groups))
+    def _width_and_k(self, bits: int, k: int, codes: Tensor, zeros: Tensor | None) -> tuple[int, int]:
+        """As the tensors have them."""
+        return bits, k if codes.shape[1] == words_for(k, bits) else 32 * codes.shape[1] // bits
+
+    def _zeros(self, bits: int, stored: Tensor, scales: Tensor) -> Tensor:
+        m, groups = scales.shape
+        if stored.dtype == torch.int8:  # Older releases did not pack them, and none does for one scale a tensor.
+            return _signed_to_unsigned(
+                require("weight_zero_point", _for_each_row(stored, m), (torch.int8,), (m, groups)), bits
+            )
+        return unpack_bits(require("weight_zero_point", stored, INT32S, (words_for(m, bits), groups)).T, bits, m).T
+
+    def _unsigned(self, codes: Tensor, bits: int, k: int) -> Tensor:
+        return unpack_bits(codes, bits, k)
 
 
-class _UnpackedInt4Layout(Int4Layout):
+class _UnpackedLayout(_IntegerLayout):
     """A signed byte for each code and zero point. The presets that also quantize activations store these."""
 
     code_dtype = torch.int8
 
-    def __init__(self, group_sizes: frozenset[int]) -> None:
-        super().__init__(self._repack, ("weight", "weight_scale"), ("weight_zero_point", "weight_g_idx"), group_sizes)
+    def __init__(self, groups: list[_Group]) -> None:
+        super().__init__(groups, "weight")
 
     def claims(self, blanks: Parts) -> bool:
         return "weight" in blanks and blanks["weight"].dtype == torch.int8
@@ -192,22 +240,26 @@ class _UnpackedInt4Layout(Int4Layout):
     def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
         require(f"{name}.weight", blanks["weight"], (torch.int8,), (m, k))
 
-    def _repack(
-        self, weight: Tensor, weight_scale: Tensor, weight_zero_point: Any = None, weight_g_idx: Any = None
-    ) -> Int4Weight:
-        scales = require("weight_scale", weight_scale, FLOATS, (len(weight), None))
-        zeros = None
-        if weight_zero_point is not None:
-            zeros = _unsigned(require("weight_zero_point", weight_zero_point, (torch.int8,), tuple(scales.shape)))
-        return Int4Weight(
-            *int4_packing.assemble(weight.shape[1], lambda slab: _unsigned(weight[slab]), scales, zeros, weight_g_idx)
-        )
+    def _width_and_k(self, bits: int, k: int, codes: Tensor, zeros: Tensor | None) -> tuple[int, int]:
+        """Bytes don't show their width. The narrowest that holds them all changes no value."""
+        ends = [int(end) for tensor in (codes, zeros) if tensor is not None for end in tensor.aminmax()]
+        fitting = (bits for bits in self.widths if -(2 ** (bits - 1)) <= min(ends) and max(ends) < 2 ** (bits - 1))
+        return next(fitting, self.widths[-1]), codes.shape[1]
+
+    def _unsigned(self, codes: Tensor, bits: int, k: int) -> Tensor:
+        return _signed_to_unsigned(codes, bits)
 
 
-def _unsigned(values: Tensor) -> Tensor:
-    if values.min() < -8 or values.max() > 7:
-        raise ValueError("it holds integers of more than 4 bits, which are unsupported")
-    return values + 8
+def _for_each_row(tensor: Tensor, m: int) -> Tensor:
+    """Spreads what a whole layer shares."""
+    return tensor.reshape(1, 1).expand(m, 1) if tensor.numel() == 1 else tensor
+
+
+def _signed_to_unsigned(values: Tensor, bits: int) -> Tensor:
+    midpoint = 2 ** (bits - 1)
+    if int(values.min()) < -midpoint or int(values.max()) >= midpoint:
+        raise ValueError(f"it holds integers of more than {bits} bits, which its settings do not allow")
+    return values.view(torch.uint8) + midpoint
 
 
 class ConfigGroup(NamedTuple):
@@ -225,8 +277,15 @@ class ConfigGroup(NamedTuple):
         return self.format == FP8_FORMAT and self.strategy in ("group", "block")
 
 
-def kind_of(layer: str, weight: RowMajorWeight) -> ConfigGroup:
-    if weight.format == INT4.id:
+def kind_of(layer: str, weight: SavedRows) -> ConfigGroup:
+    if isinstance(weight, Nvfp4Rows):
+        if weight.factors.min() != weight.factors.max() or not weight.factors[0]:
+            raise ValueError(
+                f"can't save {layer}: compressed-tensors holds one factor for all its rows, which is not zero. Keep "
+                "the checkpoint that it came from, or use torch.save"
+            )
+        return ConfigGroup(NVFP4_FORMAT, 4, "float", True, "tensor_group", nvfp4.GROUP)
+    if isinstance(weight, IntegerRows) or weight.format == INT4.id:
         if weight.order is not None:
             raise ValueError(
                 f"can't save {layer}: it has act-order, which compressed-tensors does not hold. Keep the checkpoint "
@@ -234,7 +293,8 @@ def kind_of(layer: str, weight: RowMajorWeight) -> ConfigGroup:
             )
         is_whole_row = weight.scales.shape[1] == 1 and weight.group_size not in _USUAL_GROUP_SIZES
         grouping = ("channel", None) if is_whole_row else ("group", weight.group_size)
-        return ConfigGroup(INT4_FORMAT, 4, "int", weight.zeros is None, *grouping)
+        bits = weight.bits if isinstance(weight, IntegerRows) else 4
+        return ConfigGroup(PACKED_FORMAT, bits, "int", weight.zeros is None, *grouping)
     if weight.format == fp8.FP8.id:
         strategy = fp8.granularity_of(weight)
         if strategy == "group" and weight.k % fp8.BLOCK:
@@ -249,14 +309,29 @@ def kind_of(layer: str, weight: RowMajorWeight) -> ConfigGroup:
     return ConfigGroup(MXFP4_FORMAT, 4, "float", True, "group", mxfp4.GROUP)
 
 
-def saved_parts(weight: RowMajorWeight) -> dict[str, Tensor]:
+def saved_parts(weight: SavedRows) -> dict[str, Tensor]:
     """It may overwrite the weight's codes."""
+    if isinstance(weight, Nvfp4Rows):
+        return {"weight_packed": weight.codes, "weight_scale": weight.scales, "weight_global_scale": _divisor(weight)}
+    if isinstance(weight, IntegerRows):
+        shape = torch.tensor([len(weight.codes), weight.k], device="cpu")
+        zeros = (
+            {} if weight.zeros is None else {"weight_zero_point": pack_bits(weight.zeros.T, weight.bits).T.contiguous()}
+        )
+        return {"weight_packed": weight.codes, "weight_scale": weight.scales, "weight_shape": shape, **zeros}
     if weight.format == INT4.id:
         return int4_packing.to_compressed_tensors(weight.codes, weight.scales, weight.zeros)
     if weight.format == fp8.FP8.id:
         scales = weight.scales.flatten() if fp8.granularity_of(weight) == "tensor" else weight.scales
         return {"weight": weight.codes, "weight_scale": scales}
     return {"weight_packed": weight.codes, "weight_scale": weight.scales}
+
+
+def _divisor(weight: Nvfp4Rows) -> Tensor:
+    """Some of ModelOpt's factors are the reciprocal of no float32, and need float64 to come back bit for bit."""
+    factor = weight.factors[:1]
+    divisor = factor.reciprocal()
+    return divisor if torch.equal(divisor.reciprocal(), factor) else factor.double().reciprocal()
 
 
 def saved_settings(targets: Mapping[ConfigGroup, list[str]], dense_layers: list[str]) -> dict[str, Any]:
@@ -276,4 +351,6 @@ def _saved_group(kind: ConfigGroup, layers: list[str]) -> dict[str, Any]:
         weights["block_structure"] = [fp8.BLOCK, fp8.BLOCK]
     if kind.format == MXFP4_FORMAT:
         weights["scale_dtype"] = "torch.uint8"
+    if kind.format == NVFP4_FORMAT:
+        weights["scale_dtype"] = "torch.float8_e4m3fn"
     return {"targets": layers, "format": weights.pop("format"), "weights": weights}

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vllm_rocm._transformers.checkpoint.methods.layouts import Int4Layout
+from vllm_rocm._transformers.checkpoint.methods.integers import IntegerLayout
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme
 from vllm_rocm._weights.int4 import Int4Weight
 
@@ -12,11 +12,11 @@ _KEYS = ("packed", "format_version", "scales", "zeros", "order")
 _PREFIX = "int4_"
 
 
-def _convert(**tensors: Tensor) -> Int4Weight:
+def _convert(_bits: int, _k: int, /, **tensors: Tensor) -> Int4Weight:
     return Int4Weight.from_state_dict(tensors, _PREFIX)
 
 
-SCHEME = Scheme((Int4Layout(_convert, tuple(_PREFIX + key for key in _KEYS)),))
+SCHEME = Scheme((IntegerLayout(_convert, tuple(_PREFIX + key for key in _KEYS)),))
 
 
 def adopt(stored: dict[str, Any]) -> Scheme | None:

@@ -1,8 +1,7 @@
 """The tensors that make up a quantized layer in a checkpoint, and how they become a weight."""
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,14 +9,20 @@ import torch
 from torch import Tensor
 
 from vllm_rocm._runtime.dtypes import dtype_name
+from vllm_rocm._transformers.layers.tables import unscaled_fp8
 from vllm_rocm._weights import fp8
+from vllm_rocm._weights.block import nvfp4
+from vllm_rocm._weights.block.types import CHUNK
+from vllm_rocm._weights.block.weight import BlockWeight
 from vllm_rocm._weights.checks import FLOATS, require
-from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.mxfp4 import Mxfp4Weight
 from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.spec import WeightSpec
 
 # A layer's tensors, by the last step of their names.
 Parts = dict[str, Tensor]
+
+NVFP4_SPEC = WeightSpec("nvfp4", CHUNK)
 
 _FP8_SCALES = ("weight_scale", "weight_scale_inv")  # Both multiply the codes.
 
@@ -51,79 +56,6 @@ class Layout(ABC):
 
     @abstractmethod
     def convert(self, m: int, k: int, /, **tensors: Tensor) -> QuantizedWeight: ...
-
-
-@dataclass
-class Int4Layout(Layout):
-    """Words of eight integers, in the order of one of the writers.
-
-    Attributes:
-        repack: Takes the tensors by name.
-        group_sizes: Every size that the settings name.
-        notes: Settings that may be why a layer has another bit width.
-        scales_transposed: Whether the scales are `[groups, m]`, and the other tensors likewise have m last.
-    """
-
-    code_dtype = torch.int32
-
-    repack: Callable[..., Int4Weight]
-    required: tuple[str, ...]
-    optional: tuple[str, ...] = ()
-    group_sizes: frozenset[int] = frozenset()
-    notes: str = ""
-    scales_transposed: bool = False
-
-    def shape_of(self, blanks: Parts) -> tuple[int, int]:
-        scales = next(blanks[part] for part in self.required if "scale" in part)
-        m = scales.shape[-1 if self.scales_transposed else 0]
-        return m, 8 * blanks[self.required[0]].numel() // m
-
-    def stacked(self, part: str, tensors: Sequence[Tensor], m: int, k: int) -> Tensor:
-        if m % 8:
-            raise ValueError(f"they have {m} rows each, which is unsupported; expected a multiple of 8")
-        return torch.cat(list(tensors), -1 if self.scales_transposed else 0)
-
-    def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
-        words = blanks[self.required[0]]
-        bits = 8 * words.nbytes / max(m * k, 1)
-        if bits in (2, 3, 5, 6, 8) and (m in words.shape or k in words.shape):
-            notes = f"; {self.notes}" if self.notes else ""
-            raise ValueError(f"{name} has another bit width than 4: {bits:.0f} bits are unsupported{notes}")
-
-    def convert(self, m: int, k: int, /, **tensors: Tensor) -> Int4Weight:
-        weight = self.repack(**self._in_equal_groups(k, tensors))
-        if weight.shape != (m, k):
-            raise ValueError(
-                f"it holds {list(weight.shape)} values of 4 bits, and config.json gives it {[m, k]}; it has another "
-                "bit width, or is of another model"
-            )
-        return weight
-
-    def _in_equal_groups(self, k: int, tensors: Parts) -> Parts:
-        """Where a row's last group is short, this cuts every group into equal ones that share its scale."""
-        axis = 0 if self.scales_transposed else -1
-        scales = next(tensor for part, tensor in tensors.items() if "scale" in part)
-        groups = scales.shape[axis] if scales.dim() == 2 else 1
-        sizes = [size for size in sorted(self.group_sizes) if size > 0 and -(-k // size) == groups]
-        if groups == 1 or not sizes or any(k % size == 0 for size in sizes):
-            return tensors
-        if len(sizes) > 1:
-            raise ValueError(
-                f"its {groups} groups over k = {k} may be of {sizes[0]} or {sizes[1]}, which is unsupported"
-            )
-        (size,) = sizes
-        smaller = math.gcd(k, size)
-        equal = dict(tensors)
-        for part, tensor in tensors.items():
-            columns = torch.arange(k, device=tensor.device)
-            if part.endswith("g_idx") and tensor.shape == (k,) and tensor.min() >= 0:
-                ordered, order = tensor.sort(stable=True)
-                if not torch.equal(ordered.long(), columns // size):
-                    raise ValueError(f"{part} does not give each group but the last {size} columns")
-                equal[part] = order.argsort() // smaller
-            elif ("scale" in part or "zero" in part) and tensor.dim() == 2 and tensor.shape[axis] == groups:
-                equal[part] = tensor.index_select(axis, columns[::smaller] // size)
-        return equal
 
 
 @dataclass
@@ -188,6 +120,24 @@ class Fp8Layout(Layout):
         return fp8.Fp8Weight(tensors["weight"], _as_matrix(scales))
 
 
+class _UnscaledFp8Layout(Fp8Layout):
+    """How we save a table of tokens. To other readers it is a dense weight in a narrow dtype."""
+
+    optional = ()
+
+    def claims(self, blanks: Parts) -> bool:
+        return blanks.keys() == {"weight"} and blanks["weight"].dtype == self.code_dtype
+
+    def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
+        require(f"{name}.weight", blanks["weight"], (self.code_dtype,), (m, k))
+
+    def convert(self, m: int, k: int, /, **tensors: Tensor) -> fp8.Fp8Weight:
+        return unscaled_fp8(tensors["weight"])
+
+
+UNSCALED_FP8 = _UnscaledFp8Layout(())
+
+
 def _as_matrix(scales: Tensor) -> Tensor:
     """A row's scales may be a vector. ModelOpt keeps an axis of one for the inside of a block, after each axis."""
     if scales.dim() == 4:
@@ -228,6 +178,52 @@ class Mxfp4Layout(Layout):
     def _weight(self, tensors: Parts) -> Mxfp4Weight:
         codes, scales = (tensors[part] for part in self.required)
         return Mxfp4Weight(codes, scales.view(torch.uint8) if scales.dtype == torch.float8_e8m0fnu else scales)
+
+
+class Nvfp4Layout(Layout):
+    """Two codes a byte, an fp8 scale for each group, and one more scale for the layer.
+
+    compressed-tensors divides by that one, and ModelOpt multiplies.
+    """
+
+    code_dtype = torch.uint8
+    optional = ("weight_shape",)
+
+    def __init__(self, codes: str, layer_scale: str, *, divides: bool) -> None:
+        self.required = codes, "weight_scale", layer_scale
+        self._divides = divides
+
+    def claims(self, blanks: Parts) -> bool:
+        """MXFP4 has the same codes, and scales of another dtype."""
+        has_fp8_scales = "weight_scale" in blanks and blanks["weight_scale"].dtype == fp8.CODE_DTYPE
+        return super().claims(blanks) and (has_fp8_scales or self.required[2] in blanks)
+
+    def shape_of(self, blanks: Parts) -> tuple[int, int]:
+        m, pairs = blanks[self.required[0]].shape
+        return m, 2 * pairs
+
+    def stacked(self, part: str, tensors: Sequence[Tensor], m: int, k: int) -> Tensor:
+        """Each row gets its layer's scale."""
+        if part == self.required[2]:
+            tensors = [tensor.reshape(1).expand(m) for tensor in tensors]
+        return super().stacked(part, tensors, m, k)
+
+    def check(self, name: str, m: int, k: int, blanks: Parts) -> None:
+        codes, scales, layer_scale = self.required
+        if k % CHUNK:
+            raise ValueError(f"{name} is {k} wide, which is unsupported for NVFP4; expected a multiple of {CHUNK}")
+        require(f"{name}.{codes}", blanks[codes], (self.code_dtype,), (m, k // 2))
+        require(f"{name}.{scales}", blanks[scales], (fp8.CODE_DTYPE,), (m, k // nvfp4.GROUP))
+        require(f"{name}.{layer_scale}", blanks[layer_scale].flatten(), (*FLOATS, torch.float64), (1,))
+
+    def convert(self, m: int, k: int, /, **tensors: Tensor) -> BlockWeight:
+        codes, scales, layer_scale = (tensors[part] for part in self.required)
+        factor = (layer_scale.double().reciprocal() if self._divides else layer_scale).float().flatten()
+        if not (factor.isfinite() & layer_scale.isfinite().flatten()).all():
+            raise ValueError(f"{self.required[2]} holds {'zero, ' * self._divides}NaN or infinity")
+        weight = BlockWeight.from_nvfp4(codes, scales, factor)
+        require_stated_shape(tensors.get("weight_shape"), weight)
+        return weight
 
 
 def require_stated_shape(weight_shape: Tensor | None, weight: QuantizedWeight) -> None:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from vllm_rocm._transformers.checkpoint.methods.fp8 import require_block_size
-from vllm_rocm._transformers.checkpoint.methods.layouts import Fp8Layout, Int4Layout, Layout, Mxfp4Layout, Parts
+from vllm_rocm._transformers.checkpoint.methods.integers import IntegerLayout
+from vllm_rocm._transformers.checkpoint.methods.layouts import Fp8Layout, Layout, Mxfp4Layout, Parts
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, Wildcards, quantized_values, reads
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings
 from vllm_rocm._transformers.checkpoint.methods.writers import read_quarks_export
@@ -115,8 +116,8 @@ def _layouts(configs: list[_LayerConfig], is_reordered: bool) -> tuple[Layout, .
         raise ValueError("it mixes int4 and uint4 layers, which is unsupported, since their tensors look alike")
     layouts: list[Layout] = []
     if dtypes & {"int4", "uint4"}:
-        group_sizes = frozenset(config.spec.group_size for config in configs if config.spec.format == "int4")
-        layouts.append(_Int4Layout("int4" in dtypes, is_reordered, group_sizes))
+        specs = frozenset(config.spec for config in configs if config.spec.format == "int4")
+        layouts.append(_Int4Layout("int4" in dtypes, is_reordered, specs))
     if "fp8_e4m3" in dtypes:
         layouts.append(Fp8Layout(["tensor", "channel", "block"]))
     if "fp4" in dtypes:
@@ -124,12 +125,12 @@ def _layouts(configs: list[_LayerConfig], is_reordered: bool) -> tuple[Layout, .
     return tuple(layouts)
 
 
-class _Int4Layout(Int4Layout):
+class _Int4Layout(IntegerLayout):
     """The words and scales are `[k, m / 8]` and `[groups, m]` with groups, and `[m, k / 8]` and `[m]` without."""
 
-    def __init__(self, is_signed: bool, is_reordered: bool, group_sizes: frozenset[int]) -> None:
+    def __init__(self, is_signed: bool, is_reordered: bool, specs: frozenset[WeightSpec]) -> None:
         required = "weight", "weight_scale", "weight_zero_point"
-        super().__init__(self._repack, required, group_sizes=group_sizes, scales_transposed=True)
+        super().__init__(self._repack, required, specs=specs, scales_transposed=True)
         self._flipped_bits = _SIGN_BITS if is_signed else 0
         self._order = nibbles.EVEN_FIRST if is_reordered else nibbles.IN_ORDER
 
@@ -137,11 +138,13 @@ class _Int4Layout(Int4Layout):
         return "weight" in blanks and blanks["weight"].dtype == torch.int32
 
     def stacked(self, part: str, tensors: Sequence[Tensor], m: int, k: int) -> Tensor:
-        if part == "weight" and tensors[0].shape == (m, k // 8) and -1 in self.group_sizes:
+        if part == "weight" and tensors[0].shape == (m, k // 8) and int4_spec(-1) in self.specs:
             return torch.cat(list(tensors))
         return super().stacked(part, tensors, m, k)
 
-    def _repack(self, weight: Tensor, weight_scale: Tensor, weight_zero_point: Tensor) -> Int4Weight:
+    def _repack(
+        self, _bits: int, _k: int, weight: Tensor, weight_scale: Tensor, weight_zero_point: Tensor
+    ) -> Int4Weight:
         words = require("weight", weight, INT32S, (None, None))
         has_groups = weight_scale.dim() == 2
         m, k = (8 * words.shape[1], len(words)) if has_groups else (len(words), 8 * words.shape[1])

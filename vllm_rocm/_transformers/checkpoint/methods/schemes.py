@@ -27,16 +27,22 @@ class Scheme:
         layouts: Those that the settings name.
         spec_of: From the settings alone, for a layer's name.
         also_quantized: What the settings quantize beside the weights.
+        is_ours: Whether vllm_rocm wrote it.
     """
 
     layouts: tuple[Layout, ...]
     spec_of: Callable[[str], WeightSpec] = lambda _: DENSE
     also_quantized: frozenset[str] = frozenset()
+    is_ours: bool = False
 
     def layout_of(self, blanks: Parts) -> Layout | None:
         """None for a dense layer. The tensors decide, since the settings may name layers as another library does."""
         claims = [layout for layout in self.layouts if layout.claims(blanks)]
-        return max(claims, key=lambda layout: blanks[layout.required[0]].dtype == layout.code_dtype, default=None)
+
+        def fit(layout: Layout) -> tuple[bool, int]:
+            return blanks[layout.required[0]].dtype == layout.code_dtype, len(layout.required)
+
+        return max(claims, key=fit, default=None)
 
 
 Reader = Callable[[Settings], Scheme]

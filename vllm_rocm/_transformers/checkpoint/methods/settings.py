@@ -9,6 +9,7 @@ _MATCH_SECONDS = 0.1
 # Other spellings of a value, after `word` has simplified them.
 _SYNONYMS = {
     "autogptq": "gptq", "autoawq": "awq", "intel/autoround": "autoround", "modeloptfp8": "modelopt",
+    "modeloptfp4": "modelopt", "modeloptmixed": "modelopt",
     "e4m3fn": "e4m3", "fp8e4m3": "e4m3", "fp8e4m3fn": "e4m3", "float8e4m3": "e4m3", "float8e4m3fn": "e4m3",
     "e8m0": "ue8m0", "e8m0fnu": "ue8m0", "float8e8m0fnu": "ue8m0", "float32": "float", "fp32": "float",
 }  # fmt: skip
@@ -106,11 +107,13 @@ class Settings:
             raise ValueError(f"{self._prefix}{name} is {value!r}; expected a list of names")
         return flat
 
-    def require_four_bits(self, *names: str) -> None:
-        if (bits := self.get(*names)) not in (4, "4"):
-            raise ValueError(
-                f"{self._prefix}{names[0]} is {bits!r}; only 4-bit weights load, and others are unsupported"
-            )
+    def bits(self, *names: str, among: Collection[int], default: int | None = None) -> int:
+        value = self.get(*names, default=default)
+        for bits in among:
+            if value in (bits, str(bits)):
+                return bits
+        expected = " or ".join(map(str, among))
+        raise ValueError(f"{self._prefix}{names[0]} is {value!r}, which is unsupported; expected {expected}")
 
     def refuse_the_rest(self, harmless: Collection[str] = ()) -> None:
         """An entry that is null, false or empty is switched off, whatever it would mean."""

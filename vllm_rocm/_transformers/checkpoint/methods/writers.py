@@ -1,7 +1,17 @@
-"""Settings that AutoRound and Quark write under their own methods, and also when they export to another."""
+"""Settings that a writer puts under any method: those of AutoRound and Quark, and our own name."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from vllm_rocm._transformers.checkpoint.methods.schemes import quantized_values
 from vllm_rocm._transformers.checkpoint.methods.settings import Settings
+
+PRODUCER = "vllm_rocm"
+
+
+def is_ours(quantization: Mapping[str, Any]) -> bool:
+    """Whether we saved the checkpoint with these settings. Version 0.2.0 wrote the name alone."""
+    return quantization.get("producer") in (PRODUCER, {"name": PRODUCER})
 
 
 def read_auto_rounds_activations(settings: Settings) -> frozenset[str]:

@@ -1,0 +1,84 @@
+"""Rounds a model's dense weights to the formats that a recipe has chosen."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vllm_rocm._runtime.dtypes import HALVES
+from vllm_rocm._transformers.layers.recipes import Formats
+from vllm_rocm._transformers.layers.slots import Slot
+from vllm_rocm._transformers.layers.tables import is_unscaled_fp8, round_table
+from vllm_rocm._weights import int4_rounding
+from vllm_rocm._weights.block.weight import BlockWeight
+from vllm_rocm._weights.checks import require_finite_matrix
+from vllm_rocm._weights.fp8 import Fp8Weight
+from vllm_rocm._weights.int4 import Int4Weight
+from vllm_rocm._weights.nibbles import slabs
+from vllm_rocm._weights.quantized import QuantizedWeight
+from vllm_rocm._weights.row_major import WHOLE_ROW
+from vllm_rocm._weights.spec import WeightSpec
+
+RoundWeight = Callable[..., QuantizedWeight]  # It takes `weight` and `spec`.
+
+
+def round_weight(weight: Tensor, spec: WeightSpec) -> QuantizedWeight:
+    if spec.format == "int8":
+        return _round_to_int8(weight, spec.group_size)
+    # Eight rows share a word of zero points. Where vLLM merges layers that end inside a word, it loses that word.
+    return Int4Weight.from_float(weight, spec.group_size, symmetric=len(weight) % 8 != 0, least_error=True)
+
+
+def is_rounded_format(weight: object) -> bool:
+    """Whether some recipe gives a weight this format."""
+    if isinstance(weight, Fp8Weight):
+        return is_unscaled_fp8(weight)
+    return isinstance(weight, Int4Weight) or (isinstance(weight, BlockWeight) and weight.type_name == "int8")
+
+
+def _round_to_int8(weight: Tensor, group_size: int) -> BlockWeight:
+    """It is symmetric, which is all that vLLM's kernels for AMD take in 8 bits."""
+    weight, largest = require_finite_matrix(weight)
+    m, k = weight.shape
+    # A scale is 1/127 of its group's largest value, and fp16 is coarse below 2^-14.
+    dtype = weight.dtype if weight.dtype in HALVES else torch.float16 if 2**-4 <= largest <= 2**15 else torch.bfloat16
+    codes = torch.empty(m, k, dtype=torch.uint8, device=weight.device)
+    scales = []
+    for slab in slabs(m, k):
+        groups = weight[slab].float().unflatten(1, (-1, k if group_size == WHOLE_ROW else group_size))
+        grid = int4_rounding.full_grid(groups, dtype, symmetric=True, bits=8)
+        codes[slab] = grid.codes(groups).flatten(1)
+        scales.append(grid.scale[..., 0])
+    return BlockWeight.from_integers(codes, 8, torch.cat(scales))
+
+
+def round_model(model: Any, formats: Formats, round: RoundWeight = round_weight) -> list[str]:
+    """Returns notices of what stays dense all the same.
+
+    Raises:
+        ValueError: if a weight is not finite. The model is then unchanged.
+    """
+    notices = []
+    rounded = {}
+    slots = {name: Slot.named(model, name) for name in (*formats.layers, *formats.table)}
+    if offloaded := [name for name, slot in slots.items() if slot.weight.is_meta]:
+        notices.append(
+            f"{len(offloaded)} layers, such as {offloaded[0]}, stay dense because their weights are offloaded"
+        )
+    name = ""
+    try:
+        for name, spec in formats.layers.items():
+            if not slots[name].weight.is_meta:
+                rounded[name] = round(slots[name].matrix(), spec)
+        if formats.table and (name := formats.table[0]) not in offloaded:
+            has_a_head = not all(slots[holder].is_embedding for holder in formats.table)
+            if (table := round_table(slots[name].matrix(), has_a_head=has_a_head)) is None:
+                notices.append(f"{name} stays dense, because its values are too small or too large for fp8")
+            else:
+                rounded |= dict.fromkeys(formats.table, table)
+    except ValueError as error:
+        raise ValueError(f"can't quantize {name or 'the layer'}: {error}") from None
+    for name, weight in rounded.items():
+        slots[name].install(weight)
+    return notices
