@@ -52,6 +52,25 @@ DEVICE Words<2> look_up_quads(const Bytes16& table, uint32_t first, uint32_t sec
 #endif
 }
 
+// Sixteen bytes, in the form that look_up_nibbles takes. On AMD a code's byte is the exclusive or of two permutes. The
+// first takes the whole code, and the second its low three bits. That saves the instructions that choose between them.
+constexpr Bytes16 nibble_table(const Bytes16& bytes) {
+#if VLLM_ROCM_NVIDIA
+  return bytes;
+#else
+  const auto wanted = [&](int code) -> uint64_t { return bytes.word[code / 4] >> code % 4 * 8 & 0xff; };
+  uint64_t first = 0;
+  uint64_t second = 0;
+  // For a code of 8 or more, the first permute gives a constant, or the sign of a byte that is already settled.
+  for (int code = 7; code >= 0; --code) {
+    const uint64_t shared = wanted(8 + code) ^ selected_byte(first, 8 + code);
+    second |= shared << 8 * code;
+    first |= (wanted(code) ^ shared) << 8 * code;
+  }
+  return {{uint32_t(first), uint32_t(first >> 32), uint32_t(second), uint32_t(second >> 32)}};
+#endif
+}
+
 // The first four codes are the low nibbles of `word`, and the others its high ones.
 DEVICE Words<2> look_up_nibbles(const Bytes16& table, uint32_t word) {
   const auto [a, b, c, d] = table.word;
@@ -63,9 +82,8 @@ DEVICE Words<2> look_up_nibbles(const Bytes16& table, uint32_t word) {
     const uint32_t halves = mask_and_fill<0x4444u, 0x3210u>(word >> (16 * i + 1));
     bytes.word[i] = permute_by_nibbles(permute_by_nibbles(d, c, within), permute_by_nibbles(b, a, within), halves);
 #else
-    const uint32_t within = word >> 4 * i & 0x07070707u;
-    const uint32_t halves = mask_and_fill<0x04040404u, 0x03020100u>(word >> (4 * i + 1));
-    bytes.word[i] = permute_bytes(permute_bytes(d, c, within), permute_bytes(b, a, within), halves);
+    const uint32_t codes = word >> 4 * i;
+    bytes.word[i] = permute_bytes(b, a, codes & 0x0f0f0f0fu) ^ permute_bytes(d, c, codes & 0x07070707u);
 #endif
   }
   return bytes;

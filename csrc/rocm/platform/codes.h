@@ -11,17 +11,24 @@ inline constexpr float kBf16Divisor = 0x1p16f;
 
 inline constexpr uint32_t kZeroByte = 0x0c;
 
+// What AMD's permute gives for one byte of its selector. Past the eight bytes come the signs of the odd ones.
+constexpr uint32_t selected_byte(uint64_t bytes, uint32_t index) {
+  if (index < 8) {
+    return bytes >> 8 * index & 0xff;
+  }
+  const bool is_set = index < kZeroByte ? bytes >> (16 * (index - 8) + 15) & 1 : index > kZeroByte;
+  return is_set ? 0xff : 0;
+}
+
 // Byte i of the result is the byte of high:low that byte i of `selector` numbers, or zero for kZeroByte.
 DEVICE uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selector) {
 #if VLLM_ROCM_AMD
   return __builtin_amdgcn_perm(high, low, selector);
 #else
-  const uint64_t bytes = uint64_t{high} << 32 | low;
   uint32_t result = 0;
   UNROLL
   for (int i = 0; i < 4; ++i) {
-    const uint32_t index = selector >> 8 * i & 0xff;
-    result |= index == kZeroByte ? 0 : static_cast<uint32_t>(bytes >> 8 * index & 0xff) << 8 * i;
+    result |= selected_byte(uint64_t{high} << 32 | low, selector >> 8 * i & 0xff) << 8 * i;
   }
   return result;
 #endif

@@ -56,8 +56,11 @@ struct TwoLevelDecoder {
       return {byte_to_float(entry & 0x0f0f, part), byte_to_float(entry >> 4 & 0x0f0f, part)};
     } else if constexpr (kEntry == GroupEntry::kFloatAndZero) {
       return {bit_cast<float>(entry & ~255u), 0.0f};
+    } else if constexpr (kEntry == GroupEntry::kTwoE4m3) {
+      const Float2 scales = widen_pair<f16>(e4m3_scales());
+      return {part ? scales.high : scales.low, 0.0f};
     } else {
-      const Float2 halves = widen_pair<f16>(kEntry == GroupEntry::kTwoE4m3 ? scale_pair(part) : entry);
+      const Float2 halves = widen_pair<f16>(entry);
       return {halves.low, halves.high};
     }
   }
@@ -169,7 +172,8 @@ struct TwoLevelDecoder {
   DEVICE Words<2> bytes(int vector) const {
     constexpr Bytes16 kBook{{book_word(0), book_word(1), book_word(2), book_word(3)}};
     if constexpr (kHasCodebook && kBits == 4) {
-      return look_up_nibbles(kBook, codes[vector]);
+      constexpr Bytes16 kTable = nibble_table(kBook);
+      return look_up_nibbles(kTable, codes[vector]);
     } else if constexpr (kHasCodebook) {
       return look_up_quads(kBook, quad(2 * vector), quad(2 * vector + 1));
     } else {
@@ -204,6 +208,12 @@ struct TwoLevelDecoder {
     return kIsInHalves && pair % 2 ? kQuarter + kZero * 0x00100010u : kFour + kZero * 0x00010001u;
   }
 
+  // Those of both parts, in fp16.
+  DEVICE uint32_t e4m3_scales() const {
+    constexpr uint32_t k4096 = 0x6c006c00u;
+    return multiply_f16_pairs(shift_e4m3_pair(pick_bytes(0, entry, 4, 0, 4, 1)), k4096);
+  }
+
   // A part's scale as a pair of fp16.
   DEVICE uint32_t scale_pair(int part) const {
     if constexpr (kHasSignedBytes) {
@@ -211,8 +221,7 @@ struct TwoLevelDecoder {
     } else if constexpr (kHasMins) {
       return subtract_f16_pairs(kParts == 1 ? twice(entry, 0, k1024) : twice(entry & 0x0f0f, part, k1024), k1024);
     } else if constexpr (kEntry == GroupEntry::kTwoE4m3) {
-      constexpr uint32_t k4096 = 0x6c006c00u;
-      return multiply_f16_pairs(shift_e4m3_pair(pick_bytes(0, entry, 4, part, 4, part)), k4096);
+      return join_halves(e4m3_scales(), e4m3_scales(), part);
     } else if constexpr (kEntry == GroupEntry::kFloatAndZero) {
       return cut_pair<f16>({group(0).scale, group(0).scale});
     } else {
