@@ -60,11 +60,11 @@ inline py::tuple described(int64_t code, int64_t k) {
   RowTile tile = row_tile_of(format, packing, k);
   int64_t block_size = 0;
   if (format.is_two_level) {
-    const auto own =
-        TwoLevelTile::of(type_word_of(packing), static_cast<uint32_t>(std::max<int64_t>(k / kVectorColumns, 1)));
+    const auto vectors = static_cast<uint32_t>(std::max<int64_t>(k / kVectorColumns, 1));
+    const auto own = TwoLevelTile::of(type_word_of(packing), vectors);
+    const int64_t columns = TwoLevelTile::units_of(vectors) * kUnitColumns;
     const int64_t groups = (own.blocks_offset - own.entries_offset) / kTileRows / own.type.entry_bytes();
-    tile = {
-        (own.last_unit + 1) * kUnitColumns, groups, kUnitChunks, own.entries_offset, own.blocks_offset, own.bytes()};
+    tile = {columns, groups, kUnitChunks, own.entries_offset, own.blocks_offset, own.bytes()};
     block_size = std::min(int64_t{1} << packing.block_log2, k);
   }
   return py::make_tuple(packing.format, packing.group_size(k), torch_name_of(packing.scale_dtype), packing.has_zeros,

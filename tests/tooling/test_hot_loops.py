@@ -117,6 +117,23 @@ def test_each_bound_of_a_gemm_loop(arch, changes, fault):
     assert fault in found
 
 
+@pytest.mark.parametrize(
+    ("alu", "wait", "fault"),
+    [(440, [], ""), (441, [], "over 3.5"), (440, ["s_waitcnt vmcnt(0)"], "has 2.0 loads of weights in flight")],
+)
+def test_the_worst_loop_of_a_two_level_kernel_is_held_to_the_bounds(alu, wait, fault):
+    """Each lane reads 128 weights in narrow loads. The faulty loop is neither the first nor the last."""
+    lines = []
+    for own_alu, own_wait in ((100, []), (alu, wait), (200, [])):
+        loads = ["global_load_dwordx2"] * 4
+        body = [*loads, *own_wait, *loads, "s_waitcnt vmcnt(0)", *["v_and_b32"] * own_alu, "v_mfma_f32_16x16x16_f16"]
+        lines += [*body, f"s_cbranch_scc1 {len(lines)}"]
+    format = next(format for format in _plan.formats() if format.is_two_level)
+    loop = hot_loops.measure_gemm(ARCHS["gfx942"], format, "float16", kernel_of(*lines, "s_endpgm"), 128 * 64)
+    faults = list(hot_loops.gemm_faults(ARCHS["gfx942"], loop))
+    assert [fault in each for each in faults] == [True] * bool(fault)
+
+
 def test_the_bound_on_the_issue_rate():
     loop = dataclasses.replace(int4_loop(192), alu_per_weight=3.3)
     assert "kernel: needs 82% of the MI300X's issue rate" in hot_loops.gemm_faults(ARCHS["gfx942"], loop)
@@ -147,7 +164,7 @@ def test_scaling_a_weight_is_no_product_of_the_tiled_gemm(scalings, share, meets
     kernel = kernel_of(*["v_dot2c_f32_f16"] * 60, *["v_fma_mixlo_f16"] * scalings, "s_branch 0", "v_mov_b32")
     kernels = {demand.kernel: kernel for demand in _plan.demands(ARCHS["gfx1030"])}
     findings = hot_loops.tiled_findings(_plan, ARCHS["gfx1030"], kernels)
-    assert [(share in finding.text, finding.meets_bound) for finding in findings] == [(True, meets_bound)] * 20
+    assert [(share in finding.text, finding.meets_bound) for finding in findings] == [(True, meets_bound)] * 24
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from tools.audit.code_objects import Instruction, Kernel
 # The most vector ALU instructions that a lane may spend on a weight at n = 1.
 MAX_ALU_PER_DENSE_WEIGHT = {"float16": 1.0, "bfloat16": 3.0}
 MAX_ALU_PER_QUANTIZED_WEIGHT = 2.5
+MAX_ALU_PER_TWO_LEVEL_WEIGHT = 3.5
 USUAL_GROUP_SIZE = 128
 STAGED_ELEMENTS = 8  # Of X, by one lane in one iteration.
 MIN_LOADS_IN_FLIGHT = 4
@@ -37,6 +38,7 @@ MATRIX = ("v_mfma", "v_wmma")
 _PRODUCTS = ("v_dot2", "v_fma_f32", "v_fmac_f32", "v_pk_fma_f32", "v_fma_mix")
 _VECTOR = ("v_", "ds_", "global_")
 WIDE_LOADS = ("global_load_dwordx4", "global_load_b128")
+_ALL_LOADS = ("global_load",)
 _LDS_WRITES = ("ds_write", "ds_store")
 _LDS_SHUFFLES = ("ds_bpermute", "ds_permute", "ds_swizzle")
 
@@ -60,7 +62,8 @@ class Finding(NamedTuple):
 
 
 def weight_bytes(format: Any) -> float:
-    return (format.weight_bits or 16) / 8
+    """The two-level types share their kernels, whose figures are given as for codes of 4 bits."""
+    return 0.5 if format.is_two_level else (format.weight_bits or 16) / 8
 
 
 def table_bytes(format: Any) -> float:
@@ -84,14 +87,14 @@ def count(body: Sequence[Instruction], prefixes: str | tuple[str, ...]) -> int:
     return sum(name.replace("v_dual_", "v_").startswith(prefixes) for name in names)
 
 
-def max_loads_in_flight(body: Sequence[Instruction]) -> int:
-    """Counts 16-byte loads, in the steady state. Loads return in order, and a wait names how many may remain."""
+def max_loads_in_flight(body: Sequence[Instruction], kinds: tuple[str, ...] = WIDE_LOADS) -> int:
+    """Counts those kinds, in the steady state. Loads return in order, and a wait names how many may remain."""
     pending: list[bool] = []
     peak = 0
     for instruction in [*body, *body]:
         wait = re.search(r"vmcnt\((\d+)\)", instruction.operands)
-        if instruction.mnemonic.startswith("global_load"):
-            pending.append(instruction.mnemonic in WIDE_LOADS)
+        if instruction.mnemonic.startswith(_ALL_LOADS):
+            pending.append(instruction.mnemonic.startswith(kinds))
             peak = max(peak, sum(pending))
         elif wait or instruction.mnemonic == "s_wait_loadcnt":
             remaining = int(wait[1] if wait else instruction.operands, 0)
@@ -115,26 +118,24 @@ def block_main_loops(kernel: Kernel) -> Iterator[list[Instruction]]:
             yield min(flow.cycles(kernel, max(products), members), key=lambda body: count(body, "v_"))
 
 
-def block_main_loop(kernel: Kernel) -> list[Instruction]:
-    """A kernel has one for each of its types, and this is the one with the most work."""
-    return max(block_main_loops(kernel), key=lambda body: count(body, "v_"))
-
-
 def measure_gemm(arch: Any, format: Any, dtype: str, kernel: Kernel, weights_per_iteration: int) -> GemmLoop:
-    body = block_main_loop(kernel) if format.weight_bits else dense_main_loop(kernel)
+    """A two-level kernel has a loop for each type, and each figure is that of the worst."""
+    bodies = list(block_main_loops(kernel)) if format.weight_bits else [dense_main_loop(kernel)]
     # Each dtype widens X under a branch of its own, so the shortest way skips both.
     skipped = STAGED_ELEMENTS if format.weight_bits else 0
     weights = weights_per_iteration / arch.wave
     nbytes = weights * weight_bytes(format)
+    # Two-level codes come in loads of any width.
+    kinds = _ALL_LOADS if format.is_two_level else WIDE_LOADS
     registers = kernel.metadata[".vgpr_count"]
     return GemmLoop(
         format,
         dtype,
         kernel.name,
-        alu_per_weight=(count(body, "v_") - count(body, MATRIX) + skipped) / weights,
-        instructions_per_byte=len(body) / nbytes,
-        # Activations come in 16-byte loads too, so this takes the weights' share of those in flight.
-        loads_in_flight=max_loads_in_flight(body) * nbytes / 16 / count(body, WIDE_LOADS),
+        alu_per_weight=max(count(body, "v_") - count(body, MATRIX) + skipped for body in bodies) / weights,
+        instructions_per_byte=max(map(len, bodies)) / nbytes,
+        # Activations come in such loads too, so this takes the weights' share of those in flight.
+        loads_in_flight=min(max_loads_in_flight(body, kinds) / count(body, kinds) for body in bodies) * nbytes / 16,
         registers=registers,
         waves_per_simd=min(arch.max_waves_per_simd, arch.simd_registers // (8 * math.ceil(registers / 8))),
         lds_shuffles=count(kernel.instructions, _LDS_SHUFFLES),
@@ -149,23 +150,28 @@ def gemm_loops(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> Iterator
         plain = planners.GemmProblem(format.product_op, dtype, 1, m, k, *layout)
         for problem in (plain, plain.fused([], [], False, True)):
             plan = planners.gemm_plans(arch, problem)[0]
-            if (name := plan.launches[0].kernel) not in seen:  # A quantized kernel serves both dtypes.
+            if (name := plan.product.kernel) not in seen:  # A quantized kernel serves both dtypes.
                 seen.add(name)
                 yield measure_gemm(arch, format, dtype, kernels[name], plan.weights_per_iteration)
 
 
 def issue_share(arch: Any, loop: GemmLoop) -> float | None:
-    """The share of the card's vector issue rate that a quantized loop needs at full memory bandwidth."""
-    if not loop.format.weight_bits or arch.id not in CARDS:
+    """The share of the card's vector issue rate that the loop of one format needs at full memory bandwidth."""
+    if not loop.format.weight_bits or loop.format.is_two_level or arch.id not in CARDS:
         return None
     card = CARDS[arch.id]
     weights_per_second = card.bytes_per_second / (weight_bytes(loop.format) + table_bytes(loop.format))
     return weights_per_second * loop.alu_per_weight / (card.compute_units * 64 * card.clock_hz)
 
 
+def alu_bound(loop: GemmLoop) -> float:
+    if loop.format.is_two_level:
+        return MAX_ALU_PER_TWO_LEVEL_WEIGHT
+    return MAX_ALU_PER_QUANTIZED_WEIGHT if loop.format.weight_bits else MAX_ALU_PER_DENSE_WEIGHT[loop.dtype]
+
+
 def gemm_faults(arch: Any, loop: GemmLoop) -> Iterator[str]:
-    bound = MAX_ALU_PER_QUANTIZED_WEIGHT if loop.format.weight_bits else MAX_ALU_PER_DENSE_WEIGHT[loop.dtype]
-    if loop.alu_per_weight > bound:
+    if loop.alu_per_weight > (bound := alu_bound(loop)):
         yield f"{loop.kernel}: spends {loop.alu_per_weight:.2f} instructions a weight, over {bound}"
     if loop.loads_in_flight < MIN_LOADS_IN_FLIGHT:
         yield f"{loop.kernel}: has {loop.loads_in_flight:.1f} loads of weights in flight, under {MIN_LOADS_IN_FLIGHT}"

@@ -97,14 +97,14 @@ struct DequantizeKernel<TwoLevelFormat, T> {
       return;
     }
     const SourceRow source = SourceRow::of(args, index);
-    const TwoLevelRow row(args.w.data, args.type, args.vectors, source.row, source.row % kTileRows);
+    const auto row = TwoLevelRow::of(args.w.data, args.type, args.vectors, source.row, source.row % kTileRows);
     const auto chunk_of = [&](int unit) INLINE_LAMBDA { return 4 * step + kUnitChunks * unit + thread / 2 % 2; };
     ExpandedChunk chunks[2];
     with_decoder(args.type.index(), [&](auto type) INLINE_LAMBDA {
       UNROLL
       for (int unit = 0; unit < 2; ++unit) {
         typename decltype(type)::type decoder;
-        const uint32_t block_word = row.read_chunk(decoder, chunk_of(unit));
+        const uint32_t block_word = read_chunk(decoder, row, chunk_of(unit));
         chunks[unit] = ExpandedChunk::of(decoder, block_word);
       }
     });

@@ -29,16 +29,6 @@ struct RowRange {
     return {w, first + min_of(later, count - 1), first + count - 1, args.vectors, args.groups, args.row_major};
   }
 
-  // Points a lane's readers of a two-level weight at one row of each tile.
-  template <class Row, int RowTiles>
-  DEVICE void aim(Row (&rows)[RowTiles], const BlockArgs& args, TypeWord type, uint32_t row) const {
-    UNROLL
-    for (int i = 0; i < RowTiles; ++i) {
-      const RowSource own = tile<RowTiles>(args, i);
-      rows[i] = {own.w.data, type, args.vectors, own.first_row, row};
-    }
-  }
-
   // By team, the rows of the waves that have up, or of those that have the gate.
   DEVICE RowRange of_team(bool is_up) const {
     const GateAndUp own{is_up ? source.up : source.w, nullptr, 0, {is_up ? source.up_type.word : source.type.word}};

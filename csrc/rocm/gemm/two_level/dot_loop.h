@@ -3,9 +3,8 @@
 // It sums a group's exact codes by themselves, so both levels of scales are applied in fp32.
 #pragma once
 
-#include "gemm/block/scheduler.h"
 #include "gemm/block/sums.h"
-#include "gemm/two_level/row.h"
+#include "gemm/two_level/readers.h"
 #include "gemm/two_level/x_block.h"
 
 namespace vllm_rocm {
@@ -22,21 +21,18 @@ class TwoLevelDotLoop {
   static constexpr int kDepth = G::kWave / kTileRows;
   static constexpr XSums kXSums = Decoder::kHasOffsets ? XSums::kFloat : XSums::kNone;
 
-  DEVICE TwoLevelDotLoop(const BlockArgs& args, const RowRange& range) {
-    range.aim(rows_, args, Decoder::known(range.source.type), Sums::row());
-  }
+  DEVICE TwoLevelDotLoop(const BlockArgs& args, const RowRange& range) : rows_(args, range, Sums::row(), 0) {}
 
   DEVICE void fetch(uint32_t iteration) {
-    const uint32_t step = iteration * kDepth + Sums::own_step();
-    unrolled<kRowTiles, 4>([&](int i, int chunk) INLINE_LAMBDA {
-      rows_[i].read_entry(chunks_[i][chunk], rows_[i].unit_of(step, chunk), chunk % kUnitChunks);
-    });
-    unrolled<4, kRowTiles>([&](int chunk, int i) INLINE_LAMBDA {
-      rows_[i].template read_codes<false>(chunks_[i][chunk], rows_[i].unit_of(step, chunk), chunk % kUnitChunks);
+    const uint32_t step = rows_.clamped(iteration * kDepth + Sums::own_step());
+    unrolled<kRowTiles, 4>([&](int i, uint32_t chunk)
+                               INLINE_LAMBDA { rows_[i].read_entry(chunks_[i][chunk], step, {chunk}); });
+    unrolled<4, kRowTiles>([&](uint32_t chunk, int i) INLINE_LAMBDA {
+      rows_[i].template read_codes<false>(chunks_[i][chunk], step, {chunk});
     });
     UNROLL
     for (int i = 0; i < kRowTiles; ++i) {
-      blocks_[i] = rows_[i].template read_block<Decoder>(rows_[i].unit_of(step, 0));
+      blocks_[i] = rows_[i].read_block(step);
     }
   }
 
@@ -81,7 +77,7 @@ class TwoLevelDotLoop {
     });
   }
 
-  TwoLevelRow rows_[kRowTiles];
+  TileReaders<Decoder, kRowTiles> rows_;
   Decoder chunks_[kRowTiles][4];
   uint32_t blocks_[kRowTiles];
 };

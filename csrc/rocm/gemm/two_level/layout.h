@@ -7,6 +7,9 @@
 // A unit is two chunks of 32 columns, and rows are padded with zeros to whole units. A chunk's codes are as many words
 // as a code has bits. They lie in one or two planes, of 4, 2 or 1 words, so that a lane loads each plane at once. The
 // lane then has a whole group, and works out its scale once for 32 weights.
+//
+// The kernels read whole steps of two units. So the entries are padded to those, and a last step that lacks its second
+// unit takes the bytes that follow as its codes. Any codes are finite, and X is zero there.
 #pragma once
 
 #include "gemm/formats/layout.h"
@@ -16,6 +19,7 @@ namespace vllm_rocm {
 
 inline constexpr int kUnitChunks = 2;
 inline constexpr int kUnitColumns = kUnitChunks * kChunkColumns;
+inline constexpr int kStepUnits = kStepColumns / kUnitColumns;
 inline constexpr int kUnitSlots = kUnitChunks * kTileRows;  // A slot is one chunk of one row.
 
 constexpr uint32_t first_plane_words(uint32_t bits) { return bits < 4 ? 2 : 4; }
@@ -75,18 +79,21 @@ struct TypeWord {
 // Where things are in a row tile, in bytes.
 struct TwoLevelTile {
   TypeWord type;
-  uint32_t last_unit;
+  uint32_t last_step;
   uint32_t entries_offset;
   uint32_t blocks_offset;
   uint32_t end;
 
+  static constexpr uint32_t units_of(uint32_t vectors) { return (vectors - 1) / (kUnitColumns / kVectorColumns) + 1; }
+
   static constexpr TwoLevelTile of(TypeWord type, uint32_t vectors) {
-    const uint32_t last_unit = (vectors - 1) / (kUnitColumns / kVectorColumns);
-    const uint32_t last_column = last_unit * kUnitColumns + kUnitColumns - 1;
-    const uint32_t entries = (last_unit + 1) * (4 * kUnitSlots) * type.bits();
+    const uint32_t last_step = (vectors - 1) / kStepVectors;
+    const uint32_t last_column = last_step * kStepColumns + kStepColumns - 1;
+    const uint32_t unit_bytes = 4 * kUnitSlots * type.bits();
+    const uint32_t entries = units_of(vectors) * unit_bytes;
     const uint32_t blocks = entries + ((last_column >> type.group_log2()) / 2 + 1) * kUnitSlots * type.entry_bytes();
     const uint32_t end = blocks + ((last_column >> type.block_log2()) + 1) * kTileRows * type.block_bytes();
-    return {type, last_unit, entries, blocks, end};
+    return {type, last_step, entries, blocks, max_of(end, (last_step + 1) * kStepUnits * unit_bytes)};
   }
 
   constexpr uint32_t bytes() const { return (end + 127) & ~127u; }

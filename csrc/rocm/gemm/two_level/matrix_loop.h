@@ -4,9 +4,8 @@
 // one sum, which the block's scale multiplies in fp32. Mins take one more instruction, with the sums of X.
 #pragma once
 
-#include "gemm/block/scheduler.h"
 #include "gemm/block/sums.h"
-#include "gemm/two_level/row.h"
+#include "gemm/two_level/readers.h"
 #include "gemm/two_level/x_block.h"
 
 namespace vllm_rocm {
@@ -28,26 +27,22 @@ class TwoLevelMatrixLoop {
   static constexpr int kDepth = pipeline_depth(Config::kTile, G::kSimd);
   static constexpr XSums kXSums = Decoder::kHasMins ? XSums::kHalves : XSums::kNone;
 
-  DEVICE TwoLevelMatrixLoop(const BlockArgs& args, const RowRange& range) {
-    range.aim(rows_, args, Decoder::known(range.source.type), Tile::row(0));
-  }
+  DEVICE TwoLevelMatrixLoop(const BlockArgs& args, const RowRange& range)
+      : rows_(args, range, Tile::row(0), Tile::group()) {}
 
   DEVICE void fetch(uint32_t iteration) {
     UNROLL
     for (int d = 0; d < kDepth; ++d) {
-      const uint32_t step = iteration * kDepth + d;
+      const uint32_t step = rows_.clamped(iteration * kDepth + d);
       UNROLL
-      for (int v = 0; v < Tile::kVectors; ++v) {
-        const uint32_t chunk = Tile::group() + v * Tile::kGroups;
-        const uint32_t unit = rows_[0].unit_of(step, chunk);
-        for_each_row([&](int i, int r) INLINE_LAMBDA {
-          rows_[i].template read_codes<(Tile::kGroups > 1)>(chunks_[d][i][r][v], unit, chunk % kUnitChunks, 8 * r);
-          rows_[i].read_entry(chunks_[d][i][r][v], unit, chunk % kUnitChunks, 8 * r);
+      for (uint32_t v = 0; v < Tile::kVectors; ++v) {
+        for_each_row([&](int i, uint32_t r) INLINE_LAMBDA {
+          const Later later{v * Tile::kGroups, 8 * r};
+          rows_[i].template read_codes<(Tile::kGroups > 1)>(chunks_[d][i][r][v], step, later);
+          rows_[i].read_entry(chunks_[d][i][r][v], step, later);
         });
       }
-      const uint32_t unit = rows_[0].unit_of(step, 0);
-      for_each_row([&](int i, int r)
-                       INLINE_LAMBDA { blocks_[d][i][r] = rows_[i].template read_block<Decoder>(unit, 8 * r); });
+      for_each_row([&](int i, uint32_t r) INLINE_LAMBDA { blocks_[d][i][r] = rows_[i].read_block(step, {0, 8 * r}); });
     }
   }
 
@@ -134,7 +129,7 @@ class TwoLevelMatrixLoop {
     });
   }
 
-  TwoLevelRow rows_[kRowTiles];
+  TileReaders<Decoder, kRowTiles> rows_;
   Decoder chunks_[kDepth][kRowTiles][Tile::kRows][Tile::kVectors];
   uint32_t blocks_[kDepth][kRowTiles][Tile::kRows];
 };

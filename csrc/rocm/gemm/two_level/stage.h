@@ -16,7 +16,7 @@ struct TwoLevelStage {
   using Row = TwoLevelRow;
 
   static DEVICE Row row(const GemmArgs& args, const char* w, TypeWord type, uint32_t row) {
-    return {w, type, static_cast<uint32_t>(args.k) / kVectorColumns, row, row % kTileRows};
+    return Row::of(w, type, static_cast<uint32_t>(args.k) / kVectorColumns, row, row % kTileRows);
   }
 
   struct Load {
@@ -40,7 +40,7 @@ struct TwoLevelStage {
   static DEVICE void advance(Arrived (&now)[Rows], Load (&loads)[Rows], const Row (&rows)[Rows], uint32_t chunk) {
     UNROLL
     for (int first = 0; first < Rows; first += Rows / 2) {
-      with_decoder(rows[first].type().index(), [&](auto type) INLINE_LAMBDA {
+      with_decoder(rows[first].tile.type.index(), [&](auto type) INLINE_LAMBDA {
         using Decoder = typename decltype(type)::type;
         UNROLL
         for (int i = first; i < first + Rows / 2; ++i) {
@@ -63,7 +63,7 @@ struct TwoLevelStage {
   static DEVICE Load read(const Row& row, uint32_t chunk) {
     Decoder decoder;
     Load load{};
-    load.block = row.for_one_use().read_chunk(decoder, chunk);
+    load.block = read_chunk(decoder, row.for_one_use(), chunk);
     load.entry = decoder.entry;
     UNROLL
     for (int i = 0; i < Decoder::kBits; ++i) {
