@@ -11,6 +11,7 @@ SUITES = (
     "quantized",
     "products",
     "formats",
+    "block_types",
     "batches",
     "attention",
     "decode_step",

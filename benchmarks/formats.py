@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.common import DECODE_SHAPES, MB, OTHER_SHAPES, cold_time, randn, read_time, table
 from vllm_rocm._ops.gemm.quantized import QUANTIZED_LINEAR
-from vllm_rocm._weights.spec import choices
+from vllm_rocm._weights.spec import choices, two_level_specs
 
 TOKENS = (1, 8, 32)
 
@@ -15,6 +15,8 @@ TOKENS = (1, 8, 32)
 def against_the_limit(title: str, shapes: Sequence[tuple[int, int]]) -> None:
     rows: list[list[object]] = []
     for name, spec in choices().items():
+        if spec in two_level_specs():
+            continue
         shares = []
         for m, k in shapes:
             weight = spec.random(m, k, torch.bfloat16, "cuda")
