@@ -16,6 +16,7 @@ from vllm_rocm._runtime.text import one_line
 from vllm_rocm._transformers.checkpoint import skipped
 from vllm_rocm._transformers.gguf.description import describe_file
 from vllm_rocm._transformers.gguf.files import FLOAT_TYPES, GgufFile
+from vllm_rocm._transformers.gguf.neighbours import NVFP4_SPEC, as_nvfp4, mxfp4_beside_others
 from vllm_rocm._transformers.gguf.placement import Places, connect, device_of, places_of
 from vllm_rocm._transformers.gguf.plan import LoadPlan, Transfer, plan_of, skeleton_of
 from vllm_rocm._transformers.gguf.reading import SlabReader
@@ -66,11 +67,13 @@ def load_gguf(file: GgufFile, dtype: torch.dtype, device_map: Any, *, dense: boo
 def outline_of(file: GgufFile) -> tuple[Any, list[str]]:
     """The model on the meta device, with the formats that it would have, and the notices that loading it would give."""
     model, transfers, _ = plan_of(describe_file(file), torch.bfloat16)
+    joining = mxfp4_beside_others(tensor for transfer in transfers for tensor in transfer.source.tensors)
     for transfer in transfers:
         if parts := transfer.packed_parts():
             m, k = transfer.matrix_shape
-            weights = [gguf_type(part.tensors[0].type).spec.on_meta(m // len(parts), k) for part in parts]
-            _install(model, transfer, _as_one(transfer, weights))
+            firsts = [part.tensors[0] for part in parts]
+            specs = [NVFP4_SPEC if first.name in joining else gguf_type(first.type).spec for first in firsts]
+            _install(model, transfer, _as_one(transfer, [spec.on_meta(m // len(parts), k) for spec in specs]))
     _tie(model)
     return model, list(notices_of(transfers))
 
@@ -114,20 +117,21 @@ def _read_all(plan: LoadPlan, places: Places, dtype: torch.dtype, loaded: dict[s
     wide = plan.skeleton._get_dtype_plan(dtype)  # The model's class keeps these in float32.
     transfers = [*plan.transfers, *plan.mtp_transfers]
     sizes = [sum(tensor.nbytes for tensor in transfer.source.tensors) for transfer in transfers]
+    joining = mxfp4_beside_others(tensor for transfer in transfers for tensor in transfer.source.tensors)
     with transformers.utils.logging.tqdm(total=sum(sizes), desc="Loading weights", unit="B", unit_scale=True) as bar:
         for index, (transfer, size) in enumerate(zip(transfers, sizes, strict=True)):
             its_dtype = next((wide[pattern] for pattern in wide if re.search(pattern, transfer.key)), dtype)
             if index < len(plan.transfers):
-                loaded[transfer.key] = _read(reader, transfer, its_dtype, device_of(transfer.key, places))
+                loaded[transfer.key] = _read(reader, transfer, its_dtype, device_of(transfer.key, places), joining)
             else:
-                loaded[transfer.key] = _read(reader, transfer, its_dtype, first).to("cpu")
+                loaded[transfer.key] = _read(reader, transfer, its_dtype, first, joining).to("cpu")
             bar.update(size)
 
 
-def _read(reader: SlabReader, transfer: Transfer, dtype: torch.dtype, device: torch.device) -> Any:
+def _read(reader: SlabReader, transfer: Transfer, dtype: torch.dtype, device: torch.device, joining: set[str]) -> Any:
     try:
         if parts := transfer.packed_parts():
-            return _as_one(transfer, [_packed(reader, part, device) for part in parts])
+            return _as_one(transfer, [_packed(reader, part, device, joining) for part in parts])
         values = reader.values(transfer.source, dtype, device).reshape(transfer.shape)
         if not largest_magnitude(values) < torch.inf:
             raise ValueError(f"it has values that are not finite in {dtype_name(dtype)}")
@@ -136,10 +140,11 @@ def _read(reader: SlabReader, transfer: Transfer, dtype: torch.dtype, device: to
         raise ValueError(f"{' and '.join(tensor.name for tensor in transfer.source.tensors)}: {error}") from None
 
 
-def _packed(reader: SlabReader, rows: FileRows, device: torch.device) -> BlockWeight:
+def _packed(reader: SlabReader, rows: FileRows, device: torch.device, joining: set[str]) -> BlockWeight:
     columns = rows.column_numbers()
     order = None if columns is None else columns.argsort().to(device)
-    return BlockWeight.from_gguf(reader.blocks(rows, device), rows.tensors[0].type, column_order=order)
+    weight = BlockWeight.from_gguf(reader.blocks(rows, device), rows.tensors[0].type, column_order=order)
+    return as_nvfp4(weight) if rows.tensors[0].name in joining else weight
 
 
 def _as_one(transfer: Transfer, weights: list[Any]) -> Any:
