@@ -12,6 +12,7 @@ pytest.importorskip("elftools")
 
 from tools.audit import flow, hot_loops, key_tiles
 from tools.audit.code_objects import Instruction, Kernel
+from vllm_rocm._weights.spec import two_level_specs
 
 LOAD = "global_load_dwordx4 v[0:3], v[4:5], off"
 (DENSE,) = (format for format in _plan.formats() if not format.weight_bits)
@@ -165,6 +166,16 @@ def test_scaling_a_weight_is_no_product_of_the_tiled_gemm(scalings, share, meets
     kernels = {demand.kernel: kernel for demand in _plan.demands(ARCHS["gfx1030"])}
     findings = hot_loops.tiled_findings(_plan, ARCHS["gfx1030"], kernels)
     assert [(share in finding.text, finding.meets_bound) for finding in findings] == [(True, meets_bound)] * 24
+
+
+def test_a_two_level_tile_runs_one_of_its_types_branches():
+    lines = ["v_dot2c_f32_f16"] * 90
+    for _ in two_level_specs():
+        lines += [f"s_cbranch_scc1 {len(lines) + 11}", LOAD, "v_mul_f32", *["v_and_b32"] * 8]
+    kernel = kernel_of(*lines, "s_branch 0")
+    kernels = {demand.kernel: kernel for demand in _plan.demands(ARCHS["gfx1030"])}
+    for finding in hot_loops.tiled_findings(_plan, ARCHS["gfx1030"], kernels):
+        assert (": 90%" if "two_level" in finding.text else ": 31%") in finding.text
 
 
 @pytest.mark.parametrize(

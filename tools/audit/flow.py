@@ -1,7 +1,7 @@
 """Follows a kernel's branches."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import networkx
 
@@ -39,6 +39,10 @@ def loops_in(following: list[list[int]]) -> list[set[int]]:
     return sorted((each for each in networkx.strongly_connected_components(graph) if len(each) > 1), key=min)
 
 
+def outermost_loops(kernel: Kernel) -> list[list[Instruction]]:
+    return [[kernel.instructions[at] for at in sorted(loop)] for loop in loops_in(successors(kernel))]
+
+
 def cycles(kernel: Kernel, start: int, loop: set[int] | None = None) -> Iterator[list[Instruction]]:
     """Each way from an instruction of a loop back to it that repeats no other."""
     following = successors(kernel)
@@ -53,6 +57,17 @@ def cycles(kernel: Kernel, start: int, loop: set[int] | None = None) -> Iterator
         if start in following[at]:
             yield [kernel.instructions[each] for each in path]
         paths += (path | {to: None} for to in following[at] if to not in path and to in loop)
+
+
+def basic_blocks(body: Sequence[Instruction]) -> list[list[Instruction]]:
+    """Cuts a run of instructions at each branch and at each target."""
+    targets = {instruction.target for instruction in body}
+    blocks: list[list[Instruction]] = []
+    for instruction in body:
+        if not blocks or instruction.address in targets or blocks[-1][-1].target is not None:
+            blocks.append([])
+        blocks[-1].append(instruction)
+    return blocks
 
 
 def has_unawaited_lds_load(kernel: Kernel) -> bool:

@@ -183,11 +183,20 @@ def gemm_faults(arch: Any, loop: GemmLoop) -> Iterator[str]:
 
 def tiled_findings(planners: Any, arch: Any, kernels: dict[str, Kernel]) -> Iterator[Finding]:
     """Without a matrix unit, the tiled GEMM's loop over stages must be mostly products."""
+    types = sum(format.is_two_level for format in planners.formats())
     for name in (demand.kernel for demand in planners.demands(arch) if "dot_tiled_gemm" in demand.kernel):
-        body = max(loops(kernels[name]), key=lambda body: (count(body, _PRODUCTS), -len(body)))
+        body = max(flow.outermost_loops(kernels[name]), key=lambda body: count(body, _PRODUCTS))
+        # A two-level loop has a branch for each type, and runs only one. This counts their mean.
+        branches = [block for block in flow.basic_blocks(body) if "two_level" in name and _is_a_types_branch(block)]
+        vector = count(body, _VECTOR) - sum(count(block, _VECTOR) for block in branches) * (1 - 1 / types)
         # Mixed-precision FMAs only scale the weights here.
         products = count(body, _PRODUCTS) - count(body, "v_fma_mix")
-        yield _share_finding(name, products / count(body, _VECTOR))
+        yield _share_finding(name, products / vector)
+
+
+def _is_a_types_branch(block: Sequence[Instruction]) -> bool:
+    """It reads the next codes and works out the scales of the last. The common code uses LDS."""
+    return bool(count(block, _ALL_LOADS) and count(block, ("v_mul_f32", "v_fma_mix")) and not count(block, "ds_"))
 
 
 def _share_finding(kernel: str, share: float) -> Finding:

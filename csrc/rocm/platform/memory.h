@@ -176,6 +176,37 @@ DEVICE V materialize(V value) {
   return value;
 }
 
+// A global address, plus a lane's own offset. `IsShared` says that a loop adds offsets which the whole wave shares.
+// AMD's loads then take the lane's part by itself, at no cost. On NVIDIA the first sum stays in registers.
+template <bool IsShared>
+class LaneAddress {
+ public:
+  LaneAddress() = default;
+  DEVICE LaneAddress(const char* base, uint32_t own)
+      : base_(kKeepsSum ? pin_address(base + own, true) : base), own_(own) {}
+
+  DEVICE const char* at(uint32_t index, uint32_t stride) const {
+    if constexpr (kKeepsSum) {
+      return base_ + uint64_t{index} * stride;
+    } else if constexpr (IsShared) {
+      own_ = materialize(own_);  // LLVM would widen it before the loop, and then no longer know that it is narrow.
+      return base_ + index * stride + own_;
+    } else {
+      return base_ + (own_ + index * stride);
+    }
+  }
+
+ private:
+#if VLLM_ROCM_NVIDIA
+  static constexpr bool kKeepsSum = IsShared;
+#else
+  static constexpr bool kKeepsSum = false;
+#endif
+
+  const char* base_;
+  mutable uint32_t own_;
+};
+
 // The workgroup's LDS: as many bytes as its plan asked for, 16-byte aligned.
 template <class T>
 DEVICE T* lds() {

@@ -101,6 +101,16 @@ DEVICE uint32_t join_halves(uint32_t a, uint32_t b, bool high) {
 #endif
 }
 
+// AMD's packed instructions can pick the half themselves, where the compiler sees that it is repeated.
+DEVICE uint32_t low_half_twice(uint32_t word) {
+#if VLLM_ROCM_AMD
+  const auto half = bit_cast<_Float16>(static_cast<uint16_t>(word));
+  return bit_cast<uint32_t>(Native<_Float16, 2>{half, half});
+#else
+  return join_halves(word, word, false);
+#endif
+}
+
 // dot2 of `pair` with join_halves(a, b, high). Where the elements are widened anyway, they are never joined.
 template <class T>
 DEVICE float dot2_across(uint32_t pair, uint32_t a, uint32_t b, bool high, float sum) {

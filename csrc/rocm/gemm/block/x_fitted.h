@@ -18,8 +18,12 @@ template <class G>
 DEVICE FittedVector fit_to_f16(const Elements<float, 8>& x) {
   constexpr uint32_t kTop = 14u << 23;
   constexpr uint32_t kOne = 1u << 23;
-  const auto magnitudes = [&](int i) INLINE_LAMBDA { return __builtin_fabsf(x[i]) + __builtin_fabsf(x[i + 1]); };
-  const float bound = (magnitudes(0) + magnitudes(2)) + (magnitudes(4) + magnitudes(6));
+  // One chain, since LLVM would pack a tree's sums, and packed instructions take no absolute values.
+  float bound = __builtin_fabsf(x[0]);
+  UNROLL
+  for (int i = 1; i < 8; ++i) {
+    bound += __builtin_fabsf(x[i]);
+  }
   const uint32_t bits = bit_cast<uint32_t>(sum_over_lanes<G, kStepVectors>(bound));
   const uint32_t exponent = min_of(max_of(bits, kTop + kOne), 254 * kOne) & 255 * kOne;
   const float up = bit_cast<float>(254 * kOne + kTop - exponent);

@@ -225,7 +225,7 @@ struct TwoLevelDecoder {
     } else if constexpr (kEntry == GroupEntry::kFloatAndZero) {
       return cut_pair<f16>({group(0).scale, group(0).scale});
     } else {
-      return join_halves(entry, entry, false);
+      return low_half_twice(entry);
     }
   }
 };

@@ -77,7 +77,7 @@ class TwoLevelDotLoop {
     });
   }
 
-  TileReaders<Decoder, kRowTiles> rows_;
+  TileReaders<Decoder, kRowTiles, false> rows_;
   Decoder chunks_[kRowTiles][4];
   uint32_t blocks_[kRowTiles];
 };

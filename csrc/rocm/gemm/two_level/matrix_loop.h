@@ -129,7 +129,7 @@ class TwoLevelMatrixLoop {
     });
   }
 
-  TileReaders<Decoder, kRowTiles> rows_;
+  TileReaders<Decoder, kRowTiles, true> rows_;
   Decoder chunks_[kDepth][kRowTiles][Tile::kRows][Tile::kVectors];
   uint32_t blocks_[kDepth][kRowTiles][Tile::kRows];
 };

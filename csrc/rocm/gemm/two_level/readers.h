@@ -6,7 +6,7 @@
 
 namespace vllm_rocm {
 
-template <class Decoder, int RowTiles>
+template <class Decoder, int RowTiles, bool WaveSharesStep>
 class TileReaders {
  public:
   DEVICE TileReaders(const BlockArgs& args, const RowRange& range, uint32_t row, uint32_t chunk) {
@@ -15,16 +15,16 @@ class TileReaders {
     for (int i = 0; i < RowTiles; ++i) {
       const RowSource own = range.tile<RowTiles>(args, i);
       any_row_ = TwoLevelRow::of(own.w.data, type, args.vectors, own.first_row, row);
-      readers_[i] = {any_row_, chunk, true};
+      readers_[i] = {any_row_, chunk};
     }
   }
 
-  DEVICE const ChunkReader<Decoder>& operator[](int tile) const { return readers_[tile]; }
+  DEVICE const auto& operator[](int tile) const { return readers_[tile]; }
   DEVICE uint32_t clamped(uint32_t step) const { return any_row_.clamped(step); }
 
  private:
   TwoLevelRow any_row_;
-  ChunkReader<Decoder> readers_[RowTiles];
+  ChunkReader<Decoder, WaveSharesStep> readers_[RowTiles];
 };
 
 }  // namespace vllm_rocm

@@ -31,7 +31,7 @@ struct Later {
 };
 
 // Reads one chunk of any step of a row. Each address is the lane's own, plus an offset that the step alone decides.
-template <class Decoder>
+template <class Decoder, bool WaveSharesStep>
 class ChunkReader {
   static constexpr uint32_t kFirstWords = first_plane_words(Decoder::kBits);
   static constexpr uint32_t kSecondWords = Decoder::kBits - kFirstWords;
@@ -43,35 +43,36 @@ class ChunkReader {
  public:
   ChunkReader() = default;
 
-  DEVICE ChunkReader(const TwoLevelRow& row, uint32_t chunk, bool is_for_a_loop) : type_(row.tile.type), chunk_(chunk) {
-    const auto at = [&](uint32_t offset) INLINE_LAMBDA { return pin_address(row.data + offset, is_for_a_loop); };
-    first_plane_ = at(code_offset(kFirstWords, chunk, row.row));
-    second_plane_ = at(4 * kUnitSlots * kFirstWords + code_offset(kSecondWords, chunk, row.row));
-    entries_ = at(row.tile.entries_offset + entry_offset(kHasWideGroups ? 0 : chunk, row.row));
-    blocks_ = at(row.tile.blocks_offset + row.row * kBlockBytes);
-  }
+  DEVICE ChunkReader(const TwoLevelRow& row, uint32_t chunk)
+      : type_(row.tile.type),
+        chunk_(chunk),
+        first_plane_(row.data, code_offset(kFirstWords, chunk, row.row)),
+        second_plane_(row.data, 4 * kUnitSlots * kFirstWords + code_offset(kSecondWords, chunk, row.row)),
+        entries_(row.data, row.tile.entries_offset + entry_offset(kHasWideGroups ? 0 : chunk, row.row)),
+        blocks_(row.data, row.tile.blocks_offset + row.row * kBlockBytes) {}
 
   template <bool WholeLines>
   DEVICE void read_codes(Decoder& chunk, uint32_t step, Later later = {}) const {
-    const uint64_t offset = uint64_t{step} * (kStepUnits * kUnitBytes);
-    read_plane<kFirstWords, WholeLines>(chunk.codes, first_plane_ + offset, later);
+    constexpr uint32_t kStepBytes = kStepUnits * kUnitBytes;
+    read_plane<kFirstWords, WholeLines>(chunk.codes, first_plane_.at(step, kStepBytes), later);
     if constexpr (kSecondWords) {
-      read_plane<kSecondWords, WholeLines>(chunk.codes + kFirstWords, second_plane_ + offset, later);
+      read_plane<kSecondWords, WholeLines>(chunk.codes + kFirstWords, second_plane_.at(step, kStepBytes), later);
     }
   }
 
   DEVICE void read_entry(Decoder& chunk, uint32_t step, Later later = {}) const {
-    const char* from = entries_ + uint64_t{step} * entry_offset(4, 0) + entry_offset(later.chunks, later.rows);
     if constexpr (kHasWideGroups) {
       const uint32_t group = (4 * step + chunk_ + later.chunks) * kChunkColumns >> type_.group_log2();
-      from = entries_ + entry_offset(group, 0) + entry_offset(0, later.rows);
+      chunk.entry = load_unsigned<kEntryBytes>(entries_.at(entry_offset(group, 0), 1) + entry_offset(0, later.rows));
+    } else {
+      const char* from = entries_.at(step, entry_offset(4, 0));
+      chunk.entry = load_unsigned<kEntryBytes>(from + entry_offset(later.chunks, later.rows));
     }
-    chunk.entry = load_unsigned<kEntryBytes>(from);
   }
 
   DEVICE uint32_t read_block(uint32_t step, Later later = {}) const {
-    const uint64_t block = step * kStepColumns >> type_.block_log2();
-    return load_unsigned<kBlockBytes>(blocks_ + block * (kTileRows * kBlockBytes) + later.rows * kBlockBytes);
+    const uint32_t block = step * kStepColumns >> type_.block_log2();
+    return load_unsigned<kBlockBytes>(blocks_.at(block, kTileRows * kBlockBytes) + later.rows * kBlockBytes);
   }
 
  private:
@@ -99,16 +100,16 @@ class ChunkReader {
 
   TypeWord type_;
   uint32_t chunk_;
-  const char* first_plane_;
-  const char* second_plane_;
-  const char* entries_;
-  const char* blocks_;
+  LaneAddress<WaveSharesStep> first_plane_;
+  LaneAddress<WaveSharesStep> second_plane_;
+  LaneAddress<WaveSharesStep && !kHasWideGroups> entries_;
+  LaneAddress<WaveSharesStep> blocks_;
 };
 
 // Reads any one chunk of a row, and returns its block.
 template <class Decoder>
 DEVICE uint32_t read_chunk(Decoder& decoder, const TwoLevelRow& row, uint32_t chunk) {
-  const ChunkReader<Decoder> reader(row, chunk % 4, false);
+  const ChunkReader<Decoder, false> reader(row, chunk % 4);
   const uint32_t step = row.clamped(chunk / 4);
   reader.template read_codes<false>(decoder, step);
   reader.read_entry(decoder, step);
