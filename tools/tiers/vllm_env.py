@@ -16,6 +16,7 @@ from tools.tiers.environments import Environment
 
 RELEASE = os.environ.pop("VLLM_RELEASE", "") or "0.36.0"  # vLLM would object to a variable that it does not know.
 VLLM = f"vllm=={RELEASE}"
+GGUF_PLUGIN = "vllm-gguf-plugin==0.0.5"
 # PyPI's vLLM is the NVIDIA build. Its engine needs none of these, and each would bring another torch or CUDA libraries.
 LEFT_OUT = re.compile(
     r"torch|nvidia|cuda|nvtx|pynvvideocodec|flashinfer|tilelang|fastsafetensors|instanttensor"
@@ -25,7 +26,7 @@ LEFT_OUT = re.compile(
 
 
 def install(environment: Environment) -> None:
-    environment.pip_install("--no-deps", "--ignore-installed", VLLM)
+    environment.pip_install("--no-deps", "--ignore-installed", VLLM, GGUF_PLUGIN)
     (vllm,) = metadata.distributions(name="vllm", path=[str(environment.site)])
     environment.install(*(line for line in vllm.requires or () if "extra ==" not in line and not LEFT_OUT.match(line)))
 
@@ -36,7 +37,7 @@ def main(arguments: list[str]) -> int:
     if not re.fullmatch(r"\d[\w.]*", RELEASE):
         sys.exit(f"VLLM_RELEASE is {RELEASE!r}; expected a version such as 0.36.0.")
     environment = Environment(f"vllm-{RELEASE}")
-    environment.provide([VLLM], lambda: install(environment))
+    environment.provide([VLLM, GGUF_PLUGIN], lambda: install(environment))
     # The install compiles no bytecode, since little of it runs. The first process must cache that for the others.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # The tests skip themselves without vLLM, and here that must not pass for success.
