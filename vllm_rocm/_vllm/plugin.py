@@ -31,7 +31,7 @@ from vllm_rocm._vllm import hooks, policy, raw_ops, report, self_check
 from vllm_rocm._vllm.policy import FEATURES, VARIABLE, Policy, Request
 
 # These wait for a model. Their imports may start the GPU, and `ops` can't be undone, so it is checked first.
-_LATE = ("ops", "experts", "routing", "latent", "deltanet")
+_LATE = ("ops", "gguf", "experts", "routing", "latent", "deltanet")
 
 
 @dataclass
@@ -123,9 +123,14 @@ def _watch_loaders() -> None:
     """vLLM has no hook around the building of a model, and every one is built by a loader's `load_model`."""
     from vllm.model_executor.model_loader import BaseModelLoader
 
-    for loader in (BaseModelLoader, *BaseModelLoader.__subclasses__()):
+    def watch(loader: Any) -> None:
         if "load_model" in vars(loader):
             hooks.replace(loader, "load_model", _watched(loader.load_model))
+
+    for loader in (BaseModelLoader, *BaseModelLoader.__subclasses__()):
+        watch(loader)
+    # Another plugin may define its loader after this one has run.
+    hooks.replace(BaseModelLoader, "__init_subclass__", classmethod(watch))
 
 
 def _watched(load_model: Callable[..., nn.Module]) -> Callable[..., nn.Module]:

@@ -21,6 +21,9 @@ _MODULES = {
     "int4": "linear.int4",
     "fp8": "linear.fp8",
     "mxfp4": "linear.mxfp4",
+    "integers": "linear.integers",
+    "nvfp4": "linear.nvfp4",
+    "gguf": "gguf.config",
     "experts": "moe.experts",
     "routing": "moe.routing",
     "attention": "attention.paged",
@@ -57,6 +60,12 @@ class Policy:
 def module_of(feature: str) -> ModuleType:
     """This imports parts of vLLM."""
     return importlib.import_module(f"vllm_rocm._vllm.{_MODULES[feature]}")
+
+
+def checks_of(feature: str) -> ModuleType:
+    """The checks of linear layers have a folder of their own."""
+    module = _MODULES[feature]
+    return importlib.import_module(f"vllm_rocm._vllm.checks.{module if module.startswith('linear.') else feature}")
 
 
 def read_request() -> Request:

@@ -7,7 +7,6 @@ Those layers are in `checks/`, in a module for each feature.
 
 import contextvars
 import functools
-import importlib
 import logging
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from vllm_rocm._ops import OPS
 from vllm_rocm._ops.core import verify
 from vllm_rocm._runtime import cards, trace
 from vllm_rocm._runtime.dtypes import HALVES, dtype_name
-from vllm_rocm._vllm import report
+from vllm_rocm._vllm import policy, report
 
 # The ops that each feature of the plugin calls. After a colon comes the category of the samples that matter.
 _OPS = {
@@ -29,6 +28,9 @@ _OPS = {
     "int4": ("quantized_linear:int4",),
     "fp8": ("quantized_linear:fp8_mxfp4",),
     "mxfp4": ("quantized_linear:fp8_mxfp4",),
+    "integers": ("quantized_linear:int4", "quantized_linear:block_formats"),
+    "nvfp4": ("quantized_linear:block_formats",),
+    "gguf": ("quantized_linear:block_formats", "quantized_linear:fp8_mxfp4", "gather_rows"),
     "experts": ("moe",),
     "routing": ("select_experts",),
     "attention": ("write_kv_cache", "paged_attention", "merging_attention"),
@@ -85,8 +87,7 @@ def _layer_fault(card: cards.Card, feature: str, dtype: torch.dtype, variant: tu
     check = f"the check through vLLM's layer in {dtype_name(dtype)}"
     try:
         with _as_in_a_fresh_process(), trace.withheld() as calls, torch.no_grad():
-            module = importlib.import_module(f"vllm_rocm._vllm.checks.{feature}")
-            results = list(module.results(dtype, torch.device(_device_of(card)), *variant))
+            results = list(policy.checks_of(feature).results(dtype, torch.device(_device_of(card)), *variant))
             errors = [(result.case, result.error()) for result in results]
     except Exception as error:  # Whatever it is, the model's layers would have met it too.
         return f"{check} says ERROR: {report.cause_of(error)}"

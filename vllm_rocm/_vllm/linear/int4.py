@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.kernels.linear import MPLinearKernel, MPLinearLayerConfig
-from vllm.model_executor.parameter import GroupQuantScaleParameter, PackedvLLMParameter, permute_param_layout_
+from vllm.model_executor.kernels.linear import MPLinearLayerConfig
 from vllm.platforms import current_platform
 from vllm.scalar_type import scalar_types
 
@@ -17,7 +16,7 @@ from vllm_rocm._ops.core.layout import MAX_ALIGNMENT
 from vllm_rocm._ops.gemm.weight_layout import WeightLayout
 from vllm_rocm._vllm import hooks, probe
 from vllm_rocm._vllm.linear import awq
-from vllm_rocm._vllm.linear.kernel_lists import ListedKernel
+from vllm_rocm._vllm.linear.mixed_precision import MixedPrecisionKernel, by_rows, group_size_of
 from vllm_rocm._vllm.policy import Policy
 from vllm_rocm._vllm.tiles import TilesInLayer
 from vllm_rocm._weights import int4_packing
@@ -30,21 +29,12 @@ from vllm_rocm._weights.row_major import RowMajorWeight
 _TIMED_KERNEL = "RDNAHybridW4A16LinearKernel"
 
 
-class VllmRocmW4A16LinearKernel(ListedKernel, MPLinearKernel):
+class VllmRocmW4A16LinearKernel(MixedPrecisionKernel):
     feature = "int4"
-    fields = "full_weight_shape partition_weight_shape weight_type act_type group_size zero_points out_type"
 
     @classmethod
-    def choose(cls, config: MPLinearLayerConfig) -> type:
-        return kernels.choose_mp_linear_kernel(config)
-
-    @classmethod
-    def get_min_capability(cls) -> int:
-        return 0
-
-    @classmethod
-    def dtype_of(cls, config: MPLinearLayerConfig) -> torch.dtype:
-        return config.act_type
+    def is_for(cls, config: MPLinearLayerConfig) -> bool:
+        return config.weight_type in (scalar_types.uint4, scalar_types.uint4b8)
 
     @classmethod
     def variant_of(cls, config: MPLinearLayerConfig) -> tuple[bool]:
@@ -54,9 +44,7 @@ class VllmRocmW4A16LinearKernel(ListedKernel, MPLinearKernel):
     def unsupported(cls, config: MPLinearLayerConfig) -> str | None:
         if config.weight_type != (scalar_types.uint4 if config.zero_points else scalar_types.uint4b8):
             return f"the weights are {config.weight_type}, and not uint4 with zero points or uint4b8 without"
-        if config.out_type not in (None, config.act_type):
-            return "the output's dtype is not the activations'"
-        return _layout(config).why_unsupported(config.act_type)
+        return super().unsupported(config) or _layout(config).why_unsupported(config.act_type)
 
     @classmethod
     def has_won(cls, config: MPLinearLayerConfig, rival: type | None) -> bool:
@@ -67,12 +55,8 @@ class VllmRocmW4A16LinearKernel(ListedKernel, MPLinearKernel):
         return cls.policy.won(*{layout.tuning_key(config.act_type, n + 1) for n in range(_plan.MAX_SKINNY_TOKENS)})
 
     def convert(self, layer: nn.Module) -> TilesInLayer:
-        self._transform_param(layer, self.w_q_name, lambda weight: reorder_in_place(_by_rows(weight, packed_dim=1)))
-        self._transform_param(layer, self.w_s_name, _by_rows)
-        # A symmetric GPTQ layer holds zero points too, which mean nothing.
-        zeros = [self.w_zp_name] if self.config.zero_points else []
-        for name in zeros:
-            self._transform_param(layer, name, lambda zeros: _by_rows(zeros, packed_dim=0))
+        self._transform_param(layer, self.w_q_name, lambda weight: reorder_in_place(by_rows(weight, packed_dim=1)))
+        zeros = self.put_groups_by_rows(layer)
         weight = Int4Weight(*(getattr(layer, name).data for name in (self.w_q_name, self.w_s_name, *zeros)))
         return TilesInLayer.put(layer, weight._packed(), self.w_q_name, *zeros, self.w_s_name)
 
@@ -80,22 +64,12 @@ class VllmRocmW4A16LinearKernel(ListedKernel, MPLinearKernel):
         """To compressed-tensors' layout."""
         _, packed, scales, zeros, _ = self.tiles.of(layer).row_major()
         int4_packing.to_compressed_tensors(packed, scales, zeros)
-        by_rows: dict[str, Any] = {"input_dim": 1, "output_dim": 0, "weight_loader": None}
-        setattr(layer, self.w_s_name, GroupQuantScaleParameter(data=scales, **by_rows))
-        for name, words, dim in ((self.w_q_name, packed, 1), (self.w_zp_name, zeros, 0)):
-            if words is not None:
-                setattr(layer, name, PackedvLLMParameter(data=words, packed_dim=dim, packed_factor=8, **by_rows))
+        self.set_parameters(layer, packed, scales, zeros)
 
 
 def _layout(config: MPLinearLayerConfig) -> WeightLayout:
     k, m = config.partition_weight_shape
-    group_size = k if config.group_size in (-1, config.full_weight_shape[0]) else config.group_size
-    return WeightLayout(INT4.id, m, k, MAX_ALIGNMENT, group_size, config.act_type)
-
-
-def _by_rows(parameter: Tensor, **packing: int) -> Tensor:
-    """With the output features first, however the checkpoint had them."""
-    return permute_param_layout_(parameter, input_dim=1, output_dim=0, **packing).data.contiguous()
+    return WeightLayout(INT4.id, m, k, MAX_ALIGNMENT, group_size_of(config), config.act_type)
 
 
 def vllms_kernel(x: Tensor, packing: int, tiles: Tensor, m: int, *rest: Any) -> Callable[..., Tensor] | None:
@@ -113,11 +87,11 @@ def vllms_kernel(x: Tensor, packing: int, tiles: Tensor, m: int, *rest: Any) -> 
 
     # The timer rotates copies of the tiles, and calls with each of them once before it times any.
     @functools.cache
-    def by_rows(tiles: Tensor) -> RowMajorWeight:
+    def row_major(tiles: Tensor) -> RowMajorWeight:
         return weight._replace(data=tiles).row_major()
 
     def product(x: Tensor, packing: int, tiles: Tensor, m: int, exceeds_fp16: bool, bias: Tensor | None) -> Tensor:
-        _, packed, scales, zeros, _ = by_rows(tiles)
+        _, packed, scales, zeros, _ = row_major(tiles)
         return theirs(x, packed.view(torch.int8), scales, zeros, bias, units, group)
 
     is_hip = probe.kernel_of(product, x, packing, tiles, m, *rest) not in (probe.BLAS, probe.ANOTHER_LIBRARY)

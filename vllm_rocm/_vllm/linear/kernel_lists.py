@@ -33,7 +33,8 @@ class ListedKernel:
     def lead(cls, kernels: dict[Any, list[Any]], policy: Policy) -> None:
         """`register_linear_kernel` would put it last, behind a Triton kernel that takes everything."""
         hooks.require_concrete(cls)
-        theirs: tuple[Any, ...] = cls.__mro__[cls.__mro__.index(ListedKernel) + 1], *kernels[PlatformEnum.ROCM]
+        listed = (kernel for kernel in kernels[PlatformEnum.ROCM] if not issubclass(kernel, ListedKernel))
+        theirs: tuple[Any, ...] = cls.__mro__[cls.__mro__.index(ListedKernel) + 1], *listed
         constructor = signatures.widest(kind.__init__ for kind in theirs)
         cls.constructor = signatures.Signature(constructor, _CONSTRUCTOR.split())
         cls.policy = policy
@@ -63,8 +64,9 @@ class ListedKernel:
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
         if not cls._is_abstaining:
             with report.skipping_on_error(cls.feature):
-                reason = cls._why_not(config)
-                return not report.leaves(cls.feature, reason), reason
+                if cls.is_for(config):
+                    reason = cls._why_not(config)
+                    return not report.leaves(cls.feature, reason), reason
         return _no()
 
     @classmethod
@@ -97,6 +99,11 @@ class ListedKernel:
         raise NotImplementedError
 
     @classmethod
+    def is_for(cls, config: Any) -> bool:
+        """Whether the layer belongs to this feature, where two share a list. The log is silent on the other's."""
+        return True
+
+    @classmethod
     def unsupported(cls, config: Any) -> str | None:
         return None
 
@@ -115,17 +122,26 @@ class ListedKernel:
     @classmethod
     def serves(cls, layer: nn.Module) -> bool:
         """A layer's method holds its kernel, or else its scheme does, each under a name of its own."""
-        holders = (getattr(layer, name, None) for name in ("quant_method", "scheme"))
+        method = getattr(layer, "quant_method", None)
+        wrapped = getattr(getattr(method, "scheme", None), "linear_method", None)  # AutoRound's wraps another.
+        holders = method, getattr(layer, "scheme", None), wrapped
         values = (value for holder in holders if holder for value in vars(holder).values())
         return any(isinstance(value, cls) and value.is_ours for value in values)
 
     def process_weights_after_loading(self, layer: nn.Module) -> None:
+        if report.leaves(self.feature, self.unsupported_shape(layer)):
+            self._hand_over(layer)
+            return
         self.tiles = self.convert(layer)
         if signatures.is_adapted(self.apply_weights):
             self.copy = vllms_copy.VllmsCopy(self.feature, layer, self._restored_for_vllm)
 
     def apply_weights(self, layer: nn.Module, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return quantized_linear(x, self.tiles.of(layer), bias)
+
+    def unsupported_shape(self, layer: Any) -> str | None:
+        """For the lists whose configs do not give a layer's shape."""
+        return None
 
     def convert(self, layer: Any) -> TilesInLayer:
         """Brings the loaded parameters into our layout."""

@@ -19,7 +19,8 @@ from vllm_rocm._ops.moe.reference import ACTIVATIONS
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import TORCH
 from vllm_rocm._vllm import hand_written, hooks, report, self_check, signatures, vllms_copy
-from vllm_rocm._vllm.moe.storage import ExpertStorage, storage_of
+from vllm_rocm._vllm.moe.formats import allowing_scales_by_row, storage_of
+from vllm_rocm._vllm.moe.storage import ExpertStorage
 from vllm_rocm._vllm.policy import Policy
 
 _SIDES = ("w13", "w2")
@@ -65,6 +66,10 @@ class OurMethod(FusedMoEMethodBase):
     ) -> tuple[int, int]:
         return hidden_size, _rounded_width(self.format, intermediate_size_per_partition)
 
+    def create_weights(self, layer: nn.Module, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(layer, *args, **kwargs)
+        self.format.prepare_parameters(layer)
+
     def get_fused_moe_quant_config(self, *_: Any, **__: Any) -> None:
         return None
 
@@ -87,7 +92,7 @@ class OurMethod(FusedMoEMethodBase):
             topk_ids = F.pad(layer.expert_map, (0, 1), value=-1)[topk_ids]
         gate_up, down = (self.format.projection(layer, side) for side in _SIDES)
         is_interleaved = self.activation == "gpt_oss"
-        experts = Experts(gate_up, down, ACTIVATIONS[self.activation], is_interleaved)
+        experts = Experts(gate_up, down, ACTIVATIONS[self.activation], is_interleaved, self.format.up(layer))
         return MOE(*experts.arguments(x, topk_weights, topk_ids))
 
     def _become_vllms(self) -> Any:
@@ -143,9 +148,9 @@ def _rounded_width(stored: ExpertStorage, width: int) -> int:
 def _choose_method(policy: Policy, layer: Any, vllms_method: Callable[[], Any]) -> Any:
     try:
         theirs = vllms_method()
-    except (NotImplementedError, ValueError):
+    except (NotImplementedError, ValueError, AssertionError):
         # vLLM has no kernel for this card. Any other cause is raised again here.
-        with skip_checkpoint_backend_selection():
+        with skip_checkpoint_backend_selection(), allowing_scales_by_row():
             without_kernel = vllms_method()
         if ours := _ours(policy, layer, without_kernel, vllm_has_kernel=False):
             return ours
@@ -207,6 +212,8 @@ def _why_not_format(policy: Policy, layer: Any, theirs: Any) -> str | None:
     if config.qat_activation_key or (stored.rounds_activations and envs.VLLM_STRICT_QUANT_SCHEME):
         return "the activations must be quantized"
     width = _rounded_width(stored, config.intermediate_size_per_partition)
+    if not stored.spec.holds(config.hidden_dim) or not stored.spec.holds(width):
+        return f"groups of {stored.spec.group_size} do not divide rows of {config.hidden_dim} and {width}"
     experts = config.num_local_experts
     sizes = ExpertsLayer("", experts, min(layer.top_k, experts), config.hidden_dim, width, *[stored.spec] * 2)
     call = MOE.layer_call(sizes, 1, layer.params_dtype, "meta")

@@ -3,7 +3,6 @@
 A `side` is the start of a parameter's name: "w13" for gate and up, and "w2" for down.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from vllm_rocm._weights.fp8 import BLOCK, CODE_DTYPE, FP8_BY_BLOCK, FP8_BY_ROW, 
 from vllm_rocm._weights.int4 import Int4Weight
 from vllm_rocm._weights.mxfp4 import Mxfp4Weight
 from vllm_rocm._weights.nibbles import EVEN_FIRST, IN_ORDER, pack, pack_zeros, reorder_in_place, unpack
-from vllm_rocm._weights.packed import dense
+from vllm_rocm._weights.packed import PackedWeight, dense
 from vllm_rocm._weights.quantized import QuantizedWeight
 from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
 
@@ -30,6 +29,9 @@ class ExpertStorage:
     checkpoint = "dense"  # The kind in `checks/checkpoints.py` that vLLM loads in the same way.
     width_multiple = 1  # Tensor parallelism shares an expert's width out in these.
     rounds_activations = False  # The checkpoint asks for it, and our kernels don't do it.
+
+    def prepare_parameters(self, layer: Any) -> None:
+        """Changes those that vLLM's method has just created."""
 
     def convert(self, layer: Any, side: str) -> None:
         """Brings the loaded parameters into our layout."""
@@ -45,8 +47,12 @@ class ExpertStorage:
         """It is read at each call, because vLLM may move or replace a parameter."""
         return Linear(dense(getattr(layer, f"{side}_weight")), getattr(layer, f"{side}_bias", None))
 
+    def up(self, layer: Any) -> PackedWeight | None:
+        """If its type is not the gate's. The projection of "w13" is then the gate alone."""
+        return None
 
-class _Quantized(ExpertStorage):
+
+class QuantizedStorage(ExpertStorage):
     def __init__(self, spec: WeightSpec, checkpoint: str, codes: str, *emptied: str) -> None:
         """The last arguments end the names of the parameters that the tiles replace."""
         self.spec = spec
@@ -74,10 +80,8 @@ class _Quantized(ExpertStorage):
         return Linear(self.tiles[side].of(layer), getattr(layer, f"{side}_bias", None))
 
 
-class _Int4(_Quantized):
-    def __init__(self, bits: int, group: int, names: tuple[str, str, str], has_zeros: bool) -> None:
-        if bits != 4 or group < 1:
-            raise UnsupportedError("integer experts are not 4 bits in groups")
+class Int4Storage(QuantizedStorage):
+    def __init__(self, group: int, names: tuple[str, str, str], has_zeros: bool) -> None:
         codes, scales, zeros = names
         self.is_in_bytes = codes == "qweight"
         kinds = ("gptq", "awq") if self.is_in_bytes else ("int4", "int4_with_zeros")
@@ -96,7 +100,7 @@ class _Int4(_Quantized):
         return Int4Weight(reorder_in_place(codes.view(torch.int32)), scales, *zeros)
 
 
-class _Fp8(_Quantized):
+class Fp8Storage(QuantizedStorage):
     """The scales are few, so their parameter stays beside the tiles."""
 
     rounds_activations = True
@@ -124,7 +128,7 @@ class _Fp8(_Quantized):
         return Fp8Weight(codes.flatten(0, 1), scales.flatten(0, 1))
 
 
-class _RefinedFp8(_Fp8):
+class RefinedFp8Storage(Fp8Storage):
     """vLLM has split the blocks until they divide a rank's share of the width. This joins them again.
 
     A share that starts inside a block gets zeros in front of it, up to that block's start.
@@ -156,7 +160,7 @@ class _RefinedFp8(_Fp8):
         return Fp8Weight(codes.view(CODE_DTYPE).flatten(0, 1), scales[..., :: BLOCK // self.size].flatten(0, 1))
 
 
-class _Mxfp4(_Quantized):
+class Mxfp4Storage(QuantizedStorage):
     width_multiple = mxfp4.GROUP
 
     def __init__(self, codes_name: str, checkpoint: str, rounds_activations: bool) -> None:
@@ -165,41 +169,3 @@ class _Mxfp4(_Quantized):
 
     def weight_of(self, layer: Any, side: str, *loaded: Tensor) -> QuantizedWeight:
         return Mxfp4Weight(*(tensor.flatten(0, 1) for tensor in loaded))
-
-
-_PACKED_MXFP4 = (
-    "PackedMxfp4MoEMethod",
-    "CompressedTensorsW4A4Mxfp4MoEMethod",
-    "CompressedTensorsW4A8Mxfp4MoEMethod",
-    "INCMxfp4MoEMethod",
-)
-
-
-def storage_of(method: Any) -> ExpertStorage:
-    """Raises UnsupportedError for any other method, a subclass included: that may store its weights otherwise."""
-    match type(method).__name__:
-        case "UnquantizedFusedMoEMethod":
-            return ExpertStorage()
-        case "MoeWNA16Method":
-            config = method.quant_config
-            # vLLM splits the groups until they divide a rank's share.
-            sizes = method.moe.hidden_dim, method.moe.intermediate_size_per_partition
-            group = math.gcd(config.group_size, *sizes) if config.group_size > 0 else 0
-            return _Int4(config.weight_bits, group, ("qweight", "scales", "qzeros"), config.has_zp)
-        case "CompressedTensorsWNA16MoEMethod":
-            names = "weight_packed", "weight_scale", "weight_zero_point"
-            return _Int4(method.num_bits, method.group_size, names, not method.symmetric)
-        case "Fp8MoEMethod" if method.weight_scale_refine:
-            return _RefinedFp8(method)
-        case "Fp8MoEMethod":
-            block = method.moe_block_shape
-            return _Fp8(block, method.weight_scale_name, "fp8_block" if block else "fp8_tensor")
-        case "CompressedTensorsW8A8Fp8MoEMethod":
-            block = method.weight_block_size
-            return _Fp8(block, "weight_scale", "w8a8_block" if block else "w8a8_channel")
-        case "GptOssMxfp4MoEMethod":
-            return _Mxfp4("weight", "gpt_oss", getattr(method, "activation_key", None) is not None)
-        case name if name in _PACKED_MXFP4:
-            # A method that does not say how it rounds its activations rounds them to MXFP4.
-            return _Mxfp4("weight_packed", "mxfp4", getattr(method, "activation_key", "mxfp4") is not None)
-    raise UnsupportedError(f"the format is {type(method).__name__}'s")

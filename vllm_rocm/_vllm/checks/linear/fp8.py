@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from vllm_rocm._vllm.checks import Result
-from vllm_rocm._vllm.checks.linear import products
+from vllm_rocm._vllm.checks.linear.dense import products
 
 _WITH_ACTIVATIONS = {"tensor": ["fp8_tensor"], "channel": ["w8a8_channel"], "block": ["fp8_block", "w8a8_block"]}
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from vllm_rocm._vllm.checks import Result
-from vllm_rocm._vllm.checks.linear import products
+from vllm_rocm._vllm.checks.linear.dense import products
 
 
 def results(dtype: torch.dtype, device: torch.device, has_zeros: bool) -> Iterator[Result]:
