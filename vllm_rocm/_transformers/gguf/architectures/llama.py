@@ -1,5 +1,7 @@
 """Llama, Mistral and Mixtral. The converter moves each pair that RoPE turns in q and k next to each other."""
 
+from torch import Tensor
+
 from vllm_rocm._transformers.gguf.sources import FileRows
 from vllm_rocm._transformers.gguf.usual import (
     Architecture,
@@ -31,8 +33,12 @@ def source(wanted: Wanted) -> FileRows:
     rows = usual_source(wanted)
     if wanted.module not in ("self_attn.q_proj", "self_attn.k_proj"):
         return rows
-    pairs = wanted.config.head_dim // 2
-    return rows.picked(lambda numbers: numbers.unflatten(0, (-1, pairs, 2)).mT.flatten())
+    return rows.picked(lambda numbers: in_halves(numbers, wanted.config.head_dim))
+
+
+def in_halves(rows: Tensor, head_dim: int) -> Tensor:
+    """Undoes the converter's order: each head gets the first row of every pair, and then the second."""
+    return rows.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
 # mistral3 is the text model of Mistral Small 3.
