@@ -72,10 +72,10 @@ class Sandbox(NamedTuple):
         return override_forward_context(create_forward_context(metadata, self.config, slot_mapping=slot_mapping))
 
 
-def load(layer: Any, tensors: dict[str, Tensor]) -> None:
+def load(layer: Any, tensors: dict[str, Tensor], *part: int) -> None:
     for name, tensor in tensors.items():
         parameter = layer.get_parameter(name)
-        parameter.weight_loader(parameter, tensor)
+        parameter.weight_loader(parameter, tensor, *part)
 
 
 @contextmanager

@@ -169,7 +169,7 @@ def _ours(policy: Policy, layer: Any, theirs: Any, *, vllm_has_kernel: bool) -> 
         vars(ours).update(vars(theirs), supports_pre_processed_weights=False)
         ours.format = storage_of(theirs)
         ours.activation = KNOWN_ACTIVATIONS[layer.activation.value][0]
-        ours.vllm_has_kernel = vllm_has_kernel
+        ours.vllm_has_kernel = vllm_has_kernel and ours.format.is_loaded_by_vllm
         return ours
     return None
 

@@ -29,6 +29,7 @@ class ExpertStorage:
     checkpoint = "dense"  # The kind in `checks/checkpoints.py` that vLLM loads in the same way.
     width_multiple = 1  # Tensor parallelism shares an expert's width out in these.
     rounds_activations = False  # The checkpoint asks for it, and our kernels don't do it.
+    is_loaded_by_vllm = True  # Or else vLLM's method can't take the loaded layer back.
 
     def prepare_parameters(self, layer: Any) -> None:
         """Changes those that vLLM's method has just created."""
