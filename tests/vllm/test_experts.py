@@ -47,21 +47,30 @@ def projection(kind, m, k):
 
 
 def built(kind="dense", width=128, hidden=HIDDEN, **options):
-    settings = SETTINGS[kind] and quantization(SETTINGS[kind])
+    return built_as(SETTINGS[kind] and quantization(SETTINGS[kind]), width, hidden, **options)
+
+
+def built_as(quant_config, width=128, hidden=HIDDEN, prefix="mlp.experts", **options):
     return fused_moe.FusedMoEFactory(
-        EXPERTS, 2, hidden, width, params_dtype=torch.float16, quant_config=settings, prefix="mlp.experts", **options
+        EXPERTS, 2, hidden, width, params_dtype=torch.float16, quant_config=quant_config, prefix=prefix, **options
     )
 
 
 def loaded(kind, width=128, hidden=HIDDEN, **options):
-    """The layer, and the values of gate, up and down."""
-    layer = built(kind, width, hidden, **options).routed_experts
+    quant_config = SETTINGS[kind] and quantization(SETTINGS[kind])
+    return loaded_as(quant_config, lambda _, m, k: projection(kind, m, k), width, hidden, **options)
+
+
+def loaded_as(quant_config, make, width=128, hidden=HIDDEN, **options):
+    """The layer, and the values of gate, up and down. `make` takes one of those names, m and k."""
+    layer = built_as(quant_config, width, hidden, **options).routed_experts
     values = {}
     for name, shape in {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}.items():
-        experts = [projection(kind, *shape) for _ in range(EXPERTS)]
+        experts = [make(name, *shape) for _ in range(EXPERTS)]
         values[name] = torch.stack([dense.double() for _, dense in experts])
         for index, (parts, _) in enumerate(experts):
-            list(layer.load_weights((f"{index}.{name}_proj.{part}", t) for part, t in parts.items() if t is not None))
+            kept = {part: t for part, t in parts.items() if t is not None and part != "g_idx"}  # As a model does.
+            list(layer.load_weights((f"{index}.{name}_proj.{part}", t) for part, t in kept.items()))
     layer.quant_method.process_weights_after_loading(layer)
     return layer, values
 

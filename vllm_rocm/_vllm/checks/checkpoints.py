@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from vllm.model_executor.layers.quantization import get_quantization_config
 
+from vllm_rocm._transformers.checkpoint.methods.integers import WIDTHS, pack_bits
 from vllm_rocm._vllm.linear import awq
 from vllm_rocm._weights import fp8
+from vllm_rocm._weights.block import nvfp4
+from vllm_rocm._weights.block.weight import BlockWeight
 from vllm_rocm._weights.mxfp4 import MXFP4_SPEC
-from vllm_rocm._weights.nibbles import IN_ORDER, pack, pack_zeros
 
 _SCALE = 1 / 16  # It keeps the sums of a layer of experts well inside fp16's range.
 
@@ -34,14 +36,31 @@ class Checkpoint(NamedTuple):
         return get_quantization_config(name).from_config(copy.deepcopy(self.settings))
 
 
-def _gptq_tensors(codes: Tensor, scales: Tensor, zeros: Tensor) -> dict[str, Tensor]:
-    qweight = pack(codes, IN_ORDER).T.contiguous()
-    return {"qweight": qweight, "scales": scales.T.contiguous(), "qzeros": pack(zeros.T - 1, IN_ORDER)}
+class _Integers(NamedTuple):
+    """Unpacked, with the output features first."""
 
+    bits: int
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor
 
-def _compressed_tensors(codes: Tensor, scales: Tensor, zeros: Tensor) -> dict[str, Tensor]:
-    tensors = {"weight_packed": pack(codes, IN_ORDER), "weight_scale": scales}
-    return tensors if bool((zeros == 8).all()) else tensors | {"weight_zero_point": pack_zeros(zeros)}
+    def as_gptq(self) -> dict[str, Tensor]:
+        qweight = pack_bits(self.codes, self.bits).T.contiguous()
+        qzeros = pack_bits((self.zeros.T - 1) & (2**self.bits - 1), self.bits)
+        return {"qweight": qweight, "scales": self.scales.T.contiguous(), "qzeros": qzeros}
+
+    def as_awq(self) -> dict[str, Tensor]:
+        return awq.stored(self.codes, self.scales, self.zeros)
+
+    def as_words(self) -> dict[str, Tensor]:
+        tensors = {"weight_packed": pack_bits(self.codes, self.bits), "weight_scale": self.scales}
+        if (self.zeros == 2 ** (self.bits - 1)).all():
+            return tensors
+        return tensors | {"weight_zero_point": pack_bits(self.zeros.T, self.bits).T.contiguous()}
+
+    def as_bytes(self) -> dict[str, Tensor]:
+        scales = self.scales.flatten() if self.scales.numel() == 1 else self.scales
+        return {"weight": (self.codes - 2 ** (self.bits - 1)).view(torch.int8), "weight_scale": scales}
 
 
 def _dense(m: int, k: int, dtype: torch.dtype) -> Weight:
@@ -49,14 +68,18 @@ def _dense(m: int, k: int, dtype: torch.dtype) -> Weight:
     return Weight({"weight": weight}, weight.float())
 
 
-def _int4(
-    stored: Callable[..., dict[str, Tensor]], group: int, has_zeros: bool, m: int, k: int, dtype: torch.dtype
-) -> Weight:
-    codes = torch.randint(16, (m, k))
-    scales = ((1 + torch.rand(m, k // group)) * _SCALE / 8).to(dtype)
-    zeros = torch.randint(16, scales.shape) if has_zeros else torch.full(scales.shape, 8)
-    values = (codes.unflatten(1, (-1, group)) - zeros[..., None]) * scales[..., None].float()
-    return Weight(stored(codes, scales, zeros), values.flatten(1))
+def _integers(
+    stored: Callable[[_Integers], dict[str, Tensor]], bits: int, group: int | str, has_zeros: bool, m: int, k: int,
+    dtype: torch.dtype,
+) -> Weight:  # fmt: skip
+    """`group` is a number of columns, "channel" or "tensor"."""
+    middle = 2 ** (bits - 1)
+    shape = (m, k // group) if isinstance(group, int) else (m if group == "channel" else 1, 1)
+    codes = torch.randint(2**bits, (m, k))
+    scales = ((1 + torch.rand(shape)) * _SCALE / middle).to(dtype)
+    zeros = torch.randint(2**bits, shape) if has_zeros else torch.full(shape, middle)
+    values = (codes.unflatten(1, (shape[1], -1)) - zeros[..., None]) * scales[..., None].float()
+    return Weight(stored(_Integers(bits, codes.byte(), scales, zeros.byte())), values.flatten(1))
 
 
 def _fp8(cover: str, scale_name: str, m: int, k: int, dtype: torch.dtype) -> Weight:
@@ -73,20 +96,54 @@ def _mxfp4(m: int, k: int, dtype: torch.dtype) -> Weight:
     return Weight({"weight_packed": weight.codes, "weight_scale": weight.scales}, weight.decode())
 
 
+def _nvfp4(writer: str, m: int, k: int, dtype: torch.dtype) -> Weight:
+    codes = torch.randint(256, (m, k // 2), dtype=torch.uint8)
+    scales = (1 + torch.rand(m, k // nvfp4.GROUP)).to(fp8.CODE_DTYPE)
+    factor = (1 + torch.rand(1)) * _SCALE / 8
+    tensors = {
+        "weights alone": {"weight_packed": codes, "weight_global_scale": 1 / factor},
+        "activations": {"weight_packed": codes, "weight_global_scale": 1 / factor, "input_global_scale": torch.ones(1)},
+        "modelopt": {"weight": codes, "weight_scale_2": factor[0], "input_scale": torch.ones(())},
+    }
+    values = BlockWeight.from_nvfp4(codes, scales, factor).dequantize()
+    return Weight(tensors[writer] | {"weight_scale": scales}, values)
+
+
+def gguf_weight(type: str, m: int, k: int, dtype: torch.dtype) -> Weight:
+    import gguf  # The GGUF plugin brings this package.
+
+    number = gguf.GGMLQuantizationType[type]
+    blocks = gguf.quantize((torch.randn(m, k) * _SCALE).numpy(), number)
+    tensors = {"qweight_type": torch.tensor(number), "qweight": torch.from_numpy(blocks)}
+    return Weight(tensors, torch.from_numpy(gguf.dequantize(blocks, number)))
+
+
 def _compressed(layout: str, weights: dict[str, Any], activations: dict[str, Any] | None = None) -> dict[str, Any]:
     group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"all": group}}
 
 
-def _compressed_int4(has_zeros: bool) -> Checkpoint:
-    weights = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32, "symmetric": not has_zeros}
-    weight = functools.partial(_int4, _compressed_tensors, 32, has_zeros)
+def _in_words(bits: int, has_zeros: bool) -> Checkpoint:
+    weights = {"num_bits": bits, "type": "int", "strategy": "group", "group_size": 32, "symmetric": not has_zeros}
+    weight = functools.partial(_integers, _Integers.as_words, bits, 32, has_zeros)
     return Checkpoint(_compressed("pack-quantized", weights), weight)
+
+
+def _in_bytes(bits: int, group: int | str) -> Checkpoint:
+    cover = {"strategy": "group", "group_size": group} if isinstance(group, int) else {"strategy": group}
+    activations = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
+    settings = _compressed("int-quantized", {"num_bits": bits, "type": "int"} | cover, activations)
+    return Checkpoint(settings, functools.partial(_integers, _Integers.as_bytes, bits, group, False))
+
+
+def _gptq(bits: int, has_zeros: bool) -> Checkpoint:
+    settings = {"quant_method": "gptq", "bits": bits, "group_size": 32, "desc_act": False, "sym": not has_zeros}
+    return Checkpoint(settings, functools.partial(_integers, _Integers.as_gptq, bits, 32, has_zeros))
 
 
 def _awq(group: int) -> Checkpoint:
     settings = {"quant_method": "awq", "bits": 4, "group_size": group, "zero_point": True}
-    return Checkpoint(settings, functools.partial(_int4, awq.stored, group, True))
+    return Checkpoint(settings, functools.partial(_integers, _Integers.as_awq, 4, group, True))
 
 
 def _compressed_fp8(cover: str, activations: dict[str, Any] | None = None) -> Checkpoint:
@@ -97,16 +154,21 @@ def _compressed_fp8(cover: str, activations: dict[str, Any] | None = None) -> Ch
 
 
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic"}
-_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True}
 _MXFP4 = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
+_NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": nvfp4.GROUP}
+_MODELOPT = {"quant_method": "modelopt_fp4", "quant_algo": "NVFP4", "group_size": nvfp4.GROUP}
 
 CHECKPOINTS = {
     "dense": Checkpoint(None, _dense),
-    "gptq": Checkpoint(_GPTQ, functools.partial(_int4, _gptq_tensors, 32, False)),
+    "gptq": _gptq(4, has_zeros=False),
+    "gptq8": _gptq(8, has_zeros=False),
+    **{f"gptq{bits}_with_zeros": _gptq(bits, has_zeros=True) for bits in WIDTHS},
     "awq": _awq(32),
     "awq_small_groups": _awq(16),  # vLLM offers these no choice of kernel.
-    "int4": _compressed_int4(has_zeros=False),
-    "int4_with_zeros": _compressed_int4(has_zeros=True),
+    **{f"int{bits}": _in_words(bits, has_zeros=False) for bits in WIDTHS},
+    **{f"int{bits}_with_zeros": _in_words(bits, has_zeros=True) for bits in WIDTHS},
+    "w4a8": _in_bytes(4, 32),
+    **{f"w8a8_int_{cover}": _in_bytes(8, cover) for cover in ("channel", "tensor")},
     "fp8_tensor": Checkpoint(_FP8, functools.partial(_fp8, "tensor", "weight_scale")),
     "fp8_block": Checkpoint(
         _FP8 | {"weight_block_size": [fp8.BLOCK] * 2}, functools.partial(_fp8, "block", "weight_scale_inv")
@@ -116,4 +178,11 @@ CHECKPOINTS = {
     **{f"w8a16_{cover}": _compressed_fp8(cover) for cover in ("tensor", "channel", "block")},
     "mxfp4": Checkpoint(_compressed("mxfp4-pack-quantized", _MXFP4), _mxfp4),
     "gpt_oss": Checkpoint({"quant_method": "gpt_oss_mxfp4"}, _mxfp4),
+    "nvfp4": Checkpoint(_compressed("nvfp4-pack-quantized", _NVFP4), functools.partial(_nvfp4, "weights alone")),
+    "nvfp4_activations": Checkpoint(
+        _compressed("nvfp4-pack-quantized", _NVFP4, _NVFP4 | {"dynamic": "local"}),
+        functools.partial(_nvfp4, "activations"),
+    ),
+    "modelopt_nvfp4": Checkpoint(_MODELOPT, functools.partial(_nvfp4, "modelopt")),
+    "gguf": Checkpoint({"quant_method": "gguf"}, functools.partial(gguf_weight, "Q4_1")),
 }
