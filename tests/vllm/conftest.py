@@ -86,6 +86,7 @@ def start(config, logged, monkeypatch):
     from vllm.platforms import PlatformEnum, current_platform
     from vllm.v1.attention import selector
     from vllm.v1.attention.backends.registry import AttentionBackendEnum
+    from vllm_gguf_plugin import GGUFConfig
 
     from vllm_rocm._vllm.linear import dense
 
@@ -101,6 +102,7 @@ def start(config, logged, monkeypatch):
     monkeypatch.setattr(self_check.engine, "config", lambda: None)
     monkeypatch.setattr(dense, "library", torch.library.Library("vllm", "IMPL"))
     monkeypatch.setattr(quantization, "_CUSTOMIZED_METHOD_TO_QUANT_CONFIG", {})
+    quantization.register_quantization_config("gguf")(GGUFConfig)  # As that plugin's entry point would.
     for lists in (value for name, value in vars(kernels).items() if name.startswith("_POSSIBLE")):
         monkeypatch.setitem(lists, PlatformEnum.ROCM, [*lists.get(PlatformEnum.ROCM, ())])
     plugin.register.cache_clear()

@@ -3,15 +3,18 @@
 import copy
 from types import SimpleNamespace
 
+import gguf
 import torch
 from vllm.distributed import parallel_state
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.utils.torch_utils import set_default_torch_dtype
 
 import vllm_rocm
+from tests.gguf_blocks import random_blocks, values_of
 from tests.support import launching
 
 HALF = torch.float16
+GGUF = {"quant_method": "gguf"}
 # As vLLM renames them when it reads a checkpoint.
 _NAMES = {"gptq": "auto_gptq", "auto-round": "inc", "modelopt": "modelopt_fp4"}
 
@@ -19,6 +22,12 @@ _NAMES = {"gptq": "auto_gptq", "auto-round": "inc", "modelopt": "modelopt_fp4"}
 def config_for(settings):
     name = settings["quant_method"]
     return get_quantization_config(_NAMES.get(name, name)).from_config(copy.deepcopy(settings))
+
+
+def gguf_layer(type, m, k, **options):
+    """A layer's tensors as the GGUF plugin names them, and its values."""
+    blocks = random_blocks(type, m, k, **options)
+    return {"qweight_type": torch.tensor(gguf.GGMLQuantizationType[type]), "qweight": blocks}, values_of(blocks, type)
 
 
 def as_rank(monkeypatch, rank, ranks=2):

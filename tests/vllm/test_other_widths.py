@@ -7,7 +7,9 @@ import torch
 
 pytest.importorskip("vllm")
 
+from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLinear
+from vllm.platforms import PlatformEnum
 
 from tests.checkpoints import GPTQ, compressed
 from tests.other_widths import integer_layer
@@ -15,27 +17,49 @@ from tests.transformers.checkpoint import test_other_widths as stored
 from tests.vllm import test_experts
 from tests.vllm.layers import as_rank, assert_product, config_for, loaded
 from tests.vllm.marks import one_card
+from vllm_rocm._runtime.errors import UnsupportedError
 
 pytestmark = pytest.mark.usefixtures("config")
 K = 256
-BY_ROW = {"strategy": "channel", "group_size": None}
+EXPERTS = "model.layers.0.mlp.experts"
+NOT_IN_VLLM = ("W8A8 by tensor", "auto-round nvfp4")  # Its configs refuse these.
 
 
-def _without_zeros(packing, bits, is_by_row=False):
-    return lambda m, k: integer_layer(packing, bits, m, k, k if is_by_row else 32, symmetric=True)
+def _gptq(bits, group, sym=False):
+    settings = GPTQ | {"bits": bits, "sym": sym, "group_size": group}
+    return settings, lambda m, k: integer_layer("gptq", bits, m, k, k if group < 0 else group, symmetric=sym)
+
+
+def _auto_round(bits):
+    settings = stored.AUTO_ROUND | {"bits": bits, "sym": True}
+    return settings, functools.partial(integer_layer, "gptq", bits, symmetric=True)
+
+
+def _w8a8_by_tensor():
+    settings = compressed(stored.INT8_INPUTS, num_bits=8, strategy="tensor", group_size=None) | stored.IN_BYTES
+    return settings, functools.partial(integer_layer, "bytes", 8, group=None, symmetric=True)
 
 
 # The settings, and what makes a layer from m and k.
 KINDS = {
-    **{name: (GPTQ | {"sym": False} | kind[0], kind[1]) for name, kind in stored.KINDS.items() if "gptq" in name},
-    **{name: kind for name, kind in stored.KINDS.items() if "gptq" not in name},
     **{
-        f"auto-round {bits}": (stored.AUTO_ROUND | {"bits": bits, "sym": True}, _without_zeros("gptq", bits))
-        for bits in (2, 3, 8)
+        name: ({"sym": False} | settings if "gptq" in name else settings, make)
+        for name, (settings, make) in stored.KINDS.items()
+        if name not in NOT_IN_VLLM
     },
-    "gptq 4": (GPTQ | {"sym": False}, functools.partial(integer_layer, "gptq", 4)),
-    "W8A16 by row": (compressed(num_bits=8, **BY_ROW), _without_zeros("words", 8, is_by_row=True)),
+    **{f"auto-round {bits} symmetric": _auto_round(bits) for bits in (2, 3, 8)},
+    "gptq 4": _gptq(4, 32),
+    "gptq 3 in groups of 128": _gptq(3, 128),
+    "gptq 3 by row": _gptq(3, -1),
+    "gptq 8 by row": _gptq(8, -1, sym=True),
+    "W8A16 by row": (
+        compressed(num_bits=8, strategy="channel", group_size=None),
+        lambda m, k: integer_layer("words", 8, m, k, k, symmetric=True),
+    ),
 }
+LINEAR_KINDS = KINDS | {"W8A8 by tensor": _w8a8_by_tensor()}
+SHARED_OUT = ["gptq 2", "gptq 3 in groups of 128", "gptq 3 by row", "compressed 3", "W8A16 by row", "W8A8", "W4A8"]
+SHARED_OUT += ["nvfp4", "modelopt nvfp4"]
 
 
 def feature_of(kind):
@@ -43,14 +67,28 @@ def feature_of(kind):
 
 
 def qkv(kind):
-    settings, make = KINDS[kind]
+    """The layer, and the values of its parts. Each has a scale of its own, where a format has one for a tensor."""
+    settings, make = LINEAR_KINDS[kind]
     parts = {name: make(m, K) for name, m in (("q", 128), ("k", 64), ("v", 64))}
     layer = loaded(QKVParallelLinear, K, 32, 4, 2, parts=parts, settings=settings)
     return layer, [values for _, values in parts.values()]
 
 
+def plain(kind, k=K, bias=None):
+    settings, make = LINEAR_KINDS[kind]
+    part = make(64, k)
+    return loaded(
+        RowParallelLinear, k, 64, parts={None: part}, settings=settings, bias=bias, reduce_results=bias is not None
+    ), part[1]
+
+
+def experts(kind, width=128):
+    settings, make = KINDS[kind]
+    return test_experts.loaded_as(config_for(settings), lambda _, m, k: make(m, k), width, prefix=EXPERTS)
+
+
 @one_card
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", LINEAR_KINDS)
 def test_each_format_of_a_merged_layer(start, load, kind):
     start()
     layer, values = qkv(kind)
@@ -60,9 +98,76 @@ def test_each_format_of_a_merged_layer(start, load, kind):
 
 @one_card
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_format_of_experts(start, load, monkeypatch, kind):
+def test_each_format_of_experts(start, load, kind):
     start()
-    layer, values = test_experts.loaded_as(config_for(KINDS[kind][0]), lambda _, m, k: KINDS[kind][1](m, k))
+    layer, values = experts(kind)
     for tokens in (1, 40):
         test_experts.assert_mixes(layer, values, test_experts.chosen(tokens))
     assert "took over experts (1 layer)" in load(layer)[-1]
+
+
+@pytest.mark.parametrize("card", ["gfx1151", "gfx942"], indirect=True)
+@pytest.mark.parametrize("kind", ["gptq 3", "W8A16", "W8A8", "nvfp4"])
+def test_they_are_ours_by_default_on_cards_that_vllm_has_kernels_for(start, load, kind):
+    start()
+    bias = torch.randn(64).half() / 4
+    layer, values = plain(kind, bias=bias)
+    assert_product(layer, values, bias)
+    assert f"took over {feature_of(kind)} (1 layer)" in load(layer)[-1]
+
+
+@pytest.mark.parametrize("card", ["gfx942"], indirect=True)
+def test_aiters_int8_kernel_is_kept_by_default(start, load, monkeypatch):
+    aiter = kernels.AiterInt8ScaledMMLinearKernel
+    assert aiter in kernels._POSSIBLE_INT8_KERNELS[PlatformEnum.ROCM]
+    monkeypatch.setattr(aiter, "is_supported", classmethod(lambda cls, compute_capability=None: (True, None)))
+    start()
+    *_, reason, taken = load(plain("W8A8")[0])
+    assert "leaves integers to vLLM where it has AiterInt8" in reason and "took over nothing" in taken
+
+
+@one_card
+@pytest.mark.parametrize("kind", SHARED_OUT)
+def test_the_second_of_two_ranks(start, monkeypatch, kind):
+    """A share of 192 ends inside a group of 128."""
+    as_rank(monkeypatch, 1)
+    start()
+    layer, values = qkv(kind)
+    assert_product(layer, torch.cat([part.chunk(2)[1] for part in values]))
+    layer, values = plain(kind, 384)
+    assert_product(layer, values[:, 192:])
+    layer, values = experts(kind, 384)
+    own = {"gate": values["gate"][:, 192:], "up": values["up"][:, 192:], "down": values["down"][..., 192:]}
+    test_experts.assert_mixes(layer, own, test_experts.chosen(3))
+
+
+@one_card
+@pytest.mark.parametrize("kind", ["W8A8", "W4A8", "modelopt nvfp4"])
+def test_the_log_says_that_activations_stay_in_16_bits(start, load, caplog_vllm, kind):
+    start()
+    lines = load(plain(kind)[0])
+    assert any("activations" in line for line in (*lines, *caplog_vllm))
+
+
+@one_card
+@pytest.mark.parametrize("kind", ["W8A8", "modelopt nvfp4"])
+def test_a_strict_scheme_leaves_rounded_activations_to_vllm(start, load, monkeypatch, kind):
+    monkeypatch.setenv("VLLM_STRICT_QUANT_SCHEME", "1")
+    start()
+    assert "took over nothing" in load(plain(kind)[0])[-1]
+
+
+@one_card
+def test_a_width_that_vllm_lacks_is_refused_by_name_when_our_feature_is_not_active(start, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    start()
+    with pytest.raises(UnsupportedError, match="no kernel for GPTQ's layers of 3 bits.*`integers` is not active"):
+        plain("gptq 3")
+
+
+@one_card
+def test_tensors_of_another_width_than_the_settings_are_refused(start):
+    start()
+    parts = {None: integer_layer("gptq", 2, 64, K)}
+    with pytest.raises(ValueError, match=r"qweight is \[16, 64\]; expected 24 rows"):
+        loaded(RowParallelLinear, K, 64, parts=parts, settings=KINDS["gptq 3"][0])

@@ -85,13 +85,22 @@ class GgufStorage(ExpertStorage):
         self.counts[shard_id] = 0
         return self.loaded.pop(shard_id)
 
-    def _load_type(self, layer: Any, param: Tensor, loaded_weight: Tensor, weight_name: str, shard_id: str, *_: Any, **__: Any) -> bool:
+    def _load_type(
+        self, layer: Any, param: Tensor, loaded_weight: Tensor, weight_name: str, shard_id: str, *_: Any, **__: Any
+    ) -> bool:
         """It comes once, under the first expert's name."""
         self.types[shard_id] = type_name(_name_of(layer, shard_id), loaded_weight)
         return True
 
     def _load_blocks(
-        self, layer: Any, param: Tensor, loaded_weight: Tensor, weight_name: str, shard_id: str, expert_id: int, **_: Any
+        self,
+        layer: Any,
+        param: Tensor,
+        loaded_weight: Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        **_: Any,
     ) -> bool:
         place = expert_id if layer.expert_map is None else int(layer.expert_map[expert_id])
         if place < 0:

@@ -77,7 +77,9 @@ def prepare() -> None:
     """Registers at once: the process that reads the checkpoint's config may never start a GPU."""
     hooks.require_attributes(gptq_utils, "get_dynamic_override get_linear_quant_method is_moe_layer_gptq_quantized")
     method = VllmRocmGptqLinearMethod
-    signatures.adapt_overrides("integers", method, LinearMethodBase, apply=_refuse, process_weights_after_loading=_refuse)
+    signatures.adapt_overrides(
+        "integers", method, LinearMethodBase, apply=_refuse, process_weights_after_loading=_refuse
+    )
     for ours in (VllmRocmGptqConfig, VllmRocmAutoRoundConfig):
         signatures.adapt_overrides("integers", ours, *ours.__bases__)
         register_quantization_config(ours.get_name())(ours)

@@ -25,7 +25,9 @@ class GptqExpertsMethod(FusedMoEMethodBase):
         super().__init__(moe)
         self.gptq = gptq
 
-    def maybe_roundup_sizes(self, *_: Any, **__: Any) -> tuple[int, int]:
+    def maybe_roundup_sizes(
+        self, hidden_size: int, intermediate_size_per_partition: int, act_dtype: object, moe_parallel_config: object
+    ) -> tuple[int, int]:
         """A layer calls this first, and it is reached only if no method stands in front."""
         self.gptq.refuse("the feature `experts` has left it, and the log says why")
 
