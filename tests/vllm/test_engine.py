@@ -12,12 +12,19 @@ pytest.importorskip("vllm")
 import transformers
 
 from tests.checkpoints import edit_config
+from tests.cli.test_commands import run as run_command
 from tests.models import tiny
 from tests.support import needs_simulator
+from tests.transformers.checkpoint import test_other_widths as other_widths
 from tests.transformers.checkpoint.test_expert_checkpoints import write, write_gpt_oss
+from tests.transformers.gguf import cases as gguf_cases
+from tests.transformers.gguf.converter import converted
 from tests.vllm import engine
 from tests.vllm.rocm_platform import ARCHS
+from vllm_rocm import load_quantized
+from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
 
+GGUF_FILE = "model.gguf"
 PROJECTIONS = r"layers.*_proj\.weight"
 # Tensor parallelism halves these, and a half still holds whole groups and blocks.
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
@@ -42,16 +49,42 @@ def write_quantized(folder, kind, family="Llama", sizes=HEADS_OF_96, **settings)
     return twin
 
 
+def write_other_width(folder, kind, family="Llama", **settings):
+    stored, make_layer = other_widths.KINDS[kind]
+    return other_widths.write(folder, stored | settings, make_layer, family)
+
+
+def write_gguf(folder, case, **changes):
+    """The GGUF plugin reads the config beside the file. The reference has `gguf.dequantize`'s values."""
+    model = gguf_cases.source_model(case, **changes)
+    model.config.save_pretrained(folder)
+    return gguf_cases.unpacked(converted(model).quantized(gguf_cases.mixed).write(folder / GGUF_FILE))
+
+
+def write_by_quantize(folder, family, **sizes):
+    source = folder.with_name("source")
+    tiny(family, torch.float16, **sizes).save_pretrained(source)
+    run_command("quantize", source, "--out", folder)
+    reference = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
+    weights = quantized_weights(load_quantized(folder))
+    assert {weight._format().name for weight in weights.values()} == {"int4", "int8"}
+    for name, weight in weights.items():
+        Slot.named(reference, name).install_dense(weight._packed().dequantize(torch.float32))
+    return reference
+
+
 class Case(NamedTuple):
     write: object
     features: dict  # Each feature that the log must name, and the start of a kernel's name that proves it.
     dtype: torch.dtype = torch.float16
+    file: str = ""  # What vLLM is given, if not the folder.
 
 
 ATTENTION = {"attention": "prefill_attention"}
 INT4 = {"int4": "int4_"}
 EXPERTS = {"experts": "expert"}
 DELTANET = {"deltanet": "delta_rule_step"}
+BLOCKS = "two_level"
 ROUTERS = ["lm_head", "re:.*mlp.gate$"]
 CASES = {
     "dense": Case(functools.partial(write_dense, family="Llama", **HEADS_OF_96), ATTENTION),
@@ -97,6 +130,32 @@ CASES = {
         functools.partial(write_dense, family="DeepseekV3", **SIZES, **DEEPSEEK),
         {"latent": "prefill_attention<f16, f16, 576", "routing": "select_experts"} | EXPERTS,
     ),
+    "gptq3_moe": Case(
+        functools.partial(write_other_width, kind="gptq 3", family="Qwen3Moe", sym=False),
+        EXPERTS | {"integers": BLOCKS},
+    ),
+    "auto_round2": Case(functools.partial(write_other_width, kind="auto-round 2"), {"integers": BLOCKS}),
+    "w8a8_moe": Case(
+        functools.partial(write_other_width, kind="W8A8", family="Qwen3Moe", ignore=ROUTERS),
+        EXPERTS | {"integers": BLOCKS},
+    ),
+    "w4a8": Case(functools.partial(write_other_width, kind="W4A8", ignore=["lm_head"]), {"integers": "int4_"}),
+    "nvfp4_moe": Case(
+        functools.partial(write_other_width, kind="nvfp4", family="Qwen3Moe", ignore=ROUTERS),
+        EXPERTS | {"nvfp4": BLOCKS},
+    ),
+    "modelopt_nvfp4": Case(functools.partial(write_other_width, kind="modelopt nvfp4"), {"nvfp4": BLOCKS}),
+    "quantize": Case(
+        functools.partial(write_by_quantize, family="Llama", tie_word_embeddings=True, **HEADS_OF_96),
+        INT4 | {"integers": BLOCKS},
+    ),
+    "quantize_moe": Case(
+        functools.partial(write_by_quantize, family="Qwen3Moe", **MIXTURE), EXPERTS | {"integers": BLOCKS}
+    ),
+    "gguf": Case(
+        functools.partial(write_gguf, case="llama", tie_word_embeddings=True), {"gguf": BLOCKS}, file=GGUF_FILE
+    ),
+    "gguf_moe": Case(functools.partial(write_gguf, case="qwen3_moe"), EXPERTS | {"gguf": BLOCKS}, file=GGUF_FILE),
 }
 
 
@@ -112,7 +171,7 @@ def check(tmp_path, name, arch, start=engine.generate, **options):
         options["setting"] = "all"  # By default vLLM keeps its HIP kernels for these int4 layers.
     if name == "gemma4":
         options["block_size"] = 16  # By default its blocks are longer than the shared prefix.
-    run = start(tmp_path / "model", tmp_path, arch, dtype=str(case.dtype).removeprefix("torch."), **options)
+    run = start(tmp_path / "model" / case.file, tmp_path, arch, dtype=str(case.dtype).removeprefix("torch."), **options)
     assert "vllm_rocm skips" not in run.log
     assert "prelude" in options or "Please report it" not in run.log
     assert len(run.kernels) == options.get("tensor_parallel_size", 1) * options.get("pipeline_parallel_size", 1)
@@ -131,6 +190,15 @@ def test_vllm_serve_starts_on_a_v620_and_answers(tmp_path):
 @needs_simulator
 def test_experts_in_tensor_parallel(tmp_path):
     check(tmp_path, "moe", "gfx942", tensor_parallel_size=2)
+
+
+def test_vllm_serve_runs_a_gguf_files_layers_and_experts(tmp_path):
+    run = check(tmp_path, "gguf_moe", "gfx1151", engine.serve)
+    assert "gguf (6 layers), experts (2 layers)" in run.report
+
+
+def test_what_quantize_writes_by_default(tmp_path):
+    check(tmp_path, "quantize", "gfx1030")
 
 
 def test_qwen3_5(tmp_path):

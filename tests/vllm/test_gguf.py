@@ -150,7 +150,7 @@ def test_experts_of_floats(start):
 
 def test_a_layer_compiles_as_one_graph(start):
     start()
-    layer, values = qkv(("Q4_K", "Q4_K", "Q6_K"))
+    layer, _ = qkv(("Q4_K", "Q4_K", "Q6_K"))
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     x = torch.randn(3, K).half()
     with launching():

@@ -1,6 +1,8 @@
 """Layers and experts of 2, 3 and 8 bits and of NVFP4, through vLLM's configs and weight loaders, against fp64."""
 
 import functools
+import itertools
+import re
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ pytest.importorskip("vllm")
 
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLinear
+from vllm.model_executor.layers.quantization.utils import quant_utils
 from vllm.platforms import PlatformEnum
 
 from tests.checkpoints import GPTQ, compressed
@@ -106,9 +109,12 @@ def test_each_format_of_experts(start, load, kind):
     assert "took over experts (1 layer)" in load(layer)[-1]
 
 
-@pytest.mark.parametrize("card", ["gfx1151", "gfx942"], indirect=True)
-@pytest.mark.parametrize("kind", ["gptq 3", "W8A16", "W8A8", "nvfp4"])
-def test_they_are_ours_by_default_on_cards_that_vllm_has_kernels_for(start, load, kind):
+@pytest.mark.parametrize(
+    ("card", "kind"),
+    [*itertools.product(["gfx1151", "gfx942"], ["gptq 3", "W8A8", "nvfp4"]), ("gfx942", "W8A16")],
+    indirect=["card"],
+)
+def test_they_are_ours_by_default_where_vllm_has_no_hand_written_kernel(start, load, kind):
     start()
     bias = torch.randn(64).half() / 4
     layer, values = plain(kind, bias=bias)
@@ -116,9 +122,17 @@ def test_they_are_ours_by_default_on_cards_that_vllm_has_kernels_for(start, load
     assert f"took over {feature_of(kind)} (1 layer)" in load(layer)[-1]
 
 
+@pytest.mark.skipif(not hasattr(kernels, "RDNAW8A16LinearKernel"), reason="this vLLM has no such kernel")
+@pytest.mark.parametrize("card", ["gfx1151"], indirect=True)
+@pytest.mark.parametrize(("setting", "taken"), [("", "nothing"), ("integers", "integers")])
+def test_vllms_kernel_for_8_bits_on_rdna3_is_kept_unless_ours_is_asked_for(start, load, setting, taken):
+    start(setting)
+    assert f"took over {taken}" in load(plain("W8A16")[0])[-1]
+
+
 @pytest.mark.parametrize("card", ["gfx942"], indirect=True)
 def test_aiters_int8_kernel_is_kept_by_default(start, load, monkeypatch):
-    aiter = kernels.AiterInt8ScaledMMLinearKernel
+    aiter = kernels.AiterInt8LinearKernel
     assert aiter in kernels._POSSIBLE_INT8_KERNELS[PlatformEnum.ROCM]
     monkeypatch.setattr(aiter, "is_supported", classmethod(lambda cls, compute_capability=None: (True, None)))
     start()
@@ -143,10 +157,11 @@ def test_the_second_of_two_ranks(start, monkeypatch, kind):
 
 @one_card
 @pytest.mark.parametrize("kind", ["W8A8", "W4A8", "modelopt nvfp4"])
-def test_the_log_says_that_activations_stay_in_16_bits(start, load, caplog_vllm, kind):
+def test_the_log_says_that_activations_stay_in_16_bits(start, load, logged, monkeypatch, kind):
+    monkeypatch.setattr(quant_utils.logger, "warning_once", lambda line, *values: logged.append(line % values))
     start()
     lines = load(plain(kind)[0])
-    assert any("activations" in line for line in (*lines, *caplog_vllm))
+    assert any(re.search("activations as unquantized|keeps the activations of W4A8", line) for line in lines)
 
 
 @one_card

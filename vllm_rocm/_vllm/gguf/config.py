@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearMethodBase
 
 from vllm_rocm._vllm import hooks, report, self_check, signatures, vllms_copy
 from vllm_rocm._vllm.gguf import rope_order
@@ -43,9 +42,10 @@ def prepare() -> None:
 
     hooks.require_attributes(quantization, " ".join(_METHODS))
     for name, ours in _METHODS.items():
-        fallbacks = dict.fromkeys(("apply", "embedding", "process_weights_after_loading"), _refuse)
-        signatures.adapt_overrides("gguf", ours, LinearMethodBase, **fallbacks)
-        signatures.watch_constructor(getattr(quantization, name), "quant_config")
+        theirs = getattr(quantization, name)
+        fallbacks = dict.fromkeys(("apply", "embedding", "tie_weights", "process_weights_after_loading"), _refuse)
+        signatures.adapt_overrides("gguf", ours, theirs, **fallbacks)
+        signatures.watch_constructor(theirs, "quant_config")
 
 
 def take_over(policy: Policy) -> None:

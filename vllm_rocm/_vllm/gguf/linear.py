@@ -98,8 +98,8 @@ class VllmRocmGgufEmbeddingMethod(VllmRocmGgufLinearMethod):
         """vLLM pads the vocabulary, and a block of zero bytes stands for zeros in every type."""
         return slice(0, self.m)
 
-    def embedding(self, layer: nn.Module, input_: Tensor) -> Tensor:
-        return gather_rows(input_, self.parts[0].of(layer), self.dtype)
+    def embedding(self, layer: nn.Module, x: Tensor) -> Tensor:
+        return gather_rows(x, self.parts[0].of(layer), self.dtype)
 
     def tie_weights(self, layer: nn.Module, embed_tokens: nn.Module) -> nn.Module:
         return embed_tokens

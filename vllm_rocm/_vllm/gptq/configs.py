@@ -37,8 +37,9 @@ class VllmRocmGptqConfig(AutoGPTQConfig):
         if isinstance(layer, RoutedExperts):
             is_excluded = gptq_utils.get_dynamic_override(self, prefix) is False
             is_listed = gptq_utils.is_moe_layer_gptq_quantized(prefix, self.modules_in_block_to_quantize)
-            # vLLM's method for experts does not read `dynamic`.
-            if is_listed and not is_excluded and not (is_vllms and (self.weight_bits, self.is_sym) in _VLLMS_TYPES):
+            # vLLM's method for experts does not read `dynamic`, and can't hold one scale for each row.
+            has_method = is_vllms and own == usual and self.group_size > 0
+            if is_listed and not is_excluded and not has_method:
                 return GptqExpertsMethod(format, layer.moe_config)
         elif not is_vllms:
             return gptq_utils.get_linear_quant_method(self, layer, prefix, lambda _: VllmRocmGptqLinearMethod(format))
