@@ -1,7 +1,7 @@
 """usage: python -m tests.vllm.saved_weights FOLDER ARCHITECTURE ...
 
-Saves each architecture in int4, and in 16 bits with the same values. vLLM loads both, and `FOLDER/verdicts.json` says
-whether its weights are then the same.
+Saves each architecture as `int4=True` rounds it, and in 16 bits with the same values. vLLM loads both, and
+`FOLDER/verdicts.json` says whether its weights are then the same.
 """
 
 import json
@@ -12,8 +12,9 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from tests import every_family
-from vllm_rocm import Int4Weight, accelerate
+from vllm_rocm import accelerate
 from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
+from vllm_rocm._vllm.linear import integer_tensors
 
 HEADS = ("int4 head", "dense head")
 # Published configs have these, and vLLM reads them. transformers implies them.
@@ -89,7 +90,9 @@ def dequantized(parameters, name, like):
     parts = [parameters.get(f"{name}_{part}") for part in ("packed", "scale", "zero_point")]
     if like.dim() == 3:
         parts = [part if part is None else part.flatten(0, 1) for part in parts]
-    return Int4Weight.from_compressed_tensors(*parts).dequantize().view(like.shape)
+    k = like.shape[-1]
+    weight = integer_tensors.from_words(32 * parts[0].shape[1] // k, k, *parts)
+    return weight.dequantize().to(like.dtype).view(like.shape)
 
 
 def verdict(model, folder, head):

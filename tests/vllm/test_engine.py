@@ -67,7 +67,7 @@ def write_by_quantize(folder, family, **sizes):
     run_command("quantize", source, "--out", folder)
     reference = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).requires_grad_(False)
     weights = quantized_weights(load_quantized(folder))
-    assert {weight._format().name for weight in weights.values()} == {"int4", "int8"}
+    assert {weight._format().name for weight in weights.values()} >= {"int4", "int8"}
     for name, weight in weights.items():
         Slot.named(reference, name).install_dense(weight._packed().dequantize(torch.float32))
     return reference
@@ -167,8 +167,8 @@ def archs_of(name):
 def check(tmp_path, name, arch, start=engine.generate, **options):
     case = CASES[name]
     reference = case.write(tmp_path / "model")
-    if arch == "gfx1151" and name in ("gptq", "awq", "moe", "awq_moe"):
-        options["setting"] = "all"  # By default vLLM keeps its HIP kernels for these int4 layers.
+    if arch == "gfx1151" and name in ("gptq", "awq", "moe", "awq_moe", "quantize", "quantize_moe"):
+        options["setting"] = "all"  # By default vLLM keeps its HIP kernels for these layers of 4 and 8 bits.
     if name == "gemma4":
         options["block_size"] = 16  # By default its blocks are longer than the shared prefix.
     run = start(tmp_path / "model" / case.file, tmp_path, arch, dtype=str(case.dtype).removeprefix("torch."), **options)
@@ -227,9 +227,18 @@ def test_every_model_in_tensor_parallel(tmp_path, name, arch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("case", ["granite", "qwen2", "qwen3", "phi3", "gemma3_text", "glm4"])
+def test_a_gguf_file_of_each_other_family_that_its_plugin_reads(tmp_path, monkeypatch, case):
+    write_case = functools.partial(write_gguf, case=case)
+    monkeypatch.setitem(CASES, case, Case(write_case, {"gguf": BLOCKS}, torch.bfloat16, GGUF_FILE))
+    check(tmp_path, case, "gfx1030", block_size=16)
+
+
+@pytest.mark.slow
 @needs_simulator
-def test_expert_parallel(tmp_path):
-    check(tmp_path, "moe", "gfx1030", tensor_parallel_size=2, enable_expert_parallel=True)
+@pytest.mark.parametrize("name", ["moe", "gguf_moe"])
+def test_expert_parallel(tmp_path, name):
+    check(tmp_path, name, "gfx1030", tensor_parallel_size=2, enable_expert_parallel=True)
 
 
 @pytest.mark.slow

@@ -199,7 +199,7 @@ def test_the_rows_of_q_and_k_get_their_order_back(start, case):
 
 
 def test_the_gguf_plugin_alone_leaves_them_reordered():
-    """Once this fails, `rope_order.py` can go."""
+    """Once this fails, our repair can go."""
     model = source_model("llama")
     assert not torch.equal(handed_over(model)["self_attn.q_proj.weight"], model.model.layers[0].self_attn.q_proj.weight)
 

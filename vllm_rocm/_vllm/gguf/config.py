@@ -11,7 +11,7 @@ from torch import nn
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from vllm_rocm._vllm import hooks, report, self_check, signatures, vllms_copy
-from vllm_rocm._vllm.gguf import rope_order
+from vllm_rocm._vllm.gguf import repairs
 from vllm_rocm._vllm.gguf.linear import VllmRocmGgufEmbeddingMethod, VllmRocmGgufLinearMethod
 from vllm_rocm._vllm.policy import Policy
 
@@ -58,7 +58,7 @@ def take_over(policy: Policy) -> None:
     def get_quant_method(config: Any, layer: nn.Module, prefix: str) -> Any:
         return _method_for(config, layer, prefix, theirs(config, layer, prefix))
 
-    rope_order.restore()
+    repairs.install()
     hooks.replace(GGUFConfig, "get_quant_method", signatures.adapted("gguf", get_quant_method, theirs, theirs))
 
 
