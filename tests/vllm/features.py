@@ -14,8 +14,17 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import Grou
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 from vllm.platforms import PlatformEnum
 
-from tests.vllm import test_experts, test_float_weights, test_int4, test_linear, test_norms
-from vllm_rocm import Mxfp4Weight
+from tests.vllm import (
+    test_experts,
+    test_float_weights,
+    test_gguf,
+    test_int4,
+    test_linear,
+    test_norms,
+    test_other_widths,
+)
+from tests.vllm.layers import gguf_layer
+from vllm_rocm import BlockWeight, Mxfp4Weight
 from vllm_rocm._vllm.attention.latent import NoExpandedPrefill
 from vllm_rocm._vllm.checks.batches import DECODE_STEPS, LENGTH, NAME, SEQUENCES, stepped
 from vllm_rocm._vllm.checks.sandbox import Sandbox
@@ -59,7 +68,15 @@ class TorchMxfp4Kernel(_TorchKernel, kernels.MxFp4LinearKernel):
         return Mxfp4Weight(layer.weight.data, layer.weight_scale.data).dequantize().float()
 
 
+class TorchNvfp4Kernel(_TorchKernel, kernels.NvFp4LinearKernel):
+    def values(self, layer):
+        return BlockWeight.from_nvfp4(
+            layer.weight.data, layer.weight_scale.data, layer.weight_global_scale.data
+        ).dequantize()
+
+
 def list_torch_kernels(monkeypatch):
+    monkeypatch.setitem(kernels._POSSIBLE_NVFP4_KERNELS, PlatformEnum.ROCM, [TorchNvfp4Kernel])
     monkeypatch.setitem(kernels._POSSIBLE_WFP8A16_KERNELS, PlatformEnum.ROCM, [TorchFp8Kernel])
     monkeypatch.setitem(kernels._POSSIBLE_MXFP4_KERNELS, PlatformEnum.ROCM, [TorchMxfp4Kernel])
 
@@ -143,6 +160,14 @@ def _floats(kind):
     return lambda card, config: _with_input(card, test_float_weights.loaded(config, kind)[0], test_float_weights.K)
 
 
+def _other_width(kind):
+    return lambda card, config: _with_input(card, test_other_widths.plain(kind)[0], test_other_widths.K)
+
+
+def _gguf(card, config):
+    return _with_input(card, test_gguf.plain(gguf_layer("Q4_K", 48, test_gguf.K)), test_gguf.K)
+
+
 # `ops` has no layers, and test_plugin.py has its tests.
 LAYERS = {
     "linear": lambda card, config: _with_input(card, test_linear.loaded(card, 16, 64), 64),
@@ -150,6 +175,9 @@ LAYERS = {
     "int4": _int4,
     "fp8": _floats("compressed_channel"),
     "mxfp4": _floats("mxfp4"),
+    "integers": _other_width("W8A16"),
+    "nvfp4": _other_width("modelopt nvfp4"),
+    "gguf": _gguf,
     "experts": _experts,
     "routing": _routing,
     "attention": _attention,

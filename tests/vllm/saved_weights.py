@@ -61,7 +61,8 @@ def start_vllm(folder):
         for parameter in model.parameters():
             parameter.data.fill_(UNWRITTEN)
         load_weights(loader, model, config)
-        raise LoadedError({name: parameter.data for name, parameter in model.named_parameters()})
+        # A head may be tied in one of the two checkpoints alone.
+        raise LoadedError({name: each.data for name, each in model.named_parameters(remove_duplicate=False)})
 
     DefaultModelLoader.load_weights = load_and_stop
 

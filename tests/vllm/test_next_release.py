@@ -20,7 +20,7 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention, mla_at
 from vllm.model_executor.layers.fused_moe import FusedMoEConfig, FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
-from vllm.model_executor.layers.linear import ColumnParallelLinear
+from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearMethodBase
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
 from vllm.model_executor.layers.quantization.auto_awq import AutoAWQLinearMethod
 from vllm.platforms import PlatformEnum, current_platform
@@ -33,11 +33,19 @@ from vllm.v1.attention.backends.triton_attn import (
     TritonAttentionMetadataBuilder,
 )
 from vllm.v1.attention.selector import AttentionSelectorConfig
+from vllm_gguf_plugin.quantization import GGUFLinearMethod
 
 import vllm_rocm
 from tests.support import launching
 from tests.vllm import test_experts
-from tests.vllm.features import HALF, LAYERS, TorchFp8Kernel, TorchMxfp4Kernel, list_torch_kernels
+from tests.vllm.features import (
+    HALF,
+    LAYERS,
+    TorchFp8Kernel,
+    TorchMxfp4Kernel,
+    TorchNvfp4Kernel,
+    list_torch_kernels,
+)
 from tests.vllm.marks import one_card
 from tests.vllm.planting import Release
 from vllm_rocm._ops.gemm.fused_linear import SILU, Linear
@@ -51,7 +59,13 @@ from vllm_rocm._vllm.policy import FEATURES
 from vllm_rocm._weights.quantized import as_packed
 
 each_feature = pytest.mark.parametrize("feature", LAYERS)
-KERNELS = {"int4": kernels.TritonW4A16LinearKernel, "fp8": TorchFp8Kernel, "mxfp4": TorchMxfp4Kernel}
+KERNELS = {
+    "int4": kernels.TritonW4A16LinearKernel,
+    "fp8": TorchFp8Kernel,
+    "mxfp4": TorchMxfp4Kernel,
+    "integers": kernels.TritonW4A16LinearKernel,
+    "nvfp4": TorchNvfp4Kernel,
+}
 
 
 @pytest.fixture
@@ -108,7 +122,7 @@ def _with_doubled_result_at(tokens):
 
 
 CALLERS = {
-    **dict.fromkeys(["linear", "int4", "fp8", "mxfp4"], (ColumnParallelLinear, "forward", _doubled_at)),
+    **dict.fromkeys(["linear", *KERNELS, "gguf"], (ColumnParallelLinear, "forward", _doubled_at)),
     "norms": (layernorm.RMSNorm, "forward_native", _with_doubled_result_at),
     "experts": (RoutedExperts, "forward_modular", lambda n: lambda f, layer, x, **k: _doubled_at(n)(f, layer, x, **k)),
     "routing": (grouped_topk_router.GroupedTopKRouter, "select_experts", _with_doubled_result_at),
@@ -124,6 +138,7 @@ ROUTES = [
         (feature, n, f"{n} tokens")
         for feature, n in (("int4", 4), ("int4", 513), ("fp8", 33), ("mxfp4", 1), ("experts", 65))
     ),
+    *((feature, 2, "2 tokens") for feature in ("integers", "nvfp4", "gguf")),
 ]
 
 
@@ -156,6 +171,9 @@ HELPERS = {
     "int4": (kernels.MPLinearKernel, "_transform_param", lambda f, *args: f(*args, "g_idx")),
     "fp8": (ColumnParallelLinear, "__init__", _renaming("weight_scale")),
     "mxfp4": (ColumnParallelLinear, "__init__", _renaming("weight_scale")),
+    "integers": (kernels.MPLinearKernel, "_transform_param", lambda f, *args: f(*args, "g_idx")),
+    "nvfp4": (ColumnParallelLinear, "__init__", _renaming("weight_scale")),
+    "gguf": (ColumnParallelLinear, "weight_loader", lambda f, layer, param, weight: f(layer, param, weight.t()[:, 0])),
     "experts": (RoutedExperts, "__init__", _renaming("_expert_map")),
     "routing": (grouped_topk_router, "get_moe_padding_mask", lambda f, tokens: [False] * tokens),
     "attention": (TritonAttentionMetadataBuilder, "build", _renaming("max_seq_len")),
@@ -178,7 +196,7 @@ def test_a_helper_that_would_raise_in_a_forward_pass_is_met_at_start(card, start
     warning, *_, taken = load(built.layer)
     assert warning.startswith(f"WARNING vllm_rocm leaves {feature} to vLLM") and "says ERROR: " in warning
     assert "took over nothing" in taken
-    if feature not in ("experts", "attention"):  # vLLM's own choices for these need its compiled library.
+    if feature not in ("experts", "attention", "gguf"):  # vLLM's own choices for these need its library or a GPU.
         assert by_vllm(built.run).isfinite().all()
 
 
@@ -252,10 +270,16 @@ def _add_to_method(kind, name, release, **options):
     release.pass_to_method(kind, name)
 
 
+def _add_to_gguf(release):
+    release.add_parameter(GGUFLinearMethod, "apply")
+    release.pass_to_method(LinearMethodBase, "apply")
+
+
 PARAMETERS = {
     "linear": _add_to_linear,
     "norms": _add_to_norms,
     **{feature: functools.partial(_add_to_kernel, feature) for feature in KERNELS},
+    "gguf": _add_to_gguf,
     "experts": _add_to_experts,
     "routing": _add_to_routing,
     "attention": functools.partial(_add_to_method, TritonAttentionImpl, "forward"),
@@ -267,7 +291,7 @@ PARAMETERS = {
 
 
 @one_card
-@each_feature
+@pytest.mark.parametrize("feature", [feature for feature in LAYERS if feature != "gguf"])
 def test_a_call_is_ours_while_it_leaves_a_new_parameter_at_its_default(card, start, config, load, release, feature):
     PARAMETERS[feature](release)
     start(feature)
@@ -390,6 +414,17 @@ def test_a_call_that_neither_can_compute_raises(card, start, config, release):
 
 
 @one_card
+def test_a_gguf_layer_can_not_go_back_to_the_files_blocks_for_one_call(card, start, config, release):
+    PARAMETERS["gguf"](release)
+    start("gguf")
+    built = LAYERS["gguf"](card, config)
+    by_us(built.run)
+    release.gain = 2.0
+    with pytest.raises(HookChangedError, match="VLLM_ROCM_PLUGIN to a list of features without gguf"):
+        built.run()
+
+
+@one_card
 @pytest.mark.parametrize("feature", [*KERNELS, "experts"])
 def test_a_new_parameter_of_the_conversion_hands_the_layer_over(card, start, config, load, release, feature):
     kind = KERNELS.get(feature, UnquantizedFusedMoEMethod)
@@ -497,6 +532,7 @@ def test_a_layer_is_ours_while_its_config_leaves_a_new_field_at_its_default(
 ):
     fp8_config = getattr(kernels, "Fp8LinearLayerConfig", None) or kernels.FP8ScaledMMLinearLayerConfig
     kinds = {"int4": kernels.MPLinearLayerConfig, "fp8": fp8_config, "mxfp4": kernels.MxFp4LinearLayerConfig}
+    kinds |= {"integers": kernels.MPLinearLayerConfig, "nvfp4": kernels.NvFp4LinearLayerConfig}
     release.add_field(kinds.get(feature, FusedMoEConfig))
     start(feature)
     assert_only_the_default_is_ours(card, config, load, release, feature)
