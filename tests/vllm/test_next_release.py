@@ -37,7 +37,7 @@ from vllm_gguf_plugin.quantization import GGUFLinearMethod
 
 import vllm_rocm
 from tests.support import launching
-from tests.vllm import test_experts
+from tests.vllm import test_experts, test_other_widths
 from tests.vllm.features import (
     HALF,
     LAYERS,
@@ -46,6 +46,7 @@ from tests.vllm.features import (
     TorchNvfp4Kernel,
     list_torch_kernels,
 )
+from tests.vllm.layers import config_for
 from tests.vllm.marks import one_card
 from tests.vllm.planting import Release
 from vllm_rocm._ops.gemm.fused_linear import SILU, Linear
@@ -377,25 +378,35 @@ def test_vllms_kernel_gets_the_zero_points_back(card, start, config, load, relea
 
 @pytest.mark.parametrize("card", ["gfx942"], indirect=True)
 @pytest.mark.parametrize(
-    ("kind", "width"), [("awq", 128), ("compressed_zeros", 128), ("fp8_tensor", 128), ("fp8_block", 192)]
+    ("kind", "width"),
+    [
+        *((kind, 128) for kind in ("awq", "compressed_zeros", "fp8_tensor")),
+        *((kind, 128) for kind in ("W8A16", "gptq 8 symmetric", "W8A8", "modelopt nvfp4")),
+        ("fp8_block", 192),
+    ],
 )
 def test_vllms_method_gets_the_experts_as_they_were_loaded(start, config, release, kind, width):
     def parameters(layer):
         return {name: (each.dtype, each.data.flatten().view(torch.uint8)) for name, each in layer.named_parameters()}
 
+    def loaded():
+        config.compilation_config.static_forward_context.clear()
+        torch.manual_seed(0)
+        return (test_other_widths.experts if kind in test_other_widths.KINDS else test_experts.loaded)(kind, width)[0]
+
     if width % 128:  # The second rank's share starts inside a block.
         release.patch.setattr(parallel_state, "_TP", SimpleNamespace(rank_in_group=1, world_size=2, device="cpu"))
         width *= 2
-    theirs = type(test_experts.built(kind, width).routed_experts.quant_method)
-    config.compilation_config.static_forward_context.clear()
+    if kind in test_other_widths.KINDS:
+        built = test_experts.built_as(config_for(test_other_widths.KINDS[kind][0]), prefix=test_other_widths.EXPERTS)
+    else:
+        built = test_experts.built(kind, width)
+    theirs = type(built.routed_experts.quant_method)
     release.wrap(theirs, "process_weights_after_loading", lambda *_: None)
     release.add_parameter(theirs, "apply", lambda layer, gain: layer, body=lambda method, layer, **_: layer)
-    torch.manual_seed(0)
-    as_loaded = parameters(test_experts.loaded(kind, width)[0])
-    config.compilation_config.static_forward_context.clear()
+    as_loaded = parameters(loaded())
     start("experts")
-    torch.manual_seed(0)
-    layer, _ = test_experts.loaded(kind, width)
+    layer = loaded()
     arguments = dict.fromkeys(["x", "topk_weights", "topk_ids", "shared_experts", "shared_experts_input"])
     their_layer = layer.quant_method.apply(layer=layer, gain=2.0, **arguments)
     assert their_layer is not layer

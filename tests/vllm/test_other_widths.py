@@ -12,10 +12,11 @@ pytest.importorskip("vllm")
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.linear import QKVParallelLinear, RowParallelLinear
 from vllm.model_executor.layers.quantization.utils import quant_utils
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.platforms import PlatformEnum
 
 from tests.checkpoints import GPTQ, compressed
-from tests.other_widths import integer_layer
+from tests.other_widths import integer_layer, nvfp4_layer
 from tests.transformers.checkpoint import test_other_widths as stored
 from tests.vllm import test_experts
 from tests.vllm.layers import as_rank, assert_product, config_for, loaded
@@ -51,6 +52,22 @@ KINDS = {
         if name not in NOT_IN_VLLM
     },
     **{f"auto-round {bits} symmetric": _auto_round(bits) for bits in (2, 3, 8)},
+    "auto-round with zero points": (
+        stored.AUTO_ROUND | {"packing_format": "auto_round"},
+        functools.partial(integer_layer, "gptq_v2", 4),
+    ),
+    "auto-round 8 by row": (
+        stored.AUTO_ROUND | {"bits": 8, "sym": True, "group_size": -1},
+        lambda m, k: integer_layer("gptq", 8, m, k, k, symmetric=True),
+    ),
+    "gptq 4, but 3 here": (
+        GPTQ | {"sym": True, "dynamic": {r"+:.*\.0\.mlp\..*": {"bits": 3}}},
+        functools.partial(integer_layer, "gptq", 3, symmetric=True),
+    ),
+    "modelopt nvfp4 weights alone": (
+        stored.MODELOPT | {"quant_algo": "W4A16_NVFP4"},
+        functools.partial(nvfp4_layer, "modelopt"),
+    ),
     "gptq 4": _gptq(4, 32),
     "gptq 3 in groups of 128": _gptq(3, 128),
     "gptq 3 by row": _gptq(3, -1),
@@ -178,6 +195,18 @@ def test_a_width_that_vllm_lacks_is_refused_by_name_when_our_feature_is_not_acti
     start()
     with pytest.raises(UnsupportedError, match="no kernel for GPTQ's layers of 3 bits.*`integers` is not active"):
         plain("gptq 3")
+
+
+@one_card
+def test_a_head_of_3_bits(start):
+    start()
+    tensors, values = integer_layer("gptq", 3, 128, K)
+    settings = KINDS["gptq 3"][0] | {"lm_head": True, "modules_in_block_to_quantize": ["lm_head"]}
+    head = ParallelLMHead(128, K, params_dtype=torch.float16, quant_config=config_for(settings), prefix="lm_head")
+    for name, parameter in head.named_parameters():
+        parameter.weight_loader(parameter, tensors[name])
+    head.quant_method.process_weights_after_loading(head)
+    assert_product(functools.partial(head.quant_method.apply, head), values)
 
 
 @one_card

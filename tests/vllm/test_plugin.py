@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import sys
 import weakref
 from unittest import mock
 
@@ -16,6 +17,7 @@ from vllm.model_executor.kernels.linear import MPLinearKernel
 from vllm.model_executor.layers import layernorm
 from vllm.model_executor.layers import utils as layers
 from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.model_executor.model_loader import BaseModelLoader
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
@@ -204,6 +206,27 @@ def test_a_loader_with_other_parameters_still_loads(start, logged):
     start()
     assert plugin._watched(lambda *, engine: engine)(engine="the model") == "the model"
     assert "KeyError: 'vllm_config'" in logged[0]
+
+
+@one_card
+def test_a_loader_that_a_later_plugin_defines_is_watched_too(start, config, logged):
+    start()
+
+    class Loader(BaseModelLoader):
+        def load_model(self, vllm_config, model_config):
+            return torch.nn.Module()
+
+    Loader.load_model(None, config, config.model_config)
+    assert "vllm_rocm took over" in logged[-1]
+
+
+@one_card
+def test_nothing_is_said_of_gguf_without_its_plugin(start, load, monkeypatch):
+    monkeypatch.setattr(policy.module_of("gguf"), "_IS_INSTALLED", False)
+    monkeypatch.setitem(sys.modules, "vllm_gguf_plugin", None)
+    start("gguf")
+    (line,) = load()
+    assert "took over nothing" in line
 
 
 @one_card

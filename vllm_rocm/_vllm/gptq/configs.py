@@ -3,8 +3,8 @@
 from typing import Any, ClassVar
 
 from torch import nn
-from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
+from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase, UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.auto_gptq import AutoGPTQConfig
 from vllm.model_executor.layers.quantization.inc import INCConfig
@@ -32,14 +32,13 @@ class VllmRocmGptqConfig(AutoGPTQConfig):
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         usual = {"bits": self.weight_bits, "sym": self.is_sym, "group_size": self.group_size}
         own = {key: gptq_utils.get_dynamic_override(self, prefix, key, value) for key, value in usual.items()}
-        is_vllms = (own["bits"], own["sym"]) in _VLLMS_TYPES
         format = GptqFormat({"quant_method": "gptq"} | self.full_config, own["bits"], own["group_size"])
+        is_vllms = _is_vllms(layer, format, own["sym"])
         if isinstance(layer, RoutedExperts):
             is_excluded = gptq_utils.get_dynamic_override(self, prefix) is False
             is_listed = gptq_utils.is_moe_layer_gptq_quantized(prefix, self.modules_in_block_to_quantize)
-            # vLLM's method for experts does not read `dynamic`, and can't hold one scale for each row.
-            has_method = is_vllms and own == usual and self.group_size > 0
-            if is_listed and not is_excluded and not has_method:
+            # vLLM's method for experts does not read `dynamic`.
+            if is_listed and not is_excluded and not (is_vllms and own == usual):
                 return GptqExpertsMethod(format, layer.moe_config)
         elif not is_vllms:
             return gptq_utils.get_linear_quant_method(self, layer, prefix, lambda _: VllmRocmGptqLinearMethod(format))
@@ -47,27 +46,43 @@ class VllmRocmGptqConfig(AutoGPTQConfig):
 
 
 class VllmRocmAutoRoundConfig(INCConfig):
-    SUPPORTED_FORMATS: ClassVar[set[str]] = INCConfig.SUPPORTED_FORMATS | _OTHER_PACKINGS
     settings: dict[str, Any]
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        made = super().from_config(config)
+        """The other packings differ from GPTQ's only in their zero points, which only our layers read."""
+        packing = {"packing_format": "auto_round:auto_gptq"} if config.get("packing_format") in _OTHER_PACKINGS else {}
+        made = super().from_config(config | packing)
         made.settings = config | {"quant_method": "auto-round"}
         return made
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         try:
-            return super().get_quant_method(layer, prefix)
+            theirs = super().get_quant_method(layer, prefix)
         except (NotImplementedError, ValueError):
-            own = self.config_parser.resolve(layer, prefix)
-            is_vllms = (own.bits, own.sym) in _VLLMS_TYPES and own.is_gptq
-            if is_vllms or not own.is_wna16_int or own.is_awq or own.bits not in WIDTHS:
-                raise
+            if ours := self._our_method(layer, prefix):
+                return ours
+            raise
+        is_dense = theirs is None or isinstance(theirs, UnquantizedLinearMethod | UnquantizedFusedMoEMethod)
+        return theirs if is_dense else self._our_method(layer, prefix) or theirs
+
+    def _our_method(self, layer: nn.Module, prefix: str) -> Any:
+        own = self.config_parser.resolve(layer, prefix)
+        if not own.is_wna16_int or not own.is_gptq or own.bits not in WIDTHS:
+            return None
         format = GptqFormat(self.settings, own.bits, own.group_size)
-        if isinstance(layer, LinearBase | ParallelLMHead):
-            return VllmRocmGptqLinearMethod(format)
-        return GptqExpertsMethod(format, layer.moe_config)
+        if _is_vllms(layer, format, own.sym):
+            return None
+        if isinstance(layer, RoutedExperts):
+            return GptqExpertsMethod(format, layer.moe_config)
+        return VllmRocmGptqLinearMethod(format) if isinstance(layer, LinearBase | ParallelLMHead) else None
+
+
+def _is_vllms(layer: nn.Module, format: GptqFormat, is_symmetric: bool) -> bool:
+    """Its method for experts can't hold one scale for each row."""
+    return (format.bits, is_symmetric) in _VLLMS_TYPES and (
+        format.group_size > 0 or not isinstance(layer, RoutedExperts)
+    )
 
 
 def _refuse(*_: Any, **__: Any) -> None:

@@ -76,7 +76,7 @@ def _group_size_of(method: Any) -> int:
 
 @contextmanager
 def allowing_scales_by_row() -> Iterator[None]:
-    """vLLM's method for compressed-tensors' integers can load such scales, but asserts that it has a kernel for them."""
+    """vLLM's method for compressed-tensors' integers can load such scales, but asserts that there are groups."""
     from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
         compressed_tensors_moe_wna16,
     )
