@@ -119,7 +119,7 @@ def test_an_embedding_stays_packed_and_is_its_own_head(start, monkeypatch, rank)
     with launching():
         assert torch.equal(embedding.quant_method.embedding(embedding, ids), own[ids].half())
     tied = head.tie_weights(embedding)
-    assert_product(functools.partial(tied.quant_method.apply, tied), own)
+    assert_product(functools.partial(tied.quant_method.apply, tied, bias=tied.bias), own)
 
 
 @pytest.mark.parametrize(

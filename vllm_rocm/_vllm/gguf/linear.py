@@ -101,5 +101,7 @@ class VllmRocmGgufEmbeddingMethod(VllmRocmGgufLinearMethod):
     def embedding(self, layer: nn.Module, x: Tensor) -> Tensor:
         return gather_rows(x, self.parts[0].of(layer), self.dtype)
 
-    def tie_weights(self, layer: nn.Module, embed_tokens: nn.Module) -> nn.Module:
+    def tie_weights(self, layer: Any, embed_tokens: nn.Module) -> nn.Module:
+        """The embedding becomes the head too, and some models ask their head for its bias."""
+        embed_tokens.register_parameter("bias", layer.bias)
         return embed_tokens
