@@ -149,8 +149,7 @@ def test_vllms_kernel_for_8_bits_on_rdna3_is_kept_unless_ours_is_asked_for(start
 
 @pytest.mark.parametrize("card", ["gfx942"], indirect=True)
 def test_aiters_int8_kernel_is_kept_by_default(start, load, monkeypatch):
-    aiter = kernels.AiterInt8LinearKernel
-    assert aiter in kernels._POSSIBLE_INT8_KERNELS[PlatformEnum.ROCM]
+    (aiter,) = (each for each in kernels._POSSIBLE_INT8_KERNELS[PlatformEnum.ROCM] if "Aiter" in each.__name__)
     monkeypatch.setattr(aiter, "is_supported", classmethod(lambda cls, compute_capability=None: (True, None)))
     start()
     *_, reason, taken = load(plain("W8A8")[0])

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 from vllm import envs
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.kernels.linear import Int8LinearKernel, MPLinearLayerConfig
+from vllm.model_executor.kernels.linear import MPLinearLayerConfig
+from vllm.model_executor.kernels.linear.base import LinearKernel
 from vllm.model_executor.utils import replace_parameter
 from vllm.scalar_type import ScalarType, scalar_types
 
@@ -84,11 +85,14 @@ class VllmRocmW4A8LinearKernel(MixedPrecisionKernel):
         vllms_copy.refuse(self.feature)
 
 
-class VllmRocmW8A8LinearKernel(ListedKernel, Int8LinearKernel):
+class VllmRocmW8A8LinearKernel(ListedKernel, LinearKernel):
     """The scales are few, so their parameter stays beside the tiles."""
 
     feature = "integers"
     fields = "is_static_input_scheme is_channelwise input_symmetric is_fused_module"
+
+    def __init__(self, config: Any, *args: Any, **kwargs: Any) -> None:
+        self.config = config
 
     @classmethod
     def choose(cls, config: Any) -> type:

@@ -94,7 +94,7 @@ class ListedKernel:
             cls._is_abstaining = False
 
     @classmethod
-    def choose(cls, config: Any) -> type:
+    def choose(cls, config: Any) -> type | None:
         """Calls vLLM's function that searches this list."""
         raise NotImplementedError
 

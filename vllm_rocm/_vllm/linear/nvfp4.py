@@ -10,6 +10,7 @@ from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.kernels.linear import NvFp4LinearKernel
 from vllm.model_executor.layers.quantization.compressed_tensors.schemes import CompressedTensorsW4A4Fp4
 from vllm.model_executor.utils import replace_parameter
+from vllm.platforms import PlatformEnum
 
 from vllm_rocm._transformers.checkpoint.methods.layouts import Nvfp4Layout
 from vllm_rocm._vllm import hooks
@@ -34,8 +35,9 @@ class VllmRocmNvfp4LinearKernel(ListedKernel, NvFp4LinearKernel):
     divisors: Tensor | None = None  # compressed-tensors' global scales, as they were loaded.
 
     @classmethod
-    def choose(cls, config: Any) -> type:
-        return type(kernels.init_nvfp4_linear_kernel())
+    def choose(cls, config: Any) -> type | None:
+        """vLLM's own caller of this would warn of the emulation that it is not going to use."""
+        return kernels._first_usable_kernel(kernels._POSSIBLE_NVFP4_KERNELS[PlatformEnum.ROCM], config, None)[0]
 
     def unsupported_shape(self, layer: Any) -> str | None:
         k = 2 * layer.weight.shape[1]
@@ -82,7 +84,7 @@ def _keeping_the_divisors(process: Callable[..., None]) -> Callable[..., None]:
 
 
 def prepare() -> None:
-    hooks.require_attributes(kernels, f"_POSSIBLE_NVFP4_KERNELS init_nvfp4_linear_kernel {_WEIGHT_ONLY_KERNEL}")
+    hooks.require_attributes(kernels, f"_POSSIBLE_NVFP4_KERNELS _first_usable_kernel {_WEIGHT_ONLY_KERNEL}")
     hooks.require_instance_attributes(CompressedTensorsW4A4Fp4, "kernel")
 
 
