@@ -63,9 +63,9 @@ KINDS = {
 }
 
 
-def write(folder, settings, make_layer, family="Llama", attention=None):
+def write(folder, settings, make_layer, family="Llama", attention=None, **sizes):
     """Returns the dense twin, in fp32. `attention` makes the attention's layers, if they differ."""
-    tiny(family, torch.float16).save_pretrained(folder)
+    tiny(family, torch.float16, **sizes).save_pretrained(folder)
     dense = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
     packed = dict(dense)
     for name in [name for name in dense if re.search(r"_proj\w*\.weight$", name)]:
