@@ -51,7 +51,8 @@ def write_quantized(folder, kind, family="Llama", sizes=HEADS_OF_96, **settings)
 
 def write_other_width(folder, kind, family="Llama", **settings):
     stored, make_layer = other_widths.KINDS[kind]
-    return other_widths.write(folder, stored | settings, make_layer, family)
+    sizes = MIXTURE if family == "Qwen3Moe" else HEADS_OF_96
+    return other_widths.write(folder, stored | settings, make_layer, family, **sizes)
 
 
 def write_gguf(folder, case, **changes):
@@ -153,9 +154,13 @@ CASES = {
         functools.partial(write_by_quantize, family="Qwen3Moe", **MIXTURE), EXPERTS | {"integers": BLOCKS}
     ),
     "gguf": Case(
-        functools.partial(write_gguf, case="llama", tie_word_embeddings=True), {"gguf": BLOCKS}, file=GGUF_FILE
+        functools.partial(write_gguf, case="llama", head_dim=96, tie_word_embeddings=True),
+        {"gguf": BLOCKS},
+        file=GGUF_FILE,
     ),
-    "gguf_moe": Case(functools.partial(write_gguf, case="qwen3_moe"), EXPERTS | {"gguf": BLOCKS}, file=GGUF_FILE),
+    "gguf_moe": Case(
+        functools.partial(write_gguf, case="qwen3_moe", head_dim=96), EXPERTS | {"gguf": BLOCKS}, file=GGUF_FILE
+    ),
 }
 
 
