@@ -64,3 +64,8 @@ def refuse(feature: str) -> NoReturn:
         f"vllm_rocm can't compute a call of {feature} with a parameter that is new to it, and vLLM has no kernel for "
         f"the layer as it is loaded. Set {VARIABLE} to a list of features without {feature}."
     )
+
+
+def refusal(feature: str) -> Callable[..., NoReturn]:
+    """The fallback of a method whose layer vLLM could never compute."""
+    return lambda *_, **__: refuse(feature)

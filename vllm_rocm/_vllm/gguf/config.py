@@ -31,19 +31,16 @@ def _method_for(config: Any, layer: nn.Module, prefix: str, theirs: Any) -> Any:
     return theirs
 
 
-def _refuse(*_: Any, **__: Any) -> None:
-    vllms_copy.refuse("gguf")
-
-
 def prepare() -> None:
     if not _IS_INSTALLED:
         return
     from vllm_gguf_plugin import quantization
 
     hooks.require_attributes(quantization, " ".join(_METHODS))
+    refusal = vllms_copy.refusal("gguf")
     for name, ours in _METHODS.items():
         theirs = getattr(quantization, name)
-        fallbacks = dict.fromkeys(("apply", "embedding", "tie_weights", "process_weights_after_loading"), _refuse)
+        fallbacks = dict.fromkeys(("apply", "embedding", "tie_weights", "process_weights_after_loading"), refusal)
         signatures.adapt_overrides("gguf", ours, theirs, **fallbacks)
         signatures.watch_constructor(theirs, "quant_config")
 

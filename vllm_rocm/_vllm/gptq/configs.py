@@ -79,23 +79,17 @@ class VllmRocmAutoRoundConfig(INCConfig):
 
 
 def _is_vllms(layer: nn.Module, format: GptqFormat, is_symmetric: bool) -> bool:
-    """Its method for experts can't hold one scale for each row."""
-    return (format.bits, is_symmetric) in _VLLMS_TYPES and (
-        format.group_size > 0 or not isinstance(layer, RoutedExperts)
-    )
-
-
-def _refuse(*_: Any, **__: Any) -> None:
-    vllms_copy.refuse("integers")
+    """vLLM's method for experts can't hold one scale for each row."""
+    if isinstance(layer, RoutedExperts) and format.group_size <= 0:
+        return False
+    return (format.bits, is_symmetric) in _VLLMS_TYPES
 
 
 def prepare() -> None:
     """Registers at once: the process that reads the checkpoint's config may never start a GPU."""
     hooks.require_attributes(gptq_utils, "get_dynamic_override get_linear_quant_method is_moe_layer_gptq_quantized")
-    method = VllmRocmGptqLinearMethod
-    signatures.adapt_overrides(
-        "integers", method, LinearMethodBase, apply=_refuse, process_weights_after_loading=_refuse
-    )
+    fallbacks = dict.fromkeys(("apply", "process_weights_after_loading"), vllms_copy.refusal("integers"))
+    signatures.adapt_overrides("integers", VllmRocmGptqLinearMethod, LinearMethodBase, **fallbacks)
     for ours in (VllmRocmGptqConfig, VllmRocmAutoRoundConfig):
         signatures.adapt_overrides("integers", ours, *ours.__bases__)
         register_quantization_config(ours.get_name())(ours)
