@@ -1,6 +1,6 @@
 """usage: python -m tests.vllm.saved_weights FOLDER ARCHITECTURE ...
 
-Saves each architecture as `int4=True` rounds it, and in 16 bits with the same values. vLLM loads both, and
+Saves each architecture as the default recipe rounds it, and in 16 bits with the same values. vLLM loads both, and
 `FOLDER/verdicts.json` says whether its weights are then the same.
 """
 
@@ -12,11 +12,10 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from tests import every_family
-from vllm_rocm import accelerate
+from vllm_rocm import Int4Weight, accelerate
 from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
-from vllm_rocm._vllm.linear import integer_tensors
 
-HEADS = ("int4 head", "dense head")
+HEADS = ("rounded head", "dense head")
 # Published configs have these, and vLLM reads them. transformers implies them.
 IMPLIED = {
     "topk_method": "noaux_tc",
@@ -61,8 +60,7 @@ def start_vllm(folder):
         for parameter in model.parameters():
             parameter.data.fill_(UNWRITTEN)
         load_weights(loader, model, config)
-        # A head may be tied in one of the two checkpoints alone.
-        raise LoadedError({name: each.data for name, each in model.named_parameters(remove_duplicate=False)})
+        raise LoadedError({name: parameter.data for name, parameter in model.named_parameters()})
 
     DefaultModelLoader.load_weights = load_and_stop
 
@@ -91,9 +89,10 @@ def dequantized(parameters, name, like):
     parts = [parameters.get(f"{name}_{part}") for part in ("packed", "scale", "zero_point")]
     if like.dim() == 3:
         parts = [part if part is None else part.flatten(0, 1) for part in parts]
-    k = like.shape[-1]
-    weight = integer_tensors.from_words(32 * parts[0].shape[1] // k, k, *parts)
-    return weight.dequantize().to(like.dtype).view(like.shape)
+    words, scales, _ = parts
+    if words.nbytes == like.numel():
+        return ((words.view(torch.uint8).float() - 128) * scales).to(like.dtype).view(like.shape)
+    return Int4Weight.from_compressed_tensors(*parts).dequantize().view(like.shape)
 
 
 def verdict(model, folder, head):
@@ -104,7 +103,9 @@ def verdict(model, folder, head):
     for name, weight in quantized_weights(accelerate(model, int4=True)).items():
         # vLLM refuses a quantized head in some families, which would hide what it does with their other layers.
         for each in (dense, model) if name.endswith("lm_head") and head == "dense head" else (dense,):
-            Slot.named(each, name).install_dense(weight.dequantize())
+            Slot.named(each, name).install_dense(weight.dequantize().bfloat16())
+    for each in (dense, model):
+        each.tie_weights()
     dense.save_pretrained(folder / "twin")
     model.save_pretrained(folder / "int4")
     try:
