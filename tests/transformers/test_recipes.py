@@ -19,6 +19,7 @@ from vllm_rocm._transformers.coverage import short_name
 from vllm_rocm._transformers.layers.recipes import Options, choose_formats
 from vllm_rocm._transformers.layers.rounding import round_weight
 from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
+from vllm_rocm._weights.row_major import FORMATS
 from vllm_rocm._weights.spec import WeightSpec
 
 QKV = {"q_proj", "k_proj", "v_proj"}
@@ -99,7 +100,10 @@ def test_the_default_is_within_a_twentieth_of_q4_k_ms_size(name):
 
 
 def formats_in(model):
-    return {short_name(name): str(WeightSpec.of(weight._packed())) for name, weight in quantized_weights(model).items()}
+    """With the size of an integer format's groups."""
+    tilings = {short_name(name): weight._packed().tiling for name, weight in quantized_weights(model).items()}
+    names = {layer: FORMATS[tiling.format].name for layer, tiling in tilings.items()}
+    return {layer: name if name == "fp8" else f"{name}/{tilings[layer].group_size}" for layer, name in names.items()}
 
 
 def dequantized_twin(model, stock):
@@ -122,7 +126,7 @@ def test_the_fused_decoder_takes_the_default(one_backend, family, tied):
     stock = tiny(family, device=one_backend.device, tie_word_embeddings=tied)
     model = accelerate(copy.deepcopy(stock), int4=True)
     formats = formats_in(model)
-    assert (formats["embed_tokens"], formats["lm_head"]) == ("fp8", "fp8" if tied else "int8 by row")
+    assert (formats["embed_tokens"], formats["lm_head"]) == ("fp8", "fp8" if tied else "int8/128")
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
     assert_as_accurate(fused(model, prompt(one_backend.device), 3), dequantized_twin(model, stock))
 
@@ -131,13 +135,10 @@ def test_the_fused_decoder_takes_the_default(one_backend, family, tied):
 def test_a_number_puts_every_layer_in_four_bits(int4, o_proj, down_proj):
     for tied in (False, True):
         formats = formats_in(accelerate(tiny("Llama", intermediate_size=192, tie_word_embeddings=tied), int4=int4))
-        assert (
-            formats["self_attn.o_proj"] == f"groups of {o_proj}"
-            and formats["mlp.down_proj"] == f"groups of {down_proj}"
-        )
+        assert formats["self_attn.o_proj"] == f"int4/{o_proj}" and formats["mlp.down_proj"] == f"int4/{down_proj}"
         assert formats.pop("embed_tokens", None) == ("fp8" if tied else None)
-        assert formats.pop("lm_head") == ("fp8" if tied else f"groups of {min(int4, 128)}")
-        assert all(format.startswith("groups of") for format in formats.values())
+        assert formats.pop("lm_head") == ("fp8" if tied else f"int4/{min(int4, 128)}")
+        assert all(format.startswith("int4") for format in formats.values())
 
 
 @pytest.mark.parametrize("int4", [4, 48, -1, 128.0, "128"])
@@ -179,7 +180,8 @@ def test_a_table_that_fp8_would_damage_stays_dense_with_a_warning(recwarn, facto
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_other_readers_take_the_table_for_a_dense_one(tmp_path, tied):
-    stock = tiny("Llama", tie_word_embeddings=tied)
+    tiny("Llama", tie_word_embeddings=tied).save_pretrained(tmp_path / "dense")
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense")
     model = accelerate(copy.deepcopy(stock), int4=True)
     model.save_pretrained(tmp_path)
     saved = {name: each.dtype for name, each in load_file(tmp_path / "model.safetensors").items() if "embed" in name}
@@ -210,13 +212,11 @@ def test_quantize_with_a_group_size_is_int4_with_that(tmp_path):
     assert formats == formats_in(accelerate(tiny("Llama", tie_word_embeddings=True), int4=64))
 
 
-@pytest.mark.parametrize(
-    ("flags", "expected"), [((), "int8 in groups of 32"), (("--group-size", 32), "int8 in groups of 32")]
-)
-def test_quantize_to_8_bits(tmp_path, flags, expected):
+@pytest.mark.parametrize(("flags", "group_size"), [((), 128), (("--group-size", 64), 64)])
+def test_quantize_to_8_bits(tmp_path, flags, group_size):
     formats = quantized(tmp_path, "--bits", 8, *flags, family="Qwen3Moe", tie_word_embeddings=True)
-    assert formats["mlp.experts.down_proj"] == expected and "lm_head" not in formats
-    assert formats["self_attn.o_proj"] == (expected if flags else "int8")
+    assert formats.pop("mlp.experts.down_proj") == "int8/32" and "lm_head" not in formats
+    assert set(formats.values()) == {f"int8/{group_size}"}
 
 
 @pytest.mark.parametrize(

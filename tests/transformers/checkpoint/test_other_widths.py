@@ -121,7 +121,8 @@ def test_a_warning_says_that_activations_run_in_16_bits(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "shape"), [("gptq 3", "int3 in groups of 32"), ("W8A8", "int8 by row"), ("modelopt nvfp4", "nvfp4")]
+    ("kind", "shape"),
+    [("gptq 3", "int3 in groups of 32"), ("W8A8", "int8 in groups of 256"), ("modelopt nvfp4", "nvfp4")],
 )
 def test_explain_reads_the_settings(tmp_path, kind, shape):
     write(tmp_path, *KINDS[kind])

@@ -279,7 +279,7 @@ class ConfigGroup(NamedTuple):
 
 def kind_of(layer: str, weight: SavedRows) -> ConfigGroup:
     if isinstance(weight, Nvfp4Rows):
-        if weight.factors.min() != weight.factors.max() or not weight.factors[0]:
+        if weight.divisors.min() != weight.divisors.max() or weight.divisors[0].isinf():
             raise ValueError(
                 f"can't save {layer}: compressed-tensors holds one factor for all its rows, which is not zero. Keep "
                 "the checkpoint that it came from, or use torch.save"
@@ -312,7 +312,11 @@ def kind_of(layer: str, weight: SavedRows) -> ConfigGroup:
 def saved_parts(weight: SavedRows) -> dict[str, Tensor]:
     """It may overwrite the weight's codes."""
     if isinstance(weight, Nvfp4Rows):
-        return {"weight_packed": weight.codes, "weight_scale": weight.scales, "weight_global_scale": _divisor(weight)}
+        return {
+            "weight_packed": weight.codes,
+            "weight_scale": weight.scales,
+            "weight_global_scale": weight.divisors[:1].clone(),
+        }
     if isinstance(weight, IntegerRows):
         shape = torch.tensor([len(weight.codes), weight.k], device="cpu")
         zeros = (
@@ -325,13 +329,6 @@ def saved_parts(weight: SavedRows) -> dict[str, Tensor]:
         scales = weight.scales.flatten() if fp8.granularity_of(weight) == "tensor" else weight.scales
         return {"weight": weight.codes, "weight_scale": scales}
     return {"weight_packed": weight.codes, "weight_scale": weight.scales}
-
-
-def _divisor(weight: Nvfp4Rows) -> Tensor:
-    """Some of ModelOpt's factors are the reciprocal of no float32, and need float64 to come back bit for bit."""
-    factor = weight.factors[:1]
-    divisor = factor.reciprocal()
-    return divisor if torch.equal(divisor.reciprocal(), factor) else factor.double().reciprocal()
 
 
 def saved_settings(targets: Mapping[ConfigGroup, list[str]], dense_layers: list[str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from vllm_rocm._transformers.checkpoint.methods.layouts import Layout, Parts
 from vllm_rocm._weights import int4_packing
 from vllm_rocm._weights.block import bit_stream
-from vllm_rocm._weights.block.rows import as_bytes
+from vllm_rocm._weights.block.rows import as_bytes, from_bytes
 from vllm_rocm._weights.block.types import LEAST_BLOCK
 from vllm_rocm._weights.block.weight import BlockWeight
 from vllm_rocm._weights.int4 import Int4Weight
@@ -49,7 +49,7 @@ def pack_bits(values: Tensor, bits: int) -> Tensor:
     words = torch.empty(rows, words_for(count, bits), dtype=torch.int32, device=values.device)
     for slab in slabs(rows, count):
         data = bit_stream.pack(F.pad(values[slab], (0, -count % 32)), bits)
-        words[slab] = data.contiguous().view(torch.int32)[:, : words.shape[1]]
+        words[slab] = from_bytes(data, torch.int32)[:, : words.shape[1]]
     return words
 
 

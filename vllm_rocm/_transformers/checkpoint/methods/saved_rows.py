@@ -35,10 +35,10 @@ class IntegerRows(NamedTuple):
 class Nvfp4Rows(NamedTuple):
     codes: Tensor
     scales: Tensor
-    factors: Tensor  # One for each row.
+    divisors: Tensor  # One for each row.
 
     def with_rows(self, rows: slice) -> "Nvfp4Rows":
-        return Nvfp4Rows(self.codes[rows], self.scales[rows], self.factors[rows])
+        return Nvfp4Rows(self.codes[rows], self.scales[rows], self.divisors[rows])
 
 
 SavedRows = RowMajorWeight | IntegerRows | Nvfp4Rows
@@ -54,7 +54,8 @@ def saved_rows(layer: str, weight: QuantizedWeight, dtype: torch.dtype) -> Saved
     if not isinstance(rows, TwoLevelRows):
         return rows
     if rows.type == nvfp4.NVFP4:
-        return Nvfp4Rows(*nvfp4.parts_of(rows))
+        codes, scales, factors = nvfp4.parts_of(rows)
+        return Nvfp4Rows(codes, scales, _divisors(factors))
     if not rows.type.has_free_groups:
         raise ValueError(f"can't save {layer}: compressed-tensors does not hold {rows.type.name}. Use torch.save")
     bits = rows.type.bits
@@ -62,3 +63,9 @@ def saved_rows(layer: str, weight: QuantizedWeight, dtype: torch.dtype) -> Saved
     scales = scales.to(dtype) if torch.equal(scales.to(dtype).float(), scales) else narrowest(scales)
     is_symmetric = bool((zeros == 2 ** (bits - 1)).all())
     return IntegerRows(bits, rows.k, pack_bits(codes, bits), scales, None if is_symmetric else zeros, rows.order)
+
+
+def _divisors(factors: Tensor) -> Tensor:
+    """Some of ModelOpt's factors are the reciprocal of no float32, and need float64 to come back bit for bit."""
+    divisors = factors.reciprocal()
+    return divisors if torch.equal(divisors.reciprocal(), factors) else factors.double().reciprocal()
