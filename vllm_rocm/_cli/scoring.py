@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -100,21 +100,19 @@ def _load(name: str, device: torch.device, rounds: bool) -> Any:
 
 
 def score(windows: Sequence[Tensor], logits: Iterable[Tensor], reference: Sequence[Tensor] | None) -> Scores:
-    sums: Counter[str] = Counter()
+    sums: defaultdict[str, float] = defaultdict(float)
     for index, own_logits in enumerate(logits):
         targets = windows[index][1:]
         own = own_logits.float().log_softmax(-1)
-        sums.update(loss=float(F.nll_loss(own, targets, reduction="sum")))
+        sums["loss"] += float(F.nll_loss(own, targets, reduction="sum"))
         if reference is None:
             continue
         dense = reference[index].float().log_softmax(-1)
         if dense.shape != own.shape:
             raise ValueError(f"its vocabulary has {own.shape[1]} tokens, and the dense model's has {dense.shape[1]}")
-        sums.update(
-            dense_loss=float(F.nll_loss(dense, targets, reduction="sum")),
-            divergence=float((dense.exp() * (dense - own)).where(dense > -torch.inf, 0).sum()),
-            same=int((own.argmax(-1) == dense.argmax(-1)).sum()),
-        )
+        sums["dense_loss"] += float(F.nll_loss(dense, targets, reduction="sum"))
+        sums["divergence"] += float((dense.exp() * (dense - own)).where(dense > -torch.inf, 0).sum())
+        sums["same"] += int((own.argmax(-1) == dense.argmax(-1)).sum())
     count = sum(len(window) - 1 for window in windows)
     perplexity, dense_perplexity = (_exp(sums[name] / count) for name in ("loss", "dense_loss"))
     if reference is None:

@@ -123,8 +123,6 @@ class Fp8Layout(Layout):
 class _UnscaledFp8Layout(Fp8Layout):
     """How we save a table of tokens. To other readers it is a dense weight in a narrow dtype."""
 
-    optional = ()
-
     def claims(self, blanks: Parts) -> bool:
         return blanks.keys() == {"weight"} and blanks["weight"].dtype == self.code_dtype
 
