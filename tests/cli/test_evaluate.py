@@ -9,8 +9,10 @@ import transformers
 
 from tests.checkpoints import edit_tensors, write_tokenizer
 from tests.cli.test_commands import run
+from tests.cli.test_gguf import written
 from tests.models import tiny
-from vllm_rocm import load_quantized
+from tests.transformers.gguf.cases import source_model
+from vllm_rocm import load_quantized, load_tokenizer
 from vllm_rocm._cli import scoring
 from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
 
@@ -83,6 +85,23 @@ def test_every_window_starts_as_the_tokenizer_starts_a_text(dense):
     assert [window.tolist() for window in windows] == [[95, 3, 4], [95, 5, 6], [95, 7]]
 
 
+def test_a_gguf_file_reads_the_dense_models_tokens(tmp_path):
+    """llama.cpp cuts a text at its digits first, and Granite's and SmolLM2's tokenizers in transformers don't."""
+    file = written(tmp_path)
+    source_model("llama3", vocab_size=264).save_pretrained(tmp_path / "dense")
+    tokenizer = load_tokenizer(file)
+    tokenizer.backend_tokenizer.model = tokenizers.models.BPE(tokenizer.get_vocab(), merges=[])
+    tokenizer.save_pretrained(tmp_path / "dense")
+    (tmp_path / "text").write_text(text := "he he he")
+    theirs, own = (load_tokenizer(each)(text)["input_ids"] for each in (tmp_path / "dense", file))
+    assert len(theirs) > len(own)
+    flags = "--text", tmp_path / "text", "--json"
+    scores = run("evaluate", file, "--against", tmp_path / "dense", *flags)
+    assert scores["tokens"] == len(theirs) - 1 and scores["kl_divergence"] > 0
+    assert scores["dense_perplexity"] == run("evaluate", tmp_path / "dense", *flags)["perplexity"]
+    assert run("evaluate", file, *flags)["tokens"] == len(own) - 1
+
+
 def test_a_text_that_is_refused(dense, tmp_path):
     (tmp_path / "binary").write_bytes(b"\xff\xfe")
     for name in ("binary", "absent\x1b", "dense"):
@@ -96,8 +115,10 @@ def test_models_that_are_refused(dense, text, tmp_path):
     other = tmp_path / "other"
     assert f"can't evaluate {other}" in run("evaluate", dense, "--against", other, code=1)
     tiny("Llama", vocab_size=128, max_position_embeddings=80).save_pretrained(other)
-    write_tokenizer(other, 50)
-    assert "different tokens" in run("evaluate", dense, "--against", other, "--text", text, code=1)
+    write_tokenizer(other)
+    words = other / "tokenizer.json"
+    words.write_text(words.read_text().replace('"w10"', '"ten"').replace('"w11"', '"w10"'))
+    assert "different vocabularies" in run("evaluate", dense, "--against", other, "--text", text, code=1)
     write_tokenizer(other)
     assert "has 96 tokens, and the dense model's has 128" in run(
         "evaluate", dense, "--against", other, "--text", text, code=1

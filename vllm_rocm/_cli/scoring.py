@@ -51,9 +51,13 @@ def windows_of(name: str, text: str, tokens: int, size: int) -> list[Tensor]:
     return scored
 
 
-def require_same_tokens(windows: Sequence[Tensor], others: Sequence[Tensor]) -> None:
-    if len(windows) != len(others) or not all(map(torch.equal, windows, others)):
-        raise ValueError("the two models' tokenizers give the text different tokens, so they can't be compared")
+def require_same_vocabulary(name: str, dense: str, windows: Sequence[Tensor]) -> None:
+    """The tokens must mean the same to both. A GGUF file may still cut a text at other places than its source."""
+    ids = torch.cat(list(windows)).unique()[:, None].tolist()
+    # Tokenizers of one vocabulary differ in whether they drop a leading space.
+    own, theirs = ([word.strip() for word in load_tokenizer(each).batch_decode(ids)] for each in (name, dense))
+    if own != theirs:
+        raise ValueError("the two models have different vocabularies, so they can't be compared")
 
 
 def logits_of(name: str, windows: Sequence[Tensor], device: str, *, rounds: bool = False) -> Iterator[Tensor]:

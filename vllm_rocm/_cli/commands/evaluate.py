@@ -40,14 +40,15 @@ def evaluate(
     except ModuleNotFoundError as error:
         fail_without(error, "evaluate")
     device = scoring.best_device()
-    name = model
+    name = model if against is None else against
     try:
         with transformers_as_text():
-            windows = scoring.windows_of(model, content, tokens, window)
+            windows = scoring.windows_of(name, content, tokens, window)
             reference = None
             if against is not None:
+                name = model
+                scoring.require_same_vocabulary(model, against, windows)
                 name = against
-                scoring.require_same_tokens(windows, scoring.windows_of(against, content, tokens, window))
                 reference = list(scoring.logits_of(against, windows, "cpu" if against_on_cpu else device))
                 name = model
             scores = scoring.score(windows, scoring.logits_of(model, windows, device, rounds=int4), reference)
