@@ -233,6 +233,27 @@ def test_quantize_keeps_what_it_is_told_to(tmp_path, patterns, kept):
     assert everything.keys() - quantized(tmp_path, *flags, tie_word_embeddings=True).keys() == kept
 
 
+@pytest.mark.parametrize("keep", ["mlp", ["mlp"], iter(["gate_proj", "up_proj", "down_proj"])])
+def test_accelerate_keeps_what_quantize_keeps(tmp_path, keep):
+    assert formats_in(accelerate(tiny("Llama"), int4=True, keep=keep)) == quantized(tmp_path, "--keep", "mlp")
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"keep": "mlp"}, ValueError, "needs int4"),
+        ({"int4": True, "keep": ["mlp", "head"]}, ValueError, "'head' matches no layer"),
+        ({"int4": True, "keep": [3]}, TypeError, r"keep is \[3\]"),
+        ({"int4": True, "keep": None}, TypeError, "keep is None"),
+    ],
+)
+def test_patterns_that_accelerate_refuses(options, error, message):
+    model = tiny("Llama")
+    with pytest.raises(error, match=message):
+        accelerate(model, **options)
+    assert not quantized_weights(model)
+
+
 def test_a_table_may_be_all_that_is_left(tmp_path):
     assert quantized(tmp_path, "--keep", "layers", "--keep", "lm_head") == {"embed_tokens": "fp8"}
 

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -28,7 +28,9 @@ from vllm_rocm._transformers.settings import forget_decoders, require_kv_cache
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def accelerate(model: Model, int4: bool | int = False, *, kv_cache: str | None = None) -> Model:
+def accelerate(
+    model: Model, int4: bool | int = False, *, kv_cache: str | None = None, keep: str | Iterable[str] = ()
+) -> Model:
     """Puts a model's layers on our kernels, in place. It is safe to call twice.
 
     It takes every plain `nn.Linear`, every RMS norm whose formula our ops compute, Qwen's Gated DeltaNet, and the
@@ -44,21 +46,28 @@ def accelerate(model: Model, int4: bool | int = False, *, kv_cache: str | None =
             quantized already keeps its format.
         kv_cache: "int8" makes `generate` keep keys and values in 8 bits, and "auto" in the model's dtype. None leaves
             that as it is.
+        keep: Patterns for the layers that `int4` leaves dense, such as "lm_head" or "layers.0.*".
 
     Returns:
         `model` itself.
 
     Raises:
-        TypeError: if `model` is not a module.
-        ValueError: if a weight can't be quantized, or `int4` or `kv_cache` is unknown. The model is then unchanged.
+        TypeError: if `model` is not a module, or `keep` holds something other than strings.
+        ValueError: if a weight can't be quantized, `int4` or `kv_cache` is unknown, or a pattern matches no layer that
+            would be rounded. The model is then unchanged.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate: model is a {type(model).__name__}; expected a torch.nn.Module")
     require_kv_cache("accelerate", kv_cache)
     if int4 not in (None, False, True) and not is_group_size(int4):
         raise ValueError(f"accelerate: int4 is {int4!r}; expected True, False or a power of two from 32 up")
+    patterns = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise TypeError(f"accelerate: keep is {keep!r}; expected a pattern or several, as strings")
+    if patterns and not int4:
+        raise ValueError("accelerate: keep names the layers that int4 leaves dense, so it needs int4")
     forget_decoders(model)
-    notices = _round(model, Options(group_size=int4 if is_group_size(int4) else None)) if int4 else []
+    notices = _round(model, Options(group_size=int4 if is_group_size(int4) else None, keep=patterns)) if int4 else []
     for reason in swap_layers(model):
         _warn(f"attention stays transformers' own: {reason}")
     for notice in notices:
