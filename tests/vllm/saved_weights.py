@@ -1,7 +1,7 @@
 """usage: python -m tests.vllm.saved_weights FOLDER ARCHITECTURE ...
 
-Saves each architecture in int4, and in 16 bits with the same values. vLLM loads both, and `FOLDER/verdicts.json` says
-whether its weights are then the same.
+Saves each architecture as the default recipe rounds it, and in 16 bits with the same values. vLLM loads both, and
+`FOLDER/verdicts.json` says whether its weights are then the same.
 """
 
 import json
@@ -15,7 +15,7 @@ from tests import every_family
 from vllm_rocm import Int4Weight, accelerate
 from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
 
-HEADS = ("int4 head", "dense head")
+HEADS = ("rounded head", "dense head")
 # Published configs have these, and vLLM reads them. transformers implies them.
 IMPLIED = {
     "topk_method": "noaux_tc",
@@ -89,6 +89,9 @@ def dequantized(parameters, name, like):
     parts = [parameters.get(f"{name}_{part}") for part in ("packed", "scale", "zero_point")]
     if like.dim() == 3:
         parts = [part if part is None else part.flatten(0, 1) for part in parts]
+    words, scales, _ = parts
+    if words.nbytes == like.numel():
+        return ((words.view(torch.uint8).float() - 128) * scales).to(like.dtype).view(like.shape)
     return Int4Weight.from_compressed_tensors(*parts).dequantize().view(like.shape)
 
 
@@ -100,7 +103,7 @@ def verdict(model, folder, head):
     for name, weight in quantized_weights(accelerate(model, int4=True)).items():
         # vLLM refuses a quantized head in some families, which would hide what it does with their other layers.
         for each in (dense, model) if name.endswith("lm_head") and head == "dense head" else (dense,):
-            Slot.named(each, name).install_dense(weight.dequantize())
+            Slot.named(each, name).install_dense(weight.dequantize().bfloat16())
     dense.save_pretrained(folder / "twin")
     model.save_pretrained(folder / "int4")
     try:
