@@ -133,7 +133,7 @@ def test_explain_a_config(tmp_path):
         (["explain", "--arch", "gfx942", "--shape", "8x8", "--int4", 48], "power of two"),
         (["explain", "--arch", "gfx942", "--shape", "8x32", "--int4", 32, "--weights", "fp8"], "not both"),
         (["explain", "--arch", "gfx942", "--shape", "8x48", "--weights", "mxfp4"], "a row of 48 does not divide"),
-        (["bench", "--weights", "nvfp4"], "fp8-block"),
+        (["bench", "--weights", "fp6"], "fp8-block"),
         (["explain", "--arch", "gfx942", "--config", "pyproject.toml"], "pyproject.toml"),
         (["explain", "--arch", "gfx942", "--config", "/dev/zero"], "over the limit"),
         (["tune", "--shape", "8x8", "-n", 33], "up to 32 tokens"),

@@ -40,7 +40,8 @@ def test_quantize_gives_what_accelerate_does_and_rounds_experts_as_they_arrive(t
         return model
 
     monkeypatch.setattr(loading, "_from_pretrained", watched)
-    assert run("quantize", tmp_path / "dense", "--out", tmp_path / "out", "--json")["int4_layers"] == 13
+    report = run("quantize", tmp_path / "dense", "--out", tmp_path / "out", "--json")
+    assert report["layers"] == {"fp8": 1, "int4": 4, "int8": 9}
     assert not stacks
     device = "cuda" if torch.cuda.is_available() else "cpu"
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense").to(device)

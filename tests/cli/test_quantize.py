@@ -14,7 +14,7 @@ from tests.cli.test_commands import run
 from tests.every_family import logits_of
 from tests.models import multimodal, tiny
 from tests.support import needs_simulator, run_python
-from vllm_rocm import Int4Weight, accelerate, load_quantized
+from vllm_rocm import accelerate, load_quantized
 from vllm_rocm._cli.commands import quantize
 
 
@@ -30,7 +30,8 @@ def dense(tmp_path):
 def test_the_result_is_accelerates(dense, tmp_path):
     out = tmp_path / "new/int4"
     assert "Loading weights" in run("quantize", dense, "--out", tmp_path / "other")
-    assert run("quantize", dense, "--out", out, "--json")["int4_layers"] == 15
+    report = run("quantize", dense, "--out", out, "--json")
+    assert report["layers"] == {"fp8": 1, "int4": 4, "int8": 11} and report["int4_layers"] == 4
     device = "cuda" if torch.cuda.is_available() else "cpu"
     expected = accelerate(transformers.AutoModelForCausalLM.from_pretrained(dense).to(device), int4=True)
     model = load_quantized(out, device=device)
@@ -61,7 +62,7 @@ def test_layers_that_transformers_splits_as_it_loads(tmp_path):
     experts = {"moe_intermediate_size": 64, "num_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
     tiny("SarvamMoE", **experts).save_pretrained(tmp_path / "dense")
     run("quantize", tmp_path / "dense", "--out", tmp_path / "out")
-    assert isinstance(load_quantized(tmp_path / "out").model.layers[0].self_attn.q_proj.weight, Int4Weight)
+    assert load_quantized(tmp_path / "out").model.layers[0].self_attn.q_proj.weight.type_name == "int8"
 
 
 def test_one_dense_layer_is_held_at_a_time(dense, tmp_path, monkeypatch):

@@ -57,7 +57,7 @@ def test_offloaded_layers(device, tmp_path):
     assert model.model.layers[1].mlp.up_proj.weight.is_meta
     assert_same_calls_and_logits(model, accelerate(load(tmp_path).to(device)))
     with pytest.warns(UserWarning, match="7 layers, such as model.layers.1.self_attn.q_proj, stay dense"):
-        accelerate(model, int4=True)
+        accelerate(model, int4=128)
     with torch.no_grad(), trace() as calls:
         model(torch.ones(1, 1, dtype=torch.int64, device=device))
     assert Counter(call.op for call in calls)["int4_gemm"] == 8

@@ -22,7 +22,7 @@ from tests.checkpoints import (
 )
 from tests.models import error, tiny
 from tests.support import assert_exact, launching
-from vllm_rocm import Fp8Weight, Int4Weight, Mxfp4Weight, accelerate, load_quantized, trace
+from vllm_rocm import BlockWeight, Fp8Weight, Int4Weight, Mxfp4Weight, accelerate, load_quantized, trace
 from vllm_rocm._transformers.layers.linears import install_quantized
 from vllm_rocm._transformers.layers.slots import quantized_weights
 
@@ -168,7 +168,7 @@ def test_mixed_formats_save_and_compressed_tensors_reads_them(tmp_path):
     loaded = load_quantized(tmp_path)
     assert_exact(logits(loaded), logits(model))
     weights = quantized_weights(loaded)
-    assert {type(weight) for weight in weights.values()} == {Fp8Weight, Int4Weight, Mxfp4Weight}
+    assert {type(weight) for weight in weights.values()} == {BlockWeight, Fp8Weight, Int4Weight, Mxfp4Weight}
     pytest.importorskip("compressed_tensors")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     logits(theirs)  # It decompresses at its first call.

@@ -18,14 +18,15 @@ from vllm_rocm._transformers.checkpoint import skeleton
         ("gptq", "expected a JSON object"),
         ({"quant_method": "hqq"}, "quant_method is 'hqq'"),
         ({"quant_method": "fp8"}, "qweight is quantized, and config.json's quantization_config does not describe it"),
-        (GPTQ | {"bits": 8}, "bits is 8; only 4-bit"),
+        (GPTQ | {"bits": 5}, "bits is 5"),
+        (GPTQ | {"bits": 8}, "another bit width than 8: its tensors hold 4 bits"),
         (GPTQ | {"checkpoint_format": "marlin"}, "is marlin"),
         (GPTQ | {"desc_act": True}, "g_idx is missing"),
         (GPTQ | {"desc_act": "no"}, "expected true or false"),
         (AWQ | {"bits": 3}, "bits is 3"),
         (AWQ | {"version": "gemv"}, "version is 'gemv'"),
         (AWQ, "_proj: scales has shape"),
-        (compressed(num_bits=8), "num_bits is 8"),
+        (compressed(num_bits=6), "num_bits is 6"),
         (compressed(type="float"), "pack-quantized, which is unsupported for its weights of type 'float'"),
         (GPTQ | {"rotation": "hadamard"}, "the setting rotation is unsupported"),
         (GPTQ | {"meta": {"rotation": "hadamard"}}, "the setting meta.rotation is unsupported"),
@@ -111,12 +112,12 @@ def test_two_files_that_disagree(tmp_path):
         load_quantized(tmp_path)
 
 
-def test_an_8_bit_layer_under_dynamic(tmp_path):
+def test_a_6_bit_layer_under_dynamic(tmp_path):
     write_checkpoint(tmp_path, "gptq")
-    edit_config(tmp_path, quantization_config=GPTQ | {"dynamic": {r"+:.*\.1\.mlp\.up_proj": {"bits": 8}}})
-    wide = {"qweight": torch.ones(32, 160, dtype=torch.int32), "qzeros": torch.ones(4, 40, dtype=torch.int32)}
+    edit_config(tmp_path, quantization_config=GPTQ | {"dynamic": {r"+:.*\.1\.mlp\.up_proj": {"bits": 6}}})
+    wide = {"qweight": torch.ones(24, 160, dtype=torch.int32), "qzeros": torch.ones(4, 30, dtype=torch.int32)}
     edit_tensors(tmp_path, {f"{LAYER}.{part}": t for part, t in wide.items()})
-    with pytest.raises(ValueError, match="8 bits are unsupported; dynamic gives 8 bits"):
+    with pytest.raises(ValueError, match=r"dynamic.*up_proj.*bits is 6"):
         load_quantized(tmp_path)
 
 

@@ -30,7 +30,7 @@ def bytes_of(*shape, value=0, dtype=torch.uint8):
         (compressed_floats(strategy="channel", dynamic=True), "dynamic is unsupported"),
         (compressed_floats(group_size=128, actorder="group"), "actorder is 'group'"),
         (compressed_floats(num_bits=6), "num_bits is 6"),
-        (compressed_floats("nvfp4-pack-quantized", num_bits=4, strategy="tensor_group", group_size=16), "are NVFP4"),
+        (compressed_floats("nvfp4-pack-quantized", num_bits=4, strategy="tensor_group", group_size=32), "expected 16"),
         (compressed_floats("mxfp4-pack-quantized", num_bits=4, group_size=16), "group_size is 16"),
         (MXFP4 | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (MXFP4, "weight is float8_e4m3fn"),

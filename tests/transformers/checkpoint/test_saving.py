@@ -70,7 +70,7 @@ def test_the_settings_of_weights_that_stay_are_refused_before_writing(tmp_path):
 
 def test_compressed_tensors_reads_it(tmp_path):
     pytest.importorskip("compressed_tensors")
-    model = accelerate(tiny("Qwen2"), int4=True)
+    model = accelerate(tiny("Qwen2"), int4=128)
     attention = model.model.layers[0].self_attn
     attention.q_proj.weight = Int4Weight.from_float(torch.randn(256, 128).bfloat16(), 64, symmetric=True)
     attention.o_proj.weight = Int4Weight.from_float(torch.randn(128, 256).bfloat16(), -1)

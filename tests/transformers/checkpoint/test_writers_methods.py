@@ -107,9 +107,10 @@ def test_settings_in_a_file_of_their_own(tmp_path, settings):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (AUTO_ROUND | {"bits": 2}, "bits is 2"),
-        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 8}}}, "extra_config.lm_head.bits is 8"),
-        (AUTO_ROUND | {"data_type": "nv_fp"}, "data_type is 'nv_fp'"),
+        (AUTO_ROUND | {"bits": 5}, "bits is 5"),
+        (AUTO_ROUND | {"extra_config": {"lm_head": {"bits": 6}}}, "extra_config.lm_head.bits is 6"),
+        (AUTO_ROUND | {"data_type": "mx_int"}, "data_type is 'mx_int'"),
+        (AUTO_ROUND | {"data_type": "nv_fp"}, "group_size is 32, which is unsupported; expected 16"),
         (AUTO_ROUND | {"packing_format": "auto_round:marlin"}, "packing_format is"),
         (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config is unsupported"),
         (quark(INT4, algo_config=[{"name": "rotation", "r4": True}]), "algo_config.r4 is True"),
@@ -121,7 +122,7 @@ def test_settings_in_a_file_of_their_own(tmp_path, settings):
         (quark([MXFP4, INT4]), "quantized in one step"),
         (quark(INT4, export={"weight_format": "fake_quantized"}), "weight_format is 'fake_quantized'"),
         (quark(INT4, layer_quant_config={"*q_proj": {"weight": INT4 | {"dtype": "int4"}}}), "mixes int4 and uint4"),
-        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo is 'NVFP4', which is unsupported"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}, "quant_algo is 'NVFP4_AWQ', which is unsupported"),
     ],
 )
 def test_what_changes_the_maths_is_refused_by_name(tmp_path, settings, message):

@@ -4,8 +4,7 @@ Both experts of a near tie are right, and their results differ by far more than 
 to follow our choices, and the choices themselves are judged by how far and how often they leave fp32's.
 """
 
-import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -34,16 +33,26 @@ class Choices(NamedTuple):
 
 
 class _MoeCalls(TorchDispatchMode):
-    """Gives the calls of `moe` to the layers in turn."""
+    """Notes the choices in each call of `moe`."""
 
-    def __init__(self, layers: Iterable[list[Choices]]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._layers = itertools.cycle(layers)
+        self._choices: list[Choices] = []
+        self._addresses: set[int] = set()
+
+    def by_layer(self, modules: dict[str, nn.Module]) -> dict[str, list[Choices]]:
+        """The calls go to the layers in turn. A model may also hold experts that no text reaches."""
+        called = [name for name, module in modules.items() if self._was_called(module)]
+        return {name: self._choices[index :: len(called)] for index, name in enumerate(called)}
+
+    def _was_called(self, module: nn.Module) -> bool:
+        return any(tensor.data_ptr() in self._addresses for tensor in (*module.parameters(), *module.buffers()))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is PRIVATE.moe.default:
             _, weights, ids, *_ = args
-            next(self._layers).append(Choices(ids.long(), weights.float()))
+            self._choices.append(Choices(ids.long(), weights.float()))
+            self._addresses |= {each.data_ptr() for each in tree_leaves(args) if torch.is_tensor(each) and each.numel()}
         return op(*args, **kwargs or {})
 
 
@@ -65,14 +74,14 @@ def recorded(
 
     with ExitStack() as watchers:
         if is_fused:
-            watchers.enter_context(_MoeCalls(calls.values()))
+            moe_calls = watchers.enter_context(_MoeCalls())
         else:
             for name, module in modules.items():
                 watchers.enter_context(module.register_forward_pre_hook(partial(keep, name)))
         generate()
     kept = slice(tokens if is_fused else None)  # The fused decoder may have queued a step past the stop.
     if is_fused:
-        calls = {name: list(_without_padding(pieces, prompt)) for name, pieces in calls.items()}
+        calls = {name: list(_without_padding(pieces, prompt)) for name, pieces in moe_calls.by_layer(modules).items()}
     fields = {name: zip(*pieces, strict=True) for name, pieces in calls.items() if pieces}
     choices = {name: Choices(*(torch.cat(pieces)[kept] for pieces in each)) for name, each in fields.items()}
     return {name: each for name, each in choices.items() if len(each.ids) == tokens}
