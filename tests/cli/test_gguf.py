@@ -53,7 +53,9 @@ def test_explain_shows_the_files_types(tmp_path, case):
     result = run("explain", "--arch", "gfx1100", "--config", written(tmp_path, case, keys={}), "--json")
     assert result.exit_code == 0, result.output
     assert all(kind in result.stdout for kind in ("q4_k", "q5_k", "q6_k", "iq4_xs", "q5_1"))
-    assert json.loads(result.stdout)["coverage"]["share"] == 1
+    left = json.loads(result.stdout)["coverage"]["left_to_torch"]
+    routers = ["a router of this kind is ours only in the fused decoder"] if "moe" in case else []
+    assert [part["reason"] for part in left] == routers
 
 
 def test_explain_gives_the_notice_of_widened_types(tmp_path):

@@ -24,7 +24,7 @@ from vllm_rocm._decode.cache import window
 from vllm_rocm._runtime import library
 
 
-@pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
+@pytest.mark.parametrize("int4", [False, 128], ids=["dense", "int4"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_padded_batch_in_chunks_of_many_tokens(one_backend, monkeypatch, case, int4):
     monkeypatch.setattr(window, "_SPARE_PLACES", 2)
@@ -48,7 +48,7 @@ def test_a_padded_batch_in_chunks_of_many_tokens(one_backend, monkeypatch, case,
 @pytest.mark.parametrize("tokens", [40, 230])
 def test_every_arch(backend, tokens):
     stock = tiny("Qwen3_5MoeText", torch.float16, backend.device)
-    model = vllm_rocm.accelerate(copy.deepcopy(stock), int4=True)
+    model = vllm_rocm.accelerate(copy.deepcopy(stock), int4=128)
     assert_as_accurate(fused(model, prompt(backend.device, 1, tokens), 1), dequantized(model, stock))
 
 

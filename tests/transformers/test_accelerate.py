@@ -82,7 +82,8 @@ def test_int4(one_backend, tied):
     model = tiny("Qwen2", device=one_backend.device, tie_word_embeddings=tied)
     ids = torch.randint(96, (1, 5), device=one_backend.device)
     dense = copy.deepcopy(model)
-    accelerate(accelerate(model, int4=True), int4=True)
+    keep = ["lm_head"] if tied else []
+    accelerate(accelerate(model, int4=128, keep=keep), int4=128, keep=keep)
     weights = {name: module for name, module in model.named_modules() if isinstance(module, Int4Weight)}
     assert len(weights) == 15 - tied
     for name, weight in weights.items():
@@ -168,4 +169,4 @@ def test_an_adapter_is_not_rounded(one_backend, options):
     torch.testing.assert_close(peft.get_peft_model_state_dict(model), adapter, rtol=0, atol=0)
     with trace() as calls:
         output = model.generate(input_ids=torch.ones(1, 3, dtype=torch.int64, device=model.device), max_new_tokens=2)
-    assert output.shape == (1, 5) and "int4_gemm" in {call.op for call in calls}
+    assert output.shape == (1, 5) and {"int4_gemm", "int8_gemm"} & {call.op for call in calls}

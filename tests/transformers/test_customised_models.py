@@ -12,7 +12,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from tests.models import error, logits_in_pieces, tiny
 from tests.support import assert_exact
-from vllm_rocm import Int4Weight, accelerate, trace
+from vllm_rocm import Fp8Weight, Int4Weight, accelerate, trace
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 OP = "paged_flash_attention"
@@ -212,9 +212,11 @@ def test_resizing_the_embeddings(one_backend, tied):
     if tied:
         model.resize_token_embeddings(104, mean_resizing=False)
     else:
-        with pytest.raises(ValueError, match="the head is int4"):
+        with pytest.raises(ValueError, match="the head is int8"):
             model.resize_token_embeddings(104)
     with torch.no_grad():
         after = model(ids).logits
     assert after.shape[-1] == (104 if tied else 96)
+    assert isinstance(model.model.embed_tokens.weight, Fp8Weight)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
     assert_exact(after[..., :96], before)

@@ -51,7 +51,7 @@ def test_experts_run_on_moe_and_routers_stay_dense(one_backend, family, int4):
     assert sum(".experts." in name for name in weights) == 4 * int4
     assert not [name for name in weights if name.endswith(("gate", "router"))]
     for name, weight in weights.items():
-        Slot.named(stock, name).install_dense(weight.dequantize())
+        Slot.named(stock, name).install_dense(weight.dequantize().half())
     exact = logits(copy.deepcopy(stock).float())
     assert error(ours, exact) <= 1.5 * error(logits(stock), exact)
 

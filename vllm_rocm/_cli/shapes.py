@@ -26,7 +26,7 @@ Int4 = Annotated[
     int, typer.Option("--int4", metavar="GROUP", min=0, help="Take the weights as int4 in groups of this size.")
 ]
 FloatFormat = enum.Enum("FloatFormat", {name: name for name in choices()})  # type: ignore[misc]
-Weights = Annotated[FloatFormat | None, typer.Option("--weights", help="Take the weights as this float format.")]
+Weights = Annotated[FloatFormat | None, typer.Option("--weights", help="Take the weights as this format.")]
 
 DEFAULT_CONTEXT = 4096
 LLAMA_3_8B = {

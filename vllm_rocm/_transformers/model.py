@@ -20,6 +20,7 @@ from vllm_rocm._transformers.checkpoint.saving import Save, save_checkpoint
 from vllm_rocm._transformers.generate.entry import FusedGenerationMixin
 from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.layers.classes import Subclassed, extend_class
+from vllm_rocm._transformers.layers.rounding import is_rounded_table, table_made_dense
 from vllm_rocm._transformers.layers.slots import QUANTIZED_LAYERS, formats_of, quantized_weights
 from vllm_rocm._transformers.layers.ties import tie_weights
 from vllm_rocm._transformers.settings import IS_FROM_GGUF, KEPT_DECODER, KV_CACHE
@@ -31,13 +32,16 @@ class AcceleratedModel(Subclassed):
         return _save_pretrained(self, super().save_pretrained, *args, **kwargs)  # type: ignore[misc]
 
     def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
+        table = getattr(self.get_input_embeddings(), "weight", None)
+        resizable = table if is_rounded_table(table) else None
         for role, layer in (("head", self.get_output_embeddings()), ("table", self.get_input_embeddings())):
-            if isinstance(layer, QUANTIZED_LAYERS):
+            if isinstance(layer, QUANTIZED_LAYERS) and layer.weight is not resizable:
                 raise ValueError(
                     f"can't resize the embeddings: the {role} is {formats_of([layer.weight])}. Resize the model before "
                     "quantizing it"
                 )
-        return super().resize_token_embeddings(*args, **kwargs)  # type: ignore[misc]
+        with table_made_dense(self):
+            return super().resize_token_embeddings(*args, **kwargs)  # type: ignore[misc]
 
     def tie_weights(self: Any, *args: Any, **kwargs: Any) -> Any:
         return tie_weights(self, super().tie_weights, *args, **kwargs)  # type: ignore[misc]

@@ -99,7 +99,7 @@ def test_it_loads_and_saves_exactly(tmp_path, kind, family, count):
 def test_the_fused_decoder_takes_it(one_backend, tmp_path, kind, family):
     twin = write(tmp_path, *KINDS[kind], family).to(one_backend.device, torch.float16)
     model = load_quantized(tmp_path, device=one_backend.device)
-    assert_as_accurate(fused(model, prompt(one_backend.device), 3), twin)
+    assert_as_accurate(fused(model, prompt(one_backend.device, 3), 3), twin)
 
 
 @pytest.mark.parametrize("kind", ["gptq 2", "gptq 3", "gptq 8", "W8A8", "W8A8 by tensor", "modelopt nvfp4"])

@@ -212,7 +212,8 @@ class FusedLinear(Op):
         specs = two_level_specs()
         for index, n in zip(range(len(specs)), itertools.cycle((1, 3, 35))):
             activation, count = (SILU, 2) if index % 2 else (NO_ACTIVATION, MAX_PARTS)
-            parts = [_random_linear(specs[index - part], 20, 256, dtype, has_bias=False) for part in range(count)]
+            # Under an activation, a short row of results may be so near zero that its relative error means nothing.
+            parts = [_random_linear(specs[index - part], 68, 256, dtype, has_bias=False) for part in range(count)]
             yield random(n, 256, dtype=dtype) / 16, None, 0.0, 0.0, activation, None, *flattened(parts)
 
 

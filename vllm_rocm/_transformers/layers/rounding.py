@@ -1,15 +1,18 @@
 """Rounds a model's dense weights to the formats that a recipe has chosen."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_rocm._runtime.dtypes import HALVES
+from vllm_rocm._transformers.layers.embeddings import rows_like
 from vllm_rocm._transformers.layers.recipes import Formats
-from vllm_rocm._transformers.layers.slots import Slot
-from vllm_rocm._transformers.layers.tables import is_unscaled_fp8, round_table
+from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
+from vllm_rocm._transformers.layers.tables import is_unscaled_fp8, round_table, table_holders
 from vllm_rocm._weights import int4_rounding
 from vllm_rocm._weights.block.weight import BlockWeight
 from vllm_rocm._weights.checks import require_finite_matrix
@@ -32,9 +35,8 @@ def round_weight(weight: Tensor, spec: WeightSpec) -> QuantizedWeight:
 
 def is_rounded_format(weight: object) -> bool:
     """Whether some recipe gives a weight this format."""
-    if isinstance(weight, Fp8Weight):
-        return is_unscaled_fp8(weight)
-    return isinstance(weight, Int4Weight) or (isinstance(weight, BlockWeight) and weight.type_name == "int8")
+    is_int8 = isinstance(weight, BlockWeight) and weight.type_name == "int8"
+    return is_int8 or isinstance(weight, Int4Weight) or is_rounded_table(weight)
 
 
 def _round_to_int8(weight: Tensor, group_size: int) -> BlockWeight:
@@ -82,3 +84,25 @@ def round_model(model: Any, formats: Formats, round: RoundWeight = round_weight)
     for name, weight in rounded.items():
         slots[name].install(weight)
     return notices
+
+
+def is_rounded_table(weight: object) -> bool:
+    return isinstance(weight, Fp8Weight) and is_unscaled_fp8(weight)
+
+
+@contextmanager
+def table_made_dense(model: Any) -> Iterator[None]:
+    """Within this, a table that a recipe rounded is a tensor. The rows that stay as they are lose nothing by it."""
+    embedding = model.get_input_embeddings()
+    if not is_rounded_table(table := getattr(embedding, "weight", None)):
+        yield
+        return
+    dense = embedding.weight.dequantize().to(rows_like(embedding).dtype)
+    for name in [name for name, weight in quantized_weights(model).items() if weight is table]:
+        Slot.named(model, name).install_dense(dense)
+    model.tie_weights()
+    try:
+        yield
+    finally:
+        for notice in round_model(model, Formats({}, table_holders(model))):
+            warnings.warn(f"vllm_rocm: {notice}", stacklevel=1)
