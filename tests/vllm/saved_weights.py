@@ -104,6 +104,8 @@ def verdict(model, folder, head):
         # vLLM refuses a quantized head in some families, which would hide what it does with their other layers.
         for each in (dense, model) if name.endswith("lm_head") and head == "dense head" else (dense,):
             Slot.named(each, name).install_dense(weight.dequantize().bfloat16())
+    for each in (dense, model):
+        each.tie_weights()
     dense.save_pretrained(folder / "twin")
     model.save_pretrained(folder / "int4")
     try:
