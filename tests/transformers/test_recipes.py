@@ -75,7 +75,7 @@ PUBLISHED = {
             num_experts=256,
         ),
         21_155_768_832,
-        QKV | DELTANET_INPUTS | {"o_proj", "out_proj", "down_proj", "lm_head"},
+        QKV | DELTANET_INPUTS | {"o_proj", "out_proj", "lm_head"},
     ),
 }
 

@@ -23,7 +23,8 @@ _SPARE_BITS = 8 * 20e6
 
 _IN_A_MIXER = re.compile(r"attn|attention|mixer", re.IGNORECASE)
 _OUTPUT = re.compile(r"\.(o_proj|out_proj|down_proj|proj|dense|wo|w2|(linear_)?fc2|output_linear)$")
-_OF_ONE_EXPERT = re.compile(r"\.experts\.")
+# A shared expert in the format of the routed ones runs in their launches.
+_OF_ONE_EXPERT = re.compile(r"\.(experts|shared_experts?)\.")
 
 
 class Options(NamedTuple):
