@@ -178,6 +178,12 @@ def test_a_table_that_fp8_would_damage_stays_dense_with_a_warning(recwarn, facto
     assert any("embed_tokens stays dense" in str(warning.message) for warning in recwarn) == stays
 
 
+def test_a_model_whose_norms_have_no_weights_keeps_a_parameter():
+    with pytest.warns(UserWarning, match="embed_tokens stays dense"):
+        model = accelerate(tiny("Olmo"), int4=True)
+    assert (model.dtype, model.device.type) == (torch.bfloat16, "cpu")
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_other_readers_take_the_table_for_a_dense_one(tmp_path, tied):
     tiny("Llama", tie_word_embeddings=tied).save_pretrained(tmp_path / "dense")

@@ -75,7 +75,10 @@ def round_model(model: Any, formats: Formats, round: RoundWeight = round_weight)
                 rounded[name] = round(slots[name].matrix(), spec)
         if formats.table and (name := formats.table[0]) not in offloaded:
             has_a_head = not all(slots[holder].is_embedding for holder in formats.table)
-            if (table := round_table(slots[name].matrix(), has_a_head=has_a_head)) is None:
+            replaced = {id(slots[each].weight) for each in (*rounded, name)}
+            if all(id(parameter) in replaced for parameter in model.parameters()):
+                notices.append(f"{name} stays dense, because transformers reads a model's dtype from a parameter")
+            elif (table := round_table(slots[name].matrix(), has_a_head=has_a_head)) is None:
                 notices.append(f"{name} stays dense, because its values are too small or too large for fp8")
             else:
                 rounded |= dict.fromkeys(formats.table, table)
