@@ -178,9 +178,13 @@ def test_a_table_that_fp8_would_damage_stays_dense_with_a_warning(recwarn, facto
     assert any("embed_tokens stays dense" in str(warning.message) for warning in recwarn) == stays
 
 
-def test_a_model_whose_norms_have_no_weights_keeps_a_parameter():
+@pytest.mark.parametrize("family", ["Olmo", "Llama"])
+def test_the_model_keeps_its_dtype(family):
+    """OLMo's norms have no weights, and some families keep theirs in fp32."""
+    model = tiny(family)
+    model.model.layers[0].input_layernorm.float()
     with pytest.warns(UserWarning, match="embed_tokens stays dense"):
-        model = accelerate(tiny("Olmo"), int4=True)
+        accelerate(model, int4=True)
     assert (model.dtype, model.device.type) == (torch.bfloat16, "cpu")
 
 

@@ -75,9 +75,9 @@ def round_model(model: Any, formats: Formats, round: RoundWeight = round_weight)
                 rounded[name] = round(slots[name].matrix(), spec)
         if formats.table and (name := formats.table[0]) not in offloaded:
             has_a_head = not all(slots[holder].is_embedding for holder in formats.table)
-            replaced = {id(slots[each].weight) for each in (*rounded, name)}
-            if all(id(parameter) in replaced for parameter in model.parameters()):
-                notices.append(f"{name} stays dense, because transformers reads a model's dtype from a parameter")
+            layers = [slots[each] for each in rounded]
+            if _dtype_without(model, layers) != _dtype_without(model, [*layers, slots[name]]):
+                notices.append(f"{name} stays dense, because transformers reads this model's dtype from it")
             elif (table := round_table(slots[name].matrix(), has_a_head=has_a_head)) is None:
                 notices.append(f"{name} stays dense, because its values are too small or too large for fp8")
             else:
@@ -87,6 +87,12 @@ def round_model(model: Any, formats: Formats, round: RoundWeight = round_weight)
     for name, weight in rounded.items():
         slots[name].install(weight)
     return notices
+
+
+def _dtype_without(model: Any, slots: list[Slot]) -> torch.dtype | None:
+    """A model's dtype is that of its first parameter of floats, and a quantized weight is no parameter."""
+    gone = {id(slot.weight) for slot in slots}
+    return next((each.dtype for each in model.parameters() if each.is_floating_point() and id(each) not in gone), None)
 
 
 def is_rounded_table(weight: object) -> bool:
