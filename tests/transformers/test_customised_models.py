@@ -13,6 +13,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from tests.models import error, logits_in_pieces, tiny
 from tests.support import assert_exact
 from vllm_rocm import Fp8Weight, Int4Weight, accelerate, trace
+from vllm_rocm._transformers.layers.slots import quantized_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 OP = "paged_flash_attention"
@@ -183,9 +184,9 @@ def test_a_parent_that_uses_its_layers_weight(one_backend, family):
     config = getattr(transformers, f"{family}Config")(**sizes)
     dense = transformers.AutoModelForCausalLM.from_config(config).to(one_backend.device).eval().requires_grad_(False)
     model = accelerate(copy.deepcopy(dense), int4=True)
-    weights = {name: module for name, module in model.named_modules() if isinstance(module, Int4Weight)}
+    weights = quantized_weights(model)
     for name, weight in weights.items():
-        dense.get_parameter(name).copy_(weight._packed().dequantize(torch.float32))
+        dense.get_submodule(name).weight.copy_(weight._packed().dequantize(torch.float32))
     ids = torch.randint(96, (1, 5), device=one_backend.device)
     assert len(weights) >= 8
     torch.testing.assert_close(model(ids).logits, dense(ids).logits, atol=1e-3, rtol=1e-3)
