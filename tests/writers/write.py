@@ -120,7 +120,13 @@ def auto_round(dense, out, scheme, *options):
     wrappers = {name: module for name, module in model.named_modules() if isinstance(module, WrapperWALayer)}
     for name, wrapper in wrappers.items():
         model.set_submodule(name, wrapper.orig_layer)
-    return logits_of(model.float())
+    model.float()
+    if scheme == "W8A16":  # It holds its weights in bf16, which moves the largest by a quarter of a step.
+        for layer in (module for module in model.modules() if torch.is_tensor(getattr(module, "scale", None))):
+            scales = layer.scale.float().view(len(layer.weight), -1, 1)
+            groups = layer.weight.data.view(*scales.shape[:2], -1)
+            groups.div_(scales).round_().mul_(scales)
+    return logits_of(model)
 
 
 def quark(dense, out, scheme, *options):
@@ -146,6 +152,7 @@ def quark(dense, out, scheme, *options):
 def modelopt(dense, out, scheme, *options):
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.unified_export_hf import requantize_resmooth_fused_llm_layers
     from modelopt.torch.quantization.nn.modules import tensor_quantizer
 
     tensor_quantizer.dynamic_block_quant = nvfp4_on_the_cpu
@@ -158,6 +165,8 @@ def modelopt(dense, out, scheme, *options):
             "quant_cfg": [*config["quant_cfg"], in_fp8, in_fp8 | {"quantizer_name": "*self_attn*input_quantizer"}]
         }
     model = mtq.quantize(load(dense), config, lambda model: model(CALIBRATION))
+    if "NVFP4" in scheme:  # The export starts with this, which gives q, k and v one factor and so other codes.
+        requantize_resmooth_fused_llm_layers(model)
     kinds = ("input_quantizer", "bmm_quantizer")
     rounders = [m for name, m in model.named_modules() if name.endswith(kinds) and m.is_enabled]
     for rounder in rounders:
