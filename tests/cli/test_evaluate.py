@@ -126,3 +126,9 @@ def test_models_that_are_refused(dense, text, tmp_path):
     assert "only 80 positions" in run("evaluate", other, code=1)
     edit_tensors(other, {"lm_head.weight": torch.full((128, 128), 3e38)})
     assert "logits hold NaN or infinity" in run("evaluate", other, "--text", text, code=1)
+
+
+@pytest.mark.slow
+def test_the_default_recipe_keeps_smollm2_close_to_the_dense_model():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert 0 < run("evaluate", name, "--int4", "--against", name, "--json")["kl_divergence"] < 0.12
