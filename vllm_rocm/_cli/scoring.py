@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,9 +51,13 @@ def windows_of(name: str, text: str, tokens: int, size: int) -> list[Tensor]:
     return scored
 
 
-def require_same_tokens(windows: Sequence[Tensor], others: Sequence[Tensor]) -> None:
-    if len(windows) != len(others) or not all(map(torch.equal, windows, others)):
-        raise ValueError("the two models' tokenizers give the text different tokens, so they can't be compared")
+def require_same_vocabulary(name: str, dense: str, windows: Sequence[Tensor]) -> None:
+    """The tokens must mean the same to both. A GGUF file may still cut a text at other places than its source."""
+    ids = torch.cat(list(windows)).unique()[:, None].tolist()
+    # Tokenizers of one vocabulary differ in whether they drop a leading space.
+    own, theirs = ([word.strip() for word in load_tokenizer(each).batch_decode(ids)] for each in (name, dense))
+    if own != theirs:
+        raise ValueError("the two models have different vocabularies, so they can't be compared")
 
 
 def logits_of(name: str, windows: Sequence[Tensor], device: str, *, rounds: bool = False) -> Iterator[Tensor]:
@@ -100,21 +104,19 @@ def _load(name: str, device: torch.device, rounds: bool) -> Any:
 
 
 def score(windows: Sequence[Tensor], logits: Iterable[Tensor], reference: Sequence[Tensor] | None) -> Scores:
-    sums: Counter[str] = Counter()
+    sums: defaultdict[str, float] = defaultdict(float)
     for index, own_logits in enumerate(logits):
         targets = windows[index][1:]
         own = own_logits.float().log_softmax(-1)
-        sums.update(loss=float(F.nll_loss(own, targets, reduction="sum")))
+        sums["loss"] += float(F.nll_loss(own, targets, reduction="sum"))
         if reference is None:
             continue
         dense = reference[index].float().log_softmax(-1)
         if dense.shape != own.shape:
             raise ValueError(f"its vocabulary has {own.shape[1]} tokens, and the dense model's has {dense.shape[1]}")
-        sums.update(
-            dense_loss=float(F.nll_loss(dense, targets, reduction="sum")),
-            divergence=float((dense.exp() * (dense - own)).where(dense > -torch.inf, 0).sum()),
-            same=int((own.argmax(-1) == dense.argmax(-1)).sum()),
-        )
+        sums["dense_loss"] += float(F.nll_loss(dense, targets, reduction="sum"))
+        sums["divergence"] += float((dense.exp() * (dense - own)).where(dense > -torch.inf, 0).sum())
+        sums["same"] += int((own.argmax(-1) == dense.argmax(-1)).sum())
     count = sum(len(window) - 1 for window in windows)
     perplexity, dense_perplexity = (_exp(sums[name] / count) for name in ("loss", "dense_loss"))
     if reference is None:

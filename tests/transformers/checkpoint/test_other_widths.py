@@ -99,7 +99,7 @@ def test_it_loads_and_saves_exactly(tmp_path, kind, family, count):
 def test_the_fused_decoder_takes_it(one_backend, tmp_path, kind, family):
     twin = write(tmp_path, *KINDS[kind], family).to(one_backend.device, torch.float16)
     model = load_quantized(tmp_path, device=one_backend.device)
-    assert_as_accurate(fused(model, prompt(one_backend.device), 3), twin)
+    assert_as_accurate(fused(model, prompt(one_backend.device, 3), 3), twin)
 
 
 @pytest.mark.parametrize("kind", ["gptq 2", "gptq 3", "gptq 8", "W8A8", "W8A8 by tensor", "modelopt nvfp4"])
@@ -121,7 +121,8 @@ def test_a_warning_says_that_activations_run_in_16_bits(tmp_path, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "shape"), [("gptq 3", "int3 in groups of 32"), ("W8A8", "int8 by row"), ("modelopt nvfp4", "nvfp4")]
+    ("kind", "shape"),
+    [("gptq 3", "int3 in groups of 32"), ("W8A8", "int8 in groups of 256"), ("modelopt nvfp4", "nvfp4")],
 )
 def test_explain_reads_the_settings(tmp_path, kind, shape):
     write(tmp_path, *KINDS[kind])
