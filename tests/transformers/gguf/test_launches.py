@@ -11,8 +11,8 @@ from tests.support import needs_simulator
 from tests.transformers.gguf.cases import assert_same_values, source_model
 from tests.transformers.gguf.converter import converted
 from vllm_rocm._runtime import library
-from vllm_rocm._transformers.gguf.neighbours import as_nvfp4
 from vllm_rocm._transformers.layers.slots import quantized_weights
+from vllm_rocm._weights.block.shared_launch import as_nvfp4
 
 pytestmark = needs_simulator
 

@@ -16,7 +16,7 @@ from vllm_rocm._runtime.text import one_line
 from vllm_rocm._transformers.checkpoint import skipped
 from vllm_rocm._transformers.gguf.description import describe_file
 from vllm_rocm._transformers.gguf.files import FLOAT_TYPES, GgufFile
-from vllm_rocm._transformers.gguf.neighbours import NVFP4_SPEC, as_nvfp4, mxfp4_beside_others
+from vllm_rocm._transformers.gguf.neighbours import mxfp4_beside_others
 from vllm_rocm._transformers.gguf.placement import Places, connect, device_of, places_of
 from vllm_rocm._transformers.gguf.plan import LoadPlan, Transfer, plan_of, skeleton_of
 from vllm_rocm._transformers.gguf.reading import SlabReader
@@ -28,6 +28,7 @@ from vllm_rocm._transformers.layers.ties import layer_ties
 from vllm_rocm._transformers.settings import IS_FROM_GGUF
 from vllm_rocm._weights.block.gguf_blocks import gguf_type, held_bytes
 from vllm_rocm._weights.block.pair import GateAndUp
+from vllm_rocm._weights.block.shared_launch import NVFP4_SPEC, as_nvfp4
 from vllm_rocm._weights.block.weight import BlockWeight
 from vllm_rocm._weights.checks import largest_magnitude
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._weights.block.gguf_blocks import GGUF_TYPES
+from vllm_rocm._weights.block.shared_launch import as_nvfp4
 from vllm_rocm._weights.block.weight import BlockWeight
 from vllm_rocm._weights.packed import PackedWeight
 
@@ -14,11 +15,12 @@ class FileBlocks(NamedTuple):
     type: str
     data: Tensor  # uint8, with a row's bytes last.
 
-    def packed(self, layer: str) -> PackedWeight:
+    def packed(self, layer: str, *, is_beside_another_type: bool = False) -> PackedWeight:
         try:
-            return BlockWeight.from_gguf(self.data.flatten(0, -2), self.type)._packed()
+            weight = BlockWeight.from_gguf(self.data.flatten(0, -2), self.type)
         except ValueError as error:
             raise ValueError(f"the GGUF file's {layer} is damaged: {error}") from None
+        return (as_nvfp4(weight) if is_beside_another_type and self.type == "MXFP4" else weight)._packed()
 
 
 def type_name(layer: str, number: Tensor) -> str:

@@ -54,7 +54,10 @@ class GgufStorage(ExpertStorage):
     def convert(self, layer: Any, side: str) -> None:
         parts = {"w2": self._take(layer, "w2")} if side == "w2" else self._gate_and_up(layer)
         for name, blocks in parts.items():
-            self.tiles[name] = TilesInLayer.put(layer, blocks.packed(layer.layer_name), self.codes_name(name))
+            weight = blocks.packed(layer.layer_name, is_beside_another_type=len(parts) > 1)
+            if len(parts) > 1 and not weight.is_two_level:
+                report.warn("vllm_rocm computes some experts in torch, slowly: their MXFP4 scales are too far apart.")
+            self.tiles[name] = TilesInLayer.put(layer, weight, self.codes_name(name))
 
     def codes_name(self, side: str) -> str:
         return f"{side}_qweight"
@@ -74,8 +77,6 @@ class GgufStorage(ExpertStorage):
         if gate.type == up.type:
             self.tiles.pop("w3", None)
             return {"w13": gate._replace(data=torch.cat([gate.data, up.data], 1))}
-        if "MXFP4" in (gate.type, up.type):
-            report.warn("vllm_rocm computes experts in torch where only one of gate and up is MXFP4, which is slow.")
         return {"w13": gate, "w3": up}
 
     def _take(self, layer: Any, shard_id: str) -> FileBlocks:
