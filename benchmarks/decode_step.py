@@ -162,12 +162,17 @@ def fp32_logits(stock: Any, tokens: Tensor) -> Tensor:
         return stock(tokens[:, :-1], logits_to_keep=tokens.shape[1] - PROMPT, use_cache=False).logits[0]
 
 
+def in_groups_of_128(model: Any) -> Any:
+    """The table of tokens stays dense, and with it a tied head."""
+    return accelerate(model, int4=128, keep="*embed_tokens")
+
+
 class Contenders:
     """One model's forms. All get weights that int4 holds, so that one fp32 run is the reference for all."""
 
     def __init__(self, name: str) -> None:
         self.stock = build(name)
-        self.int4 = accelerate(sharing_weights(self.stock), int4=True)
+        self.int4 = in_groups_of_128(sharing_weights(self.stock))
         for path, module in self.int4.named_modules():
             if isinstance(module, Int4Weight):
                 self.stock.get_parameter(path).copy_(module.dequantize())

@@ -78,7 +78,7 @@ def in_four_bits(stock: Any) -> Any:
     for slot in dense_slots(model).values():
         if slot.holds_experts and stock.config.model_type == "gpt_oss":
             slot.install(Mxfp4Weight.from_float(slot.matrix()))
-    for name, weight in quantized_weights(accelerate(model, int4=True)).items():
+    for name, weight in quantized_weights(decode_step.in_groups_of_128(model)).items():
         Slot.named(stock, name).install_dense(weight.dequantize())
     return model
 

@@ -24,7 +24,7 @@ def build(name: str, layers: int) -> Any:
 
 def in_int4(model: Any) -> Any:
     accelerate(model)
-    # The groups of `int4=True`, without its slow search for the least error. No dense weight outlives its packed one.
+    # The groups of `int4=128`, without its slow search for the least error. No dense weight outlives its packed one.
     groups = int4_groups(model)
     for slot_name in groups:
         slot = Slot.named(model, slot_name)

@@ -14,7 +14,7 @@ from tests.every_family import logits_of
 from tests.generation import assert_as_accurate, fused, prompt
 from tests.models import tiny
 from tests.support import assert_exact
-from vllm_rocm import accelerate, load_quantized
+from vllm_rocm import accelerate, load_quantized, trace
 from vllm_rocm._transformers.coverage import short_name
 from vllm_rocm._transformers.layers.recipes import Options, choose_formats
 from vllm_rocm._transformers.layers.rounding import round_weight
@@ -281,3 +281,13 @@ def test_flags_that_quantize_refuses(tmp_path, flags, code, message):
     tiny("Llama").save_pretrained(tmp_path / "dense")
     assert message in run("quantize", tmp_path / "dense", "--out", tmp_path / "out", *flags, code=code)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_model_that_casts_to_a_weights_dtype_stays_on_the_kernels(one_backend):
+    model = accelerate(tiny("Llama", tie_word_embeddings=True).to(one_backend.device), int4=True)
+    head = model.lm_head
+    x = torch.randn(1, head.in_features, device=one_backend.device)
+    with torch.no_grad(), trace() as calls:
+        head(x.to(head.weight.dtype))
+    assert [call.op for call in calls] == ["int8_gemm"]
+    assert head.weight.dequantize().dtype == torch.float32

@@ -22,6 +22,7 @@ from tests.vllm import test_experts
 from tests.vllm.layers import GGUF, HALF, as_rank, assert_product, config_for, gguf_layer, loaded
 from tests.vllm.marks import one_card
 from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._weights.block import shared_launch
 from vllm_rocm._weights.block.gguf_blocks import GGUF_TYPES
 
 pytestmark = [one_card, pytest.mark.usefixtures("config")]
@@ -124,7 +125,13 @@ def test_an_embedding_stays_packed_and_is_its_own_head(start, monkeypatch, rank)
 
 @pytest.mark.parametrize(
     "types",
-    [("Q4_K", "Q4_K", "Q6_K"), ("IQ4_XS", "Q5_K", "Q5_1"), ("MXFP4", "MXFP4", "Q8_0"), ("IQ2_S", "IQ2_XS", "MXFP4")],
+    [
+        ("Q4_K", "Q4_K", "Q6_K"),
+        ("IQ4_XS", "Q5_K", "Q5_1"),
+        ("MXFP4", "Q4_K", "Q4_K"),
+        ("MXFP4", "MXFP4", "Q8_0"),
+        ("IQ2_S", "IQ2_XS", "MXFP4"),
+    ],
 )
 def test_the_projections_of_experts_may_differ_in_type(start, load, types):
     start()
@@ -135,10 +142,11 @@ def test_the_projections_of_experts_may_differ_in_type(start, load, types):
     assert "took over experts (1 layer)" in line
 
 
-def test_the_log_names_experts_that_no_kernel_takes(start, load):
+def test_the_log_names_experts_that_no_kernel_takes(start, load, monkeypatch):
     start()
+    monkeypatch.setattr(shared_launch, "_BOTTOM", shared_launch._TOP)  # Any two scales are then too far apart.
     layer, _ = experts(("MXFP4", "Q4_K", "Q4_K"))
-    assert "WARNING vllm_rocm computes experts in torch" in load(layer)[0]
+    assert "WARNING vllm_rocm computes some experts in torch" in load(layer)[0]
 
 
 def test_experts_of_floats(start):

@@ -10,7 +10,7 @@ import os
 import stat
 import struct
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import gguf
 import numpy as np
@@ -91,7 +91,7 @@ def read_header(path: Path) -> Header:
 
 
 class _Parser:
-    def __init__(self, stream: io.BufferedReader) -> None:
+    def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
         self._strings = 0
         self.size = os.fstat(stream.fileno()).st_size

@@ -59,7 +59,7 @@ class SlabReader:
             for start, stop in edges.tolist():
                 for first in range(start, stop, step):
                     slab = self._room(min(step, stop - first) * tensor.row_bytes)
-                    _read_into(stream.fileno(), memoryview(slab.numpy()), tensor.start + first * tensor.row_bytes)
+                    _read_into(stream.fileno(), slab.numpy().data, tensor.start + first * tensor.row_bytes)
                     yield first, slab.view(-1, tensor.row_bytes)
 
     def _room(self, size: int) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from vllm_rocm._transformers.layers import embeddings, experts, linears
 from vllm_rocm._weights.block.pair import GateAndUp
+from vllm_rocm._weights.block.weight import BlockWeight
 from vllm_rocm._weights.quantized import QuantizedWeight
 
 GROUP_SIZES = (128, 64, 32)
@@ -53,6 +54,9 @@ class Slot(NamedTuple):
 
     def install(self, weight: Any) -> None:
         """Slots that are given the same weight are tied."""
+        if isinstance(weight, BlockWeight) and self.weight.dtype.is_floating_point:
+            # Some models cast their activations to a weight's dtype, and no kernel takes them in float32.
+            weight._replaced_dtype = self.weight.dtype
         if self.holds_experts:
             experts.install_quantized_experts(self.module, self.attribute, weight)
         elif self.is_embedding:

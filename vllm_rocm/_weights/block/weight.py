@@ -31,6 +31,7 @@ class BlockWeight(QuantizedWeight):
 
     _VERSION = 1
     _FIELDS = stored.FIELDS
+    _replaced_dtype = torch.float32
 
     def __init__(self, _packed: PackedWeight) -> None:
         super().__init__()
@@ -104,8 +105,12 @@ class BlockWeight(QuantizedWeight):
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of `dequantize()`, which `.to()` never changes."""
-        return torch.float32
+        """That of the dense weight that it replaced in a model, and otherwise float32. `.to()` never changes it."""
+        return self._replaced_dtype
+
+    def dequantize(self) -> Tensor:
+        """Returns the values as a dense `[m, k]` in float32, with the columns in their original order."""
+        return self._dense(torch.float32)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, type={self.type_name}"

@@ -40,7 +40,7 @@ def _settings(file: Described, model_type: str) -> ModelSettings:
     interval = keys.size("full_attention_interval", 4)
     by_interval = [(index + 1) % interval for index in range(file.layers)]
     is_recurrent = keys.numbers("attention.recurrent_layers", keys.count("block_count"), by_interval)[: file.layers]
-    settings = usual_settings(file, model_type, has_partial_rope=True) | {
+    settings: dict[str, Any] = usual_settings(file, model_type, has_partial_rope=True) | {
         "layer_types": ["linear_attention" if each else "full_attention" for each in is_recurrent],
         "attention_bias": file.any_layer_has("attn_output.bias"),
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),

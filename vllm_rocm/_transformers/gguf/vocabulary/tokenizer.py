@@ -43,7 +43,8 @@ def tokenizer_of(file: GgufFile) -> Any:
     backend.add_tokens(_whole_tokens(tokens, types, strips=kind == "llama" and file.architecture == "phi3"))
     backend.post_processor = _ends(keys, backend, named, adds_bos=kind == "llama" or split.adds_bos)
     # transformers finds a named token before it cuts a text, and leaves it out as it decodes.
-    special = {name: token for name, token in named.items() if not is_plain_text(keys, backend.token_to_id(token))}
+    ids = backend.get_vocab()
+    special = {name: token for name, token in named.items() if not is_plain_text(keys, ids[token])}
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         chat_template=_chat_template(file),
