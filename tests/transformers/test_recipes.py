@@ -283,11 +283,17 @@ def test_flags_that_quantize_refuses(tmp_path, flags, code, message):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_model_that_casts_to_a_weights_dtype_stays_on_the_kernels(one_backend):
-    model = accelerate(tiny("Llama", tie_word_embeddings=True).to(one_backend.device), int4=True)
+@pytest.mark.parametrize("is_loaded", [False, True], ids=["rounded", "loaded"])
+@pytest.mark.parametrize(("tied", "op"), [(False, "int8_gemm"), (True, "fp8_weight_gemm")])
+def test_a_model_that_casts_to_a_weights_dtype_stays_on_the_kernels(one_backend, tmp_path, tied, op, is_loaded):
+    model = accelerate(tiny("Llama", tie_word_embeddings=tied).to(one_backend.device), int4=True)
+    if is_loaded:
+        model.save_pretrained(tmp_path)
+        model = load_quantized(tmp_path, device=one_backend.device)
     head = model.lm_head
     x = torch.randn(1, head.in_features, device=one_backend.device)
     with torch.no_grad(), trace() as calls:
         head(x.to(head.weight.dtype))
-    assert [call.op for call in calls] == ["int8_gemm"]
+    assert [call.op for call in calls] == [op]
     assert head.weight.dequantize().dtype == torch.float32
+    assert model.get_input_embeddings().weight.dtype == torch.bfloat16

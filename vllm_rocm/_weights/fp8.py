@@ -76,6 +76,7 @@ class Fp8Weight(OneLevelWeight):
     _VERSION = 1
     _FIELDS = ("codes", "scales")
     _LARGEST_CODE = 448
+    _replaced_dtype = torch.float32
 
     def __init__(self, codes: Tensor, scales: Tensor) -> None:
         codes = require("codes", codes, (CODE_DTYPE,), (None, None))
@@ -119,6 +120,15 @@ class Fp8Weight(OneLevelWeight):
     def codes(self) -> Tensor:
         """A read-only copy, as in its `state_dict`."""
         return read_only(self._part(tiling.codes_of))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """That of the dense table of tokens that it replaced, and otherwise float32. `.to()` never changes it."""
+        return self._replaced_dtype
+
+    def dequantize(self) -> Tensor:
+        """Returns the values as a dense `[m, k]` in float32."""
+        return self._dense(torch.float32)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, scales={tuple(self._row_major('meta').scales.shape)}"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from vllm_rocm._transformers.layers import embeddings, experts, linears
 from vllm_rocm._weights.block.pair import GateAndUp
 from vllm_rocm._weights.block.weight import BlockWeight
+from vllm_rocm._weights.fp8 import Fp8Weight
 from vllm_rocm._weights.quantized import QuantizedWeight
 
 GROUP_SIZES = (128, 64, 32)
@@ -54,7 +55,8 @@ class Slot(NamedTuple):
 
     def install(self, weight: Any) -> None:
         """Slots that are given the same weight are tied."""
-        if isinstance(weight, BlockWeight) and self.weight.dtype.is_floating_point:
+        takes_the_dtype = isinstance(weight, BlockWeight) or (isinstance(weight, Fp8Weight) and self.is_embedding)
+        if takes_the_dtype and self.weight.dtype.is_floating_point:
             # Some models cast their activations to a weight's dtype, and no kernel takes them in float32.
             weight._replaced_dtype = self.weight.dtype
         if self.holds_experts:
