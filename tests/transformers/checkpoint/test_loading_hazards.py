@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 
 import peft
 import pytest
@@ -24,11 +25,13 @@ from tests.checkpoints import (
     packed,
     write_checkpoint,
 )
+from tests.decode.cases import dequantized
 from tests.every_family import logits_of
 from tests.int4_formats import Quantized
 from tests.models import error, multimodal, tiny
 from tests.support import assert_exact
 from vllm_rocm import accelerate, load_quantized, trace
+from vllm_rocm._transformers.layers.slots import quantized_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:vllm_rocm. (only|the checkpoint quantizes)")
 
@@ -260,6 +263,40 @@ def test_an_adapter_in_the_folder_is_applied(tmp_path):
     expected = logits_of(adapted.eval())
     logits = logits_of(load_quantized(tmp_path, torch.float32))
     assert (logits - expected).norm() < 0.01 * (base - expected).norm()
+
+
+@pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings", "ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"modules_to_save": ["embed_tokens"]},
+        {"modules_to_save": ["lm_head"]},
+        {"modules_to_save": ["embed_tokens", "lm_head", "down_proj"]},
+        {"trainable_token_indices": list(range(0, 96, 2))},
+        {"target_modules": ["embed_tokens"]},
+    ],
+    ids=["table", "head", "layers", "tokens", "lora on the table"],
+)
+def test_an_adapter_replaces_a_quantized_layer(tmp_path, options, tied):
+    stock = tiny("Llama", torch.float32, tie_word_embeddings=tied)
+    rounded = accelerate(copy.deepcopy(stock), int4=True)
+    rounded.save_pretrained(tmp_path)
+    dense = dequantized(rounded, stock)
+    dense.tie_weights()
+    dense.save_pretrained(tmp_path / "dense")
+    base = logits_of(dense)
+    config = peft.LoraConfig(**{"target_modules": ["q_proj"]} | options, init_lora_weights=False)
+    adapted = peft.get_peft_model(dense, config)
+    for name, parameter in adapted.named_parameters():
+        if re.search("modules_to_save|trainable_tokens_delta|embed_tokens.base_layer", name):
+            parameter.data.normal_(std=0.1)
+    for folder in (tmp_path, tmp_path / "dense"):
+        adapted.save_pretrained(folder)
+    expected = logits_of(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense"))
+    model = load_quantized(tmp_path, torch.float32)
+    assert (logits_of(model) - expected).norm() < 0.01 * (base - expected).norm()
+    assert "model.layers.0.mlp.up_proj" in quantized_weights(model)
 
 
 def test_we_choose_among_tensors_as_stock_does(tmp_path):
