@@ -264,6 +264,13 @@ def test_patterns_that_accelerate_refuses(options, error, message):
     assert not quantized_weights(model)
 
 
+@pytest.mark.parametrize("flags", [(), ("--group-size", 64), ("--keep", "lm_head"), ("--bits", 8)])
+def test_explain_shows_a_tied_head_as_it_was_saved(tmp_path, flags):
+    is_packed = "lm_head" in quantized(tmp_path, *flags, tie_word_embeddings=True)
+    rows = run("explain", "--arch", "gfx942", "--config", tmp_path / "out", "--json")["rows"]
+    assert {"fp8" in row["shape"] for row in rows if row["layer"] == "lm_head"} == {is_packed}
+
+
 def test_a_table_may_be_all_that_is_left(tmp_path):
     assert quantized(tmp_path, "--keep", "layers", "--keep", "lm_head") == {"embed_tokens": "fp8"}
 

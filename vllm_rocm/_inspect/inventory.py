@@ -11,9 +11,12 @@ from vllm_rocm._transformers.api import swap_layers
 from vllm_rocm._transformers.checkpoint.configs import Config
 from vllm_rocm._transformers.checkpoint.methods import scheme_of
 from vllm_rocm._transformers.checkpoint.methods.integers import width_of
+from vllm_rocm._transformers.checkpoint.methods.writers import is_ours
 from vllm_rocm._transformers.coverage import ModelPart, parts_of
 from vllm_rocm._transformers.layers.experts import expert_shape, take_over
 from vllm_rocm._transformers.layers.slots import Slot, dense_slots, fitting_group
+from vllm_rocm._transformers.layers.tables import table_holders
+from vllm_rocm._weights.fp8 import FP8_BY_ROW
 from vllm_rocm._weights.row_major import WHOLE_ROW
 from vllm_rocm._weights.spec import DENSE, WeightSpec, int4_spec
 
@@ -33,8 +36,10 @@ def inventory(config: Config, wanted: WeightSpec, context: int) -> Inventory:
         ValueError: if the config is damaged, or its model can't be known.
     """
     notices = []
+    as_saved = None
     try:
         spec_of = _spec_rule(config.quantization, wanted)
+        as_saved = config.quantization if wanted == DENSE else None
     except ValueError as error:
         notices.append(f"{error}. The layers are given as they are in the 16-bit model")
         spec_of = _spec_rule(None, DENSE)
@@ -48,7 +53,7 @@ def inventory(config: Config, wanted: WeightSpec, context: int) -> Inventory:
 
         for each in (settings, flat):
             if is_known(each.get("model_type")):
-                return Inventory(_real_parts(each, spec_of, context), notices)
+                return Inventory(_real_parts(each, spec_of, context, as_saved), notices)
         notices.append(f"transformers does not know the model_type {kind!r}, so the model is taken to be Llama-style")
     elif kind is not None and kind not in llama_style.MODEL_TYPES:
         raise ValueError(
@@ -95,7 +100,7 @@ def _spec_rule(quantization: object, wanted: WeightSpec) -> SpecRule:
     return as_stored
 
 
-def _real_parts(settings: dict[str, Any], spec_of: SpecRule, context: int) -> list[ModelPart]:
+def _real_parts(settings: dict[str, Any], spec_of: SpecRule, context: int, quantization: object) -> list[ModelPart]:
     from vllm_rocm._inspect.attention_parts import attention_parts
     from vllm_rocm._transformers.checkpoint.saved_experts import StoredNames
     from vllm_rocm._transformers.checkpoint.skeleton import config_of, skeletons
@@ -108,8 +113,23 @@ def _real_parts(settings: dict[str, Any], spec_of: SpecRule, context: int) -> li
                 slot.install(spec.on_meta(*slot.shape))
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
+    if isinstance(quantization, dict) and is_ours(quantization):
+        _pack_tied_head(model, spec_of, quantization.get("ignore") or [])
     swap_layers(model)
     return [*parts_of(model), *attention_parts(model, context)]
+
+
+def _pack_tied_head(model: Any, spec_of: SpecRule, dense_layers: list[str]) -> None:
+    """Our settings list every dense linear layer, and give no format to a table of fp8 without a scale."""
+    holders = {name: Slot.named(model, name) for name in table_holders(model)}
+    heads = [name for name, slot in holders.items() if not slot.is_embedding]
+    if not heads or any(name in dense_layers for name in heads):
+        return
+    name, table = next(iter(holders.items()))
+    spec = spec_of(name, *table.shape)
+    weight = (FP8_BY_ROW if spec == DENSE else spec).on_meta(*table.shape)
+    for slot in holders.values():
+        slot.install(weight)
 
 
 def _spec_of_slot(name: str, slot: Slot, spec_of: SpecRule, naming: Any) -> WeightSpec:
