@@ -52,6 +52,26 @@ def test_every_arch(backend, tokens):
     assert_as_accurate(fused(model, prompt(backend.device, 1, tokens), 1), dequantized(model, stock))
 
 
+@pytest.mark.parametrize("case", CASES)
+def test_the_default_recipe_on_a_padded_batch_in_chunks(one_backend, case):
+    """Our error over stock's varies twofold from one row of logits to the next, so these tests compare many rows."""
+    family, changes = CASES[case]
+    stock = with_random_biases(tiny(family, device=one_backend.device, **changes))
+    model = vllm_rocm.accelerate(copy.deepcopy(stock), int4=True)
+    ids = prompt(one_backend.device, 8, 15)
+    mask = torch.ones_like(ids)
+    mask[0, :8] = 0
+    output = fused(model, ids, 2, 3, attention_mask=mask, prefill_chunk_size=6)
+    assert_as_accurate(output, dequantized(model, stock), attention_mask=mask)
+
+
+@pytest.mark.parametrize(("length", "tied"), [(4, False), (23, False), (23, True)])
+def test_the_default_recipe_on_every_arch(backend, length, tied):
+    stock = tiny("Qwen3_5MoeText", torch.float16, backend.device, tie_word_embeddings=tied)
+    model = vllm_rocm.accelerate(copy.deepcopy(stock), int4=True)
+    assert_as_accurate(fused(model, prompt(backend.device, 10, length), 1), dequantized(model, stock))
+
+
 @pytest.mark.parametrize(("int4", "tokens"), [(True, 20), (True, 70), (True, 260), (False, 70)])
 @pytest.mark.parametrize(
     "case", ["llama", "gemma2", "phi3", "gpt_oss", "qwen3_next", "qwen3_5_moe_text", "deepseek_v3"]
