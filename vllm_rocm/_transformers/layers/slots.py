@@ -56,7 +56,8 @@ class Slot(NamedTuple):
     def install(self, weight: Any) -> None:
         """Slots that are given the same weight are tied."""
         takes_the_dtype = isinstance(weight, BlockWeight) or (isinstance(weight, Fp8Weight) and self.is_embedding)
-        if takes_the_dtype and self.weight.dtype.is_floating_point:
+        # While experts are loaded, their module has no dense weight to ask.
+        if takes_the_dtype and not self.holds_experts and self.weight.dtype.is_floating_point:
             # Some models cast their activations to a weight's dtype, and no kernel takes them in float32.
             weight._replaced_dtype = self.weight.dtype
         if self.holds_experts:
