@@ -27,7 +27,7 @@ ORDERS = {
     ),
     "vllm_rocm._transformers.gguf": (
         "locations header keys files sources reading rope usual architectures vocabulary description plan "
-        "placement loading"
+        "neighbours placement loading"
     ),
     "vllm_rocm._transformers.generate": (
         "describe families customisation snapshot token_choice cache_layers adoption fused_model fused_prompt "
