@@ -147,8 +147,8 @@ class QuantizedWeight(ReadsAsTensor):
             return {name: saved_as_on(self.device, tensor) for name, tensor in self._state_on("cpu").items()}
 
     def _state_on(self, device: str | None) -> dict[str, Tensor]:
-        version = self._version_on(torch.device(device or self.device))
-        return {_VERSION_KEY: version, **dict(zip(self._FIELDS, self._stored(device), strict=False))}
+        stored = self._stored(device)
+        return {_VERSION_KEY: self._version_on(stored[-1].device), **dict(zip(self._FIELDS, stored, strict=False))}
 
     def _dense(self, dtype: torch.dtype | None) -> Tensor:
         return self._packed().dequantize(dtype or self.dtype)
