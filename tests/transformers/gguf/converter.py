@@ -116,7 +116,7 @@ def converted(model, mtp_extras=None, *, joins=False):
     # The gguf package has these names for few of the architectures that store them.
     for key, tensor in (mtp_extras or {}).items():
         stem = key.removeprefix("model.layers.2.").replace("shared_head.", "shared_head_")
-        tensors[f"blk.2.nextn.{stem}"] = tensor.numpy()
+        tensors[f"blk.2.nextn.{stem}"] = (tensor + 1 if _holds_one_more(architecture, key) else tensor).numpy()
     for joined, first, second in (
         ("attn_qkv_gate", "attn_qkv", "attn_gate"),
         ("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
@@ -174,11 +174,15 @@ def _rope(model, tensors):
     return {f"rope.{key}": value for key, value in keys.items()}
 
 
+def _holds_one_more(architecture, key):
+    is_offset = architecture.startswith(("gemma", "qwen35", "qwen3next"))
+    return is_offset and key.endswith("norm.weight") and "linear_attn" not in key
+
+
 def _stored(config, architecture, key, tensor):
     for name, stored in _STORED_NAMES.items():
         key = key.replace(name, stored)
-    is_offset = architecture.startswith(("gemma", "qwen35", "qwen3next"))
-    if is_offset and key.endswith("norm.weight") and "linear_attn" not in key:
+    if _holds_one_more(architecture, key):
         yield key, tensor + 1
     elif architecture in ("llama", "granite", "granitemoe") and re.search(r"\.[qk]_proj", key):
         yield key, tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
