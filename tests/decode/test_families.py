@@ -265,4 +265,11 @@ def test_launches_of_a_hybrid_or_latent_layer_or_one_with_a_shared_expert(family
 )
 def test_no_norm_takes_a_launch_for_several_sequences(arch, family, kind, count):
     """The sum over a token's experts then does."""
-    assert launches_of_a_layer(arch, family, True, kind, 5) == count
+    assert launches_of_a_layer(arch, family, 128, kind, 5) == count
+
+
+@needs_simulator
+@pytest.mark.parametrize(("arch", "count"), [("gfx1030", 5), ("gfx1201", 5 + 3), ("gfx942", 5 + 3)])
+def test_an_int8_product_of_several_sequences_prepares_its_x_for_the_matrix_unit(arch, count):
+    """In so small a model, the default recipe leaves only the gate and up in four bits."""
+    assert launches_of_a_layer(arch, "Llama", True, None, 5) == count
