@@ -21,7 +21,7 @@ struct TwoLevelFormat {
   static constexpr auto kTiles = std::to_array<GemmTile>({
       // format, loop, tokens, rows, depth, span, max_threads, variants
       {kTwoLevel, MainLoop::kDot, 1, 32, 1, kStepColumns, 512, kNormed | kExperts},
-      {kTwoLevel, MainLoop::kDot, 2, 32, 1, kStepColumns, 512, kNormed | kExperts},
+      {kTwoLevel, MainLoop::kDot, 2, 32, 1, kStepColumns, 256, kNormed | kExperts},
       {kTwoLevel, MainLoop::kDot, 4, 32, 1, kStepColumns, 256, kNormed | kExperts},
       {kTwoLevel, MainLoop::kMatrix, 1, 16, 1, kStepColumns, 768, kNormed | kExperts},
       {kTwoLevel, MainLoop::kMatrix, 1, 32, 1, kStepColumns, 512, kNormed | kExperts},
