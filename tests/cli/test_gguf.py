@@ -35,6 +35,21 @@ def test_generate(tmp_path, case):
 
 
 @pytest.mark.parametrize(
+    "command",
+    [
+        ("generate", "--prompt", "he", "--max-new-tokens", "1", "--simulate", "gfx1151", "--model"),
+        ("evaluate", "--tokens", "8"),
+    ],
+)
+def test_a_file_is_named_within_a_folder(tmp_path, command):
+    written(tmp_path)
+    result = run(*command, str(tmp_path), "--gguf-file", "model-Q4_K_M.gguf")
+    assert result.exit_code == 0, result.output
+    result = run(*command, str(tmp_path), "--gguf-file", "other.gguf")
+    assert result.exit_code == 1 and "other.gguf" in result.stderr
+
+
+@pytest.mark.parametrize(
     ("keys", "options", "message"),
     [
         ({}, [], "it has no tokenizer"),

@@ -21,6 +21,9 @@ from vllm_rocm._runtime.text import printable
 Item = TypeVar("Item")
 Rows = list[dict[str, Any]]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+GgufFileName = Annotated[
+    str | None, typer.Option("--gguf-file", metavar="FILE", help="A GGUF file in the model's folder or repository.")
+]
 Simulate = Annotated[
     list[str] | None, typer.Option("--simulate", metavar="ARCH", help="Run on the CPU as this arch. May be repeated.")
 ]

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import torch
 import typer
 
-from vllm_rocm._cli.common import Json
+from vllm_rocm._cli.common import GgufFileName, Json
 from vllm_rocm._cli.messages import bad_parameter, fail, fail_without, transformers_as_text
 from vllm_rocm._runtime.text import printable
+from vllm_rocm._transformers.gguf.locations import locate
 
 if TYPE_CHECKING:
     from vllm_rocm._cli.scoring import Scores
@@ -31,6 +32,7 @@ def evaluate(
     against_on_cpu: Annotated[
         bool, typer.Option("--against-on-cpu", help="For a dense model that does not fit the card.")
     ] = False,
+    gguf_file: GgufFileName = None,
     as_json: Json = False,
 ) -> None:
     """Measure a model's perplexity on a text, and its KL divergence from the dense model."""
@@ -40,9 +42,12 @@ def evaluate(
     except ModuleNotFoundError as error:
         fail_without(error, "evaluate")
     device = scoring.best_device()
-    name = model if against is None else against
+    name = model
     try:
         with transformers_as_text():
+            if gguf_file is not None:
+                model = str(locate(model, gguf_file))
+            name = model if against is None else against
             windows = scoring.windows_of(name, content, tokens, window)
             reference = None
             if against is not None:

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import torch
 import typer
 
-from vllm_rocm._cli.common import Half, Json, Simulate, backends
+from vllm_rocm._cli.common import GgufFileName, Half, Json, Simulate, backends
 from vllm_rocm._cli.messages import bad_parameter, fail, fail_without, transformers_as_text
 from vllm_rocm._cli.verify.near_ties import are_near_ties
 from vllm_rocm._decode.sampling import SamplingError
 from vllm_rocm._runtime.text import printable
+from vllm_rocm._transformers.gguf.locations import locate
 
 if TYPE_CHECKING:
     from vllm_rocm._cli.decoding import Report
@@ -47,6 +48,7 @@ def generate(
     dtype: Half = Half.bfloat16,
     int4: Annotated[bool, typer.Option("--int4", help="Round the model first, as `quantize` would.")] = False,
     kv_cache: Annotated[KvCache, typer.Option(help="int8 keeps keys and values in half the memory.")] = KvCache.auto,
+    gguf_file: GgufFileName = None,
     simulate: Simulate = None,
     verify: Annotated[
         bool, typer.Option(help="Also run stock transformers, in this dtype and in fp32, and compare the logits.")
@@ -67,7 +69,8 @@ def generate(
     reports = []
     try:
         with transformers_as_text():
-            session = decoding.Session(model, prompt, system, dtype.dtype, chosen[0].device, int4, kv_cache.value)
+            name = model if gguf_file is None else str(locate(model, gguf_file))
+            session = decoding.Session(name, prompt, system, dtype.dtype, chosen[0].device, int4, kv_cache.value)
             for backend in chosen:
                 if not as_json:
                     typer.echo(f"== {printable(model)}, {dtype.value}{', int4' if int4 else ''}, on {backend.label}")
