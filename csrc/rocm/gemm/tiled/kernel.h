@@ -68,13 +68,11 @@ class TiledLoop {
       // The last stage fetches itself again. A branch around the loads would make each wait cover the newest of them.
       const uint32_t next = min_of(stage + 1, end - 1);
       x_.begin(scheduler, next, next != stage);
-      UNROLL
-      for (int first = 0; first < kLoads; first += kLoadsAtOnce) {
-        if constexpr (kIsTwoLevel) {
-          constexpr int kDo = kHasRoomForTwo ? Stage::kExpandThenRead : Stage::kRead | Stage::kExpand;
-          const Arrived now[] = {advance<kDo>(loads[first], kHasRoomForTwo ? next : stage, first)};
-          multiply(products, now, x, first * kLoadVectors, scheduler.tokens(), []() INLINE_LAMBDA {});
-        } else {
+      if constexpr (kIsTwoLevel) {
+        multiply_two_level(products, loads, x, kHasRoomForTwo ? next : stage, scheduler.tokens());
+      } else {
+        UNROLL
+        for (int first = 0; first < kLoads; first += kLoadsAtOnce) {
           Load now[kLoadsAtOnce];
           UNROLL
           for (int l = 0; l < kLoadsAtOnce; ++l) {
@@ -137,6 +135,18 @@ class TiledLoop {
     Arrived now;
     Stage::template advance<Do>(now.rows, load.rows, w_, first_vector_of(stage, l) / 4 + Products::group());
     return now;
+  }
+
+  // A stage's loads from this one on. With a branch for each type, a loop over them is too large for LLVM to unroll.
+  template <int First = 0>
+  DEVICE void multiply_two_level(Products& products, Load (&loads)[kLoads], const char* x, uint32_t stage_to_read,
+                                 int tokens) const {
+    constexpr int kDo = kHasRoomForTwo ? Stage::kExpandThenRead : Stage::kRead | Stage::kExpand;
+    const Arrived now[] = {advance<kDo>(loads[First], stage_to_read, First)};
+    multiply(products, now, x, First * kLoadVectors, tokens, []() INLINE_LAMBDA {});
+    if constexpr (First + 1 < kLoads) {
+      multiply_two_level<First + 1>(products, loads, x, stage_to_read, tokens);
+    }
   }
 
   // It calls refill() as early as it can without the wait for `loads` covering the new ones too.
