@@ -90,6 +90,7 @@ struct DeltaStepArgs {
   int taps;
   int history;
   int* counters;  // One for each key head of each sequence.
+  bool is_trial;  // The states are not written.
 };
 
 void launch_delta_step(const Geometry& geometry, const DeltaStepArgs& args, const Queue& queue);

@@ -207,7 +207,8 @@ Tensor delta_rule_step(const Tensor& q_tensor, const Tensor& k_tensor, const Ten
                        const Tensor& b_tensor, const Tensor& conv_weight_tensor, const Tensor& conv_state_tensor,
                        const Tensor& state_tensor, const Tensor& starts_tensor, const Tensor& slot_tensor,
                        const Tensor& a_log_tensor, const Tensor& dt_bias_tensor, const OptionalTensor& z_tensor,
-                       const OptionalTensor& weight_tensor, double epsilon, const Tensor& counters_tensor) {
+                       const OptionalTensor& weight_tensor, double epsilon, const Tensor& counters_tensor,
+                       bool is_trial) {
   constexpr std::string_view kOp = "delta_rule_step";
   const Argument q(kOp, "q", q_tensor);
   const Argument k(kOp, "k", k_tensor);
@@ -277,6 +278,7 @@ Tensor delta_rule_step(const Tensor& q_tensor, const Tensor& k_tensor, const Ten
   args.taps = static_cast<int>(conv.taps);
   args.history = static_cast<int>(conv.history);
   args.counters = counters.mutable_data<int>();
+  args.is_trial = is_trial;
   launch_delta_step(plan_delta_step(p), args, queue);
   return out;
 }

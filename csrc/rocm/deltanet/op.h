@@ -17,11 +17,11 @@ Tensor gated_delta_rule(const Tensor& q, const Tensor& k, const Tensor& v, const
                         double epsilon);
 
 // Both of those in one launch, for sequences of few tokens. `q`, `k` and `v` are the convolution's inputs, in the order
-// of its channels, and `v` has the shape of `z`.
+// of its channels, and `v` has the shape of `z`. A trial leaves both states as they were.
 Tensor delta_rule_step(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& a, const Tensor& b,
                        const Tensor& conv_weight, const Tensor& conv_state, const Tensor& state,
                        const Tensor& cu_seqlens, const Tensor& slots, const Tensor& a_log, const Tensor& dt_bias,
                        const OptionalTensor& z, const OptionalTensor& norm_weight, double epsilon,
-                       const Tensor& counters);
+                       const Tensor& counters, bool is_trial);
 
 }  // namespace vllm_rocm::ops

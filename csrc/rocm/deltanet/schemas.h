@@ -17,7 +17,7 @@ inline const Op kDeltanetSchemas[] = {
     {"delta_rule_step",
      "(Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, Tensor conv_weight, Tensor! conv_state, Tensor! state, Tensor "
      "cu_seqlens, Tensor slots, Tensor a_log, Tensor dt_bias, Tensor? z, Tensor? norm_weight, float epsilon, Tensor! "
-     "counters) -> Tensor",
+     "counters, bool is_trial) -> Tensor",
      TORCH_BOX(&ops::delta_rule_step)},
 };
 

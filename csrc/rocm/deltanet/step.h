@@ -63,6 +63,9 @@ struct delta_rule_step {
     }
 
     const Args& late = reread_arguments(args);
+    if (late.is_trial) {
+      return;
+    }
     const bool is_last = is_last_to_finish(late.counters + block.index, late.delta.group, &lds<StepLds>()->verdict,
                                            [&]() INLINE_LAMBDA { state.write(); });
     channels().write_window(sequence.slot, window, is_last);

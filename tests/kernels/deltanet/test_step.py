@@ -82,6 +82,18 @@ def test_every_value_head_reads_the_old_convolution_state_whichever_finishes_las
             layer.assert_step(*packed([1], [1]))
 
 
+def test_a_trial_gives_the_same_results_and_leaves_the_states(backend):
+    layer = Layer(backend, 9)
+    before = [state.clone() for state in layer.states]
+    rest = layer.states, *packed([8, 1], [3, 0], backend.device), layer.norm, layer.counters
+    inputs = layer.recurrence.step_inputs(layer.projected)
+    with launching("delta_rule_step"):
+        out = DELTA_STEP(*layer.recurrence.step_arguments(inputs, *rest, is_trial=True))
+    assert all(map(torch.equal, layer.states, before)) and not layer.counters.any()
+    assert_exact(out, layer.recurrence(layer.projected, *rest)[0])
+    assert not any(map(torch.equal, layer.states, before))
+
+
 def test_what_the_kernel_cannot_take_makes_two_launches(one_backend):
     for sizes, history, counters in (((16, 136), 4, 4), ((16, 8), 0, 4), ((16, 8), 4, 3)):
         layer = Layer(one_backend, 2, sizes=sizes, taps=min(history + 1, 4), history=history)

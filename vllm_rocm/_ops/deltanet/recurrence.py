@@ -5,9 +5,21 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from vllm_rocm._ops.core.definition import Arguments
 from vllm_rocm._ops.deltanet.causal_conv import CAUSAL_CONV
 from vllm_rocm._ops.deltanet.delta_rule import DELTA_RULE, NO_NORM
 from vllm_rocm._ops.deltanet.step import DELTA_STEP
+
+
+class StepInputs(NamedTuple):
+    """Views of a layer's projections, by key head."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    a: Tensor
+    b: Tensor
+    z: Tensor
 
 
 class Recurrence(NamedTuple):
@@ -32,16 +44,31 @@ class Recurrence(NamedTuple):
         With `counters` it makes one launch, which suits only sequences of a few tokens.
         """
         conv_state, state = states
+        if counters is not None:
+            inputs = self.step_inputs(projected)
+            step = self.step_arguments(inputs, states, starts, slots, norm, counters)
+            if not DELTA_STEP.why_not(*step):
+                return DELTA_STEP(*step), inputs.z
         channels, z, b, a = self._separated(projected)
         z = z.unflatten(2, (-1, self.value_size))
         rest = state, starts, slots, self.a_log, self.dt_bias, *((z, *norm) if norm else NO_NORM)
-        if counters is not None:
-            q, k, v = channels if channels[1] is not None else self._by_key_head(projected[0])
-            step = q, k, v.unflatten(2, (-1, self.value_size)), a, b, self.conv_weight, conv_state, *rest, counters
-            if not DELTA_STEP.why_not(*step):
-                return DELTA_STEP(*step), z
         q, k, v = self._by_key_head(CAUSAL_CONV(*channels, self.conv_weight, conv_state, starts, slots))
         return DELTA_RULE(q, k, v.flatten(1).unflatten(1, (-1, self.value_size)), a, b, *rest), z
+
+    def step_inputs(self, projected: Sequence[Tensor]) -> StepInputs:
+        channels, z, b, a = self._separated(projected)
+        q, k, v = channels if channels[1] is not None else self._by_key_head(projected[0])
+        v, z = (each.unflatten(2, (-1, self.value_size)) for each in (v, z))
+        return StepInputs(q, k, v, a, b, z)
+
+    def step_arguments(
+        self, inputs: StepInputs, states: Sequence[Tensor], starts: Tensor, slots: Tensor,
+        norm: tuple[Tensor, float] | None, counters: Tensor, *, is_trial: bool = False,
+    ) -> Arguments:  # fmt: skip
+        """Those of `DELTA_STEP`."""
+        *tokens, z = inputs
+        rest = self.a_log, self.dt_bias, *((z, *norm) if norm else NO_NORM), counters, is_trial
+        return *tokens, self.conv_weight, *states, starts, slots, *rest
 
     def _by_key_head(self, channels: Tensor) -> list[Tensor]:
         """q, k and v of `[tokens, channels]`."""

@@ -27,7 +27,7 @@ def _empty_result(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
 
 
 def _problem(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> _plan.DeltaStepProblem:
-    _, _, conv_weight, conv_state, state, _, slots, _, _, z, _, _, counters = rest
+    _, _, conv_weight, conv_state, state, _, slots, _, _, z, _, _, counters, _ = rest
     tokens, key_heads, group, value_size = v.shape
     conv = _plan.ConvProblem(q.dtype, tokens, len(slots), len(conv_weight), conv_weight.shape[1], conv_state.shape[2])
     heads = key_heads, key_heads * group, q.shape[2], value_size
@@ -38,7 +38,7 @@ def _problem(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> _plan.DeltaStepProb
 class DeltaRuleStep(Op):
     """`q`, `k` and `v` are the convolution's inputs, in the order of its channels. `v` has the shape of `z`.
 
-    The other arguments are those of `CausalConv` and `DeltaRule`.
+    The other arguments are those of `CausalConv` and `DeltaRule`. A trial leaves both states as they were.
     """
 
     name = "delta_rule_step"
@@ -49,8 +49,10 @@ class DeltaRuleStep(Op):
     def reference(
         self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, conv_weight: Tensor, conv_state: Tensor,
         state: Tensor, cu_seqlens: Tensor, slots: Tensor, a_log: Tensor, dt_bias: Tensor, z: Tensor | None,
-        norm_weight: Tensor | None, eps: float, counters: Tensor,
+        norm_weight: Tensor | None, eps: float, counters: Tensor, is_trial: bool,
     ) -> Tensor:  # fmt: skip
+        if is_trial:
+            conv_state, state = conv_state.clone(), state.clone()
         heads = q, k, v.flatten(1, 2)
         convolved = CAUSAL_CONV.reference(*heads, conv_weight, conv_state, cu_seqlens, slots)
         parts = convolved.split([each.shape[1] * each.shape[2] for each in heads], 1)
@@ -62,7 +64,7 @@ class DeltaRuleStep(Op):
 
     def why_not(self, *arguments: Any) -> str | None:
         """Why the kernel can't take a call, which two launches may still serve."""
-        *inputs, _, _, _, _, _, z, norm_weight, _, _ = arguments
+        *inputs, _, _, _, _, _, z, norm_weight, _, _, _ = arguments
         if any(tensor is not None and tensor.dtype != inputs[0].dtype for tensor in (*inputs, z, norm_weight)):
             return "the projections, the convolution and the norm differ in dtype"
         return _plan.delta_step_unsupported(_problem(*arguments))
@@ -72,20 +74,20 @@ class DeltaRuleStep(Op):
         return to_torch(reason) if reason else _KERNEL
 
     def launch(self, decision: Decision, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-        *as_they_are, cu_seqlens, slots, a_log, dt_bias, z, norm_weight, eps, counters = rest
+        *as_they_are, cu_seqlens, slots, a_log, dt_bias, z, norm_weight, eps, counters, is_trial = rest
         # The kernel reads pairs of channels.
         heads = (each if row_alignment(each) >= 4 else aligned_copy(each) for each in (q, k, v))
         sequences = as_int32(cu_seqlens), as_int32(slots)
         rates = as_kernel_floats(a_log), as_kernel_floats(dt_bias)
         norm = (part if part is None else with_aligned_rows(part) for part in (z, norm_weight))
-        return _delta_rule_step(*heads, *as_they_are, *sequences, *rates, *norm, eps, counters)
+        return _delta_rule_step(*heads, *as_they_are, *sequences, *rates, *norm, eps, counters, is_trial)
 
     def planned_launches(self, card: Card, decision: Decision, *arguments: Any) -> list[_plan.PlannedLaunch]:
         return [_plan.delta_step_launch(_problem(*arguments))]
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        """The second has no norm, and vLLM's layout of the states."""
-        for key_size, value_size, history in ((128, 128, 4), (40, 64, 3)):
+        """The second has no norm, and vLLM's layout of the states. The third is a trial."""
+        for key_size, value_size, history, is_trial in ((128, 128, 4, False), (40, 64, 3, False), (16, 8, 4, True)):
             q, k = (random(5, 2, key_size, dtype=dtype) for _ in range(2))
             v, z = (random(5, 2, 3, value_size, dtype=dtype) for _ in range(2))
             a, b = (random(5, 2, 3, dtype=dtype) for _ in range(2))
@@ -95,7 +97,8 @@ class DeltaRuleStep(Op):
             states = states if history == 4 else [state.mT.contiguous().mT for state in states]
             rates = torch.randn(6) - 3, random(6, dtype=dtype)
             norm = (z, random(value_size, dtype=dtype), 1e-6) if history == 4 else NO_NORM
-            yield q, k, v, a, b, conv[0], *states, *packed([1, 3, 1], [2, 0, -1]), *rates, *norm, new_counters("cpu")
+            sequences = packed([1, 3, 1], [2, 0, -1])
+            yield q, k, v, a, b, conv[0], *states, *sequences, *rates, *norm, new_counters("cpu"), is_trial
 
 
 DELTA_STEP = register(DeltaRuleStep())
