@@ -83,6 +83,9 @@ void bind_deltanet(py::module_& module) {
   py::class_<DeltaStepProblem>(module, "DeltaStepProblem").def(py::init<ConvProblem, DeltaProblem, int64_t>());
   module.def("delta_step_unsupported", delta_step_unsupported);
   module.def("delta_step_launch", [](const DeltaStepProblem& p) { return plan_delta_step(p.delta); });
+  py::class_<DeltaDraftProblem>(module, "DeltaDraftProblem").def(py::init<DeltaStepProblem, int64_t>());
+  module.def("delta_drafts_unsupported", delta_drafts_unsupported);
+  module.def("delta_drafts_launch", [](const DeltaDraftProblem& p) { return plan_delta_drafts(p.step.delta); });
   module.def("delta_launches",
              [](const Arch& arch, const DeltaProblem& p) { return describe(plan_delta(arch, p), p.dtype); });
 }

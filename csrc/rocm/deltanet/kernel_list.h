@@ -19,7 +19,7 @@ inline constexpr int kRecurrentColumns = 128;
 inline constexpr int kRecurrentTokens = 16;
 inline constexpr int kRecurrentLdsBytes = 4 * kRecurrentTokens * (2 * kDeltaKeySize + 2 * kRecurrentColumns + 2);
 
-// The LDS of delta_rule_step, whose workgroup is like the recurrent kernel's.
+// The LDS of delta_rule_step and delta_rule_drafts, whose workgroup is like the recurrent kernel's.
 struct alignas(16) StepLds {
   float heads[3][kDeltaKeySize];  // q, k and v after the convolution.
   float result[kRecurrentColumns];

@@ -1,5 +1,6 @@
 #include "deltanet/chunked.h"
 #include "deltanet/conv.h"
+#include "deltanet/drafts.h"
 #include "deltanet/prepare_chunks.h"
 #include "deltanet/recurrent.h"
 #include "deltanet/step.h"
@@ -13,6 +14,10 @@ void launch_conv(const Geometry& geometry, const ConvArgs& args, const Queue& qu
 
 void launch_delta_step(const Geometry& geometry, const DeltaStepArgs& args, const Queue& queue) {
   launch<delta_rule_step>(geometry, args, queue);
+}
+
+void launch_delta_drafts(const Geometry& geometry, const DeltaDraftArgs& args, const Queue& queue) {
+  launch<delta_rule_drafts>(geometry, args, queue);
 }
 
 void launch_delta(const DeltaPlan& plan, const DeltaArgs& args, const Queue& queue) {

@@ -93,6 +93,15 @@ struct DeltaStepArgs {
   bool is_trial;  // The states are not written.
 };
 
+// The sequences' slots are a table. `step.history` is one fewer than the taps, though a slot holds more.
+struct DeltaDraftArgs {
+  DeltaStepArgs step;
+  const int* accepted;  // How many of each sequence's tokens the step before this one kept.
+  int64_t slot_row_stride;
+  int columns;
+};
+
+void launch_delta_drafts(const Geometry& geometry, const DeltaDraftArgs& args, const Queue& queue);
 void launch_delta_step(const Geometry& geometry, const DeltaStepArgs& args, const Queue& queue);
 void launch_conv(const Geometry& geometry, const ConvArgs& args, const Queue& queue);
 void launch_delta(const DeltaPlan& plan, const DeltaArgs& args, const Queue& queue);

@@ -22,14 +22,20 @@ void require_like(const Argument& tensor, const Argument& other, std::initialize
   tensor.require_shape(sizes);
 }
 
-PackedSequences checked_sequences(const Argument& starts, const Argument& slots, const Argument& x,
-                                  const Argument& state) {
-  slots.require_rank(1, 1);
-  slots.require_vector(x, slots.size(0), {DType::kInt32});
+// `slots` has been checked, and has a row for each sequence.
+PackedSequences sequences_with(const Argument& starts, const Argument& slots, const Argument& x,
+                               const Argument& state) {
   starts.require_vector(x, slots.size(0) + 1, {DType::kInt32});
   // A kernel reads a slot before it knows whether there are any.
   return {starts.data<int>(), (slots.numel() ? slots : starts).data<int>(), static_cast<int>(slots.size(0)),
           static_cast<int>(x.size(0)), static_cast<int>(std::min<int64_t>(state.size(0), INT32_MAX))};
+}
+
+PackedSequences checked_sequences(const Argument& starts, const Argument& slots, const Argument& x,
+                                  const Argument& state) {
+  slots.require_rank(1, 1);
+  slots.require_vector(x, slots.size(0), {DType::kInt32});
+  return sequences_with(starts, slots, x, state);
 }
 
 // As DeltaProblem has it.
@@ -87,6 +93,92 @@ void add_sizes_and_outputs(DeltaArgs& args, const DeltaProblem& p, const Argumen
   args.state = strided(state, state.mutable_data());
   args.state_column_stride = state.stride_bytes(3);
 }
+
+// The arguments that both kinds of step have.
+struct StepTensors {
+  Argument q, k, v, a, b, conv_weight, conv_state, state, starts, slots, a_log, dt_bias;
+  OptionalArgument z, norm_weight;
+  Argument counters;
+
+  StepTensors(std::string_view op, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& a, const Tensor& b,
+              const Tensor& conv_weight, const Tensor& conv_state, const Tensor& state, const Tensor& starts,
+              const Tensor& slots, const Tensor& a_log, const Tensor& dt_bias, const OptionalTensor& z,
+              const OptionalTensor& norm_weight, const Tensor& counters)
+      : q(op, "q", q),
+        k(op, "k", k),
+        v(op, "v", v),
+        a(op, "a", a),
+        b(op, "b", b),
+        conv_weight(op, "conv_weight", conv_weight),
+        conv_state(op, "conv_state", conv_state),
+        state(op, "state", state),
+        starts(op, "cu_seqlens", starts),
+        slots(op, "slots", slots),
+        a_log(op, "a_log", a_log),
+        dt_bias(op, "dt_bias", dt_bias),
+        z(optional_argument(op, "z", z)),
+        norm_weight(optional_argument(op, "norm_weight", norm_weight)),
+        counters(op, "counters", counters) {}
+
+  int64_t value_heads() const { return v.size(1) * v.size(2); }
+  int64_t channels() const { return 2 * q.size(1) * q.size(2) + value_heads() * v.size(3); }
+
+  void require_shapes() const {
+    q.require_rank(3, 3);
+    v.require_rank(4, 4);
+    require_like(k, q, {q.size(0), q.size(1), q.size(2)});
+    require_like(v, q, {q.size(0), q.size(1), v.size(2), v.size(3)});
+    if (value_heads() < 1) {
+      v.reject("has shape ", v.shape(), "; expected at least one head");
+    }
+    state.require_device_of(q);
+    state.require_rank(4, 4);
+    state.require_shape({state.size(0), value_heads(), q.size(2), v.size(3)});
+    conv_weight.require_rank(2, 2);
+    require_like(conv_weight, q, {channels(), conv_weight.size(1)});
+    conv_state.require_rank(3, 3);
+    require_like(conv_state, q, {state.size(0), channels(), conv_state.size(2)});
+  }
+
+  DeltaStepProblem problem() const {
+    return {{q.dtype(), q.size(0), slots.size(0), channels(), conv_weight.size(1), conv_state.size(2)},
+            {q.dtype(), state.dtype(), q.size(0), slots.size(0), q.size(1), value_heads(), q.size(2), v.size(3),
+             run_alignment(state), z.has_value()},
+            checked_counters(counters, q)};
+  }
+
+  void require_apart_from_inputs(const Argument& output) const {
+    output.require_writable({q, k, v, a, b, conv_weight, starts, slots, a_log, dt_bias, z, norm_weight});
+  }
+
+  // The problem must be supported. That leaves the history, and what `add_sizes_and_outputs` adds.
+  DeltaStepArgs checked_args(const DeltaStepProblem& problem, const PackedSequences& sequences, double epsilon) const {
+    for (const Argument* heads : {&q, &k, &v}) {
+      heads->require_row_alignment(4);
+    }
+    a.require_dtype_of(q);
+    DeltaStepArgs args{};
+    args.delta.sequences = sequences;
+    args.delta.gates = checked_gates(a, b, a_log, dt_bias, q, problem.delta);
+    add_checked_norm(args.delta, z, norm_weight, epsilon, q, problem.delta);
+    state.require_writable({conv_state, counters});
+    conv_state.require_writable({counters});
+    for (const Argument* output : {&state, &conv_state, &counters}) {
+      require_apart_from_inputs(*output);
+    }
+    args.parts[0] = input(q);
+    args.parts[1] = input(k);
+    args.parts[0].strides[2] = 0;  // A key head's value heads share these two.
+    args.parts[1].strides[2] = 0;
+    args.parts[2] = input(v);
+    args.parts[3] = input(z ? *z : v);
+    args.conv_weight = input(conv_weight);
+    args.conv_state = strided(conv_state, conv_state.mutable_data());
+    args.taps = static_cast<int>(problem.conv.taps);
+    args.counters = counters.mutable_data<int>();
+    return args;
+  }
+};
 
 }  // namespace
 
@@ -203,84 +295,76 @@ Tensor gated_delta_rule(const Tensor& q_tensor, const Tensor& k_tensor, const Te
   return out_tensor;
 }
 
-Tensor delta_rule_step(const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor, const Tensor& a_tensor,
-                       const Tensor& b_tensor, const Tensor& conv_weight_tensor, const Tensor& conv_state_tensor,
-                       const Tensor& state_tensor, const Tensor& starts_tensor, const Tensor& slot_tensor,
-                       const Tensor& a_log_tensor, const Tensor& dt_bias_tensor, const OptionalTensor& z_tensor,
-                       const OptionalTensor& weight_tensor, double epsilon, const Tensor& counters_tensor,
-                       bool is_trial) {
+Tensor delta_rule_step(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& a, const Tensor& b,
+                       const Tensor& conv_weight, const Tensor& conv_state, const Tensor& state, const Tensor& starts,
+                       const Tensor& slots, const Tensor& a_log, const Tensor& dt_bias, const OptionalTensor& z,
+                       const OptionalTensor& norm_weight, double epsilon, const Tensor& counters, bool is_trial) {
   constexpr std::string_view kOp = "delta_rule_step";
-  const Argument q(kOp, "q", q_tensor);
-  const Argument k(kOp, "k", k_tensor);
-  const Argument v(kOp, "v", v_tensor);
-  const Argument a(kOp, "a", a_tensor);
-  const Argument b(kOp, "b", b_tensor);
-  const Argument conv_weight(kOp, "conv_weight", conv_weight_tensor);
-  const Argument conv_state(kOp, "conv_state", conv_state_tensor);
-  const Argument state(kOp, "state", state_tensor);
-  const Argument starts(kOp, "cu_seqlens", starts_tensor);
-  const Argument slots(kOp, "slots", slot_tensor);
-  const Argument a_log(kOp, "a_log", a_log_tensor);
-  const Argument dt_bias(kOp, "dt_bias", dt_bias_tensor);
-  const OptionalArgument z = optional_argument(kOp, "z", z_tensor);
-  const OptionalArgument weight = optional_argument(kOp, "norm_weight", weight_tensor);
-  const Argument counters(kOp, "counters", counters_tensor);
-  const Queue queue = queue_for(q);
+  const StepTensors tensors(kOp, q, k, v, a, b, conv_weight, conv_state, state, starts, slots, a_log, dt_bias, z,
+                            norm_weight, counters);
+  const Queue queue = queue_for(tensors.q);
 
-  q.require_rank(3, 3);
-  v.require_rank(4, 4);
-  require_like(k, q, {q.size(0), q.size(1), q.size(2)});
-  require_like(v, q, {q.size(0), q.size(1), v.size(2), v.size(3)});
-  const int64_t value_heads = v.size(1) * v.size(2);
-  if (value_heads < 1) {
-    v.reject("has shape ", v.shape(), "; expected at least one head");
-  }
-  const int64_t channels = 2 * q.size(1) * q.size(2) + value_heads * v.size(3);
-  state.require_device_of(q);
-  state.require_rank(4, 4);
-  state.require_shape({state.size(0), value_heads, q.size(2), v.size(3)});
-  conv_weight.require_rank(2, 2);
-  require_like(conv_weight, q, {channels, conv_weight.size(1)});
-  conv_state.require_rank(3, 3);
-  require_like(conv_state, q, {state.size(0), channels, conv_state.size(2)});
-  DeltaStepArgs args{};
-  args.delta.sequences = checked_sequences(starts, slots, q, state);
-  const ConvProblem conv{q.dtype(), q.size(0), slots.size(0), channels, conv_weight.size(1), conv_state.size(2)};
-  const DeltaProblem p{q.dtype(),   state.dtype(), q.size(0), slots.size(0),        q.size(1),
-                       value_heads, q.size(2),     v.size(3), run_alignment(state), z.has_value()};
-  refuse_if(kOp, delta_step_unsupported({conv, p, checked_counters(counters, q)}));
-  for (const Argument* heads : {&q, &k, &v}) {
-    heads->require_row_alignment(4);
-  }
-  a.require_dtype_of(q);
-  args.delta.gates = checked_gates(a, b, a_log, dt_bias, q, p);
-  add_checked_norm(args.delta, z, weight, epsilon, q, p);
-  state.require_writable({conv_state, counters});
-  conv_state.require_writable({counters});
-  for (const Argument* output : {&state, &conv_state, &counters}) {
-    output->require_writable({q, k, v, a, b, conv_weight, starts, slots, a_log, dt_bias, z, weight});
-  }
+  tensors.require_shapes();
+  const PackedSequences sequences = checked_sequences(tensors.starts, tensors.slots, tensors.q, tensors.state);
+  const DeltaStepProblem problem = tensors.problem();
+  refuse_if(kOp, delta_step_unsupported(problem));
+  DeltaStepArgs args = tensors.checked_args(problem, sequences, epsilon);
 
-  const int64_t sizes[] = {p.tokens, value_heads, p.value_size};
-  Tensor out = q.new_empty(sizes, 3, q.dtype());
+  const DeltaProblem& p = problem.delta;
+  const int64_t sizes[] = {p.tokens, p.value_heads, p.value_size};
+  Tensor out = tensors.q.new_empty(sizes, 3, p.dtype);
   if (p.tokens == 0) {
     return out;
   }
-  add_sizes_and_outputs(args.delta, p, state, Argument(kOp, "the result", out));
-  args.parts[0] = input(q);
-  args.parts[1] = input(k);
-  args.parts[0].strides[2] = 0;  // A key head's value heads share these two.
-  args.parts[1].strides[2] = 0;
-  args.parts[2] = input(v);
-  args.parts[3] = input(z ? *z : v);
-  args.conv_weight = input(conv_weight);
-  args.conv_state = strided(conv_state, conv_state.mutable_data());
-  args.taps = static_cast<int>(conv.taps);
-  args.history = static_cast<int>(conv.history);
-  args.counters = counters.mutable_data<int>();
+  add_sizes_and_outputs(args.delta, p, tensors.state, Argument(kOp, "the result", out));
+  args.history = static_cast<int>(problem.conv.history);
   args.is_trial = is_trial;
   launch_delta_step(plan_delta_step(p), args, queue);
   return out;
+}
+
+void delta_rule_drafts(const Tensor& out_tensor, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& a,
+                       const Tensor& b, const Tensor& conv_weight, const Tensor& conv_state, const Tensor& state,
+                       const Tensor& starts, const Tensor& slot_tensor, const Tensor& accepted_tensor,
+                       const Tensor& a_log, const Tensor& dt_bias, const OptionalTensor& z,
+                       const OptionalTensor& norm_weight, double epsilon, const Tensor& counters) {
+  constexpr std::string_view kOp = "delta_rule_drafts";
+  const StepTensors tensors(kOp, q, k, v, a, b, conv_weight, conv_state, state, starts, slot_tensor, a_log, dt_bias, z,
+                            norm_weight, counters);
+  const Argument out(kOp, "out", out_tensor);
+  const Argument accepted(kOp, "accepted", accepted_tensor);
+  const Argument& slots = tensors.slots;
+  const Queue queue = queue_for(tensors.q);
+
+  tensors.require_shapes();
+  slots.require_rank(2, 2);
+  slots.require_device_of(tensors.q);
+  slots.require_dtype({DType::kInt32});
+  slots.require_adjacent_elements();
+  accepted.require_vector(tensors.q, slots.size(0), {DType::kInt32});
+  const PackedSequences sequences = sequences_with(tensors.starts, slots, tensors.q, tensors.state);
+  const DeltaStepProblem problem = tensors.problem();
+  refuse_if(kOp, delta_drafts_unsupported({problem, slots.size(1)}));
+  DeltaStepArgs step = tensors.checked_args(problem, sequences, epsilon);
+  const DeltaProblem& p = problem.delta;
+  require_like(out, tensors.q, {p.tokens, p.value_heads, p.value_size});
+  out.require_row_alignment(4);
+  tensors.require_apart_from_inputs(out);
+  out.require_writable({accepted});
+  for (const Argument* output : {&tensors.state, &tensors.conv_state, &tensors.counters}) {
+    output->require_writable({out, accepted});
+  }
+  if (p.tokens == 0) {
+    return;
+  }
+
+  add_sizes_and_outputs(step.delta, p, tensors.state, out);
+  step.history = step.taps - 1;
+  // Without sequences, the kernel still reads one count and one slot, for which the first start stands in.
+  const DeltaDraftArgs args =
+      p.sequences ? DeltaDraftArgs{step, accepted.data<int>(), slots.stride(0), static_cast<int>(slots.size(1))}
+                  : DeltaDraftArgs{step, sequences.starts, 0, 1};
+  launch_delta_drafts(plan_delta_drafts(p), args, queue);
 }
 
 }  // namespace vllm_rocm::ops

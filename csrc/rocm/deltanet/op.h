@@ -24,4 +24,12 @@ Tensor delta_rule_step(const Tensor& q, const Tensor& k, const Tensor& v, const 
                        const OptionalTensor& z, const OptionalTensor& norm_weight, double epsilon,
                        const Tensor& counters, bool is_trial);
 
+// Such a step that leaves a state after each token, as drafts.h draws it. `slots` is [sequences, columns], and slot 0
+// is padding. `out` is [tokens, value heads, head size].
+void delta_rule_drafts(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& a,
+                       const Tensor& b, const Tensor& conv_weight, const Tensor& conv_state, const Tensor& state,
+                       const Tensor& cu_seqlens, const Tensor& slots, const Tensor& accepted, const Tensor& a_log,
+                       const Tensor& dt_bias, const OptionalTensor& z, const OptionalTensor& norm_weight,
+                       double epsilon, const Tensor& counters);
+
 }  // namespace vllm_rocm::ops

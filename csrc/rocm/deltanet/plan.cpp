@@ -75,10 +75,25 @@ UnsupportedReason delta_step_unsupported(const DeltaStepProblem& problem) {
   return std::nullopt;
 }
 
+UnsupportedReason delta_drafts_unsupported(const DeltaDraftProblem& problem) {
+  auto [step, columns] = problem;
+  if (columns < 1 || columns > kMaxExtent) {
+    return concat("slots has ", columns, " columns; expected at least one, and up to 2^30");
+  }
+  if (const int64_t inputs = step.conv.taps - 2 + columns; step.conv.history < inputs) {
+    return concat("conv_state holds ", step.conv.history, " inputs; expected at least ", inputs, " for ",
+                  step.conv.taps, " taps and ", columns, " columns of slots");
+  }
+  step.conv.history = step.conv.taps - 1;
+  return delta_step_unsupported(step);
+}
+
 PlannedLaunch plan_delta_step(const DeltaProblem& p) {
   const int group = static_cast<int>(p.value_heads / p.key_heads);
   return {{padded(p.sequences) * p.key_heads, group, kRecurrentThreads, sizeof(StepLds)}, "delta_rule_step"};
 }
+
+PlannedLaunch plan_delta_drafts(const DeltaProblem& p) { return {plan_delta_step(p), "delta_rule_drafts"}; }
 
 PlannedLaunch plan_conv(const ConvProblem& p) { return {{conv_blocks(p), 1, kConvThreads, 0}, "causal_conv"}; }
 
@@ -112,6 +127,7 @@ std::vector<KernelDemand> deltanet_demands(const Arch& arch) {
     const DeltaProblem problem{dtype, DType::kF32, 2 * kChunkTokens, 1, 1, 1, 8, 8, 16, false};
     std::vector<PlannedLaunch> launches = describe(plan_delta(arch, problem), dtype);
     launches.push_back(plan_delta_step(problem));
+    launches.push_back(plan_delta_drafts(problem));
     for (const PlannedLaunch& launch : launches) {
       if (std::ranges::find(demands, launch.kernel, &KernelDemand::kernel) == demands.end()) {
         demands.push_back(launch.demand());

@@ -37,6 +37,12 @@ struct DeltaStepProblem {
   int64_t counters;
 };
 
+// Such a step over drafts. Its convolution's `history` is all the inputs that a slot holds.
+struct DeltaDraftProblem {
+  DeltaStepProblem step;
+  int64_t columns;  // The slots of each sequence.
+};
+
 struct DeltaPlan {
   Geometry recurrent;
   std::optional<Geometry> prepare;
@@ -47,10 +53,12 @@ struct DeltaPlan {
 UnsupportedReason conv_unsupported(const ConvProblem& problem);
 UnsupportedReason delta_unsupported(const DeltaProblem& problem);
 UnsupportedReason delta_step_unsupported(const DeltaStepProblem& problem);
+UnsupportedReason delta_drafts_unsupported(const DeltaDraftProblem& problem);
 
 // The problems must be supported, and have a token.
 PlannedLaunch plan_conv(const ConvProblem& problem);
 PlannedLaunch plan_delta_step(const DeltaProblem& problem);
+PlannedLaunch plan_delta_drafts(const DeltaProblem& problem);
 DeltaPlan plan_delta(const Arch& arch, const DeltaProblem& problem);
 std::vector<PlannedLaunch> describe(const DeltaPlan& plan, DType dtype);
 

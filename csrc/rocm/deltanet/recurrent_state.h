@@ -98,6 +98,11 @@ class RecurrentState {
     }
   }
 
+  DEVICE void write_to(char* head) {
+    head_ = head;
+    write();
+  }
+
  private:
   DEVICE uint32_t first_row(int block) const { return 32 * block + 4 * (thread_ / 2 % 8); }
 
@@ -152,7 +157,7 @@ class RecurrentState {
   }
 
   const DeltaArgs& args_;
-  char* const head_;
+  char* head_;
   const int columns_;
   uint32_t thread_ = thread_index();
   float s_[kBlocks][4][4];

@@ -19,6 +19,11 @@ inline const Op kDeltanetSchemas[] = {
      "cu_seqlens, Tensor slots, Tensor a_log, Tensor dt_bias, Tensor? z, Tensor? norm_weight, float epsilon, Tensor! "
      "counters, bool is_trial) -> Tensor",
      TORCH_BOX(&ops::delta_rule_step)},
+    {"delta_rule_drafts",
+     "(Tensor! out, Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, Tensor conv_weight, Tensor! conv_state, Tensor! "
+     "state, Tensor cu_seqlens, Tensor slots, Tensor accepted, Tensor a_log, Tensor dt_bias, Tensor? z, Tensor? "
+     "norm_weight, float epsilon, Tensor! counters) -> ()",
+     TORCH_BOX(&ops::delta_rule_drafts)},
 };
 
 }  // namespace vllm_rocm

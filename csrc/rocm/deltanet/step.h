@@ -15,6 +15,41 @@
 
 namespace vllm_rocm {
 
+struct StepHead {
+  int sequence;  // As `Sequence` counts them.
+  uint32_t key_head;
+  uint32_t member;
+  uint32_t value_head;
+
+  DEVICE StepHead(const DeltaArgs& delta, Block block) {
+    const int index = block.index / delta.key_heads;
+    key_head = block.index - index * delta.key_heads;
+    member = block.split;
+    value_head = key_head * delta.group + member;
+    // The tokens in front of the first sequence come last, so that real ones start first.
+    sequence = index > delta.sequences.count ? -1 : index;
+  }
+};
+
+template <class G>
+DEVICE void advance_by_staged_token(RecurrentState<G>& state, float query_scale) {
+  using Quad = Elements<float, 4>;
+  StepLds& staged = *lds<StepLds>();
+  const float q_factor = query_scale * inverse_root(staged.squares[0] + staged.squares[1]);
+  const float k_factor = inverse_root(staged.squares[2] + staged.squares[3]);
+  const Quad v = state.is_first_of_column()
+                     ? Quad::read(reinterpret_cast<const char*>(staged.heads[2]), state.first_column())
+                     : Quad{};
+  const float* q = staged.heads[0];
+  const float* k = staged.heads[1];
+  const Quad out = state.rows_are_adjacent()
+                       ? state.template advance<false>(q, k, v, staged.decay, staged.beta, q_factor, k_factor)
+                       : state.template advance<true>(q, k, v, staged.decay, staged.beta, q_factor, k_factor);
+  if (state.is_first_of_column()) {
+    out.write(reinterpret_cast<char*>(staged.result), state.first_column());
+  }
+}
+
 struct delta_rule_step {
   using Args = DeltaStepArgs;
   static constexpr int kMaxThreads = kRecurrentThreads;
@@ -24,27 +59,23 @@ struct delta_rule_step {
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
     const DeltaArgs& delta = args.delta;
-    const int index = block.index / delta.key_heads;
-    const uint32_t key_head = block.index - index * delta.key_heads;
-    const uint32_t member = block.split;
-    const uint32_t head = key_head * delta.group + member;
-    // The tokens in front of the first sequence come last, so that real ones start first.
-    const Sequence sequence = Sequence::of(delta.sequences, index > delta.sequences.count ? -1 : index);
-    const auto channels = [&]() INLINE_LAMBDA { return StepChannels<G>(reread_arguments(args), key_head, member); };
+    const StepHead head(delta, block);
+    const Sequence sequence = Sequence::of(delta.sequences, head.sequence);
+    const auto channels = [&]() INLINE_LAMBDA {
+      return StepChannels<G>(reread_arguments(args), head.key_head, head.member);
+    };
     if (sequence.length() <= 0) {
       return;
     }
     if (sequence.slot < 0) {
-      for (int token = sequence.first; token < sequence.end; ++token) {
-        channels().store_result(token, 0);
-      }
+      channels().store_zeros(sequence.first, sequence.end);
       return;
     }
 
     const StoredWindow stored = channels().read_window(sequence.slot);
     StepInput input = channels().read_input(sequence.first);
-    const StoredRates rates = StoredRates::read(delta.gates, head);
-    RecurrentState<G> state(delta, delta.state.at(sequence.slot, head), delta.value_size);
+    const StoredRates rates = StoredRates::read(delta.gates, head.value_head);
+    RecurrentState<G> state(delta, delta.state.at(sequence.slot, head.value_head), delta.value_size);
     keep_loads_above();
     ConvWindow window(stored);
     const HeadGates gates(delta.gates, rates);
@@ -52,7 +83,7 @@ struct delta_rule_step {
     NO_UNROLL
     for (int token = sequence.first;;) {
       block_barrier();
-      advance(state, delta.query_scale);
+      advance_by_staged_token(state, delta.query_scale);
       block_barrier();
       channels().finish(token, norm_factors);
       if (++token == sequence.end) {
@@ -69,26 +100,6 @@ struct delta_rule_step {
     const bool is_last = is_last_to_finish(late.counters + block.index, late.delta.group, &lds<StepLds>()->verdict,
                                            [&]() INLINE_LAMBDA { state.write(); });
     channels().write_window(sequence.slot, window, is_last);
-  }
-
- private:
-  template <class G>
-  static DEVICE void advance(RecurrentState<G>& state, float query_scale) {
-    using Quad = Elements<float, 4>;
-    StepLds& staged = *lds<StepLds>();
-    const float q_factor = query_scale * inverse_root(staged.squares[0] + staged.squares[1]);
-    const float k_factor = inverse_root(staged.squares[2] + staged.squares[3]);
-    const Quad v = state.is_first_of_column()
-                       ? Quad::read(reinterpret_cast<const char*>(staged.heads[2]), state.first_column())
-                       : Quad{};
-    const float* q = staged.heads[0];
-    const float* k = staged.heads[1];
-    const Quad out = state.rows_are_adjacent()
-                         ? state.template advance<false>(q, k, v, staged.decay, staged.beta, q_factor, k_factor)
-                         : state.template advance<true>(q, k, v, staged.decay, staged.beta, q_factor, k_factor);
-    if (state.is_first_of_column()) {
-      out.write(reinterpret_cast<char*>(staged.result), state.first_column());
-    }
   }
 };
 

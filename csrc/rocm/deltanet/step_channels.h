@@ -69,7 +69,7 @@ class StepChannels {
         member_(member) {}
 
   // The threads of z read v's inputs and never use them, so that no load waits behind a branch.
-  DEVICE StoredWindow read_window(int slot) const {
+  DEVICE StoredWindow read_window(int slot, int first_place = 0) const {
     const bool has_norm_weight = part_ == kZ && delta_.z.data;
     const char* norm_weight = delta_.norm_weight + 2 * clamped_element();
     StoredWindow stored;
@@ -78,20 +78,24 @@ class StepChannels {
       stored.taps[i][j] = load<uint16_t>(has_norm_weight && i == kMaxConvTaps - 1 ? norm_weight + 2 * j : tap);
     });
     unrolled<kMaxConvTaps - 1, 2>([&](int i, int j) INLINE_LAMBDA {
-      const int place = max_of(i + 1 - kMaxConvTaps + args_.history, 0);
+      const int place = first_place + max_of(i + 1 - kMaxConvTaps + args_.history, 0);
       stored.inputs[i][j] = load<uint16_t>(args_.conv_state.at(slot, channel() + j, place));
     });
     return stored;
   }
 
+  template <bool IsAhead = false>
   DEVICE StepInput read_input(int token) const {
     const char* x = nullptr;
     UNROLL
     for (int part = 0; part <= kZ; ++part) {
       x = part == part_ ? args_.parts[part].at(token, key_head_, member_) : x;
     }
-    return {load<uint32_t>(x + 2 * clamped_element()), load<uint16_t>(delta_.gates.g.at(token, key_head_, member_)),
-            load<uint16_t>(delta_.gates.beta.at(token, key_head_, member_))};
+    // LLVM would move what all lanes share to scalar registers, and so wait for it at once.
+    const uint32_t no_offset = IsAhead ? materialize(0u) : 0;
+    const auto gate = [&](const Strided& gates)
+                          INLINE_LAMBDA { return load<uint16_t>(gates.at(token, key_head_, member_) + no_offset); };
+    return {load<uint32_t>(x + 2 * clamped_element()), gate(delta_.gates.g), gate(delta_.gates.beta)};
   }
 
   // In the threads of z, this returns what multiplies the normalised result.
@@ -133,14 +137,14 @@ class StepChannels {
     store_result(token, narrow_half_pair(out, delta_.dtype));
   }
 
-  DEVICE void store_result(int token, uint32_t pair) const {
-    if (part_ == kZ && exists()) {
-      store(delta_.out.at(token, head()) + 2 * element(), pair);
+  DEVICE void store_zeros(int first, int end) const {
+    for (int token = first; token < end; ++token) {
+      store_result(token, 0);
     }
   }
 
   DEVICE void write_window(int slot, const ConvWindow& window, bool with_q_and_k) const {
-    if (!exists() || part_ == kZ || (part_ < kV && !with_q_and_k)) {
+    if (!writes_window(with_q_and_k)) {
       return;
     }
     char* const first = args_.conv_state.at(slot, channel());
@@ -153,7 +157,26 @@ class StepChannels {
     });
   }
 
+  // Stores the input of a later token behind those that `write_window` stored after the first.
+  DEVICE void append_input(int slot, int token, const StepInput& input, bool with_q_and_k) const {
+    if (writes_window(with_q_and_k)) {
+      char* const to = args_.conv_state.at(slot, channel(), args_.history - 1 + token);
+      store(to, static_cast<uint16_t>(input.pair));
+      store(to + args_.conv_state.strides[1], static_cast<uint16_t>(input.pair >> 16));
+    }
+  }
+
  private:
+  DEVICE void store_result(int token, uint32_t pair) const {
+    if (part_ == kZ && exists()) {
+      store(delta_.out.at(token, head()) + 2 * element(), pair);
+    }
+  }
+
+  DEVICE bool writes_window(bool with_q_and_k) const {
+    return exists() && part_ != kZ && (part_ >= kV || with_q_and_k);
+  }
+
   DEVICE uint32_t head() const { return key_head_ * delta_.group + member_; }
   DEVICE int size() const { return part_ < kV ? delta_.key_size : delta_.value_size; }
   DEVICE int element() const { return 2 * (thread_ % kPartThreads); }

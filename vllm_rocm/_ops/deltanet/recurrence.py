@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm_rocm._ops.core.definition import Arguments
 from vllm_rocm._ops.deltanet.causal_conv import CAUSAL_CONV
 from vllm_rocm._ops.deltanet.delta_rule import DELTA_RULE, NO_NORM
+from vllm_rocm._ops.deltanet.drafts import DELTA_DRAFTS
 from vllm_rocm._ops.deltanet.step import DELTA_STEP
 
 
@@ -54,6 +55,16 @@ class Recurrence(NamedTuple):
         rest = state, starts, slots, self.a_log, self.dt_bias, *((z, *norm) if norm else NO_NORM)
         q, k, v = self._by_key_head(CAUSAL_CONV(*channels, self.conv_weight, conv_state, starts, slots))
         return DELTA_RULE(q, k, v.flatten(1).unflatten(1, (-1, self.value_size)), a, b, *rest), z
+
+    def check_drafts(
+        self, out: Tensor, projected: Sequence[Tensor], states: Sequence[Tensor], starts: Tensor, slots: Tensor,
+        accepted: Tensor, norm: tuple[Tensor, float] | None, counters: Tensor,
+    ) -> Tensor:  # fmt: skip
+        """Writes the heads' results to `out` with `DELTA_DRAFTS`, and returns the gates of their norm."""
+        *tokens, z = self.step_inputs(projected)
+        rest = self.a_log, self.dt_bias, *((z, *norm) if norm else NO_NORM), counters
+        DELTA_DRAFTS(out, *tokens, self.conv_weight, *states, starts, slots, accepted, *rest)
+        return z
 
     def step_inputs(self, projected: Sequence[Tensor]) -> StepInputs:
         channels, z, b, a = self._separated(projected)

@@ -26,13 +26,30 @@ def _empty_result(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
     return v.new_empty(v.shape[0], v.shape[1] * v.shape[2], v.shape[3])
 
 
-def _problem(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> _plan.DeltaStepProblem:
+def step_problem(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> _plan.DeltaStepProblem:
     _, _, conv_weight, conv_state, state, _, slots, _, _, z, _, _, counters, _ = rest
     tokens, key_heads, group, value_size = v.shape
     conv = _plan.ConvProblem(q.dtype, tokens, len(slots), len(conv_weight), conv_weight.shape[1], conv_state.shape[2])
     heads = key_heads, key_heads * group, q.shape[2], value_size
     delta = _plan.DeltaProblem(q.dtype, state.dtype, tokens, len(slots), *heads, state_alignment(state), z is not None)
     return _plan.DeltaStepProblem(conv, delta, len(counters))
+
+
+def why_dtypes_differ(*arguments: Any) -> str | None:
+    *inputs, _, _, _, _, _, z, norm_weight, _, _, _ = arguments
+    if any(tensor is not None and tensor.dtype != inputs[0].dtype for tensor in (*inputs, z, norm_weight)):
+        return "the projections, the convolution and the norm differ in dtype"
+    return None
+
+
+def kernel_heads(*heads: Tensor) -> list[Tensor]:
+    """The kernel reads pairs of channels."""
+    return [each if row_alignment(each) >= 4 else aligned_copy(each) for each in heads]
+
+
+def kernel_parameters(a_log: Tensor, dt_bias: Tensor, *norm: Tensor | None) -> list[Tensor | None]:
+    aligned = (part if part is None else with_aligned_rows(part) for part in norm)
+    return [as_kernel_floats(a_log), as_kernel_floats(dt_bias), *aligned]
 
 
 class DeltaRuleStep(Op):
@@ -64,10 +81,7 @@ class DeltaRuleStep(Op):
 
     def why_not(self, *arguments: Any) -> str | None:
         """Why the kernel can't take a call, which two launches may still serve."""
-        *inputs, _, _, _, _, _, z, norm_weight, _, _, _ = arguments
-        if any(tensor is not None and tensor.dtype != inputs[0].dtype for tensor in (*inputs, z, norm_weight)):
-            return "the projections, the convolution and the norm differ in dtype"
-        return _plan.delta_step_unsupported(_problem(*arguments))
+        return why_dtypes_differ(*arguments) or _plan.delta_step_unsupported(step_problem(*arguments))
 
     def route(self, card: Card, *arguments: Any) -> Decision:
         reason = self.why_not(*arguments)
@@ -75,15 +89,12 @@ class DeltaRuleStep(Op):
 
     def launch(self, decision: Decision, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
         *as_they_are, cu_seqlens, slots, a_log, dt_bias, z, norm_weight, eps, counters, is_trial = rest
-        # The kernel reads pairs of channels.
-        heads = (each if row_alignment(each) >= 4 else aligned_copy(each) for each in (q, k, v))
         sequences = as_int32(cu_seqlens), as_int32(slots)
-        rates = as_kernel_floats(a_log), as_kernel_floats(dt_bias)
-        norm = (part if part is None else with_aligned_rows(part) for part in (z, norm_weight))
-        return _delta_rule_step(*heads, *as_they_are, *sequences, *rates, *norm, eps, counters, is_trial)
+        parameters = kernel_parameters(a_log, dt_bias, z, norm_weight)
+        return _delta_rule_step(*kernel_heads(q, k, v), *as_they_are, *sequences, *parameters, eps, counters, is_trial)
 
     def planned_launches(self, card: Card, decision: Decision, *arguments: Any) -> list[_plan.PlannedLaunch]:
-        return [_plan.delta_step_launch(_problem(*arguments))]
+        return [_plan.delta_step_launch(step_problem(*arguments))]
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
         """The second has no norm, and vLLM's layout of the states. The third is a trial."""
