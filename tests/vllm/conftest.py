@@ -14,7 +14,8 @@ from tests.vllm.rocm_platform import ARCHS, pretend
 from vllm_rocm._runtime import cards, library
 
 if library.TARGET != "sim":
-    collect_ignore = [path for path in Path(__file__).parent.glob("test_*.py") if path.name != "test_engine.py"]
+    _ENGINES = "test_engine.py", "test_speculation.py"
+    collect_ignore = [path for path in Path(__file__).parent.glob("test_*.py") if path.name not in _ENGINES]
 elif importlib.util.find_spec("vllm"):
     pretend(ARCHS[0])
     # These import Triton through torch's compiler, which must come after Triton was told to interpret.

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -50,10 +51,20 @@ class Run:
     answers: list
     log: str
     kernels: list  # A set for each worker.
+    sampling_kernels: list  # Those after the model's forward pass, which include a drafter's.
+
+    @property
+    def reports(self):
+        """One for each model in each worker. A drafter's follows its target's."""
+        return re.findall("vllm_rocm took over (.*)", self.log)
 
     @property
     def report(self):
-        return next(line.partition("vllm_rocm took over ")[2] for line in self.log.splitlines() if "took over" in line)
+        return self.reports[0]
+
+    def count(self, kind):
+        """Of the "draft" tokens, or of the "accepted" ones."""
+        return int(re.search(rf"^{kind} tokens: (\d+)", self.log, re.MULTILINE)[1])
 
 
 def rounds():
@@ -73,14 +84,19 @@ def _environment(folder, arch, variables):
     return fake_rocm.environment(folder, arch, DEVICE) | listing | variables
 
 
-def generate(model, folder, arch, setting="", prelude="", **options):
+def _run(answers, folder):
+    kernels = (fake_rocm.launched(folder / "launches", stage) for stage in (fake_rocm.MODEL, fake_rocm.SAMPLING))
+    return Run(answers, (folder / "log.txt").read_text(), *kernels)
+
+
+def generate(model, folder, arch, setting="", prelude="", new_tokens=NEW_TOKENS, **options):
     """Through `LLM`. `setting` is VLLM_ROCM_PLUGIN, and `prelude` is code that runs first, in the engine's process."""
     variables = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_ROCM_PLUGIN": setting}
     request = json.dumps({"model": str(model), "kernel_config": {"enable_jit_warmup": False}, **OPTIONS, **options})
     script = folder / "script.py"
     script.write_text(f"{prelude}\nif __name__ == '__main__':\n from {__name__} import _generate\n _generate()\n")
     done = subprocess.run(
-        [sys.executable, script, request, folder / "answers.json"],
+        [sys.executable, script, request, folder / "answers.json", str(new_tokens)],
         env=_environment(folder, arch, variables),
         cwd=ROOT,
         stdout=subprocess.PIPE,
@@ -92,7 +108,7 @@ def generate(model, folder, arch, setting="", prelude="", **options):
     (folder / "log.txt").write_text(done.stdout)
     assert done.returncode == 0, done.stdout[-6000:]
     answers = [Answer(*answer) for answer in json.loads((folder / "answers.json").read_text())]
-    return Run(answers, done.stdout, fake_rocm.launched(folder / "launches"))
+    return _run(answers, folder)
 
 
 def _generate():
@@ -101,7 +117,7 @@ def _generate():
 
     registry._run_in_subprocess = lambda inspect: inspect()  # It would import vLLM a second time.
     llm = LLM(**json.loads(sys.argv[1]))
-    sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, logprobs=0, ignore_eos=True, detokenize=False)
+    sampling = SamplingParams(temperature=0, max_tokens=int(sys.argv[3]), logprobs=0, ignore_eos=True, detokenize=False)
     answers = []
     for prompts in rounds():
         for result in llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False):
@@ -109,8 +125,9 @@ def _generate():
             logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
             answers.append((result.prompt_token_ids, list(output.token_ids), logprobs, result.num_cached_tokens))
     if llm.llm_engine.vllm_config.speculative_config:
-        counts = (each.value for each in llm.get_metrics() if each.name == "vllm:spec_decode_num_draft_tokens")
-        print("draft tokens:", sum(counts))
+        for kind in ("draft", "accepted"):
+            counts = (each.value for each in llm.get_metrics() if each.name == f"vllm:spec_decode_num_{kind}_tokens")
+            print(f"{kind} tokens:", sum(counts))
     Path(sys.argv[2]).write_text(json.dumps(answers))
 
 
@@ -173,7 +190,7 @@ def serve(model, folder, arch, **options):
     options = OPTIONS | {"enable_prompt_tokens_details": True} | options
     with _server(model, folder, arch, options) as call, ThreadPoolExecutor() as pool:
         answers = [answer for prompts in rounds() for answer in list(pool.map(ask, prompts))]
-    return Run(answers, (folder / "log.txt").read_text(), fake_rocm.launched(folder / "launches"))
+    return _run(answers, folder)
 
 
 @torch.no_grad()
@@ -185,7 +202,7 @@ def _logprobs(model, answers):
     return torch.cat(steps).float().log_softmax(-1)
 
 
-def assert_right(run, reference, dtype):
+def assert_right(run, reference, dtype, hits_cache=True):
     """The engine may be twice as far from fp32 as transformers is in the same dtype. `reference` ends in that dtype."""
     tokens = torch.tensor([token for answer in run.answers for token in answer.tokens])[:, None]
     got = torch.tensor([logprob for answer in run.answers for logprob in answer.logprobs])
@@ -194,4 +211,19 @@ def assert_right(run, reference, dtype):
     chosen = exact.gather(1, tokens)[:, 0]
     assert (got - chosen).square().mean().sqrt() <= 2 * noise
     assert (exact.amax(1) - chosen).max() <= 6 * noise  # Greedy, but for near ties.
-    assert max(answer.cached for answer in run.answers) > 0
+    assert (max(answer.cached for answer in run.answers) > 0) == hits_cache
+
+
+def assert_same(run, other, reference, dtype):
+    """Two runs may part only at a near tie, and agree until then. `reference` ends in `dtype`."""
+    exact = _logprobs(reference, run.answers)
+    noise = (_logprobs(reference.to(dtype), run.answers) - exact).square().mean().sqrt()
+    differences = []
+    for answer, expected in zip(run.answers, other.answers, strict=True):
+        pairs = zip(answer.tokens, expected.tokens, answer.logprobs, expected.logprobs, strict=True)
+        for token, expected_token, logprob, expected_logprob in pairs:
+            differences.append(logprob - expected_logprob)
+            if token != expected_token:
+                assert abs(differences[-1]) <= 6 * noise
+                break
+    assert torch.tensor(differences).square().mean().sqrt() <= 2 * noise

@@ -144,16 +144,22 @@ def _latent(card, config, steps=DECODE_STEPS):
     return _decoding(box, layer, [2, 128], [512], [1, 64], steps=steps, output_shape=lambda n: (n, 128))
 
 
-def _deltanet(card, config):
-    box = _box(config)
+def deltanet_layer(config, is_interleaved=True, **changes):
     config.cache_config.enable_prefix_caching = False
     config.cache_config.mamba_block_size = config.model_config.max_model_len
     heads = {"num_key_heads": 2, "num_value_heads": 4, "key_head_dim": 32, "value_head_dim": 32, "conv_kernel_dim": 4}
     settings = transformers.Qwen3NextConfig(hidden_size=64, **{f"linear_{name}": n for name, n in heads.items()})
-    layer = box.build(QwenGatedDeltaNetAttention, settings, config, NAME, gqa_interleaved_layout=True)
+    settings.update(changes)
+    layer = _box(config).build(
+        QwenGatedDeltaNetAttention, settings, config, NAME, gqa_interleaved_layout=is_interleaved
+    )
     for parameter in layer.parameters():
         parameter.normal_(std=0.25)
-    return _decoding(box, layer, [64], steps=DECODE_STEPS[:2])
+    return layer
+
+
+def _deltanet(card, config):
+    return _decoding(_box(config), deltanet_layer(config), [64], steps=DECODE_STEPS[:2])
 
 
 def _floats(kind):

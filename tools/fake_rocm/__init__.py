@@ -11,6 +11,7 @@ from tools.build.archs import ROOT
 ARCH = "FAKE_ROCM_ARCH"
 DEVICE = "FAKE_ROCM_DEVICE"
 LAUNCHES = "FAKE_ROCM_LAUNCHES"  # A folder, in which each worker lists the kernels of ours that it launches.
+MODEL, SAMPLING = "model", "sampling"  # The stages of a step that have a list each. A drafter runs in the second.
 
 _ENTRY_POINTS = """
 [vllm.platform_plugins]
@@ -54,6 +55,6 @@ def environment(folder: Path, arch: str, device: str) -> dict[str, str]:
     return {**os.environ, **_ON_LOOPBACK_ALONE, **variables}
 
 
-def launched(folder: Path) -> list[set[str]]:
+def launched(folder: Path, stage: str = MODEL) -> list[set[str]]:
     """The kernels of each worker, from the folder that LAUNCHES named."""
-    return [set(path.read_text().splitlines()) for path in sorted(folder.glob("rank*.txt"))]
+    return [set(path.read_text().splitlines()) for path in sorted(folder.glob(f"{stage}*.txt"))]

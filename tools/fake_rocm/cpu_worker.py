@@ -9,7 +9,7 @@ import torch
 from vllm.distributed import get_tp_group
 from vllm.v1.worker import cpu_worker, gpu_worker  # cpu_worker first: it patches torch's streams and events.
 
-from tools.fake_rocm import cpu_ops, triton_interpreter
+from tools.fake_rocm import SAMPLING, cpu_ops, triton_interpreter
 from tools.fake_rocm.launch_lists import listing_launches
 
 torch.accelerator.empty_host_cache = lambda: None
@@ -38,3 +38,7 @@ class Worker(cpu_worker.CPUWorker):
     def execute_model(self, *args: Any, **kwargs: Any) -> Any:
         with listing_launches(self.rank):
             return super().execute_model(*args, **kwargs)
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        with listing_launches(self.rank, SAMPLING):
+            return super().sample_tokens(*args, **kwargs)

@@ -10,12 +10,12 @@ from vllm_rocm._runtime import library
 
 
 @contextmanager
-def listing_launches(rank: int) -> Iterator[None]:
+def listing_launches(rank: int, stage: str = fake_rocm.MODEL) -> Iterator[None]:
     folder = os.environ.get(fake_rocm.LAUNCHES)
     if not folder:
         yield
         return
     with library.launches() as launches:
         yield
-    with (Path(folder) / f"rank{rank}.txt").open("a") as file:
+    with (Path(folder) / f"{stage}{rank}.txt").open("a") as file:
         file.writelines({f"{launch.kernel}\n" for launch in launches})

@@ -35,7 +35,7 @@ _OPS = {
     "routing": ("select_experts",),
     "attention": ("write_kv_cache", "paged_attention", "merging_attention"),
     "latent": ("paged_attention", "merging_attention"),
-    "deltanet": ("norm", "causal_conv1d", "gated_delta_rule", "delta_rule_step"),
+    "deltanet": ("norm", "causal_conv1d", "gated_delta_rule", "delta_rule_step", "delta_rule_drafts"),
 }
 _ROUNDINGS = 4  # The most times that a layer rounds its values on their way through it. An op does so once.
 

@@ -11,6 +11,7 @@ from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
 from vllm_rocm._ops.core.counters import LazyCounters
 from vllm_rocm._ops.core.definition import layer_calls
 from vllm_rocm._ops.core.layers import DeltaNetLayer
+from vllm_rocm._ops.deltanet.drafts import why_not_drafts
 from vllm_rocm._ops.deltanet.recurrence import Recurrence
 from vllm_rocm._ops.norm import gated_rms_norm
 from vllm_rocm._runtime.trace import TORCH
@@ -51,8 +52,8 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
 
     def _why_not(self) -> str | None:
         dtype = self.model_config.dtype
-        if self.speculative_config is not None or self.use_replayssm:
-            return "it keeps a state for each draft token, or replays one"
+        if self.use_replayssm:
+            return "use_replayssm is set, which keeps recent inputs in place of the current state"
         if self.beta_scale != 1.0 or self.activation not in ("silu", "swish") or self.conv1d.bias is not None:
             return "the layer scales beta, or its convolution has a bias or another activation"
         if self.get_state_dtype()[0] != dtype:
@@ -64,8 +65,10 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
         for op, call in layer_calls(sizes, 1, dtype, "meta"):
             if (route := op.decide(self.policy.cards[0], *call.arguments).route).op == TORCH:
                 return route.reason
+        if self.num_spec and (reason := why_not_drafts(sizes, self.num_spec, dtype, self.get_state_dtype()[1])):
+            return reason
         variant = sizes, self.gqa_interleaved_layout, self.norm.activation, bool(self.why_not_prefill)
-        return self_check.why_not("deltanet", dtype, *variant)
+        return self_check.why_not("deltanet", dtype, *variant, self.num_spec > 0)
 
     def _why_not_prefill(self) -> str | None:
         named, chosen = gdn._resolve_gdn_prefill_backend(self.vllm_config)
@@ -91,12 +94,17 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
         batch = batches.get(self.prefix) if isinstance(batches, dict) else None
         is_vllms_prefill = self.why_not_prefill and (batch is None or batch.num_prefills)
         if is_vllms_prefill or report.leaves_call("deltanet", batch and signatures.new_field(batch, _BATCH_FIELDS)):
-            heads = self._their_heads(mixed_qkvz, ba)
+            core_attn_out.copy_(self._their_heads(mixed_qkvz, ba))
         elif batch is None:
-            heads = self._heads(mixed_qkvz, ba, *self._empty_batch(mixed_qkvz), has_prompts=True)
+            core_attn_out.copy_(self._heads(mixed_qkvz, ba, *self._empty_batch(mixed_qkvz), has_prompts=True))
+        elif not batch.num_spec_decodes:
+            core_attn_out.copy_(
+                self._heads(mixed_qkvz, ba, *self._sequences(batch), has_prompts=batch.num_prefills > 0)
+            )
+        elif not batch.num_prefills:
+            self._check_drafts(core_attn_out, mixed_qkvz, ba, batch)
         else:
-            heads = self._heads(mixed_qkvz, ba, *self._sequences(batch), has_prompts=batch.num_prefills > 0)
-        core_attn_out.copy_(heads)
+            self._mixed_batch(core_attn_out, mixed_qkvz, ba, batch)
 
     def _core_with_vllm(self, mixed_qkvz: Tensor, ba: Tensor, *args: Any, **kwargs: Any) -> None:
         """vLLM's method reads the projections in Qwen3.5's order only."""
@@ -105,15 +113,22 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
             mixed_qkvz, ba = torch.cat([channels, z.flatten(1)], 1), torch.cat([b, a], 1)
         super()._forward_core_fused_norm_packed(mixed_qkvz, ba, *args, **kwargs)
 
-    def _sequences(self, batch: Any) -> tuple[list[Tensor], Tensor, Tensor]:
-        """The states, the starts and the slots. vLLM's slot 0 stands for padding, so ours start after it."""
+    def _states(self) -> list[Tensor]:
         conv_state, state = self.kv_cache[:2]
+        return [conv_state if gdn.is_conv_state_dim_first() else conv_state.mT, state.mT]
+
+    def _sequences(self, batch: Any) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The states, the starts and the slots of the sequences without drafts.
+
+        vLLM's slot 0 stands for padding, so ours start after it. The convolution's further places are for drafts.
+        """
         if batch.num_prefills:
             # A new sequence finds whatever was last in its slot. Clearing slot 0 for the others spares a wait.
             stale = batch.prefill_state_indices.masked_fill(batch.prefill_has_initial_state, 0).clamp_(min=0).long()
-            conv_state.index_fill_(0, stale, 0)
-            state.index_fill_(0, stale, 0)
-        states = [conv_state[1:] if gdn.is_conv_state_dim_first() else conv_state[1:].mT, state[1:].mT]
+            for cached in self.kv_cache[:2]:
+                cached.index_fill_(0, stale, 0)
+        conv_state, state = self._states()
+        states = [conv_state[1:, :, : self.conv_kernel_size - 1], state[1:]]
         starts = batch.non_spec_query_start_loc
         return states, starts, batch.non_spec_state_indices_tensor[: len(starts) - 1] - 1
 
@@ -127,14 +142,49 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
     def _heads(
         self, qkvz: Tensor, ba: Tensor, states: list[Tensor], starts: Tensor, slots: Tensor, *, has_prompts: bool
     ) -> Tensor:
-        sizes = self.num_k_heads // self.tp_size, self.head_k_dim, self.head_v_dim
-        recurrence = Recurrence(self.conv1d.weight[:, 0], self.A_log, self.dt_bias, *sizes)
-        projected = (qkvz, ba) if self.gqa_interleaved_layout else self._four_parts(qkvz, ba)
         # Only the token-by-token kernels convolve or apply the norm, and a prompt is several times faster in chunks.
         counters = None if has_prompts else self._counters.on(qkvz.device)
-        if self.norm.activation == "silu" and not has_prompts:
-            return recurrence(projected, states, starts, slots, (self.norm.weight, self.norm.eps), counters)[0]
-        heads, z = recurrence(projected, states, starts, slots, None, counters)
+        norm = None if has_prompts else self._fused_norm()
+        heads, z = self._recurrence()(self._projected(qkvz, ba), states, starts, slots, norm, counters)
+        return heads if norm else self._normed(heads, z)
+
+    def _check_drafts(self, out: Tensor, qkvz: Tensor, ba: Tensor, batch: Any) -> None:
+        """Under speculation even a decode without drafts comes here, to start from its last accepted state."""
+        slots = batch.spec_state_indices_tensor
+        sequences = batch.spec_query_start_loc, slots, batch.num_accepted_tokens
+        counters = self._counters.on(qkvz.device)
+        if len(counters) < (needed := len(slots) * self.num_k_heads // self.tp_size):
+            counters = qkvz.new_zeros(needed, dtype=torch.int32)
+        norm = self._fused_norm()
+        z = self._recurrence().check_drafts(out, self._projected(qkvz, ba), self._states(), *sequences, norm, counters)
+        if not norm:
+            out.copy_(self._normed(out, z))
+
+    def _mixed_batch(self, out: Tensor, qkvz: Tensor, ba: Tensor, batch: Any) -> None:
+        """Drafts and prefills. vLLM sorts a batch by length, so only a very short prefill can come before a draft."""
+        if batch.spec_sequence_masks_cpu[: batch.num_spec_decodes].all():
+            count = len(batch.spec_token_indx)
+            self._check_drafts(out[:count], qkvz[:count], ba[:count], batch)
+            out[count:] = self._heads(qkvz[count:], ba[count:], *self._sequences(batch), has_prompts=True)
+            return
+        drafts, prompts = batch.spec_token_indx, batch.non_spec_token_indx
+        heads = out.new_empty(len(drafts), *out.shape[1:])
+        self._check_drafts(heads, qkvz[drafts], ba[drafts], batch)
+        out[drafts] = heads
+        out[prompts] = self._heads(qkvz[prompts], ba[prompts], *self._sequences(batch), has_prompts=True)
+        out[len(drafts) + len(prompts) :] = 0
+
+    def _recurrence(self) -> Recurrence:
+        sizes = self.num_k_heads // self.tp_size, self.head_k_dim, self.head_v_dim
+        return Recurrence(self.conv1d.weight[:, 0], self.A_log, self.dt_bias, *sizes)
+
+    def _projected(self, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, ...]:
+        return (qkvz, ba) if self.gqa_interleaved_layout else self._four_parts(qkvz, ba)
+
+    def _fused_norm(self) -> tuple[Tensor, float] | None:
+        return (self.norm.weight, self.norm.eps) if self.norm.activation == "silu" else None
+
+    def _normed(self, heads: Tensor, z: Tensor) -> Tensor:
         return gated_rms_norm(heads, z.flatten(1, 2), self.norm.weight, self.norm.eps, activation=self.norm.activation)
 
     def _four_parts(self, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, ...]:

@@ -30,10 +30,7 @@ def stepped(
     spec = layer.get_kv_cache_config(box.config).spec
     blocks = -(-LENGTH // spec.block_size)
     table = torch.arange(SEQUENCES * blocks, 0, -1, dtype=torch.int32).view(SEQUENCES, blocks)  # Block 0 is padding.
-    shape = compute_layer_kv_cache_shape_bytes(spec, table.numel() + 1)
-    cache = torch.full(shape, _STALE_BYTE, dtype=torch.int8, device=box.device)
-    layer.bind_kv_cache(cache.view(getattr(spec, "dtype", torch.int8)))
-    builder = layer.get_attn_backend().get_builder_cls()(spec, [NAME], box.config, box.device)
+    builder = builder_with_cache(box, layer, spec, table.numel())
 
     lengths = torch.zeros(SEQUENCES, dtype=torch.int32)
     for step in steps:
@@ -41,7 +38,7 @@ def stepped(
         sequences = torch.repeat_interleave(counts)
         positions = torch.cat([length + torch.arange(count) for length, count in zip(lengths, step, strict=True)])
         slots = table[sequences, positions // spec.block_size] * spec.block_size + positions % spec.block_size
-        batch = _batch(step, lengths, table, slots, box.device)
+        batch = batch_of(step, lengths, table, slots, box.device)
         with box.step({NAME: builder.build(0, batch)}, {NAME: batch.slot_mapping}):
             tokens = (box.on_card(each[sequences, positions]) for each in inputs)
             got = layer(*tokens, **{name: option(len(slots)) for name, option in options.items()})
@@ -49,7 +46,15 @@ def stepped(
         lengths = lengths + counts
 
 
-def _batch(step: Sequence[int], cached: Tensor, table: Tensor, slots: Tensor, device: torch.device) -> Any:
+def builder_with_cache(box: Sandbox, layer: Any, spec: Any, blocks: int) -> Any:
+    """Gives the layer a cache of so many blocks behind the one for padding, and returns the builder of its metadata."""
+    shape = compute_layer_kv_cache_shape_bytes(spec, blocks + 1)
+    cache = torch.full(shape, _STALE_BYTE, dtype=torch.int8, device=box.device)
+    layer.bind_kv_cache(cache.view(getattr(spec, "dtype", torch.int8)))
+    return layer.get_attn_backend().get_builder_cls()(spec, [NAME], box.config, box.device)
+
+
+def batch_of(step: Sequence[int], cached: Tensor, table: Tensor, slots: Tensor, device: torch.device) -> Any:
     starts = torch.tensor([0, *itertools.accumulate(step)], dtype=torch.int32)
     lengths = cached + starts.diff()
     return CommonAttentionMetadata(

@@ -1,6 +1,7 @@
 """vLLM's Gated DeltaNet layer, with the model's own heads, against the recurrence over whole sequences in torch."""
 
 import copy
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,8 @@ from vllm_rocm._ops.deltanet.delta_rule import DELTA_RULE
 from vllm_rocm._ops.deltanet.sequences import packed
 from vllm_rocm._vllm.checks import Result
 from vllm_rocm._vllm.checks.batches import LENGTH, NAME, SEQUENCES, stepped
-from vllm_rocm._vllm.checks.sandbox import Sandbox, load, sandbox
+from vllm_rocm._vllm.checks.drafts import speculate, stepped_with_drafts
+from vllm_rocm._vllm.checks.sandbox import Sandbox, engine_config, load, sandbox
 
 _HIDDEN = 64
 # A sequence's first result is a multiple of q . k, which may cancel to rounding noise.
@@ -25,9 +27,12 @@ _EPS = 1e-2
 
 def results(
     dtype: torch.dtype, device: torch.device, sizes: DeltaNetLayer, is_interleaved: bool, gate: str,
-    leaves_prefill: bool,
+    leaves_prefill: bool, has_drafts: bool,
 ) -> Iterator[Result]:  # fmt: skip
+    speculative_config = engine_config().speculative_config
     with sandbox(dtype, device) as box:
+        if has_drafts:
+            speculate(box, speculative_config)
         settings = _config(box, sizes, gate)
         layer = box.build(QwenGatedDeltaNetAttention, settings, box.config, NAME, gqa_interleaved_layout=is_interleaved)
         tensors = _random_tensors(box, sizes)
@@ -40,7 +45,9 @@ def results(
         if not leaves_prefill:
             with box.step():  # vLLM measures its memory with no batch. Its own prefill would tune its kernels here.
                 layer(box.on_card(x[0]))
-        for case, got, expected in stepped(box, layer, [x], y.view(x.shape)):
+        steps = [stepped(box, layer, [x], y.view(x.shape))]
+        steps += [stepped_with_drafts(box, layer, x, y.view(x.shape))] if has_drafts else []
+        for case, got, expected in itertools.chain(*steps):
             yield Result(case, got.flatten(), expected.flatten())
 
 

@@ -78,9 +78,13 @@ def load(layer: Any, tensors: dict[str, Tensor], *part: int) -> None:
         parameter.weight_loader(parameter, tensor, *part)
 
 
+def engine_config() -> Any:
+    return get_current_vllm_config_or_none() or self_check.engine.config()
+
+
 @contextmanager
 def sandbox(dtype: torch.dtype, device: torch.device) -> Iterator[Sandbox]:
-    config = copy.copy(get_current_vllm_config_or_none() or self_check.engine.config())
+    config = copy.copy(engine_config())
     config.quant_config = config.speculative_config = config.lora_config = None
     for name, settings in _SETTINGS.items():
         part = copy.copy(getattr(config, name))
