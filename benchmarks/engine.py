@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import transformers
 
@@ -32,12 +32,22 @@ W4A16 = {
 }
 _LLAMA = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 _QWEN = {"head_dim": 128, "norm_topk_prob": True, "num_hidden_layers": 12, "quantization_config": W4A16}
-# Each model's class in transformers, what differs from that class's default config, and its cases.
-MODELS: dict[str, tuple[str, dict[str, Any], tuple[Case, ...]]] = {
-    "Qwen3-30B-A3B W4A16, 12 layers": ("Qwen3Moe", _QWEN, FEW),
-    "Qwen3-Next-80B W4A16, 12 layers": ("Qwen3Next", {"num_hidden_layers": 12, "quantization_config": W4A16}, FEW),
-    "Llama-3-8B bf16": ("Llama", _LLAMA, MANY),
-    "Llama-3-8B W4A16": ("Llama", _LLAMA | {"quantization_config": W4A16}, MANY),
+_NEXT = {"num_hidden_layers": 12, "num_nextn_predict_layers": 1, "quantization_config": W4A16}
+
+
+class Model(NamedTuple):
+    kind: str  # Its class in transformers.
+    changes: dict[str, Any]  # What differs from that class's default config.
+    cases: tuple[Case, ...]
+    drafts: int = 0  # From its MTP layer. A step then checks that many, and drafts the next.
+
+
+MODELS = {
+    "Qwen3-30B-A3B W4A16, 12 layers": Model("Qwen3Moe", _QWEN, FEW),
+    "Qwen3-Next-80B W4A16, 12 layers": Model("Qwen3Next", _NEXT, FEW),
+    "Qwen3-Next-80B W4A16, 12 layers, with 3 drafts": Model("Qwen3Next", _NEXT, FEW[:2], drafts=3),
+    "Llama-3-8B bf16": Model("Llama", _LLAMA, MANY),
+    "Llama-3-8B W4A16": Model("Llama", _LLAMA | {"quantization_config": W4A16}, MANY),
 }
 MODELS_AT_ONCE = 2  # Both sides of so many fit in 80 GB.
 
@@ -60,13 +70,17 @@ SIDES: dict[str, tuple[str, dict[str, str]]] = {
 
 
 def start(name: str, side: str, root: Path) -> tuple[subprocess.Popen[bytes], Path]:
-    kind, changes, cases = MODELS[name]
+    kind, changes, cases, drafts = MODELS[name]
     setting, options = SIDES[side]
     folder = root / f"{list(MODELS).index(name)}-{side}"
     config = getattr(transformers, f"{kind}Config")
     config(architectures=[f"{kind}ForCausalLM"], max_position_embeddings=32768, **changes).save_pretrained(folder)
-    sizes = sorted({case.sequences for case in cases})
-    batches = {"max_num_seqs": sizes[-1], "compilation_config": {"cudagraph_capture_sizes": sizes}}
+    sizes = sorted({case.sequences * tokens for case in cases for tokens in (1, 1 + drafts)})
+    batches = {
+        "max_num_seqs": max(case.sequences for case in cases),
+        "compilation_config": {"cudagraph_capture_sizes": sizes},
+        "speculative_config": {"method": "mtp", "num_speculative_tokens": drafts} if drafts else None,
+    }
     arguments = json.dumps({"model": str(folder), **OPTIONS, **batches, **options}), json.dumps(cases)
     # In one process, so that the profiler sees the worker.
     variables = {"VLLM_ROCM_PLUGIN": setting, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
@@ -91,7 +105,7 @@ def rows_of(names: list[str], root: Path) -> list[list[object]]:
     rows: list[list[object]] = []
     try:
         for name, sides in engines.items():
-            for case, *both in zip(MODELS[name][2], *(results_of(*side) for side in sides), strict=True):
+            for case, *both in zip(MODELS[name].cases, *(results_of(*side) for side in sides), strict=True):
                 kernels = [sum(result["kernels"].values()) for result in both]
                 walls = [result["wall"] for result in both]
                 cells = (f"{stock:.2f} / {ours:.2f}, {stock / ours:.2f}x" for stock, ours in (kernels, walls))

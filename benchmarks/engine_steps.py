@@ -68,7 +68,9 @@ class Engine:
         if case.is_prefill:
             return [self.measure_prefill(case, measure) for _ in range(rounds)]
         chunks = -(-case.sequences * case.context // self.engine.vllm_config.scheduler_config.max_num_batched_tokens)
-        names = self.add(case, chunks + 2 * WARM_STEPS + rounds * STEPS)
+        # No sequence may end while it is timed, even if all its drafts are accepted.
+        most_a_step = 1 + self.engine.vllm_config.num_speculative_tokens
+        names = self.add(case, (chunks + 2 * WARM_STEPS + rounds * STEPS) * most_a_step)
         self.steps(chunks + WARM_STEPS)
         results = [measure(self.steps) for _ in range(rounds)]
         self.engine.abort_request(names)
