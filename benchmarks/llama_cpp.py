@@ -22,22 +22,24 @@ from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
 FILES = (*((name, "Q4_K_M") for name in whole_models.MODELS), ("Qwen3.5-27B", "UD-Q4_K_XL"))
 
 
+def fastest(llama_bench: str, file: Path, *options: str) -> dict[tuple[int, int, int], float]:
+    """Milliseconds, by the tokens of the context, the prompt and the reply."""
+    command = [llama_bench, "-m", str(file), "-ngl", "99", "-fa", "1", "-r", "3", "-o", "jsonl", *options]
+    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    times: dict[tuple[int, int, int], float] = {}
+    for case in map(json.loads, lines):
+        key = case["n_depth"], case["n_prompt"], case["n_gen"]
+        times[key] = min(*(sample / 1e6 for sample in case["samples_ns"]), times.get(key, torch.inf))
+    return times
+
+
 def llama_cpp_times(llama_bench: str, file: Path) -> list[float]:
     """For a token, each prompt and a turn. Each is its fastest sample, at the better of two sizes of batch."""
-
-    def fastest(*options: str) -> dict[tuple[int, int, int], float]:
-        command = [llama_bench, "-m", str(file), "-ngl", "99", "-fa", "1", "-r", "3", "-o", "jsonl", *options]
-        lines = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
-        times: dict[tuple[int, int, int], float] = {}
-        for case in map(json.loads, lines):
-            key = case["n_depth"], case["n_prompt"], case["n_gen"]
-            times[key] = min(*(sample / 1e6 for sample in case["samples_ns"]), times.get(key, torch.inf))
-        return times
-
-    starts = fastest("-p", ",".join(map(str, prompts.PROMPTS)), "-n", "0", "-ub", "512,2048")
+    starts = fastest(llama_bench, file, "-p", ",".join(map(str, prompts.PROMPTS)), "-n", "0", "-ub", "512,2048")
     steps = prompts.TIMED_STEPS
     depths = decode_step.PROMPT, prompts.CONTEXT
-    late = fastest("-p", str(prompts.TURN), "-n", str(steps), "-d", ",".join(map(str, depths)), "-ub", "2048")
+    sizes = "-p", str(prompts.TURN), "-n", str(steps), "-d", ",".join(map(str, depths))
+    late = fastest(llama_bench, file, *sizes, "-ub", "2048")
     token, late_token = (late[depth, 0, steps] / steps for depth in depths)
     turn = late[prompts.CONTEXT, prompts.TURN, 0] + prompts.REPLY_STEPS * late_token
     return [token, *(starts[0, length, 0] for length in prompts.PROMPTS), turn]

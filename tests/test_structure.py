@@ -21,7 +21,9 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 ORDERS = {
     "vllm_rocm": "_plan _pickles _runtime _weights _ops _decode _transformers _inspect _vllm _cli __main__",
     "vllm_rocm._ops": "core norm gemm attention moe deltanet",
-    "vllm_rocm._decode": "batch chunks replay sampling cache blocks forward workspace schedule prompt memory",
+    "vllm_rocm._decode": (
+        "batch chunks replay sampling cache blocks forward workspace step trial_commit schedule prompt memory drafts"
+    ),
     "vllm_rocm._transformers": (
         "presence settings layers attention coverage checkpoint gguf generate model api old_pickles"
     ),
@@ -30,10 +32,10 @@ ORDERS = {
         "neighbours placement loading"
     ),
     "vllm_rocm._transformers.generate": (
-        "describe families customisation snapshot token_choice cache_layers adoption fused_model fused_prompt "
-        "fused_steps passes loop entry"
+        "describe families customisation snapshot token_choice cache fused_model fused_prompt "
+        "fused_steps drafting passes reply trials loop entry"
     ),
-    "vllm_rocm._cli": "messages common shapes workload verify decoding scoring commands app",
+    "vllm_rocm._cli": "messages common drafts models shapes workload verify decoding scoring commands app",
 }
 
 

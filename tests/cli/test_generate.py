@@ -11,7 +11,7 @@ from tests.checkpoints import edit_config, edit_tensors, write_checkpoint, write
 from tests.models import tiny
 from tests.support import needs_simulator, run_python
 from vllm_rocm._cli.app import app
-from vllm_rocm._transformers.generate import cache_layers
+from vllm_rocm._transformers.generate.cache import layers as cache_layers
 
 pytestmark = needs_simulator
 LAYERS = 30
@@ -79,6 +79,7 @@ def test_a_folder_of_a_float_format(tmp_path, kind, name, bits, notices):
     [
         (["--temperature", "inf"], 2, "not a finite number"),
         (["--kv-cache", "int8", "--verify"], 2, "for a 16-bit cache"),
+        (["--no-drafts", "--use-mtp"], 2, "another flag asks for drafts"),
         (["--top-p", "2"], 2, "--top-p"),
         (["--simulate", "gfx1"], 2, "unknown arch 'gfx1'"),
         (["--model", "."], 1, "can't run ."),
@@ -87,6 +88,23 @@ def test_a_folder_of_a_float_format(tmp_path, kind, name, bits, notices):
 def test_bad_arguments(arguments, code, message):
     result = CliRunner().invoke(app, ["generate", *arguments])
     assert result.exit_code == code and message in result.output
+
+
+def test_it_drafts_by_default_and_the_text_stays_the_same():
+    arguments = "--prompt", "Repeat this: red green blue red green blue red green blue", "--simulate", "gfx942"
+    (run,), (plain,) = (generate(*arguments, "--max-new-tokens", "8", *flag) for flag in ([], ["--no-drafts"]))
+    assert run["text"] == plain["text"] and run["tokens_per_pass"] > 1 == plain["tokens_per_pass"]
+
+
+def test_an_assistant(tmp_path):
+    for name, size in (("model", 96), ("other", 104)):
+        tiny("Llama", torch.float16, vocab_size=size).save_pretrained(tmp_path / name)
+    write_tokenizer(tmp_path / "model")
+    arguments = ["generate", "--model", str(tmp_path / "model"), "--prompt", "w5 w9", "--simulate", "gfx1030"]
+    arguments += "--max-new-tokens", "3", "--assistant-model"
+    assert "2.00 tokens a pass" in CliRunner().invoke(app, [*arguments, str(tmp_path / "model")]).output
+    result = CliRunner().invoke(app, [*arguments, str(tmp_path / "other")])
+    assert result.exit_code == 1 and "its assistant has a vocabulary of 104" in result.output
 
 
 def test_an_int8_cache(tmp_path, monkeypatch):

@@ -142,7 +142,8 @@ def test_a_class_with_a_generate_of_its_own(one_backend, options):
     with vllm_rocm.trace() as calls:
         result = model.generate(ids, torch.ones_like(ids), options)
     assert result == stock.generate(ids, torch.ones_like(ids), options)
-    assert fused_passes(calls) == (0 if options else 3) and bool(by_layer(calls)) == bool(options)
+    has_beams = "num_beams" in options
+    assert bool(fused_passes(calls)) != has_beams and bool(by_layer(calls)) == has_beams
 
 
 def test_a_call_that_passes_our_generate_by_says_so(one_backend):

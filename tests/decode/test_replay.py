@@ -14,7 +14,7 @@ from tests.generation import TorchLaunches, fused, logits_of, pair, prompt, work
 from tests.models import tiny
 from tests.support import needs_gpu
 from vllm_rocm._decode import prompt as prompts
-from vllm_rocm._decode import schedule
+from vllm_rocm._decode import schedule, step
 from vllm_rocm._decode.replay import graph_check, launch_list, replayer
 from vllm_rocm._decode.replay.replayer import Replayer
 
@@ -64,7 +64,7 @@ def test_a_replay_runs_no_block_and_gives_the_same_bits(one_backend, monkeypatch
         expected = logits_of(model, ids, new_tokens=3)
     kept = [fused(model, prompt(one_backend.device, 1, length + more), 2) for more in (1, 2)]
     kept += poison(workspace_of(model))
-    for module in (prompts, schedule):
+    for module in (prompts, step):
         monkeypatch.setattr(module, "forward", no_forward)
     started.clear()
     assert torch.equal(logits_of(model, ids, new_tokens=3), expected)
@@ -92,7 +92,7 @@ def test_a_prompt_on_the_blas_is_replayed_too(one_backend, monkeypatch, mode):
 def test_a_pass_that_cannot_be_replayed_runs_as_it_is(function):
     replays = Replayer(torch.device("cpu"), traces_at_once=True)
     for x in (torch.tensor([2.0, 0.0, 3.0]), torch.tensor([5.0, 7.0, 1.0])):
-        assert torch.equal(replays.run("key", lambda x=x: function(x), [x]).result, function(x))
+        assert torch.equal(replays.run("key", lambda x=x: [function(x)], [x]).results[0], function(x))
 
 
 def test_bits_do_not_depend_on_earlier_calls(one_backend):

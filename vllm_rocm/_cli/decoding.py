@@ -16,7 +16,9 @@ from torch import Tensor
 
 from vllm_rocm import Route, trace
 from vllm_rocm._cli.common import Backend
+from vllm_rocm._cli.drafts import NO_DRAFTS, DraftFlags
 from vllm_rocm._cli.messages import notice
+from vllm_rocm._cli.models import files_of, load_language_model
 from vllm_rocm._cli.verify import near_ties
 from vllm_rocm._inspect.attention_parts import attention_parts
 from vllm_rocm._inspect.card_coverage import coverage_on
@@ -27,16 +29,19 @@ from vllm_rocm._runtime.trace import TORCH
 from vllm_rocm._transformers.api import set_kv_cache, swap_layers
 from vllm_rocm._transformers.attention.choice import restore_attention
 from vllm_rocm._transformers.checkpoint.adapters import apply_adapter
-from vllm_rocm._transformers.checkpoint.configs import read_config
 from vllm_rocm._transformers.checkpoint.folders import Folder
-from vllm_rocm._transformers.checkpoint.loading import Rounding, load
+from vllm_rocm._transformers.checkpoint.loading import load
 from vllm_rocm._transformers.coverage import Coverage, ModelPart, parts_of
+from vllm_rocm._transformers.generate.drafting.request import DRAFTS_OFF
+from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.generate.passes import BY_LAYER
+from vllm_rocm._transformers.generate.trials import ACCEPTED, CHECKED
 from vllm_rocm._transformers.gguf.files import GgufFile
 from vllm_rocm._transformers.gguf.loading import load_gguf
-from vllm_rocm._transformers.gguf.locations import is_gguf
 from vllm_rocm._transformers.gguf.vocabulary.tokenizer import tokenizer_of
 from vllm_rocm._transformers.layers.slots import Slot, formats_of, quantized_weights
+
+_PLAIN = NO_DRAFTS.arguments(None, is_known_family=False)
 
 
 @dataclass
@@ -45,11 +50,13 @@ class Report:
     text: str
     new_tokens: int
     tokens_per_second: float | None  # Of the decode steps.
+    tokens_per_pass: float | None  # Of those steps. It is more than one where drafts were accepted.
     read_limit_tokens_per_second: float | None  # If a step did nothing but read its weights.
     prefill_calls: dict[str, int]
     decode_calls: dict[str, int]
     fallbacks: dict[str, int]
     decode_by_layer: list[str]  # Why steps did not take the fused decoder.
+    drafts_off: list[str]
     coverage: Coverage
     logit_error: dict[str, float] | None
     flipped_experts: dict[str, int] | None  # How the choices of experts differ from fp32's.
@@ -80,16 +87,6 @@ class _Progress(transformers.TextStreamer):
             super().on_finalized_text(printable(text, keep="\n\t"), stream_end)
 
 
-def load_language_model(folder: Folder, dtype: torch.dtype | None, device: torch.device, int4: bool) -> Any:
-    if int4 and read_config(folder).quantization is not None:
-        raise ValueError("its weights are quantized already; leave out --int4")
-    model = load(folder, dtype, device, rounding=Rounding() if int4 else None)
-    if not model.can_generate() or model.config.is_encoder_decoder:
-        name = type(model).__name__
-        raise ValueError(f"its architecture is {name}, which is unsupported; expected a causal language model")
-    return model
-
-
 class Session:
     def __init__(
         self, name: str, prompt: str, system: str | None, dtype: torch.dtype, device: str, int4: bool, kv_cache: str
@@ -98,12 +95,14 @@ class Session:
             transformers.utils.logging.disable_progress_bar()
         self.dtype = dtype
         self.device = torch.empty(0, device=device).device
-        self.files = GgufFile(name) if is_gguf(name) else Folder(name)
+        self.files = files_of(name)
         if isinstance(self.files, GgufFile):
-            self._load_gguf(self.files, int4)
-        else:
-            self._load_folder(self.files, int4)
+            self.tokenizer = tokenizer_of(self.files)  # A fault in it then shows before the weights are read.
+        self.model = load_language_model(self.files, dtype, self.device, int4)
+        if isinstance(self.files, Folder):
+            self.tokenizer = self.files.tokenizer(self.model.config)
         self.is_rounded_here = int4
+        self.assistant: Any = None
         self.model.generation_config.cache_implementation = None  # The fused decoder takes the default one.
         transformers.utils.logging.disable_progress_bar()  # The references load without one.
         swap_layers(self.model)
@@ -114,16 +113,12 @@ class Session:
             raise ValueError(f"its tokenizer gives token {max(ids)}, and the model has only {vocabulary} tokens")
         self.prompt = torch.tensor([ids], device=device)
 
-    def _load_gguf(self, file: GgufFile, int4: bool) -> None:
-        if int4:
-            raise ValueError("a GGUF model runs in the types that it has; leave out --int4")
-        self.tokenizer = tokenizer_of(file)
-        self.model = load_gguf(file, self.dtype, self.device)
-
-    def _load_folder(self, folder: Folder, int4: bool) -> None:
-        self.model = load_language_model(folder, self.dtype, self.device, int4)
-        apply_adapter(self.model, folder)
-        self.tokenizer = folder.tokenizer(self.model.config)
+    def load_assistant(self, name: str) -> None:
+        self.assistant = load_language_model(files_of(name), self.dtype, self.device, False)
+        swap_layers(self.assistant)
+        sizes = [each.config.get_text_config().vocab_size for each in (self.assistant, self.model)]
+        if sizes[0] != sizes[1]:
+            raise ValueError(f"its assistant has a vocabulary of {sizes[0]} tokens; expected its own {sizes[1]}")
 
     def _stock(self, dtype: torch.dtype) -> Any:
         """The same weights, quantized ones made dense, in a model that uses none of our kernels."""
@@ -153,16 +148,22 @@ class Session:
 
     @torch.no_grad()
     def run(
-        self, backend: Backend, max_new_tokens: int, sampling: dict[str, Any], *, verify: bool, stream: bool
-    ) -> Report:
+        self, backend: Backend, max_new_tokens: int, sampling: dict[str, Any], flags: DraftFlags, *, verify: bool,
+        stream: bool,
+    ) -> Report:  # fmt: skip
+        drafts = flags.arguments(self.assistant, is_known_family=self.model.config.model_type in FAMILIES)
+        if verify and near_ties.expert_modules(self.model):
+            drafts = _PLAIN  # Its choices of experts are found by running it again, which must give equal bits.
         with backend.entered(), trace() as calls:
             progress = _Progress(self.tokenizer, calls, stream)
-            output = self._generate(self.model, max_new_tokens, **sampling, streamer=progress, output_logits=verify)
+            options = sampling | drafts | {"streamer": progress, "output_logits": verify}
+            output = self._generate(self.model, max_new_tokens, **options)
             card = cards.card_of(self.prompt)
         parts = (*parts_of(self.model), *attention_parts(self.model, output.sequences.shape[1]))
         new = output.sequences[0, self.prompt.shape[1] :]
         _, prefill_end = progress.marks[0]
         coverage = coverage_on(card, parts, self.dtype)
+        passes = len(new) - 1 - sum(call.op == ACCEPTED for call in calls)
         errors = flips = None
         if verify:
             is_fused = any(call.op == ROUTE_TOKENS.name for call in calls)
@@ -173,11 +174,13 @@ class Session:
             text=self.tokenizer.decode(new, skip_special_tokens=True),
             new_tokens=len(new),
             tokens_per_second=progress.tokens_per_second(),
+            tokens_per_pass=(len(new) - 1) / passes if passes else None,
             read_limit_tokens_per_second=_read_limit(parts, self.device),
             prefill_calls=_counts(calls[:prefill_end]),
             decode_calls=_counts(calls[prefill_end:]),
             fallbacks=dict(Counter(call.reason for call in calls if call.op == TORCH)),
             decode_by_layer=[call.reason for call in calls if call.op == BY_LAYER],
+            drafts_off=[call.reason for call in calls if call.op == DRAFTS_OFF],
             coverage=coverage,
             logit_error=errors,
             flipped_experts=flips,
@@ -222,7 +225,7 @@ class Session:
             return torch.full_like(scores, -torch.inf).scatter(1, tokens[:, ids.shape[1], None], 0.0)
 
         new_tokens = tokens.shape[1] - self.prompt.shape[1]
-        return self._generate(model, new_tokens, do_sample=False, logits_processor=[force], **options)
+        return self._generate(model, new_tokens, do_sample=False, logits_processor=[force], **_PLAIN, **options)
 
     def _generate(self, model: Any, max_new_tokens: int, **options: Any) -> Any:
         return model.generate(
@@ -238,7 +241,7 @@ class Session:
 
 
 def _counts(calls: list[Route]) -> dict[str, int]:
-    return dict(Counter(call.op for call in calls if call.op != BY_LAYER))
+    return dict(Counter(call.op for call in calls if call.op not in (BY_LAYER, DRAFTS_OFF, CHECKED, ACCEPTED)))
 
 
 def _read_limit(parts: Iterable[ModelPart], device: torch.device) -> float | None:

@@ -13,14 +13,9 @@ import transformers
 from torch import Tensor
 
 from vllm_rocm._cli.common import progress
-from vllm_rocm._cli.decoding import load_language_model
+from vllm_rocm._cli.models import files_of, load_language_model
 from vllm_rocm._runtime import library
 from vllm_rocm._transformers.api import load_tokenizer, swap_layers
-from vllm_rocm._transformers.checkpoint.adapters import apply_adapter
-from vllm_rocm._transformers.checkpoint.folders import Folder
-from vllm_rocm._transformers.gguf.files import GgufFile
-from vllm_rocm._transformers.gguf.loading import load_gguf
-from vllm_rocm._transformers.gguf.locations import is_gguf
 from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
 
 
@@ -82,22 +77,14 @@ def _load(name: str, device: torch.device, rounds: bool) -> Any:
     if not sys.stderr.isatty():
         transformers.utils.logging.disable_progress_bar()
     is_cpu = device.type == "cpu"
-    if not is_gguf(name):
-        folder = Folder(name)
-        # Rounding takes the dtype of its scales from the model's own.
-        dtype = torch.float32 if is_cpu and not rounds else None
-        model = load_language_model(folder, dtype, device, rounds)
-    elif rounds:
-        raise ValueError("a GGUF model runs in the types that it has; leave out --int4")
-    else:
-        model = load_gguf(GgufFile(name), torch.float32 if is_cpu else torch.bfloat16, device, dense=is_cpu)
+    # Rounding takes the dtype of its scales from the model's own.
+    dtype = torch.float32 if is_cpu and not rounds else None
+    model = load_language_model(files_of(name), dtype, device, rounds, unpacks_gguf=is_cpu)
     if is_cpu:  # The simulator would take hours.
         for slot in quantized_weights(model):
             place = Slot.named(model, slot)
             place.install_dense(place.weight._dense(torch.float32))
         model.float()
-    if not is_gguf(name):
-        apply_adapter(model, folder)
     if not is_cpu:
         swap_layers(model)
     return model

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from vllm_rocm._ops.deltanet.recurrence import StepInputs
+
 
 class PagedOperands(NamedTuple):
     """A layer's keys and values as the ops take them. In a latent cache, `v` is the start of `k`."""
@@ -34,12 +36,16 @@ class Batch(NamedTuple):
     counters: Tensor  # Zero between launches, so every launch may use them.
     angles: Sequence[Tensor]
     caches: Sequence[PagedOperands | RecurrentOperands]
-    is_step: bool  # Every sequence has one token, and there is no padding.
+    is_step: bool  # Every sequence has the same few tokens, and there is no padding.
     is_causal: bool = True  # Otherwise the tokens are those of images, each of which sees the whole of its own.
+    hidden: Tensor | None = None  # For an MTP layer: the hidden state from which each token was chosen.
+    # In a trial, a recurrent layer leaves its states as they are. It adds here what would advance them.
+    trial_inputs: list[StepInputs] | None = None
 
     def tensors(self) -> list[Tensor]:
         cached = (tensor for operands in self.caches for tensor in operands if tensor is not None)
-        return [self.x, self.starts, self.lengths, self.sequences, self.counters, *self.angles, *cached]
+        hidden = () if self.hidden is None else (self.hidden,)
+        return [self.x, *hidden, self.starts, self.lengths, self.sequences, self.counters, *self.angles, *cached]
 
     def signature(self, tensors: Sequence[Tensor]) -> tuple[object, ...]:
         """What decides a pass's calls, given its `tensors`. That includes which layers share a table."""

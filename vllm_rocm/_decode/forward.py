@@ -5,7 +5,8 @@ A layer is made of the blocks in blocks/:
     a mixer, which is attention or Gated DeltaNet | its output projection + residual | an MLP + residual
 """
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from vllm_rocm._decode.batch import Batch
 from vllm_rocm._decode.blocks.attention import Attention, LatentAttention
 from vllm_rocm._decode.blocks.deltanet import DeltaNet
 from vllm_rocm._decode.blocks.mlp import DenseMlp, MoeMlp, add_branch
+from vllm_rocm._decode.blocks.mtp import MtpStem
 from vllm_rocm._decode.blocks.projection import Norm, Projection, Residual
 
 Mixer = Attention | LatentAttention | DeltaNet
@@ -35,6 +37,7 @@ class Decoder(NamedTuple):
     logit_softcap: float | None
     embedding_scale: float = 1.0
     logit_divisor: float = 1.0
+    stem: MtpStem | None = None
 
     def as_stream(self, embeddings: Tensor) -> Tensor:
         """The residual stream in front of the first layer."""
@@ -56,9 +59,20 @@ class Decoder(NamedTuple):
         return max(branches) + 8 * len(self.last_norm.weight)
 
 
+def tensors_in(values: tuple[Any, ...]) -> Iterator[Tensor]:
+    """Those of a decoder, or of any of its parts."""
+    for value in values:
+        if isinstance(value, tuple):
+            yield from tensors_in(value)
+        elif isinstance(value, Tensor):
+            yield value
+
+
 def forward(decoder: Decoder, batch: Batch) -> Tensor:
     """Returns the residual stream after the last layer. The tokens are then in the caches."""
     stream = Residual(batch.x)
+    if decoder.stem is not None and batch.hidden is not None:
+        stream = Residual(decoder.stem(batch.x, batch.hidden))
     next_norms = [*(layer.mixer.split_norm for layer in decoder.layers[1:]), None]
     for layer, cache, next_norm in zip(decoder.layers, batch.caches, next_norms, strict=True):
         stream = add_branch(

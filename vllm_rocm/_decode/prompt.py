@@ -1,8 +1,8 @@
 """Runs a prompt through the decoder in chunks, so that its memory does not grow with its length."""
 
-import functools
+import contextlib
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,10 +12,10 @@ from vllm_rocm._decode.batch import Batch
 from vllm_rocm._decode.cache.model_cache import ModelCache
 from vllm_rocm._decode.cache.recurrent import TokenPlaces
 from vllm_rocm._decode.cache.tables import block_table, blocks_of, table_width
-from vllm_rocm._decode.chunks import ROW_MULTIPLE, Pass, Span, chunks_of
+from vllm_rocm._decode.chunks import ROW_MULTIPLE, Chunk, Pass, Span, chunks_of
 from vllm_rocm._decode.forward import forward
 from vllm_rocm._decode.workspace import Workspace
-from vllm_rocm._runtime.trace import record
+from vllm_rocm._runtime.trace import record_all
 
 # A chunk has as many tokens as fit in this memory. Each chunk reads every weight, so a larger one is faster.
 CHUNK_BYTES = 640 << 20
@@ -38,10 +38,24 @@ class Prompt(NamedTuple):
     # From the sequence and the position of each row, on the device, to their embeddings and each rotation's angles.
     embed: Callable[[Tensor, Tensor], tuple[Tensor, Sequence[Tensor]]]
     most_positions: int | None = None  # In a chunk.
+    # Gets each chunk's first position, and its `[sequences, positions, width]` hidden states after the last norm.
+    observe: Callable[[int, Tensor], None] | None = None
 
 
 def run_prompt(workspace: Workspace, cache: ModelCache, prompt: Prompt) -> Tensor:
     """Returns the logits of the last position. If it fails, `ModelCache.restored_on_failure` applies."""
+    with _after_prompt(workspace, cache, prompt) as last_rows:
+        return workspace.decoder.logits(torch.stack([row for _, row in sorted(last_rows.items())]))
+
+
+def fill_cache(workspace: Workspace, cache: ModelCache, prompt: Prompt) -> None:
+    """The same without logits. This prompt may end with padding."""
+    with _after_prompt(workspace, cache, prompt):
+        pass
+
+
+@contextlib.contextmanager
+def _after_prompt(workspace: Workspace, cache: ModelCache, prompt: Prompt) -> Iterator[dict[int, Tensor]]:
     most = min(_most_positions(workspace, cache), prompt.most_positions or prompt.end)
     chunks = chunks_of(cache.sequences, cache.length, prompt.end, most, prompt.visible, prompt.images)
     widest = max(chunk.end - chunk.first for chunk in chunks)
@@ -52,11 +66,8 @@ def run_prompt(workspace: Workspace, cache: ModelCache, prompt: Prompt) -> Tenso
     try:
         with cache.restored_on_failure(widest):
             for chunk in chunks:
-                _pass_padding(cache, prompt, chunk.padding)
-                for one in chunk.passes:
-                    passes.run(one)
-                cache.commit(chunk.end - chunk.first)
-            return workspace.decoder.logits(torch.stack([row for _, row in sorted(passes.last_rows.items())]))
+                passes.run(chunk)
+            yield passes.last_rows
     finally:
         workspace.prompts.release_memory()
 
@@ -100,22 +111,37 @@ class _Passes:
         width = table_width(prompt.end)
         self._tables = {wraps_at: block_table(visible, self._numbers, width, wraps_at) for wraps_at in cache.wraps()}
 
-    def run(self, one: Pass) -> None:
+    def run(self, chunk: Chunk) -> None:
+        _pass_padding(self._cache, self._prompt, chunk.padding)
+        norm = self._workspace.decoder.last_norm
+        observe = self._prompt.observe
+        shape = self._cache.sequences, chunk.end - chunk.first, len(norm.weight)
+        hidden = None if observe is None else norm.weight.new_zeros(shape)
+        for one in chunk.passes:
+            stream = self._run_pass(one)
+            ends = itertools.accumulate(span.end - span.first for span in one.spans)
+            for (sequence, first, end), row in zip(one.spans, ends, strict=True):
+                if end == self._prompt.end:
+                    self.last_rows[sequence] = stream[row - 1].clone()
+                if hidden is not None:
+                    hidden[sequence, first - chunk.first : end - chunk.first] = norm(stream[row - end + first : row])
+        self._cache.commit(chunk.end - chunk.first)
+        if observe is not None and hidden is not None:
+            observe(chunk.first, hidden)
+
+    def _run_pass(self, one: Pass) -> Tensor:
         places = _places_of(one.spans)
         batch = self._batch_of(one, places)
-        function = functools.partial(forward, self._workspace.decoder, batch)
+        decoder = self._workspace.decoder
         if len(batch.x) > _MOST_REPLAYED_ROWS:
-            stream = function()
+            stream = forward(decoder, batch)
         else:
             inputs = batch.tensors()
-            stream, calls = self._workspace.prompts.run(batch.signature(inputs), function, inputs)
-            for call in calls:
-                record(call)
+            replayer = self._workspace.prompts
+            (stream,), calls = replayer.run(batch.signature(inputs), lambda: [forward(decoder, batch)], inputs)
+            record_all(calls)
         self._cache.keep_logs(batch.caches, places)
-        ends = itertools.accumulate(span.end - span.first for span in one.spans)
-        for span, end in zip(one.spans, ends, strict=True):
-            if span.end == self._prompt.end:
-                self.last_rows[span.sequence] = stream[end - 1].clone()
+        return stream
 
     def _batch_of(self, one: Pass, places: TokenPlaces) -> Batch:
         cache = self._cache

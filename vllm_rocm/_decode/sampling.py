@@ -4,6 +4,7 @@ torch's softmax and reductions give a row of the vocabulary to one workgroup, an
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -36,14 +37,16 @@ def _running_sums(rows: Tensor) -> Tensor:
     return pieces.flatten(1)[:, -width:]
 
 
-def draw(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """Draws from each row's softmax. Returns the tokens, and for each a value that is finite if its row is valid.
+def noise_of(shape: Sequence[int], device: torch.device, generator: torch.Generator | None = None) -> Tensor:
+    """It takes from the generator what `torch.multinomial` does, so a seed gives the same tokens."""
+    return torch.empty(shape, dtype=torch.float32, device=device).exponential_(generator=generator).log_()
 
-    It takes from the generator what `torch.multinomial` does, so a seed gives the same tokens.
-    """
-    noise = torch.empty_like(scores).exponential_()
+
+def draw(scores: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Draws from each row's softmax. Returns the tokens, and for each a value that is finite if its row is valid."""
+    noise = torch.empty_like(scores).exponential_().log_() if noise is None else noise
     _, best = best_of(scores)  # Beside large scores, the noise would be rounded away.
-    return best_of((scores - best).sub_(noise.log_()))
+    return best_of((scores - best).sub_(noise))
 
 
 def best_of(scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,19 +1,22 @@
-"""A run of steps for one batch. All that depends on the position is worked out ahead, on the device."""
+"""A run of steps for one batch. It makes room in the cache, and counts the tokens that are kept."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from vllm_rocm._decode.batch import Batch
 from vllm_rocm._decode.cache.model_cache import ModelCache
 from vllm_rocm._decode.cache.recurrent import TokenPlaces
 from vllm_rocm._decode.cache.tables import block_table, blocks_of, table_width
-from vllm_rocm._decode.forward import forward
-from vllm_rocm._decode.replay.replayer import QueuedPass, RecordedPass
+from vllm_rocm._decode.replay.replayer import QueuedPass
+from vllm_rocm._decode.step import BoundStep, StepKind
+from vllm_rocm._decode.trial_commit import TrialCommit
 from vllm_rocm._decode.workspace import Workspace
+from vllm_rocm._runtime.trace import Route
 
-_SCHEDULED_STEPS = 128
+PLAIN = StepKind()
+_SCHEDULED_POSITIONS = 128
 
 # From `[..., sequences, tokens]` RoPE positions to each rotation's `[sequences, tokens, cosines and sines]` in fp32.
 Angles = Callable[[Tensor], Sequence[Tensor]]
@@ -22,103 +25,102 @@ Angles = Callable[[Tensor], Sequence[Tensor]]
 class StepSchedule:
     def __init__(
         self, workspace: Workspace, cache: ModelCache, visible: Tensor | None, rope_start: Tensor, angles: Angles,
-        steps: int,
+        positions: int,
     ) -> None:  # fmt: skip
-        """`visible` marks the cached positions that are not padding, if any are. There are at most `steps` steps."""
+        """`visible` marks the cached positions that are not padding, if any are. No step goes beyond `positions`."""
         self._workspace = workspace
         self._cache = cache
         self._visible = visible
         self._rope_start = rope_start
         self._angles = angles
         self._start = cache.length
-        self._end = self._start + steps
-        self._numbers = torch.arange(cache.sequences + 1, dtype=torch.int32, device=cache.device)
-        self._schedule: list[Tensor] = []  # The coming steps' rows, last first.
+        self._end = self._start + positions
+        self._numbers = torch.arange(cache.sequences, dtype=torch.int32, device=cache.device)
         self._bound_until = 0  # From this position on, the steps need more room or a wider table.
-        self._batch: Batch
-        self._inputs: list[Tensor] = []
-        self._recorded: RecordedPass | None = None
+        self._tables: dict[int | None, Tensor] = {}
+        self._planned: tuple[int, Sequence[Tensor]] = 0, ()
+        self._steps: dict[StepKind, BoundStep] = {}
+        self._commits: dict[int, TrialCommit] = {}
+        self._last: tuple[StepKind, Sequence[Tensor]]  # The step that was queued, and its results.
         self.is_starting = False  # While this is set, nobody can tell whether a step has advanced the recurrent states.
 
-    def prepare(self) -> None:
-        """Does what the next step needs before its tokens are known."""
+    def prepare(self, kind: StepKind = PLAIN) -> bool:
+        """Does what the next step needs before its tokens are known. Returns whether that step is recorded."""
         position = self._cache.length
-        if position >= self._bound_until:
-            self._release_buffers()
-            self._bound_until = min(self._cache.reserve(position + 1, 1), table_width(position + 1))
-            self._bind(self._plan_ahead(position))
-        elif not self._schedule:
-            self._plan_ahead(position)
-        if self._recorded is None:
-            self._recorded = self._workspace.steps.recorded(self._signature, self._inputs)
+        if position + kind.width > self._bound_until:
+            self._make_room(position + kind.width, kind.width)
+        if kind not in self._steps:
+            self._steps[kind] = BoundStep(self._workspace, self._cache, kind, self._tables, self._plan_ahead)
+        return self._steps[kind].prepare(position, self._plan_ahead)
 
-    def queue(self, x: Tensor) -> QueuedPass:
-        """Starts the step of these embeddings. Its logits hold until the next one is queued."""
-        self.prepare()
-        self._row.copy_(self._schedule[-1])
-        self._batch.x.copy_(x)
-        if self._recorded is None:
-            with self._cache.restored_on_failure(1):
-                queued = self._workspace.steps.run(self._signature, self._logits, self._inputs)
-            self.is_starting = True
-            return queued
-        self.is_starting = True
-        return self._recorded.start()
+    def queue(self, x: Tensor, kind: StepKind = PLAIN, hidden: Tensor | None = None) -> QueuedPass:
+        """Starts the step of these embeddings, each sequence's in turn. Its results hold until the next is queued."""
+        is_recorded = self.prepare(kind)
+        step = self._steps[kind]
+        step.set_inputs(self._cache.length, x, hidden)
+        if kind.is_trial:
+            self._cache.note_writes(self._cache.length + kind.width)
+            queued = step.start()
+            step.repeated.make_graph_if_due()
+        else:
+            queued = self._advancing(step.start, kind.width, is_recorded)
+        self._last = kind, queued.results
+        return queued
 
     def commit(self) -> None:
         """Counts the step that was queued."""
+        kind, _ = self._last
+        step = self._steps[kind]
         if any(layer.records_past for layer in self._cache.recurrent):
             numbers = torch.arange(self._cache.sequences, device="cpu")
-            self._cache.keep_logs(
-                self._batch.caches, TokenPlaces(numbers, torch.full_like(numbers, self._cache.length))
-            )
-        self._cache.commit(1)
+            self._cache.keep_logs(step.batch.caches, TokenPlaces(numbers, torch.full_like(numbers, self._cache.length)))
+        self._cache.commit(kind.width)
         self.is_starting = False
-        self._schedule.pop()
-        if self._recorded is not None:
-            self._recorded.make_graph_if_due()
+        step.repeated.make_graph_if_due()
 
-    def _release_buffers(self) -> None:
-        """A layer that grows can free its old buffers only if nothing else holds them."""
-        if self._inputs:
-            self._batch = self._batch._replace(caches=())
-            self._inputs = []
+    def commit_trial(self, count: int) -> list[Route]:
+        """Keeps so many tokens of each sequence in the trial that was queued. Returns the calls that this takes."""
+        kind, results = self._last
+        calls: list[Route] = []
+        if self._cache.recurrent:
+            commit = self._commits.get(kind.width)
+            if commit is None or not commit.reads(results):
+                commit = self._commits[kind.width] = TrialCommit(self._workspace, self._cache, kind.width, results)
+            _, calls = self._advancing(lambda: commit.start(count), kind.width, commit.repeated.record())
+            commit.repeated.make_graph_if_due()
+        self._cache.commit(count)
+        self.is_starting = False
+        return calls
 
-    def _logits(self) -> Tensor:
-        decoder = self._workspace.decoder
-        return decoder.logits(forward(decoder, self._batch))
+    def _advancing(self, start: Callable[[], QueuedPass], width: int, is_recorded: bool) -> QueuedPass:
+        self.is_starting = is_recorded
+        with contextlib.nullcontext() if is_recorded else self._cache.restored_on_failure(width):
+            queued = start()
+        self.is_starting = True
+        return queued
 
-    def _plan_ahead(self, position: int) -> list[int]:
-        """A step's row has the lengths, the slots for each table and the angles. Returns their widths in words."""
+    def _make_room(self, end: int, width: int) -> None:
+        self._steps.clear()  # A layer that grows can free its old buffers only if nothing else holds them.
+        self._planned = 0, ()
+        self._bound_until = min(self._cache.reserve(end, width), table_width(end))
+        self._tables = {}
+        for index, wraps_at in enumerate(self._cache.wraps()):
+            table = block_table(self._visible, self._numbers, table_width(end), wraps_at)
+            self._tables[wraps_at] = self._workspace.kept(("table", index), *table.shape).copy_(table)
+
+    def _plan_ahead(self, position: int) -> Sequence[Tensor]:
+        """Steps of different widths take turns, so they share a plan until half of it has passed."""
+        first, planned = self._planned
+        if not planned or not 0 <= position - first < _SCHEDULED_POSITIONS // 2:
+            first, planned = self._planned = position, self._plan(position)
+        return [one[:, position - first :] for one in planned]
+
+    def _plan(self, position: int) -> Sequence[Tensor]:
         cache = self._cache
-        end = min(position + _SCHEDULED_STEPS, self._bound_until, self._end)
+        end = min(position + _SCHEDULED_POSITIONS, self._bound_until, self._end)
         positions = torch.arange(position, end, dtype=torch.int32, device=cache.device).expand(cache.sequences, -1)
         done = positions - self._start
         lengths = positions + 1 if self._visible is None else self._visible.sum(1, keepdim=True).int() + done + 1
-        slots = (
-            blocks_of(positions, self._numbers[:-1, None], cache.sequences, wraps_at) for wraps_at in cache.wraps()
-        )
+        slots = (blocks_of(positions, self._numbers[:, None], cache.sequences, at) for at in self._tables)
         angles = (one.view(torch.int32) for one in self._angles(self._rope_start + done))
-        columns = [column.transpose(0, 1).flatten(1) for column in (lengths, *slots, *angles)]
-        self._schedule = list(reversed(torch.cat(columns, 1).unbind()))
-        return [column.shape[1] for column in columns]
-
-    def _bind(self, widths: list[int]) -> None:
-        workspace = self._workspace
-        cache = self._cache
-        self._row = workspace.kept("row", sum(widths))
-        lengths, *rest = self._row.split(widths)
-        width = table_width(cache.length + 1)
-        indices = {}
-        for index, wraps_at in enumerate(cache.wraps()):
-            table = block_table(self._visible, self._numbers[:-1], width, wraps_at)
-            indices[wraps_at] = workspace.kept(("table", index), *table.shape).copy_(table), rest.pop(0)
-        angles = [one.view(torch.float32).view(cache.sequences, -1) for one in rest]
-        norm_weight = workspace.decoder.last_norm.weight
-        x = workspace.kept("x", cache.sequences, len(norm_weight), dtype=norm_weight.dtype)
-        starts = workspace.kept("starts", cache.sequences + 1).copy_(self._numbers)
-        operands = cache.operands(indices, cache.sequences)
-        self._batch = Batch(x, starts, lengths, starts[:-1], workspace.counters, angles, operands, is_step=True)
-        self._inputs = self._batch.tensors()
-        self._signature = self._batch.signature(self._inputs)
-        self._recorded = None
+        return [*(one[..., None] for one in (lengths, *slots)), *angles]

@@ -16,6 +16,7 @@ class Workspace:
         self.counters = new_counters(self.device)
         self.prompts = Replayer(self.device, traces_at_once=False)
         self.steps = Replayer(self.device, traces_at_once=True)
+        self.commits = Replayer(self.device, traces_at_once=True)  # They read what a step left in its arena.
         self._kept: dict[object, Tensor] = {}
 
     def kept(self, name: object, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:

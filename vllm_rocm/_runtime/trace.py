@@ -19,7 +19,8 @@ class Route:
 
     Attributes:
         op: The name of one of our ops, or "torch" for a fallback. "decode_by_layer" says that a model's `generate`
-            could not use the fused decoder.
+            could not use the fused decoder, and "drafts_off" that it could not draft. "drafts_checked" stands for
+            each pass that checks drafts, and "draft_accepted" for each token that such a pass gains.
         reason: Why, in words that may change between releases.
     """
 
@@ -65,6 +66,11 @@ def _recording(beside: tuple[list[Route], ...]) -> Iterator[list[Route]]:
 def record(route: Route) -> None:
     for calls in _traces.open:
         calls.append(route)
+
+
+def record_all(routes: list[Route]) -> None:
+    for calls in _traces.open:
+        calls += routes
 
 
 def record_fallback(reason: str) -> None:

@@ -3,6 +3,7 @@
 from torch import nn
 
 KEPT_DECODER = "_vllm_rocm_decoder"  # From the last call of `generate`. It is neither copied nor pickled.
+KEPT_MTP = "_vllm_rocm_mtp"  # Likewise. It outlives a decoder, since it takes longer to make.
 KV_CACHE = "_vllm_rocm_kv_cache"
 IS_FROM_GGUF = "_vllm_rocm_is_from_gguf"
 
@@ -21,4 +22,5 @@ def require_kv_cache(function: str, kv_cache: object) -> None:
 def forget_decoders(model: nn.Module) -> None:
     """A decoder holds the weights that it was made from, which may be about to be replaced."""
     for module in model.modules():
-        vars(module).pop(KEPT_DECODER, None)
+        for name in (KEPT_DECODER, KEPT_MTP):
+            vars(module).pop(name, None)

@@ -1,5 +1,6 @@
 """The one description of a weight that the ops take."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -80,6 +81,16 @@ class PackedWeight(NamedTuple):
 def dense(matrix: Tensor) -> PackedWeight:
     m, k = (0, 0, *matrix.shape)[-2:]
     return PackedWeight(DENSE_ID, matrix, m, k)
+
+
+def joined_tiles(parts: Sequence[PackedWeight]) -> PackedWeight | None:
+    """The rows of each quantized weight in turn, if their tiles can simply follow each other."""
+    is_alike = len({(part.packing, part.k) for part in parts}) == 1 and all(part.order is None for part in parts)
+    if not is_alike or any(part.m % TILE_ROWS for part in parts[:-1]):
+        return None
+    data = torch.cat([part.data for part in parts])
+    exceeds_fp16 = any(part.exceeds_fp16 for part in parts)
+    return parts[0]._replace(data=data, m=sum(part.m for part in parts), exceeds_fp16=exceeds_fp16)
 
 
 def pack(weight: RowMajorWeight, exceeds_fp16: bool = False) -> PackedWeight:

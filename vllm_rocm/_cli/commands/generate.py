@@ -10,6 +10,7 @@ import torch
 import typer
 
 from vllm_rocm._cli.common import GgufFileName, Half, Json, Simulate, backends
+from vllm_rocm._cli.drafts import NO_DRAFTS, AssistantModel, AssistantTokens, DraftFlags, Drafts, LookupTokens, UseMtp
 from vllm_rocm._cli.messages import bad_parameter, fail, fail_without, transformers_as_text
 from vllm_rocm._cli.verify.near_ties import are_near_ties
 from vllm_rocm._decode.sampling import SamplingError
@@ -48,6 +49,11 @@ def generate(
     dtype: Half = Half.bfloat16,
     int4: Annotated[bool, typer.Option("--int4", help="Round the model first, as `quantize` would.")] = False,
     kv_cache: Annotated[KvCache, typer.Option(help="int8 keeps keys and values in half the memory.")] = KvCache.auto,
+    drafts: Drafts = True,
+    use_mtp: UseMtp = None,
+    prompt_lookup_num_tokens: LookupTokens = None,
+    assistant_model: AssistantModel = None,
+    num_assistant_tokens: AssistantTokens = None,
     gguf_file: GgufFileName = None,
     simulate: Simulate = None,
     verify: Annotated[
@@ -59,6 +65,9 @@ def generate(
     sampling = _sampling(temperature, top_p)
     if verify and kv_cache is KvCache.int8:
         raise bad_parameter("its bound is for a 16-bit cache, which stock transformers has", "--verify")
+    if not drafts and (use_mtp or prompt_lookup_num_tokens or assistant_model or num_assistant_tokens):
+        raise bad_parameter("another flag asks for drafts", "--no-drafts")
+    flags = DraftFlags(use_mtp, prompt_lookup_num_tokens, num_assistant_tokens) if drafts else NO_DRAFTS
     chosen = backends(simulate, ["gfx1151"] if int4 else ["gfx1030", "gfx942"])
     max_new_tokens = max_new_tokens or (SIMULATED_TOKENS if chosen[0].device == "cpu" else GPU_TOKENS)
     try:
@@ -71,6 +80,8 @@ def generate(
         with transformers_as_text():
             name = model if gguf_file is None else str(locate(model, gguf_file))
             session = decoding.Session(name, prompt, system, dtype.dtype, chosen[0].device, int4, kv_cache.value)
+            if assistant_model is not None:
+                session.load_assistant(assistant_model)
             for backend in chosen:
                 if not as_json:
                     typer.echo(f"== {printable(model)}, {dtype.value}{', int4' if int4 else ''}, on {backend.label}")
@@ -78,7 +89,7 @@ def generate(
                     torch.seed()
                 else:
                     torch.manual_seed(seed)
-                reports.append(session.run(backend, max_new_tokens, sampling, verify=verify, stream=not as_json))
+                reports.append(session.run(backend, max_new_tokens, sampling, flags, verify=verify, stream=not as_json))
                 if not as_json:
                     _print(reports[-1])
     except (OSError, ValueError, torch.OutOfMemoryError, SamplingError) as error:
@@ -110,6 +121,10 @@ def _print(report: "Report") -> None:
     if report.tokens_per_second and (limit := report.read_limit_tokens_per_second):
         rate += f", {report.tokens_per_second / limit:.0%} of the {limit:.1f} at which this card can read the weights"
     typer.echo(f"{report.new_tokens} tokens{rate}")
+    if report.tokens_per_pass:
+        typer.echo(f"{report.tokens_per_pass:.2f} tokens a pass")
+    for reason in report.drafts_off:
+        typer.echo(f"  drafts are off: {printable(reason)}")
     for phase, counts in (("prefill", report.prefill_calls), ("decode", report.decode_calls)):
         typer.echo(f"{phase} calls: {', '.join(f'{op} {count}' for op, count in counts.items()) or 'none'}")
     for reason in report.decode_by_layer:

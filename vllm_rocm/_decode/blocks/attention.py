@@ -104,7 +104,8 @@ class LatentAttention(NamedTuple):
         LATENT_ROPE_AND_CACHE(*rotating, batch.angles[0], self.interleaved, weight, eps, cache, slots)
         _multiply_by_head(wide_q[..., :latent], q[..., :unrotated], self.into_latent)
         # The table's width then bounds the keys, so a replay can have another.
-        sequences = table, batch.starts, batch.lengths, 1 if batch.is_step else len(x), _ANY_KEYS
+        most_queries = len(x) // len(table) if batch.is_step else len(x)
+        sequences = table, batch.starts, batch.lengths, most_queries, _ANY_KEYS
         attended = x.new_empty(len(x), heads, latent)
         options = self.scale, True, 0, 0.0, None, None, None
         MERGING_ATTENTION(attended, wide_q, cache, latents, *sequences, *options, batch.counters)

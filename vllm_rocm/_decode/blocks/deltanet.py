@@ -5,6 +5,7 @@ norm + q, k, v, z, b, a | convolution + gates + delta rule + gated norm
 In a prompt the convolution is a launch of its own. With many tokens so is the norm, which the chunked kernels lack.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,10 @@ from torch import Tensor
 
 from vllm_rocm._decode.batch import Batch
 from vllm_rocm._decode.blocks.projection import Norm, Projections, Residual, has_many_tokens
-from vllm_rocm._ops.deltanet.recurrence import Recurrence
+from vllm_rocm._ops.deltanet.recurrence import Recurrence, StepInputs
+from vllm_rocm._ops.deltanet.step import DELTA_STEP
 from vllm_rocm._ops.norm import NORM
+from vllm_rocm._runtime.errors import UnsupportedError
 
 _SILU_GATE = 0
 
@@ -50,6 +53,9 @@ class DeltaNet(NamedTuple):
         projected = self.projections.apart(stream)
         if log is not None:
             torch.cat(projected, 1, out=log)
+        if batch.trial_inputs is not None:
+            batch.trial_inputs.append(self.recurrence.step_inputs(projected))
+            return self._trial(batch.trial_inputs[-1], states, batch).flatten(1)
         sequences = projected, states, batch.starts, batch.sequences
         if has_many_tokens(stream.x):
             out, z = self.recurrence(*sequences, None)
@@ -57,3 +63,10 @@ class DeltaNet(NamedTuple):
         else:
             out, _ = self.recurrence(*sequences, self.norm[:2], batch.counters if batch.is_step else None)
         return out.flatten(1)
+
+    def _trial(self, inputs: StepInputs, states: Sequence[Tensor], batch: Batch) -> Tensor:
+        rest = batch.starts, batch.sequences, self.norm[:2], batch.counters
+        arguments = self.recurrence.step_arguments(inputs, states, *rest, is_trial=True)
+        if reason := DELTA_STEP.why_not(*arguments):
+            raise UnsupportedError(reason)
+        return DELTA_STEP(*arguments)

@@ -62,6 +62,14 @@ class Projection(NamedTuple):
         """Its norm, if the product before it can do the first half of that."""
         return self.norm if self.norm and self._can_split(self.norm, self.linears[0].weight.k) else None
 
+    def first_rows(self, count: int) -> "Projection":
+        """Of a single layer, as a view. `count` must be all of its rows, or end a row tile."""
+        ((weight, bias),) = self.linears
+        if count == weight.m:
+            return self
+        weight = weight._replace(data=weight.data[:count], m=count) if weight.is_dense else weight.rows(slice(0, count))
+        return self._replace(linears=(Linear(weight, None if bias is None else bias[:count]),))
+
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if not self._is_one_launch(x):
             return self._one_by_one(x, residual)

@@ -97,6 +97,19 @@ class ModelCache:
         for layer in self.layers:
             layer.commit(positions)
 
+    def note_writes(self, end: int) -> None:
+        """The positions up to `end` may have been written, though they don't count."""
+        for layer in self.paged:
+            layer.note_writes(end)
+
+    @contextlib.contextmanager
+    def taken_back(self) -> Iterator[None]:
+        """For a few steps, which leave no mark."""
+        length = self.length
+        saved = self._saved_states()
+        yield
+        self._return_to(length, saved)
+
     @contextlib.contextmanager
     def restored_on_failure(self, span: int) -> Iterator[None]:
         """For passes of up to `span` positions. If they fail, a user's cache goes back to the tokens that it had.
@@ -104,25 +117,34 @@ class ModelCache:
         Where a window has already forgotten some of those, it keeps the positions that were committed instead.
         """
         start = self.length
-        # torch copies a list in one launch only if it has one dtype.
-        kinds = [list(kind) for kind in zip(*(layer.states for layer in self.recurrent), strict=True)]
-        saved = [list(map(torch.empty_like, kind)) for kind in kinds] if self.is_users and start else []
-        for copies, kind in zip(saved, kinds, strict=False):
-            torch_internals.copy_all(copies, kind)
+        saved = self._saved_states() if self.is_users and start else []
         try:
             yield
         except BaseException:
             committed = min(layer.length for layer in self.layers)
-            for layer in self.paged:
-                layer.note_writes(committed + span)
+            self.note_writes(committed + span)
             length = start if all(layer.can_return_to(start) for layer in self.paged) else committed
             if self.recurrent and (length != start or not saved):
                 length = 0
-            for index, kind in enumerate(kinds):
-                if length:
-                    torch_internals.copy_all(kind, saved[index])
-                else:
-                    torch_internals.zero_all(kind)
-            for each in self.layers:
-                each.return_to(length)
+            self._return_to(length, saved)
             raise
+
+    def _state_lists(self) -> list[list[Tensor]]:
+        """torch copies a list in one launch only if it has one dtype."""
+        return [list(kind) for kind in zip(*(layer.states for layer in self.recurrent), strict=True)]
+
+    def _saved_states(self) -> list[list[Tensor]]:
+        saved = []
+        for kind in self._state_lists():
+            saved.append(list(map(torch.empty_like, kind)))
+            torch_internals.copy_all(saved[-1], kind)
+        return saved
+
+    def _return_to(self, length: int, saved: list[list[Tensor]]) -> None:
+        for index, kind in enumerate(self._state_lists()):
+            if length:
+                torch_internals.copy_all(kind, saved[index])
+            else:
+                torch_internals.zero_all(kind)
+        for layer in self.layers:
+            layer.return_to(length)

@@ -18,6 +18,7 @@ class PagedCache:
     """
 
     window: int | None = None
+    mtp_context: object = None  # The first such layer of a model carries this from one call to the next.
 
     def __init__(
         self, like: Tensor, sequences: int, heads: int, sizes: Sequence[int], *, is_int8: bool = False

@@ -18,18 +18,20 @@ from vllm_rocm._runtime.trace import Route, withheld
 
 _KEPT_TRACES = 96
 _KEPT_ARENA_BYTES = 12 << 20
-_KEPT_LISTS = 2  # One may still be running while the next is recorded.
+_KEPT_LISTS = 16  # A call with drafts has steps of several widths, and each may still be running when it is replaced.
 _STARTS_BEFORE_A_GRAPH = 4  # Making one takes as long as a few steps save.
+
+PassFunction = Callable[[], Sequence[Tensor]]
 
 
 class QueuedPass(NamedTuple):
-    """A pass's result, and its calls. Nobody has recorded those yet, since a step may go unused."""
+    """A pass's results, and its calls. Nobody has recorded those yet, since a step may go unused."""
 
-    result: Tensor
+    results: Sequence[Tensor]
     calls: list[Route]
 
 
-def run_eagerly(function: Callable[[], Tensor]) -> QueuedPass:
+def run_eagerly(function: PassFunction) -> QueuedPass:
     with withheld() as calls:
         return QueuedPass(function(), calls)
 
@@ -49,7 +51,7 @@ class RecordedPass:
 
     def make_graph_if_due(self) -> None:
         """It is best called while the card is busy."""
-        result = self._queued.result
+        result = self._queued.results[0]
         if self._starts != _STARTS_BEFORE_A_GRAPH or self._launches.is_graph or not are_graphs_wanted():
             return
         if can_trust_graphs(card_of(result), result.device):
@@ -71,8 +73,13 @@ class Replayer:
         self._traces: dict[Hashable, tuple[TracedPass | None, list[Route]]] = {}  # None can't be replayed.
         self._recorded: dict[Hashable, RecordedPass] = {}
 
-    def run(self, key: Hashable, function: Callable[[], Tensor], inputs: Sequence[Tensor]) -> QueuedPass:
-        """`function` may read only `inputs` and the weights. Its result holds until this replayer's next run."""
+    @property
+    def address(self) -> int:
+        """That of the arena, which moves when a pass needs a larger one."""
+        return self._arena.data_ptr()
+
+    def run(self, key: Hashable, function: PassFunction, inputs: Sequence[Tensor]) -> QueuedPass:
+        """`function` may read only `inputs` and the weights. Its results hold until this replayer's next run."""
         if torch_internals.count_dispatch_modes():
             return run_eagerly(function)  # The mode should see the pass as it is written.
         if key not in self._traces:
@@ -83,17 +90,17 @@ class Replayer:
         return QueuedPass(traced.run(inputs), calls) if traced else run_eagerly(function)
 
     def recorded(self, key: Hashable, inputs: Sequence[Tensor]) -> RecordedPass | None:
-        """There is none before the pass has run, or if torch has a part in it. It holds until the next `run`."""
+        """There is none before the pass has run, or if torch has a part in it. It holds while `address` does."""
         traced, calls = self._traces.get(key, (None, []))
         if traced is None or not traced.has_only_our_ops or torch_internals.count_dispatch_modes():
             return None
         traced.make_room()
-        addresses = (self._arena.data_ptr(), *map(Tensor.data_ptr, inputs))
+        addresses = (self.address, *map(Tensor.data_ptr, inputs))
         place = key, addresses, tuple(map(Tensor.size, inputs)), tuple(map(Tensor.stride, inputs)), are_graphs_wanted()
         recorded = self._recorded.pop(place, None)
         if recorded is None:
             launches = LaunchList(self._device, functools.partial(traced.run, inputs))
-            recorded = RecordedPass(launches, QueuedPass(traced.result, calls))
+            recorded = RecordedPass(launches, QueuedPass(traced.results, calls))
         self._recorded = dict([*self._recorded.items(), (place, recorded)][-_KEPT_LISTS:])
         return recorded
 
@@ -102,10 +109,10 @@ class Replayer:
         if self._arena.nbytes() > _KEPT_ARENA_BYTES:
             self._arena.resize_(0)
 
-    def _trace(self, key: Hashable, function: Callable[[], Tensor], inputs: Sequence[Tensor]) -> QueuedPass:
+    def _trace(self, key: Hashable, function: PassFunction, inputs: Sequence[Tensor]) -> QueuedPass:
         with Tracer(inputs) as tracer:
             queued = run_eagerly(function)
-        result = tracer.described(queued.result)
-        traced = TracedPass(tracer, result, self._arena) if tracer.can_replay else None
+        results = tracer.described(queued.results)
+        traced = TracedPass(tracer, results, self._arena) if tracer.can_replay else None
         self._traces = dict([*self._traces.items(), (key, (traced, queued.calls))][-_KEPT_TRACES:])
         return queued

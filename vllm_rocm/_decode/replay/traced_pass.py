@@ -54,9 +54,10 @@ class _Segment:
 
 
 class TracedPass:
-    def __init__(self, tracer: Tracer, result: IntermediateView, arena: torch.UntypedStorage) -> None:
+    def __init__(self, tracer: Tracer, results: list[IntermediateView], arena: torch.UntypedStorage) -> None:
         """The arena may be shared with other passes, and may be moved or emptied between runs."""
-        result.memory.last = math.inf
+        for result in results:
+            result.memory.last = math.inf
         self._arena = arena
         self._nbytes = _place(tracer.intermediates)
         self._views: dict[IntermediateView, Tensor] = {}
@@ -65,7 +66,7 @@ class TracedPass:
         for is_fixed, group in itertools.groupby(map(self._bound, tracer.calls), lambda call: call.is_fixed):
             calls = list(group)
             self._parts += [_Segment(calls, arena.device)] if is_fixed else calls
-        self.result = self._tensor_of(result)
+        self.results: Sequence[Tensor] = self._tensor_of(results)
         self.has_only_our_ops = all(call.allocations is not None for call in tracer.calls)
 
     def make_room(self) -> None:
@@ -73,8 +74,8 @@ class TracedPass:
             self._arena.resize_(0)  # Its contents are of no use, and need not be held twice.
             self._arena.resize_(self._nbytes)
 
-    def run(self, inputs: Sequence[Tensor]) -> Tensor:
-        """The result holds until the arena is next used."""
+    def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The results hold until the arena is next used."""
         self.make_room()
         base = self._arena.data_ptr()
         try:
@@ -85,7 +86,7 @@ class TracedPass:
                     part.make(base, inputs)
         finally:
             lend_nothing()
-        return self.result
+        return self.results
 
     def _bound(self, call: TracedCall) -> _Call:
         args = [self._tensor_of(each) for each in (*call.args, *call.kwargs.values())]

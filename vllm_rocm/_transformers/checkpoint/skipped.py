@@ -57,7 +57,12 @@ def _converted(stored: Stored, stem: str, layout: Layout, parts: Parts) -> Quant
     return weight
 
 
+def all_kept_by(model: Any) -> dict[str, Any]:
+    """As `keep_loaded` takes them."""
+    return vars(model).get(_ATTRIBUTE, {})
+
+
 def kept_by(model: Any) -> Skipped:
-    kept = vars(model).get(_ATTRIBUTE, {})
+    kept = all_kept_by(model)
     weights = {name: each for name, each in kept.items() if not isinstance(each, Tensor)}
     return Skipped(weights, {name: each for name, each in kept.items() if name not in weights})

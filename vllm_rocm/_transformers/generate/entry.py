@@ -10,11 +10,12 @@ from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriter
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from vllm_rocm._transformers.generate import loop
+from vllm_rocm._transformers.generate.drafting.request import DraftRequest, record_drafts_off, why_theirs
 from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.generate.passes import record_by_layer
 from vllm_rocm._transformers.layers.stock_code import is_stock
 
-_FUSED_MODES = ("greedy_search", "sample")
+_FUSED_MODES = ("greedy_search", "sample", "assisted_generation")
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
 _is_in_our_generate = contextvars.ContextVar("is_in_our_generate", default=False)
 
@@ -48,12 +49,12 @@ def _keywords_for_our_loop(model: Any, call: Keywords) -> Keywords:
         return {}
     settings = {name: value for name, value in call.items() if name not in _SIGNATURE.parameters}
     config, _ = model._prepare_generation_config(call.get("generation_config"), **settings)
-    if reason := _why_not_this_config(config, call):
+    if reason := _why_not_this_config(config, call) or why_theirs(model, config, call):
         record_by_layer(model, reason)
         return {}
 
     # transformers passes neither the streamer nor the tokenizer on to a custom loop.
-    added = {"custom_generate": functools.partial(_decode, call.get("streamer"))}
+    added = {"custom_generate": functools.partial(_decode, call.get("streamer"), DraftRequest.of(model, config, call))}
     if config.stop_strings is None or call.get("tokenizer") is None:
         return added
     return added | _stop_strings_as_a_criterion(model, call, config.stop_strings)
@@ -93,11 +94,13 @@ def _why_not_this_config(config: Any, call: Keywords) -> str | None:
 
 
 def _decode(
-    streamer: Any, /, model: Any, input_ids: Any, logits_processor: Any, stopping_criteria: Any, generation_config: Any,
-    **keywords: Any,
+    streamer: Any, request: DraftRequest, /, model: Any, input_ids: Any, logits_processor: Any, stopping_criteria: Any,
+    generation_config: Any, **keywords: Any,
 ) -> Any:  # fmt: skip
     prepared = input_ids, logits_processor, stopping_criteria, generation_config
     if reason := loop.why_by_layer(model, input_ids, generation_config, keywords):
         record_by_layer(model, reason)
+        if request.is_wanted:
+            record_drafts_off(f"the fused decoder can't run: {reason}")
         return model._sample(*prepared, streamer=streamer, **keywords)
-    return loop.sample(model, *prepared, streamer, keywords)
+    return loop.sample(model, *prepared, streamer, request, keywords)

@@ -1,5 +1,6 @@
 """A transformers model as the fused decoder sees it: its blocks, and its RoPE angles."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from vllm_rocm._decode.blocks.attention import LatentAttention
 from vllm_rocm._decode.blocks.deltanet import DeltaNet
+from vllm_rocm._decode.drafts.costs import Costs
+from vllm_rocm._decode.forward import tensors_in
 from vllm_rocm._decode.workspace import Workspace
 from vllm_rocm._ops.core.eligibility import card_for, is_plain
 from vllm_rocm._runtime import tuning
@@ -28,14 +31,6 @@ WINDOW_SPANS_PADDING = "a sliding window spans padding within a sequence"  # Our
 @tuning.cached_until_changed
 def _tuning_version() -> object:
     return object()
-
-
-def _tensors_in(values: tuple[Any, ...]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, tuple):
-            yield from _tensors_in(value)
-        elif isinstance(value, Tensor):
-            yield value
 
 
 class FusedModel:
@@ -74,11 +69,16 @@ class FusedModel:
             raise UnsupportedError("the model's RoPE is dynamic")
         self.has_longrope = any(parameters["rope_type"] == "longrope" for parameters in self._rope_parameters())
         self.least_window = min(layer.mixer.window or math.inf for layer in self.decoder.layers)
-        self._card = card_for([embeddings, *_tensors_in(self.decoder)])
+        self._card = card_for([embeddings, *tensors_in(self.decoder)])
         self._tuning = _tuning_version()
         self._require_rotation(embeddings.device)
         self.workspace = Workspace(self.decoder)
+        self.mtp: tuple[nn.Module, Workspace] | None = None  # From the first call that drafts with that layer.
         self._snapshot = Snapshot(model, list(self._absorbed_sources()), self.body.rotary_emb)
+
+    @functools.cached_property
+    def costs(self) -> Costs:
+        return Costs(self.decoder)
 
     def is_current(self, model: Any, *, is_new_call: bool) -> bool:
         """Whether inspecting the model again would give the same decoder, and that the same launches."""
@@ -112,6 +112,10 @@ class FusedModel:
             angles.append(torch.cat([cosines[..., :pairs], sines[..., :pairs]], -1))
         return angles
 
+    def text_angles(self, positions: Tensor) -> list[Tensor]:
+        """For `[sequences, tokens]` positions, which are the same on every axis."""
+        return self.angles(self.rope_positions(positions, *positions.shape))
+
     def stops_ahead(self, length: int, visible: Tensor | None, rope_start: Tensor) -> Iterator[tuple[int, str]]:
         """How many steps away each point is that a run can't pass, and why. `visible` includes the coming token."""
         if self.least_window < math.inf and visible is not None and (visible[:, :-1] & ~visible[:, 1:]).any():
@@ -130,7 +134,7 @@ class FusedModel:
         """The tensors from which latent attention's weights were computed."""
         for layer, module in zip(self.decoder.layers, self.body.layers, strict=False):
             if isinstance(layer.mixer, LatentAttention):
-                yield from _tensors_in(as_packed(module.self_attn.kv_b_proj.weight))
+                yield from tensors_in(as_packed(module.self_attn.kv_b_proj.weight))
 
     def _require_rotation(self, device: torch.device) -> None:
         """Only its result shows how much of a head the model's module turns."""

@@ -1,19 +1,25 @@
 """A run of the fused decoder's steps, on a transformers cache that stays true throughout."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from vllm_rocm._decode.drafts.drafter import MOST_DRAFTS
 from vllm_rocm._decode.replay.replayer import QueuedPass
 from vllm_rocm._decode.schedule import StepSchedule
+from vllm_rocm._decode.step import StepKind
 from vllm_rocm._runtime.errors import UnsupportedError
-from vllm_rocm._runtime.trace import record
-from vllm_rocm._transformers.generate.adoption import Adoption
-from vllm_rocm._transformers.generate.cache_layers import FusedLayer
+from vllm_rocm._runtime.trace import Route, record_all
+from vllm_rocm._transformers.generate.cache.adoption import Adoption
+from vllm_rocm._transformers.generate.cache.layers import FusedLayer
 from vllm_rocm._transformers.generate.fused_model import MISMATCH, FusedModel
+
+# Takes what `Drafter.note_hidden` does.
+NoteHidden = Callable[[int, Tensor, Tensor], None]
 
 
 class FusedSteps:
@@ -21,7 +27,7 @@ class FusedSteps:
 
     def __init__(
         self, fused: FusedModel, adoption: Adoption, keywords: dict[str, Any], sequences: int, most: float, *,
-        is_users: bool,
+        is_users: bool, note_hidden: NoteHidden | None,
     ) -> None:  # fmt: skip
         """The keywords' mask and positions include the coming token. No more than `most` steps will be asked for."""
         self._fused = fused
@@ -33,7 +39,8 @@ class FusedSteps:
             raise UnsupportedError(MISMATCH)
         visible = None if mask is None else mask.to(device, torch.bool)
         rope_start = fused.rope_positions(keywords["position_ids"][..., -1:], sequences, 1)
-        self.steps_left, reason = min([(most, ""), *fused.stops_ahead(length, visible, rope_start)])
+        stops = list(fused.stops_ahead(length, visible, rope_start))
+        self.steps_left, reason = min([(most, ""), *stops])
         if self.steps_left < 1:
             raise UnsupportedError(reason)
         self.steps_taken = 0
@@ -42,8 +49,22 @@ class FusedSteps:
         self._length = length
         self._queued: QueuedPass | None = None
         cached = None if visible is None else visible[:, :-1]
-        steps = int(min(self.steps_left, 2**30))
-        self._schedule = StepSchedule(fused.workspace, self.model_cache, cached, rope_start, fused.angles, steps)
+        self._note_hidden = note_hidden
+        self._fed: Tensor  # The tokens of the latest step, as `[sequences, width]`.
+        self._trial: QueuedPass
+        # Drafts may reach beyond the call's end, which spares its last passes new widths.
+        self._positions = int(min(most + MOST_DRAFTS, 2**30, *(ahead for ahead, _ in stops)))
+        self._schedule = StepSchedule(
+            fused.workspace, self.model_cache, cached, rope_start, fused.angles, self._positions
+        )
+
+    @property
+    def most_drafts(self) -> int:
+        return self._positions - self.steps_taken - 1 if self.steps_left > 1 else 0
+
+    @property
+    def has_run_ahead(self) -> bool:
+        return self._queued is not None
 
     def has_its_cache(self) -> bool:
         """False once a user's code has changed the cache in any way but through the views that it shows."""
@@ -60,24 +81,42 @@ class FusedSteps:
     def queue(self, tokens: Tensor) -> None:
         """Starts the step of these tokens. With `can_undo_a_step`, it counts only if `take` follows."""
         if self._queued is None and self.steps_left:
-            embeddings = self._fused.body.embed_tokens(tokens)
-            self._queued = self._schedule.queue(self._fused.decoder.as_stream(embeddings))
+            self._queued = self._schedule.queue(self._embedded(tokens[:, None]))
 
     def take(self, tokens: Tensor) -> Tensor:
         self.queue(tokens)
         assert self._queued is not None
-        logits, calls = self._queued
+        (logits, hidden), calls = self._queued
         self._schedule.commit()
         self._queued = None
-        self.steps_left -= 1
-        self.steps_taken += 1
-        for call in calls:
-            record(call)
+        self._count(1, hidden, calls)
         return self._fused.decoder.finished(logits)
+
+    def queue_trial(self, tokens: Tensor) -> Tensor:
+        """From each sequence's latest token and its drafts, to `[sequences, width, vocabulary]` logits."""
+        self._trial = self._schedule.queue(self._embedded(tokens), StepKind(tokens.shape[1], is_trial=True))
+        return self._fused.decoder.finished(self._trial.results[0]).unflatten(0, tokens.shape)
+
+    def keep(self, count: int) -> None:
+        """The cache takes so many of the trial's tokens."""
+        commit_calls = self._schedule.commit_trial(count)
+        self._count(count, self._trial.results[1], [*self._trial.calls, *commit_calls])
 
     def close(self) -> None:
         if self._schedule.is_starting and self.model_cache.is_users and not self.can_undo_a_step:
             self._empty_the_cache()
+
+    def _embedded(self, tokens: Tensor) -> Tensor:
+        self._fed = tokens
+        return self._fused.decoder.as_stream(self._fused.body.embed_tokens(tokens.flatten()))
+
+    def _count(self, count: int, hidden: Tensor, calls: list[Route]) -> None:
+        position = self._length + self.steps_taken
+        self.steps_left = max(self.steps_left - count, 0)
+        self.steps_taken += count
+        if self._note_hidden is not None:
+            self._note_hidden(position, self._fed[:, :count], hidden.unflatten(0, self._fed.shape)[:, :count])
+        record_all(calls)
 
     def _empty_the_cache(self) -> None:
         """Some recurrent states may hold a token that others lack. `generate` refills an empty cache correctly."""

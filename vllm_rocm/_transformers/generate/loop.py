@@ -6,23 +6,27 @@
 Only the model's step runs ahead of the stopping criteria. Processors, the random generator and streamers see what
 they would see in transformers' loop. Those that a user wrote may also change the model, so it is watched then. A step
 runs ahead of such a streamer only if it can be undone, and if the streamer can't have the cache.
+
+While drafts pay, the passes of trials.py take the place of these steps.
 """
 
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.generation import GenerateDecoderOnlyOutput
 
 from vllm_rocm._ops.core.eligibility import card_for
 from vllm_rocm._ops.gemm.dense import MAX_TOKENS
 from vllm_rocm._runtime import torch_internals
 from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._transformers.generate.drafting.request import DraftRequest
+from vllm_rocm._transformers.generate.drafting.sources import DraftSources
 from vllm_rocm._transformers.generate.passes import Passes
+from vllm_rocm._transformers.generate.reply import Reply
 from vllm_rocm._transformers.generate.snapshot import runs_users_code
-from vllm_rocm._transformers.generate.token_choice import Sampler, StopChecker
+from vllm_rocm._transformers.generate.token_choice import why_drafts_would_show
+from vllm_rocm._transformers.generate.trials import Trials
 
 # The decoder follows the first of these, and the rest matter only before the first token.
 _KNOWN_KEYWORDS = {
@@ -60,60 +64,50 @@ def why_by_layer(model: Any, tokens: Tensor, config: Any, keywords: dict[str, An
 
 
 def sample(
-    model: Any, sequences: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, keywords: dict[str, Any]
-) -> Any:
-    returns_cache = config.return_dict_in_generate or getattr(keywords["cache"], "_is_user_defined", False)
-    all_scores: Any = () if config.return_dict_in_generate and config.output_scores else None
-    all_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-    sampler = Sampler(processors, config.do_sample)
-    stop_checker = StopChecker(criteria, config._pad_token_tensor, sequences)
-    has_users_streamer = streamer is not None and runs_users_code(streamer)
-    may_change = has_users_streamer or any(map(runs_users_code, (*processors, *criteria)))
-    passes = Passes(
-        model, keywords, criteria.max_length or math.inf, may_change=may_change, returns_cache=returns_cache
-    )
-    streamer_has_the_cache = has_users_streamer and getattr(keywords["cache"], "_is_user_defined", False)
+    model: Any, sequences: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, request: DraftRequest,
+    keywords: dict[str, Any],
+) -> Any:  # fmt: skip
+    has_users_cache = getattr(keywords["cache"], "_is_user_defined", False)
+    returns_cache = config.return_dict_in_generate or has_users_cache
+    reply = Reply(sequences, processors, criteria, config, streamer)
+    may_change = reply.has_users_streamer or any(map(runs_users_code, (*processors, *criteria)))
+    streamer_has_the_cache = reply.has_users_streamer and has_users_cache
+    sources = DraftSources(model, request)
+    if request.is_wanted and (reason := why_drafts_would_show(processors, criteria)):
+        sources.stop(reason)
+    if streamer_has_the_cache:
+        sources.stop("the call has both a streamer of its own and a cache, which must be true at each token")
+    max_length = criteria.max_length or math.inf
+    passes = Passes(model, keywords, max_length, sources, may_change=may_change, returns_cache=returns_cache)
+    trials = Trials(reply, passes, sources)
 
     try:
         logits = passes.first_logits(sequences, config)
         is_first = True
         while True:
-            logits = logits.to(sequences.device, torch.float32, copy=True)
-            scores = sampler.scores(sequences, logits)
-            if all_scores is not None:
-                all_scores += (scores,)
-            if all_logits is not None:
-                all_logits += (logits,)
-            tokens, witness = sampler.choose(scores)
-            tokens = stop_checker.padded(tokens)
-            sequences = torch.cat([sequences, tokens[:, None]], 1)
-            stop_checker.start_reading(sequences, tokens, all_scores, witness)
+            reply.choose(logits)
             if is_first and not may_change:
-                passes.prepare_steps(sequences)
+                passes.prepare_steps(reply.sequences)
             is_first = False
             # Looking for changes takes the host's time, so it is best done while the device runs the next step.
-            looks_later = has_users_streamer or passes.can_undo_a_step
+            looks_later = reply.has_users_streamer or passes.can_undo_a_step
             if not looks_later:
                 passes.notice_changes()
             # A recurrent state can't go back, as it must if it is returned after a stop or the model is changed.
-            if not streamer_has_the_cache and (passes.can_undo_a_step or not (returns_cache or has_users_streamer)):
-                passes.run_ahead(sequences[:, -1])  # A criterion may have changed the tokens.
-            tokens_on_host = stop_checker.finish_reading()
-            if streamer is not None:
-                streamer.put(tokens_on_host)
-            if stop_checker.all_done:
+            can_run_ahead = passes.can_undo_a_step or not (returns_cache or reply.has_users_streamer)
+            if can_run_ahead and not streamer_has_the_cache and not trials.are_expected:
+                passes.run_ahead(reply.sequences[:, -1])  # A criterion may have changed the tokens.
+            tokens = reply.read()
+            if reply.is_over:
                 break
             if looks_later:
                 passes.notice_changes()
-            logits = passes.next_logits(sequences)
+            trials.run_after(tokens)
+            if reply.is_over:
+                break
+            logits = passes.next_logits(reply.sequences)
     except BaseException as error:
         passes.close(error)
         raise
     passes.close(None)
-
-    if streamer is not None:
-        streamer.end()
-    if not config.return_dict_in_generate:
-        return sequences
-    cache = passes.keywords["cache"]
-    return GenerateDecoderOnlyOutput(sequences=sequences, scores=all_scores, logits=all_logits, cache=cache)  # type: ignore[arg-type]
+    return reply.finished(passes.keywords["cache"])

@@ -15,7 +15,8 @@ from vllm_rocm._decode.cache.model_cache import ModelCache
 from vllm_rocm._decode.prompt import run_prompt
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import Route, record
-from vllm_rocm._transformers.generate.adoption import Adoption
+from vllm_rocm._transformers.generate.cache.adoption import Adoption
+from vllm_rocm._transformers.generate.drafting.sources import DraftSources
 from vllm_rocm._transformers.generate.fused_model import FusedModel
 from vllm_rocm._transformers.generate.fused_prompt import first_inputs, prompt_of
 from vllm_rocm._transformers.generate.fused_steps import FusedSteps
@@ -32,7 +33,7 @@ def record_by_layer(model: Any, reason: str) -> None:
 
 
 @contextlib.contextmanager
-def _on_our_tensors() -> Iterator[None]:
+def on_our_tensors() -> Iterator[None]:
     """A tensor that was made in inference mode could not be written by a later call outside it."""
     with torch.inference_mode(False), torch.no_grad():
         yield
@@ -40,12 +41,14 @@ def _on_our_tensors() -> Iterator[None]:
 
 class Passes:
     def __init__(
-        self, model: Any, keywords: dict[str, Any], max_length: float, *, may_change: bool, returns_cache: bool
-    ) -> None:
+        self, model: Any, keywords: dict[str, Any], max_length: float, sources: DraftSources, *, may_change: bool,
+        returns_cache: bool,
+    ) -> None:  # fmt: skip
         """With `may_change`, a user's code runs between the steps."""
         self.keywords = keywords
         self._model = model
         self._max_length = max_length
+        self._sources = sources
         self._may_change = may_change
         self._returns_cache = returns_cache
         # A second thread, or a call from within a streamer, then finds none and makes its own.
@@ -76,7 +79,7 @@ class Passes:
     def prepare_steps(self, sequences: Tensor) -> None:
         """While the card runs the prompt, the host can do what the first step needs besides its token."""
         if self._model_cache is not None and self._run is None and self._max_length > sequences.shape[1]:
-            with contextlib.suppress(UnsupportedError), _on_our_tensors():
+            with contextlib.suppress(UnsupportedError), on_our_tensors():
                 self._start_run(sequences).prepare()
 
     def notice_changes(self) -> None:
@@ -86,6 +89,7 @@ class Passes:
         is_current = self._fused.is_current(self._model, is_new_call=False)
         if not is_current:
             self._fused = None
+            self._sources.stop("the model was changed during the call")
         if self._run is not None:
             is_watched = self._rotary_watch is None or self._rotary_watch.is_current()
             if not (is_current and is_watched and self._run.has_its_cache()):
@@ -93,22 +97,34 @@ class Passes:
 
     def run_ahead(self, tokens: Tensor) -> None:
         if self._run is not None and self._run.steps_taken:
-            with _on_our_tensors():
+            with on_our_tensors():
                 self._run.queue(tokens)
 
-    def next_logits(self, sequences: Tensor) -> Tensor:
+    def fused_steps(self, sequences: Tensor) -> FusedSteps | None:
+        """The run that will take the next step, unless that is the model's own."""
         if self._run is not None and not self._run.steps_left:
             if taken := self._run.steps_taken:
                 self.keywords = self._model._update_model_kwargs_for_generation({}, self.keywords, num_new_tokens=taken)
             self._run = None
-        with _on_our_tensors():
-            if self._run is None and not self._is_refused:
-                try:
+        if self._run is None and not self._is_refused:
+            try:
+                with on_our_tensors():
                     self._start_run(sequences)
-                except UnsupportedError as error:
-                    self._note(error)
-            if self._run is not None:
-                return self._fused_step(self._run, sequences)
+            except UnsupportedError as error:
+                self._note(error)
+        return self._run
+
+    def watch_rotary(self) -> None:
+        """This comes after a step is queued, whose own reads could pass for writes."""
+        if self._may_change and self._rotary_watch is None and self._fused is not None:
+            self._rotary_watch = BufferWatch(self._fused.body.rotary_emb)
+
+    def next_logits(self, sequences: Tensor) -> Tensor:
+        if (run := self.fused_steps(sequences)) is not None:
+            with on_our_tensors():
+                logits = run.take(sequences[:, -1])
+                self.watch_rotary()
+            return logits
         inputs = self._model.prepare_inputs_for_generation(sequences, next_sequence_length=1, **self.keywords)
         return self._after(self._model(**inputs, return_dict=True))
 
@@ -117,6 +133,7 @@ class Passes:
         if self._run is not None:
             self._run.close()
         self._run = None
+        self._sources.close(self._model_cache if error is None and self._returns_cache else None)
         if self._fused is not None:
             if (device := self._fused.workspace.device).type == "cuda":
                 torch.cuda.current_stream(device).synchronize()  # The next call may use another stream.
@@ -133,7 +150,7 @@ class Passes:
     def _inspected(self) -> FusedModel:
         if self._fused is None:
             try:
-                with _on_our_tensors():
+                with on_our_tensors():
                     self._fused = FusedModel(self._model)
             except UnsupportedError:
                 self._is_refused = True
@@ -148,12 +165,13 @@ class Passes:
         inputs = first_inputs(self._model, sequences, config, self.keywords)
         # Phi-3 starts a new cache when its RoPE changes.
         cache = DynamicCache(config=fused.config) if inputs.get("cache") is None else inputs["cache"]
-        with _on_our_tensors():
+        with on_our_tensors():
             adoption = self._adoption(cache, len(sequences))
             prompt = prompt_of(fused, inputs, adoption.length, config.prefill_chunk_size)
             self.keywords["cache"] = cache
             self._wanted = prompt.end
             self._model_cache = adoption.adopt(is_users=self._returns_cache)
+            prompt = self._sources.start(fused, self._model_cache, prompt, sequences, inputs.get("input_ids"))
             fused.workspace.counters.zero_()  # No call then depends on how an earlier one ended.
             return fused.decoder.finished(run_prompt(fused.workspace, self._model_cache, prompt))
 
@@ -162,17 +180,13 @@ class Passes:
         adoption = self._adoption(self.keywords["cache"], len(sequences))
         most = self._max_length - sequences.shape[1]
         fused = self._inspected()
-        self._run = FusedSteps(fused, adoption, self.keywords, len(sequences), most, is_users=self._returns_cache)
+        self._run = FusedSteps(
+            fused, adoption, self.keywords, len(sequences), most, is_users=self._returns_cache,
+            note_hidden=self._sources.note_hidden,
+        )  # fmt: skip
         self._model_cache = self._run.model_cache
         fused.workspace.counters.zero_()
         return self._run
-
-    def _fused_step(self, run: FusedSteps, sequences: Tensor) -> Tensor:
-        logits = run.take(sequences[:, -1])
-        # It comes after the step, whose own reads could pass for writes.
-        if self._may_change and self._rotary_watch is None and self._fused is not None:
-            self._rotary_watch = BufferWatch(self._fused.body.rotary_emb)
-        return logits
 
     def _after(self, outputs: Any) -> Tensor:
         self.keywords = self._model._update_model_kwargs_for_generation(outputs, self.keywords)
@@ -183,3 +197,4 @@ class Passes:
         if str(error) != self._last_reason:
             record_by_layer(self._model, str(error))
         self._last_reason = str(error)
+        self._sources.stop(f"the fused decoder can't run: {error}")

@@ -8,11 +8,38 @@ import torch
 from torch import Tensor
 from transformers import generation
 
-from vllm_rocm._decode.sampling import SamplingError, best_of, draw, keep_top
+from vllm_rocm._decode.sampling import best_of, draw, keep_top
+from vllm_rocm._transformers.generate.snapshot import runs_users_code
 from vllm_rocm._transformers.layers.stock_code import is_stock
 
 # These read only the length and the last token, so they can run on the host, where they launch nothing.
 _HOST_CRITERIA = (generation.MaxLengthCriteria, generation.MaxTimeCriteria, generation.EosTokenCriteria)
+
+# A drafted token may be shown to these, since they keep nothing of a call. The first kind reads only the scores.
+_ROW_PROCESSORS = (
+    generation.TemperatureLogitsWarper, generation.TopKLogitsWarper, generation.TopPLogitsWarper,
+    generation.MinPLogitsWarper, generation.TypicalLogitsWarper, generation.EpsilonLogitsWarper,
+    generation.EtaLogitsWarper, generation.TopHLogitsWarper, generation.LogitNormalization,
+    generation.InfNanRemoveLogitsProcessor, generation.SuppressTokensLogitsProcessor,
+)  # fmt: skip
+_HISTORY_PROCESSORS = (
+    generation.RepetitionPenaltyLogitsProcessor, generation.NoRepeatNGramLogitsProcessor,
+    generation.EncoderRepetitionPenaltyLogitsProcessor, generation.EncoderNoRepeatNGramLogitsProcessor,
+    generation.SequenceBiasLogitsProcessor, generation.NoBadWordsLogitsProcessor, generation.MinLengthLogitsProcessor,
+    generation.MinNewTokensLengthLogitsProcessor, generation.ForcedBOSTokenLogitsProcessor,
+    generation.ForcedEOSTokenLogitsProcessor, generation.ExponentialDecayLengthPenalty,
+    generation.SuppressTokensAtBeginLogitsProcessor,
+)  # fmt: skip
+
+
+def why_drafts_would_show(processors: Any, criteria: Any) -> str | None:
+    """Names a processor or a criterion that must never see a rejected token."""
+    known = *_ROW_PROCESSORS, *_HISTORY_PROCESSORS, *_HOST_CRITERIA, generation.StopStringCriteria
+    for role, callbacks in (("logits processor", processors), ("stopping criterion", criteria)):
+        for one in callbacks:
+            if type(one) not in known or runs_users_code(one):
+                return f"the {role} {getattr(one, '__name__', type(one).__name__)} would see rejected tokens"
+    return None
 
 
 def _is_plain(processor: Any, kind: Any) -> bool:
@@ -21,7 +48,9 @@ def _is_plain(processor: Any, kind: Any) -> bool:
 
 class Sampler:
     def __init__(self, processors: Any, samples: bool) -> None:
-        self._samples = samples
+        self.samples = samples
+        self.has_processors = bool(processors)
+        self._processors = processors
         self._before = generation.LogitsProcessorList(processors)
         self._after = generation.LogitsProcessorList()
         self._top: tuple[int | None, float, int] | None = None
@@ -41,52 +70,68 @@ class Sampler:
             scores = keep_top(scores, *self._top)
         return self._after(sequences, scores)
 
-    def choose(self, scores: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The tokens, and after a draw the values that must be finite."""
-        return draw(scores) if self._samples else (best_of(scores)[0], None)
+    def split(self) -> tuple["Sampler", "Sampler"]:
+        """The processors that must take a position at a time, and the later ones, which can take several as a batch."""
+        kinds = list(map(type, self._processors))
+        at = max((index + 1 for index, kind in enumerate(kinds) if kind not in _ROW_PROCESSORS), default=0)
+        return Sampler(self._processors[:at], self.samples), Sampler(self._processors[at:], self.samples)
+
+    def choose(self, scores: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The tokens, and values that are finite if the scores were sound."""
+        return draw(scores, noise) if self.samples else best_of(scores)
+
+
+class Reader:
+    """Copies small tensors to the host. On the steps' own stream, each copy would hold the next step up."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._sources: tuple[Tensor | None, ...] = ()  # Their memory must not be reused before they are read.
+        self._copies: list[Any] = []
+
+    def start(self, *tensors: Tensor | None) -> None:
+        self._sources = tensors
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with self._stream or contextlib.nullcontext():
+            self._copies = [None if one is None else one.to("cpu", non_blocking=True) for one in tensors]
+
+    def finish(self) -> list[Any]:
+        if self._stream is not None:
+            self._stream.synchronize()
+        return self._copies
 
 
 class StopChecker:
     def __init__(self, criteria: Any, pad_token: Tensor | None, sequences: Tensor) -> None:
         self._on_host = generation.StoppingCriteriaList(one for one in criteria if type(one) in _HOST_CRITERIA)
-        self._on_device = generation.StoppingCriteriaList(one for one in criteria if type(one) not in _HOST_CRITERIA)
+        self.on_device = generation.StoppingCriteriaList(one for one in criteria if type(one) not in _HOST_CRITERIA)
         self._device = sequences.device
         pads = pad_token is not None and any(hasattr(one, "eos_token_id") for one in criteria)
         self._pad_token = pad_token.to(self._device) if pads and pad_token is not None else None
-        # On the steps' own stream, each copy would hold the next step up.
-        self._stream = torch.cuda.Stream(self._device) if sequences.is_cuda else None
         self._done = torch.zeros(len(sequences), dtype=torch.bool, device="cpu")
-        self._sources: tuple[Tensor | None, ...] = ()  # Their memory must not be reused before they are read.
-        self._copies: list[Any] = []
-        self._length = 0
+        self.is_done = [False] * len(sequences)
 
     @property
-    def all_done(self) -> bool:
-        return bool(self._done.all())
+    def is_padded(self) -> list[bool]:
+        """Without a pad token, a sequence that has ended goes on beside the others."""
+        return self.is_done if self._pad_token is not None else [False] * len(self.is_done)
 
     def padded(self, tokens: Tensor) -> Tensor:
-        if self._pad_token is None or not self._done.any():
+        """The last axis of `tokens` is that of the sequences."""
+        if self._pad_token is None or not any(self.is_done):
             return tokens
         return torch.where(self._done.to(self._device, non_blocking=True), self._pad_token, tokens)
 
-    def start_reading(self, sequences: Any, tokens: Tensor, scores: Any, witness: Tensor | None) -> None:
-        """This comes before the next step is queued, so that the copies don't wait for it."""
-        done = self._on_device(sequences, scores) if self._on_device else None
-        self._sources = tokens, done, witness
-        self._length = sequences.shape[1]
-        if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with self._stream or contextlib.nullcontext():
-            self._copies = [None if one is None else one.to("cpu", non_blocking=True) for one in self._sources]
+    def ends_none(self, tokens: Tensor, length: int, done: Tensor | None) -> bool:
+        """Whether `check` would end no further sequence, at the `[positions, sequences]` tokens up to `length`."""
+        ending = self._on_host(tokens.reshape(-1, 1).expand(-1, length), None).view(tokens.shape)
+        return not ((ending if done is None else ending | done) & ~self._done).any()
 
-    def finish_reading(self) -> Tensor:
-        """Returns the step's tokens."""
-        if self._stream is not None:
-            self._stream.synchronize()
-        tokens, done, witness = self._copies
-        if witness is not None and not witness.isfinite().all():
-            raise SamplingError("can't sample: a sequence's scores hold NaN or infinity, or rule out every token")
-        self._done = self._done | self._on_host(tokens[:, None].expand(-1, self._length), None)
+    def check(self, tokens: Tensor, length: int, done: Tensor | None) -> None:
+        """All is on the host. The sequences have this length with their new tokens, and `done` is from `on_device`."""
+        self._done = self._done | self._on_host(tokens[:, None].expand(-1, length), None)
         if done is not None:
             self._done |= done
-        return tokens.clone()  # A streamer may keep it, and pinned memory is scarce.
+        self.is_done = self._done.tolist()

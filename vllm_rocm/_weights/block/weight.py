@@ -15,7 +15,7 @@ from vllm_rocm._weights.block.rows import TwoLevelRows, decode
 from vllm_rocm._weights.block.types import CHUNK, TYPES
 from vllm_rocm._weights.checks import INT32S, require, require_column_order, require_one_device
 from vllm_rocm._weights.nibbles import SLAB_ELEMENTS, slabs
-from vllm_rocm._weights.packed import PackedWeight, pack
+from vllm_rocm._weights.packed import PackedWeight, joined_tiles, pack
 from vllm_rocm._weights.quantized import QuantizedWeight
 from vllm_rocm._weights.row_major import Format, RowMajorWeight, register
 from vllm_rocm._weights.tiling import TILE_ROWS
@@ -144,10 +144,8 @@ def stacked(weights: Sequence[BlockWeight]) -> BlockWeight:
     kinds = {(part.tiling.format, part.tiling.group_size, part.k) for part in parts}
     if len(kinds) > 1 or any(part.order is not None for part in parts):
         raise ValueError("weights that differ in type, group size or k, or that have act-order, can't be stacked")
-    if len({part.packing for part in parts}) == 1 and not any(part.m % TILE_ROWS for part in parts[:-1]):
-        data = torch.cat([part.data for part in parts])
-        exceeds_fp16 = any(part.exceeds_fp16 for part in parts)
-        return BlockWeight(first._replace(data=data, m=sum(part.m for part in parts), exceeds_fp16=exceeds_fp16))
+    if (packed := joined_tiles(parts)) is not None:
+        return BlockWeight(packed)
     all_rows = [part.row_major() for part in parts]
     codes = torch.cat([rows.codes for rows in all_rows])
     if not isinstance(all_rows[0], TwoLevelRows):

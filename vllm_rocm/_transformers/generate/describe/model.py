@@ -23,6 +23,18 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class MtpNames:
+    """Where a checkpoint has its MTP layer. `{}` stands for the number of the model's own layers."""
+
+    start: str
+    layer: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    last_norm: str
+
+
+@dataclass(frozen=True)
 class Family:
     """The models that share a file of transformers, and so a kind of layer.
 
@@ -34,6 +46,7 @@ class Family:
         softcaps_logits: Whether the config's `final_logit_softcapping` applies.
         images_see_ahead: Whether a token that `token_type_ids` marks as an image's sees all of that image.
         finish: Adds to the decoder what the model does outside its layers.
+        mtp: The names of an MTP layer's tensors, if its checkpoints may have one.
     """
 
     package: str
@@ -43,6 +56,7 @@ class Family:
     softcaps_logits: bool = False
     images_see_ahead: bool = False
     finish: Callable[[Decoder, Any], Decoder] | None = None
+    mtp: MtpNames | None = None
 
 
 def describe(model: Any, family: Family) -> Decoder:

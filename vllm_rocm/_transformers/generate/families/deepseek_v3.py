@@ -7,7 +7,9 @@ from vllm_rocm._decode.blocks.projection import Norm
 from vllm_rocm._decode.forward import DecoderLayer
 from vllm_rocm._transformers.generate.describe import mixers, mlp
 from vllm_rocm._transformers.generate.describe.leaves import pre_norms, projection_of
-from vllm_rocm._transformers.generate.describe.model import Family
+from vllm_rocm._transformers.generate.describe.model import Family, MtpNames
+
+MTP = MtpNames("model.layers.{}.", "", "enorm", "hnorm", "eh_proj", "shared_head.norm")
 
 
 def _layer(layer: Any, config: Any) -> DecoderLayer:
@@ -23,4 +25,4 @@ def feed_forward(block: Any, norm: Norm) -> DenseMlp | MoeMlp:
     return mlp.with_shared_expert(moe, block.shared_experts)
 
 
-FAMILIES = {"deepseek_v3": Family("deepseek_v3", _layer)}
+FAMILIES = {"deepseek_v3": Family("deepseek_v3", _layer, mtp=MTP)}

@@ -37,5 +37,5 @@ def _glm4_moe(layer: Any, config: Any) -> DecoderLayer:
 FAMILIES = {
     "glm": Family("glm", _glm),
     "glm4": Family("glm4", _glm4),
-    "glm4_moe": Family("glm4_moe", _glm4_moe),
+    "glm4_moe": Family("glm4_moe", _glm4_moe, mtp=deepseek_v3.MTP),
 }

@@ -8,7 +8,9 @@ from vllm_rocm._decode.blocks.projection import Norm
 from vllm_rocm._decode.forward import DecoderLayer
 from vllm_rocm._transformers.generate.describe import mixers, mlp
 from vllm_rocm._transformers.generate.describe.leaves import pre_norms, projection_of
-from vllm_rocm._transformers.generate.describe.model import Family, Rope
+from vllm_rocm._transformers.generate.describe.model import Family, MtpNames, Rope
+
+_MTP = MtpNames("mtp.", "layers.0.", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
 
 
 def _layer(layer: Any, config: Any, *, always_renormalizes: bool) -> DecoderLayer:
@@ -31,11 +33,11 @@ def _feed_forward(block: Any, norm: Norm, always_renormalizes: bool) -> DenseMlp
 
 
 def _qwen3_5(package: str, body: str) -> Family:
-    return Family(package, partial(_layer, always_renormalizes=True), body, Rope(has_three_axes=True))
+    return Family(package, partial(_layer, always_renormalizes=True), body, Rope(has_three_axes=True), mtp=_MTP)
 
 
 FAMILIES = {
-    "qwen3_next": Family("qwen3_next", partial(_layer, always_renormalizes=False)),
+    "qwen3_next": Family("qwen3_next", partial(_layer, always_renormalizes=False), mtp=_MTP),
     "qwen3_5_text": _qwen3_5("qwen3_5", "model"),
     "qwen3_5": _qwen3_5("qwen3_5", "model.language_model"),
     "qwen3_5_moe_text": _qwen3_5("qwen3_5_moe", "model"),

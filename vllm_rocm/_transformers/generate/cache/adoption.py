@@ -19,7 +19,7 @@ from vllm_rocm._decode.cache.window import WindowCache
 from vllm_rocm._decode.forward import Decoder, Mixer
 from vllm_rocm._runtime import torch_internals
 from vllm_rocm._runtime.errors import UnsupportedError
-from vllm_rocm._transformers.generate.cache_layers import (
+from vllm_rocm._transformers.generate.cache.layers import (
     FusedKVLayer,
     FusedLayer,
     FusedRecurrentLayer,

@@ -1,0 +1,45 @@
+"""A fixed model of what a pass costs, in plain steps. It reads no clock, so a call's bits never depend on one."""
+
+from typing import Any
+
+from vllm_rocm._decode.blocks.mlp import MoeMlp
+from vllm_rocm._decode.forward import Decoder, tensors_in
+from vllm_rocm._runtime.cards import card_of
+
+_LAYER_BYTES = 32 << 20  # A layer's launches take about as long as reading so many bytes.
+_PASS = 0.08  # The host's wait, and the work that a plain step hides behind the next.
+_MATRIX_ROW = 0.02  # Each further row, on a card with matrix instructions and on one without.
+_DOT_ROW = 0.06
+
+
+def _bytes_of(values: tuple[Any, ...]) -> int:
+    return sum(tensor.nbytes for tensor in tensors_in(values))
+
+
+class Costs:
+    def __init__(self, decoder: Decoder) -> None:
+        self._step_bytes = _step_bytes(decoder, decoder.head.rows)
+        self._row = _MATRIX_ROW if card_of(decoder.last_norm.weight).arch.has_matrix else _DOT_ROW
+        mixtures = [layer.mlp for layer in decoder.layers if isinstance(layer.mlp, MoeMlp)]
+        # Each further row may choose other experts.
+        self._row += sum(map(_routed_bytes, mixtures)) / self._step_bytes
+
+    def of_a_trial(self, sequences: int, drafts: int) -> float:
+        plain = 1 + self._row * (sequences - 1)
+        return _PASS + (1 + self._row * (sequences * (drafts + 1) - 1)) / plain
+
+    def of_a_draft(self, drafter: Decoder, vocabulary: int) -> float:
+        return _step_bytes(drafter, vocabulary) / self._step_bytes
+
+
+def _routed_bytes(mlp: MoeMlp) -> float:
+    return _bytes_of(mlp.experts) * mlp.routing.top_k / len(mlp.router)
+
+
+def _step_bytes(decoder: Decoder, vocabulary: int) -> float:
+    total = _bytes_of((decoder.layers, decoder.stem)) + _bytes_of(decoder.head) * vocabulary / decoder.head.rows
+    for layer in decoder.layers:
+        total += _LAYER_BYTES
+        if isinstance(layer.mlp, MoeMlp):
+            total += _routed_bytes(layer.mlp) - _bytes_of((layer.mlp.experts, layer.mlp.shared_among_routed))
+    return total

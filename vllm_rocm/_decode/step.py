@@ -1,0 +1,88 @@
+"""One kind of step, bound to one cache's buffers. What depends on the position is worked out ahead, on the device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vllm_rocm._decode.batch import Batch
+from vllm_rocm._decode.cache.model_cache import ModelCache
+from vllm_rocm._decode.forward import forward
+from vllm_rocm._decode.replay.repeated_pass import RepeatedPass
+from vllm_rocm._decode.replay.replayer import QueuedPass
+from vllm_rocm._decode.workspace import Workspace
+
+# From a first position to the lengths, each table's slots and each rotation's angles, of some positions from there on.
+# Each is int32 `[sequences, positions, words]`.
+PlanAhead = Callable[[int], Sequence[Tensor]]
+
+
+class StepKind(NamedTuple):
+    width: int = 1  # The tokens of each sequence.
+    is_trial: bool = False  # It checks drafts, so any number of its tokens may be kept.
+    vocabulary: int | None = None  # The head may stop after so many tokens.
+
+
+class BoundStep:
+    """Its results are the logits, the hidden states that gave them, and then a trial's inputs of recurrent layers."""
+
+    def __init__(
+        self, workspace: Workspace, cache: ModelCache, kind: StepKind, tables: Mapping[int | None, Tensor],
+        plan_ahead: PlanAhead,
+    ) -> None:  # fmt: skip
+        self.kind = kind
+        self._workspace = workspace
+        self._first = 0
+        self._rows: Sequence[Tensor] = ()  # One for each position from the first, at which the step may start.
+        sizes = self._plan(cache.length, plan_ahead)
+        self._row = workspace.kept(("row", kind.width), sum(sizes))
+        lengths, *rest = self._row.split(sizes)
+        indices = {wraps_at: (table, rest.pop(0)) for wraps_at, table in tables.items()}
+        rows = cache.sequences * kind.width
+        angles = [one.view(torch.float32).view(rows, -1) for one in rest]
+        numbers = torch.arange(cache.sequences + 1, dtype=torch.int32, device=cache.device)
+        starts = workspace.kept(("starts", kind.width), len(numbers)).copy_(numbers * kind.width)
+        sequences = workspace.kept("sequences", cache.sequences).copy_(numbers[:-1])
+        x = self._kept_rows("x", rows)
+        hidden = None if workspace.decoder.stem is None else self._kept_rows("hidden", rows)
+        operands = cache.operands(indices, rows)
+        self.batch = Batch(x, starts, lengths, sequences, workspace.counters, angles, operands, True, hidden=hidden)
+        inputs = self.batch.tensors()
+        self.repeated = RepeatedPass(workspace.steps, (kind, self.batch.signature(inputs)), inputs)
+
+    def prepare(self, position: int, plan_ahead: PlanAhead) -> bool:
+        """Returns whether the step is recorded."""
+        if not 0 <= position - self._first < len(self._rows):
+            self._plan(position, plan_ahead)
+        return self.repeated.record()
+
+    def set_inputs(self, position: int, x: Tensor, hidden: Tensor | None) -> None:
+        self._row.copy_(self._rows[position - self._first])
+        self.batch.x.copy_(x)
+        if self.batch.hidden is not None and hidden is not None:
+            self.batch.hidden.copy_(hidden)
+
+    def start(self) -> QueuedPass:
+        return self.repeated.start(self._results)
+
+    def _results(self) -> list[Tensor]:
+        decoder = self._workspace.decoder
+        batch = self.batch._replace(trial_inputs=[] if self.kind.is_trial else None)
+        hidden = decoder.last_norm(forward(decoder, batch))
+        head = decoder.head.first_rows(self.kind.vocabulary or decoder.head.rows)
+        return [head(hidden), hidden, *(tensor for inputs in batch.trial_inputs or () for tensor in inputs)]
+
+    def _kept_rows(self, name: str, rows: int) -> Tensor:
+        like = self._workspace.decoder.last_norm.weight
+        return self._workspace.kept((name, self.kind.width), rows, len(like), dtype=like.dtype)
+
+    def _plan(self, position: int, plan_ahead: PlanAhead) -> list[int]:
+        """A row has the lengths, the slots for each table and the angles. Returns their sizes in words."""
+        width = self.kind.width
+        lengths, *of_each_token = plan_ahead(position)
+        windows = (one.unfold(1, width, 1).mT for one in of_each_token)
+        columns = [column.transpose(0, 1).flatten(1) for column in (lengths[:, width - 1 :], *windows)]
+        self._first = position
+        self._rows = torch.cat(columns, 1).unbind()
+        return [column.shape[1] for column in columns]

@@ -1,0 +1,51 @@
+"""Advances the recurrent states by the tokens that a trial has accepted. Each state is then written once a pass."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vllm_rocm._decode.cache.model_cache import ModelCache
+from vllm_rocm._decode.replay.repeated_pass import RepeatedPass
+from vllm_rocm._decode.replay.replayer import QueuedPass
+from vllm_rocm._decode.workspace import Workspace
+from vllm_rocm._ops.deltanet.recurrence import StepInputs
+from vllm_rocm._ops.deltanet.step import DELTA_STEP
+
+
+class TrialCommit:
+    """To the kernel, a sequence's rejected tokens are one more sequence, which it skips because that has no slot."""
+
+    def __init__(self, workspace: Workspace, cache: ModelCache, width: int, results: Sequence[Tensor]) -> None:
+        """`results` are those of a `BoundStep`."""
+        self._workspace = workspace
+        self._layers = cache.recurrent
+        self._results = results
+        self._address = workspace.steps.address
+        _, _, *inputs = results
+        size = len(StepInputs._fields)
+        self._inputs = [StepInputs(*inputs[first : first + size]) for first in range(0, len(inputs), size)]
+        halves = torch.arange(2 * cache.sequences + 1, dtype=torch.int32, device="cpu")
+        counts = torch.arange(width + 1, dtype=torch.int32, device="cpu")[:, None]
+        all_starts = halves // 2 * width + halves % 2 * counts
+        self._starts_by_count = all_starts.to(cache.device, non_blocking=True).unbind()
+        self._starts = workspace.kept("commit starts", len(halves))
+        slots = torch.where(halves % 2 == 0, halves // 2, -1)[:-1]
+        self._slots = workspace.kept("commit slots", len(slots)).copy_(slots, non_blocking=True)
+        states = (state for layer in self._layers for state in layer.states)
+        tensors = [self._starts, self._slots, workspace.counters, *inputs, *states]
+        self.repeated = RepeatedPass(workspace.commits, (cache.sequences, width), tensors)
+
+    def reads(self, results: Sequence[Tensor]) -> bool:
+        return results is self._results and self._address == self._workspace.steps.address
+
+    def start(self, count: int) -> QueuedPass:
+        self._starts.copy_(self._starts_by_count[count])
+        return self.repeated.start(self._advance)
+
+    def _advance(self) -> list[Tensor]:
+        """Only the states matter. A pass needs a result, so it returns the last layer's."""
+        for layer, inputs in zip(self._layers, self._inputs, strict=True):
+            rest = self._starts, self._slots, None, self._workspace.counters
+            result = DELTA_STEP(*layer.recurrence.step_arguments(inputs, layer.states, *rest))
+        return [result]

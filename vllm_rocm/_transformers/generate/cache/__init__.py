@@ -1,0 +1,1 @@
+"""Lets a `DynamicCache` hold the decoder's caches."""

@@ -1,0 +1,146 @@
+"""Builds a model's MTP layer, for which transformers' own model has no place.
+
+Loading leaves its tensors in the host's memory. They go to the card with the first call that drafts.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from vllm_rocm._decode.blocks.mtp import MtpStem
+from vllm_rocm._decode.workspace import Workspace
+from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._runtime.text import one_line
+from vllm_rocm._transformers.checkpoint import skipped
+from vllm_rocm._transformers.checkpoint.configs import read_config
+from vllm_rocm._transformers.checkpoint.folders import Folder
+from vllm_rocm._transformers.checkpoint.stored import stored_tensors, weight_files
+from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
+from vllm_rocm._transformers.generate.describe.leaves import norm_of, projection_of
+from vllm_rocm._transformers.generate.describe.model import MtpNames
+from vllm_rocm._transformers.generate.families import FAMILIES
+from vllm_rocm._transformers.generate.fused_model import FusedModel
+from vllm_rocm._transformers.layers.experts import PROJECTIONS, sizes_of, swap_experts
+from vllm_rocm._transformers.layers.linears import swap_linears
+from vllm_rocm._transformers.layers.norms import swap_norms
+from vllm_rocm._transformers.layers.slots import Slot
+from vllm_rocm._transformers.settings import KEPT_MTP
+from vllm_rocm._weights.stacking import stacked_rows
+
+Values = dict[str, Any]  # Tensors by their keys, and quantized weights by their layers' names.
+
+
+class MtpModule(nn.Module):
+    """Its parts have the names that `MtpNames` has for them."""
+
+    def __init__(self, body: Any, has_experts: bool) -> None:
+        super().__init__()
+        config = copy.deepcopy(body.config)
+        index = config.num_hidden_layers
+        if getattr(config, "layer_types", None):
+            config.layer_types = [*config.layer_types[:index], "full_attention"]
+        if hasattr(config, "mlp_only_layers"):
+            config.mlp_only_layers = [] if has_experts else [index]
+            config.decoder_sparse_step = 1
+        if hasattr(config, "first_k_dense_replace"):
+            config.first_k_dense_replace = 0 if has_experts else index + 1
+        norm_class = getattr(body.norm, "_original", type(body.norm))
+        self.layer = type(body.layers[-1])(config, index)
+        self.embedding_norm = norm_class(config.hidden_size, eps=config.rms_norm_eps)
+        self.hidden_norm = copy.deepcopy(self.embedding_norm)
+        self.last_norm = copy.deepcopy(self.embedding_norm)
+        self.projection = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
+
+
+def has_loaded_mtp(model: Any) -> bool:
+    names = FAMILIES[model.config.model_type].mtp
+    if names is None:
+        return False
+    projection = _start_of(model, names) + names.projection
+    return any(key.startswith(projection) for key in skipped.all_kept_by(model))
+
+
+def mtp_workspace(model: Any, fused: FusedModel) -> Workspace:
+    """Raises UnsupportedError if the model has no such layer that the decoder can run."""
+    like = fused.decoder.last_norm.weight
+    module = vars(model).get(KEPT_MTP)
+    if module is None or (module.last_norm.weight.dtype, module.last_norm.weight.device) != (like.dtype, like.device):
+        try:
+            module = vars(model)[KEPT_MTP] = _built(model, fused, like)
+        except (OSError, ValueError, torch.OutOfMemoryError) as error:
+            raise UnsupportedError(one_line(f"the model's MTP layer can't be loaded: {error}")) from None
+    if fused.mtp is None or fused.mtp[0] is not module:
+        norms = (norm_of(each, len(like)) for each in (module.embedding_norm, module.hidden_norm, module.last_norm))
+        embedding_norm, hidden_norm, last_norm = norms
+        layer = fused.family.layer(module.layer, module.layer.self_attn.config)
+        stem = MtpStem(embedding_norm, hidden_norm, projection_of(module.projection))
+        fused.mtp = module, Workspace(fused.decoder._replace(layers=(layer,), last_norm=last_norm, stem=stem))
+    return fused.mtp[1]
+
+
+def _start_of(model: Any, names: MtpNames) -> str:
+    return names.start.format(model.config.get_text_config().num_hidden_layers)
+
+
+def _built(model: Any, fused: FusedModel, like: Tensor) -> MtpModule:
+    names = fused.family.mtp
+    assert names is not None
+    start = _start_of(model, names)
+    values = skipped.all_kept_by(model) if has_loaded_mtp(model) else _read(model.config.name_or_path, start)
+    # Some GGUF files leave out a last norm that is the model's own.
+    values = {f"{start}{names.last_norm}.weight": like} | values
+    with torch.device("meta"):
+        module = MtpModule(fused.body, any(key.startswith(f"{start}{names.layer}mlp.experts.") for key in values))
+    for key, blank in module.state_dict().items():
+        part, _, rest = key.partition(".")
+        stem = getattr(names, part).removesuffix(".")
+        _install(module, key, blank, values, f"{start}{stem}.{rest}" if stem else start + rest, like)
+    swap_linears(module)
+    swap_norms(module)
+    swap_experts(module)
+    return module.eval().requires_grad_(False)
+
+
+def _read(name: str, start: str) -> Values:
+    """For a model that transformers loaded. It reads the layer from the checkpoint again too."""
+    if not name:
+        raise ValueError("the model came from no checkpoint")
+    folder = Folder(name)
+    with stored_tensors(weight_files(folder, read_config(folder).model)) as stored:
+        return {key: tensor.read() for key, tensor in stored.items() if key.startswith(start)}
+
+
+def _install(module: MtpModule, key: str, blank: Tensor, values: Values, stored_key: str, like: Tensor) -> None:
+    path, _, attribute = key.rpartition(".")
+    owner = module.get_submodule(path)
+    value = values.get(stored_key, values.get(stored_key.removesuffix(".weight")))
+    if value is None and attribute in PROJECTIONS:
+        value = _stacked_experts(values, stored_key, sizes_of(owner)[0])
+    if value is None:
+        raise ValueError(f"the checkpoint has no tensor {stored_key} in a form that is supported")
+    is_tensor = isinstance(value, Tensor)
+    if value.shape not in (blank.shape, (blank.shape[:-1].numel(), blank.shape[-1])):
+        raise ValueError(f"{stored_key} has shape {list(value.shape)}; expected {list(blank.shape)}")
+    if is_tensor and (not value.is_floating_point() or value.element_size() == 1):
+        raise ValueError(f"{stored_key} is quantized in a form that is unsupported for this layer")
+    if not is_tensor:
+        Slot(owner, attribute).install(copy.deepcopy(value).to(like.device))
+    elif attribute in owner._buffers:
+        owner._buffers[attribute] = value.to(like.device, blank.dtype)
+    else:
+        owner._parameters[attribute] = nn.Parameter(value.to(like).view(blank.shape), requires_grad=False)
+
+
+def _stacked_experts(values: Values, key: str, experts: int) -> Any:
+    """From a checkpoint in which each expert has layers of its own."""
+    prefix, _, projection = key.rpartition(".")
+    for layers in LAYERS[projection]:
+        stems = [f"{prefix}.{expert}.{layer}" for expert in range(experts) for layer in layers]
+        if all(stem in values for stem in stems):
+            return stacked_rows([values[stem] for stem in stems])
+        parts = [values[f"{stem}.weight"] for stem in stems if f"{stem}.weight" in values]
+        if len(parts) == len(stems) and len({(part.shape, part.dtype) for part in parts}) == 1:
+            return torch.cat(parts)
+    return None
