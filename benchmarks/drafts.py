@@ -74,7 +74,7 @@ def staged(case: Case) -> Iterator[None]:
 
     def staged_match(lookup: Lookup, text: str) -> tuple[int, str]:
         match(lookup, text)
-        return (4, text[len(text) % 900 :][:7]) if case.finds_matches else (0, "")
+        return (4, text[len(text) // 2 :][:7]) if case.finds_matches else (0, "")
 
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(trials, "accepted_drafts", lambda *_: next(counts)))

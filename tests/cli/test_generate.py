@@ -90,9 +90,12 @@ def test_bad_arguments(arguments, code, message):
     assert result.exit_code == code and message in result.output
 
 
-def test_it_drafts_by_default_and_the_text_stays_the_same():
-    arguments = "--prompt", "Repeat this: red green blue red green blue red green blue", "--simulate", "gfx942"
-    (run,), (plain,) = (generate(*arguments, "--max-new-tokens", "8", *flag) for flag in ([], ["--no-drafts"]))
+def test_it_drafts_by_default_and_the_text_stays_the_same(tmp_path):
+    """With so small a layer and a tied head, the model repeats its last token."""
+    tiny("Llama", tie_word_embeddings=True, initializer_range=0.002).save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    arguments = "--model", str(tmp_path), "--prompt", "w5 w9", "--simulate", "gfx942"
+    (run,), (plain,) = (generate(*arguments, *flag) for flag in ([], ["--no-drafts"]))
     assert run["text"] == plain["text"] and run["tokens_per_pass"] > 1 == plain["tokens_per_pass"]
 
 

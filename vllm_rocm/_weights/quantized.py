@@ -5,7 +5,7 @@ import contextvars
 import copy
 import dataclasses
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from vllm_rocm._runtime import torch_internals
 from vllm_rocm._runtime.host_copies import saved_as_on
 from vllm_rocm._weights.checks import INT32S, require
-from vllm_rocm._weights.packed import PackedWeight, dense
+from vllm_rocm._weights.packed import PackedWeight, dense, joined_tiles
 from vllm_rocm._weights.reads_as_tensor import ReadOnlyCopy, ReadsAsTensor
 from vllm_rocm._weights.row_major import FORMATS, Format, RowMajorWeight
 
@@ -247,6 +247,16 @@ def _hold_all_unpickled() -> None:
     """torch.compile runs this while it traces. It can't pass a weight to such a function."""
     for weight in list(_unpickled):
         weight._hold_unpickled()
+
+
+def with_tiles_joined(weights: Sequence[Weight]) -> Weight:
+    """The rows of each in turn. Raises ValueError if they differ in their format or layout."""
+    packed = joined_tiles([weight._packed() for weight in weights])
+    if packed is None:
+        raise ValueError("weights that differ in layout, have act-order or end within a tile can't be stacked")
+    result = copy.copy(weights[0])
+    result._keep(packed)
+    return result
 
 
 def read_only(tensor: Tensor) -> Tensor:

@@ -27,7 +27,8 @@ from vllm_rocm._transformers.layers.linears import swap_linears
 from vllm_rocm._transformers.layers.norms import swap_norms
 from vllm_rocm._transformers.layers.slots import Slot
 from vllm_rocm._transformers.settings import KEPT_MTP
-from vllm_rocm._weights.stacking import stacked_rows
+from vllm_rocm._weights.block.weight import BlockWeight, stacked
+from vllm_rocm._weights.quantized import with_tiles_joined
 
 Values = dict[str, Any]  # Tensors by their keys, and quantized weights by their layers' names.
 
@@ -139,7 +140,9 @@ def _stacked_experts(values: Values, key: str, experts: int) -> Any:
     for layers in LAYERS[projection]:
         stems = [f"{prefix}.{expert}.{layer}" for expert in range(experts) for layer in layers]
         if all(stem in values for stem in stems):
-            return stacked_rows([values[stem] for stem in stems])
+            weights = [values[stem] for stem in stems]
+            are_blocks = all(isinstance(weight, BlockWeight) for weight in weights)
+            return stacked(weights) if are_blocks else with_tiles_joined(weights)
         parts = [values[f"{stem}.weight"] for stem in stems if f"{stem}.weight" in values]
         if len(parts) == len(stems) and len({(part.shape, part.dtype) for part in parts}) == 1:
             return torch.cat(parts)
