@@ -71,6 +71,17 @@ def test_results_and_every_slot_are_those_of_vllms_kernels(box, start, monkeypat
         assert ((conv_state == their_conv_state) | ((conv_state == 0) & (their_conv_state == stale))).all()
 
 
+@pytest.mark.slow
+def test_a_named_prefill_backend_has_the_mixed_batches_and_leaves_us_the_others(box, start, recheck):
+    """The layer's check then passes each state from vLLM's kernels to ours."""
+    box.config.additional_config = {"gdn_prefill_backend": "triton"}
+    start("deltanet")
+    layer = built(box)
+    with launching() as launches:
+        steps(box, layer)
+    assert [launch.kernel for launch in launches] == ["delta_rule_drafts"] * 2
+
+
 def test_a_batch_of_drafts_is_one_launch_and_nothing_else(box, start):
     class Recording(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -100,7 +111,7 @@ def test_a_batch_may_need_more_counters_than_the_layer_holds(box, start, monkeyp
     assert all(map(torch.equal, got[-1], expected[-1]))
 
 
-def test_the_check_notices_a_layer_that_ignores_what_was_accepted(box, start, recheck, logged, monkeypatch):
+def test_the_check_notices_a_change_in_how_vllm_counts_what_was_accepted(box, start, recheck, logged, monkeypatch):
     def counting_from_zero(builder, *args, **kwargs):
         batch = build(builder, *args, **kwargs)
         batch.num_accepted_tokens = batch.num_spec_decodes and batch.num_accepted_tokens - 1
@@ -118,7 +129,8 @@ def test_the_check_notices_a_layer_that_ignores_what_was_accepted(box, start, re
     [(True, {}, "use_replayssm is set"), (False, {"linear_value_head_dim": 256}, "expected up to 65535 of up to 128")],
 )
 def test_what_stays_vllms_is_reported(box, start, load, replays, options, reason):
-    box.config.cache_config.use_replayssm = replays
+    if replays:
+        box.config.cache_config.use_replayssm, box.config.speculative_config = True, None
     start("deltanet")
     layer = built(box, **options)
     assert not layer.is_ours
