@@ -19,7 +19,7 @@ def time_of(spec: WeightSpec, n: int, m: int, k: int) -> float:
 
 
 def share_of_the_limit(spec: WeightSpec, shapes: Sequence[tuple[int, int]]) -> str:
-    large = [shape for shape in shapes if spec.nbytes(*shape) >= 25 * MB]
+    large = [shape for shape in shapes if shape[1] % 128 == 0 and spec.nbytes(*shape) >= 25 * MB]
     shares = [read_time(spec.nbytes(*shape)) / time_of(spec, 1, *shape) for shape in large]
     return f"{geometric_mean(shares):.0%}" if shares else ""
 

@@ -25,6 +25,7 @@ from vllm_rocm._decode.drafts.draft_model import DraftVocabulary
 from vllm_rocm._decode.drafts.lookup import Lookup
 from vllm_rocm._transformers.generate import trials
 
+END = 1 << 20  # An end token costs what it does in use, and this one never comes.
 REPEATS = 3
 SHORT_REPLY = 49
 LONG_REPLY = 289
@@ -70,6 +71,7 @@ CASES = {
 @contextlib.contextmanager
 def staged(case: Case) -> Iterator[None]:
     counts = itertools.cycle(case.accepted)
+    kept_tokens = trials.kept_tokens
     match = Lookup._match
 
     def staged_match(lookup: Lookup, text: str) -> tuple[int, str]:
@@ -77,7 +79,9 @@ def staged(case: Case) -> Iterator[None]:
         return (4, text[len(text) // 2 :][:7]) if case.finds_matches else (0, "")
 
     with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch.object(trials, "accepted_drafts", lambda *_: next(counts)))
+        patches.enter_context(
+            mock.patch.object(trials, "kept_tokens", lambda *args: kept_tokens(*args).fill_(1 + next(counts)))
+        )
         patches.enter_context(mock.patch.object(Lookup, "_match", staged_match))
         if not case.has_rare_tokens:
             patches.enter_context(mock.patch.object(DraftVocabulary, "note", lambda *_: None))
@@ -90,6 +94,7 @@ def reply_times(model: Any, case: Case, options: dict[str, Any]) -> list[tuple[f
     options = options | (decode_step.SAMPLING if case.sampling else {})
     is_late = case.context > decode_step.PROMPT
     # A long prompt's time would drown the reply's, so it is run once.
+    options |= {"eos_token_id": END, "pad_token_id": 0}
     first = {"max_new_tokens": 4, "return_dict_in_generate": True}
     cache = None
     if is_late:

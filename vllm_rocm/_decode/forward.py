@@ -17,6 +17,7 @@ from vllm_rocm._decode.blocks.deltanet import DeltaNet
 from vllm_rocm._decode.blocks.mlp import DenseMlp, MoeMlp, add_branch
 from vllm_rocm._decode.blocks.mtp import MtpStem
 from vllm_rocm._decode.blocks.projection import Norm, Projection, Residual
+from vllm_rocm._weights.packed import PackedWeight
 
 Mixer = Attention | LatentAttention | DeltaNet
 
@@ -38,6 +39,7 @@ class Decoder(NamedTuple):
     embedding_scale: float = 1.0
     logit_divisor: float = 1.0
     stem: MtpStem | None = None
+    table: PackedWeight | None = None  # The embeddings, if their rows need only be unpacked. A step then does that.
 
     def as_stream(self, embeddings: Tensor) -> Tensor:
         """The residual stream in front of the first layer."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 _SCAN_WIDTH = 1024
+_MOST_CANDIDATES = 128
 
 
 class SamplingError(RuntimeError):
@@ -47,6 +48,18 @@ def draw(scores: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
     noise = torch.empty_like(scores).exponential_().log_() if noise is None else noise
     _, best = best_of(scores)  # Beside large scores, the noise would be rounded away.
     return best_of((scores - best).sub_(noise))
+
+
+def quick_draw(logits: Tensor, noise: Tensor, temperature: float, top_k: int | None, top_p: float | None) -> Tensor:
+    """For drafts: nearly `keep_top` and `draw`, in a few launches. It looks at only the best tokens, and skips ties."""
+    if top_k is None and top_p is None:
+        return torch.sub(logits, noise[:, : logits.shape[1]], alpha=temperature).argmax(1, keepdim=True)
+    best, tokens = logits.topk(min(top_k or _MOST_CANDIDATES, logits.shape[1]))
+    scores = torch.sub(best, noise.gather(1, tokens), alpha=temperature)
+    if top_p is not None:
+        mass = torch.softmax(best.float() / temperature, 1).cumsum(1)
+        scores[:, 1:].masked_fill_(mass[:, :-1] >= top_p, -math.inf)
+    return tokens.gather(1, scores.argmax(1, keepdim=True))
 
 
 def best_of(scores: Tensor) -> tuple[Tensor, Tensor]:

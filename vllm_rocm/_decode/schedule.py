@@ -10,7 +10,7 @@ from vllm_rocm._decode.cache.model_cache import ModelCache
 from vllm_rocm._decode.cache.recurrent import TokenPlaces
 from vllm_rocm._decode.cache.tables import block_table, blocks_of, table_width
 from vllm_rocm._decode.replay.replayer import QueuedPass
-from vllm_rocm._decode.step import BoundStep, StepKind
+from vllm_rocm._decode.step import BoundStep, Embed, StepKind
 from vllm_rocm._decode.trial_commit import TrialCommit
 from vllm_rocm._decode.workspace import Workspace
 from vllm_rocm._runtime.trace import Route
@@ -25,7 +25,7 @@ Angles = Callable[[Tensor], Sequence[Tensor]]
 class StepSchedule:
     def __init__(
         self, workspace: Workspace, cache: ModelCache, visible: Tensor | None, rope_start: Tensor, angles: Angles,
-        positions: int,
+        embed: Embed, positions: int,
     ) -> None:  # fmt: skip
         """`visible` marks the cached positions that are not padding, if any are. No step goes beyond `positions`."""
         self._workspace = workspace
@@ -33,6 +33,7 @@ class StepSchedule:
         self._visible = visible
         self._rope_start = rope_start
         self._angles = angles
+        self._embed = embed
         self._start = cache.length
         self._end = self._start + positions
         self._numbers = torch.arange(cache.sequences, dtype=torch.int32, device=cache.device)
@@ -53,11 +54,11 @@ class StepSchedule:
             self._steps[kind] = BoundStep(self._workspace, self._cache, kind, self._tables, self._plan_ahead)
         return self._steps[kind].prepare(position, self._plan_ahead)
 
-    def queue(self, x: Tensor, kind: StepKind = PLAIN, hidden: Tensor | None = None) -> QueuedPass:
-        """Starts the step of these embeddings, each sequence's in turn. Its results hold until the next is queued."""
+    def queue(self, tokens: Tensor, kind: StepKind = PLAIN, hidden: Tensor | None = None) -> QueuedPass:
+        """Starts the step of `[sequences, width]` tokens. Its results hold until the next is queued."""
         is_recorded = self.prepare(kind)
         step = self._steps[kind]
-        step.set_inputs(self._cache.length, x, hidden)
+        step.set_inputs(self._cache.length, tokens, self._embed, hidden)
         if kind.is_trial:
             self._cache.note_writes(self._cache.length + kind.width)
             queued = step.start()
@@ -78,19 +79,22 @@ class StepSchedule:
         self.is_starting = False
         step.repeated.make_graph_if_due()
 
-    def commit_trial(self, count: int) -> list[Route]:
-        """Keeps so many tokens of each sequence in the trial that was queued. Returns the calls that this takes."""
+    def advance_states(self, count: Tensor) -> list[Route]:
+        """After a trial, by so many of its tokens. `count` is on the device. Returns the calls that this takes."""
+        if not self._cache.recurrent:
+            return []
         kind, results = self._last
-        calls: list[Route] = []
-        if self._cache.recurrent:
-            commit = self._commits.get(kind.width)
-            if commit is None or not commit.reads(results):
-                commit = self._commits[kind.width] = TrialCommit(self._workspace, self._cache, kind.width, results)
-            _, calls = self._advancing(lambda: commit.start(count), kind.width, commit.repeated.record())
-            commit.repeated.make_graph_if_due()
+        commit = self._commits.get(kind.width)
+        if commit is None or not commit.reads(results):
+            commit = self._commits[kind.width] = TrialCommit(self._workspace, self._cache, kind.width, results)
+        _, calls = self._advancing(lambda: commit.start(count), kind.width, commit.repeated.record())
+        commit.repeated.make_graph_if_due()
+        return calls
+
+    def commit_trial(self, count: int) -> None:
+        """Follows `advance_states`, once the host knows its count."""
         self._cache.commit(count)
         self.is_starting = False
-        return calls
 
     def _advancing(self, start: Callable[[], QueuedPass], width: int, is_recorded: bool) -> QueuedPass:
         self.is_starting = is_recorded

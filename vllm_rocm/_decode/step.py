@@ -12,6 +12,9 @@ from vllm_rocm._decode.forward import forward
 from vllm_rocm._decode.replay.repeated_pass import RepeatedPass
 from vllm_rocm._decode.replay.replayer import QueuedPass
 from vllm_rocm._decode.workspace import Workspace
+from vllm_rocm._ops.gemm.gather import GATHER_ROWS
+
+Embed = Callable[[Tensor], Tensor]  # The model's own look-up of tokens.
 
 # From a first position to the lengths, each table's slots and each rotation's angles, of some positions from there on.
 # Each is int32 `[sequences, positions, words]`.
@@ -45,10 +48,12 @@ class BoundStep:
         starts = workspace.kept(("starts", kind.width), len(numbers)).copy_(numbers * kind.width)
         sequences = workspace.kept("sequences", cache.sequences).copy_(numbers[:-1])
         x = self._kept_rows("x", rows)
+        self._ids = workspace.kept(("ids", kind.width), rows, dtype=torch.int64)
+        self._ids_by_sequence = self._ids.view(cache.sequences, kind.width)
         hidden = None if workspace.decoder.stem is None else self._kept_rows("hidden", rows)
         operands = cache.operands(indices, rows)
         self.batch = Batch(x, starts, lengths, sequences, workspace.counters, angles, operands, True, hidden=hidden)
-        inputs = self.batch.tensors()
+        inputs = [self._ids, *self.batch.tensors()]
         self.repeated = RepeatedPass(workspace.steps, (kind, self.batch.signature(inputs)), inputs)
 
     def prepare(self, position: int, plan_ahead: PlanAhead) -> bool:
@@ -57,9 +62,13 @@ class BoundStep:
             self._plan(position, plan_ahead)
         return self.repeated.record()
 
-    def set_inputs(self, position: int, x: Tensor, hidden: Tensor | None) -> None:
+    def set_inputs(self, position: int, tokens: Tensor, embed: Embed, hidden: Tensor | None) -> None:
+        decoder = self._workspace.decoder
         self._row.copy_(self._rows[position - self._first])
-        self.batch.x.copy_(x)
+        if decoder.table is None:
+            self.batch.x.copy_(decoder.as_stream(embed(tokens.flatten())))
+        else:
+            self._ids_by_sequence.copy_(tokens)
         if self.batch.hidden is not None and hidden is not None:
             self.batch.hidden.copy_(hidden)
 
@@ -69,6 +78,8 @@ class BoundStep:
     def _results(self) -> list[Tensor]:
         decoder = self._workspace.decoder
         batch = self.batch._replace(trial_inputs=[] if self.kind.is_trial else None)
+        if (table := decoder.table) is not None:
+            batch = batch._replace(x=GATHER_ROWS(self._ids, *table.operands, table.k, batch.x.dtype))
         hidden = decoder.last_norm(forward(decoder, batch))
         head = decoder.head.first_rows(self.kind.vocabulary or decoder.head.rows)
         return [head(hidden), hidden, *(tensor for inputs in batch.trial_inputs or () for tensor in inputs)]

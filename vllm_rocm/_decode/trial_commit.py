@@ -28,7 +28,7 @@ class TrialCommit:
         halves = torch.arange(2 * cache.sequences + 1, dtype=torch.int32, device="cpu")
         counts = torch.arange(width + 1, dtype=torch.int32, device="cpu")[:, None]
         all_starts = halves // 2 * width + halves % 2 * counts
-        self._starts_by_count = all_starts.to(cache.device, non_blocking=True).unbind()
+        self._starts_by_count = all_starts.to(cache.device, non_blocking=True)
         self._starts = workspace.kept("commit starts", len(halves))
         slots = torch.where(halves % 2 == 0, halves // 2, -1)[:-1]
         self._slots = workspace.kept("commit slots", len(slots)).copy_(slots, non_blocking=True)
@@ -39,8 +39,8 @@ class TrialCommit:
     def reads(self, results: Sequence[Tensor]) -> bool:
         return results is self._results and self._address == self._workspace.steps.address
 
-    def start(self, count: int) -> QueuedPass:
-        self._starts.copy_(self._starts_by_count[count])
+    def start(self, count: Tensor) -> QueuedPass:
+        torch.index_select(self._starts_by_count, 0, count, out=self._starts[None])
         return self.repeated.start(self._advance)
 
     def _advance(self) -> list[Tensor]:

@@ -49,7 +49,7 @@ struct NewTokens {
 };
 
 struct AttentionArgs {
-  const int* query_starts;  // Null if decode prepares `new_tokens`. Each sequence then has `decode_queries` of them.
+  const int* query_starts;  // Null in a step, where each sequence has `decode_queries` of the `new_tokens`.
   const int* lengths;
   const int* table;
   int64_t table_stride;
@@ -91,7 +91,7 @@ struct AttentionArgs {
   float* partials;         // Each split's output, then its row_max and row_sum. `Partials` has the layout.
   HeadsView gate;          // The output is multiplied by the sigmoid of this, unless it is null.
   int* counters;           // One for each tile of rows, if its last workgroup merges the splits. Otherwise null.
-  int64_t q_split_stride;  // With `new_tokens`, `q` is room for each split's copy.
+  int64_t q_split_stride;  // Zero unless decode prepares `new_tokens`. `q` is then room for each split's copy.
   NewTokens new_tokens;
 };
 

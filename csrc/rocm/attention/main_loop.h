@@ -69,7 +69,7 @@ class AttentionLoop {
     }
     const bool has_work = work_.locate_rows(args_, block);
     if constexpr (kCanPrepare) {
-      if (!args_.query_starts) {
+      if (args_.q_split_stride) {
         prepare_tokens<G, T, Head, kShape.waves(), std::is_same_v<Stored, int8>>(args_, work_, block.split);
         global_memory_barrier();
       }

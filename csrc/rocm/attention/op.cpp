@@ -300,14 +300,14 @@ Tensor rope_attention(const Tensor& q_tensor, const Tensor& k_tensor, const Tens
     return out_tensor;
   }
   const AttentionPlan plan = plan_attention(queue.arch, p, queue.arch.lds_bytes);
-  const int64_t copies[] = {starts ? 1 : plan.decode->geometry.splits, p.tokens, p.q_heads, p.cache.head};
+  const int64_t copies[] = {plan.prepare ? 1 : plan.decode->geometry.splits, p.tokens, p.q_heads, p.cache.head};
   const Tensor rotated_tensor = q.new_empty(copies, 4, p.dtype);
   const Argument rotated(kOp, "the rotated q", rotated_tensor);
   const Argument out(kOp, "the result", out_tensor);
   AttentionArgs args = planned_args(p, plan);
   args.new_tokens = new_tokens;
   args.q = {rotated.mutable_data(), rotated.stride_bytes(1), rotated.stride_bytes(2)};
-  args.q_split_stride = starts ? 0 : rotated.stride_bytes(0);
+  args.q_split_stride = plan.prepare ? 0 : rotated.stride_bytes(0);
   args.query_starts = starts ? starts->data<int>() : nullptr;
   args.out = heads_view(out, out.mutable_data());
   args.gate = gate_view;

@@ -5,6 +5,8 @@ namespace {
 
 // Up to this many rows, as in speculative decoding, a sequence gains more from split-KV than from a tall tile.
 constexpr int kMaxDecodeRows = 64;
+// Decode prepares its tokens one after another, and each takes about half the time of a launch that does them all.
+constexpr int kMaxPreparedTokens = 2;
 constexpr int kMaxSplits = kMergeMaxLanes * kMergeDepth;
 
 int threads_of(const AttentionTile& tile, const Arch& arch) { return tile.shape.waves() * arch.wave; }
@@ -123,7 +125,7 @@ AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_
   plan.key_capacity = p.cache.blocks ? static_cast<int>(std::min(table_keys, kMaxExtent / 2)) : 0;
   plan.window = static_cast<int>(p.window ? std::min(p.window, kMaxExtent) : kMaxExtent);
   const int64_t visible_keys = std::min<int64_t>({p.max_keys, plan.key_capacity, plan.window + max_queries - 1});
-  if (p.preparer == Preparer::kOwnLaunch) {
+  if (p.preparer == Preparer::kOwnLaunch || (p.preparer == Preparer::kDecode && max_queries > kMaxPreparedTokens)) {
     plan.prepare = plan_prepare(arch, p.dtype, head, p.tokens * p.cache.kv_heads);
   }
   if (!only_decode) {

@@ -4,7 +4,7 @@
 //   q          each split prepares its rows, in a copy of its own
 //   k and v    the split whose tile holds the token stores them, so no workgroup reads what another one writes
 //
-// For a prompt, a launch of its own does the same.
+// For a prompt, or a step with several drafts, a launch of its own does the same.
 //
 // A wave takes whole heads. A lane holds whole pairs, so the rotation needs no exchange.
 #pragma once

@@ -12,6 +12,9 @@ from vllm_rocm._transformers.generate.drafting import sources
 
 CONSTANT = {"num_assistant_tokens_schedule": "constant"}
 
+# Each token then has one successor, so no rounding can change the text. The logits are still the model's own.
+COUNTING = {"sequence_bias": [[[token, 2 + (token - 1) % 94], 100.0] for token in range(2, 96)]}
+
 
 class Run(NamedTuple):
     output: object
@@ -28,6 +31,8 @@ class Run(NamedTuple):
 
 
 def generate(model, ids, new_tokens, **options):
+    if ids is not None:  # Or transformers would take a generated pad token for padding.
+        options.setdefault("attention_mask", torch.ones_like(ids))
     with vllm_rocm.trace() as calls:
         output = model.generate(ids, max_new_tokens=new_tokens, **RETURN_ALL | options)
     assert not by_layer(calls), by_layer(calls)
@@ -65,5 +70,6 @@ def assert_same_output(output, plain):
         got, wanted = (torch.stack(getattr(each, name)) for each in (output, plain))
         assert got.shape == wanted.shape and got.dtype == wanted.dtype
         is_finite = wanted.isfinite() & got.isfinite()
-        assert (got.isfinite() != wanted.isfinite()).float().mean() < 0.002
+        # A token at the very edge of top-p may fall on either side.
+        assert (got.isfinite() != wanted.isfinite()).sum(-1).max() <= 2
         assert (got - wanted)[is_finite].norm() <= 0.01 * wanted[is_finite].norm()

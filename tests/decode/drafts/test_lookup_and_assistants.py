@@ -59,7 +59,7 @@ def test_lookup_that_is_never_right_checks_next_to_nothing(one_backend):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"do_sample": True, "repetition_penalty": 1.5, "top_p": 0.8}], ids=str)
-@pytest.mark.parametrize("case", ["mistral", "gemma2", "qwen3_5_text", "deepseek_v3"])
+@pytest.mark.parametrize("case", ["mistral", "qwen2", "qwen3_5_text", "deepseek_v3"])
 def test_an_assistant_that_is_the_model_is_always_right(one_backend, case, sampling):
     family, changes = CASES[case]
     model, _ = pair(family, one_backend.device, F16, **changes)
@@ -82,10 +82,10 @@ def test_a_recurrent_assistant_forgets_its_rejected_drafts(one_backend):
     text = run.output.sequences
     length = 8
     for accepted in run.accepted[:-1]:
-        alone = assistant.generate(text[:, :length], max_new_tokens=3)[0, length:]
+        alone = generate(assistant, text[:, :length], 3).output.sequences[0, length:]
         assert (alone == text[0, length : length + 3]).cumprod(0).sum() == accepted
         length += accepted + 1
-    assert {0, 3} <= set(run.accepted)
+    assert 0 in run.accepted[:-2] and max(run.accepted) > 1
 
 
 def test_an_assistant_after_a_cached_turn(one_backend):

@@ -158,6 +158,13 @@ def test_a_cache_that_has_changed_costs_only_acceptance(one_backend, tmp_path, b
     assert_same_output(run.output, plain)
 
 
+def test_a_turn_in_inference_mode_and_one_outside_it(hybrid):
+    model = hybrid[0]
+    with torch.inference_mode():
+        first = generate(model, prompt(model.device), 3, do_sample=True, **THREE).output
+    assert generate(model, first.sequences, 3, cache=first.cache, **THREE).accepted
+
+
 def test_a_prompt_of_embeddings(hybrid):
     model = hybrid[0]
     embeddings = model.model.embed_tokens(prompt(model.device))
@@ -181,10 +188,10 @@ def test_a_loaded_layer_is_the_default_and_no_part_of_the_model(hybrid, tmp_path
 
 def test_a_layer_that_is_never_right_is_given_up_and_tried_again_later(hybrid):
     model = hybrid[0]
-    run = generate(model, prompt(model.device), 40)
+    run = generate(model, prompt(model.device), 56)
     assert 2 <= len(run.accepted) <= 7
     ops = [call.op for call in run.calls if call.op in ("drafts_checked", "delta_rule_step")]
-    assert ["delta_rule_step"] * 16 in (ops[at : at + 16] for at in range(len(ops) - ops[::-1].index("drafts_checked")))
+    assert ["delta_rule_step"] * 32 in (ops[at : at + 32] for at in range(len(ops) - ops[::-1].index("drafts_checked")))
 
 
 def test_the_drafts_head_grows_with_the_tokens_that_it_missed(hybrid, drafted, monkeypatch):

@@ -9,7 +9,7 @@ import transformers
 
 import vllm_rocm
 from tests.decode.cases import CASES
-from tests.decode.drafts.support import assert_same_output, generate, script
+from tests.decode.drafts.support import COUNTING, assert_same_output, generate, script
 from tests.generation import TorchLaunches, assert_as_accurate, assert_same_cache, pair, prompt
 from vllm_rocm._decode import step
 from vllm_rocm._transformers.generate.token_choice import Reader
@@ -49,8 +49,8 @@ def test_a_rejected_draft_leaves_no_mark(one_backend, monkeypatch, kind, sequenc
     model, stock = model_of(kind, one_backend.device)
     ids = prompt(one_backend.device, sequences)
     mask = (torch.arange(7) >= 2 * torch.arange(sequences)[:, None]).to(ids)
-    plain = generate(model, ids, 37, attention_mask=mask).output
-    run = generate(model, ids, 37, attention_mask=mask, **script(monkeypatch, plain.sequences, EACH_COUNT))
+    plain = generate(model, ids, 37, **COUNTING, attention_mask=mask).output
+    run = generate(model, ids, 37, **COUNTING, attention_mask=mask, **script(monkeypatch, plain.sequences, EACH_COUNT))
     assert run.accepted == EACH_COUNT
     assert_same_output(run.output, plain)
     exact = assert_as_accurate(run.output, stock, attention_mask=mask)
@@ -63,8 +63,8 @@ def test_every_family_checks_drafts(one_backend, monkeypatch, case):
     family, changes = CASES[case]
     model, stock = pair(family, one_backend.device, F16, **changes)
     ids = prompt(one_backend.device)
-    plain = generate(model, ids, 7).output
-    run = generate(model, ids, 7, **script(monkeypatch, plain.sequences, [1, 3], 3))
+    plain = generate(model, ids, 7, **COUNTING).output
+    run = generate(model, ids, 7, **COUNTING, **script(monkeypatch, plain.sequences, [1, 3], 3))
     assert run.accepted == [1, 3]
     assert_same_cache(run.output.cache, assert_as_accurate(run.output, stock).cache)
 
@@ -73,8 +73,8 @@ def test_every_family_checks_drafts(one_backend, monkeypatch, case):
 def test_quantized_weights_on_every_arch(backend, monkeypatch, kind):
     model = vllm_rocm.accelerate(model_of(kind, backend.device)[0], int4=32)
     ids = prompt(backend.device, length=3)
-    plain = generate(model, ids, 4).output
-    run = generate(model, ids, 4, **script(monkeypatch, plain.sequences, [2]))
+    plain = generate(model, ids, 4, **COUNTING).output
+    run = generate(model, ids, 4, **COUNTING, **script(monkeypatch, plain.sequences, [2]))
     assert run.accepted == [2]
     assert_same_output(run.output, plain)
 
@@ -85,8 +85,8 @@ def test_drafts_cross_a_wider_table_a_larger_cache_and_a_wrap(one_backend, monke
     monkeypatch.setattr("vllm_rocm._decode.cache.model_cache._MAX_GROWTH", 1)
     model = vllm_rocm.accelerate(model_of(kind, one_backend.device)[0], kv_cache=kv_cache)
     ids = prompt(one_backend.device, 1, 243)
-    plain = generate(model, ids, 37).output
-    run = generate(model, ids, 37, **script(monkeypatch, plain.sequences, EACH_COUNT))
+    plain = generate(model, ids, 37, **COUNTING).output
+    run = generate(model, ids, 37, **COUNTING, **script(monkeypatch, plain.sequences, EACH_COUNT))
     assert run.accepted == EACH_COUNT
     assert_same_output(run.output, plain)
 
@@ -94,16 +94,16 @@ def test_drafts_cross_a_wider_table_a_larger_cache_and_a_wrap(one_backend, monke
 def test_a_replayed_pass_runs_no_block_waits_once_and_writes_each_state_once(one_backend, monkeypatch):
     model, _ = model_of("recurrent", one_backend.device)
     ids = prompt(one_backend.device)
-    text = generate(model, ids, 37).output.sequences
+    text = generate(model, ids, 37, **COUNTING).output.sequences
     with TorchLaunches() as torchs:
-        expected = generate(model, ids, 37, **script(monkeypatch, text, EACH_COUNT)).output
+        expected = generate(model, ids, 37, **COUNTING, **script(monkeypatch, text, EACH_COUNT)).output
     assert torchs.ops
-    generate(model, ids, 10, **script(monkeypatch, text, [7]))
+    generate(model, ids, 10, **COUNTING, **script(monkeypatch, text, [7]))
     monkeypatch.setattr(step, "forward", None)
     waits = []
     finish = Reader.finish
     monkeypatch.setattr(Reader, "finish", lambda self: waits.append(1) or finish(self))
-    run = generate(model, ids, 37, **script(monkeypatch, text, EACH_COUNT))
+    run = generate(model, ids, 37, **COUNTING, **script(monkeypatch, text, EACH_COUNT))
     assert torch.equal(torch.stack(run.output.logits), torch.stack(expected.logits))
     assert len(waits) == 1 + len(EACH_COUNT)
     assert len(run.reasons("delta_rule_step")) == 2 * len(EACH_COUNT)  # The trial, and the launch that writes.
@@ -139,13 +139,12 @@ def numbers_tokenizer():
 
 def test_a_sequence_that_ends_is_padded_while_the_other_goes_on(one_backend, monkeypatch):
     model, _ = model_of("recurrent", one_backend.device)
-    ids = prompt(one_backend.device, 2)
-    first, second = generate(model, ids, 14).output.sequences[:, 7:].tolist()
-    end = next(token for token in first[2:] if token not in (*second, *first[:2]))
-    plain = generate(model, ids, 14, eos_token_id=end).output
+    ids = torch.tensor([[5, 9, 20], [7, 3, 60]], device=one_backend.device)
+    end = 24
+    plain = generate(model, ids, 14, **COUNTING, eos_token_id=end).output
     assert plain.sequences[0, -1] == 0 != plain.sequences[1, -1]
-    unpadded = generate(model, ids, 14).output.sequences
-    run = generate(model, ids, 14, eos_token_id=end, **script(monkeypatch, unpadded, [7]))
+    unpadded = generate(model, ids, 14, **COUNTING).output.sequences
+    run = generate(model, ids, 14, **COUNTING, eos_token_id=end, **script(monkeypatch, unpadded, [7]))
     assert len(run.accepted) <= 3
     assert_same_output(run.output, plain)
     assert_same_cache(run.output.cache, plain.cache)
@@ -272,7 +271,7 @@ def test_drafts_stop_short_of_longropes_switch(one_backend, monkeypatch):
 def test_an_interrupted_trial_leaves_a_users_cache_true(one_backend, monkeypatch):
     model, _ = model_of("recurrent", one_backend.device)
     ids = prompt(one_backend.device)
-    plain = generate(model, ids, 9).output
+    plain = generate(model, ids, 9, **COUNTING).output
     cache = transformers.DynamicCache(config=model.config)
     waits = iter(range(9))
     finish = Reader.finish
@@ -284,9 +283,9 @@ def test_an_interrupted_trial_leaves_a_users_cache_true(one_backend, monkeypatch
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Reader, "finish", interrupted)
-        generate(model, ids, 9, cache=cache, **script(patch, plain.sequences, [2]))
-    assert cache.get_seq_length() == 10
-    rest = generate(model, plain.sequences[:, :11], 5, cache=cache).output
+        generate(model, ids, 9, **COUNTING, cache=cache, **script(patch, plain.sequences, [2]))
+    assert cache.get_seq_length() == 13  # The card had accepted that pass's tokens too.
+    rest = generate(model, plain.sequences[:, :14], 2, **COUNTING, cache=cache).output
     assert torch.equal(rest.sequences, plain.sequences)
     assert_same_cache(cache, plain.cache)
 
@@ -295,7 +294,7 @@ def test_a_recurrent_layer_that_cannot_make_a_trial_turns_drafts_off(one_backend
     model, _ = pair("Qwen3_5Text", one_backend.device, F16, linear_value_head_dim=64)
     ids = prompt(one_backend.device)
     monkeypatch.setattr("vllm_rocm._ops.core.counters.COUNTERS", 1)
-    plain = generate(model, ids, 4).output
-    run = generate(model, ids, 4, **script(monkeypatch, plain.sequences, [7]))
+    plain = generate(model, ids, 4, **COUNTING).output
+    run = generate(model, ids, 4, **COUNTING, **script(monkeypatch, plain.sequences, [7]))
     assert "counters" in run.reasons("drafts_off")[0]
     assert_same_output(run.output, plain)

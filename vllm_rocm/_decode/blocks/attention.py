@@ -4,8 +4,8 @@ plain    norm + q, k, v | q and k norms + RoPE + cache write + attention + any g
 latent   norm + both compressions | norm + q | RoPE + the latent's norm + cache write | q into the latent's space |
          attention | out of that space
 
-Where there is too much for attention's last workgroup to merge, that takes one more launch. In a prompt, so does
-all that comes before plain attention.
+Where there is too much for attention's last workgroup to merge, that takes one more launch. In a prompt, or with
+several drafts, so does all that comes before plain attention.
 """
 
 from collections.abc import Sequence

@@ -10,6 +10,7 @@ _LAYER_BYTES = 32 << 20  # A layer's launches take about as long as reading so m
 _PASS = 0.08  # The host's wait, and the work that a plain step hides behind the next.
 _MATRIX_ROW = 0.02  # Each further row, on a card with matrix instructions and on one without.
 _DOT_ROW = 0.06
+_MATRIX_ROWS = 8  # Rows beyond these need more matrix instructions, and cost as much again.
 
 
 def _bytes_of(values: tuple[Any, ...]) -> int:
@@ -25,11 +26,13 @@ class Costs:
         self._row += sum(map(_routed_bytes, mixtures)) / self._step_bytes
 
     def of_a_trial(self, sequences: int, drafts: int) -> float:
-        plain = 1 + self._row * (sequences - 1)
-        return _PASS + (1 + self._row * (sequences * (drafts + 1) - 1)) / plain
+        return _PASS + self._of_rows(sequences * (drafts + 1)) / self._of_rows(sequences)
 
     def of_a_draft(self, drafter: Decoder, vocabulary: int) -> float:
         return _step_bytes(drafter, vocabulary) / self._step_bytes
+
+    def _of_rows(self, rows: int) -> float:
+        return 1 + self._row * (rows - 1) + _MATRIX_ROW * max(rows - _MATRIX_ROWS, 0)
 
 
 def _routed_bytes(mlp: MoeMlp) -> float:

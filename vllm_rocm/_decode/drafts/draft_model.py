@@ -1,6 +1,6 @@
 """A decoder that drafts, with a cache of its own. Only tokens that the main model has kept stay in that cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from vllm_rocm._decode.cache.model_cache import ModelCache
 from vllm_rocm._decode.drafts.drafter import MOST_DRAFTS, Choose
 from vllm_rocm._decode.prompt import Prompt, fill_cache
 from vllm_rocm._decode.schedule import Angles, StepSchedule
-from vllm_rocm._decode.step import StepKind
+from vllm_rocm._decode.step import Embed, StepKind
 from vllm_rocm._decode.workspace import Workspace
 from vllm_rocm._runtime.trace import record_all
 
@@ -28,7 +28,7 @@ _SPARE_MISSES = 3
 
 class DraftParts(NamedTuple):
     workspace: Workspace
-    embed: Callable[[Tensor], Tensor]
+    embed: Embed
     angles: Angles
 
 
@@ -76,7 +76,7 @@ class DraftModel:
         def embed(sequences: Tensor, positions: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
             places = sequences, positions - start
             # A prompt may mark its images with numbers that have no embedding.
-            x = self._embedded(tokens[places].clamp(0, self._vocabulary.whole - 1))
+            x = self._decoder.as_stream(self._parts.embed(tokens[places].clamp(0, self._vocabulary.whole - 1)))
             if self._decoder.stem is not None and hidden is not None:
                 x = self._decoder.stem(x, hidden[places])
             return x, [angles[0] for angles in self._parts.angles(positions[None])]
@@ -106,21 +106,20 @@ class DraftModel:
             self._schedule = self._new_schedule()
         kind = StepKind(tokens.shape[1], vocabulary=self._vocabulary.size)
         hidden = None if hidden is None else hidden.flatten(0, -2)
-        (logits, hidden), calls = self._schedule.queue(self._embedded(tokens.flatten()), kind, hidden)
+        (logits, hidden), calls = self._schedule.queue(tokens, kind, hidden)
         self._schedule.commit()
         record_all(calls)
-        last = slice(kind.width - 1, None, kind.width)
-        return self._decoder.finished(logits[last]), hidden[last]
+        if kind.width > 1:
+            logits, hidden = (each[kind.width - 1 :: kind.width] for each in (logits, hidden))
+        return self._decoder.finished(logits), hidden
 
     def _new_schedule(self) -> StepSchedule:
         cache = self._cache
         visible = self._visible_until(cache.length)
         visible = None if visible is None else visible.to(cache.device, non_blocking=True)
         rope_start = torch.full((cache.sequences, 1), cache.length, device=cache.device)
-        return StepSchedule(self._parts.workspace, cache, visible, rope_start, self._parts.angles, _ANY_POSITIONS)
-
-    def _embedded(self, tokens: Tensor) -> Tensor:
-        return self._decoder.as_stream(self._parts.embed(tokens))
+        workspace, embed, angles = self._parts
+        return StepSchedule(workspace, cache, visible, rope_start, angles, embed, _ANY_POSITIONS)
 
     def _visible_until(self, end: int) -> Tensor | None:
         if self._visible is None:

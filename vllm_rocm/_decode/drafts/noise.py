@@ -21,9 +21,12 @@ class NoiseAhead:
         self._copy.set_state(self._expected)
 
     def __getitem__(self, index: int) -> Tensor:
-        while len(self._ahead) <= index:
-            self._ahead.append((noise_of(self._shape, self._device, self._copy), self._copy.get_state()))
+        self.draw_ahead(index + 1)
         return self._ahead[index][0]
+
+    def draw_ahead(self, count: int) -> None:
+        while len(self._ahead) < count:
+            self._ahead.append((noise_of(self._shape, self._device, self._copy), self._copy.get_state()))
 
     def use(self, count: int) -> None:
         self._used += (state for _, state in self._ahead[:count])

@@ -20,7 +20,7 @@ _PRIOR_WEIGHT = 3.0
 _MEMORY = 0.93  # What a trial's outcome weighs after the next.
 
 # A source that loses is tried again after so many tokens, and each time after twice as many.
-_FIRST_PAUSE = 16
+_FIRST_PAUSE = 32
 _LONGEST_PAUSE = 256
 
 

@@ -18,7 +18,7 @@ from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._runtime.trace import Route
 
-_KERNEL = Decision(Route("rope_attention", "decode also normalises q and k, rotates them and writes the cache"))
+_KERNEL = Decision(Route("rope_attention", "a step also normalises q and k, rotates them and writes the cache"))
 _PROMPT = Decision(Route("rope_attention", "a launch before attention normalises, rotates and caches a prompt"))
 _rope_attention = PRIVATE.rope_attention.default
 
@@ -117,7 +117,7 @@ class RopeAttention(Op):
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
         """Of two sequences, the longer one is split in a step."""
-        for head, turning, queries in ((128, 128, 1), (256, 64, 1), (96, 72, 3)):
+        for head, turning, queries in ((128, 128, 1), (256, 64, 1), (96, 72, 2), (96, 72, 3)):
             yield _sample(dtype, head, turning, [queries] * 2, is_step=True)
         for head, turning in ((64, 64), (96, 72), (256, 64)):
             yield _sample(dtype, head, turning, [37, 2], is_step=False)

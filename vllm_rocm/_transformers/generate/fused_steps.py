@@ -52,10 +52,17 @@ class FusedSteps:
         self._note_hidden = note_hidden
         self._fed: Tensor  # The tokens of the latest step, as `[sequences, width]`.
         self._trial: QueuedPass
+        self._keeping: tuple[Tensor, list[Route]] | None = None
         # Drafts may reach beyond the call's end, which spares its last passes new widths.
         self._positions = int(min(most + MOST_DRAFTS, 2**30, *(ahead for ahead, _ in stops)))
         self._schedule = StepSchedule(
-            fused.workspace, self.model_cache, cached, rope_start, fused.angles, self._positions
+            fused.workspace,
+            self.model_cache,
+            cached,
+            rope_start,
+            fused.angles,
+            fused.body.embed_tokens,
+            self._positions,
         )
 
     @property
@@ -81,7 +88,8 @@ class FusedSteps:
     def queue(self, tokens: Tensor) -> None:
         """Starts the step of these tokens. With `can_undo_a_step`, it counts only if `take` follows."""
         if self._queued is None and self.steps_left:
-            self._queued = self._schedule.queue(self._embedded(tokens[:, None]))
+            self._fed = tokens[:, None]
+            self._queued = self._schedule.queue(self._fed)
 
     def take(self, tokens: Tensor) -> Tensor:
         self.queue(tokens)
@@ -94,21 +102,27 @@ class FusedSteps:
 
     def queue_trial(self, tokens: Tensor) -> Tensor:
         """From each sequence's latest token and its drafts, to `[sequences, width, vocabulary]` logits."""
-        self._trial = self._schedule.queue(self._embedded(tokens), StepKind(tokens.shape[1], is_trial=True))
+        self._fed = tokens
+        self._trial = self._schedule.queue(tokens, StepKind(tokens.shape[1], is_trial=True))
         return self._fused.decoder.finished(self._trial.results[0]).unflatten(0, tokens.shape)
 
+    def start_keeping(self, count: Tensor) -> None:
+        """The cache will take so many of the trial's tokens. `count` is on the device, and nothing waits for it."""
+        self._keeping = count, self._schedule.advance_states(count)
+
     def keep(self, count: int) -> None:
-        """The cache takes so many of the trial's tokens."""
-        commit_calls = self._schedule.commit_trial(count)
-        self._count(count, self._trial.results[1], [*self._trial.calls, *commit_calls])
+        """Follows `start_keeping`, with the same number."""
+        assert self._keeping is not None
+        (_, calls), self._keeping = self._keeping, None
+        self._schedule.commit_trial(count)
+        if count:
+            self._count(count, self._trial.results[1], [*self._trial.calls, *calls])
 
     def close(self) -> None:
+        if self._keeping is not None and self.model_cache.is_users:  # An interrupt most often comes during the wait.
+            self._schedule.commit_trial(int(self._keeping[0]))
         if self._schedule.is_starting and self.model_cache.is_users and not self.can_undo_a_step:
             self._empty_the_cache()
-
-    def _embedded(self, tokens: Tensor) -> Tensor:
-        self._fed = tokens
-        return self._fused.decoder.as_stream(self._fused.body.embed_tokens(tokens.flatten()))
 
     def _count(self, count: int, hidden: Tensor, calls: list[Route]) -> None:
         position = self._length + self.steps_taken

@@ -11,6 +11,11 @@ from vllm_rocm._transformers.generate.snapshot import runs_users_code
 from vllm_rocm._transformers.generate.token_choice import Reader, Sampler, StopChecker
 
 
+def _first(rows: Tensor | list[Tensor], count: int) -> tuple[Tensor, ...]:
+    """A view would keep the rows of rejected drafts."""
+    return tuple(rows[:count].clone() if isinstance(rows, Tensor) else rows)
+
+
 class Reply:
     def __init__(self, sequences: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
         self.sequences = sequences
@@ -47,13 +52,12 @@ class Reply:
         return tokens.tolist()
 
     def add(self, tokens: Tensor, scores: Any, logits: Any) -> None:
-        """Each argument has an entry for each position."""
+        """Each argument has an entry for each position. The last two may have more."""
         self.sequences = torch.cat([self.sequences, tokens.T], 1)
-        # A view would keep the rows of rejected drafts.
         if self._scores is not None:
-            self._scores += tuple(scores.clone() if isinstance(scores, Tensor) else scores)
+            self._scores += _first(scores, len(tokens))
         if self._logits is not None:
-            self._logits += tuple(logits.clone() if isinstance(logits, Tensor) else logits)
+            self._logits += _first(logits, len(tokens))
 
     def stream(self, tokens: Tensor) -> None:
         if self._streamer is not None:

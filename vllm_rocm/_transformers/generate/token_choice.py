@@ -1,6 +1,7 @@
 """Chooses each step's tokens and decides when to stop, as transformers does, with fewer launches and one wait."""
 
 import contextlib
+import functools
 import math
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import generation
 
-from vllm_rocm._decode.sampling import best_of, draw, keep_top
+from vllm_rocm._decode.sampling import best_of, draw, keep_top, quick_draw
 from vllm_rocm._transformers.generate.snapshot import runs_users_code
 from vllm_rocm._transformers.layers.stock_code import is_stock
 
@@ -76,6 +77,18 @@ class Sampler:
         at = max((index + 1 for index, kind in enumerate(kinds) if kind not in _ROW_PROCESSORS), default=0)
         return Sampler(self._processors[:at], self.samples), Sampler(self._processors[at:], self.samples)
 
+    def draft(self, logits: Tensor, noise: Tensor | None) -> Tensor:
+        """`[sequences, 1]` tokens that `choose` would most likely give. It follows only the commonest processors."""
+        return logits.argmax(1, keepdim=True) if noise is None else quick_draw(logits, noise, *self._shape_of_draws)
+
+    @functools.cached_property
+    def _shape_of_draws(self) -> tuple[float, int | None, float | None]:
+        def setting(kind: Any, name: str) -> Any:
+            return next((getattr(one, name) for one in self._processors if type(one) is kind), None)
+
+        temperature = setting(generation.TemperatureLogitsWarper, "temperature") or 1.0
+        return temperature, setting(generation.TopKLogitsWarper, "top_k"), setting(generation.TopPLogitsWarper, "top_p")
+
     def choose(self, scores: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The tokens, and values that are finite if the scores were sound."""
         return draw(scores, noise) if self.samples else best_of(scores)
@@ -124,10 +137,27 @@ class StopChecker:
             return tokens
         return torch.where(self._done.to(self._device, non_blocking=True), self._pad_token, tokens)
 
-    def ends_none(self, tokens: Tensor, length: int, done: Tensor | None) -> bool:
-        """Whether `check` would end no further sequence, at the `[positions, sequences]` tokens up to `length`."""
-        ending = self._on_host(tokens.reshape(-1, 1).expand(-1, length), None).view(tokens.shape)
-        return not ((ending if done is None else ending | done) & ~self._done).any()
+    def ends(self, sequences: Tensor, tokens: Tensor) -> Tensor | None:
+        """Marks those of the following `[positions, sequences]` tokens that end a sequence. None means none can."""
+        ends = None if self._end_tokens is None else (tokens[..., None] == self._end_tokens).any(2)
+        if self.on_device:
+            history: Any = torch.cat([sequences, tokens.T], 1)
+            lengths = range(sequences.shape[1] + 1, history.shape[1] + 1)
+            others = torch.stack([self.on_device(history[:, :length], None) for length in lengths])
+            ends = others if ends is None else ends | others
+        if ends is not None and any(self.is_done):
+            ends = ends & ~self._done.to(self._device, non_blocking=True)
+        return ends
+
+    @functools.cached_property
+    def _end_tokens(self) -> Tensor | None:
+        lists = [one.eos_token_id.to(self._device).flatten() for one in self._on_host if hasattr(one, "eos_token_id")]
+        return torch.cat(lists) if lists else None
+
+    def needs_a_check(self, length: int) -> bool:
+        """Whether a sequence of this length may be over, though `ends` has not said so."""
+        limits = (one for one in self._on_host if type(one) is not generation.EosTokenCriteria)
+        return any(length >= getattr(one, "max_length", 0) for one in limits)
 
     def check(self, tokens: Tensor, length: int, done: Tensor | None) -> None:
         """All is on the host. The sequences have this length with their new tokens, and `done` is from `on_device`."""

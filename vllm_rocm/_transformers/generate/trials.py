@@ -1,7 +1,7 @@
 """The passes that check drafts. A draft is accepted if it equals the model's own choice, so the text stays the same.
 
-    device   | draft k tokens | the model on k + 1 | choose k + 1 |             | advance the recurrent states
-    host     | queues all of these, and streams the last pass's   | waits, once | queues that, and the next pass
+    device   | draft k tokens | the model on k + 1 | choose and accept | advance the recurrent states
+    host     | queues all of these, and streams the last pass's tokens  | waits, once, and plans the next pass
 
 The sequences of a batch keep one length, so a pass gains what all of them accept.
 """
@@ -27,9 +27,14 @@ CHECKED = "drafts_checked"
 ACCEPTED = "draft_accepted"
 
 
-def accepted_drafts(chosen: list[list[int]], drafted: list[list[int]]) -> int:
-    """Each list has a row for each position, with a token for each sequence."""
-    return next((index for index, row in enumerate(drafted) if row != chosen[index]), len(drafted))
+def kept_tokens(chosen: Tensor, drafted: Tensor, ends: Tensor | None) -> Tensor:
+    """How many of the chosen tokens stand: up to the first that differs from its draft, or that ends a sequence.
+
+    Each argument has a row for each position, and a column for each sequence.
+    """
+    is_last = chosen[:-1] != drafted
+    is_last = is_last if ends is None else is_last | ends[:-1]
+    return (~is_last.any(1)).cumprod(0).sum(0, keepdim=True) + 1
 
 
 class _Choices(NamedTuple):
@@ -38,6 +43,7 @@ class _Choices(NamedTuple):
     tokens: Tensor
     scores: Tensor
     logits: Tensor
+    are_sound: Tensor
 
 
 class Trials:
@@ -95,37 +101,33 @@ class Trials:
             self._passes.watch_rotary()
         self._catch_up()
         choices = self._choose(drafts, logits)
-        tokens, drafts, witness, done = reply.reader.finish()
-        if not witness.isfinite().all():
-            # A rejected token's overflow could have reached the earlier ones through attention's zero weights.
+        ends = reply.stops.ends(reply.sequences, choices.tokens)
+        most = int(min(run.steps_left, plan.drafts + 1))
+        # A rejected token's overflow can reach the earlier ones through attention's zero weights, so none is kept then.
+        kept = kept_tokens(choices.tokens, drafts.T, ends).clamp_(max=most) * choices.are_sound
+        reply.reader.start(choices.tokens, kept, ends)
+        count, tokens = self._read_and_keep(kept, run, plan.drafts)
+        if not count:
             self._sources.stop("the scores after a draft were not finite")
             return False
-        rows = tokens.tolist()
-        accepted = accepted_drafts(rows, drafts.T.tolist())
-        planner.note_trial(plan, accepted)
-        count = self._emit(tokens[: int(min(accepted + 1, run.steps_left))], done, run)
-        with on_our_tensors():
-            run.keep(count)
-        reply.add(*(each[:count] for each in choices))
-        self._sources.note_tokens(list(zip(*rows[:count], strict=True)))
+        planner.note_trial(plan, count - 1)
+        reply.add(choices.tokens[:count], choices.scores, choices.logits)
+        self._sources.note_tokens(list(zip(*tokens.tolist()[:count], strict=True)))
         name = plan.offer.name
         record_all([Route(CHECKED, f"{plan.drafts} from {name}"), *[Route(ACCEPTED, f"from {name}")] * (count - 1)])
         return True
 
     def _choose_draft(self, earlier: Sequence[Tensor], logits: Tensor) -> Tensor:
         """As the model would choose, if these were its logits."""
-        reply = self._reply
-        if self._noise is None and not reply.sampler.has_processors:
-            return logits.argmax(1, keepdim=True)
-        missing = self._sources.vocabulary - logits.shape[1]
-        scores = torch.nn.functional.pad(logits.float(), (0, missing), value=-torch.inf)
-        reads_history = self._samplers[0].has_processors and earlier
-        history = torch.cat([reply.sequences, *earlier], 1) if reads_history else reply.sequences
-        scores = reply.sampler.scores(history, scores)
-        return (scores if self._noise is None else scores - self._noise[len(earlier)]).argmax(1, keepdim=True)
+        by_position, _ = self._samplers
+        if by_position.has_processors:
+            missing = self._sources.vocabulary - logits.shape[1]
+            logits = torch.nn.functional.pad(logits.float(), (0, missing), value=-torch.inf)
+            logits = by_position.scores(torch.cat([self._reply.sequences, *earlier], 1), logits)
+        return self._reply.sampler.draft(logits, None if self._noise is None else self._noise[len(earlier)])
 
     def _choose(self, drafts: Tensor, logits: Tensor) -> _Choices:
-        """Chooses after each draft as if it were right, and starts to read the result."""
+        """Chooses after each draft as if it were right."""
         reply = self._reply
         by_position, together = self._samplers
         length = reply.sequences.shape[1]
@@ -138,30 +140,33 @@ class Trials:
         noise = None if self._noise is None else torch.cat([self._noise[at] for at in range(width)])
         tokens, witness = together.choose(rows, noise)
         tokens = reply.stops.padded(tokens.view(width, -1))
-        done = None
-        if criteria := reply.stops.on_device:
-            history = torch.cat([reply.sequences, tokens.T], 1)
-            done = torch.stack([criteria(history[:, : length + at + 1], None) for at in range(width)])
-        reply.reader.start(tokens, drafts, witness, done)
-        return _Choices(tokens, rows.view(logits.shape), logits)
+        return _Choices(tokens, rows.view(logits.shape), logits, witness.isfinite().all())
 
-    def _emit(self, tokens: Tensor, done: Tensor | None, run: FusedSteps) -> int:
-        """Returns how many of these accepted tokens stand. None does after an end or a change that the pass missed."""
+    def _read_and_keep(self, kept: Tensor, run: FusedSteps, drafts: int) -> tuple[int, Tensor]:
+        """Returns how many tokens stand, and the tokens on the host. A user's streamer has a say in the first."""
         reply = self._reply
-        stops = reply.stops
-        length = reply.sequences.shape[1]
-        done = None if done is None else done[: len(tokens)]
-        needs_checks = not stops.ends_none(tokens, length + len(tokens), done)
-        was_done = stops.is_done
-        for at, row in enumerate(tokens):
-            if needs_checks:
-                stops.check(row, length + at + 1, None if done is None else done[at])
+        if not reply.has_users_streamer:
+            with on_our_tensors():
+                run.start_keeping(kept)
+        if self._noise is not None:
+            self._noise.draw_ahead(2 * drafts + 1)  # For the next pass's drafts, while the host has time.
+        tokens, most, ends = reply.reader.finish()
+        count = 0
+        for row in tokens[: int(most)].unbind():
+            count += 1
             self._unstreamed.append(row)
             if self._noise is not None:
                 self._noise.use(1)
-            if not self._stands_after_streaming(run) or stops.is_done != was_done:
+            if not self._stands_after_streaming(run):
                 break
-        return at + 1
+        length = reply.sequences.shape[1] + count
+        if count and (reply.stops.needs_a_check(length) or (ends is not None and any(ends.tolist()[count - 1]))):
+            reply.stops.check(tokens[count - 1], length, None if ends is None else ends[count - 1])
+        with on_our_tensors():
+            if reply.has_users_streamer:
+                run.start_keeping(torch.full_like(kept, count))
+            run.keep(count)
+        return count, tokens
 
     def _stands_after_streaming(self, run: FusedSteps) -> bool:
         """A user's streamer gets each token at once, since it may draw random numbers or change the model."""

@@ -6,7 +6,9 @@ from typing import Any
 
 from vllm_rocm._decode.forward import Decoder, DecoderLayer
 from vllm_rocm._runtime.errors import UnsupportedError
-from vllm_rocm._transformers.generate.describe.leaves import norm_of, projection_of
+from vllm_rocm._transformers.generate.describe.leaves import detached, norm_of, projection_of
+from vllm_rocm._transformers.layers.embeddings import QuantizedEmbedding
+from vllm_rocm._weights.quantized import as_packed
 
 
 @dataclass(frozen=True)
@@ -72,4 +74,8 @@ def describe(model: Any, family: Family) -> Decoder:
     layers = tuple(family.layer(module, config) for module in modules)
     softcap = config.final_logit_softcapping if family.softcaps_logits else None
     decoder = Decoder(layers, norm_of(body.norm, config.hidden_size), projection_of(model.lm_head), softcap)
-    return decoder if family.finish is None else family.finish(decoder, model)
+    decoder = decoder if family.finish is None else family.finish(decoder, model)
+    if type(body.embed_tokens) is QuantizedEmbedding and decoder.embedding_scale == 1:
+        table = detached(as_packed(body.embed_tokens.weight))
+        return decoder._replace(table=table if table.order is None else None)
+    return decoder
