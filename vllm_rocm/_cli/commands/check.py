@@ -22,7 +22,6 @@ def check(simulate: Simulate = None, as_json: Json = False) -> None:
     faults = list(install_faults.faults())
     can_run = simulate or (not faults and (library.TARGET == "sim" or torch.cuda.is_available()))
     chosen = backends(simulate, ["gfx1030", "gfx942"]) if can_run else []
-    torch.manual_seed(0)
     samples = {dtype: verify.samples_by_category(OPS, dtype) for dtype in HALVES}
     cases = [
         (backend, category, dtype, samples[dtype][category])

@@ -60,10 +60,13 @@ def error_of(op: Op, arguments: Arguments, device: torch.device | str | None = N
 
 
 def samples_by_category(ops: Sequence[Op], dtype: torch.dtype) -> dict[str, list[tuple[Op, Arguments]]]:
+    """Each op draws from the same seed, so its samples are the same whichever other ops there are."""
     found = defaultdict(list)
     for op in ops:
-        for sample in op.samples(dtype) if dtype in op.dtypes else ():
-            found[op.category_of(sample)].append((op, sample))
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            for sample in op.samples(dtype) if dtype in op.dtypes else ():
+                found[op.category_of(sample)].append((op, sample))
     return found
 
 
