@@ -78,9 +78,9 @@ class DeltaRuleDrafts(Op):
             window = conv_state[row[0], None, :, start : start + history].clone()
             memory = state[row[start], None].to(torch.promote_types(state.dtype, torch.float32), copy=True)
             for column, t in enumerate(range(first, end)):
-                token = (each[t, None] for each in (q, k, v, a, b))
+                token = q[t, None], k[t, None], v[t, None], a[t, None], b[t, None]
                 norm = z if z is None else z[t, None], norm_weight, eps
-                rest = conv_weight, window, memory, *packed([1], [0]), a_log, dt_bias, *norm, counters, False
+                rest: Arguments = conv_weight, window, memory, *packed([1], [0]), a_log, dt_bias, *norm, counters, False
                 out[t] = DELTA_STEP.reference(*token, *rest)[0]
                 if column < columns:
                     conv_state[row[0], :, column : column + history] = window[0]
