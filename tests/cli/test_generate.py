@@ -107,7 +107,9 @@ def test_an_assistant(tmp_path):
     arguments += "--max-new-tokens", "3", "--assistant-model"
     assert "2.00 tokens a pass" in CliRunner().invoke(app, [*arguments, str(tmp_path / "model")]).output
     result = CliRunner().invoke(app, [*arguments, str(tmp_path / "other")])
-    assert result.exit_code == 1 and "its assistant has a vocabulary of 104" in result.output
+    assert result.exit_code == 1 and "the assistant has a vocabulary of its own" in result.output
+    result = CliRunner().invoke(app, [*arguments[:-1], "--use-mtp"])
+    assert result.exit_code == 1 and "no MTP layer of this family" in result.output
 
 
 def test_an_int8_cache(tmp_path, monkeypatch):

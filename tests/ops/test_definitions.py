@@ -146,3 +146,19 @@ def test_explain_lists_an_op_that_is_only_defined(tmp_path):
     (row,) = (row for row in json.loads(done.stdout)["rows"] if row["layer"] == "unit rows")
     assert row["reason"] == "an example"
     assert row["plan"].startswith("norm_in_registers")
+
+
+@each_op
+def test_a_compiled_call_takes_any_number_of_tokens(one_backend, op):
+    """vLLM marks that number as dynamic, and stops if a graph fixes it, as `len` of a tensor does."""
+    sample = next((sample for sample in op.samples(op.dtypes[0]) if len(sample[0]) > 1), None)
+    if sample is None:
+        pytest.skip("it takes one token")
+    first, *rest = (each.to(one_backend.device) if torch.is_tensor(each) else each for each in sample)
+    torch.compiler.reset()
+    torch._dynamo.mark_dynamic(first, 0)
+    for other in filter(torch.is_tensor, rest):
+        if other.shape[:1] == first.shape[:1]:
+            torch._dynamo.maybe_mark_dynamic(other, 0)
+    with launching():
+        torch.compile(lambda *arguments: op(*arguments), fullgraph=True, backend="aot_eager")(first, *rest)

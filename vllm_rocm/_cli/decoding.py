@@ -16,7 +16,7 @@ from torch import Tensor
 
 from vllm_rocm import Route, trace
 from vllm_rocm._cli.common import Backend
-from vllm_rocm._cli.drafts import NO_DRAFTS, DraftFlags
+from vllm_rocm._cli.drafts import DraftFlags
 from vllm_rocm._cli.messages import notice
 from vllm_rocm._cli.models import files_of, load_language_model
 from vllm_rocm._cli.verify import near_ties
@@ -33,7 +33,6 @@ from vllm_rocm._transformers.checkpoint.folders import Folder
 from vllm_rocm._transformers.checkpoint.loading import load
 from vllm_rocm._transformers.coverage import Coverage, ModelPart, parts_of
 from vllm_rocm._transformers.generate.drafting.request import DRAFTS_OFF
-from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.generate.passes import BY_LAYER
 from vllm_rocm._transformers.generate.trials import ACCEPTED, CHECKED
 from vllm_rocm._transformers.gguf.files import GgufFile
@@ -41,7 +40,7 @@ from vllm_rocm._transformers.gguf.loading import load_gguf
 from vllm_rocm._transformers.gguf.vocabulary.tokenizer import tokenizer_of
 from vllm_rocm._transformers.layers.slots import Slot, formats_of, quantized_weights
 
-_PLAIN = NO_DRAFTS.arguments(None, is_known_family=False)
+_PLAIN: dict[str, Any] = {"use_mtp": False, "prompt_lookup_num_tokens": None}
 
 
 @dataclass
@@ -116,9 +115,6 @@ class Session:
     def load_assistant(self, name: str) -> None:
         self.assistant = load_language_model(files_of(name), self.dtype, self.device, False)
         swap_layers(self.assistant)
-        sizes = [each.config.get_text_config().vocab_size for each in (self.assistant, self.model)]
-        if sizes[0] != sizes[1]:
-            raise ValueError(f"its assistant has a vocabulary of {sizes[0]} tokens; expected its own {sizes[1]}")
 
     def _stock(self, dtype: torch.dtype) -> Any:
         """The same weights, quantized ones made dense, in a model that uses none of our kernels."""
@@ -151,9 +147,11 @@ class Session:
         self, backend: Backend, max_new_tokens: int, sampling: dict[str, Any], flags: DraftFlags, *, verify: bool,
         stream: bool,
     ) -> Report:  # fmt: skip
-        drafts = flags.arguments(self.assistant, is_known_family=self.model.config.model_type in FAMILIES)
-        if verify and near_ties.expert_modules(self.model):
-            drafts = _PLAIN  # Its choices of experts are found by running it again, which must give equal bits.
+        drafts = flags.arguments(self.model, self.assistant)
+        drafts_off = []
+        if verify and drafts != _PLAIN and near_ties.expert_modules(self.model):
+            drafts = _PLAIN
+            drafts_off = ["--verify runs a mixture again to see its experts, which must give equal bits"]
         with backend.entered(), trace() as calls:
             progress = _Progress(self.tokenizer, calls, stream)
             options = sampling | drafts | {"streamer": progress, "output_logits": verify}
@@ -180,7 +178,7 @@ class Session:
             decode_calls=_counts(calls[prefill_end:]),
             fallbacks=dict(Counter(call.reason for call in calls if call.op == TORCH)),
             decode_by_layer=[call.reason for call in calls if call.op == BY_LAYER],
-            drafts_off=[call.reason for call in calls if call.op == DRAFTS_OFF],
+            drafts_off=drafts_off + [call.reason for call in calls if call.op == DRAFTS_OFF],
             coverage=coverage,
             logit_error=errors,
             flipped_experts=flips,

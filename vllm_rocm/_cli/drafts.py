@@ -28,11 +28,22 @@ class DraftFlags(NamedTuple):
     lookup_tokens: int | None = None
     assistant_tokens: int | None = None
 
-    def arguments(self, assistant: Any, *, is_known_family: bool) -> dict[str, Any]:
-        """In another family, transformers' own drafting would take over, and it draws other tokens from a seed."""
-        lookup = MOST_DRAFTS * is_known_family if self.lookup_tokens is None else self.lookup_tokens
+    def arguments(self, model: Any, assistant: Any) -> dict[str, Any]:
+        """Raises ValueError for drafts that would be transformers' own, since those draw other tokens from a seed."""
+        from vllm_rocm._transformers.generate.drafting.request import why_theirs
+        from vllm_rocm._transformers.generate.families import FAMILIES
+
         given = {"use_mtp": self.use_mtp, "num_assistant_tokens": self.assistant_tokens, "assistant_model": assistant}
         given = {name: value for name, value in given.items() if value is not None}
+        lookup = self.lookup_tokens
+        if model.config.model_type in FAMILIES:
+            lookup = MOST_DRAFTS if lookup is None else lookup
+            reason = why_theirs(model, self, given)
+        else:
+            is_asked = lookup or self.use_mtp or assistant is not None
+            reason = f"the fused decoder does not know the model type {model.config.model_type}" if is_asked else None
+        if reason:
+            raise ValueError(f"it can't draft as asked: {reason}")
         return given | {"prompt_lookup_num_tokens": lookup or None}
 
 

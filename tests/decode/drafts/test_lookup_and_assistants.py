@@ -2,12 +2,13 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 
 import vllm_rocm
 from tests.decode.cases import CASES
-from tests.decode.drafts.support import CONSTANT, assert_same_output, generate
+from tests.decode.drafts.support import CONSTANT, COUNTING, assert_same_output, generate
 from tests.generation import by_layer, pair, prompt
 from vllm_rocm._decode.drafts.drafter import Drafter, Offer
 from vllm_rocm._decode.drafts.lookup import Lookup
@@ -110,7 +111,7 @@ def test_an_assistant_of_another_family_is_left_to_transformers(one_backend):
 
 @pytest.mark.parametrize(
     "options",
-    [{"prompt_lookup_num_tokens": 0}, {"prompt_lookup_num_tokens": "3"}, {"max_matching_ngram_size": 0}],
+    [{"prompt_lookup_num_tokens": 0}, {"prompt_lookup_num_tokens": "3"}, {"max_matching_ngram_size": -1}],
     ids=str,
 )
 def test_bad_numbers_are_refused(one_backend, options):
@@ -118,6 +119,14 @@ def test_bad_numbers_are_refused(one_backend, options):
         pair(device=one_backend.device)[0].generate(
             prompt(one_backend.device), **{"prompt_lookup_num_tokens": 3} | options
         )
+
+
+def test_several_returned_sequences_and_numbers_of_numpys(one_backend):
+    model, _ = pair(device=one_backend.device)
+    ids = torch.tensor([[5, 6, 7, 8, 5]], device=one_backend.device)
+    options = {"prompt_lookup_num_tokens": np.int64(2), "max_matching_ngram_size": 0, "num_return_sequences": 2}
+    run = generate(model, ids, 4, do_sample=True, **options, **CONSTANT, **COUNTING)
+    assert run.accepted == [2] and len(run.output.sequences) == 2
 
 
 class Costs:

@@ -165,6 +165,35 @@ def test_a_turn_in_inference_mode_and_one_outside_it(hybrid):
     assert generate(model, first.sequences, 3, cache=first.cache, **THREE).accepted
 
 
+def test_a_batch_that_cannot_draft_leaves_the_layer_on_the_host(hybrid):
+    model = hybrid[0]
+    run = generate(model, prompt(model.device, 17, 1), 1)
+    assert "17 sequences" in run.reasons("drafts_off")[0] and KEPT_MTP not in vars(model)
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError("out of memory")
+
+
+@pytest.mark.parametrize("waiting", [3, 2048], ids=["in the prompt", "in a draft"])
+def test_a_layer_without_room_gives_way(hybrid, monkeypatch, waiting):
+    monkeypatch.setattr(mtp, "_MOST_WAITING", waiting)
+    monkeypatch.setattr(draft_model.DraftModel, "fill", out_of_memory)
+    model = hybrid[0]
+    ids = prompt(model.device)
+    run = generate(model, ids, 3)
+    assert run.reasons("drafts_off") == ["memory ran out"] and KEPT_MTP not in vars(model)
+    assert_same_output(run.output, generate(model, ids, 3, use_mtp=False).output)
+
+
+def test_a_call_that_runs_out_of_memory_gives_the_layers_back(hybrid, monkeypatch):
+    model = hybrid[0]
+    monkeypatch.setattr("vllm_rocm._decode.cache.paged.PagedCache.resize", out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError, match="use_mtp=False"):
+        generate(model, prompt(model.device), 3)
+    assert KEPT_MTP not in vars(model)
+
+
 def test_a_prompt_of_embeddings(hybrid):
     model = hybrid[0]
     embeddings = model.model.embed_tokens(prompt(model.device))

@@ -72,15 +72,15 @@ def test_the_text_is_the_same_in_far_fewer_passes(one_backend, folder, options):
 def test_drafts_are_also_rejected_and_sharing_the_noise_makes_that_rare(one_backend, folder, monkeypatch):
     model = vllm_rocm.load_quantized(folder, device=one_backend.device)
     ids = sentences(1, 2).to(one_backend.device)
-    options = CONSTANT | {"do_sample": True, "num_assistant_tokens": 7}
-    shared = seeded(model, ids, 80, **options)
+    options = CONSTANT | {"do_sample": True, "temperature": 2.0, "num_assistant_tokens": 3}
+    shared = seeded(model, ids, 120, **options)
     monkeypatch.setattr(
         "vllm_rocm._transformers.generate.trials.Trials._choose_draft", lambda _, __, logits: logits.argmax(1, True)
     )
-    greedy = seeded(model, ids, 80, **options)
+    greedy = seeded(model, ids, 120, **options)
     assert torch.equal(shared.output.sequences, greedy.output.sequences)
-    assert min(shared.accepted[:-1]) < 7 == max(shared.accepted)
-    assert len(shared.accepted) < len(greedy.accepted)
+    assert min(shared.accepted[:-1]) < 3 == max(shared.accepted)
+    assert len(shared.accepted) < 0.85 * len(greedy.accepted)
 
 
 def test_lookup_and_the_layer_take_turns(one_backend, folder):

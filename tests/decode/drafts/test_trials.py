@@ -1,6 +1,7 @@
 """Drafts change nothing but the number of passes."""
 
 import copy
+import itertools
 
 import pytest
 import tokenizers
@@ -204,7 +205,7 @@ class Recorder(transformers.StoppingCriteria):
         return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
 
 
-@pytest.mark.parametrize("role", ["logits_processor", "stopping_criteria", "guidance_scale", "streamer"])
+@pytest.mark.parametrize("role", ["logits_processor", "stopping_criteria", "guidance_scale", "eta_cutoff", "streamer"])
 def test_code_that_could_see_a_rejected_token_turns_drafts_off(one_backend, monkeypatch, role):
     model, _ = model_of("paged", one_backend.device)
     ids = prompt(one_backend.device)
@@ -212,6 +213,7 @@ def test_code_that_could_see_a_rejected_token_turns_drafts_off(one_backend, monk
         "logits_processor": ({role: [lambda _, scores: scores]}, "logits processor <lambda>"),
         "stopping_criteria": ({role: [Recorder()]}, "stopping criterion Recorder"),
         "guidance_scale": ({role: 2.0}, "ClassifierFreeGuidance"),
+        "eta_cutoff": ({role: 0.01, "do_sample": True}, "EtaLogitsWarper"),
         "streamer": ({role: Streamer(), "cache": transformers.DynamicCache()}, "a streamer of its own and a cache"),
     }[role]
     run = generate(model, ids, 4, **options, **script(monkeypatch, ids, [0]))
@@ -288,6 +290,46 @@ def test_an_interrupted_trial_leaves_a_users_cache_true(one_backend, monkeypatch
     rest = generate(model, plain.sequences[:, :14], 2, **COUNTING, cache=cache).output
     assert torch.equal(rest.sequences, plain.sequences)
     assert_same_cache(cache, plain.cache)
+
+
+@pytest.mark.parametrize("place", ["the wait", "the streamer"])
+def test_an_interrupted_cache_holds_no_token_that_was_not_streamed(one_backend, monkeypatch, place):
+    model, _ = model_of("recurrent", one_backend.device)
+    ids = prompt(one_backend.device)
+    text = generate(model, ids, 20, **COUNTING).output.sequences
+    streamer = transformers.TextIteratorStreamer(numbers_tokenizer(), skip_prompt=True)
+    owner, name = (Reader, "finish") if place == "the wait" else (streamer.tokenizer, "decode")
+    calls = itertools.count()
+    original = getattr(owner, name)
+
+    def interrupted(*args, **kwargs):
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        return original(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, interrupted)
+    cache = transformers.DynamicCache(config=model.config)
+    with pytest.raises(KeyboardInterrupt):
+        generate(model, ids, 20, cache=cache, streamer=streamer, **COUNTING, **script(monkeypatch, text, [7]))
+    assert len(streamer.token_cache) > 2 and cache.get_seq_length() < 7 + len(streamer.token_cache)
+
+
+def test_the_shorter_of_two_lengths_holds(one_backend, monkeypatch):
+    model, _ = model_of("paged", one_backend.device)
+    ids = prompt(one_backend.device)
+    text = generate(model, ids, 9, **COUNTING).output.sequences
+    criteria = [transformers.MaxLengthCriteria(length) for length in (40, 11)]
+    run = generate(model, ids, 9, stopping_criteria=criteria, **COUNTING, **script(monkeypatch, text, [7]))
+    assert run.accepted == [2] and run.output.sequences.shape[1] == 11
+
+
+def test_rejected_drafts_leave_a_window_its_spare_places(one_backend, monkeypatch):
+    model, _ = model_of("window", one_backend.device)
+    ids = prompt(one_backend.device, 1, 150)
+    text = generate(model, ids, 3, **COUNTING).output.sequences
+    cache = generate(model, ids, 3, **COUNTING, **script(monkeypatch, text, [0])).output.cache
+    cache.crop(-127)
+    assert cache.get_seq_length() == 25
 
 
 def test_a_recurrent_layer_that_cannot_make_a_trial_turns_drafts_off(one_backend, monkeypatch):

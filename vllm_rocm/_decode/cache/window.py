@@ -7,8 +7,9 @@ from torch import Tensor
 
 from vllm_rocm._decode.cache.paged import PagedCache
 
-# A pass writes its tokens before it attends, so they need places beyond the window. These also let it take some back.
-_SPARE_PLACES = 128
+# A pass writes its tokens before it attends, so they need places beyond the window. These also let it take back
+# 127 tokens, besides a pass's rejected drafts.
+_SPARE_PLACES = 136
 
 
 class WindowCache(PagedCache):

@@ -21,7 +21,7 @@ class Assistant(Drafter):
         self._cache = cache
         self._offer = Offer("the assistant", most, costs.of_a_draft(decoder, self._vocabulary.size), _PRIOR)
 
-    def offer(self, is_done: Sequence[bool]) -> Offer:
+    def offer(self, is_padded: Sequence[bool]) -> Offer:
         return self._offer
 
     def note_tokens(self, tokens: Sequence[Sequence[int]]) -> None:

@@ -25,8 +25,8 @@ class Drafter(ABC):
     """It lives for one call."""
 
     @abstractmethod
-    def offer(self, is_done: Sequence[bool]) -> Offer | None:
-        """This is asked at every token, so it must be quick and launch nothing. Some sequences may have ended."""
+    def offer(self, is_padded: Sequence[bool]) -> Offer | None:
+        """This is asked at every token, so it must be quick and launch nothing. A padded sequence needs no drafts."""
 
     @abstractmethod
     def draft(self, sequences: Tensor, count: int, choose: Choose) -> Tensor:

@@ -29,10 +29,10 @@ class Lookup(Drafter):
         added = ("".join([chr(token % _CHARACTERS) for token in row]) for row in tokens)
         self._texts = [text + more for text, more in zip(self._texts, added, strict=True)]
 
-    def offer(self, is_done: Sequence[bool]) -> Offer | None:
+    def offer(self, is_padded: Sequence[bool]) -> Offer | None:
         self._following = []
         shortest = self._longest_match
-        for text, has_ended in zip(self._texts, is_done, strict=True):
+        for text, has_ended in zip(self._texts, is_padded, strict=True):
             size, following = (shortest, None) if has_ended else self._match(text)
             if not size:
                 return None

@@ -72,7 +72,7 @@ class Mtp(Drafter):
             context.crop(position)
             self._start(context)
 
-    def offer(self, is_done: Sequence[bool]) -> Offer | None:
+    def offer(self, is_padded: Sequence[bool]) -> Offer | None:
         return self._offer if self.context is not None and self.context.hidden else None
 
     def note_tokens(self, tokens: Sequence[Sequence[int]]) -> None:
@@ -100,7 +100,7 @@ class Mtp(Drafter):
 
     def _start(self, context: MtpContext) -> MtpContext:
         visible = self._visible
-        if visible is not None:
+        if visible is not None:  # A row needs both of its positions.
             visible = visible[:, context.first : -1] & visible[:, context.first + 1 :]
         self.context = context
         self._model = DraftModel(self._parts, context.cache, visible, self._vocabulary)

@@ -59,14 +59,14 @@ class Planner:
         self._used_counts: set[int] = set()
         self._guesses: list[tuple[_Record, Sequence[int | None]]] = []
 
-    def plan(self, is_done: Sequence[bool], most: int) -> Plan | None:
+    def plan(self, is_padded: Sequence[bool], most: int) -> Plan | None:
         """None means that a plain step is best."""
         most = min(most, _plan.MAX_SKINNY_TOKENS // self._sequences - 1)
         self._guesses = []
         best = None
         best_gain = 1.0
         for drafter in self._drafters:
-            if most < 1 or (offer := drafter.offer(is_done)) is None:
+            if most < 1 or (offer := drafter.offer(is_padded)) is None:
                 continue
             limit = min(most, offer.most)
             record = self._records.setdefault(offer.name, _Record(_PRIOR_WEIGHT * offer.prior, _PRIOR_WEIGHT))

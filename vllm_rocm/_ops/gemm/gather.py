@@ -37,7 +37,7 @@ def gather_rows(ids: Tensor, weight: PackedWeight, dtype: torch.dtype) -> Tensor
 
 
 def _empty_result(ids: Tensor, packing: int, tiles: Tensor, m: int, k: int, dtype: torch.dtype) -> Tensor:
-    return tiles.new_empty(len(ids), k, dtype=dtype)
+    return tiles.new_empty(ids.shape[0], k, dtype=dtype)
 
 
 def _problem(ids: Tensor, packing: int, tiles: Tensor, m: int, k: int, dtype: torch.dtype) -> _plan.GemmProblem:

@@ -7,6 +7,7 @@ import inspect
 from typing import Any
 
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
+from transformers.generation import GenerationMode
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
 from vllm_rocm._transformers.generate import loop
@@ -18,6 +19,7 @@ from vllm_rocm._transformers.layers.stock_code import is_stock
 _FUSED_MODES = ("greedy_search", "sample", "assisted_generation")
 _SIGNATURE = inspect.signature(GenerationMixin.generate)
 _is_in_our_generate = contextvars.ContextVar("is_in_our_generate", default=False)
+_takes_our_loop = contextvars.ContextVar("takes_our_loop", default=False)
 
 Keywords = dict[str, Any]
 
@@ -30,11 +32,18 @@ class FusedGenerationMixin(GenerationMixin):
         call = _SIGNATURE.bind(self, *args, **kwargs).arguments
         del call["self"]
         call |= call.pop("kwargs", {})
-        token = _is_in_our_generate.set(True)
+        ours = _keywords_for_our_loop(self, call)
+        tokens = _is_in_our_generate.set(True), _takes_our_loop.set(bool(ours))
         try:
-            return super().generate(**call | _keywords_for_our_loop(self, call))
+            return super().generate(**call | ours)
         finally:
-            _is_in_our_generate.reset(token)
+            for token in tokens:
+                token.var.reset(token)
+
+    def _validate_generation_mode(self: Any, generation_mode: Any, *args: Any, **kwargs: Any) -> Any:
+        """The limits of transformers' own drafting, such as one returned sequence, are not those of our loop."""
+        mode = GenerationMode.SAMPLE if _takes_our_loop.get() else generation_mode
+        return super()._validate_generation_mode(mode, *args, **kwargs)
 
     def _sample(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not _is_in_our_generate.get():

@@ -14,7 +14,7 @@ import math
 from typing import Any
 
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, MaxLengthCriteria
 
 from vllm_rocm._ops.core.eligibility import card_for
 from vllm_rocm._ops.gemm.dense import MAX_TOKENS
@@ -69,7 +69,7 @@ def sample(
 ) -> Any:  # fmt: skip
     has_users_cache = getattr(keywords["cache"], "_is_user_defined", False)
     returns_cache = config.return_dict_in_generate or has_users_cache
-    reply = Reply(sequences, processors, criteria, config, streamer)
+    reply = Reply(sequences, processors, criteria, config, streamer, has_users_cache=has_users_cache)
     may_change = reply.has_users_streamer or any(map(runs_users_code, (*processors, *criteria)))
     streamer_has_the_cache = reply.has_users_streamer and has_users_cache
     sources = DraftSources(model, request)
@@ -77,7 +77,7 @@ def sample(
         sources.stop(reason)
     if streamer_has_the_cache:
         sources.stop("the call has both a streamer of its own and a cache, which must be true at each token")
-    max_length = criteria.max_length or math.inf
+    max_length = min((one.max_length for one in criteria if isinstance(one, MaxLengthCriteria)), default=math.inf)
     passes = Passes(model, keywords, max_length, sources, may_change=may_change, returns_cache=returns_cache)
     trials = Trials(reply, passes, sources)
 

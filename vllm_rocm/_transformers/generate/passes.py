@@ -133,6 +133,7 @@ class Passes:
         if self._run is not None:
             self._run.close()
         self._run = None
+        had_mtp = error is not None and memory.is_out_of_memory(error) and self._sources.release_memory()
         self._sources.close(self._model_cache if error is None and self._returns_cache else None)
         if self._fused is not None:
             if (device := self._fused.workspace.device).type == "cuda":
@@ -142,6 +143,8 @@ class Passes:
         if error is not None and cache is not None and memory.is_out_of_memory(error):
             traceback.clear_frames(error.__traceback__)  # They hold the pass's tensors.
             failure = memory.out_of_memory(cache, max(self._wanted, cache.length + 1))
+            if had_mtp:
+                failure = torch.OutOfMemoryError(f"{failure}. That is with use_mtp=False, which saves a layer")
             if not self._returns_cache:
                 self.keywords["cache"].layers.clear()  # Whoever handles the error then has that memory.
             del cache

@@ -17,12 +17,16 @@ def _first(rows: Tensor | list[Tensor], count: int) -> tuple[Tensor, ...]:
 
 
 class Reply:
-    def __init__(self, sequences: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
+    def __init__(
+        self, sequences: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, *, has_users_cache: bool
+    ) -> None:
         self.sequences = sequences
         self.sampler = Sampler(processors, config.do_sample)
         self.stops = StopChecker(criteria, config._pad_token_tensor, sequences)
         self.reader = Reader(sequences.device)
         self.has_users_streamer = streamer is not None and runs_users_code(streamer)
+        # After an interrupt, the user's cache must hold no token that the streamer has not had.
+        self.streams_first = self.has_users_streamer or (streamer is not None and has_users_cache)
         self._streamer = streamer
         self._returns_dict = config.return_dict_in_generate
         self._scores: Any = () if self._returns_dict and config.output_scores else None

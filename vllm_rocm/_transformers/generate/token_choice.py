@@ -16,12 +16,12 @@ from vllm_rocm._transformers.layers.stock_code import is_stock
 # These read only the length and the last token, so they can run on the host, where they launch nothing.
 _HOST_CRITERIA = (generation.MaxLengthCriteria, generation.MaxTimeCriteria, generation.EosTokenCriteria)
 
-# A drafted token may be shown to these, since they keep nothing of a call. The first kind reads only the scores.
+# A drafted token may be shown to these, since they keep nothing of a call and raise at no NaN. The first kind reads
+# only the scores.
 _ROW_PROCESSORS = (
     generation.TemperatureLogitsWarper, generation.TopKLogitsWarper, generation.TopPLogitsWarper,
     generation.MinPLogitsWarper, generation.TypicalLogitsWarper, generation.EpsilonLogitsWarper,
-    generation.EtaLogitsWarper, generation.TopHLogitsWarper, generation.LogitNormalization,
-    generation.InfNanRemoveLogitsProcessor, generation.SuppressTokensLogitsProcessor,
+    generation.LogitNormalization, generation.InfNanRemoveLogitsProcessor, generation.SuppressTokensLogitsProcessor,
 )  # fmt: skip
 _HISTORY_PROCESSORS = (
     generation.RepetitionPenaltyLogitsProcessor, generation.NoRepeatNGramLogitsProcessor,

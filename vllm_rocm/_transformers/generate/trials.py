@@ -92,7 +92,9 @@ class Trials:
         """Returns False if the pass was of no use, so that a plain step must follow."""
         reply = self._reply
         with on_our_tensors():
-            drafts = reply.stops.padded(plan.drafter.draft(reply.sequences, plan.drafts, self._choose_draft).T).T
+            if (drafts := self._sources.draft(plan, reply.sequences, self._choose_draft)) is None:
+                return False
+            drafts = reply.stops.padded(drafts.T).T
             try:
                 logits = run.queue_trial(torch.cat([reply.sequences[:, -1:], drafts], 1))
             except UnsupportedError as error:
@@ -145,7 +147,7 @@ class Trials:
     def _read_and_keep(self, kept: Tensor, run: FusedSteps, drafts: int) -> tuple[int, Tensor]:
         """Returns how many tokens stand, and the tokens on the host. A user's streamer has a say in the first."""
         reply = self._reply
-        if not reply.has_users_streamer:
+        if not reply.streams_first:
             with on_our_tensors():
                 run.start_keeping(kept)
         if self._noise is not None:
@@ -163,14 +165,14 @@ class Trials:
         if count and (reply.stops.needs_a_check(length) or (ends is not None and any(ends.tolist()[count - 1]))):
             reply.stops.check(tokens[count - 1], length, None if ends is None else ends[count - 1])
         with on_our_tensors():
-            if reply.has_users_streamer:
+            if reply.streams_first:
                 run.start_keeping(torch.full_like(kept, count))
             run.keep(count)
         return count, tokens
 
     def _stands_after_streaming(self, run: FusedSteps) -> bool:
-        """A user's streamer gets each token at once, since it may draw random numbers or change the model."""
-        if not self._reply.has_users_streamer:
+        """A streamer that gets each token at once may draw random numbers, or change the model."""
+        if not self._reply.streams_first:
             return True
         self._catch_up()
         self._passes.notice_changes()

@@ -22,6 +22,7 @@ from vllm_rocm._transformers.generate.describe.leaves import norm_of, projection
 from vllm_rocm._transformers.generate.describe.model import MtpNames
 from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.generate.fused_model import FusedModel
+from vllm_rocm._transformers.gguf.locations import is_gguf
 from vllm_rocm._transformers.layers.experts import PROJECTIONS, sizes_of, swap_experts
 from vllm_rocm._transformers.layers.linears import swap_linears
 from vllm_rocm._transformers.layers.norms import swap_norms
@@ -67,11 +68,16 @@ def mtp_workspace(model: Any, fused: FusedModel) -> Workspace:
     """Raises UnsupportedError if the model has no such layer that the decoder can run."""
     like = fused.decoder.last_norm.weight
     module = vars(model).get(KEPT_MTP)
+    if isinstance(module, str):  # An earlier call found the layer damaged.
+        raise UnsupportedError(module)
     if module is None or (module.last_norm.weight.dtype, module.last_norm.weight.device) != (like.dtype, like.device):
         try:
             module = vars(model)[KEPT_MTP] = _built(model, fused, like)
         except (OSError, ValueError, torch.OutOfMemoryError) as error:
-            raise UnsupportedError(one_line(f"the model's MTP layer can't be loaded: {error}")) from None
+            reason = one_line(f"the model's MTP layer can't be loaded: {error}")
+            if isinstance(error, ValueError) and has_loaded_mtp(model):
+                vars(model)[KEPT_MTP] = reason
+            raise UnsupportedError(reason) from None
     if fused.mtp is None or fused.mtp[0] is not module:
         norms = (norm_of(each, len(like)) for each in (module.embedding_norm, module.hidden_norm, module.last_norm))
         embedding_norm, hidden_norm, last_norm = norms
@@ -79,6 +85,11 @@ def mtp_workspace(model: Any, fused: FusedModel) -> Workspace:
         stem = MtpStem(embedding_norm, hidden_norm, projection_of(module.projection))
         fused.mtp = module, Workspace(fused.decoder._replace(layers=(layer,), last_norm=last_norm, stem=stem))
     return fused.mtp[1]
+
+
+def release_mtp(model: Any, fused: FusedModel) -> None:
+    vars(model).pop(KEPT_MTP, None)
+    fused.mtp = None
 
 
 def _start_of(model: Any, names: MtpNames) -> str:
@@ -106,8 +117,8 @@ def _built(model: Any, fused: FusedModel, like: Tensor) -> MtpModule:
 
 def _read(name: str, start: str) -> Values:
     """For a model that transformers loaded. It reads the layer from the checkpoint again too."""
-    if not name:
-        raise ValueError("the model came from no checkpoint")
+    if not name or is_gguf(name):
+        raise ValueError("it came with none")
     folder = Folder(name)
     with stored_tensors(weight_files(folder, read_config(folder).model)) as stored:
         return {key: tensor.read() for key, tensor in stored.items() if key.startswith(start)}

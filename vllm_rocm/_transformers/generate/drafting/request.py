@@ -1,5 +1,6 @@
 """What a call's arguments say about drafts. They are transformers' own."""
 
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from vllm_rocm._decode.drafts.drafter import MOST_DRAFTS
@@ -51,7 +52,7 @@ class DraftRequest(NamedTuple):
             return next((value for value in values if value is not None), None)
 
         lookup = _count("prompt_lookup_num_tokens", config.prompt_lookup_num_tokens, 1, 0)
-        longest_match = _count("max_matching_ngram_size", config.max_matching_ngram_size, 1, LONGEST_MATCH)
+        longest_match = _count("max_matching_ngram_size", config.max_matching_ngram_size or None, 1, LONGEST_MATCH)
         is_default = config.use_mtp is None and assistant is None and has_loaded_mtp(model)
         uses_mtp = bool(config.use_mtp) or is_default
         # transformers' own schedule leaves a fraction in an assistant's config.
@@ -71,6 +72,6 @@ class DraftRequest(NamedTuple):
 def _count(name: str, value: Any, least: int, default: int) -> int:
     if value is None:
         return default
-    if not isinstance(value, int) or value < least:
+    if not isinstance(value, Integral) or int(value) < least:
         raise ValueError(f"generate: {name} is {value!r}; expected an integer from {least} up")
-    return value
+    return int(value)

@@ -1,26 +1,29 @@
 """A call's drafters, from its prompt to its end."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 from transformers import DynamicCache
 
+from vllm_rocm import _plan
+from vllm_rocm._decode import memory
 from vllm_rocm._decode.cache.model_cache import ModelCache
 from vllm_rocm._decode.drafts.assistant import Assistant
 from vllm_rocm._decode.drafts.costs import Costs
 from vllm_rocm._decode.drafts.draft_model import DraftParts
-from vllm_rocm._decode.drafts.drafter import Drafter
+from vllm_rocm._decode.drafts.drafter import Choose, Drafter
 from vllm_rocm._decode.drafts.lookup import Lookup
 from vllm_rocm._decode.drafts.mtp import Mtp, MtpContext
-from vllm_rocm._decode.drafts.planner import Planner
+from vllm_rocm._decode.drafts.planner import Plan, Planner
 from vllm_rocm._decode.forward import Decoder
 from vllm_rocm._decode.prompt import Prompt
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._transformers.generate.cache.adoption import Adoption
-from vllm_rocm._transformers.generate.drafting.mtp_layer import mtp_workspace
+from vllm_rocm._transformers.generate.drafting.mtp_layer import mtp_workspace, release_mtp
 from vllm_rocm._transformers.generate.drafting.request import DraftRequest, record_drafts_off
 from vllm_rocm._transformers.generate.fused_model import FusedModel
 from vllm_rocm._transformers.settings import KEPT_DECODER, has_int8_cache
@@ -35,6 +38,7 @@ class DraftSources:
         self._is_wanted = request.is_wanted
         self._drafters: list[Drafter] = []
         self._mtp: Mtp | None = None
+        self._fused: FusedModel | None = None
         self._fused_assistant: FusedModel | None = None
 
     def stop(self, reason: str) -> None:
@@ -46,10 +50,13 @@ class DraftSources:
 
     def start(self, fused: FusedModel, cache: ModelCache, prompt: Prompt, sequences: Tensor, ids: Any) -> Prompt:
         """Returns the prompt as it must be run. `ids` are its new tokens, unless it was given as embeddings."""
+        self._fused = fused
         # It would miss this call's tokens, unless the MTP layer takes it.
         context, cache.paged[0].mtp_context = cache.paged[0].mtp_context, None
         if any(layer.records_past for layer in cache.recurrent):
             self.stop("the cache's recurrent layers record their past")
+        if 2 * cache.sequences > _plan.MAX_SKINNY_TOKENS:
+            self.stop(f"a pass takes up to {_plan.MAX_SKINNY_TOKENS} tokens, and there are {cache.sequences} sequences")
         if sequences.device != cache.device:
             self.stop("the tokens are not on the model's device")
         if not self._is_wanted:
@@ -81,8 +88,24 @@ class DraftSources:
             drafter.note_tokens(tokens)
 
     def note_hidden(self, position: int, tokens: Tensor, hidden: Tensor) -> None:
-        for drafter in self._drafters:
-            drafter.note_hidden(position, tokens, hidden)
+        if self._drafters:
+            with self._stopping_on_failure():
+                for drafter in self._drafters:
+                    drafter.note_hidden(position, tokens, hidden)
+
+    def draft(self, plan: Plan, sequences: Tensor, choose: Choose) -> Tensor | None:
+        """None means that drafting has stopped."""
+        with self._stopping_on_failure():
+            return plan.drafter.draft(sequences, plan.drafts, choose)
+        return None
+
+    def release_memory(self) -> bool:
+        """Stops drafting, and takes the MTP layer off the card. Returns whether this call was using that."""
+        had_mtp = self._mtp is not None
+        self.stop("memory ran out")
+        if self._fused is not None:
+            release_mtp(self._model, self._fused)
+        return had_mtp
 
     def close(self, returned: ModelCache | None) -> None:
         if returned is not None and self._mtp is not None:
@@ -91,6 +114,16 @@ class DraftSources:
             vars(self._request.assistant)[KEPT_DECODER] = self._fused_assistant
         self.planner = self._mtp = None
         self._drafters = []
+
+    @contextlib.contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
+        """The call can do without a drafter that has no room."""
+        try:
+            yield
+        except RuntimeError as error:
+            if not memory.is_out_of_memory(error):
+                raise
+            self.release_memory()
 
     def _add_assistant(self, cache: ModelCache, prompt: Prompt, columns: int, costs: Costs) -> None:
         assistant = self._request.assistant
