@@ -141,8 +141,8 @@ def test_a_class_with_a_generate_of_its_own(one_backend, options):
     ids = prompt(one_backend.device)
     with vllm_rocm.trace() as calls:
         result = model.generate(ids, torch.ones_like(ids), options)
-    assert result == stock.generate(ids, torch.ones_like(ids), options)
     has_beams = "num_beams" in options
+    assert result == stock.generate(ids, torch.ones_like(ids), options if has_beams else {})  # Drafts change nothing.
     assert bool(fused_passes(calls)) != has_beams and bool(by_layer(calls)) == has_beams
 
 

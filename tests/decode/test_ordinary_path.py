@@ -133,7 +133,6 @@ def test_a_global_hook(one_backend):
     ("reason", "options"),
     [
         ("beam_search", {"num_beams": 2}),
-        ("assistant_early_exit", {"assistant_early_exit": 1}),
         ("StaticCache", {"cache_implementation": "static", "disable_compile": True}),
         ("no cache", {"use_cache": False}),
         ("hidden states", {"output_hidden_states": True}),

@@ -102,6 +102,14 @@ def test_an_assistant_that_cannot_be_fused_is_named(one_backend):
         assert generate(model, prompt(one_backend.device), 3, assistant_model=stock).reasons("drafts_off")
 
 
+def test_a_kind_of_drafting_of_transformers_own_counts_only_where_it_would_draft(one_backend):
+    model, _ = pair(device=one_backend.device)
+    generate(model, prompt(one_backend.device), 2, assistant_ensemble_weight=0.5)
+    with vllm_rocm.trace() as calls:
+        model.generate(prompt(one_backend.device), max_new_tokens=3, assistant_early_exit=1)
+    assert "assistant_early_exit" in by_layer(calls)[0]
+
+
 def test_an_assistant_of_another_family_is_left_to_transformers(one_backend):
     model, _ = pair(device=one_backend.device)
     with vllm_rocm.trace() as calls:

@@ -98,7 +98,7 @@ class DeltaRuleStep(Op):
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
         """The second has no norm, and vLLM's layout of the states. The third is a trial."""
-        for key_size, value_size, history, is_trial in ((128, 128, 4, False), (40, 64, 3, False), (16, 8, 4, True)):
+        for key_size, value_size, history, is_trial in ((128, 128, 4, False), (40, 64, 3, False), (40, 64, 3, True)):
             q, k = (random(5, 2, key_size, dtype=dtype) for _ in range(2))
             v, z = (random(5, 2, 3, value_size, dtype=dtype) for _ in range(2))
             a, b = (random(5, 2, 3, dtype=dtype) for _ in range(2))

@@ -58,7 +58,7 @@ def _keywords_for_our_loop(model: Any, call: Keywords) -> Keywords:
         return {}
     settings = {name: value for name, value in call.items() if name not in _SIGNATURE.parameters}
     config, _ = model._prepare_generation_config(call.get("generation_config"), **settings)
-    if reason := _why_not_this_config(config, call) or why_theirs(model, config, call):
+    if reason := _why_not_this_config(model, config, call):
         record_by_layer(model, reason)
         return {}
 
@@ -95,10 +95,12 @@ def _why_not_this_model(model: Any, call: Keywords) -> str | None:
     return "the call uses continuous batching" if call.get("cache_implementation") == "paged" else None
 
 
-def _why_not_this_config(config: Any, call: Keywords) -> str | None:
+def _why_not_this_config(model: Any, config: Any, call: Keywords) -> str | None:
     mode = config.get_generation_mode(call.get("assistant_model"))
     if mode not in _FUSED_MODES:
         return f"the call is {mode.value}; expected greedy search or sampling"
+    if mode == GenerationMode.ASSISTED_GENERATION and (reason := why_theirs(model, config, call)):
+        return reason
     return "the call heals its prompt's last token" if config.token_healing else None
 
 
