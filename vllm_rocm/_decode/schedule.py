@@ -75,8 +75,7 @@ class StepSchedule:
         if any(layer.records_past for layer in self._cache.recurrent):
             numbers = torch.arange(self._cache.sequences, device="cpu")
             self._cache.keep_logs(step.batch.caches, TokenPlaces(numbers, torch.full_like(numbers, self._cache.length)))
-        self._cache.commit(kind.width)
-        self.is_starting = False
+        self.keep(kind.width)
         step.repeated.make_graph_if_due()
 
     def advance_states(self, count: Tensor) -> list[Route]:
@@ -91,8 +90,8 @@ class StepSchedule:
         commit.repeated.make_graph_if_due()
         return calls
 
-    def commit_trial(self, count: int) -> None:
-        """Follows `advance_states`, once the host knows its count."""
+    def keep(self, count: int) -> None:
+        """Counts so many tokens, which the recurrent states hold already. After a trial, `advance_states` is first."""
         self._cache.commit(count)
         self.is_starting = False
 

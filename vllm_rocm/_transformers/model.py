@@ -23,7 +23,7 @@ from vllm_rocm._transformers.layers.classes import Subclassed, extend_class
 from vllm_rocm._transformers.layers.rounding import is_rounded_table, table_made_dense
 from vllm_rocm._transformers.layers.slots import QUANTIZED_LAYERS, formats_of, quantized_weights
 from vllm_rocm._transformers.layers.ties import tie_weights
-from vllm_rocm._transformers.settings import IS_FROM_GGUF, KEPT_DECODER, KEPT_MTP, KV_CACHE
+from vllm_rocm._transformers.settings import IS_FROM_GGUF, KEPT_BY_GENERATE, KV_CACHE, forget_decoder
 
 
 @pickled_as("AcceleratedModel")
@@ -61,13 +61,12 @@ class DecodingModel(AcceleratedModel):
 
     def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
         """A model that leaves its card must leave no memory there."""
-        for name in (KEPT_DECODER, KEPT_MTP):
-            vars(self).pop(name, None)
+        forget_decoder(self)
         return super()._apply(*args, **kwargs)  # type: ignore[misc]
 
     def __getstate__(self: Any) -> dict[str, Any]:
         state: Any = super().__getstate__()
-        return {name: value for name, value in state.items() if name not in (KEPT_DECODER, KEPT_MTP)}
+        return {name: value for name, value in state.items() if name not in KEPT_BY_GENERATE}
 
 
 @pickled_as("GgufModel")

@@ -4,8 +4,7 @@
 //
 //   column             |   0    |   1    |   2    |   3    |     the next step starts from column `accepted - 1`
 //   the state          | t0     | t1     | t2     | t3     |
-//   the convolution    | h1 h2 t0 t1 t2 t3                 |     all in column 0's slot, and read from `accepted - 1`
-//   on
+//   the convolution    | h1 h2 t0 t1 t2 t3                 |     in column 0's slot, read from place `accepted - 1`
 //
 // The value heads of a key head count as soon as they have read the convolution's state. The last of them can then
 // store q and k token by token, and no count waits for the states to be written.

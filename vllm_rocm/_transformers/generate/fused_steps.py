@@ -114,13 +114,13 @@ class FusedSteps:
         """Follows `start_keeping`, with the same number."""
         assert self._keeping is not None
         (_, calls), self._keeping = self._keeping, None
-        self._schedule.commit_trial(count)
+        self._schedule.keep(count)
         if count:
             self._count(count, self._trial.results[1], [*self._trial.calls, *calls])
 
     def close(self) -> None:
         if self._keeping is not None and self.model_cache.is_users:  # An interrupt most often comes during the wait.
-            self._schedule.commit_trial(int(self._keeping[0]))
+            self._schedule.keep(int(self._keeping[0]))
         if self._schedule.is_starting and self.model_cache.is_users and not self.can_undo_a_step:
             self._empty_the_cache()
 

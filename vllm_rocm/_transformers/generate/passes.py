@@ -185,7 +185,7 @@ class Passes:
         fused = self._inspected()
         self._run = FusedSteps(
             fused, adoption, self.keywords, len(sequences), most, is_users=self._returns_cache,
-            note_hidden=self._sources.note_hidden,
+            note_hidden=None if self._sources.planner is None else self._sources.note_hidden,
         )  # fmt: skip
         self._model_cache = self._run.model_cache
         fused.workspace.counters.zero_()

@@ -17,10 +17,10 @@ from vllm_rocm import _plan
 from vllm_rocm._runtime import torch_internals
 from vllm_rocm._runtime.write_watch import WriteWatch, can_watch
 from vllm_rocm._transformers.layers.stock_code import is_stock, methods_of
-from vllm_rocm._transformers.settings import KEPT_DECODER, KEPT_MTP
+from vllm_rocm._transformers.settings import KEPT_BY_GENERATE
 
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-_PER_CALL = {KEPT_DECODER, KEPT_MTP, "rope_deltas"}  # `generate` itself sets these attributes.
+_PER_CALL = {*KEPT_BY_GENERATE, "rope_deltas"}  # `generate` itself sets these attributes.
 _SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
 
 

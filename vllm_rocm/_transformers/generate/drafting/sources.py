@@ -88,10 +88,9 @@ class DraftSources:
             drafter.note_tokens(tokens)
 
     def note_hidden(self, position: int, tokens: Tensor, hidden: Tensor) -> None:
-        if self._drafters:
-            with self._stopping_on_failure():
-                for drafter in self._drafters:
-                    drafter.note_hidden(position, tokens, hidden)
+        with self._stopping_on_failure():
+            for drafter in self._drafters:
+                drafter.note_hidden(position, tokens, hidden)
 
     def draft(self, plan: Plan, sequences: Tensor, choose: Choose) -> Tensor | None:
         """None means that drafting has stopped."""
