@@ -20,7 +20,7 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 # Within each of these folders, a part may import only itself and the parts before it.
 ORDERS = {
     "vllm_rocm": "_plan _pickles _runtime _weights _ops _decode _transformers _inspect _vllm _cli __main__",
-    "vllm_rocm._ops": "core norm gemm attention moe deltanet",
+    "vllm_rocm._ops": "core norm gemm attention moe deltanet sparse hyper",
     "vllm_rocm._decode": (
         "batch chunks replay sampling cache blocks forward workspace step trial_commit schedule prompt memory drafts"
     ),

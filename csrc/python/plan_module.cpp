@@ -6,7 +6,9 @@
 #include "norm/plan.h"
 #include "python/bind_formats.h"
 #include "python/bind_gemm.h"
+#include "python/bind_hyper.h"
 #include "python/bind_moe.h"
+#include "python/bind_sparse.h"
 #include "python/bind_tables.h"
 #include "torch/overlap.h"
 
@@ -57,7 +59,7 @@ void bind_platform(py::module_& module) {
   module.def("demands", [](const Arch& arch) {
     std::vector<KernelDemand> all;
     for (const auto demands_on : {gemm_demands, norm_demands, attention_demands, moe_demands, routing_demands,
-                                  deltanet_demands, bandwidth_demands}) {
+                                  deltanet_demands, sparse_demands, hyper_demands, bandwidth_demands}) {
       std::ranges::copy(demands_on(arch), std::back_inserter(all));
     }
     return all;
@@ -171,4 +173,6 @@ PYBIND11_MODULE(_plan, module) {
   vllm_rocm::bind_deltanet(module);
   vllm_rocm::bind_norm(module);
   vllm_rocm::bind_attention(module);
+  vllm_rocm::bind_sparse(module);
+  vllm_rocm::bind_hyper(module);
 }

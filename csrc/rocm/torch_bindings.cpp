@@ -12,11 +12,13 @@
 #include "build_record.h"
 #include "deltanet/schemas.h"
 #include "gemm/schemas.h"
+#include "hyper/schemas.h"
 #include "moe/schemas.h"
 #include "norm/schemas.h"
 #include "platform/device.h"
 #include "platform/launch_log.h"
 #include "skinny_gemms.h"
+#include "sparse/schemas.h"
 
 namespace vllm_rocm {
 namespace {
@@ -56,8 +58,8 @@ const Op kPublicOps[] = {
 };
 
 // Python does not publish these. Its own functions and the benchmarks call them.
-const std::span<const Op> kPrivateOps[] = {kNormSchemas, kGemmSchemas,     kAttentionSchemas,
-                                           kMoeSchemas,  kDeltanetSchemas, kBandwidthSchemas};
+const std::span<const Op> kPrivateOps[] = {kNormSchemas,     kGemmSchemas,   kAttentionSchemas, kMoeSchemas,
+                                           kDeltanetSchemas, kSparseSchemas, kHyperSchemas,     kBandwidthSchemas};
 
 // A registration lasts as long as its library object, so these are never freed.
 StableLibrary& open_library(StableLibrary::Kind kind, const char* space, const char* key) {
