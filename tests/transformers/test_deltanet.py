@@ -9,7 +9,7 @@ import transformers
 
 import vllm_rocm
 from tests.generation import pair, prompt
-from tests.models import error, logits_in_pieces, tiny
+from tests.models import EXTRAS, error, logits_in_pieces, tiny
 from vllm_rocm._transformers.coverage import parts_of
 
 each_family = pytest.mark.parametrize("family", ["Qwen3Next", "Qwen3_5Text", "Qwen3_5MoeText"])
@@ -41,6 +41,20 @@ def test_the_layer_is_covered_and_survives_a_pickle(one_backend, family):
     ids = prompt(one_backend.device)
     restored = pickle.loads(pickle.dumps(model))
     assert "gated_delta_rule" in assert_as_accurate(restored, stock, lambda each: each(ids, use_cache=False).logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "gate"), [("Qwen4Text", "sigmoid"), ("Qwen4MoeText", "silu"), ("Qwen4ExpText", "sigmoid")]
+)
+def test_qwen4s_layer_with_either_gate(one_backend, family, gate):
+    experts = {} if family == "Qwen4Text" else EXTRAS["Qwen3_5MoeText"]
+    sizes = EXTRAS["Qwen3_5Text"] | experts | {"hc_lowrank": 32, "indexer_budget": 64, "indexer_compress_ratio": 4}
+    indexer = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64}
+    layers = {"layer_types": ["linear_attention", "indexed_attention"]}
+    model, stock = pair(family, one_backend.device, output_gate_type=gate, **sizes | indexer | layers)
+    ids = prompt(one_backend.device, 2, 12)
+    assert assert_as_accurate(model, stock, lambda each: logits_in_pieces(each, ids)).count("gated_delta_rule") == 6
+    assert model.model.layers[0].linear_attn.as_values().has_sigmoid_gate == (gate == "sigmoid")
 
 
 def test_a_compiled_step_runs_the_kernels(one_backend):

@@ -89,6 +89,11 @@ class HeadGates {
   const float dt_bias_;
 };
 
+// What the gated norm multiplies a normalised element by.
+DEVICE float gated_weight(const DeltaArgs& args, float weight, float z) {
+  return times_sigmoid(args.has_sigmoid_gate ? weight : weight * z, z);
+}
+
 // Sixteen neighbouring lanes hold a head of q or k, each eight elements of it.
 inline constexpr int kHeadLanes = kDeltaKeySize / 8;
 

@@ -77,6 +77,7 @@ struct DeltaArgs {
   Strided z;  // The norm's gate, indexed like the others. Null without a norm.
   const char* norm_weight;
   float epsilon;
+  bool has_sigmoid_gate;  // Otherwise the norm's gate is SiLU.
   KeyRecord* key_records;
   ValueRecord* value_records;
 };

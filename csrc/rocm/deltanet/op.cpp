@@ -66,7 +66,7 @@ Gates checked_gates(const Argument& g, const Argument& beta, const OptionalArgum
 }
 
 void add_checked_norm(DeltaArgs& args, const OptionalArgument& z, const OptionalArgument& weight, double epsilon,
-                      const Argument& q, const DeltaProblem& p) {
+                      bool sigmoid_gate, const Argument& q, const DeltaProblem& p) {
   require_both_or_neither(z, weight);
   if (z) {
     require_like(*z, q, {p.tokens, p.key_heads, p.value_heads / p.key_heads, p.value_size});
@@ -77,6 +77,7 @@ void add_checked_norm(DeltaArgs& args, const OptionalArgument& z, const Optional
     args.z = input(*z);
     args.norm_weight = weight->data();
     args.epsilon = static_cast<float>(epsilon);
+    args.has_sigmoid_gate = sigmoid_gate;
   }
 }
 
@@ -152,7 +153,8 @@ struct StepTensors {
   }
 
   // The problem must be supported. That leaves the history, and what `add_sizes_and_outputs` adds.
-  DeltaStepArgs checked_args(const DeltaStepProblem& problem, const PackedSequences& sequences, double epsilon) const {
+  DeltaStepArgs checked_args(const DeltaStepProblem& problem, const PackedSequences& sequences, double epsilon,
+                             bool sigmoid_gate) const {
     for (const Argument* heads : {&q, &k, &v}) {
       heads->require_row_alignment(4);
     }
@@ -160,7 +162,7 @@ struct StepTensors {
     DeltaStepArgs args{};
     args.delta.sequences = sequences;
     args.delta.gates = checked_gates(a, b, a_log, dt_bias, q, problem.delta);
-    add_checked_norm(args.delta, z, norm_weight, epsilon, q, problem.delta);
+    add_checked_norm(args.delta, z, norm_weight, epsilon, sigmoid_gate, q, problem.delta);
     state.require_writable({conv_state, counters});
     conv_state.require_writable({counters});
     for (const Argument* output : {&state, &conv_state, &counters}) {
@@ -236,7 +238,7 @@ Tensor gated_delta_rule(const Tensor& q_tensor, const Tensor& k_tensor, const Te
                         const Tensor& beta_tensor, const Tensor& state_tensor, const Tensor& starts_tensor,
                         const Tensor& slot_tensor, const OptionalTensor& a_log_tensor,
                         const OptionalTensor& dt_bias_tensor, const OptionalTensor& z_tensor,
-                        const OptionalTensor& weight_tensor, double epsilon) {
+                        const OptionalTensor& weight_tensor, double epsilon, bool sigmoid_gate) {
   constexpr std::string_view kOp = "gated_delta_rule";
   const Argument q(kOp, "q", q_tensor);
   const Argument k(kOp, "k", k_tensor);
@@ -271,7 +273,7 @@ Tensor gated_delta_rule(const Tensor& q_tensor, const Tensor& k_tensor, const Te
     heads->require_row_alignment(16);
   }
   args.gates = checked_gates(g, beta, a_log, dt_bias, q, p);
-  add_checked_norm(args, z, weight, epsilon, q, p);
+  add_checked_norm(args, z, weight, epsilon, sigmoid_gate, q, p);
   state.require_writable({q, k, v, g, beta, starts, slots, a_log, dt_bias, z, weight});
 
   Tensor out_tensor = q.new_empty(v.sizes(), 3, q.dtype());
@@ -298,7 +300,8 @@ Tensor gated_delta_rule(const Tensor& q_tensor, const Tensor& k_tensor, const Te
 Tensor delta_rule_step(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& a, const Tensor& b,
                        const Tensor& conv_weight, const Tensor& conv_state, const Tensor& state, const Tensor& starts,
                        const Tensor& slots, const Tensor& a_log, const Tensor& dt_bias, const OptionalTensor& z,
-                       const OptionalTensor& norm_weight, double epsilon, const Tensor& counters, bool is_trial) {
+                       const OptionalTensor& norm_weight, double epsilon, bool sigmoid_gate, const Tensor& counters,
+                       bool is_trial) {
   constexpr std::string_view kOp = "delta_rule_step";
   const StepTensors tensors(kOp, q, k, v, a, b, conv_weight, conv_state, state, starts, slots, a_log, dt_bias, z,
                             norm_weight, counters);
@@ -308,7 +311,7 @@ Tensor delta_rule_step(const Tensor& q, const Tensor& k, const Tensor& v, const 
   const PackedSequences sequences = checked_sequences(tensors.starts, tensors.slots, tensors.q, tensors.state);
   const DeltaStepProblem problem = tensors.problem();
   refuse_if(kOp, delta_step_unsupported(problem));
-  DeltaStepArgs args = tensors.checked_args(problem, sequences, epsilon);
+  DeltaStepArgs args = tensors.checked_args(problem, sequences, epsilon, sigmoid_gate);
 
   const DeltaProblem& p = problem.delta;
   const int64_t sizes[] = {p.tokens, p.value_heads, p.value_size};
@@ -327,7 +330,7 @@ void delta_rule_drafts(const Tensor& out_tensor, const Tensor& q, const Tensor& 
                        const Tensor& b, const Tensor& conv_weight, const Tensor& conv_state, const Tensor& state,
                        const Tensor& starts, const Tensor& slot_tensor, const Tensor& accepted_tensor,
                        const Tensor& a_log, const Tensor& dt_bias, const OptionalTensor& z,
-                       const OptionalTensor& norm_weight, double epsilon, const Tensor& counters) {
+                       const OptionalTensor& norm_weight, double epsilon, bool sigmoid_gate, const Tensor& counters) {
   constexpr std::string_view kOp = "delta_rule_drafts";
   const StepTensors tensors(kOp, q, k, v, a, b, conv_weight, conv_state, state, starts, slot_tensor, a_log, dt_bias, z,
                             norm_weight, counters);
@@ -345,7 +348,7 @@ void delta_rule_drafts(const Tensor& out_tensor, const Tensor& q, const Tensor& 
   const PackedSequences sequences = sequences_with(tensors.starts, slots, tensors.q, tensors.state);
   const DeltaStepProblem problem = tensors.problem();
   refuse_if(kOp, delta_drafts_unsupported({problem, slots.size(1)}));
-  DeltaStepArgs step = tensors.checked_args(problem, sequences, epsilon);
+  DeltaStepArgs step = tensors.checked_args(problem, sequences, epsilon, sigmoid_gate);
   const DeltaProblem& p = problem.delta;
   require_like(out, tensors.q, {p.tokens, p.value_heads, p.value_size});
   out.require_row_alignment(4);

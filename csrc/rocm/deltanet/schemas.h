@@ -12,17 +12,18 @@ inline const Op kDeltanetSchemas[] = {
      TORCH_BOX(&ops::causal_conv1d)},
     {"gated_delta_rule",
      "(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor! state, Tensor cu_seqlens, Tensor slots, Tensor? "
-     "a_log, Tensor? dt_bias, Tensor? z, Tensor? norm_weight, float epsilon) -> Tensor",
+     "a_log, Tensor? dt_bias, Tensor? z, Tensor? norm_weight, float epsilon, bool sigmoid_gate) -> Tensor",
      TORCH_BOX(&ops::gated_delta_rule)},
     {"delta_rule_step",
      "(Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, Tensor conv_weight, Tensor! conv_state, Tensor! state, Tensor "
-     "cu_seqlens, Tensor slots, Tensor a_log, Tensor dt_bias, Tensor? z, Tensor? norm_weight, float epsilon, Tensor! "
+     "cu_seqlens, Tensor slots, Tensor a_log, Tensor dt_bias, Tensor? z, Tensor? norm_weight, float epsilon, bool "
+     "sigmoid_gate, Tensor! "
      "counters, bool is_trial) -> Tensor",
      TORCH_BOX(&ops::delta_rule_step)},
     {"delta_rule_drafts",
      "(Tensor! out, Tensor q, Tensor k, Tensor v, Tensor a, Tensor b, Tensor conv_weight, Tensor! conv_state, Tensor! "
      "state, Tensor cu_seqlens, Tensor slots, Tensor accepted, Tensor a_log, Tensor dt_bias, Tensor? z, Tensor? "
-     "norm_weight, float epsilon, Tensor! counters) -> ()",
+     "norm_weight, float epsilon, bool sigmoid_gate, Tensor! counters) -> ()",
      TORCH_BOX(&ops::delta_rule_drafts)},
 };
 

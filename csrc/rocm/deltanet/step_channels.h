@@ -109,7 +109,7 @@ class StepChannels {
       }
       const Float2 z = widen_half_pair(input.pair, delta_.dtype);
       const Float2 weight = widen_half_pair(window.taps[kMaxConvTaps - 1], delta_.dtype);
-      return {times_sigmoid(weight.low * z.low, z.low), times_sigmoid(weight.high * z.high, z.high)};
+      return {gated_weight(delta_, weight.low, z.low), gated_weight(delta_, weight.high, z.high)};
     }
     const Float2 convolved = window.convolve(input.pair, args_.taps, delta_.dtype);
     const Float2 y = exists() ? convolved : Float2{};

@@ -52,7 +52,7 @@ class TokenStager {
     if (args_.z.data) {
       const Eight z = widened(load<Bytes16>(args_.z.at(token_, key_head_, member()) + column_offset()), args_.dtype);
       const Eight weight = widened(load<Bytes16>(args_.norm_weight + column_offset()), args_.dtype);
-      const auto factor = [&](int i) INLINE_LAMBDA { return times_sigmoid(weight[i] * z[i], z[i]); };
+      const auto factor = [&](int i) INLINE_LAMBDA { return gated_weight(args_, weight[i], z[i]); };
       Eight::from(factor).write(row_of(staged_.norm_factors), element());
     }
     stage_normalised(token.q, args_.query_scale, staged_.q);

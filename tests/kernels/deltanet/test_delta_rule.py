@@ -174,7 +174,7 @@ def test_gates_from_the_projection_keep_fp32s_precision(one_backend):
     state = one_backend.full((1, 64, 8, 8), 1, torch.float32)
     rates = one_backend.randn(2, 64, dtype=torch.float32).unbind()
     sequences = packed([1], [0], one_backend.device)
-    PRIVATE.gated_delta_rule(q, k, v, a, torch.full_like(a, -200), state, *sequences, *rates, None, None, 0.0)
+    PRIVATE.gated_delta_rule(q, k, v, a, torch.full_like(a, -200), state, *sequences, *rates, None, None, 0.0, False)
     g = -rates[0].double().exp() * torch.nn.functional.softplus(a.flatten().double() + rates[1])
     assert ((state[0, :, 0, 0] - g.exp()).abs() <= 2e-7).all()
 

@@ -88,6 +88,12 @@ def test_a_padded_batch_of_the_models_heads(backend, guard, dtype, projections):
     layer.assert_check([1, 5, 6, 8, 8, 8], slots, [2, 4, 1, 1, 1], {0: 1, 1: 3, 2: 0})
 
 
+def test_a_sigmoid_gate(backend):
+    layer = Drafts(backend, 3)
+    layer.recurrence = layer.recurrence._replace(has_sigmoid_gate=True)
+    layer.assert_check([0, 3], [[7, 2, 9, 4]], [2])
+
+
 def test_every_count_of_accepted_drafts_continues_as_plain_decoding(backend, guard):
     """Each pair of counts follows one another. The sequence's tokens that were kept are its only history."""
     counts = [count for pair in itertools.product(range(1, 5), repeat=2) for count in pair]

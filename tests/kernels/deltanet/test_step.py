@@ -94,6 +94,21 @@ def test_a_trial_gives_the_same_results_and_leaves_the_states(backend):
     assert not any(map(torch.equal, layer.states, before))
 
 
+@each_half
+def test_a_sigmoid_gate_is_silus_over_z(backend, dtype):
+    """Each z is a power of two, so the two gates' results differ by exactly that factor."""
+    layer = Layer(backend, 3, dtype, sizes=(16, 8))
+    z = layer.projected[1].copy_(backend.ints(*layer.projected[1].shape, dtype=dtype, bound=1).exp2())
+    rest = *packed([2, 1], [3, 0], backend.device), layer.norm
+    for kernel, counters in (("delta_rule_step", layer.counters), ("recurrent_delta_rule", None)):
+        results = []
+        for recurrence in (layer.recurrence, layer.recurrence._replace(has_sigmoid_gate=True)):
+            with launching(kernel):
+                results.append(recurrence(layer.projected, [each.clone() for each in layer.states], *rest, counters)[0])
+        silu, sigmoid = (each.flatten(1).float() for each in results)
+        torch.testing.assert_close(sigmoid * z, silu, rtol=0, atol=2**-23)
+
+
 def test_what_the_kernel_cannot_take_makes_two_launches(one_backend):
     for sizes, history, counters in (((16, 136), 4, 4), ((16, 8), 0, 4), ((16, 8), 4, 3)):
         layer = Layer(one_backend, 2, sizes=sizes, taps=min(history + 1, 4), history=history)

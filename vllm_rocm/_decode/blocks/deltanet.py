@@ -19,6 +19,7 @@ from vllm_rocm._ops.norm import NORM
 from vllm_rocm._runtime.errors import UnsupportedError
 
 _SILU_GATE = 0
+_SIGMOID_GATE = 1
 
 
 class DeltaNet(NamedTuple):
@@ -59,7 +60,8 @@ class DeltaNet(NamedTuple):
         sequences = projected, states, batch.starts, batch.sequences
         if has_many_tokens(stream.x):
             out, z = self.recurrence(*sequences, None)
-            out, _ = NORM(out.view(z.shape), z, *self.norm, _SILU_GATE, False)
+            gate = _SIGMOID_GATE if self.recurrence.has_sigmoid_gate else _SILU_GATE
+            out, _ = NORM(out.view(z.shape), z, *self.norm, gate, False)
         else:
             out, _ = self.recurrence(*sequences, self.norm[:2], batch.counters if batch.is_step else None)
         return out.flatten(1)

@@ -20,7 +20,7 @@ from vllm_rocm._runtime.dtypes import HALVES, random
 from vllm_rocm._runtime.errors import ArgumentError
 from vllm_rocm._runtime.trace import Route
 
-NO_NORM = None, None, 0.0
+NO_NORM = None, None, 0.0, False
 
 _NAME = "gated_delta_rule"
 _KERNELS = Decision(Route(_NAME, "the state stays on chip from a sequence's first token to its last"))
@@ -93,6 +93,7 @@ class DeltaRule(Op):
     """`g`, `beta` and `z` have the value heads as two dimensions: the key heads, and the value heads of each.
 
     With `a_log` and `dt_bias`, `g` and `beta` are still the projection's a and b. With `z`, the gated RMSNorm follows.
+    Its gate is SiLU, or with `sigmoid_gate` a sigmoid.
     """
 
     name = _NAME
@@ -103,7 +104,7 @@ class DeltaRule(Op):
     def reference(
         self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, cu_seqlens: Tensor,
         slots: Tensor, a_log: Tensor | None, dt_bias: Tensor | None, z: Tensor | None, norm_weight: Tensor | None,
-        eps: float,
+        eps: float, sigmoid_gate: bool,
     ) -> Tensor:  # fmt: skip
         wide = torch.promote_types(v.dtype, torch.float32)
         q, k = (_normalised(heads.to(wide)).repeat_interleave(g.shape[2], 1) for heads in (q, k))
@@ -121,7 +122,8 @@ class DeltaRule(Op):
                 out[t] = (memory * q[t, :, :, None]).sum(1) / math.sqrt(q.shape[2])
             state[slot] = memory
         if z is not None and norm_weight is not None:
-            out = F.rms_norm(out, out.shape[-1:], norm_weight.to(wide), eps) * F.silu(z.flatten(1, 2).to(wide))
+            activation = F.sigmoid if sigmoid_gate else F.silu
+            out = F.rms_norm(out, out.shape[-1:], norm_weight.to(wide), eps) * activation(z.flatten(1, 2).to(wide))
         return out.to(v.dtype)
 
     def fake(self, *arguments: Any) -> Tensor:
@@ -133,32 +135,34 @@ class DeltaRule(Op):
         check_sequences(_NAME, q, cu_seqlens, slots)
 
     def route(self, card: Card, *arguments: Any) -> Decision:
-        q, k, v, *_, z, norm_weight, _ = arguments
+        q, k, v, *_, z, norm_weight, _, _ = arguments
         if any(tensor is not None and tensor.dtype != q.dtype for tensor in (k, v, z, norm_weight)):
             return to_torch("q, k, v and the norm's inputs differ in dtype")
         reason = _plan.delta_unsupported(_problem(*arguments))
         return to_torch(reason) if reason else _KERNELS
 
     def launch(self, decision: Decision, q: Tensor, k: Tensor, v: Tensor, g: Tensor, *rest: Any) -> Tensor:
-        beta, state, cu_seqlens, slots, a_log, dt_bias, z, norm_weight, eps = rest
+        beta, state, cu_seqlens, slots, a_log, dt_bias, z, norm_weight, *settings = rest
         if g.dtype != beta.dtype or g.dtype not in HALVES:
             g, beta = g.float(), beta.float()
         rates = (rate if rate is None else as_kernel_floats(rate) for rate in (a_log, dt_bias))
         norm = (part if part is None else with_aligned_rows(part) for part in (z, norm_weight))
         heads = map(with_aligned_rows, (q, k, v))
-        return _gated_delta_rule(*heads, g, beta, state, as_int32(cu_seqlens), as_int32(slots), *rates, *norm, eps)
+        sequences = as_int32(cu_seqlens), as_int32(slots)
+        return _gated_delta_rule(*heads, g, beta, state, *sequences, *rates, *norm, *settings)
 
     def planned_launches(self, card: Card, decision: Decision, *arguments: Any) -> list[_plan.PlannedLaunch]:
         return _plan.delta_launches(card.arch, _problem(*arguments))
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        """A batch that mixes prefill and decode, and then a decode step with its norm, on vLLM's layout."""
+        """A batch that mixes prefill and decode, and then a decode step with each gate, on vLLM's layout."""
         *tokens, state = _random_tensors(DeltaNetLayer("", 1, 2, 128, 64, 4), 45, 3, dtype, "cpu")
         yield *tokens, state, *packed([1, 41, 3], [2, 0, -1]), None, None, *NO_NORM
         *tokens, state = _random_tensors(DeltaNetLayer("", 2, 6, 40, 128, 4), 2, 2, dtype, "cpu")
         rates = torch.randn(6) - 1, random(6, dtype=dtype)
         norm = random(2, 2, 3, 128, dtype=dtype), random(128, dtype=dtype), 1e-6
-        yield *tokens, state.mT.contiguous().mT.to(dtype), *packed([1, 1], [1, 0]), *rates, *norm
+        for sigmoid_gate in (False, True):
+            yield *tokens, state.mT.contiguous().mT.to(dtype), *packed([1, 1], [1, 0]), *rates, *norm, sigmoid_gate
 
     def layer_call(self, layer: Layer, tokens: int, dtype: torch.dtype, device: str) -> LayerCall | None:
         if not isinstance(layer, DeltaNetLayer):

@@ -28,12 +28,12 @@ _delta_rule_drafts = PRIVATE.delta_rule_drafts.default
 
 def _as_step(out: Tensor, *rest: Any) -> Arguments:
     """The arguments that `DELTA_STEP` has too, in its order."""
-    *before, _, a_log, dt_bias, z, norm_weight, eps, counters = rest
-    return *before, a_log, dt_bias, z, norm_weight, eps, counters, False
+    *before, _, a_log, dt_bias, z, norm_weight, eps, sigmoid_gate, counters = rest
+    return *before, a_log, dt_bias, z, norm_weight, eps, sigmoid_gate, counters, False
 
 
 def _problem(*arguments: Any) -> _plan.DeltaDraftProblem:
-    *_, slots, _, _, _, _, _, _, _ = arguments
+    *_, slots, _, _, _, _, _, _, _, _ = arguments
     return _plan.DeltaDraftProblem(step_problem(*_as_step(*arguments)), slots.shape[-1])
 
 
@@ -65,7 +65,7 @@ class DeltaRuleDrafts(Op):
     def reference(
         self, out: Tensor, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, conv_weight: Tensor,
         conv_state: Tensor, state: Tensor, cu_seqlens: Tensor, slots: Tensor, accepted: Tensor, a_log: Tensor,
-        dt_bias: Tensor, z: Tensor | None, norm_weight: Tensor | None, eps: float, counters: Tensor,
+        dt_bias: Tensor, z: Tensor | None, norm_weight: Tensor | None, eps: float, sigmoid_gate: bool, counters: Tensor,
     ) -> None:  # fmt: skip
         out.zero_()
         history, columns = conv_weight.shape[1] - 1, slots.shape[1]
@@ -79,7 +79,7 @@ class DeltaRuleDrafts(Op):
             memory = state[row[start], None].to(torch.promote_types(state.dtype, torch.float32), copy=True)
             for column, t in enumerate(range(first, end)):
                 token = q[t, None], k[t, None], v[t, None], a[t, None], b[t, None]
-                norm = z if z is None else z[t, None], norm_weight, eps
+                norm = z if z is None else z[t, None], norm_weight, eps, sigmoid_gate
                 rest: Arguments = conv_weight, window, memory, *packed([1], [0]), a_log, dt_bias, *norm, counters, False
                 out[t] = DELTA_STEP.reference(*token, *rest)[0]
                 if column < columns:
@@ -109,11 +109,12 @@ class DeltaRuleDrafts(Op):
         return to_torch(reason) if reason else _KERNEL
 
     def launch(self, decision: Decision, out: Tensor, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> None:
-        *as_they_are, cu_seqlens, slots, accepted, a_log, dt_bias, z, norm_weight, eps, counters = rest
+        *as_they_are, cu_seqlens, slots, accepted, a_log, dt_bias, z, norm_weight, eps, sigmoid_gate, counters = rest
         results = out if row_alignment(out) >= 4 else aligned_copy(out)
         sequences = map(as_int32, (cu_seqlens, slots, accepted))
         parameters = kernel_parameters(a_log, dt_bias, z, norm_weight)
-        _delta_rule_drafts(results, *kernel_heads(q, k, v), *as_they_are, *sequences, *parameters, eps, counters)
+        last = eps, sigmoid_gate, counters
+        _delta_rule_drafts(results, *kernel_heads(q, k, v), *as_they_are, *sequences, *parameters, *last)
         if results is not out:
             out.copy_(results)
 
@@ -133,7 +134,7 @@ class DeltaRuleDrafts(Op):
             starts, accepted = packed([3, 2, 1], [2, 3, 1])
             slots = torch.tensor([[4, 1, 6], [2, 5, 3], [0, 0, 0]], dtype=torch.int32)
             rates = torch.randn(4) - 3, random(4, dtype=dtype)
-            norm = (z, random(value_size, dtype=dtype), 1e-6) if is_vllms else NO_NORM
+            norm = (z, random(value_size, dtype=dtype), 1e-6, False) if is_vllms else NO_NORM
             out = random(6, 4, value_size, dtype=dtype)
             yield out, q, k, v, a, b, conv_weight, *states, starts, slots, accepted, *rates, *norm, new_counters("cpu")
 

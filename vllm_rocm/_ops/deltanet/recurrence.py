@@ -30,6 +30,7 @@ class Recurrence(NamedTuple):
     key_heads: int
     key_size: int
     value_size: int
+    has_sigmoid_gate: bool = False  # Otherwise the gate of the norm is SiLU.
 
     def __call__(
         self,
@@ -52,7 +53,7 @@ class Recurrence(NamedTuple):
                 return DELTA_STEP(*step), inputs.z
         channels, z, b, a = self._separated(projected)
         z = z.unflatten(2, (-1, self.value_size))
-        rest = state, starts, slots, self.a_log, self.dt_bias, *((z, *norm) if norm else NO_NORM)
+        rest = state, starts, slots, self.a_log, self.dt_bias, *self._norm_arguments(z, norm)
         q, k, v = self._by_key_head(CAUSAL_CONV(*channels, self.conv_weight, conv_state, starts, slots))
         return DELTA_RULE(q, k, v.flatten(1).unflatten(1, (-1, self.value_size)), a, b, *rest), z
 
@@ -62,7 +63,7 @@ class Recurrence(NamedTuple):
     ) -> Tensor:  # fmt: skip
         """Writes the heads' results to `out` with `DELTA_DRAFTS`, and returns the gates of their norm."""
         *tokens, z = self.step_inputs(projected)
-        rest = self.a_log, self.dt_bias, *((z, *norm) if norm else NO_NORM), counters
+        rest = self.a_log, self.dt_bias, *self._norm_arguments(z, norm), counters
         DELTA_DRAFTS(out, *tokens, self.conv_weight, *states, starts, slots, accepted, *rest)
         return z
 
@@ -78,8 +79,11 @@ class Recurrence(NamedTuple):
     ) -> Arguments:  # fmt: skip
         """Those of `DELTA_STEP`."""
         *tokens, z = inputs
-        rest = self.a_log, self.dt_bias, *((z, *norm) if norm else NO_NORM), counters, is_trial
+        rest = self.a_log, self.dt_bias, *self._norm_arguments(z, norm), counters, is_trial
         return *tokens, self.conv_weight, *states, starts, slots, *rest
+
+    def _norm_arguments(self, z: Tensor, norm: tuple[Tensor, float] | None) -> Arguments:
+        return (z, *norm, self.has_sigmoid_gate) if norm else NO_NORM
 
     def _by_key_head(self, channels: Tensor) -> list[Tensor]:
         """q, k and v of `[tokens, channels]`."""

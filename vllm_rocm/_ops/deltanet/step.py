@@ -27,7 +27,7 @@ def _empty_result(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
 
 
 def step_problem(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> _plan.DeltaStepProblem:
-    _, _, conv_weight, conv_state, state, _, slots, _, _, z, _, _, counters, _ = rest
+    _, _, conv_weight, conv_state, state, _, slots, _, _, z, *_, counters, _ = rest
     tokens, key_heads, group, value_size = v.shape
     conv = _plan.ConvProblem(q.dtype, tokens, len(slots), len(conv_weight), conv_weight.shape[1], conv_state.shape[2])
     heads = key_heads, key_heads * group, q.shape[2], value_size
@@ -36,7 +36,7 @@ def step_problem(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> _plan.DeltaStep
 
 
 def why_dtypes_differ(*arguments: Any) -> str | None:
-    *inputs, _, _, _, _, _, z, norm_weight, _, _, _ = arguments
+    *inputs, _, _, _, _, _, z, norm_weight, _, _, _, _ = arguments
     if any(tensor is not None and tensor.dtype != inputs[0].dtype for tensor in (*inputs, z, norm_weight)):
         return "the projections, the convolution and the norm differ in dtype"
     return None
@@ -66,7 +66,7 @@ class DeltaRuleStep(Op):
     def reference(
         self, q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor, conv_weight: Tensor, conv_state: Tensor,
         state: Tensor, cu_seqlens: Tensor, slots: Tensor, a_log: Tensor, dt_bias: Tensor, z: Tensor | None,
-        norm_weight: Tensor | None, eps: float, counters: Tensor, is_trial: bool,
+        norm_weight: Tensor | None, eps: float, sigmoid_gate: bool, counters: Tensor, is_trial: bool,
     ) -> Tensor:  # fmt: skip
         if is_trial:
             conv_state, state = conv_state.clone(), state.clone()
@@ -74,7 +74,8 @@ class DeltaRuleStep(Op):
         convolved = CAUSAL_CONV.reference(*heads, conv_weight, conv_state, cu_seqlens, slots)
         parts = convolved.split([each.shape[1] * each.shape[2] for each in heads], 1)
         q, k, v = (part.view(each.shape) for part, each in zip(parts, heads, strict=True))
-        return DELTA_RULE.reference(q, k, v, a, b, state, cu_seqlens, slots, a_log, dt_bias, z, norm_weight, eps)
+        norm = z, norm_weight, eps, sigmoid_gate
+        return DELTA_RULE.reference(q, k, v, a, b, state, cu_seqlens, slots, a_log, dt_bias, *norm)
 
     def fake(self, *arguments: Any) -> Tensor:
         return _empty_result(*arguments)
@@ -88,16 +89,17 @@ class DeltaRuleStep(Op):
         return to_torch(reason) if reason else _KERNEL
 
     def launch(self, decision: Decision, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-        *as_they_are, cu_seqlens, slots, a_log, dt_bias, z, norm_weight, eps, counters, is_trial = rest
+        *as_they_are, cu_seqlens, slots, a_log, dt_bias, z, norm_weight, eps, sigmoid_gate, counters, is_trial = rest
         sequences = as_int32(cu_seqlens), as_int32(slots)
         parameters = kernel_parameters(a_log, dt_bias, z, norm_weight)
-        return _delta_rule_step(*kernel_heads(q, k, v), *as_they_are, *sequences, *parameters, eps, counters, is_trial)
+        last = eps, sigmoid_gate, counters, is_trial
+        return _delta_rule_step(*kernel_heads(q, k, v), *as_they_are, *sequences, *parameters, *last)
 
     def planned_launches(self, card: Card, decision: Decision, *arguments: Any) -> list[_plan.PlannedLaunch]:
         return [_plan.delta_step_launch(step_problem(*arguments))]
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        """The second has no norm, and vLLM's layout of the states. The third is a trial."""
+        """The second has no norm, and vLLM's layout of the states. The third is a trial with a sigmoid gate."""
         for key_size, value_size, history, is_trial in ((128, 128, 4, False), (40, 64, 3, False), (40, 64, 3, True)):
             q, k = (random(5, 2, key_size, dtype=dtype) for _ in range(2))
             v, z = (random(5, 2, 3, value_size, dtype=dtype) for _ in range(2))
@@ -107,7 +109,7 @@ class DeltaRuleStep(Op):
             states = [conv[1], random(3, 6, key_size, value_size, dtype=torch.float32)]
             states = states if history == 4 else [state.mT.contiguous().mT for state in states]
             rates = torch.randn(6) - 3, random(6, dtype=dtype)
-            norm = (z, random(value_size, dtype=dtype), 1e-6) if history == 4 else NO_NORM
+            norm = (z, random(value_size, dtype=dtype), 1e-6, is_trial) if history == 4 or is_trial else NO_NORM
             sequences = packed([1, 3, 1], [2, 0, -1])
             yield q, k, v, a, b, conv[0], *states, *sequences, *rates, *norm, new_counters("cpu"), is_trial
 

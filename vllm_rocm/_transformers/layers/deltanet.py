@@ -1,4 +1,4 @@
-"""The Gated DeltaNet layers of Qwen3-Next and Qwen3.5. transformers has no interface for them without `kernels`."""
+"""The Gated DeltaNet layers of Qwen's hybrid models. transformers has no interface for them without `kernels`."""
 
 import sys
 from typing import Any
@@ -15,6 +15,7 @@ from vllm_rocm._runtime import torch_internals
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import record_fallback
 from vllm_rocm._transformers.layers.classes import Subclassed, extend_class
+from vllm_rocm._transformers.layers.norms import SigmoidGatedNorm
 from vllm_rocm._transformers.layers.stock_code import is_stock
 
 _SEPARATE = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
@@ -22,6 +23,9 @@ _PROJECTIONS = {
     "transformers.models.qwen3_next.modeling_qwen3_next.Qwen3NextGatedDeltaNet": ("in_proj_qkvz", "in_proj_ba"),
     "transformers.models.qwen3_5.modeling_qwen3_5.Qwen3_5GatedDeltaNet": _SEPARATE,
     "transformers.models.qwen3_5_moe.modeling_qwen3_5_moe.Qwen3_5MoeGatedDeltaNet": _SEPARATE,
+    "transformers.models.qwen4.modeling_qwen4.Qwen4TextGatedDeltaNet": _SEPARATE,
+    "transformers.models.qwen4_moe.modeling_qwen4_moe.Qwen4MoeTextGatedDeltaNet": _SEPARATE,
+    "transformers.models.qwen4_exp.modeling_qwen4_exp.Qwen4ExpTextGatedDeltaNet": _SEPARATE,
 }
 
 # The stock forward calls these, and ours would skip a replacement.
@@ -66,7 +70,8 @@ class AcceleratedDeltaNet(Subclassed):
 
     def as_values(self: Any) -> Recurrence:
         weights = (weight.detach() for weight in (self.conv1d.weight.squeeze(1), self.A_log, self.dt_bias))
-        return Recurrence(*weights, self.num_k_heads, self.head_k_dim, self.head_v_dim)  # type: ignore[call-arg]
+        sizes = self.num_k_heads, self.head_k_dim, self.head_v_dim
+        return Recurrence(*weights, *sizes, isinstance(self.norm, SigmoidGatedNorm))  # type: ignore[call-arg]
 
     def why_not(self: Any, *, normed: bool = False) -> str | None:
         """Why no call of this layer can reach our kernels."""
