@@ -109,7 +109,7 @@ def step_row(sequences: int, keys: int, q_heads: int, kv_heads: int, head: int) 
     norms = randn(head), randn(head), 1e-6, 0.0
 
     def steps(counters: Tensor) -> list[Arguments]:
-        options = head**-0.5, 0, 0.0, None, counters, None, True
+        options = head**-0.5, 0, 0.0, None, counters, None, True, False, None, None, None
         return [
             (q, *new, *norms, k_cache, v_cache, table, table[:, -1].contiguous(), lengths, *options)
             for q, k_cache, v_cache, table, _, lengths, *_ in calls

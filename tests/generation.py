@@ -4,6 +4,7 @@ import copy
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.cache_utils import DummyLayer
 
 import vllm_rocm
 from tests.models import error, tiny
@@ -87,6 +88,9 @@ def assert_as_accurate(output, stock, **options):
 def assert_same_cache(cache, exact):
     assert cache.get_seq_length() == exact.get_seq_length()
     for ours, theirs in zip(cache.layers, exact.layers, strict=True):
+        if isinstance(theirs, DummyLayer):
+            assert isinstance(ours, DummyLayer)
+            continue
         if hasattr(theirs, "recurrent_states"):
             for name in ("conv_states", "recurrent_states"):
                 got, wanted = getattr(ours, name)[0].float(), getattr(theirs, name)[0]

@@ -70,7 +70,20 @@ EXTRAS = {
         "v_head_dim": 32,
     },
     "Gemma4Text": {"layer_types": ["sliding_attention", "full_attention"], "vocab_size_per_layer_input": 96},
+    "Gemma4UnifiedText": {"layer_types": ["sliding_attention", "full_attention"]},
+    "MiniMaxM2": {"num_local_experts": 3, "num_experts_per_tok": 3},
 }
+EXTRAS["Glm4MoeLite"] = {name: value for name, value in EXTRAS["DeepseekV3"].items() if name != "first_k_dense_replace"}
+
+
+def with_lively_weights(model):
+    """At their initial values, these would hide a mistake."""
+    for name, tensor in model.state_dict().items():
+        if "norm" in name or "sinks" in name or name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+            tensor += 0.3 * torch.randn_like(tensor)
+        if name.endswith("A_log"):
+            tensor.uniform_(-4, 0)  # A state would be gone within a token.
+    return model
 
 
 def tiny(family, dtype=torch.bfloat16, device="cpu", attn_implementation=None, **changes):
@@ -78,12 +91,7 @@ def tiny(family, dtype=torch.bfloat16, device="cpu", attn_implementation=None, *
     # Only eager attention applies Gemma 2's softcap.
     implementation = attn_implementation or ("eager" if family == "Gemma2" else None)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
-    for name, parameter in model.named_parameters():
-        if "norm" in name or "sinks" in name:
-            parameter.data += 0.3 * torch.randn_like(parameter)
-        if name.endswith("A_log"):
-            parameter.data.uniform_(-4, 0)  # At its initial values, a state is gone within a token.
-    return model.to(device, dtype).eval().requires_grad_(False)
+    return with_lively_weights(model).to(device, dtype).eval().requires_grad_(False)
 
 
 def multimodal(family, text=None, **changes):

@@ -20,9 +20,10 @@ SOURCES = sorted(PACKAGE.rglob("*.py"))
 # Within each of these folders, a part may import only itself and the parts before it.
 ORDERS = {
     "vllm_rocm": "_plan _pickles _runtime _weights _ops _decode _transformers _inspect _vllm _cli __main__",
-    "vllm_rocm._ops": "core norm gemm attention moe deltanet sparse hyper",
+    "vllm_rocm._ops": "core norm branch gemm attention moe deltanet sparse hyper",
     "vllm_rocm._decode": (
-        "batch chunks replay sampling cache blocks forward workspace step trial_commit schedule prompt memory drafts"
+        "batch chunks replay sampling cache blocks layers forward embedding workspace step trial_commit schedule "
+        "prompt memory drafts"
     ),
     "vllm_rocm._transformers": (
         "presence settings layers attention coverage checkpoint gguf generate model api old_pickles"
@@ -32,7 +33,7 @@ ORDERS = {
         "neighbours placement loading"
     ),
     "vllm_rocm._transformers.generate": (
-        "describe families customisation snapshot token_choice cache fused_model fused_prompt "
+        "describe families customisation snapshot token_choice cache embedders fused_model fused_prompt "
         "fused_steps drafting passes reply trials loop entry"
     ),
     "vllm_rocm._cli": "messages common drafts models shapes workload verify decoding scoring commands app",

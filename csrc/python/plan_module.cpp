@@ -101,6 +101,8 @@ void bind_norm(py::module_& module) {
       .def(py::init<NormMode, DType, DType, int64_t, int64_t, bool, double>(), "mode"_a, "dtype"_a, "weight_dtype"_a,
            "rows"_a, "width"_a, "aligned"_a = true, "epsilon"_a = 0.0);
   module.def("norm_unsupported", norm_unsupported);
+  module.def("add_branch_unsupported", add_branch_unsupported);
+  module.def("add_branch_launch", plan_add_branch);
   module.def("norm_launches", [](const Arch& arch, const NormProblem& p) {
     require_plannable(norm_unsupported(p), {p.rows, p.width});
     return Launches{describe(plan_norm(arch, p))};
@@ -123,10 +125,11 @@ void bind_attention(py::module_& module) {
   py::class_<WriteCacheProblem>(module, "WriteCacheProblem").def(py::init<DType, CacheLayout, int64_t, bool>());
   py::class_<RopeProblem>(module, "RopeProblem").def(py::init<DType, CacheLayout, int64_t, int64_t>());
   module.def("rope_attention_unsupported", rope_attention_unsupported);
+  module.def("with_lists", with_lists);
   module.def("latent_rope_launch", plan_latent_rope);
   module.def("latent_rope_unsupported", latent_rope_unsupported);
   module.attr("INT8_SCALES") = kInt8Scales;
-  module.attr("MAX_ROPE_HEAD") = kRopeMaxHead;
+  module.attr("MAX_INT8_HEAD") = kRopeMaxHead;
   module.attr("MAX_VALUE_HEAD") = kMaxValueHead;
   module.def("head_size_unsupported", head_size_unsupported);
   module.def("attention_unsupported", attention_unsupported);

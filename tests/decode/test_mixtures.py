@@ -39,7 +39,8 @@ def test_a_block_that_chooses_few_of_its_experts_is_stocks_in_fp32(one_backend, 
         y = mixture(Residual(x), None, counters).x
     assert "torch" not in {call.op for call in calls}
     assert ((y - exact).norm(dim=1) <= 2e-3 * exact.norm(dim=1)).all()
-    *_, ids = ROUTE_TOKENS(x, *mixture.norm, mixture.router, mixture.router_bias, None, *mixture.routing, counters)
+    router = mixture.router, mixture.router_bias, None, *mixture.routing
+    *_, ids = ROUTE_TOKENS(x, *mixture.norm, *router, counters, None, 1.0, None)
     assert len({tuple(row) for row in ids.tolist()}) > 1
 
 

@@ -1,6 +1,6 @@
 """What a pass reads besides the model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -39,16 +39,17 @@ class Batch(NamedTuple):
     is_step: bool  # Every sequence has the same few tokens, and there is no padding.
     is_causal: bool = True  # Otherwise the tokens are those of images, each of which sees the whole of its own.
     hidden: Tensor | None = None  # For an MTP layer: the hidden state from which each token was chosen.
+    layer_inputs: Mapping[int, Tensor] = {}  # For the layers that take rows of their own, by their numbers.
     # In a trial, a recurrent layer leaves its states as they are. It adds here what would advance them.
     trial_inputs: list[StepInputs] | None = None
 
     def tensors(self) -> list[Tensor]:
         cached = (tensor for operands in self.caches for tensor in operands if tensor is not None)
-        hidden = () if self.hidden is None else (self.hidden,)
-        return [self.x, *hidden, self.starts, self.lengths, self.sequences, self.counters, *self.angles, *cached]
+        rows = self.x, *(() if self.hidden is None else (self.hidden,)), *self.layer_inputs.values()
+        return [*rows, self.starts, self.lengths, self.sequences, self.counters, *self.angles, *cached]
 
     def signature(self, tensors: Sequence[Tensor]) -> tuple[object, ...]:
         """What decides a pass's calls, given its `tensors`. That includes which layers share a table."""
         numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
         kinds = tuple((numbers[id(tensor)], tensor.dtype) for tensor in tensors)
-        return len(self.x), len(self.lengths), self.is_step, self.is_causal, kinds
+        return len(self.x), len(self.lengths), self.is_step, self.is_causal, tuple(self.layer_inputs), kinds

@@ -55,6 +55,10 @@ def cuts_an_image(visible: Tensor, images: Tensor, first: int) -> bool:
     )
 
 
+def longest_image(images: Tensor, first: int) -> int:
+    return max((image.end - image.first for image in _runs(images, first)), default=0)
+
+
 def _runs(marks: Tensor | None, first: int) -> list[Span]:
     if marks is None:
         return []

@@ -1,38 +1,28 @@
-"""A pass through a model, of any number of tokens a sequence.
-
-A layer is made of the blocks in blocks/:
-
-    a mixer, which is attention or Gated DeltaNet | its output projection + residual | an MLP + residual
-"""
+"""A pass through a model, of any number of tokens a sequence. Its layers are those of layers/, made of blocks/."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from vllm_rocm._decode.batch import Batch
-from vllm_rocm._decode.blocks.attention import Attention, LatentAttention
-from vllm_rocm._decode.blocks.deltanet import DeltaNet
-from vllm_rocm._decode.blocks.mlp import DenseMlp, MoeMlp, add_branch
+from vllm_rocm._decode.blocks.kinds import Mixer
+from vllm_rocm._decode.blocks.mlp import MoeMlp
 from vllm_rocm._decode.blocks.mtp import MtpStem
 from vllm_rocm._decode.blocks.projection import Norm, Projection, Residual
+from vllm_rocm._decode.layers.post_norm import PostNormLayer
+from vllm_rocm._decode.layers.pre_norm import DecoderLayer
 from vllm_rocm._weights.packed import PackedWeight
 
-Mixer = Attention | LatentAttention | DeltaNet
-
-
-class DecoderLayer(NamedTuple):
-    mixer: Mixer
-    out: Projection
-    mlp: DenseMlp | MoeMlp
-    after_mixer: Norm | None = None  # Some families normalise a branch before they add it.
+Layer = DecoderLayer | PostNormLayer
+Part = TypeVar("Part")
 
 
 class Decoder(NamedTuple):
-    """A model as plain values. Its tensors share the memory of the model's own."""
+    """A model as plain values. Its tensors share the memory of the model's own. Its layers are all of one kind."""
 
-    layers: tuple[DecoderLayer, ...]
+    layers: tuple[Layer, ...]
     last_norm: Norm  # A launch of its own costs less than a prologue in each of the head's many workgroups.
     head: Projection
     logit_softcap: float | None
@@ -40,16 +30,29 @@ class Decoder(NamedTuple):
     logit_divisor: float = 1.0
     stem: MtpStem | None = None
     table: PackedWeight | None = None  # The embeddings, if their rows need only be unpacked. A step then does that.
+    to_hidden: Projection | None = None  # Makes the hidden states that a drafter passes on to itself.
+
+    @property
+    def like(self) -> Tensor:
+        """A vector with the width, the dtype and the device of the head's input."""
+        return self.last_norm.weight
+
+    @property
+    def cached_mixers(self) -> list[Mixer]:
+        """Those of the first layers, each of which has a cache. Any others read one of theirs."""
+        return [layer.mixer for layer in self.layers if source_of(layer) is None]
 
     def as_stream(self, embeddings: Tensor) -> Tensor:
         """The residual stream in front of the first layer."""
         return embeddings if self.embedding_scale == 1 else embeddings * self.embedding_scale
 
-    def logits(self, x: Tensor) -> Tensor:
-        """From rows of `forward`'s result. They have not been through `finished`."""
-        return self.head(self.last_norm(x))
+    def by_layer(self, inputs: Tensor) -> dict[int, Tensor]:
+        """Splits the columns of all the layers' own inputs."""
+        widths = {index: layer.input_width for index, layer in enumerate(self.layers) if layer.input_width}
+        return dict(zip(widths, inputs.split_with_sizes(list(widths.values()), 1), strict=True))
 
     def finished(self, logits: Tensor) -> Tensor:
+        """From the head's result to the model's."""
         if self.logit_divisor != 1:
             logits = logits / self.logit_divisor
         softcap = self.logit_softcap
@@ -57,28 +60,44 @@ class Decoder(NamedTuple):
 
     def token_bytes(self) -> int:
         """About the most memory that one token of a prompt needs at once, the residual stream's copies included."""
-        branches = (block.token_bytes() for layer in self.layers for block in (layer.mixer, layer.mlp))
-        return max(branches) + 8 * len(self.last_norm.weight)
+        blocks = [block for layer in self.layers for block in (layer.mixer, layer.mlp)]
+        branch = max(block.token_bytes() for block in (*blocks, *found_in(self.layers, MoeMlp)))
+        return branch + 8 * len(self.like) + 6 * sum(layer.input_width for layer in self.layers)
+
+
+class Output(NamedTuple):
+    normed: Tensor  # The head's input.
+    hidden: Tensor  # What a drafting layer reads. In most families it is the same.
+
+
+def source_of(layer: Layer) -> int | None:
+    """The layer whose cache it reads, unless it has its own."""
+    return getattr(layer.mixer, "source", None)
+
+
+def found_in(values: tuple[Any, ...], kind: type[Part]) -> Iterator[Part]:
+    """The parts of this kind in a decoder, or in any of its parts."""
+    for value in values:
+        if isinstance(value, kind):
+            yield value
+        elif isinstance(value, tuple):
+            yield from found_in(value, kind)
 
 
 def tensors_in(values: tuple[Any, ...]) -> Iterator[Tensor]:
-    """Those of a decoder, or of any of its parts."""
-    for value in values:
-        if isinstance(value, tuple):
-            yield from tensors_in(value)
-        elif isinstance(value, Tensor):
-            yield value
+    return found_in(values, Tensor)
 
 
-def forward(decoder: Decoder, batch: Batch) -> Tensor:
-    """Returns the residual stream after the last layer. The tokens are then in the caches."""
+def forward(decoder: Decoder, batch: Batch) -> Output:
+    """The tokens are then in the caches."""
     stream = Residual(batch.x)
     if decoder.stem is not None and batch.hidden is not None:
-        stream = Residual(decoder.stem(batch.x, batch.hidden))
-    next_norms = [*(layer.mixer.split_norm for layer in decoder.layers[1:]), None]
-    for layer, cache, next_norm in zip(decoder.layers, batch.caches, next_norms, strict=True):
-        stream = add_branch(
-            stream.x, layer.out, layer.mixer(stream, cache, batch), layer.after_mixer, layer.mlp.split_norm
-        )
-        stream = layer.mlp(stream, next_norm, batch.counters)
-    return stream.x
+        stream = decoder.stem(batch.x, batch.hidden)
+    last_norm = decoder.last_norm if isinstance(decoder.layers[-1], PostNormLayer) else None
+    next_norms = [*(layer.first_norm for layer in decoder.layers[1:]), last_norm]
+    for index, (layer, next_norm) in enumerate(zip(decoder.layers, next_norms, strict=True)):
+        source = source_of(layer)
+        cache = batch.caches[index if source is None else source]
+        stream = layer(stream, cache, batch, batch.layer_inputs.get(index), next_norm)
+    normed = stream.normed_by(decoder.last_norm)
+    return Output(normed, normed if decoder.to_hidden is None else decoder.to_hidden(normed))

@@ -13,7 +13,8 @@ from vllm_rocm._decode.cache.model_cache import ModelCache
 from vllm_rocm._decode.cache.recurrent import TokenPlaces
 from vllm_rocm._decode.cache.tables import block_table, blocks_of, table_width
 from vllm_rocm._decode.chunks import ROW_MULTIPLE, Chunk, Pass, Span, chunks_of
-from vllm_rocm._decode.forward import forward
+from vllm_rocm._decode.embedding import PromptRows
+from vllm_rocm._decode.forward import Decoder, Output, forward
 from vllm_rocm._decode.workspace import Workspace
 from vllm_rocm._runtime.trace import record_all
 
@@ -28,6 +29,9 @@ _WINDOW_BYTES = 256 << 20
 # Up to here a fast card would wait for Python, so passes are rounded up to a few sizes and replayed.
 _MOST_REPLAYED_ROWS = 2048
 
+# From so many tokens on, a pass of the last token alone costs less than the layers that the others can then skip.
+_LEAST_SKIPPING_TOKENS = 256
+
 
 class Prompt(NamedTuple):
     """The positions from the cache's length up to `end`. The last is no padding in any sequence."""
@@ -35,17 +39,17 @@ class Prompt(NamedTuple):
     end: int
     visible: Tensor | None  # This and the next are on the host, as `chunks_of` takes them.
     images: Tensor | None
-    # From the sequence and the position of each row, on the device, to their embeddings and each rotation's angles.
-    embed: Callable[[Tensor, Tensor], tuple[Tensor, Sequence[Tensor]]]
+    # From the sequence and the position of each row, on the device.
+    embed: Callable[[Tensor, Tensor], PromptRows]
     most_positions: int | None = None  # In a chunk.
-    # Gets each chunk's first position, and its `[sequences, positions, width]` hidden states after the last norm.
+    # Gets each chunk's first position, and its `[sequences, positions, width]` hidden states.
     observe: Callable[[int, Tensor], None] | None = None
 
 
 def run_prompt(workspace: Workspace, cache: ModelCache, prompt: Prompt) -> Tensor:
     """Returns the logits of the last position. If it fails, `ModelCache.restored_on_failure` applies."""
     with _after_prompt(workspace, cache, prompt) as last_rows:
-        return workspace.decoder.logits(torch.stack([row for _, row in sorted(last_rows.items())]))
+        return workspace.decoder.head(torch.stack([row for _, row in sorted(last_rows.items())]))
 
 
 def fill_cache(workspace: Workspace, cache: ModelCache, prompt: Prompt) -> None:
@@ -57,7 +61,11 @@ def fill_cache(workspace: Workspace, cache: ModelCache, prompt: Prompt) -> None:
 @contextlib.contextmanager
 def _after_prompt(workspace: Workspace, cache: ModelCache, prompt: Prompt) -> Iterator[dict[int, Tensor]]:
     most = min(_most_positions(workspace, cache), prompt.most_positions or prompt.end)
-    chunks = chunks_of(cache.sequences, cache.length, prompt.end, most, prompt.visible, prompt.images)
+    edges = [cache.length, *([prompt.end - 1] if _ends_apart(workspace.decoder, cache, prompt) else []), prompt.end]
+    chunks = []
+    for first, end in itertools.pairwise(edges):
+        visible, images = (None if marks is None else marks[:, :end] for marks in (prompt.visible, prompt.images))
+        chunks += chunks_of(cache.sequences, first, end, most, visible, images)
     widest = max(chunk.end - chunk.first for chunk in chunks)
     cache.reserve(prompt.end, widest)
     if any(chunk.padding for chunk in chunks):
@@ -70,6 +78,13 @@ def _after_prompt(workspace: Workspace, cache: ModelCache, prompt: Prompt) -> It
             yield passes.last_rows
     finally:
         workspace.prompts.release_memory()
+
+
+def _ends_apart(decoder: Decoder, cache: ModelCache, prompt: Prompt) -> bool:
+    """Layers that cache nothing matter only to the last token."""
+    is_long = prompt.end - cache.length > 1 and (prompt.end - cache.length) * cache.sequences >= _LEAST_SKIPPING_TOKENS
+    ends_in_an_image = prompt.images is not None and bool(prompt.images[:, -1].any())
+    return len(decoder.cached_mixers) < len(decoder.layers) and is_long and not ends_in_an_image
 
 
 def _most_positions(workspace: Workspace, cache: ModelCache) -> int:
@@ -102,7 +117,7 @@ def _rounded_rows(tokens: int) -> int:
 
 class _Passes:
     def __init__(self, workspace: Workspace, cache: ModelCache, prompt: Prompt) -> None:
-        self.last_rows: dict[int, Tensor] = {}  # Of the residual stream, by sequence.
+        self.last_rows: dict[int, Tensor] = {}  # Of the head's input, by sequence.
         self._workspace = workspace
         self._cache = cache
         self._prompt = prompt
@@ -113,35 +128,39 @@ class _Passes:
 
     def run(self, chunk: Chunk) -> None:
         _pass_padding(self._cache, self._prompt, chunk.padding)
-        norm = self._workspace.decoder.last_norm
+        decoder = self._workspace.decoder
         observe = self._prompt.observe
-        shape = self._cache.sequences, chunk.end - chunk.first, len(norm.weight)
-        hidden = None if observe is None else norm.weight.new_zeros(shape)
+        if chunk.end < self._prompt.end and (cached := len(decoder.cached_mixers)) < len(decoder.layers):
+            decoder = decoder._replace(layers=decoder.layers[:cached])
+            observe = None
+        hidden = None
         for one in chunk.passes:
-            stream = self._run_pass(one)
+            output = self._run_pass(decoder, one)
+            if hidden is None and observe is not None:
+                hidden = output.hidden.new_zeros(self._cache.sequences, chunk.end - chunk.first, output.hidden.shape[1])
             ends = itertools.accumulate(span.end - span.first for span in one.spans)
             for (sequence, first, end), row in zip(one.spans, ends, strict=True):
                 if end == self._prompt.end:
-                    self.last_rows[sequence] = stream[row - 1].clone()
+                    self.last_rows[sequence] = output.normed[row - 1].clone()
                 if hidden is not None:
-                    hidden[sequence, first - chunk.first : end - chunk.first] = norm(stream[row - end + first : row])
+                    hidden[sequence, first - chunk.first : end - chunk.first] = output.hidden[row - end + first : row]
         self._cache.commit(chunk.end - chunk.first)
         if observe is not None and hidden is not None:
             observe(chunk.first, hidden)
 
-    def _run_pass(self, one: Pass) -> Tensor:
+    def _run_pass(self, decoder: Decoder, one: Pass) -> Output:
         places = _places_of(one.spans)
         batch = self._batch_of(one, places)
-        decoder = self._workspace.decoder
         if len(batch.x) > _MOST_REPLAYED_ROWS:
-            stream = forward(decoder, batch)
+            output = forward(decoder, batch)
         else:
             inputs = batch.tensors()
-            replayer = self._workspace.prompts
-            (stream,), calls = replayer.run(batch.signature(inputs), lambda: [forward(decoder, batch)], inputs)
+            key = len(decoder.layers), batch.signature(inputs)
+            results, calls = self._workspace.prompts.run(key, lambda: forward(decoder, batch), inputs)
+            output = Output(*results)
             record_all(calls)
         self._cache.keep_logs(batch.caches, places)
-        return stream
+        return output
 
     def _batch_of(self, one: Pass, places: TokenPlaces) -> Batch:
         cache = self._cache
@@ -163,9 +182,10 @@ class _Passes:
         ]
         sent = torch.cat(on_host).int().to(cache.device, non_blocking=True)
         starts, sent_lengths, sequences, positions, *slots = sent.split(list(map(len, on_host)))
-        x, angles = self._prompt.embed(sequences, positions)
+        x, angles, layer_inputs, hidden = self._prompt.embed(sequences, positions)
         width = table_width(max(span.end for span in one.spans))
         tables = zip(self._tables.items(), slots, strict=True)
         operands = cache.operands({at: (table[:, :width], own) for (at, table), own in tables}, len(x))
         counters = self._workspace.counters
-        return Batch(x, starts, sent_lengths, self._numbers, counters, angles, operands, False, one.is_causal)
+        batch = Batch(x, starts, sent_lengths, self._numbers, counters, angles, operands, False, one.is_causal)
+        return batch._replace(hidden=hidden, layer_inputs=layer_inputs)

@@ -9,8 +9,9 @@ from torch import Tensor
 from vllm_rocm._decode.cache.model_cache import ModelCache
 from vllm_rocm._decode.cache.recurrent import TokenPlaces
 from vllm_rocm._decode.cache.tables import block_table, blocks_of, table_width
+from vllm_rocm._decode.embedding import Embedder
 from vllm_rocm._decode.replay.replayer import QueuedPass
-from vllm_rocm._decode.step import BoundStep, Embed, StepKind
+from vllm_rocm._decode.step import BoundStep, StepKind
 from vllm_rocm._decode.trial_commit import TrialCommit
 from vllm_rocm._decode.workspace import Workspace
 from vllm_rocm._runtime.trace import Route
@@ -25,7 +26,7 @@ Angles = Callable[[Tensor], Sequence[Tensor]]
 class StepSchedule:
     def __init__(
         self, workspace: Workspace, cache: ModelCache, visible: Tensor | None, rope_start: Tensor, angles: Angles,
-        embed: Embed, positions: int,
+        embedder: Embedder, positions: int,
     ) -> None:  # fmt: skip
         """`visible` marks the cached positions that are not padding, if any are. No step goes beyond `positions`."""
         self._workspace = workspace
@@ -33,7 +34,7 @@ class StepSchedule:
         self._visible = visible
         self._rope_start = rope_start
         self._angles = angles
-        self._embed = embed
+        self._embedder = embedder
         self._start = cache.length
         self._end = self._start + positions
         self._numbers = torch.arange(cache.sequences, dtype=torch.int32, device=cache.device)
@@ -58,7 +59,7 @@ class StepSchedule:
         """Starts the step of `[sequences, width]` tokens. Its results hold until the next is queued."""
         is_recorded = self.prepare(kind)
         step = self._steps[kind]
-        step.set_inputs(self._cache.length, tokens, self._embed, hidden)
+        step.set_inputs(self._cache.length, tokens, self._embedder, hidden)
         if kind.is_trial:
             self._cache.note_writes(self._cache.length + kind.width)
             queued = step.start()

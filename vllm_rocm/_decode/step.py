@@ -8,13 +8,12 @@ from torch import Tensor
 
 from vllm_rocm._decode.batch import Batch
 from vllm_rocm._decode.cache.model_cache import ModelCache
+from vllm_rocm._decode.embedding import Embedder
 from vllm_rocm._decode.forward import forward
 from vllm_rocm._decode.replay.repeated_pass import RepeatedPass
 from vllm_rocm._decode.replay.replayer import QueuedPass
 from vllm_rocm._decode.workspace import Workspace
 from vllm_rocm._ops.gemm.gather import GATHER_ROWS
-
-Embed = Callable[[Tensor], Tensor]  # The model's own look-up of tokens.
 
 # From a first position to the lengths, each table's slots and each rotation's angles, of some positions from there on.
 # Each is int32 `[sequences, positions, words]`.
@@ -28,7 +27,7 @@ class StepKind(NamedTuple):
 
 
 class BoundStep:
-    """Its results are the logits, the hidden states that gave them, and then a trial's inputs of recurrent layers."""
+    """Its results are the logits, the hidden states, and then a trial's inputs of recurrent layers."""
 
     def __init__(
         self, workspace: Workspace, cache: ModelCache, kind: StepKind, tables: Mapping[int | None, Tensor],
@@ -47,12 +46,16 @@ class BoundStep:
         numbers = torch.arange(cache.sequences + 1, dtype=torch.int32, device=cache.device)
         starts = workspace.kept(("starts", kind.width), len(numbers)).copy_(numbers * kind.width)
         sequences = workspace.kept("sequences", cache.sequences).copy_(numbers[:-1])
-        x = self._kept_rows("x", rows)
+        decoder = workspace.decoder
+        x_width, hidden_width = (len(decoder.like), 0) if decoder.stem is None else decoder.stem.widths
+        x = self._kept_rows("x", rows, x_width)
         self._ids = workspace.kept(("ids", kind.width), rows, dtype=torch.int64)
         self._ids_by_sequence = self._ids.view(cache.sequences, kind.width)
-        hidden = None if workspace.decoder.stem is None else self._kept_rows("hidden", rows)
+        hidden = self._kept_rows("hidden", rows, hidden_width) if hidden_width else None
+        self._layer_inputs = self._kept_rows("layer inputs", rows, sum(layer.input_width for layer in decoder.layers))
         operands = cache.operands(indices, rows)
-        self.batch = Batch(x, starts, lengths, sequences, workspace.counters, angles, operands, True, hidden=hidden)
+        self.batch = Batch(x, starts, lengths, sequences, workspace.counters, angles, operands, True)
+        self.batch = self.batch._replace(hidden=hidden, layer_inputs=decoder.by_layer(self._layer_inputs))
         inputs = [self._ids, *self.batch.tensors()]
         self.repeated = RepeatedPass(workspace.steps, (kind, self.batch.signature(inputs)), inputs)
 
@@ -62,13 +65,15 @@ class BoundStep:
             self._plan(position, plan_ahead)
         return self.repeated.record()
 
-    def set_inputs(self, position: int, tokens: Tensor, embed: Embed, hidden: Tensor | None) -> None:
+    def set_inputs(self, position: int, tokens: Tensor, embedder: Embedder, hidden: Tensor | None) -> None:
         decoder = self._workspace.decoder
         self._row.copy_(self._rows[position - self._first])
         if decoder.table is None:
-            self.batch.x.copy_(decoder.as_stream(embed(tokens.flatten())))
+            self.batch.x.copy_(decoder.as_stream(embedder.look_up(tokens.flatten())))
         else:
             self._ids_by_sequence.copy_(tokens)
+        if embedder.per_layer is not None:
+            self._layer_inputs.copy_(embedder.per_layer(tokens.flatten(), self.batch.x))
         if self.batch.hidden is not None and hidden is not None:
             self.batch.hidden.copy_(hidden)
 
@@ -80,13 +85,12 @@ class BoundStep:
         batch = self.batch._replace(trial_inputs=[] if self.kind.is_trial else None)
         if (table := decoder.table) is not None:
             batch = batch._replace(x=GATHER_ROWS(self._ids, *table.operands, table.k, batch.x.dtype))
-        hidden = decoder.last_norm(forward(decoder, batch))
+        normed, hidden = forward(decoder, batch)
         head = decoder.head.first_rows(self.kind.vocabulary or decoder.head.rows)
-        return [head(hidden), hidden, *(tensor for inputs in batch.trial_inputs or () for tensor in inputs)]
+        return [head(normed), hidden, *(tensor for inputs in batch.trial_inputs or () for tensor in inputs)]
 
-    def _kept_rows(self, name: str, rows: int) -> Tensor:
-        like = self._workspace.decoder.last_norm.weight
-        return self._workspace.kept((name, self.kind.width), rows, len(like), dtype=like.dtype)
+    def _kept_rows(self, name: str, rows: int, width: int) -> Tensor:
+        return self._workspace.kept((name, self.kind.width), rows, width, dtype=self._workspace.decoder.like.dtype)
 
     def _plan(self, position: int, plan_ahead: PlanAhead) -> list[int]:
         """A row has the lengths, the slots for each table and the angles. Returns their sizes in words."""

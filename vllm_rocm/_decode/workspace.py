@@ -11,7 +11,7 @@ from vllm_rocm._ops.core.counters import new_counters
 class Workspace:
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
-        self.device = decoder.last_norm.weight.device
+        self.device = decoder.like.device
         self.token_bytes = decoder.token_bytes()
         self.counters = new_counters(self.device)
         self.prompts = Replayer(self.device, traces_at_once=False)

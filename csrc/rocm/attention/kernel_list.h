@@ -13,7 +13,7 @@ inline constexpr int kAttentionMaxThreads = 256;
 inline constexpr int kMergeThreads = 128;
 inline constexpr int kWriteCacheThreads = 128;
 inline constexpr int kRopeMaxThreads = 64;  // One wave.
-inline constexpr int kRopeMaxHead = 256;    // Of the kernels that can apply RoPE.
+inline constexpr int kRopeMaxHead = 256;    // Of the decode kernels that can apply RoPE themselves.
 inline constexpr int kPrepareWaves = 1;     // Of the kernel that applies it to a prompt.
 
 // In an int8 cache, each head ends with so many scales of two bytes.

@@ -40,8 +40,10 @@ struct NewTokens {
   const int* slots;
   const char* q_weight;  // This and the next are null without a norm.
   const char* k_weight;
+  const float* q_scales;  // One for each token, or null.
   int rotated_pairs;
-  bool interleaved;  // A pair is two neighbours, and not an element from each half of what rotates.
+  bool interleaved;   // A pair is two neighbours, and not an element from each half of what rotates.
+  bool normalises_v;  // Without a weight.
   float inverse_head;
   float epsilon;
   float weight_offset;

@@ -8,7 +8,7 @@ struct prefill_attention : AttentionKernelBase<T, Stored, Head, Keys, false> {};
 
 void launch_prepare(const Geometry& geometry, int head, const AttentionArgs& args, const Queue& queue) {
   with_half_type(args.dtype, [&]<class T>(T) {
-    with_index<index_of(kHeadWidths, kRopeMaxHead) + 1>(index_of(kHeadWidths, width_of(head)), [&](auto width) {
+    with_index<std::size(kHeadWidths)>(index_of(kHeadWidths, width_of(head)), [&](auto width) {
       launch<rope_and_cache<T, kHeadWidths[decltype(width)::value]>>(geometry, args, queue);
     });
   });

@@ -142,7 +142,7 @@ void attend_to_cache(std::string_view op, const Tensor& out_tensor, const Tensor
                      const Tensor& lengths_tensor, int64_t max_seqlen_q, int64_t max_seqlen_k, double scale,
                      bool causal, int64_t window, double softcap, const OptionalTensor& sinks_tensor,
                      const OptionalTensor& k_scale_tensor, const OptionalTensor& v_scale_tensor, int64_t lds_limit,
-                     const OptionalTensor& counters_tensor) {
+                     const OptionalTensor& counters_tensor, const OptionalTensor& gate_tensor) {
   const Argument out(op, "out", out_tensor);
   const Argument q(op, "q", q_tensor);
   const Context context{{op, "k_cache", k_tensor},
@@ -155,6 +155,7 @@ void attend_to_cache(std::string_view op, const Tensor& out_tensor, const Tensor
   const Argument starts(op, "cu_seqlens_q", starts_tensor);
   const OptionalArgument k_scale = optional_argument(op, "k_scale", k_scale_tensor);
   const OptionalArgument v_scale = optional_argument(op, "v_scale", v_scale_tensor);
+  const OptionalArgument gate = optional_argument(op, "gate", gate_tensor);
   const Queue queue = queue_for(q);
 
   AttentionProblem problem = checked_problem(q, context, Preparer::kCaller);
@@ -173,9 +174,15 @@ void attend_to_cache(std::string_view op, const Tensor& out_tensor, const Tensor
   out.require_dtype_of(q);
   out.require_shape({problem.tokens, problem.q_heads, problem.cache.value_head});
   out.require_row_alignment(4);
-  out.require_writable({q, k, v, table, starts, lengths, sinks, k_scale, v_scale, counters});
+  if (gate) {
+    gate->require_device_of(q);
+    gate->require_dtype_of(q);
+    gate->require_shape_of(out);
+    gate->require_row_alignment(16);
+  }
+  out.require_writable({q, k, v, table, starts, lengths, sinks, k_scale, v_scale, counters, gate});
   if (counters) {
-    counters->require_writable({q, k, v, table, starts, lengths, sinks, k_scale, v_scale});
+    counters->require_writable({q, k, v, table, starts, lengths, sinks, k_scale, v_scale, gate});
   }
   if (problem.tokens == 0 || problem.sequences == 0) {
     return;
@@ -185,6 +192,7 @@ void attend_to_cache(std::string_view op, const Tensor& out_tensor, const Tensor
   AttentionArgs args = planned_args(problem, plan);
   args.q = heads_view(q, q.data());
   args.out = heads_view(out, out.mutable_data());
+  args.gate = gate ? heads_view(*gate, gate->data()) : HeadsView{};
   args.k = k_view;
   args.v = v_view;
   args.query_starts = starts.data<int>();
@@ -209,6 +217,22 @@ HeadsView checked_heads(const Argument& heads, const Argument& q, int64_t count)
   return heads_view(heads, heads.data());
 }
 
+// The same context, in which each token is a sequence whose table is its list.
+Context checked_lists(const Argument& q, const Context& context, const AttentionProblem& p, bool causal,
+                      const Argument& lists, const Argument& lengths) {
+  if (p.cache.block_size != 1 || p.window || !causal) {
+    lists.reject("came with blocks of ", p.cache.block_size, " tokens, a window of ", p.window, " and causal ", causal,
+                 "; expected 1, 0 and 1");
+  }
+  lists.require_device_of(q);
+  lists.require_rank(2, 2);
+  lists.require_shape({p.tokens, lists.size(1)});
+  lists.require_adjacent_elements();
+  lists.require_dtype({DType::kInt32});
+  lengths.require_vector(q, p.tokens, {DType::kInt32});
+  return {context.k, context.v, lists, lengths, context.sinks, context.counters};
+}
+
 }  // namespace
 
 void paged_flash_attention(const Tensor& out, const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
@@ -217,29 +241,33 @@ void paged_flash_attention(const Tensor& out, const Tensor& q, const Tensor& k_c
                            double softcap, const OptionalTensor& sinks, const OptionalTensor& k_scale,
                            const OptionalTensor& v_scale, int64_t lds_limit) {
   attend_to_cache("paged_flash_attention", out, q, k_cache, v_cache, block_table, cu_seqlens_q, seq_lens, max_seqlen_q,
-                  max_seqlen_k, scale, causal, window, softcap, sinks, k_scale, v_scale, lds_limit, std::nullopt);
+                  max_seqlen_k, scale, causal, window, softcap, sinks, k_scale, v_scale, lds_limit, std::nullopt,
+                  std::nullopt);
 }
 
 void merging_attention(const Tensor& out, const Tensor& q, const Tensor& k_cache, const Tensor& v_cache,
                        const Tensor& block_table, const Tensor& cu_seqlens_q, const Tensor& seq_lens,
                        int64_t max_seqlen_q, int64_t max_seqlen_k, double scale, bool causal, int64_t window,
                        double softcap, const OptionalTensor& sinks, const OptionalTensor& k_scale,
-                       const OptionalTensor& v_scale, const Tensor& counters) {
+                       const OptionalTensor& v_scale, const Tensor& counters, const OptionalTensor& gate) {
   attend_to_cache("merging_attention", out, q, k_cache, v_cache, block_table, cu_seqlens_q, seq_lens, max_seqlen_q,
-                  max_seqlen_k, scale, causal, window, softcap, sinks, k_scale, v_scale, 0, counters);
+                  max_seqlen_k, scale, causal, window, softcap, sinks, k_scale, v_scale, 0, counters, gate);
 }
 
-Tensor rope_attention(const Tensor& q_tensor, const Tensor& k_tensor, const Tensor& v_tensor,
+Tensor rope_attention(const Tensor& q_tensor, const OptionalTensor& k_tensor, const OptionalTensor& v_tensor,
                       const OptionalTensor& gate_tensor, const Tensor& angles_tensor, bool interleaved,
                       const OptionalTensor& q_weight_tensor, const OptionalTensor& k_weight_tensor, double epsilon,
                       double weight_offset, const Tensor& k_cache_tensor, const Tensor& v_cache_tensor,
                       const Tensor& table_tensor, const Tensor& slot_tensor, const Tensor& lengths_tensor, double scale,
                       int64_t window, double softcap, const OptionalTensor& sinks_tensor, const Tensor& counters_tensor,
-                      const OptionalTensor& starts_tensor, bool causal) {
+                      const OptionalTensor& starts_tensor, bool causal, bool normalizes_v,
+                      const OptionalTensor& q_scales_tensor, const OptionalTensor& lists_tensor,
+                      const OptionalTensor& list_lengths_tensor) {
   constexpr std::string_view kOp = "rope_attention";
   const Argument q(kOp, "q", q_tensor);
-  const Argument k(kOp, "k", k_tensor);
-  const Argument v(kOp, "v", v_tensor);
+  const OptionalArgument k = optional_argument(kOp, "k", k_tensor);
+  const OptionalArgument v = optional_argument(kOp, "v", v_tensor);
+  const OptionalArgument q_scales = optional_argument(kOp, "q_scales", q_scales_tensor);
   const OptionalArgument gate = optional_argument(kOp, "gate", gate_tensor);
   const Argument angles(kOp, "angles", angles_tensor);
   const OptionalArgument q_weight = optional_argument(kOp, "q_weight", q_weight_tensor);
@@ -270,21 +298,40 @@ Tensor rope_attention(const Tensor& q_tensor, const Tensor& k_tensor, const Tens
   } else if (!causal) {
     refuse(kOp, "causal is false; expected that only with cu_seqlens_q");
   }
+  const OptionalArgument lists = optional_argument(kOp, "lists", lists_tensor);
+  const OptionalArgument list_lengths = optional_argument(kOp, "list_lengths", list_lengths_tensor);
+  require_both_or_neither(lists, list_lengths);
+  const Context listed = lists ? checked_lists(q, context, p, causal, *lists, *list_lengths) : context;
+  const bool is_sparse = listed.table.size(1) < table.size(1);
+  p = with_lists(p, listed.table.size(1));
+  refuse_if(kOp, rope_attention_unsupported(p));
   require_epsilon(kOp, epsilon);
-  const NewTokens new_tokens{.q = checked_heads(q, q, p.q_heads),
-                             .k = checked_heads(k, q, p.cache.kv_heads),
-                             .v = checked_heads(v, q, p.cache.kv_heads),
+  require_both_or_neither(k, v);
+  if (q_scales) {
+    q_scales->require_device_of(q);
+    q_scales->require_dtype({DType::kF32});
+    q_scales->require_shape({p.tokens, 1});
+    q_scales->require_contiguous();
+  }
+  // The kernel reads k and v before it looks at their slot, so q stands in for absent ones.
+  const HeadsView q_view = checked_heads(q, q, p.q_heads);
+  const int64_t writable_slots = k ? p.cache.blocks * p.cache.block_size : 0;
+  const NewTokens new_tokens{.q = q_view,
+                             .k = k ? checked_heads(*k, q, p.cache.kv_heads) : q_view,
+                             .v = v ? checked_heads(*v, q, p.cache.kv_heads) : q_view,
                              .angles = angles.data<float>(),
                              .angles_stride = angles.stride(0),
                              .slots = slots.data<int>(),
                              .q_weight = checked_head_weight(q_weight, q),
                              .k_weight = checked_head_weight(k_weight, q),
+                             .q_scales = q_scales ? q_scales->data<float>() : nullptr,
                              .rotated_pairs = static_cast<int>(angles.size(1) / 2),
                              .interleaved = interleaved,
+                             .normalises_v = normalizes_v,
                              .inverse_head = 1.0f / p.cache.head,
                              .epsilon = static_cast<float>(epsilon),
                              .weight_offset = static_cast<float>(weight_offset),
-                             .cache_slots = static_cast<uint32_t>(p.cache.blocks * p.cache.block_size)};
+                             .cache_slots = static_cast<uint32_t>(writable_slots)};
   const HeadsView gate_view = gate ? checked_heads(*gate, q, p.q_heads) : HeadsView{};
   if (gate) {
     gate->require_row_alignment(16);
@@ -292,7 +339,8 @@ Tensor rope_attention(const Tensor& q_tensor, const Tensor& k_tensor, const Tens
   k_cache.require_writable({v_cache, counters});
   v_cache.require_writable({counters});
   for (const Argument* output : {&k_cache, &v_cache, &*counters}) {
-    output->require_writable({q, k, v, gate, angles, q_weight, k_weight, table, slots, lengths, sinks, starts});
+    output->require_writable({q, k, v, gate, angles, q_weight, k_weight, table, slots, lengths, sinks, starts, q_scales,
+                              lists, list_lengths});
   }
 
   Tensor out_tensor = q.new_empty(q.sizes(), 3, p.dtype);
@@ -308,14 +356,14 @@ Tensor rope_attention(const Tensor& q_tensor, const Tensor& k_tensor, const Tens
   args.new_tokens = new_tokens;
   args.q = {rotated.mutable_data(), rotated.stride_bytes(1), rotated.stride_bytes(2)};
   args.q_split_stride = plan.prepare ? 0 : rotated.stride_bytes(0);
-  args.query_starts = starts ? starts->data<int>() : nullptr;
+  args.query_starts = starts && !is_sparse ? starts->data<int>() : nullptr;
   args.out = heads_view(out, out.mutable_data());
   args.gate = gate_view;
   args.k = cache_view(k_cache, k_cache.mutable_data(), std::nullopt);
   args.v = cache_view(v_cache, v_cache.mutable_data(), std::nullopt);
   args.causal = causal;
   args.scale = static_cast<float>(scale);
-  attend(q, context, plan, args, queue);
+  attend(q, is_sparse ? listed : context, plan, args, queue);
   return out_tensor;
 }
 

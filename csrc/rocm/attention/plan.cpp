@@ -125,7 +125,8 @@ AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_
   plan.key_capacity = p.cache.blocks ? static_cast<int>(std::min(table_keys, kMaxExtent / 2)) : 0;
   plan.window = static_cast<int>(p.window ? std::min(p.window, kMaxExtent) : kMaxExtent);
   const int64_t visible_keys = std::min<int64_t>({p.max_keys, plan.key_capacity, plan.window + max_queries - 1});
-  if (p.preparer == Preparer::kOwnLaunch || (p.preparer == Preparer::kDecode && max_queries > kMaxPreparedTokens)) {
+  const bool decode_can_prepare = max_queries <= kMaxPreparedTokens && head <= kRopeMaxHead;
+  if (p.preparer == Preparer::kOwnLaunch || (p.preparer == Preparer::kDecode && !decode_can_prepare)) {
     plan.prepare = plan_prepare(arch, p.dtype, head, p.tokens * p.cache.kv_heads);
   }
   if (!only_decode) {
@@ -195,9 +196,7 @@ std::vector<KernelDemand> attention_demands(const Arch& arch) {
   std::vector<KernelDemand> demands{{"merge_attention", kMergeThreads, 0}, plan_latent_rope(arch, 1, 1).demand()};
   for (const int width : kHeadWidths) {
     for (const DType dtype : {DType::kF16, DType::kBf16}) {
-      if (width <= kRopeMaxHead) {
-        demands.push_back(plan_prepare(arch, dtype, width, 1).demand());
-      }
+      demands.push_back(plan_prepare(arch, dtype, width, 1).demand());
     }
   }
   for (const WriteCacheKernel& kernel : kWriteCacheKernels) {

@@ -1,10 +1,10 @@
-// What lies between a layer's first projection and its attention: the norms of q and k, RoPE, and the cache write. A
+// What lies between a layer's first projection and its attention: the norms of q, k and v, RoPE, and the cache write. A
 // decode workgroup does its own share first, and then reads it back as it would from another launch.
 //
 //   q          each split prepares its rows, in a copy of its own
 //   k and v    the split whose tile holds the token stores them, so no workgroup reads what another one writes
 //
-// For a prompt, or a step with several drafts, a launch of its own does the same.
+// For a prompt, a step with several drafts, or very wide heads, a launch of its own does the same.
 //
 // A wave takes whole heads. A lane holds whole pairs, so the rotation needs no exchange.
 #pragma once
@@ -49,6 +49,7 @@ class TokenPreparer {
     const Halves key[] = {read(k)};
     const Halves value = read(head_in(new_.v, kv_head));
     const uint32_t slot = load_ahead(new_.slots + token_);
+    const float q_scale = new_.q_scales ? new_.q_scales[token_] : 1.0f;
 
     Halves heads[kBatch];
     const auto read_batch = [&](int head) INLINE_LAMBDA {
@@ -60,7 +61,7 @@ class TokenPreparer {
     read_batch(first + wave);
     NO_UNROLL
     for (int head = first + wave;;) {
-      rotate(heads, new_.q_weight, q_weight, [&](int b, const Halves& rotated) INLINE_LAMBDA {
+      rotate(heads, new_.q_weight, q_weight, q_scale, [&](int b, const Halves& rotated) INLINE_LAMBDA {
         if (head + b * Waves < end) {
           write(q_out + (head + b * Waves) * args_.q.head_stride, rotated);
         }
@@ -75,12 +76,12 @@ class TokenPreparer {
     const AttentionArgs& late = reread_arguments(args_);
     if ((has_key || wave == 0) && slot < late.new_tokens.cache_slots && stores_key(late)) {
       if (has_key) {
-        rotate(key, late.new_tokens.k_weight, k_weight, [&](int, const Halves& rotated) INLINE_LAMBDA {
+        rotate(key, late.new_tokens.k_weight, k_weight, 1.0f, [&](int, const Halves& rotated) INLINE_LAMBDA {
           cache(late, row_in(late, late.k, slot, kv_head), rotated);
         });
       }
       if (wave == 0) {
-        cache(late, row_in(late, late.v, slot, kv_head), value);
+        cache(late, row_in(late, late.v, slot, kv_head), late.new_tokens.normalises_v ? normalised(value) : value);
       }
     }
   }
@@ -152,7 +153,7 @@ class TokenPreparer {
 
   // Calls f with the number and the result of each head.
   template <int Count, class F>
-  DEVICE void rotate(const Halves (&heads)[Count], bool has_norm, const Halves& weight, F f) const {
+  DEVICE void rotate(const Halves (&heads)[Count], bool has_norm, const Halves& weight, float scale, F f) const {
     float values[Count][kPairs][2];
     unrolled<Count, 2 * kPairs>([&](int b, int e)
                                     INLINE_LAMBDA { values[b][e / 2][e % 2] = widen(heads[b].at[e / 2][e % 2]); });
@@ -167,8 +168,8 @@ class TokenPreparer {
       Halves rotated;
       UNROLL
       for (int i = 0; i < kPairs; ++i) {
-        const float x = values[b][i][0];
-        const float y = values[b][i][1];
+        const float x = values[b][i][0] * scale;
+        const float y = values[b][i][1] * scale;
         const bool rotates = index_of_pair(i) < new_.rotated_pairs;
         rotated.at[i][0] = narrow<T>(rotates ? x * cosines_[i] - y * sines_[i] : x);
         rotated.at[i][1] = narrow<T>(rotates ? y * cosines_[i] + x * sines_[i] : y);
@@ -177,15 +178,29 @@ class TokenPreparer {
     }
   }
 
-  DEVICE void normalise(float (&values)[kPairs][2], const Halves& weight) const {
+  DEVICE float rstd_of(const float (&values)[kPairs][2]) const {
     float squares = 0.0f;
     UNROLL
     for (int i = 0; i < kPairs; ++i) {
       squares += index_of_pair(i) < pairs() ? values[i][0] * values[i][0] + values[i][1] * values[i][1] : 0.0f;
     }
-    const float rstd = fast_rsqrt(sum_over_lanes<G>(squares) * new_.inverse_head + new_.epsilon);
+    return fast_rsqrt(sum_over_lanes<G>(squares) * new_.inverse_head + new_.epsilon);
+  }
+
+  DEVICE void normalise(float (&values)[kPairs][2], const Halves& weight) const {
+    const float rstd = rstd_of(values);
     unrolled<kPairs, 2>([&](int i, int j)
                             INLINE_LAMBDA { values[i][j] *= rstd * (widen(weight.at[i][j]) + new_.weight_offset); });
+  }
+
+  // Without a weight.
+  DEVICE Halves normalised(const Halves& head) const {
+    float values[kPairs][2];
+    unrolled<kPairs, 2>([&](int i, int j) INLINE_LAMBDA { values[i][j] = widen(head.at[i][j]); });
+    const float rstd = rstd_of(values);
+    Halves result;
+    unrolled<kPairs, 2>([&](int i, int j) INLINE_LAMBDA { result.at[i][j] = narrow<T>(values[i][j] * rstd); });
+    return result;
   }
 
   const AttentionArgs& args_;

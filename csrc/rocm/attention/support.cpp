@@ -90,9 +90,10 @@ UnsupportedReason rope_attention_unsupported(const AttentionProblem& p) {
   if (auto reason = attention_unsupported(p)) {
     return reason;
   }
-  if (p.cache.head > kRopeMaxHead || p.cache.value_head != p.cache.head) {
+  const int most = p.cache.dtype == DType::kInt8 ? kRopeMaxHead : kMaxValueHead;
+  if (p.cache.head > most || p.cache.value_head != p.cache.head) {
     return concat("the heads of k and v have ", p.cache.head, " and ", p.cache.value_head,
-                  " elements; expected one size up to ", kRopeMaxHead);
+                  " elements; expected one size up to ", most);
   }
   const bool is_a_step = p.tokens == p.sequences * p.max_queries && p.max_queries <= kMaxRopeQueries;
   if (p.preparer == Preparer::kDecode && !is_a_step) {
@@ -100,6 +101,18 @@ UnsupportedReason rope_attention_unsupported(const AttentionProblem& p) {
                   " sequences; expected the same number of each, up to ", kMaxRopeQueries);
   }
   return rope_cache_unsupported(p.cache);
+}
+
+AttentionProblem with_lists(AttentionProblem p, int64_t width) {
+  if (p.table_blocks <= width) {
+    return p;
+  }
+  // A token's list may hold the keys of the tokens before it, which other workgroups would still be storing.
+  p.preparer = p.max_queries == 1 ? p.preparer : Preparer::kOwnLaunch;
+  p.sequences = p.tokens;
+  p.max_queries = 1;
+  p.table_blocks = width;
+  return p;
 }
 
 UnsupportedReason latent_rope_unsupported(const RopeProblem& p) {

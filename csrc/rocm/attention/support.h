@@ -60,6 +60,10 @@ UnsupportedReason write_cache_unsupported(const WriteCacheProblem& problem);
 // For a call that applies RoPE and writes the cache. Where decode does that, every sequence has `max_queries` tokens.
 UnsupportedReason rope_attention_unsupported(const AttentionProblem& problem);
 
+// The problem of such a call whose tokens have lists of up to `width` slots. Where the table is wider than those, each
+// token is a sequence of its own.
+AttentionProblem with_lists(AttentionProblem problem, int64_t width);
+
 // The cache's values are the latent.
 UnsupportedReason latent_rope_unsupported(const RopeProblem& problem);
 

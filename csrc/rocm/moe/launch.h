@@ -42,6 +42,8 @@ struct SelectArgs {
   bool uses_sigmoid;
   bool renormalizes;
   float scale;
+  const char* expert_scales;  // May be null.
+  DType scales_dtype;
   float* weights;
   int* ids;
 };
@@ -49,7 +51,9 @@ struct SelectArgs {
 struct RouterArgs {
   MatrixView x;
   MatrixView w;
-  NormArgs norm;
+  NormArgs norm;  // Of the router's input. Its weight is null where X has been normalised already.
+  const char* experts_norm_weight;
+  float logit_scale;
   const char* bias;      // In the dtype of w.
   const char* last_row;  // Of the logits. It is the gate of a shared expert, if there is one.
   uint32_t width;

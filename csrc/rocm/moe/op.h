@@ -32,11 +32,10 @@ std::tuple<Tensor, Tensor> select_experts(const Tensor& logits, const OptionalTe
 
 // Returns x after RMSNorm, its product with w in fp32, and what select_experts makes of that. A `shared_gate` is one
 // more row of w, and no expert.
-std::tuple<Tensor, Tensor, Tensor, Tensor> route_tokens(const Tensor& x, const Tensor& norm_weight, double epsilon,
-                                                        double weight_offset, const Tensor& w,
-                                                        const OptionalTensor& bias, const OptionalTensor& shared_gate,
-                                                        const OptionalTensor& choice_bias, int64_t top_k, bool sigmoid,
-                                                        bool renormalize, int64_t groups, int64_t top_groups,
-                                                        double scale, const Tensor& counters);
+std::tuple<Tensor, Tensor, Tensor, Tensor> route_tokens(
+    const Tensor& x, const OptionalTensor& norm_weight, double epsilon, double weight_offset, const Tensor& w,
+    const OptionalTensor& bias, const OptionalTensor& shared_gate, const OptionalTensor& choice_bias, int64_t top_k,
+    bool sigmoid, bool renormalize, int64_t groups, int64_t top_groups, double scale, const Tensor& counters,
+    const OptionalTensor& router_norm_weight, double logit_scale, const OptionalTensor& expert_scales);
 
 }  // namespace vllm_rocm::ops

@@ -41,6 +41,8 @@ CheckedChoice checked_choice(const Argument& logits, const SelectProblem& proble
                         .uses_sigmoid = sigmoid,
                         .renormalizes = renormalize,
                         .scale = static_cast<float>(scale),
+                        .expert_scales = nullptr,
+                        .scales_dtype = DType::kF32,
                         .weights = static_cast<float*>(weights.mutable_data_ptr()),
                         .ids = static_cast<int*>(ids.mutable_data_ptr())};
   return {weights, ids, args};
@@ -66,13 +68,12 @@ std::tuple<Tensor, Tensor> select_experts(const Tensor& logits_tensor, const Opt
   return {choice.weights, choice.ids};
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> route_tokens(const Tensor& x_tensor, const Tensor& norm_weight,
-                                                        double epsilon, double weight_offset, const Tensor& w_tensor,
-                                                        const OptionalTensor& bias_tensor,
-                                                        const OptionalTensor& gate_tensor,
-                                                        const OptionalTensor& choice_bias, int64_t top_k, bool sigmoid,
-                                                        bool renormalize, int64_t groups, int64_t top_groups,
-                                                        double scale, const Tensor& counters_tensor) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> route_tokens(
+    const Tensor& x_tensor, const OptionalTensor& norm_tensor, double epsilon, double weight_offset,
+    const Tensor& w_tensor, const OptionalTensor& bias_tensor, const OptionalTensor& gate_tensor,
+    const OptionalTensor& choice_bias, int64_t top_k, bool sigmoid, bool renormalize, int64_t groups,
+    int64_t top_groups, double scale, const Tensor& counters_tensor, const OptionalTensor& router_norm_tensor,
+    double logit_scale, const OptionalTensor& expert_scales_tensor) {
   const Argument x("route_tokens", "x", x_tensor);
   const Argument w(x.op(), "w", w_tensor);
   const Argument counters(x.op(), "counters", counters_tensor);
@@ -100,19 +101,34 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> route_tokens(const Tensor& x_tensor, 
     gate->require_vector(x, problem.width, {w.dtype()});
     gate->require_row_alignment(16);
   }
-  const NormArgs norm = checked_norm({x.op(), "norm_weight", norm_weight}, x, epsilon, weight_offset);
+  const auto norm_of = [&](const char* name, const OptionalTensor& weight) {
+    return weight ? checked_norm({x.op(), name, *weight}, x, epsilon, weight_offset) : NormArgs{};
+  };
+  const NormArgs experts_norm = norm_of("norm_weight", norm_tensor);
+  const NormArgs norm = router_norm_tensor ? norm_of("router_norm_weight", router_norm_tensor) : experts_norm;
+  if (router_norm_tensor && !norm_tensor) {
+    refuse(x.op(), "router_norm_weight came without norm_weight");
+  }
   const int64_t sizes[] = {problem.tokens, problem.rows()};
-  Tensor normed = x.new_empty(x.sizes(), 2, x.dtype());
+  const int64_t normed_sizes[] = {norm_tensor ? problem.tokens : 0, problem.width};
+  Tensor normed = x.new_empty(normed_sizes, 2, x.dtype());
   Tensor logits = x.new_empty(sizes, 2, DType::kF32);
   const SelectProblem select{DType::kF32, problem.tokens, problem.experts, top_k, groups, top_groups};
   CheckedChoice choice =
       checked_choice({x.op(), "logits", logits}, select, optional_argument(x.op(), "choice_bias", choice_bias), sigmoid,
                      renormalize, scale);
+  if (const OptionalArgument scales = optional_argument(x.op(), "expert_scales", expert_scales_tensor)) {
+    scales->require_vector(x, problem.experts, {DType::kF32, DType::kF16, DType::kBf16});
+    choice.args.expert_scales = scales->data();
+    choice.args.scales_dtype = scales->dtype();
+  }
   const std::vector<PlannedLaunch> launches = plan_router(queue.arch, problem);
   choice.args.threads = launches.back().threads;
   const RouterArgs args{.x = {x.data(), x.stride_bytes(0)},
                         .w = {w.data(), w.stride_bytes(0)},
                         .norm = norm,
+                        .experts_norm_weight = experts_norm.weight,
+                        .logit_scale = static_cast<float>(logit_scale),
                         .bias = bias ? bias->data() : nullptr,
                         .last_row = gate ? gate->data() : w.data() + (w.size(0) - 1) * w.stride_bytes(0),
                         .width = static_cast<uint32_t>(problem.width),

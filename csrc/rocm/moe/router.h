@@ -29,10 +29,10 @@ struct router_logits {
     const auto rows = FewRows<G>::template multiply<T, Weight>(x, args.norm, args.width, args.threads, row_of);
     if (const int row = first_row + thread_index(); thread_index() < kFewRows && row < args.rows) {
       const float bias = args.bias && row < args.experts ? Elements<Weight, 1>::read(args.bias, row)[0] : 0.0f;
-      store_partial(logits + row, rows.result(thread_index()) + bias);
+      store_partial(logits + row, rows.result(thread_index()) * args.logit_scale + bias);
     }
     const auto finish = [&]() INLINE_LAMBDA {
-      if (block.index == 0) {
+      if (block.index == 0 && args.norm.weight) {
         store_normed(args, x, rows.rstd(), args.normed + size_t{args.width} * sizeof(T) * block.split);
       }
     };
@@ -55,7 +55,7 @@ struct router_logits {
   static DEVICE void store_normed(const Args& args, const char* x, float rstd, char* normed) {
     for (uint32_t at = 8 * thread_index(); at < args.width; at += 8 * args.threads) {
       const Vector values = Vector::read(x, at);
-      const Vector weight = Vector::read(args.norm.weight, at);
+      const Vector weight = Vector::read(args.experts_norm_weight, at);
       const auto element = [&](int i)
                                INLINE_LAMBDA { return values[i] * rstd * (weight[i] + args.norm.weight_offset); };
       Vector::from(element).write(normed, at);

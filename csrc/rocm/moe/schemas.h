@@ -20,9 +20,10 @@ inline const Op kMoeSchemas[] = {
      "scale) -> (Tensor, Tensor)",
      TORCH_BOX(&ops::select_experts)},
     {"route_tokens",
-     "(Tensor x, Tensor norm_weight, float epsilon, float offset, Tensor w, Tensor? bias, Tensor? shared_gate, "
+     "(Tensor x, Tensor? norm_weight, float epsilon, float offset, Tensor w, Tensor? bias, Tensor? shared_gate, "
      "Tensor? choice_bias, int top_k, bool sigmoid, bool renormalize, int groups, int top_groups, float scale, "
-     "Tensor! counters) -> (Tensor, Tensor, Tensor, Tensor)",
+     "Tensor! counters, Tensor? router_norm_weight, float logit_scale, Tensor? expert_scales) -> (Tensor, Tensor, "
+     "Tensor, Tensor)",
      TORCH_BOX(&ops::route_tokens)},
 };
 

@@ -49,7 +49,8 @@ struct select_experts {
         total += chosen[other];
       }
       const int64_t at = int64_t{token} * args.top_k + rank;
-      args.weights[at] = score * (args.renormalizes ? fast_reciprocal(total + 1e-20f) : 1.0f) * args.scale;
+      const float own = args.expert_scales ? read_float(args.expert_scales, expert, args.scales_dtype) : 1.0f;
+      args.weights[at] = score * (args.renormalizes ? fast_reciprocal(total + 1e-20f) : 1.0f) * args.scale * own;
       args.ids[at] = expert;
     }
   }

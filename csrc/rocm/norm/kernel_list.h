@@ -20,6 +20,10 @@ enum class NormLoads {
 // The launch bound of every norm kernel, and the largest block that is planned.
 inline constexpr int kNormMaxThreads = 512;
 
+// A workgroup of add_branch holds a row in so many 16-byte vectors a lane, and sums over it up to so many times.
+inline constexpr int kBranchVectors = 2;
+inline constexpr int kBranchSums = 4;
+
 struct NormKernel {
   DType dtype;
   DType weight_dtype;

@@ -1,5 +1,6 @@
 #include "norm/launch.h"
 
+#include "norm/branch.h"
 #include "norm/in_blocks.h"
 #include "norm/in_registers.h"
 #include "platform/launch.h"
@@ -24,6 +25,10 @@ void launch_norm(const NormProblem& problem, NormArgs args, const Queue& queue) 
       launch<norm_in_blocks<TypeOf<k.dtype>, TypeOf<k.weight_dtype>, Mode, k.count()>>(plan.geometry, args, queue);
     }
   });
+}
+
+void launch_add_branch(DType dtype, const Geometry& geometry, const BranchArgs& args, const Queue& queue) {
+  with_half_type(dtype, [&]<class T>(T) { launch<add_normed_branch<T>>(geometry, args, queue); });
 }
 
 }  // namespace vllm_rocm

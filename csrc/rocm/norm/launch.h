@@ -36,6 +36,36 @@ struct NormArgs {
   float* rstd;     // May be null.
 };
 
+// Rows with no gaps between their elements. Absent ones are null, as is the weight of an absent norm.
+struct BranchRows {
+  const char* data;
+  int64_t stride;  // In bytes.
+};
+
+struct BranchNorm {
+  const char* weight;
+  float epsilon;
+  float weight_offset;
+};
+
+struct BranchArgs {
+  BranchRows residual;
+  BranchRows branch;
+  BranchRows second;  // With it, the branch is the sum of both, each under a norm of its own.
+  BranchNorm after;
+  BranchNorm of_first;
+  BranchNorm of_second;
+  BranchNorm next;
+  const char* scale;  // One element, or null.
+  DType scale_dtype;
+  uint32_t width;
+  uint32_t threads;
+  float inverse_width;
+  char* out;
+  char* normed;
+};
+
 void launch_norm(const NormProblem& problem, NormArgs args, const Queue& queue);
+void launch_add_branch(DType dtype, const Geometry& geometry, const BranchArgs& args, const Queue& queue);
 
 }  // namespace vllm_rocm

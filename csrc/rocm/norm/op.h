@@ -16,4 +16,12 @@ Tensor norm(const Tensor& input, const OptionalTensor& z, const OptionalTensor& 
 void add_norm(const Tensor& input, const Tensor& residual, const OptionalTensor& weight, double epsilon,
               double weight_offset);
 
+// branch.h has the formula. The norms of two branches have the epsilon and the offset of the one after their sum.
+// Without a `next_weight`, the second result has no rows.
+std::tuple<Tensor, Tensor> add_branch(const Tensor& residual, const Tensor& branch, const Tensor& weight,
+                                      double epsilon, double weight_offset, const OptionalTensor& second,
+                                      const OptionalTensor& first_weight, const OptionalTensor& second_weight,
+                                      const OptionalTensor& scale, const OptionalTensor& next_weight,
+                                      double next_epsilon, double next_offset);
+
 }  // namespace vllm_rocm::ops

@@ -14,6 +14,8 @@ constexpr int kMultiRowThreads = 256;
 // large.
 constexpr int64_t kMaxBlocksPerCu = 256;
 
+constexpr int kMaxBranchWidth = 8 * kBranchVectors * kNormMaxThreads;
+
 // Two vectors a lane keep the most bytes in flight. Four spread a lane's set-up over more of a very narrow row, spare a
 // row the barrier, or keep a wide row's workgroup small.
 NormLoads loads_for(const Arch& arch, int64_t vectors) {
@@ -75,8 +77,27 @@ PlannedLaunch describe(const NormPlan& plan) {
   return {plan.geometry, kernel_name(plan.kernel), concat("lanes=", plan.lanes)};
 }
 
+UnsupportedReason add_branch_unsupported(DType dtype, int64_t rows, int64_t width) {
+  if (auto reason = dtype_reason("residual", dtype, {DType::kF16, DType::kBf16})) {
+    return reason;
+  }
+  if (width < 8 || width % 8 || width > kMaxBranchWidth || rows > kMaxExtent) {
+    return concat("residual has ", rows, " rows of ", width, "; expected up to 2^30 rows of a multiple of 8 up to ",
+                  kMaxBranchWidth);
+  }
+  return std::nullopt;
+}
+
+PlannedLaunch plan_add_branch(const Arch& arch, DType dtype, int64_t rows, int64_t width) {
+  const int waves = static_cast<int>(ceil_div(width, 8 * kBranchVectors * arch.wave));
+  return {{rows, 1, waves * arch.wave, 4 * kBranchSums * waves}, template_name("add_normed_branch", dtype)};
+}
+
 std::vector<KernelDemand> norm_demands(const Arch& arch) {
   std::vector<KernelDemand> demands;
+  for (const DType dtype : {DType::kF16, DType::kBf16}) {
+    demands.push_back(plan_add_branch(arch, dtype, 1, kMaxBranchWidth).demand());
+  }
   for (const NormKernel& kernel : kNormKernels) {
     demands.push_back({kernel_name(kernel), kNormMaxThreads, lds_bytes_for(arch, kNormMaxThreads)});
   }

@@ -31,6 +31,10 @@ UnsupportedReason norm_unsupported(const NormProblem& problem);
 NormPlan plan_norm(const Arch& arch, const NormProblem& problem);
 PlannedLaunch describe(const NormPlan& plan);
 
+// For the launch that adds a normalised branch to the residual stream.
+UnsupportedReason add_branch_unsupported(DType dtype, int64_t rows, int64_t width);
+PlannedLaunch plan_add_branch(const Arch& arch, DType dtype, int64_t rows, int64_t width);
+
 std::vector<KernelDemand> norm_demands(const Arch& arch);
 
 }  // namespace vllm_rocm

@@ -12,6 +12,19 @@ struct plain {};
 struct add {};
 struct gated {};
 
+// The sum of every thread's value. `sums` is LDS, with a float for each wave.
+template <class G>
+DEVICE float sum_over_waves(float value, float* sums, int waves) {
+  const float sum = sum_over_lanes<G>(value);
+  if (lane_index<G>() == 0) {
+    sums[wave_index<G>()] = sum;
+  }
+  block_barrier();
+  constexpr int kMaxWaves = kNormMaxThreads / G::kWave;
+  const int wave = thread_index() & (kMaxWaves - 1);
+  return sum_over_lanes<G, kMaxWaves>(wave < waves ? sums[wave] : 0.0f);
+}
+
 template <class G>
 class NormRow {
  public:
@@ -54,15 +67,7 @@ class NormRow {
       sum = sum_over_lanes<G>(sum, lanes());
     } else {
       const int waves = static_cast<unsigned>(lanes()) / G::kWave;
-      float* sums = lds<float>() + parity_ * waves;
-      sum = sum_over_lanes<G>(sum);
-      if (lane_index<G>() == 0) {
-        sums[wave_index<G>()] = sum;
-      }
-      block_barrier();
-      constexpr int kMaxWaves = kNormMaxThreads / G::kWave;
-      const int wave = thread_index() & (kMaxWaves - 1);
-      sum = sum_over_lanes<G, kMaxWaves>(wave < waves ? sums[wave] : 0.0f);
+      sum = sum_over_waves<G>(sum, lds<float>() + parity_ * waves, waves);
     }
     return fast_rsqrt(sum * args_.inverse_width + args_.epsilon);
   }

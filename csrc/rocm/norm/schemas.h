@@ -13,6 +13,11 @@ inline const Op kNormSchemas[] = {
      TORCH_BOX(&ops::norm)},
     {"add_norm", "(Tensor! input, Tensor! residual, Tensor? weight, float epsilon, float offset) -> ()",
      TORCH_BOX(&ops::add_norm)},
+    {"add_branch",
+     "(Tensor residual, Tensor branch, Tensor weight, float epsilon, float offset, Tensor? second, Tensor? "
+     "first_weight, Tensor? second_weight, Tensor? scale, Tensor? next_weight, float next_epsilon, float next_offset) "
+     "-> (Tensor, Tensor)",
+     TORCH_BOX(&ops::add_branch)},
 };
 
 }  // namespace vllm_rocm

@@ -45,7 +45,8 @@ class Chunk:
                 "sinks": None,
                 "counters": new_counters(q.device),
             },
-            **{"cu_seqlens_q": None if is_step else starts, "causal": True, **changes},
+            **{"cu_seqlens_q": None if is_step else starts, "causal": True},
+            **{"normalizes_v": False, "q_scales": None, "lists": None, "list_lengths": None, **changes},
         }
 
     def run(self):

@@ -31,7 +31,8 @@ class Step:
             **{"interleaved": False, "q_weight": None, "k_weight": None, "eps": 0.0, "offset": 0.0},
             **{"k_cache": k_cache, "v_cache": v_cache, "block_table": table, "slots": slots, "seq_lens": lengths},
             **{"scale": q.shape[2] ** -0.5, "window": 0, "softcap": 0.0, "sinks": None},
-            **{"counters": new_counters(q.device), "cu_seqlens_q": None, "causal": True, **changes},
+            **{"counters": new_counters(q.device), "cu_seqlens_q": None, "causal": True},
+            **{"normalizes_v": False, "q_scales": None, "lists": None, "list_lengths": None, **changes},
         }
 
     def __getitem__(self, name):
@@ -95,6 +96,24 @@ def test_norms_gate_sinks_and_softcap_over_several_splits(backend, guarded_resul
     assert_attends(out, step.exact(step.prepared("q"), step.prepared("k"), **options) * step["gate"].double().sigmoid())
 
 
+@pytest.mark.parametrize(("head", "queries"), [(72, 1), (256, 3), (264, 1), (512, 2)])
+def test_a_norm_of_v_scales_of_q_and_a_second_layer_on_the_same_cache(backend, guard, head, queries):
+    batch = Batch(backend, [(queries, 21), (queries, 3)], (4, 2), head, BF16, block=1)
+    scales = guard(torch.tensor([[0.5], [2.0]], device=backend.device).repeat(queries, 1))
+    step = Step(batch, head, eps=0.1, normalizes_v=True, q_scales=scales)
+    step.arguments["v"] = 3 * step["v"]
+    normed = torch.nn.functional.rms_norm(step["v"].double(), [head], eps=0.1)
+    out = step.run()
+    assert (step.launches[0].kernel.startswith("rope_and_cache")) == (head > 256 or queries > 2)
+    cached = step["v_cache"].flatten(0, 1)[step["slots"]]
+    torch.testing.assert_close(cached.double(), normed, rtol=2**-8, atol=0)
+    for values, new in zip(batch.v, cached.split(queries), strict=True):
+        values[-queries:] = new
+    assert_attends(out, step.exact(step.prepared("q") * scales[:, None].to(BF16), step.prepared("k")))
+    step.arguments |= {"k": None, "v": None}
+    assert_exact(step.run(), out)
+
+
 @pytest.mark.parametrize("window", [0, 3, 70])
 @pytest.mark.parametrize(("queries", "heads"), [(1, (40, 1)), (3, (2, 2)), (8, (5, 1)), (8, (9, 1))], ids=str)
 def test_new_keys_on_both_sides_of_a_tiles_edge_reach_the_splits_that_read_them(backend, queries, heads, window):
@@ -122,6 +141,8 @@ def test_a_slot_outside_the_cache_is_skipped(backend, guard, slot):
         ("q", lambda step: step["q"][:3], "3 tokens of 2 sequences; expected the same number of each"),
         ("k", lambda step: step["q"], "k has shape"),
         ("v", lambda step: step["v"].float(), "v has dtype"),
+        ("v", lambda step: None, "k came alone"),
+        ("q_scales", lambda step: step["angles"], "q_scales has shape"),
         ("gate", lambda step: step["k"], "gate has shape"),
         ("angles", lambda step: step["angles"].repeat(1, 2), "even size from 2 to 8"),
         ("q_weight", lambda step: step["q"][0, 0, :4], "q_weight"),

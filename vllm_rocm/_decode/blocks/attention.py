@@ -5,7 +5,8 @@ latent   norm + both compressions | norm + q | RoPE + the latent's norm + cache 
          attention | out of that space
 
 Where there is too much for attention's last workgroup to merge, that takes one more launch. In a prompt, or with
-several drafts, so does all that comes before plain attention.
+several drafts or very wide heads, so does all that comes before plain attention. A norm over all of a token's heads is
+a launch too.
 """
 
 from collections.abc import Sequence
@@ -27,6 +28,11 @@ _ANY_KEYS = 2**30
 
 
 class Attention(NamedTuple):
+    """`qkv` has one layer that holds all three, or one for each. A fourth gives the gate of the output.
+
+    With two layers, v is k as it was before its norm. With a `source`, there is only q.
+    """
+
     qkv: Projection
     head: int
     kv_heads: int
@@ -41,6 +47,11 @@ class Attention(NamedTuple):
     k_weight: Tensor | None = None
     eps: float = 0.0
     offset: float = 0.0
+    normalizes_v: bool = False  # With the same eps, and no weight.
+    whole_norms: tuple[Norm, Norm] | None = None  # Of q and of k, over all their heads together.
+    scales_q: bool = False  # By the last of the step's angles, which then has one factor a token.
+    images_see_ahead: bool = True  # Otherwise it is causal in every pass.
+    source: int | None = None  # An earlier layer, whose keys and values it reads in place of any of its own.
 
     def can_rotate(self, widths: Sequence[int]) -> bool:
         """`widths` are the elements of a head that each of the step's angles would turn."""
@@ -54,18 +65,36 @@ class Attention(NamedTuple):
         return 6 * self.qkv.rows  # The projections, the rotated q and the result.
 
     def __call__(self, stream: Residual, pages: Any, batch: Batch) -> Tensor:
-        parts: Sequence[Tensor] = [part.unflatten(1, (-1, self.head)) for part in self.qkv.apart(stream)]
-        if len(parts) == 1:
-            parts = parts[0].split_with_sizes([parts[0].shape[1] - 2 * self.kv_heads, self.kv_heads, self.kv_heads], 1)
-        q, k, v = parts
-        heads = (q[:, ::2], k, v, q[:, 1::2]) if self.gated else (q, k, v, None)
+        return self.attend(self.qkv.apart(stream), pages, batch)
+
+    def attend(
+        self, projected: Sequence[Tensor], pages: Any, batch: Batch, lists: Sequence[Tensor | None] = (None, None)
+    ) -> Tensor:
+        """From the results of `qkv`. `lists` may have the slots that an indexer chose, and their counts."""
         rotation = batch.angles[self.rotation], self.interleaved
         norms = self.q_weight, self.k_weight, self.eps, self.offset
         options = self.scale, self.window or 0, self.softcap or 0.0, self.sinks
-        kind = None if batch.is_step else batch.starts, batch.is_causal
+        kind = None if batch.is_step else batch.starts, batch.is_causal or not self.images_see_ahead
+        scaling = self.normalizes_v, batch.angles[-1] if self.scales_q else None
+        heads = self._heads(list(projected))
         return ROPE_ATTENTION(
-            *heads, *rotation, *norms, *pages, batch.lengths, *options, batch.counters, *kind
+            *heads, *rotation, *norms, *pages, batch.lengths, *options, batch.counters, *kind, *scaling, *lists
         ).flatten(1)
+
+    def _heads(self, projected: list[Tensor]) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """Those of q, k, v and the gate."""
+        for index, norm in enumerate(self.whole_norms or ()):
+            projected[index] = norm(projected[index])
+        parts: Sequence[Tensor] = [part.unflatten(1, (-1, self.head)) for part in projected]
+        if self.source is not None:
+            return parts[0], None, None, None
+        if len(parts) == 1:
+            parts = parts[0].split_with_sizes([parts[0].shape[1] - 2 * self.kv_heads, self.kv_heads, self.kv_heads], 1)
+        q, k, *others = parts
+        v = others[0] if others else k
+        if self.gated:
+            return q[:, ::2], k, v, q[:, 1::2]
+        return q, k, v, others[1] if len(others) > 1 else None
 
 
 class LatentAttention(NamedTuple):

@@ -1,4 +1,4 @@
-"""The second half of a layer. Each kind returns its input with its own branch added.
+"""The second half of a layer. Each kind returns its input with its own branch added, or that branch alone.
 
 dense      norm + gate, up + activation | down + residual
 experts    norm + router + choice | gate, up + activation | down + sum + residual
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from vllm_rocm._decode.blocks.projection import Norm, Projection, Residual, has_many_tokens
+from vllm_rocm._ops.core.definition import Arguments
 from vllm_rocm._ops.gemm.before_norm import can_split_norm
 from vllm_rocm._ops.gemm.in_fp32 import LINEAR_IN_FP32
 from vllm_rocm._ops.moe.before_norm import MOE_BEFORE_NORM
@@ -22,7 +23,6 @@ from vllm_rocm._ops.moe.routing import SELECT_EXPERTS
 class DenseMlp(NamedTuple):
     gate_up: Projection
     down: Projection
-    after: Norm | None = None  # Some families normalise a branch before they add it.
 
     @property
     def split_norm(self) -> Norm | None:
@@ -32,7 +32,10 @@ class DenseMlp(NamedTuple):
         return 3 * self.gate_up.rows  # The gate, up and their product.
 
     def __call__(self, stream: Residual, next_norm: Norm | None, counters: Tensor) -> Residual:
-        return add_branch(stream.x, self.down, self.gate_up.of_residual(stream), self.after, next_norm)
+        return self.down.added_to(stream.x, self.gate_up.of_residual(stream), next_norm)
+
+    def branch(self, x: Tensor, counters: Tensor) -> Tensor:
+        return self.down(self.gate_up(x))
 
 
 class Routing(NamedTuple):
@@ -47,8 +50,16 @@ class Routing(NamedTuple):
     scale: float = 1.0
 
 
+class RouterScales(NamedTuple):
+    """The last arguments of `route_tokens`."""
+
+    norm_weight: Tensor | None = None  # Takes the place of the norm's own weight, in the router's input alone.
+    logits: float = 1.0
+    experts: Tensor | None = None  # Multiplies the weight of each chosen expert.
+
+
 class MoeMlp(NamedTuple):
-    norm: Norm
+    norm: Norm | None
     router: Tensor
     routing: Routing
     experts: Experts
@@ -56,41 +67,50 @@ class MoeMlp(NamedTuple):
     shared: DenseMlp | None = None
     shared_gate: Tensor | None = None
     shared_among_routed: Shared = NO_SHARED  # The weights of `shared`, if they can run in the experts' launches.
+    scales: RouterScales = RouterScales()
     split_norm: None = None  # The router's launch has the whole norm.
 
     def token_bytes(self) -> int:
         """Each of a token's experts has its activations, and its result in fp32."""
-        routed = self.routing.top_k * (2 * self.experts.down.weight.k + 4 * len(self.norm.weight))
+        routed = self.routing.top_k * (2 * self.experts.down.weight.k + 4 * self.router.shape[1])
         return routed + (self.shared.token_bytes() if self.shared else 0)
 
     def __call__(self, stream: Residual, next_norm: Norm | None, counters: Tensor) -> Residual:
         x = stream.x
-        normed, logits, weights, ids = self._routed(x, counters)
-        shared = self.shared_among_routed
-        if has_many_tokens(x):
-            shared = NO_SHARED
-            next_norm = None
-        if self.shared and shared.down is None:
-            shared = Shared(self.shared.down(self.shared.gate_up(normed)))
-        if self.shared_gate is not None:
-            shared = shared._replace(logits=logits[:, -1])
-        arguments = self.experts.arguments(normed, weights, ids, x, shared)
-        if next_norm is None or not can_split_norm(self.experts.down.weight, next_norm.weight.dtype, x.shape[1]):
+        arguments = self._arguments(x, x, counters)
+        if next_norm is None or has_many_tokens(x):
+            return Residual(MOE(*arguments))
+        if not can_split_norm(self.experts.down.weight, next_norm.weight.dtype, x.shape[1]):
             return Residual(MOE(*arguments))
         return Residual(*MOE_BEFORE_NORM(*arguments, next_norm.weight, next_norm.offset))
 
+    def branch(self, x: Tensor, counters: Tensor) -> Tensor:
+        return MOE(*self._arguments(x, None, counters))
+
+    def _arguments(self, x: Tensor, residual: Tensor | None, counters: Tensor) -> Arguments:
+        """Those of `moe`."""
+        normed, logits, weights, ids = self._routed(x, counters)
+        shared = NO_SHARED if has_many_tokens(x) else self.shared_among_routed
+        if self.shared and shared.down is None:
+            shared = Shared(self.shared.branch(normed, counters))
+        if self.shared_gate is not None:
+            shared = shared._replace(logits=logits[:, -1])
+        return self.experts.arguments(normed, weights, ids, residual, shared)
+
     def _routed(self, x: Tensor, counters: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """`route_tokens` reads the router once for each token, but only it takes a router in fp32."""
+        norm = self.norm
+        scales = self.scales
         if not has_many_tokens(x) or self.router.dtype != x.dtype:
-            return ROUTE_TOKENS(x, *self.norm, self.router, self.router_bias, self.shared_gate, *self.routing, counters)
-        normed = self.norm(x)
+            router = self.router, self.router_bias, self.shared_gate, *self.routing
+            normed, logits, weights, ids = ROUTE_TOKENS(x, *(norm or (None, 0.0, 0.0)), *router, counters, *scales)
+            return x if norm is None else normed, logits, weights, ids
+        normed = own = x if norm is None else norm(x)
+        if norm is not None and scales.norm_weight is not None:
+            own = norm._replace(weight=scales.norm_weight)(x)
         gate = None if self.shared_gate is None else self.shared_gate[None]
-        logits = LINEAR_IN_FP32(normed, self.router, self.router_bias, gate)
+        logits = LINEAR_IN_FP32(own, self.router, self.router_bias, gate)
+        if scales.logits != 1:
+            logits = logits * scales.logits
         weights, ids = SELECT_EXPERTS(logits[:, : len(self.router)], *self.routing)
-        return normed, logits, weights, ids
-
-
-def add_branch(
-    residual: Tensor, projection: Projection, x: Tensor, norm: Norm | None, next_norm: Norm | None
-) -> Residual:
-    return projection.added_to(residual, x, next_norm) if norm is None else Residual(norm(projection(x), residual))
+        return normed, logits, weights if scales.experts is None else weights * scales.experts[ids], ids

@@ -1,18 +1,25 @@
-"""What an MTP layer has in front of an ordinary one. The layer predicts the token after the next."""
+"""What a drafting layer has in front of an ordinary one. The layer predicts the token after the next."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_rocm._decode.blocks.projection import Norm, Projection
+from vllm_rocm._decode.blocks.projection import Norm, Projection, Residual
 from vllm_rocm._ops.gemm.join import joined
 
 
 class MtpStem(NamedTuple):
-    embedding_norm: Norm
-    hidden_norm: Norm
+    embedding_norm: Norm | None
+    hidden_norm: Norm | None
     projection: Projection
 
-    def __call__(self, embeddings: Tensor, hidden: Tensor) -> Tensor:
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Those of the embeddings and of the hidden states."""
+        half = self.projection.linears[0].weight.k // 2
+        return half, half
+
+    def __call__(self, embeddings: Tensor, hidden: Tensor) -> Residual:
         """From each token's embedding, and the hidden state from which that token was chosen."""
-        return self.projection(joined([self.embedding_norm(embeddings), self.hidden_norm(hidden)]))
+        parts = Residual(embeddings).normed_by(self.embedding_norm), Residual(hidden).normed_by(self.hidden_norm)
+        return Residual(self.projection(joined(parts)))

@@ -41,6 +41,12 @@ class Residual(NamedTuple):
     x: Tensor
     weighted: Tensor | None = None
     squares: Tensor | None = None
+    normed: Tensor | None = None  # The whole of that norm, in a layer that normalises its branches.
+
+    def normed_by(self, norm: Norm | None) -> Tensor:
+        if self.normed is not None:
+            return self.normed
+        return self.x if norm is None else norm(self.x)
 
 
 class Projection(NamedTuple):
@@ -139,12 +145,12 @@ class Projection(NamedTuple):
 class Projections(NamedTuple):
     """Layers that share an input, and whose results are wanted apart. Neighbours share a launch where they can."""
 
-    norm: Norm
+    norm: Norm | None
     launches: tuple[Projection, ...]
     for_many_tokens: tuple[Projection, ...]  # These leave the norm out, and have no dense layer beside a quantized one.
 
     @classmethod
-    def of(cls, linears: Sequence[Linear], norm: Norm) -> "Projections":
+    def of(cls, linears: Sequence[Linear], norm: Norm | None) -> "Projections":
         kinds = itertools.groupby(linears, lambda one: one.weight.is_dense)
         for_many_tokens = (Projection.of(group) for _, kind in kinds for group in _grouped(kind))
         return cls(norm, tuple(Projection.of(group, norm) for group in _grouped(linears)), tuple(for_many_tokens))
@@ -157,7 +163,7 @@ class Projections(NamedTuple):
         launches = self.launches
         if has_many_tokens(stream.x):
             launches = self.for_many_tokens
-            stream = Residual(self.norm(stream.x))
+            stream = Residual(stream.normed_by(self.norm))
         return [result for launch in launches for result in launch.apart(stream)]
 
 

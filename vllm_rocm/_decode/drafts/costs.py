@@ -3,7 +3,7 @@
 from typing import Any
 
 from vllm_rocm._decode.blocks.mlp import MoeMlp
-from vllm_rocm._decode.forward import Decoder, tensors_in
+from vllm_rocm._decode.forward import Decoder, found_in, tensors_in
 from vllm_rocm._runtime.cards import card_of
 
 _LAYER_BYTES = 32 << 20  # A layer's launches take about as long as reading so many bytes.
@@ -20,10 +20,9 @@ def _bytes_of(values: tuple[Any, ...]) -> int:
 class Costs:
     def __init__(self, decoder: Decoder) -> None:
         self._step_bytes = _step_bytes(decoder, decoder.head.rows)
-        self._row = _MATRIX_ROW if card_of(decoder.last_norm.weight).arch.has_matrix else _DOT_ROW
-        mixtures = [layer.mlp for layer in decoder.layers if isinstance(layer.mlp, MoeMlp)]
+        self._row = _MATRIX_ROW if card_of(decoder.like).arch.has_matrix else _DOT_ROW
         # Each further row may choose other experts.
-        self._row += sum(map(_routed_bytes, mixtures)) / self._step_bytes
+        self._row += sum(map(_routed_bytes, found_in(decoder.layers, MoeMlp))) / self._step_bytes
 
     def of_a_trial(self, sequences: int, drafts: int) -> float:
         return _PASS + self._of_rows(sequences * (drafts + 1)) / self._of_rows(sequences)
@@ -41,8 +40,7 @@ def _routed_bytes(mlp: MoeMlp) -> float:
 
 def _step_bytes(decoder: Decoder, vocabulary: int) -> float:
     total = _bytes_of((decoder.layers, decoder.stem)) + _bytes_of(decoder.head) * vocabulary / decoder.head.rows
-    for layer in decoder.layers:
-        total += _LAYER_BYTES
-        if isinstance(layer.mlp, MoeMlp):
-            total += _routed_bytes(layer.mlp) - _bytes_of((layer.mlp.experts, layer.mlp.shared_among_routed))
+    total += _LAYER_BYTES * len(decoder.layers)
+    for moe in found_in(decoder.layers, MoeMlp):
+        total += _routed_bytes(moe) - _bytes_of((moe.experts, moe.shared_among_routed))
     return total

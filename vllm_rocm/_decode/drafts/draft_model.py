@@ -9,13 +9,14 @@ from torch import Tensor
 from vllm_rocm import _plan
 from vllm_rocm._decode.cache.model_cache import ModelCache
 from vllm_rocm._decode.drafts.drafter import MOST_DRAFTS, Choose
+from vllm_rocm._decode.embedding import Embedder, PromptRows
 from vllm_rocm._decode.prompt import Prompt, fill_cache
 from vllm_rocm._decode.schedule import Angles, StepSchedule
-from vllm_rocm._decode.step import Embed, StepKind
+from vllm_rocm._decode.step import StepKind
 from vllm_rocm._decode.workspace import Workspace
 from vllm_rocm._runtime.trace import record_all
 
-_ANY_POSITIONS = 2**30
+ANY_POSITIONS = 2**30
 
 # Tokenizers number their tokens roughly from the commonest. The head starts with a quarter of them, and doubles that
 # whenever the call has produced more tokens beyond it than this share and a few special ones.
@@ -28,7 +29,7 @@ _SPARE_MISSES = 3
 
 class DraftParts(NamedTuple):
     workspace: Workspace
-    embed: Embed
+    embedder: Embedder
     angles: Angles
 
 
@@ -73,13 +74,16 @@ class DraftModel:
         start = self._cache.length
         end = start + tokens.shape[1]
 
-        def embed(sequences: Tensor, positions: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        # A prompt may mark its images with numbers that have no embedding.
+        tokens = tokens.clamp(0, self._vocabulary.whole - 1)
+        look_up, per_layer = self._parts.embedder
+
+        def embed(sequences: Tensor, positions: Tensor) -> PromptRows:
             places = sequences, positions - start
-            # A prompt may mark its images with numbers that have no embedding.
-            x = self._decoder.as_stream(self._parts.embed(tokens[places].clamp(0, self._vocabulary.whole - 1)))
-            if self._decoder.stem is not None and hidden is not None:
-                x = self._decoder.stem(x, hidden[places])
-            return x, [angles[0] for angles in self._parts.angles(positions[None])]
+            x = self._decoder.as_stream(look_up(tokens[places]))
+            angles = [angles[0] for angles in self._parts.angles(positions[None])]
+            layer_inputs = {} if per_layer is None else self._decoder.by_layer(per_layer(tokens[places], x))
+            return PromptRows(x, angles, layer_inputs, None if hidden is None else hidden[places])
 
         if end > start:
             fill_cache(self._parts.workspace, self._cache, Prompt(end, self._visible_until(end), None, embed))
@@ -118,8 +122,8 @@ class DraftModel:
         visible = self._visible_until(cache.length)
         visible = None if visible is None else visible.to(cache.device, non_blocking=True)
         rope_start = torch.full((cache.sequences, 1), cache.length, device=cache.device)
-        workspace, embed, angles = self._parts
-        return StepSchedule(workspace, cache, visible, rope_start, angles, embed, _ANY_POSITIONS)
+        workspace, embedder, angles = self._parts
+        return StepSchedule(workspace, cache, visible, rope_start, angles, embedder, ANY_POSITIONS)
 
     def _visible_until(self, end: int) -> Tensor | None:
         if self._visible is None:

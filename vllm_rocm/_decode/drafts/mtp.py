@@ -66,8 +66,10 @@ class Mtp(Drafter):
 
     def resume(self, context: MtpContext, position: int) -> None:
         """Takes an earlier call's context, if it reaches the position where this one starts."""
-        like = self._parts.workspace.decoder.last_norm.weight
-        fits = all((each.shape[2:], each.dtype) == (like.shape, like.dtype) for each in context.hidden)
+        decoder = self._parts.workspace.decoder
+        assert decoder.stem is not None
+        wanted = decoder.stem.widths[1], decoder.like.dtype
+        fits = all((each.shape[2], each.dtype) == wanted for each in context.hidden)
         if fits and context.hidden and context.first < position <= context.end:
             context.crop(position)
             self._start(context)

@@ -1,4 +1,4 @@
-"""Attention from a layer's first projection on: the norms of q and k, RoPE, the cache write and any gate."""
+"""Attention from a layer's first projection on: the norms of q, k and v, RoPE, the cache write and any gate."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -42,16 +42,17 @@ def _empty_result(q: Tensor, *_: Any) -> Tensor:
 
 
 def _problem(q: Tensor, *rest: Any) -> _plan.AttentionProblem:
-    *_, k_cache, v_cache, table, _, _, _, window, softcap, _, counters, starts, _ = rest
+    *_, k_cache, v_cache, table, _, _, _, window, softcap, _, counters, starts, _, _, _, lists, _ = rest
     tokens, heads, _ = q.shape
     sequences, blocks = table.shape
     bounds = tokens // max(sequences, 1) if starts is None else tokens, blocks * k_cache.shape[1], blocks
     scale_bytes = int8_rows.SCALE_BYTES if k_cache.dtype == torch.int8 else 0
     cache = cache_layout(cache_signature(k_cache, v_cache), scale_bytes)
     preparer = _plan.Preparer.DECODE if starts is None else _plan.Preparer.OWN_LAUNCH
-    return _plan.AttentionProblem(
+    problem = _plan.AttentionProblem(
         q.dtype, cache, heads, sequences, tokens, *bounds, window, softcap, len(counters), preparer
     )
+    return problem if lists is None else _plan.with_lists(problem, lists.shape[-1])
 
 
 class RopeAttention(Op):
@@ -63,6 +64,11 @@ class RopeAttention(Op):
 
     A token's `angles` are fp32: the cosines of its rotated pairs, and then their sines. A slot in the cache must be
     where the table has that token. `seq_lens` counts the new tokens, and a `window` or `softcap` of 0 is none.
+    Without `k` and `v`, the cache has the tokens already. The norm of v has no weight. `q_scales` is fp32
+    `[tokens, 1]`.
+
+    With `lists`, a token sees only the first `list_lengths` slots of its own row. Where the table is no wider than the
+    lists, they must hold all that the tokens can see, and are not read. If a token's own slot is listed, it is last.
     """
 
     name = "rope_attention"
@@ -71,30 +77,35 @@ class RopeAttention(Op):
     raw_ops = (RawOp(name, _empty_result, is_public=False),)
 
     def reference(
-        self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, angles: Tensor, interleaved: bool,
+        self, q: Tensor, k: Tensor | None, v: Tensor | None, gate: Tensor | None, angles: Tensor, interleaved: bool,
         q_weight: Tensor | None, k_weight: Tensor | None, eps: float, offset: float, k_cache: Tensor, v_cache: Tensor,
         block_table: Tensor, slots: Tensor, seq_lens: Tensor, scale: float, window: int, softcap: float,
-        sinks: Tensor | None, counters: Tensor, cu_seqlens_q: Tensor | None, causal: bool,
+        sinks: Tensor | None, counters: Tensor, cu_seqlens_q: Tensor | None, causal: bool, normalizes_v: bool,
+        q_scales: Tensor | None, lists: Tensor | None, list_lengths: Tensor | None,
     ) -> Tensor:  # fmt: skip
-        def prepared(x: Tensor, weight: Tensor | None) -> Tensor:
+        def prepared(x: Tensor, weight: Tensor | None, scales: Tensor | None = None) -> Tensor:
             x = x.float()
             if weight is not None:
                 x, _ = NORM.reference(x, None, weight, eps, offset, 0, False)
-            return rotated(x, angles, interleaved).to(q.dtype)
+            return rotated(x if scales is None else x * scales[:, None], angles, interleaved).to(q.dtype)
 
         is_int8 = k_cache.dtype == torch.int8
-        for cache, heads in ((k_cache, prepared(k, k_weight)), (v_cache, v)):
+        if v is not None and normalizes_v:
+            v, _ = NORM.reference(v, None, None, eps, 0.0, 0, False)
+        for cache, heads in () if k is None or v is None else ((k_cache, prepared(k, k_weight)), (v_cache, v)):
             is_inside = (slots >= 0) & (slots < len(cache) * cache.shape[1])
             places = slots[is_inside].long()
             rows = int8_rows.encoded(heads) if is_int8 else heads.to(cache.dtype)
             cache[places // cache.shape[1], places % cache.shape[1]] = rows[is_inside]
         keys, values = (int8_rows.decoded(cache, q.dtype) if is_int8 else cache for cache in (k_cache, v_cache))
+        if lists is not None and list_lengths is not None and lists.shape[1] < block_table.shape[1]:
+            block_table, seq_lens, cu_seqlens_q = lists, list_lengths, None
         if cu_seqlens_q is None:
             cu_seqlens_q = len(q) // max(len(block_table), 1) * torch.arange(len(block_table) + 1)
         options: Arguments = scale, causal, window, softcap, sinks, None, None
         out = q.new_zeros(q.shape, dtype=torch.float32)
         sequences = block_table, cu_seqlens_q, seq_lens
-        reference.attend_in_window(out, prepared(q, q_weight), keys, values, *sequences, *options)
+        reference.attend_in_window(out, prepared(q, q_weight, q_scales), keys, values, *sequences, *options)
         return (out if gate is None else out * gate.float().sigmoid()).to(q.dtype)
 
     def fake(self, *arguments: Any) -> Tensor:
@@ -102,22 +113,23 @@ class RopeAttention(Op):
 
     def route(self, card: Card, *arguments: Any) -> Decision:
         reason = _plan.rope_attention_unsupported(_problem(*arguments))
-        *_, starts, _ = arguments
+        *_, starts, _, _, _, _, _ = arguments
         return to_torch(reason) if reason else _KERNEL if starts is None else _PROMPT
 
     def launch(self, decision: Decision, *arguments: Any) -> Tensor:
-        q, k, v, gate, angles, *rest, sinks, counters, starts, causal = arguments
-        q, k, v, angles = map(with_adjacent_elements, (q, k, v, angles))
+        q, k, v, gate, angles, *rest, sinks, counters, starts, causal, normalizes_v, q_scales, lists, counts = arguments
+        q, k, v, angles = (each if each is None else with_adjacent_elements(each) for each in (q, k, v, angles))
         gate = gate if gate is None else with_aligned_rows(gate)
         sinks = sinks if sinks is None else as_kernel_floats(sinks)
-        return _rope_attention(q, k, v, gate, angles, *rest, sinks, counters, starts, causal)
+        last = counters, starts, causal, normalizes_v, q_scales, lists, counts
+        return _rope_attention(q, k, v, gate, angles, *rest, sinks, *last)
 
     def planned_launches(self, card: Card, decision: Decision, *arguments: Any) -> list[_plan.PlannedLaunch]:
         return _plan.attention_launches(card.arch, _problem(*arguments))
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
         """Of two sequences, the longer one is split in a step."""
-        for head, turning, queries in ((128, 128, 1), (256, 64, 1), (96, 72, 2), (96, 72, 3)):
+        for head, turning, queries in ((128, 128, 1), (256, 64, 1), (96, 72, 2), (96, 72, 3), (512, 512, 1)):
             yield _sample(dtype, head, turning, [queries] * 2, is_step=True)
         for head, turning in ((64, 64), (96, 72), (256, 64)):
             yield _sample(dtype, head, turning, [37, 2], is_step=False)
@@ -150,6 +162,7 @@ def _sample(
         *caches,
         *(table, torch.cat(slots).int(), torch.tensor(lengths).int(), 0.25 * head**-0.5, *options),
         *(new_counters("cpu"), starts, is_step or not has_options),
+        *(head in (96, 512), 1 + torch.rand(tokens, 1) if has_options else None, None, None),
     )
 
 

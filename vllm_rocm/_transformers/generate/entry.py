@@ -10,9 +10,11 @@ from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriter
 from transformers.generation import GenerationMode
 from transformers.integrations import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
+from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._transformers.generate import loop
 from vllm_rocm._transformers.generate.drafting.request import DraftRequest, record_drafts_off, why_theirs
 from vllm_rocm._transformers.generate.families import FAMILIES
+from vllm_rocm._transformers.generate.fused_model import checked_decoder
 from vllm_rocm._transformers.generate.passes import record_by_layer
 from vllm_rocm._transformers.layers.stock_code import is_stock
 
@@ -49,6 +51,17 @@ class FusedGenerationMixin(GenerationMixin):
         if not _is_in_our_generate.get():
             record_by_layer(self, "generate was called on a base class, or through a method taken before accelerate")
         return super()._sample(*args, **kwargs)
+
+
+def why_not_fused(model: Any) -> str | None:
+    """Why no call of this accelerated model would take the fused decoder, on any card. It reads no weight."""
+    if reason := _why_not_this_model(model, {}):
+        return reason
+    try:
+        checked_decoder(model, FAMILIES[model.config.model_type])
+    except UnsupportedError as error:
+        return str(error)
+    return None
 
 
 def _keywords_for_our_loop(model: Any, call: Keywords) -> Keywords:

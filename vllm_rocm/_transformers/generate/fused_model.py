@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from vllm_rocm._decode.blocks.attention import LatentAttention
 from vllm_rocm._decode.blocks.deltanet import DeltaNet
 from vllm_rocm._decode.drafts.costs import Costs
-from vllm_rocm._decode.forward import tensors_in
+from vllm_rocm._decode.forward import Decoder, tensors_in
 from vllm_rocm._decode.workspace import Workspace
 from vllm_rocm._ops.core.eligibility import card_for, is_plain
 from vllm_rocm._runtime import tuning
 from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._transformers.generate.customisation import why_customised
-from vllm_rocm._transformers.generate.describe.model import describe
+from vllm_rocm._transformers.generate.describe.mlp import require_expert_kernels
+from vllm_rocm._transformers.generate.describe.model import Family, describe
+from vllm_rocm._transformers.generate.embedders import embedder_of
 from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.generate.snapshot import Snapshot
 from vllm_rocm._transformers.layers.embeddings import rows_like
@@ -33,6 +35,35 @@ def _tuning_version() -> object:
     return object()
 
 
+def checked_decoder(model: Any, family: Family) -> Decoder:
+    """Raises UnsupportedError for all that does not depend on the model's device."""
+    if reason := why_customised(model, family):
+        raise UnsupportedError(reason)
+    body = model.get_submodule(family.body)
+    if not isinstance(body.embed_tokens, nn.Embedding):
+        raise UnsupportedError(f"the embedding is a {type(body.embed_tokens).__name__}")
+    parameters = [named for part in (body, model.lm_head) for named in part.named_parameters()]
+    for name, parameter in parameters:
+        if not is_plain(parameter):
+            raise UnsupportedError(f"{name} is a {type(parameter).__name__}, which is not a plain tensor")
+    wide = ".mlp.gate.", ".router.", ".A_log", ".dt_bias"  # Their kernels take float32 too.
+    narrow = (
+        each for name, each in parameters if each.dtype != torch.float32 or not any(part in name for part in wide)
+    )
+    dtype = rows_like(body.embed_tokens).dtype
+    if dtype not in HALVES or any(each.dtype != dtype for each in narrow):
+        raise UnsupportedError("the model's weights are not all float16 or all bfloat16")
+    decoder = describe(model, family)
+    if any("dynamic" in parameters["rope_type"] for parameters in _rope_parameters(body, family)):
+        raise UnsupportedError("the model's RoPE is dynamic")
+    return decoder
+
+
+def _rope_parameters(body: Any, family: Family) -> list[dict[str, Any]]:
+    parameters = body.rotary_emb.config.rope_parameters
+    return [parameters[layer_type] if layer_type else parameters for layer_type in family.rope.layer_types(body.config)]
+
+
 class FusedModel:
     """A model that the fused decoder can stand in for. Otherwise making one raises UnsupportedError.
 
@@ -44,34 +75,20 @@ class FusedModel:
         family = FAMILIES.get(model.config.model_type)
         if family is None:
             raise UnsupportedError("the model's model_type has been changed")
-        if reason := why_customised(model, family):
-            raise UnsupportedError(reason)
         self.family = family
+        self.decoder = checked_decoder(model, family)
         self.body = model.get_submodule(family.body)
-        if not isinstance(self.body.embed_tokens, nn.Embedding):
-            raise UnsupportedError(f"the embedding is a {type(self.body.embed_tokens).__name__}")
-        embeddings = rows_like(self.body.embed_tokens)
-        parameters = [named for part in (self.body, model.lm_head) for named in part.named_parameters()]
-        for name, parameter in parameters:
-            if not is_plain(parameter):
-                raise UnsupportedError(f"{name} is a {type(parameter).__name__}, which is not a plain tensor")
-        wide = ".mlp.gate.", ".router.", ".A_log", ".dt_bias"  # Their kernels take float32 too.
-        dtypes = {
-            each.dtype
-            for name, each in parameters
-            if each.dtype != torch.float32 or not any(part in name for part in wide)
-        }
-        if len(dtypes | {embeddings.dtype}) > 1 or embeddings.dtype not in HALVES:
-            raise UnsupportedError("the model's weights are not all float16 or all bfloat16")
-        self.decoder = describe(model, family)
         self.layer_types = family.rope.layer_types(self.body.config)
-        if any("dynamic" in parameters["rope_type"] for parameters in self._rope_parameters()):
-            raise UnsupportedError("the model's RoPE is dynamic")
-        self.has_longrope = any(parameters["rope_type"] == "longrope" for parameters in self._rope_parameters())
+        embeddings = rows_like(self.body.embed_tokens)
+        self.has_longrope = any(
+            parameters["rope_type"] == "longrope" for parameters in _rope_parameters(self.body, self.family)
+        )
         self.least_window = min(layer.mixer.window or math.inf for layer in self.decoder.layers)
-        self._card = card_for([embeddings, *tensors_in(self.decoder)])
+        self.card = card_for([embeddings, *tensors_in(self.decoder)])
+        require_expert_kernels(self.decoder, self.card)
         self._tuning = _tuning_version()
         self._require_rotation(embeddings.device)
+        self.embedder = embedder_of(self.body, self.config, family, self.decoder)
         self.workspace = Workspace(self.decoder)
         self.mtp: tuple[nn.Module, Workspace] | None = None  # From the first call that drafts with that layer.
         self._snapshot = Snapshot(model, list(self._absorbed_sources()), self.body.rotary_emb)
@@ -86,7 +103,7 @@ class FusedModel:
             return False
         if not self._snapshot.is_current(model) or self._tuning is not _tuning_version():
             return False
-        return not is_new_call or card_for([self.decoder.last_norm.weight]) is self._card
+        return not is_new_call or card_for([self.decoder.like]) is self.card
 
     def rope_positions(self, positions: Tensor, sequences: int, tokens: int) -> Tensor:
         """As `[sequences, tokens]`, or with three axes in front. A fourth before those counts the text's tokens."""
@@ -110,7 +127,9 @@ class FusedModel:
             cosines, sines = self.body.rotary_emb(in_fp32, positions, *([layer_type] if layer_type else []))
             pairs = cosines.shape[-1] // (2 if self.family.rope.repeats_angles else 1)
             angles.append(torch.cat([cosines[..., :pairs], sines[..., :pairs]], -1))
-        return angles
+        extra = self.family.rope.extra
+        extras = None if extra is None else extra(self.body.config, positions)
+        return angles if extras is None else [*angles, extras]
 
     def text_angles(self, positions: Tensor) -> list[Tensor]:
         """For `[sequences, tokens]` positions, which are the same on every axis."""
@@ -124,7 +143,7 @@ class FusedModel:
         # Phi-3 computes its whole cache again at this length.
         if (recomputes_at := getattr(self.body.config, "original_max_position_embeddings", None) or -1) >= length:
             yield recomputes_at - length, reason
-        for parameters in self._rope_parameters():
+        for parameters in _rope_parameters(self.body, self.family):
             if parameters["rope_type"] == "longrope":
                 ahead = parameters["original_max_position_embeddings"] - int(rope_start.max())
                 if ahead >= 0:
@@ -143,7 +162,3 @@ class FusedModel:
         mixers = (layer.mixer for layer in self.decoder.layers if not isinstance(layer.mixer, DeltaNet))
         if not all(mixer.can_rotate(widths) for mixer in mixers):
             raise UnsupportedError("the model's RoPE turns no part of a head, or more than the decoder's takes")
-
-    def _rope_parameters(self) -> list[dict[str, Any]]:
-        parameters = self.body.rotary_emb.config.rope_parameters
-        return [parameters[layer_type] if layer_type else parameters for layer_type in self.layer_types]

@@ -14,7 +14,7 @@ from vllm_rocm._decode.schedule import StepSchedule
 from vllm_rocm._decode.step import StepKind
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import Route, record_all
-from vllm_rocm._transformers.generate.cache.adoption import Adoption
+from vllm_rocm._transformers.generate.cache.adoption import Adoption, own_layers
 from vllm_rocm._transformers.generate.cache.layers import FusedLayer
 from vllm_rocm._transformers.generate.fused_model import MISMATCH, FusedModel
 
@@ -61,7 +61,7 @@ class FusedSteps:
             cached,
             rope_start,
             fused.angles,
-            fused.body.embed_tokens,
+            fused.embedder,
             self._positions,
         )
 
@@ -75,7 +75,8 @@ class FusedSteps:
 
     def has_its_cache(self) -> bool:
         """False once a user's code has changed the cache in any way but through the views that it shows."""
-        layers, stores = self._cache.layers, self.model_cache.layers
+        layers = own_layers(self._cache)
+        stores = self.model_cache.layers
         length = self._length + self.steps_taken
         return len(layers) == len(stores) and all(
             isinstance(layer, FusedLayer) and layer.store is store and store.length == length and layer.is_intact()

@@ -32,7 +32,8 @@ from vllm_rocm._transformers.generate.trials import Trials
 _KNOWN_KEYWORDS = {
     "cache", "attention_mask", "position_ids", "use_cache", "logits_to_keep",
     "inputs_embeds", "pixel_values", "token_type_ids", "mm_encoder_outputs", "tokenizer",
-    "mm_token_type_ids", "image_grid_thw", "pixel_values_videos", "video_grid_thw",
+    "mm_token_type_ids", "image_grid_thw", "pixel_values_videos", "video_grid_thw", "second_per_grid_ts", "image_sizes",
+    "image_position_ids", "video_position_ids", "num_frames_per_video", "input_features", "input_features_mask",
 }  # fmt: skip
 
 

@@ -7,16 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
+from transformers.cache_utils import DummyLayer, DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
 
+from vllm_rocm import _plan
 from vllm_rocm._decode.blocks.attention import Attention, LatentAttention
 from vllm_rocm._decode.blocks.deltanet import DeltaNet
+from vllm_rocm._decode.blocks.kinds import Mixer
 from vllm_rocm._decode.cache.latent import LatentCache
 from vllm_rocm._decode.cache.model_cache import ModelCache, room_for
 from vllm_rocm._decode.cache.paged import PagedCache
 from vllm_rocm._decode.cache.recurrent import RecurrentCache
 from vllm_rocm._decode.cache.window import WindowCache
-from vllm_rocm._decode.forward import Decoder, Mixer
+from vllm_rocm._decode.forward import Decoder
 from vllm_rocm._runtime import torch_internals
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._transformers.generate.cache.layers import (
@@ -34,6 +36,14 @@ _OTHER_TOKENS = "the cache's layers hold different numbers of tokens"
 _OTHER_SHAPE = "the cache's tensors are not of this model and this batch"
 
 
+def own_layers(cache: Any) -> list[Any]:
+    """Without the last ones, if those only stand for layers that read another's keys."""
+    layers = list(cache.layers)
+    while layers and type(layers[-1]) is DummyLayer:
+        layers.pop()
+    return layers
+
+
 class Adoption:
     """Making one raises UnsupportedError if the decoder can't take the cache.
 
@@ -42,11 +52,11 @@ class Adoption:
 
     def __init__(self, decoder: Decoder, cache: Any, sequences: int, *, is_int8: bool) -> None:
         self._cache = cache
-        self._mixers = [layer.mixer for layer in decoder.layers]
-        self._like = decoder.last_norm.weight
+        self._mixers = decoder.cached_mixers
+        self._like = decoder.like
         self._sequences = sequences
         self._is_int8 = is_int8
-        self._layers = cache.layers or [DynamicLayer() for _ in self._mixers]
+        self._layers = own_layers(cache) or [DynamicLayer() for _ in self._mixers]
         if len(self._layers) != len(self._mixers):
             raise UnsupportedError("the cache does not hold one layer for each of the model's")
         if all(isinstance(mixer, DeltaNet) for mixer in self._mixers):
@@ -69,7 +79,7 @@ class Adoption:
             if not isinstance(mixer, DeltaNet)
         }
         room = room_for(self.length, sum(store.place_bytes for store in paged.values()))
-        self._cache.layers = self._layers
+        self._cache.layers[: len(self._layers)] = self._layers
         try:
             for index, (layer, mixer) in enumerate(zip(self._layers, self._mixers, strict=True)):
                 if isinstance(mixer, DeltaNet):
@@ -137,7 +147,7 @@ class Adoption:
         return (store.sequences, store.dtype, store.buffers[0].device, store.heads, store.is_int8) == wanted
 
     def _stores_int8(self, mixer: Attention | LatentAttention) -> bool:
-        return self._is_int8 and isinstance(mixer, Attention)
+        return self._is_int8 and isinstance(mixer, Attention) and mixer.head <= _plan.MAX_INT8_HEAD
 
     def _new_paged(self, layer: Any, mixer: Attention | LatentAttention) -> PagedCache:
         (heads, key_size), (_, value_size) = _heads_of(mixer)

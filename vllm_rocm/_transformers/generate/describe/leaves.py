@@ -2,8 +2,12 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from vllm_rocm._decode.blocks.projection import Norm, Projection
 from vllm_rocm._ops.gemm.fused_linear import Linear
+from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._transformers.layers.linears import why_linear_stays
 from vllm_rocm._transformers.layers.norms import OffsetNorm, PlainNorm, epsilon_of
@@ -35,6 +39,20 @@ def norm_of(module: Any, width: int, formulas: Any = PlainNorm | OffsetNorm) -> 
     if weight.shape != (width,) or not weight.is_contiguous():
         raise UnsupportedError(f"a {type(module).__name__}'s weight is not as wide as its input, or has gaps")
     return Norm(weight.detach(), epsilon_of(module), float(isinstance(module, OffsetNorm)))
+
+
+def weightless_eps(module: Any) -> float:
+    """That of a norm without a weight."""
+    if not isinstance(module, PlainNorm) or module.is_replaced() or module._parameters.get("weight") is not None:
+        raise UnsupportedError(f"{type(module).__name__} is not a norm without a weight")
+    return epsilon_of(module)
+
+
+def vector_of(tensor: Tensor, length: int) -> Tensor:
+    """For a layer's own scales."""
+    if tensor.shape != (length,) or not tensor.is_contiguous() or tensor.dtype not in (*HALVES, torch.float32):
+        raise UnsupportedError(f"a layer's scales are not {length} adjacent floats")
+    return tensor.detach()
 
 
 def pre_norms(layer: Any, config: Any) -> tuple[Norm, Norm]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from vllm_rocm import _plan
 from vllm_rocm._decode.blocks.attention import Attention, LatentAttention, absorbed_weights
 from vllm_rocm._decode.blocks.deltanet import DeltaNet
 from vllm_rocm._decode.blocks.projection import Norm, Projection, Projections
@@ -12,20 +11,22 @@ from vllm_rocm._transformers.attention.choice import previous_name
 from vllm_rocm._transformers.attention.interface import bind, why_not_heads, why_not_softcap, why_not_stock
 from vllm_rocm._transformers.generate.describe.leaves import linear_of, norm_of
 from vllm_rocm._transformers.layers.deltanet import AcceleratedDeltaNet
-from vllm_rocm._transformers.layers.norms import PlainNorm, SiluGatedNorm
+from vllm_rocm._transformers.layers.norms import PlainNorm, SigmoidGatedNorm, SiluGatedNorm
 from vllm_rocm._transformers.layers.stock_code import is_stock
 
-_QKV = ("q_proj", "k_proj", "v_proj")
+QKV = ("q_proj", "k_proj", "v_proj")
 
 
-def deltanet(module: Any, norm: Norm) -> DeltaNet:
+def deltanet(module: Any, norm: Norm | None) -> DeltaNet:
     if not isinstance(module, AcceleratedDeltaNet):
         raise UnsupportedError(f"{type(module).__name__} has not been accelerated")
     if reason := module.why_not(normed=True):
         raise UnsupportedError(reason)
     layer: Any = module
     projections = Projections.of([linear_of(getattr(module, name)) for name in module.projection_names()], norm)
-    return DeltaNet(projections, module.as_values(), norm_of(layer.norm, layer.head_v_dim, SiluGatedNorm))
+    return DeltaNet(
+        projections, module.as_values(), norm_of(layer.norm, layer.head_v_dim, SiluGatedNorm | SigmoidGatedNorm)
+    )
 
 
 def _require_our_attention(module: Any, key_size: int, value_size: int) -> None:
@@ -66,15 +67,14 @@ def latent_attention(module: Any, norm: Norm) -> LatentAttention:
     )
 
 
-def attention(module: Any, norm: Norm, window: int | None = None, qkv: Sequence[str] = _QKV) -> Attention:
+def attention(module: Any, norm: Norm | None, window: int | None = None, qkv: Sequence[str] = QKV) -> Attention:
     """With RoPE over the two halves of each head. `qkv` names the layers that give q, k and v."""
     _require_our_attention(module, module.head_dim, module.head_dim)
-    if module.head_dim > _plan.MAX_ROPE_HEAD:
-        raise UnsupportedError(
-            f"the head size is {module.head_dim}; the decoder's RoPE takes up to {_plan.MAX_ROPE_HEAD}"
-        )
     projection = Projection.of([linear_of(getattr(module, name)) for name in qkv], norm)
-    kv_heads = projection.linears[1].weight.m // module.head_dim if len(qkv) > 1 else module.num_key_value_heads
+    if len(qkv) > 1:
+        kv_heads = projection.linears[1].weight.m // module.head_dim
+    else:
+        kv_heads = module.config.num_attention_heads // module.num_key_value_groups
     return Attention(projection, module.head_dim, kv_heads, module.scaling, window)
 
 
@@ -88,6 +88,12 @@ def with_qk_norms(block: Attention, module: Any) -> Attention:
     if q_norm[1:] != k_norm[1:]:
         raise UnsupportedError("the norms of q and k have different formulas")
     return block._replace(q_weight=q_norm.weight, k_weight=k_norm.weight, eps=q_norm.eps, offset=q_norm.offset)
+
+
+def with_whole_norms(block: Attention, module: Any) -> Attention:
+    """For norms of q and k that span all their heads."""
+    q_rows, k_rows = (one.weight.m for one in block.qkv.linears[:2])
+    return block._replace(whole_norms=(norm_of(module.q_norm, q_rows), norm_of(module.k_norm, k_rows)))
 
 
 def with_softcap(block: Attention, module: Any) -> Attention:

@@ -4,24 +4,31 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from vllm_rocm._decode.forward import Decoder, DecoderLayer
+from torch import Tensor
+
+from vllm_rocm._decode.forward import Decoder, Layer
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._transformers.generate.describe.leaves import detached, norm_of, projection_of
+from vllm_rocm._transformers.generate.describe.rope import PLAIN, Rope
 from vllm_rocm._transformers.layers.embeddings import QuantizedEmbedding
 from vllm_rocm._weights.quantized import as_packed
 
 
 @dataclass(frozen=True)
-class Rope:
-    """How to call a model's rotary module, and to read what it returns."""
+class Images:
+    """How a model's language layers treat the tokens of images and videos, besides their embeddings.
 
-    by_layer_type: bool = False  # Each type of layer has angles of its own.
-    repeats_angles: bool = True  # It gives each angle twice, once for each member of a pair.
-    has_three_axes: bool = False  # A position has a time, a height and a width.
+    Attributes:
+        seeing_ahead: From the text config and the inputs of a forward, the tokens that see all of their own image.
+        see_beyond_windows: Whether such a token also sees the part of its image that a window would hide.
+        stand_in: From the text config, the token that the model looks up in place of one that marks a modality.
+        feed_first_layers: Whether an encoder's `deepstack_features` are added to the results of the first layers.
+    """
 
-    def layer_types(self, config: Any) -> list[str | None]:
-        """One entry for each of the model's rotations."""
-        return sorted(set(config.layer_types)) if self.by_layer_type else [None]
+    seeing_ahead: Callable[[Any, dict[str, Any]], Tensor | None] | None = None
+    see_beyond_windows: bool = False
+    stand_in: Callable[[Any], int] | None = None
+    feed_first_layers: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,25 +53,27 @@ class Family:
         body: The name of the module that holds the layers.
         rope: Describes the body's `rotary_emb`.
         softcaps_logits: Whether the config's `final_logit_softcapping` applies.
-        images_see_ahead: Whether a token that `token_type_ids` marks as an image's sees all of that image.
+        images: What the family does with them.
         finish: Adds to the decoder what the model does outside its layers.
         mtp: The names of an MTP layer's tensors, if its checkpoints may have one.
+        text_packages: The folders of the language models that it may hold, if those are another family's.
     """
 
     package: str
-    layer: Callable[[Any, Any], DecoderLayer]
+    layer: Callable[[Any, Any], Layer]
     body: str = "model"
-    rope: Rope = Rope()
+    rope: Rope = PLAIN
     softcaps_logits: bool = False
-    images_see_ahead: bool = False
+    images: Images = Images()
     finish: Callable[[Decoder, Any], Decoder] | None = None
     mtp: MtpNames | None = None
+    text_packages: tuple[str, ...] = ()
 
 
 def describe(model: Any, family: Family) -> Decoder:
     body = model.get_submodule(family.body)
     config = body.config
-    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", False):
+    if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         raise UnsupportedError("the model's attention is not causal")
     modules = body.layers[: config.num_hidden_layers]
     for index, module in enumerate(modules):

@@ -19,6 +19,7 @@ from vllm_rocm._transformers.checkpoint.folders import Folder
 from vllm_rocm._transformers.checkpoint.stored import stored_tensors, weight_files
 from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
 from vllm_rocm._transformers.generate.describe.leaves import norm_of, projection_of
+from vllm_rocm._transformers.generate.describe.mlp import require_expert_kernels
 from vllm_rocm._transformers.generate.describe.model import MtpNames
 from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.generate.fused_model import FusedModel
@@ -46,6 +47,8 @@ class MtpModule(nn.Module):
         if hasattr(config, "mlp_only_layers"):
             config.mlp_only_layers = [] if has_experts else [index]
             config.decoder_sparse_step = 1
+        if getattr(config, "mlp_layer_types", None):
+            config.mlp_layer_types = [*config.mlp_layer_types[:index], "sparse" if has_experts else "dense"]
         if hasattr(config, "first_k_dense_replace"):
             config.first_k_dense_replace = 0 if has_experts else index + 1
         norm_class = getattr(body.norm, "_original", type(body.norm))
@@ -66,7 +69,7 @@ def has_loaded_mtp(model: Any) -> bool:
 
 def mtp_workspace(model: Any, fused: FusedModel) -> Workspace:
     """Raises UnsupportedError if the model has no such layer that the decoder can run."""
-    like = fused.decoder.last_norm.weight
+    like = fused.decoder.like
     module = vars(model).get(KEPT_MTP)
     if isinstance(module, str):  # An earlier call found the layer damaged.
         raise UnsupportedError(module)
@@ -83,7 +86,9 @@ def mtp_workspace(model: Any, fused: FusedModel) -> Workspace:
         embedding_norm, hidden_norm, last_norm = norms
         layer = fused.family.layer(module.layer, module.layer.self_attn.config)
         stem = MtpStem(embedding_norm, hidden_norm, projection_of(module.projection))
-        fused.mtp = module, Workspace(fused.decoder._replace(layers=(layer,), last_norm=last_norm, stem=stem))
+        decoder = fused.decoder._replace(layers=(layer,), last_norm=last_norm, stem=stem)
+        require_expert_kernels(decoder, fused.card)
+        fused.mtp = module, Workspace(decoder)
     return fused.mtp[1]
 
 

@@ -19,12 +19,14 @@ from vllm_rocm._decode.drafts.drafter import Choose, Drafter
 from vllm_rocm._decode.drafts.lookup import Lookup
 from vllm_rocm._decode.drafts.mtp import Mtp, MtpContext
 from vllm_rocm._decode.drafts.planner import Plan, Planner
+from vllm_rocm._decode.drafts.shared_kv import SharedKvAssistant
 from vllm_rocm._decode.forward import Decoder
 from vllm_rocm._decode.prompt import Prompt
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._transformers.generate.cache.adoption import Adoption
 from vllm_rocm._transformers.generate.drafting.mtp_layer import mtp_workspace, release_mtp
 from vllm_rocm._transformers.generate.drafting.request import DraftRequest, record_drafts_off
+from vllm_rocm._transformers.generate.drafting.shared_kv import shared_kv_assistant
 from vllm_rocm._transformers.generate.fused_model import FusedModel
 from vllm_rocm._transformers.settings import KEPT_DECODER, has_int8_cache
 
@@ -72,9 +74,9 @@ class DraftSources:
             self._add_mtp(fused, cache, prompt, costs)
         if self._drafters:
             self.planner = Planner(self._drafters, costs, cache.sequences, is_constant=request.is_constant)
-        if self._mtp is None or ids is None:
+        if ids is None or not any(isinstance(drafter, Mtp | SharedKvAssistant) for drafter in self._drafters):
             return prompt
-        if isinstance(context, MtpContext):
+        if self._mtp is not None and isinstance(context, MtpContext):
             self._mtp.resume(context, cache.length)
         past = cache.length
 
@@ -133,14 +135,23 @@ class DraftSources:
             self._fused_assistant = fused
             if (fused.workspace.device, fused.decoder.head.rows) != (cache.device, self.vocabulary):
                 raise UnsupportedError("it is on another device than the model, or its head has another size")
-            own = _new_cache(fused.decoder, cache.sequences, assistant, fused.config)
+            if fused.decoder.stem is None:
+                self._drafters.append(self._with_its_own_cache(fused, cache, prompt, columns, costs))
+            else:
+                assert self._fused is not None
+                parts = assistant, fused, self._fused, cache, prompt.visible, self._request.most
+                self._drafters.append(shared_kv_assistant(*parts))
         except UnsupportedError as error:
             _warn(f"the assistant does not draft. It must be accelerated and able to take the fused decoder: {error}")
-            return
-        parts = DraftParts(fused.workspace, fused.body.embed_tokens, fused.text_angles)
+
+    def _with_its_own_cache(
+        self, fused: FusedModel, cache: ModelCache, prompt: Prompt, columns: int, costs: Costs
+    ) -> Assistant:
+        own = _new_cache(fused.decoder, cache.sequences, self._request.assistant, fused.config)
+        parts = DraftParts(fused.workspace, fused.embedder, fused.text_angles)
         # With embeddings or a cache, the call may have the ids of only the latest positions.
         visible = None if prompt.visible is None else prompt.visible[:, max(prompt.end - columns, 0) :]
-        self._drafters.append(Assistant(parts, own, visible, self._request.most, costs))
+        return Assistant(parts, own, visible, self._request.most, costs)
 
     def _add_mtp(self, fused: FusedModel, cache: ModelCache, prompt: Prompt, costs: Costs) -> None:
         try:
@@ -150,7 +161,7 @@ class DraftSources:
                 raise ValueError(f"generate: use_mtp is set, and {error}") from None
             _warn(f"the MTP layer does not draft: {error}")
             return
-        parts = DraftParts(workspace, fused.body.embed_tokens, fused.text_angles)
+        parts = DraftParts(workspace, fused.embedder, fused.text_angles)
         new_cache = functools.partial(_new_cache, workspace.decoder, cache.sequences, self._model, None)
         self._mtp = Mtp(parts, new_cache, prompt.visible, self._request.most, costs)
         self._drafters.append(self._mtp)

@@ -1,10 +1,10 @@
-"""DeepSeek-V3: latent attention, and experts that are chosen by groups, beside a shared one."""
+"""DeepSeek-V3 and GLM-4.7-Flash: latent attention, and experts that are chosen by groups, beside a shared one."""
 
 from typing import Any
 
 from vllm_rocm._decode.blocks.mlp import DenseMlp, MoeMlp
 from vllm_rocm._decode.blocks.projection import Norm
-from vllm_rocm._decode.forward import DecoderLayer
+from vllm_rocm._decode.layers.pre_norm import DecoderLayer
 from vllm_rocm._transformers.generate.describe import mixers, mlp
 from vllm_rocm._transformers.generate.describe.leaves import pre_norms, projection_of
 from vllm_rocm._transformers.generate.describe.model import Family, MtpNames
@@ -25,4 +25,4 @@ def feed_forward(block: Any, norm: Norm) -> DenseMlp | MoeMlp:
     return mlp.with_shared_expert(moe, block.shared_experts)
 
 
-FAMILIES = {"deepseek_v3": Family("deepseek_v3", _layer, mtp=MTP)}
+FAMILIES = {package: Family(package, _layer, mtp=MTP) for package in ("deepseek_v3", "glm4_moe_lite")}

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from vllm_rocm._decode.blocks.mlp import DenseMlp
-from vllm_rocm._decode.forward import DecoderLayer
+from vllm_rocm._decode.layers.post_norm import PostNormLayer
+from vllm_rocm._decode.layers.pre_norm import DecoderLayer
 from vllm_rocm._transformers.generate.describe import mixers, mlp
 from vllm_rocm._transformers.generate.describe.leaves import norm_of, pre_norms, projection_of
 from vllm_rocm._transformers.generate.describe.model import Family
@@ -16,12 +16,13 @@ def _glm(layer: Any, config: Any) -> DecoderLayer:
     return DecoderLayer(attention, projection_of(layer.self_attn.o_proj), mlp.merged_mlp(layer.mlp, before_mlp))
 
 
-def _glm4(layer: Any, config: Any) -> DecoderLayer:
-    plain = _glm(layer, config)
-    assert isinstance(plain.mlp, DenseMlp)
-    after_attention = norm_of(layer.post_self_attn_layernorm, config.hidden_size)
+def _glm4(layer: Any, config: Any) -> PostNormLayer:
+    before_mixer, before_mlp = pre_norms(layer, config)
+    after_mixer = norm_of(layer.post_self_attn_layernorm, config.hidden_size)
     after_mlp = norm_of(layer.post_mlp_layernorm, config.hidden_size)
-    return plain._replace(after_mixer=after_attention, mlp=plain.mlp._replace(after=after_mlp))
+    attention = mixers.attention(layer.self_attn, None)._replace(interleaved=True)
+    blocks = attention, projection_of(layer.self_attn.o_proj), mlp.merged_mlp(layer.mlp, None)
+    return PostNormLayer(*blocks, before_mixer, after_mixer, before_mlp, after_mlp)
 
 
 def _glm4_moe(layer: Any, config: Any) -> DecoderLayer:

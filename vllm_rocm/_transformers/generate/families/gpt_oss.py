@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from vllm_rocm._decode.forward import DecoderLayer
+from vllm_rocm._decode.layers.pre_norm import DecoderLayer
 from vllm_rocm._transformers.generate.describe import mixers, mlp
 from vllm_rocm._transformers.generate.describe.leaves import pre_norms, projection_of
-from vllm_rocm._transformers.generate.describe.model import Family, Rope
+from vllm_rocm._transformers.generate.describe.model import Family
+from vllm_rocm._transformers.generate.describe.rope import Rope
 
 
 def _layer(layer: Any, config: Any) -> DecoderLayer:

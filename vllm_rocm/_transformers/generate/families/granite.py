@@ -12,7 +12,9 @@ import torch
 
 from vllm_rocm._decode.blocks.mlp import DenseMlp, MoeMlp
 from vllm_rocm._decode.blocks.projection import Norm
-from vllm_rocm._decode.forward import Decoder, DecoderLayer
+from vllm_rocm._decode.forward import Decoder, Layer
+from vllm_rocm._decode.layers.post_norm import PostNormLayer
+from vllm_rocm._decode.layers.pre_norm import DecoderLayer
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._transformers.generate.describe import mixers, mlp
 from vllm_rocm._transformers.generate.describe.leaves import pre_norms, projection_of
@@ -23,20 +25,18 @@ _DOMINANT_EPS = 2.0**60
 _DIVISORS = 2.0**-8, 2.0**8
 
 
-def _layer(layer: Any, config: Any) -> DecoderLayer:
+def _layer(layer: Any, config: Any) -> Layer:
     multiplier = layer.residual_multiplier
     if multiplier != config.residual_multiplier:
         raise UnsupportedError("a layer's residual_multiplier is not the config's")
     before_mixer, before_mlp = (_of_divided_stream(norm, config) for norm in pre_norms(layer, config))
-    attention = mixers.attention(layer.self_attn, before_mixer)
-    plain = DecoderLayer(attention, projection_of(layer.self_attn.o_proj), _feed_forward(layer, before_mlp))
+    out = projection_of(layer.self_attn.o_proj)
+    feed_forward = _feed_forward(layer, before_mlp)
     if _divisor(before_mixer, config) == multiplier:
-        return plain
+        return DecoderLayer(mixers.attention(layer.self_attn, before_mixer), out, feed_forward)
     scaling = _scaling(before_mixer, multiplier)
-    if isinstance(plain.mlp, DenseMlp):
-        return plain._replace(after_mixer=scaling, mlp=plain.mlp._replace(after=scaling))
-    routing = plain.mlp.routing._replace(scale=float(multiplier))
-    return plain._replace(after_mixer=scaling, mlp=plain.mlp._replace(routing=routing))
+    attention = mixers.attention(layer.self_attn, None)
+    return PostNormLayer(attention, out, feed_forward, before_mixer, scaling, None, scaling)
 
 
 def _feed_forward(layer: Any, norm: Norm) -> DenseMlp | MoeMlp:

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from vllm_rocm._decode.forward import DecoderLayer
-from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._decode.layers.pre_norm import DecoderLayer
 from vllm_rocm._transformers.generate.describe import mixers, mlp
 from vllm_rocm._transformers.generate.describe.leaves import pre_norms, projection_of
 from vllm_rocm._transformers.generate.describe.model import Family
 
 
-def _mistral(layer: Any, config: Any) -> DecoderLayer:
+def layer_of(layer: Any, config: Any) -> DecoderLayer:
     before_mixer, before_mlp = pre_norms(layer, config)
     attention = mixers.attention(layer.self_attn, before_mixer, config.sliding_window)
     return DecoderLayer(attention, projection_of(layer.self_attn.o_proj), mlp.gated_mlp(layer.mlp, before_mlp))
@@ -26,14 +25,13 @@ def _mixtral(layer: Any, config: Any) -> DecoderLayer:
     before_mixer, before_mlp = pre_norms(layer, config)
     attention = mixers.attention(layer.self_attn, before_mixer, config.sliding_window)
     block = layer.mlp
-    if block.training and block.jitter_noise:
-        raise UnsupportedError("the router's jitter is on")
+    mlp.require_no_jitter(block)
     moe = mlp.moe_mlp(block.experts, block.gate, mlp.softmax_routing(block.gate), before_mlp)
     return DecoderLayer(attention, projection_of(layer.self_attn.o_proj), moe)
 
 
 FAMILIES = {
-    "mistral": Family("mistral", _mistral),
+    "mistral": Family("mistral", layer_of),
     "ministral": Family("ministral", _ministral),
     "mixtral": Family("mixtral", _mixtral),
 }

@@ -4,13 +4,13 @@ from typing import Any
 
 from vllm_rocm._decode.blocks.mlp import DenseMlp, MoeMlp
 from vllm_rocm._decode.blocks.projection import Norm
-from vllm_rocm._decode.forward import DecoderLayer
+from vllm_rocm._decode.layers.pre_norm import DecoderLayer
 from vllm_rocm._transformers.generate.describe import mixers, mlp
 from vllm_rocm._transformers.generate.describe.leaves import pre_norms, projection_of
 from vllm_rocm._transformers.generate.describe.model import Family
 
 
-def _qwen2(layer: Any, config: Any) -> DecoderLayer:
+def qwen2_layer(layer: Any, config: Any) -> DecoderLayer:
     before_mixer, before_mlp = pre_norms(layer, config)
     window = mixers.window_by_layer_type(layer.self_attn, config)
     attention = mixers.attention(layer.self_attn, before_mixer, window)
@@ -39,7 +39,7 @@ def _feed_forward(block: Any, norm: Norm) -> DenseMlp | MoeMlp:
 
 
 FAMILIES = {
-    "qwen2": Family("qwen2", _qwen2),
+    "qwen2": Family("qwen2", qwen2_layer),
     "qwen3": Family("qwen3", _qwen3),
     "qwen3_moe": Family("qwen3_moe", _qwen3_moe),
 }

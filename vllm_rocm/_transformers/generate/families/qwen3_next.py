@@ -5,10 +5,11 @@ from typing import Any
 
 from vllm_rocm._decode.blocks.mlp import DenseMlp, MoeMlp
 from vllm_rocm._decode.blocks.projection import Norm
-from vllm_rocm._decode.forward import DecoderLayer
+from vllm_rocm._decode.layers.pre_norm import DecoderLayer
 from vllm_rocm._transformers.generate.describe import mixers, mlp
 from vllm_rocm._transformers.generate.describe.leaves import pre_norms, projection_of
-from vllm_rocm._transformers.generate.describe.model import Family, MtpNames, Rope
+from vllm_rocm._transformers.generate.describe.model import Family, MtpNames
+from vllm_rocm._transformers.generate.describe.rope import THREE_AXES
 
 _MTP = MtpNames("mtp.", "layers.0.", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
 
@@ -33,7 +34,7 @@ def _feed_forward(block: Any, norm: Norm, always_renormalizes: bool) -> DenseMlp
 
 
 def _qwen3_5(package: str, body: str) -> Family:
-    return Family(package, partial(_layer, always_renormalizes=True), body, Rope(has_three_axes=True), mtp=_MTP)
+    return Family(package, partial(_layer, always_renormalizes=True), body, THREE_AXES, mtp=_MTP)
 
 
 FAMILIES = {
