@@ -26,6 +26,8 @@ _PLACES = {
     "Mxfp4Weight": "_weights.mxfp4:Mxfp4Weight",
     "BlockWeight": "_weights.block.weight:BlockWeight",
     "GateAndUp": "_weights.block.pair:GateAndUp",
+    "HostTable": "_weights.host.table:HostTable",
+    "HostEmbedding": "_transformers.layers.host_tables:HostEmbedding",
     "AcceleratedLinear": "_transformers.layers.linears:AcceleratedLinear",
     "QuantizedLinear": "_transformers.layers.linears:QuantizedLinear",
     "QuantizedEmbedding": "_transformers.layers.embeddings:QuantizedEmbedding",

@@ -301,3 +301,23 @@ def delta_step_launch(problem: DeltaStepProblem, /) -> PlannedLaunch: ...
 def delta_drafts_unsupported(problem: DeltaDraftProblem, /) -> str | None: ...
 def delta_drafts_launch(problem: DeltaDraftProblem, /) -> PlannedLaunch: ...
 def delta_launches(arch: Arch, problem: DeltaProblem, /) -> list[PlannedLaunch]: ...
+
+class HostFormat(enum.Enum):
+    BYTES = 0
+    FLOATS = 1
+    FP8 = 2
+    INT4 = 3
+    NVFP4 = 4
+    Q4_0 = 5
+    Q4_1 = 6
+    Q5_0 = 7
+    Q5_1 = 8
+    Q8_0 = 9
+    IQ4_NL = 10
+
+class HostRows:
+    def __init__(
+        self, format: HostFormat, dtype: torch.dtype, width: int, row_bytes: int, groups: int, factor: float, /
+    ) -> None: ...
+    def add_shard(self, rows: int, codes: int, scales: int, zeros: int, /) -> None: ...
+    def gather(self, ids: int, count: int, out: int, dtype: torch.dtype, threads: int, /) -> None: ...

@@ -6,6 +6,7 @@
 #include "norm/plan.h"
 #include "python/bind_formats.h"
 #include "python/bind_gemm.h"
+#include "python/bind_host_rows.h"
 #include "python/bind_hyper.h"
 #include "python/bind_moe.h"
 #include "python/bind_sparse.h"
@@ -178,4 +179,5 @@ PYBIND11_MODULE(_plan, module) {
   vllm_rocm::bind_attention(module);
   vllm_rocm::bind_sparse(module);
   vllm_rocm::bind_hyper(module);
+  vllm_rocm::bind_host_rows(module);
 }

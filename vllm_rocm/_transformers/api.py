@@ -17,6 +17,7 @@ from vllm_rocm._transformers.coverage import Coverage, parts_of
 from vllm_rocm._transformers.gguf.locations import is_gguf
 from vllm_rocm._transformers.layers.deltanet import swap_deltanets
 from vllm_rocm._transformers.layers.experts import swap_experts
+from vllm_rocm._transformers.layers.host_tables import swap_host_tables
 from vllm_rocm._transformers.layers.linears import swap_linears
 from vllm_rocm._transformers.layers.norms import swap_norms
 from vllm_rocm._transformers.layers.recipes import Options, choose_formats, is_group_size
@@ -180,6 +181,7 @@ def swap_layers(model: nn.Module) -> list[str]:
     swap_linears(model)
     swap_norms(model)
     swap_experts(model)
+    swap_host_tables(model)
     if not has_transformers_code(model):
         return []
     if reason := why_transformers_is_too_old():

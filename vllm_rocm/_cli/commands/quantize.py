@@ -26,7 +26,7 @@ from vllm_rocm._transformers.checkpoint.configs import read_config
 from vllm_rocm._transformers.checkpoint.folders import TOKENIZER_FILES, Folder
 from vllm_rocm._transformers.coverage import Coverage, parts_of
 from vllm_rocm._transformers.gguf.locations import is_gguf
-from vllm_rocm._transformers.layers.recipes import Options, is_group_size
+from vllm_rocm._transformers.layers.recipes import Options, host_table_formats, is_group_size
 from vllm_rocm._transformers.layers.rounding import round_weight
 from vllm_rocm._transformers.layers.slots import quantized_weights
 from vllm_rocm._weights.quantized import QuantizedWeight
@@ -105,13 +105,15 @@ def _write(source: Folder, folder: Path, dtype: torch.dtype | None, options: Opt
     if not layers:
         cause = "it has no untied nn.Linear whose width is a multiple of 32"
         raise ValueError("--keep leaves no layer to round" if options.keep else cause)
+    tables = host_table_formats(model, options)
+    layers.update(spec.format for spec in tables.values())
     swap_layers(model)
     if (coverage := Coverage.of(parts_of(model))).share < 0.5:
         notice(coverage.summary())
     # The source's own settings replace what transformers writes, which leaves some out and refuses others.
     model.generation_config = transformers.GenerationConfig()
     save = functools.partial(model._original.save_pretrained, model)
-    added = write_checkpoint(model, save, folder, in_place=True, max_shard_size=_SHARD_SIZE).settings
+    added = write_checkpoint(model, save, folder, True, tables_to_round=tables, max_shard_size=_SHARD_SIZE).settings
     (folder / "generation_config.json").unlink(missing_ok=True)
     settings = read_config(source).model
     _copy_other_files(source, folder, {path.name for path in weight_files(source, settings)})

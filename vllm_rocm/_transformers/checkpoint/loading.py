@@ -28,7 +28,14 @@ from vllm_rocm._transformers.checkpoint.matching import (
 from vllm_rocm._transformers.checkpoint.methods import int4_state, scheme_of
 from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, calibrated_by
 from vllm_rocm._transformers.checkpoint.methods.writers import is_ours
-from vllm_rocm._transformers.checkpoint.quantizer import ConversionStopped, LoadConfig, Recipe, separate_experts, stage
+from vllm_rocm._transformers.checkpoint.quantizer import (
+    ConversionStopped,
+    LoadConfig,
+    Recipe,
+    leave_out,
+    separate_experts,
+    stage,
+)
 from vllm_rocm._transformers.checkpoint.skeleton import (
     config_of,
     generation_config_of,
@@ -38,6 +45,7 @@ from vllm_rocm._transformers.checkpoint.skeleton import (
 from vllm_rocm._transformers.checkpoint.stacked_experts import separately_stored, unstack
 from vllm_rocm._transformers.checkpoint.stored import Stored, stored_tensors, weight_files
 from vllm_rocm._transformers.checkpoint.stored_experts import packed_experts, rounded_experts
+from vllm_rocm._transformers.checkpoint.tables.mapping import mapped_embeddings
 from vllm_rocm._transformers.layers.recipes import Formats, Options, choose_formats
 from vllm_rocm._transformers.layers.rounding import RoundWeight, round_model, round_weight
 from vllm_rocm._transformers.layers.slots import Slot, dense_slots, formats_of, quantized_weights
@@ -57,6 +65,7 @@ class _Plan(NamedTuple):
     skeleton: Any
     recipes: dict[str, Recipe]
     separated: list[str]  # The modules of experts that become lists.
+    host_embeddings: dict[str, Any]  # Each has its table already.
     tensors: MatchedTensors
     formats: Formats  # Of the weights that are to be rounded.
 
@@ -71,6 +80,8 @@ def load(
     rounding: Rounding | None = None,
 ) -> Any:
     """The model, not yet accelerated. With `rounding`, a dense checkpoint's layers are rounded as they arrive.
+
+    A host table is mapped from its files, and is never rounded here.
 
     Raises:
         ValueError: if the checkpoint is damaged or unsupported.
@@ -89,8 +100,10 @@ def load(
         keeps_dtype = not isinstance(quantization, dict) or is_ours(quantization)
         dtype = dtype or _default_dtype(config, stored, keeps_dtype)
         plan = _first_fitting_plan(skeletons(config, dtype), stored, scheme, rounding)
-        load_config = LoadConfig(plan.recipes, plan.tensors.sources, plan.separated, device)
+        load_config = LoadConfig(plan.recipes, plan.tensors.sources, plan.separated, plan.host_embeddings, device)
         model = _from_pretrained(plan.skeleton, plan.tensors.taken, dtype, load_config, device_map)
+        for name, embedding in plan.host_embeddings.items():
+            model.set_submodule(name, embedding.eval())
         skipped.keep(model, dict(plan.tensors.skipped), scheme)
     _warn_of_unread_tensors(scheme, plan.tensors, dtype)
     if rounding is not None:
@@ -137,6 +150,8 @@ def _plan(skeleton: Any, stored: Stored, scheme: Scheme | None, rounding: Roundi
     separated = separately_stored(skeleton, stored)
     separate_experts(skeleton, separated)
     formats = Formats({}, []) if rounding is None else choose_formats(skeleton, rounding.options)
+    host_embeddings = mapped_embeddings(skeleton, stored)
+    leave_out(skeleton, host_embeddings)
     if scheme is None:
         recipes = {} if rounding is None else _rounded_layers(skeleton, stored, formats, rounding.round)
     else:
@@ -144,7 +159,7 @@ def _plan(skeleton: Any, stored: Stored, scheme: Scheme | None, rounding: Roundi
         recipes |= packed_layers(skeleton, stored, scheme)
     recipes |= tied_layers(skeleton, stored, recipes)
     stage(skeleton, recipes)
-    return _Plan(skeleton, recipes, separated, match(skeleton, stored, recipes), formats)
+    return _Plan(skeleton, recipes, separated, host_embeddings, match(skeleton, stored, recipes), formats)
 
 
 def _rounded_layers(skeleton: Any, stored: Stored, formats: Formats, round: RoundWeight) -> dict[str, Recipe]:

@@ -19,7 +19,7 @@ from vllm_rocm._transformers.checkpoint.methods.schemes import Scheme, calibrate
 from vllm_rocm._transformers.checkpoint.quantizer import Recipe, placeholder
 from vllm_rocm._transformers.checkpoint.stored import Stored, StoredTensor
 from vllm_rocm._transformers.layers.embeddings import why_embedding_stays
-from vllm_rocm._transformers.layers.experts import is_router
+from vllm_rocm._transformers.layers.slots import stays_dense
 from vllm_rocm._transformers.layers.ties import layer_ties
 from vllm_rocm._weights.quantized import blank_states
 
@@ -102,7 +102,7 @@ def packed_layers(model: Any, stored: Stored, scheme: Scheme) -> dict[str, Recip
             )
         name = target.removesuffix(".weight")
         layer = model.get_submodule(name)
-        routes = is_router(model, name) and layer.weight.dim() == 2
+        routes = stays_dense(model, name) and layer.weight.dim() == 2
         looks_up = isinstance(layer, nn.Embedding) and not why_embedding_stays(layer)
         if type(layer) is not nn.Linear and not routes and not looks_up:
             raise ValueError(f"{name} is quantized, which is unsupported for a {type(layer).__name__}")
@@ -168,7 +168,7 @@ def drop_zero_bias(stored: Stored, stem: str) -> None:
 
 
 def _dequantize_when_read(stored: Stored, stem: str, recipe: Recipe, shape: tuple[int, int]) -> None:
-    """For a router. Most read their weight as a tensor, and so does the fused decoder."""
+    """For a router or the like. Most read their weight as a tensor, and so does the fused decoder."""
     parts = {part: stored.pop(f"{stem}.{part}") for part in recipe.parts}
 
     def read() -> Tensor:

@@ -70,6 +70,12 @@ def separate_experts(model: Any, names: Iterable[str]) -> None:
         model.set_submodule(name, experts.to(model.config.dtype))
 
 
+def leave_out(model: Any, names: Iterable[str]) -> None:
+    """Replaces each of these modules with one that has nothing to load, to place or to fill with random values."""
+    for name in names:
+        model.set_submodule(name, nn.Identity())
+
+
 def stage(model: Any, recipes: Mapping[str, Recipe], parts: Mapping[str, Tensor] | None = None) -> dict[str, str]:
     """Gives each of these layers the keys of its parts, or of `parts`, in place of its weight.
 
@@ -102,12 +108,14 @@ class LoadConfig(QuantizationConfigMixin):
     """What `from_pretrained` is given as its `quantization_config`. `sources` has the tensors of each recipe."""
 
     def __init__(
-        self, recipes: dict[str, Recipe], sources: dict[str, Stored], separated: list[str], device: torch.device | None
-    ) -> None:
+        self, recipes: dict[str, Recipe], sources: dict[str, Stored], separated: list[str],
+        host_embeddings: dict[str, nn.Module], device: torch.device | None,
+    ) -> None:  # fmt: skip
         self.quant_method = _METHOD
         self.recipes = recipes
         self.sources = sources
         self.separated = separated
+        self.host_embeddings = host_embeddings
         self.device = device
         self.converted: dict[tuple[int, torch.device], QuantizedWeight] = {}  # By the id of the recipe.
 
@@ -177,6 +185,7 @@ class _Quantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         separate_experts(model, self.quantization_config.separated)
+        leave_out(model, self.quantization_config.host_embeddings)
         self._shared = stage(model, self.quantization_config.recipes, {"weight": placeholder().to("meta")})
 
     def postprocess_model(self, model: Any, **_: Any) -> None:

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,12 +26,14 @@ from vllm_rocm._transformers.checkpoint.other_readers import transformers_would_
 from vllm_rocm._transformers.checkpoint.saved_experts import StoredNames, is_gpt_oss_mxfp4, layers_of
 from vllm_rocm._transformers.checkpoint.stored import STOPS_TRANSFORMERS, STOPS_VLLM, files_of_index
 from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
+from vllm_rocm._transformers.checkpoint.tables.writing import FORMAT_KEY, FORMAT_NAMES, add_table_files, take_tables
 from vllm_rocm._transformers.layers.experts import PROJECTIONS, AcceleratedExperts, sizes_of
 from vllm_rocm._transformers.layers.slots import QUANTIZED_LAYERS, Slot
 from vllm_rocm._transformers.layers.tables import is_unscaled_fp8
 from vllm_rocm._transformers.layers.ties import layer_ties
 from vllm_rocm._weights.quantized import QuantizedWeight, blank_states
 from vllm_rocm._weights.row_major import RowMajorWeight
+from vllm_rocm._weights.spec import WeightSpec
 
 # transformers' own `save_pretrained`, bound to the model.
 Save = Callable[..., Any]
@@ -65,8 +67,9 @@ def save_checkpoint(model: Any, save: Save, folder: Path, **options: Any) -> Non
 
 
 def write_checkpoint(
-    model: Any, save: Save, folder: Path, in_place: bool = False, state_dict: Any = None, **options: Any
-) -> _Checkpoint:
+    model: Any, save: Save, folder: Path, in_place: bool = False, state_dict: Any = None,
+    tables_to_round: Mapping[str, WeightSpec] | None = None, **options: Any,
+) -> _Checkpoint:  # fmt: skip
     """Writes into an empty folder. `in_place` frees each weight as it is copied, and leaves the model unusable.
 
     Raises:
@@ -74,6 +77,9 @@ def write_checkpoint(
         OSError: if a file can't be written.
     """
     checkpoint = _to_checkpoint(model, state_dict, in_place)
+    tables = take_tables(model, checkpoint.state, tables_to_round or {})
+    if tables and tables[0].format in FORMAT_NAMES:
+        checkpoint.settings[FORMAT_KEY] = FORMAT_NAMES[tables[0].format]
     if checkpoint.keeps_names:
         options["save_original_format"] = False
     try:
@@ -82,24 +88,27 @@ def write_checkpoint(
         if checkpoint.carried:
             # They are added afterwards, because transformers would rename or split them as it does the model's.
             save_file(load_file(shards[-1]) | checkpoint.carried, shards[-1], {"format": "pt"})
-            if len(shards) > 1:
-                _write_index(folder, options.get("variant"))
+        if tables:
+            add_table_files(folder, tables, options.get("variant"))
+        if tables or (checkpoint.carried and len(shards) > 1):
+            _write_index(folder, options.get("variant"))
     except safetensors.SafetensorError as error:
         raise OSError(f"the weights can't be written: {error}") from error
     kinds = checkpoint.expert_kinds
-    if kinds is not None and transformers_would_misread(model, _weight_map(folder), kinds):
+    # transformers would pass over a table's scales, and takes its shards for packed experts.
+    if tables or (kinds is not None and transformers_would_misread(model, _weight_map(folder), kinds)):
         checkpoint.settings[WEIGHTS_FILE_KEY] = STOPS_TRANSFORMERS
     config = folder / "config.json"
     write_config(folder, json.loads(config.read_bytes()), checkpoint.settings)
-    for shard in shards:
+    for shard in folder.glob("*.safetensors"):
         shutil.copymode(config, shard)  # safetensors lets only the owner read them.
     return checkpoint
 
 
 def write_config(folder: Path, settings: dict[str, Any], added: dict[str, Any]) -> None:
     # AutoModelForCausalLM may take a multimodal model's text_config alone, and must be stopped too.
-    if WEIGHTS_FILE_KEY in added and isinstance(settings.get("text_config"), dict):
-        settings["text_config"][WEIGHTS_FILE_KEY] = added[WEIGHTS_FILE_KEY]
+    if isinstance(settings.get("text_config"), dict):
+        settings["text_config"] |= {key: added[key] for key in (WEIGHTS_FILE_KEY, FORMAT_KEY) if key in added}
     write_json(folder / "config.json", settings | added)
 
 

@@ -39,6 +39,7 @@ class StoredTensor:
     read: Callable[[], Tensor]
     finite_as: torch.dtype | None = None  # The dtype in which every value must be finite.
     read_one: Callable[[int], Tensor] | None = None  # Reads one index of the first axis, and not the others.
+    path: Path | None = None  # The safetensors file that holds it as it is.
 
     def at(self, index: int) -> "StoredTensor":
         read_one = self.read_one or (lambda at: self.read()[at].clone())
@@ -137,7 +138,7 @@ def _safetensors(path: Path, files: ExitStack) -> Iterator[StoredTensor]:
             raise ValueError(f"{name} has the dtype {header.get_dtype()}, which is unsupported")
         dtype = _DTYPES[header.get_dtype()]
         read = partial(file.get_tensor, name)
-        yield StoredTensor(name, tuple(header.get_shape()), dtype, read, read_one=header.__getitem__)
+        yield StoredTensor(name, tuple(header.get_shape()), dtype, read, read_one=header.__getitem__, path=path)
 
 
 def _pickled(path: Path) -> Iterator[StoredTensor]:

@@ -15,6 +15,9 @@ from vllm_rocm._weights.quantized import as_packed
 #     super().forward(input_ids) * self.embed_scale
 #     super().forward(input_ids) * self.embed_scale.to(self.weight.dtype)
 _NAMES_OF_SCALING = (("super", "forward", "embed_scale"), ("super", "forward", "embed_scale", "to", "weight", "dtype"))
+# Muse Glimmer's has this, and so reads its weight only through the look-up:
+#     self.embed_norm(super().forward(input_ids))
+_NAMES_OF_NORMING = (("embed_norm", "super", "forward"),)
 
 
 @pickled_as("QuantizedEmbedding")
@@ -46,14 +49,18 @@ class QuantizedScaledEmbedding(Subclassed):
 
 
 def _only_scales(kind: Any) -> bool:
-    return kind.__bases__ == (nn.Embedding,) and is_stock(kind.forward) and names_in(kind.forward) in _NAMES_OF_SCALING
+    return _has_a_forward_of(kind, _NAMES_OF_SCALING)
+
+
+def _has_a_forward_of(kind: Any, names: tuple[tuple[str, ...], ...]) -> bool:
+    return kind.__bases__ == (nn.Embedding,) and is_stock(kind.forward) and names_in(kind.forward) in names
 
 
 def why_embedding_stays(module: nn.Embedding) -> str | None:
     if (
         type(module) is not nn.Embedding
         and not isinstance(module, QuantizedEmbedding)
-        and not _only_scales(type(module))
+        and not _has_a_forward_of(type(module), _NAMES_OF_SCALING + _NAMES_OF_NORMING)
     ):
         return f"{type(module).__name__} does more than look rows up and scale them"
     if module.max_norm is not None:

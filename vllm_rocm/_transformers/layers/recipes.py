@@ -3,9 +3,11 @@
 import fnmatch
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from vllm_rocm._transformers.layers.host_tables import host_tables, is_dense_table
 from vllm_rocm._transformers.layers.slots import Slot, fitting_group, int4_groups
 from vllm_rocm._transformers.layers.tables import table_holders
 from vllm_rocm._weights.row_major import WHOLE_ROW
@@ -15,6 +17,7 @@ MIN_GROUP_SIZE = 32
 
 _INT4 = WeightSpec("int4", MIN_GROUP_SIZE)
 _INT8 = WeightSpec("int8", WHOLE_ROW)
+_FP8 = WeightSpec("fp8", WHOLE_ROW)
 _UNIFORM_GROUP_SIZE = 128
 # llama.cpp's Q4_K_M takes about 4.9 bits a weight.
 _BITS_A_WEIGHT = 5.1
@@ -22,6 +25,7 @@ _BITS_A_WEIGHT = 5.1
 _SPARE_BITS = 8 * 20e6
 
 _IN_A_MIXER = re.compile(r"attn|attention|mixer", re.IGNORECASE)
+_IN_A_HYPER_CONNECTION = re.compile(r"hyper_connection")
 _OUTPUT = re.compile(r"\.(o_proj|out_proj|down_proj|proj|dense|wo|w2|(linear_)?fc2|output_linear)$")
 # A shared expert in the format of the routed ones runs in their launches.
 _OF_ONE_EXPERT = re.compile(r"\.(experts|shared_experts?)\.")
@@ -38,6 +42,7 @@ class Options(NamedTuple):
 class Formats(NamedTuple):
     layers: dict[str, WeightSpec]  # By the names of their slots.
     table: list[str]  # The layers that share the table of tokens, if that is to be packed.
+    host_tables: Mapping[str, WeightSpec] = MappingProxyType({})
 
 
 def is_group_size(size: object) -> bool:
@@ -52,18 +57,31 @@ def choose_formats(model: Any, options: Options) -> Formats:
     """
     slots = {name: Slot.named(model, name) for name in int4_groups(model)}
     table = table_holders(model)
-    is_kept = _matcher(options.keep, [*slots, *table])
+    is_kept = _matcher(options.keep, [*slots, *table, *host_tables(model)])
+    on_host = host_table_formats(model, options)
     slots = {name: slot for name, slot in slots.items() if not is_kept(name)}
     if any(map(is_kept, table)) or not all(fitting_group(Slot.named(model, name).shape[1]) for name in table):
         table = []
     if options.bits == 4 and options.group_size is None:
-        return Formats(_mixed_formats(model, slots, table), table)
+        return Formats(_mixed_formats(model, slots, table), table, on_host)
     wanted = options.group_size or _UNIFORM_GROUP_SIZE
     layers = {
         name: WeightSpec(f"int{options.bits}", fitting_group(slot.shape[1], wanted)) for name, slot in slots.items()
     }
     # Beside layers of 8 bits, an fp8 head would make most of the error.
-    return Formats(layers, table if options.bits == 4 and len(table) > 1 else [])
+    return Formats(layers, table if options.bits == 4 and len(table) > 1 else [], on_host)
+
+
+def host_table_formats(model: Any, options: Options) -> dict[str, WeightSpec]:
+    is_kept = _matcher(options.keep, [])
+    dense = ((name, module) for name, module in host_tables(model).items() if is_dense_table(module))
+    return {name: _host_table_format(module.embedding_dim, options) for name, module in dense if not is_kept(name)}
+
+
+def _host_table_format(width: int, options: Options) -> WeightSpec:
+    """fp8 is the only narrow form of such a table that vLLM reads on every card."""
+    group = fitting_group(width, options.group_size) if options.bits == 4 and options.group_size else 0
+    return WeightSpec("int4", group) if group else _FP8
 
 
 def _matcher(patterns: Collection[str], names: Collection[str]) -> Callable[[str], bool]:
@@ -98,10 +116,12 @@ def _mixed_formats(model: Any, slots: dict[str, Slot], table: list[str]) -> dict
 def _kinds(slots: dict[str, Slot]) -> list[list[str]]:
     """Those that may be widened, from the greatest gain for a byte to the least."""
     layers = [name for name, slot in slots.items() if not slot.holds_experts and not _OF_ONE_EXPERT.search(name)]
+    hyper_connections = [name for name in layers if _IN_A_HYPER_CONNECTION.search(name)]
+    layers = [name for name in layers if not _IN_A_HYPER_CONNECTION.search(name)]
     mixer_inputs = [name for name in layers if _IN_A_MIXER.search(name) and not _OUTPUT.search(name)]
     mlp_outputs = [name for name in layers if not _IN_A_MIXER.search(name) and _OUTPUT.search(name)]
     mixer_outputs = [name for name in layers if _IN_A_MIXER.search(name) and _OUTPUT.search(name)]
-    return [mixer_inputs, mlp_outputs, mixer_outputs]
+    return [hyper_connections, mixer_inputs, mlp_outputs, mixer_outputs]
 
 
 def _bits_of(spec: WeightSpec, slot: Slot) -> float:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._transformers.layers.embeddings import rows_like
+from vllm_rocm._transformers.layers.host_tables import install_host_table, round_host_table
 from vllm_rocm._transformers.layers.recipes import Formats
 from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
 from vllm_rocm._transformers.layers.tables import is_unscaled_fp8, round_table, table_holders
@@ -63,6 +64,7 @@ def round_model(model: Any, formats: Formats, round: RoundWeight = round_weight)
     """
     notices = []
     rounded = {}
+    host_tables = {}
     slots = {name: Slot.named(model, name) for name in (*formats.layers, *formats.table)}
     if offloaded := [name for name, slot in slots.items() if slot.weight.is_meta]:
         notices.append(
@@ -82,11 +84,22 @@ def round_model(model: Any, formats: Formats, round: RoundWeight = round_weight)
                 notices.append(f"{name} stays dense, because its values are too small or too large for fp8")
             else:
                 rounded |= dict.fromkeys(formats.table, table)
+        # A checkpoint needs a quantized layer to be taken for a quantized one.
+        for name, spec in formats.host_tables.items() if rounded or quantized_weights(model) else ():
+            if _takes_memory(model.get_submodule(name).weight):
+                host_tables[name] = round_host_table(model, model.get_submodule(name), spec)
     except ValueError as error:
         raise ValueError(f"can't quantize {name or 'the layer'}: {error}") from None
     for name, weight in rounded.items():
         slots[name].install(weight)
+    for name, host_table in host_tables.items():
+        install_host_table(model.get_submodule(name), host_table)
     return notices
+
+
+def _takes_memory(table: Any) -> bool:
+    """A mapped table takes none, so rounding it would only cost some."""
+    return not (table.is_meta if isinstance(table, Tensor) else table.is_mapped)
 
 
 def _dtype_without(model: Any, slots: list[Slot]) -> torch.dtype | None:

@@ -1,5 +1,6 @@
 """The places in a model that can hold a quantized weight: a linear layer, an embedding, or a projection of experts."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from vllm_rocm._weights.quantized import QuantizedWeight
 
 GROUP_SIZES = (128, 64, 32)
 QUANTIZED_LAYERS: tuple[Any, ...] = (linears.QuantizedLinear, embeddings.QuantizedEmbedding)
+
+_CHOOSES = re.compile(r"(^|\.)(block_inject_weight|index_qk_proj)$")
 
 
 class Slot(NamedTuple):
@@ -84,10 +87,15 @@ def _expert_slots(modules: Iterable[tuple[str, Any]]) -> dict[str, Slot]:
     }
 
 
+def stays_dense(model: nn.Module, name: str) -> bool:
+    """Whether the layer is small, and chooses or weighs experts, keys or streams. A small error there changes much."""
+    return experts.is_router(model, name) or _CHOOSES.search(name) is not None
+
+
 def dense_slots(model: nn.Module) -> dict[str, Slot]:
-    """Those whose weight can be replaced. A router's is not, because a small error there changes the experts."""
+    """Those whose weight can be replaced."""
     layers = linears.replaceable_linears(model).items()
-    slots = {name: Slot(layer, "weight") for name, layer in layers if not experts.is_router(model, name)}
+    slots = {name: Slot(layer, "weight") for name, layer in layers if not stays_dense(model, name)}
     slots |= _expert_slots(experts.our_experts(model).items())
     untied = linears.untied_parameters(model)
     return {name: slot for name, slot in slots.items() if id(slot.weight) in untied}
