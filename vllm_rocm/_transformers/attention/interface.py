@@ -20,6 +20,7 @@ from vllm_rocm._runtime import torch_internals
 from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import record_fallback
+from vllm_rocm._transformers.attention import indexed
 from vllm_rocm._transformers.attention.mask_interface import build_mask, plan_for
 from vllm_rocm._transformers.attention.masks import AttentionShape
 from vllm_rocm._transformers.attention.pages import attend
@@ -33,7 +34,7 @@ _KNOWN_KEYWORDS = {
     "dropout", "scaling", "is_causal", "softcap", "s_aux", "sinks", "output_attentions", "sliding_window",
     "position_ids", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx",
     "deterministic", "use_cache", "return_dict", "logits_to_keep", "labels", "num_items_in_batch",
-    "output_hidden_states", "output_router_logits", "tokenizer",
+    "output_hidden_states", "output_router_logits", "tokenizer", "indices",
 }  # fmt: skip
 
 
@@ -83,7 +84,16 @@ def _attention(previous: str, layer: nn.Module, args: tuple[Any, ...], options: 
         return _on_our_kernel(binding, layer, *args, **options), None
     except UnsupportedError as error:
         record_fallback(error.args[0])
+    if len(args) > 3:
+        args = *args[:3], _as_stock_had_it(binding, layer, args[3], options), *args[4:]
     return binding.site.function(previous)(layer, *args, **options)
+
+
+def _as_stock_had_it(binding: AttentionBinding, layer: nn.Module, mask: Any, options: dict[str, Any]) -> Any:
+    """transformers makes a boolean mask of indices only if attention is named sdpa. A blind query then gets zeros."""
+    is_of_indices = options.get("indices") is not None and indexed.has_stock_mask(binding.site, layer)
+    was_boolean = is_of_indices and binding.previous == "sdpa" and isinstance(mask, Tensor) and mask.is_floating_point()
+    return mask == 0 if was_boolean else mask
 
 
 def _on_our_kernel(
@@ -110,20 +120,47 @@ def _on_our_kernel(
         card_for(tensors)
 
     batch, heads, queries, head_size = query.shape
-    is_causal = options.get("is_causal")
-    is_causal = getattr(layer, "is_causal", True) if is_causal is None else is_causal
-    causal = bool(is_causal) and not is_eager and bool(queries > 1)
-    plan = plan_for(attention_mask, AttentionShape(batch, queries, key.shape[2], key.shape[1], query.device), causal)
     scale = head_size**-0.5 if options.get("scaling") is None else options["scaling"]
-    out = attend(query, key, value, plan.pages[0], scale, softcap, sinks)
-    for pages in plan.pages[1:]:
-        out += attend(query, key, value, pages, scale, softcap, sinks)
+    scoring = scale, softcap, sinks
+    # Without a mask, stock attention sees every key, whatever the indices say.
+    indices = None if attention_mask is None else options.get("indices")
+    if indices is not None:
+        indexed.require_indices(query, indices)
+    if indices is None or indexed.is_better_dense(query, key, indices):
+        mask = _as_stock_had_it(binding, layer, attention_mask, options)
+        out, blind_queries = _follow_mask(query, key, value, mask, _is_causal(layer, options) and not is_eager, scoring)
+    else:
+        has_stock_mask = indexed.has_stock_mask(binding.site, layer)
+        if not has_stock_mask:
+            indexed.require_same_choice(indices, attention_mask, key.shape[2])
+        out = indexed.attend_to_indices(query, key, value, indices, *scoring)
+        # The mean below reads every value. A single query of a stock layer is no padding, and so is not blind.
+        may_swamp = is_eager and queries > 1 if has_stock_mask else attention_mask.is_floating_point()
+        blind_queries = indexed.blind_queries(indices, key.shape[2]) if may_swamp else None
     out = out.view(batch, queries, heads, value.shape[3])
-    if plan.blind_queries is not None and sinks is None:
+    if blind_queries is not None and sinks is None:
         # The mask swamps such a query's scores, so stock attention weights all keys alike.
         mean = value.mean(2).repeat_interleave(heads // key.shape[1], 1)
-        out = torch.where(plan.blind_queries.view(batch, queries, 1, 1), mean[:, None], out)
+        out = torch.where(blind_queries.view(batch, queries, 1, 1), mean[:, None], out)
     return out
+
+
+def _is_causal(layer: nn.Module, options: dict[str, Any]) -> bool:
+    is_causal = options.get("is_causal")
+    return bool(getattr(layer, "is_causal", True) if is_causal is None else is_causal)
+
+
+def _follow_mask(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, is_causal: bool, scoring: tuple[float, float | None, Tensor | None]
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the result, and the queries from which an additive mask hides every key."""
+    batch, _, queries, _ = q.shape
+    sizes = AttentionShape(batch, queries, k.shape[2], k.shape[1], q.device)
+    plan = plan_for(mask, sizes, is_causal and bool(queries > 1))
+    out = attend(q, k, v, plan.pages[0], *scoring)
+    for pages in plan.pages[1:]:
+        out += attend(q, k, v, pages, *scoring)
+    return out, plan.blind_queries
 
 
 def _why_not_options(layer: Any, is_eager: bool, options: dict[str, Any]) -> str | None:
