@@ -23,7 +23,7 @@ from vllm_rocm._decode.cache.tables import block_table
 from vllm_rocm._decode.replay.replayer import Replayer
 from vllm_rocm._ops.attention import int8_rows
 from vllm_rocm._ops.core.counters import new_counters
-from vllm_rocm._transformers.generate.describe.leaves import projection_of
+from vllm_rocm._transformers.generate.describe.leaves import linear_of
 
 stock = pytest.importorskip("transformers.models.qwen4_exp.modeling_qwen4_exp")
 
@@ -42,11 +42,11 @@ class Layer:
         layer = with_lively_weights(stock.Qwen4ExpTextAttention(config, 0))
         self.layer = layer = layer.to(device, dtype).eval().requires_grad_(False)
         norms = {"q_weight": layer.q_norm.weight, "k_weight": layer.k_norm.weight, "eps": 1e-6, "offset": 1.0}
-        qkv = Projection.of([projection_of(one).linears[0] for one in (layer.q_proj, layer.k_proj, layer.v_proj)])
+        qkv = Projection.of([linear_of(one) for one in (layer.q_proj, layer.k_proj, layer.v_proj)])
         weights = layer.indexer.q_layernorm.weight, layer.indexer.k_layernorm.weight
         self.block = IndexedAttention.of(
             Attention(qkv, 64, 2, layer.scaling, None, gated=True, **norms),
-            projection_of(layer.indexer.index_qk_proj).linears[0],
+            linear_of(layer.indexer.index_qk_proj),
             Indexer(32, *weights, 1e-6, 1.0, block_size, budget),
         )
         self.x = torch.randn(2, POSITIONS, 128, device=device).to(dtype)
@@ -153,9 +153,9 @@ def kernels_of(layer, batch):
 
 def test_the_launches_of_a_token_of_drafts_and_of_a_short_prompt(one_backend):
     layer = Layer(one_backend.device, torch.bfloat16)
-    _, *short = kernels_of(layer, layer.batch(0, 16, False, 19))
+    _, *short = kernels_of(layer, layer.batch(0, 19, False, 19))
     assert short[:4] == ["index_tokens", "top_tokens", "rope_and_cache", "prefill_attention"]
-    layer.run(layer.batch(16, 40, False))
+    layer.run(layer.batch(19, 40, False))
     choice = ["index_tokens", "score_blocks", "top_tokens"]
     assert kernels_of(layer, layer.batch(40, 41, True))[1:] == [*choice, "decode_attention"]
     assert kernels_of(layer, layer.batch(41, 43, True))[1:] == [*choice, "rope_and_cache", "decode_attention"]

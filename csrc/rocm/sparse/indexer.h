@@ -14,10 +14,10 @@
 
 namespace vllm_rocm {
 
-template <class G>
+template <class G, int Width>
 class IndexedToken {
-  static constexpr int kPairs = kMaxIndexHead / 2 / G::kWave;  // Of one head in one lane.
-  static constexpr int kBatch = 4;                             // The raw keys that are loaded at once.
+  static constexpr int kPairs = Width / 2 / G::kWave;  // Of one head in one lane.
+  static constexpr int kBatch = 4;                     // The raw keys that are loaded at once.
 
  public:
   DEVICE IndexedToken(const IndexerArgs& args, int token) : args_(args), token_(token) {}
@@ -191,6 +191,7 @@ class IndexedToken {
   const int token_;
 };
 
+template <int Width>
 struct index_tokens {
   using Args = IndexerArgs;
   static constexpr int kMaxThreads = kIndexerMaxThreads;
@@ -199,7 +200,7 @@ struct index_tokens {
 
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
-    const IndexedToken<G> token(args, block.index);
+    const IndexedToken<G, Width> token(args, block.index);
     if (block.split < args.heads) {
       token.write_query(block.split);
     } else {

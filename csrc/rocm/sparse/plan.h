@@ -18,14 +18,14 @@ inline constexpr int kScoreMaxThreads = 256;
 inline constexpr int kScoreMaxQueries = 16;  // In a workgroup's tile.
 
 // The keys that a wave holds in registers. With a single lane group, every lane holds the whole of each of its keys.
-constexpr int score_wave_keys(const Simd& simd) {
-  return !simd.has_matrix() ? simd.wave : simd.k_groups == 1 ? 16 : 32;
+constexpr int score_wave_keys(const Simd& simd, int width) {
+  const int elements = !simd.has_matrix() ? 128 * simd.wave : simd.k_groups == 1 ? 16 * width : 32 * 128;
+  return elements / width;
 }
 
 // LDS holds what each query of the tile sees, and then the queries. Each of their heads is padded with zeros.
 inline constexpr int kScoreQueriesOffset = 8 * kScoreMaxQueries;
-inline constexpr int kScoreHeadBytes = 2 * kMaxIndexHead;
-constexpr int score_query_pitch(const Simd& simd, int heads) { return heads * kScoreHeadBytes + simd.row_pad; }
+constexpr int score_query_pitch(const Simd& simd, int heads, int width) { return 2 * heads * width + simd.row_pad; }
 
 inline constexpr int kRadixBits = 11;
 inline constexpr int kRadixBins = 1 << kRadixBits;

@@ -23,7 +23,7 @@ struct QueryRun {
   DEVICE const char* key(const ScoreArgs& args, uint32_t block) const {
     const PagedRow row = PagedRow::of(args.pages, sequence, min_of(block, blocks - 1), args.q.data);
     const char* key = args.keys + row.page * args.page_stride + row.offset * args.key_stride;
-    return row.page < args.pages.count ? key : row_of_zeros<kScoreHeadBytes>();
+    return row.page < args.pages.count ? key : row_of_zeros<2 * kMaxIndexHead>();
   }
 
   DEVICE void write(const ScoreArgs& args, int query, uint32_t block, float score) const {
@@ -38,19 +38,19 @@ DEVICE Bytes16 key_vector(const ScoreArgs& args, const char* key, uint32_t vecto
   return load<Bytes16>(key + 16 * min_of(vector, args.last_vector));
 }
 
-template <class G>
+template <class G, int Width>
 DEVICE char* staged_vector(const ScoreArgs& args, int query, int head, int vector) {
   constexpr Simd kSimd = G::kSimd;
-  const int pitch = score_query_pitch(kSimd, args.heads.value);
-  return lds<char>() + kScoreQueriesOffset + query * pitch + head * kScoreHeadBytes + 16 * vector;
+  const int pitch = score_query_pitch(kSimd, args.heads.value, Width);
+  return lds<char>() + kScoreQueriesOffset + query * pitch + 2 * head * Width + 16 * vector;
 }
 
 // The keys are the tile's rows and the queries its columns, so neighbouring lanes store neighbouring scores.
-template <class G, class T>
+template <class G, class T, int Width>
 DEVICE void score_on_matrix_unit(const ScoreArgs& args, const QueryRun& run, uint32_t first_block) {
   using Tile = MatrixTile<G>;
-  constexpr int kKeyTiles = score_wave_keys(G::kSimd) / Tile::kSize;
-  constexpr int kSteps = kMaxIndexHead / Tile::kDepth;
+  constexpr int kKeyTiles = score_wave_keys(G::kSimd, Width) / Tile::kSize;
+  constexpr int kSteps = Width / Tile::kDepth;
   const auto block_of = [&](int t, int r) INLINE_LAMBDA { return first_block + t * Tile::kSize + Tile::row(r); };
   const auto vector_of = [](int step, int v)
                              INLINE_LAMBDA { return (step * Tile::kGroups + Tile::group()) * Tile::kVectors + v; };
@@ -73,7 +73,7 @@ DEVICE void score_on_matrix_unit(const ScoreArgs& args, const QueryRun& run, uin
       typename Tile::Operand queries;
       unrolled<Tile::kRows, Tile::kVectors>([&](int r, int v) INLINE_LAMBDA {
         const int query = min_of(Tile::row(r), run.end - 1);
-        queries.vector[r][v] = load<Bytes16>(staged_vector<G>(args, query, head, vector_of(step, v)));
+        queries.vector[r][v] = load<Bytes16>(staged_vector<G, Width>(args, query, head, vector_of(step, v)));
       });
       UNROLL
       for (int t = 0; t < kKeyTiles; ++t) {
@@ -93,45 +93,49 @@ DEVICE void score_on_matrix_unit(const ScoreArgs& args, const QueryRun& run, uin
   }
 }
 
-// Four neighbouring lanes split the elements of four keys, so each read of LDS serves four products.
-template <class G, class T>
+// Neighbouring lanes split the elements of four keys, so each read of LDS serves four products.
+template <class G, class T, int Width>
 DEVICE void score_on_vector_unit(const ScoreArgs& args, const QueryRun& run, uint32_t first_block) {
-  constexpr int kLanes = 4;
-  constexpr int kSteps = kMaxIndexHead / 8 / kLanes;
+  constexpr int kKeys = 4;
+  constexpr int kLanes = kKeys * G::kWave / score_wave_keys(G::kSimd, Width);
+  constexpr int kSteps = Width / 8 / kLanes;
   const int part = lane_index<G>() % kLanes;
-  const char* rows[kLanes];
+  const uint32_t first_key = first_block + lane_index<G>() / kLanes * kKeys;
+  const char* rows[kKeys];
   UNROLL
-  for (int r = 0; r < kLanes; ++r) {
-    rows[r] = run.key(args, first_block + lane_index<G>() - part + r);
+  for (int r = 0; r < kKeys; ++r) {
+    rows[r] = run.key(args, first_key + r);
   }
-  Bytes16 keys[kSteps][kLanes];
-  unrolled<kSteps, kLanes>([&](int step, int r)
-                               INLINE_LAMBDA { keys[step][r] = key_vector(args, rows[r], step * kLanes + part); });
+  Bytes16 keys[kSteps][kKeys];
+  unrolled<kSteps, kKeys>([&](int step, int r)
+                              INLINE_LAMBDA { keys[step][r] = key_vector(args, rows[r], step * kLanes + part); });
 
   NO_UNROLL
   for (int query = run.first; query < run.end; ++query) {
     float score = 0.0f;
     NO_UNROLL
     for (uint32_t head = 0; head < args.heads.value; ++head) {
-      float parts[1][kLanes] = {};
+      float parts[1][kKeys] = {};
       UNROLL
       for (int step = 0; step < kSteps; ++step) {
-        const Bytes16 q[] = {load<Bytes16>(staged_vector<G>(args, query, head, step * kLanes + part))};
+        const Bytes16 q[] = {load<Bytes16>(staged_vector<G, Width>(args, query, head, step * kLanes + part))};
         add_products<T>(parts, keys[step], q);
       }
       float own = 0.0f;
       UNROLL
-      for (int r = 0; r < kLanes; ++r) {
+      for (int r = 0; r < kKeys; ++r) {
         const float product = sum_over_lanes<G, kLanes>(parts[0][r]);
         own = r == part ? product : own;
       }
       score += maximum(own, 0.0f);
     }
-    run.write(args, query, first_block + lane_index<G>(), score);
+    if (part < kKeys) {
+      run.write(args, query, first_key + part, score);
+    }
   }
 }
 
-template <class T>
+template <class T, int Width>
 struct score_blocks {
   using Args = ScoreArgs;
   static constexpr int kMaxThreads = kScoreMaxThreads;
@@ -139,7 +143,7 @@ struct score_blocks {
 
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
-    constexpr int kWaveKeys = score_wave_keys(G::kSimd);
+    constexpr int kWaveKeys = score_wave_keys(G::kSimd, Width);
     const int first = block.index * args.tile_queries;
     const int count = min_of(args.queries - first, args.tile_queries);
     stage<G>(args, args.first_query + first, count);
@@ -156,9 +160,9 @@ struct score_blocks {
       for (uint32_t at = (block.split * kScoreWaves + wave_index<G>()) * kWaveKeys; at < run.blocks;
            at += args.splits * kScoreWaves * kWaveKeys) {
         if constexpr (G::kSimd.has_matrix()) {
-          score_on_matrix_unit<G, T>(args, run, at);
+          score_on_matrix_unit<G, T, Width>(args, run, at);
         } else {
-          score_on_vector_unit<G, T>(args, run, at);
+          score_on_vector_unit<G, T, Width>(args, run, at);
         }
       }
     }
@@ -167,7 +171,7 @@ struct score_blocks {
  private:
   template <class G>
   static DEVICE void stage(const Args& args, int first, int count) {
-    constexpr int kVectors = kMaxIndexHead / 8;
+    constexpr int kVectors = Width / 8;
     constexpr int kThreads = kScoreWaves * G::kWave;
     // The last wave has the fewest vectors to copy.
     if (const int query = kThreads - 1 - thread_index(); query < count) {
@@ -178,7 +182,7 @@ struct score_blocks {
       const int query = args.heads.divide(row);
       const int head = row - query * args.heads.value;
       const char* from = args.q.data + (first + query) * args.q.token_stride + head * args.q.head_stride;
-      store(staged_vector<G>(args, query, head, vector),
+      store(staged_vector<G, Width>(args, query, head, vector),
             zeros_unless(vector <= args.last_vector, key_vector(args, from, vector)));
     }
   }

@@ -5,8 +5,12 @@
 
 namespace vllm_rocm {
 
-inline constexpr int kMaxIndexHead = 128;
-inline constexpr int kMaxIndexHeads = 128;
+// An index head runs on the first of these widths that holds it.
+inline constexpr int kIndexWidths[] = {128, 256};
+inline constexpr int kMaxIndexHead = 256;
+constexpr int index_width(int64_t head) { return *std::ranges::lower_bound(kIndexWidths, head); }
+
+inline constexpr int kMaxIndexHeads = 64;      // One query's must fit in LDS.
 inline constexpr int kMaxChosenBlocks = 8192;  // Their numbers wait in LDS.
 // Sums over a wave's lanes are in fp32, which counts exactly up to here.
 inline constexpr int64_t kMaxRanked = int64_t{1} << 24;

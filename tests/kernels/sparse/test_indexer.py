@@ -55,7 +55,7 @@ def assert_rounded_once(got, exact):
 
 
 @each_half
-@pytest.mark.parametrize(("head", "turning", "block_size"), [(128, 64, 4), (8, 8, 1), (72, 2, 3), (128, 128, 9)])
+@pytest.mark.parametrize(("head", "turning", "block_size"), [(128, 64, 4), (8, 8, 1), (136, 2, 3), (256, 256, 9)])
 def test_a_prompt_against_the_formula(backend, guard, guarded_results, dtype, head, turning, block_size):
     each = Sequences(backend, guard, dtype, head, turning, block_size)
     q, sequences, positions = each.run((0, TOKENS), (0, TOKENS), spare=2)

@@ -62,7 +62,7 @@ def test_a_prompt_drafts_and_tokens_in_one_call(backend, guard, guarded_results,
     assert queries.check() == ["score_blocks", "top_tokens"]
 
 
-@pytest.mark.parametrize(("heads", "head", "block_size"), [(1, 8, 1), (3, 72, 3), (64, 128, 16)])
+@pytest.mark.parametrize(("heads", "head", "block_size"), [(1, 8, 1), (3, 72, 3), (64, 256, 16), (16, 136, 2)])
 def test_other_heads_and_blocks(backend, guard, heads, head, block_size):
     positions = range(70 * block_size - 2, 70 * block_size + 2)
     queries = Queries(backend, [(0, positions)], 35 * block_size, block_size, heads, head)

@@ -94,7 +94,7 @@ class IndexTokens(Op):
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
         """One sequence has a prompt that starts within a block, one has a token, and the last row is spare."""
-        for head, turning, block_size in ((128, 64, 4), (40, 40, 3)):
+        for head, turning, block_size in ((128, 64, 4), (200, 200, 3)):
             q = random(13, 2, head, dtype=dtype)
             k = random(13, head, dtype=dtype)
             weights = (random(head, dtype=dtype) for _ in range(2))

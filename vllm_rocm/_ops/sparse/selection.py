@@ -187,7 +187,7 @@ class SelectTokens(Op):
         lists = torch.zeros(7, list_width(32, 4), dtype=torch.int32)
         q, keys = (torch.randint(-3, 4, shape).to(dtype) for shape in ((7, 4, 128), (2, 150, 128)))
         yield lists, q, keys, None, sequences, positions.int(), None, torch.randperm(1200).int().view(2, -1), 4, 0
-        q, keys = (torch.randint(-3, 4, shape).to(dtype) for shape in ((7, 3, 40), (26, 12, 40)))
+        q, keys = (torch.randint(-3, 4, shape).to(dtype) for shape in ((7, 3, 200), (26, 12, 200)))
         pages = torch.randperm(26).int().view(2, -1)
         yield lists.clone(), q, keys, pages, sequences, positions, torch.tensor([600, 431]).int(), None, 4, 600
 
