@@ -8,6 +8,7 @@ import torch
 
 import vllm_rocm
 from tests.decode.cases import CASES, dequantized, with_random_biases
+from tests.decode.image_cases import IMAGE_CASES
 from tests.generation import (
     RETURN_ALL,
     TorchLaunches,
@@ -25,10 +26,12 @@ from vllm_rocm._runtime import library
 from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.layers.linears import install_quantized
 from vllm_rocm._transformers.layers.slots import dense_slots
+from vllm_rocm._transformers.settings import KV_CACHE
 
 
 def test_every_family_has_a_case():
-    assert {*CASES, "gemma3", "qwen3_5", "qwen3_5_moe"} == set(FAMILIES)
+    elsewhere = "gemma3", "qwen3_5", "qwen3_5_moe", "gemma4_assistant", "gemma4_unified_assistant"
+    assert {case.split()[0] for case in (*CASES, *IMAGE_CASES, *elsewhere)} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
@@ -123,6 +126,23 @@ def test_a_granite_layer_with_a_multiplier_of_its_own_is_not_fused(one_backend):
     with vllm_rocm.trace() as calls:
         model.generate(prompt(one_backend.device), max_new_tokens=2)
     assert by_layer(calls)[0] == "a layer's residual_multiplier is not the config's"
+
+
+def test_layers_that_share_keys_skip_all_but_a_long_prompts_last_token(one_backend):
+    model, stock = pair("Gemma4Text", one_backend.device, **CASES["gemma4_text small"][1])
+    ids = prompt(one_backend.device, 2, 130)
+    mask = torch.ones_like(ids)
+    mask[1, :3] = 0
+    output = fused(model, ids, 3, prompt_passes=1.5, attention_mask=mask)
+    assert_as_accurate(output, stock, attention_mask=mask)
+
+
+def test_gemma4_with_an_int8_cache_keeps_its_widest_heads_in_16_bits(one_backend):
+    model, stock = pair("Gemma4Text", one_backend.device, **CASES["gemma4_text"][1])
+    vars(model)[KV_CACHE] = "int8"
+    output = fused(model, prompt(one_backend.device))
+    assert [layer.store.is_int8 for layer in output.cache.layers] == [True, False]
+    assert_as_accurate(output, stock)
 
 
 def test_gemma3_with_an_image(one_backend):

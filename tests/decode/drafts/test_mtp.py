@@ -17,7 +17,6 @@ from tests.generation import prompt
 from tests.transformers.gguf.cases import qwens_mtp_name, with_mtp
 from tests.transformers.gguf.converter import converted
 from vllm_rocm._decode.drafts import draft_model, mtp
-from vllm_rocm._transformers.generate.trials import Trials
 from vllm_rocm._transformers.settings import KEPT_MTP
 
 F16 = torch.float16
@@ -57,20 +56,6 @@ def their_layer(folder):
         r"^mtp.*" if "qwen" in stock.config.model_type else r"model\.layers\.2.*"
     ]
     return stock, MtpModel.from_pretrained(stock)
-
-
-@pytest.fixture
-def drafted(monkeypatch):
-    """Each draft's text so far, with the number of drafts in it, and its logits."""
-    found = []
-    choose = Trials._choose_draft
-
-    def watched(self, earlier, logits):
-        found.append((torch.cat([self._reply.sequences, *earlier], 1).cpu(), len(earlier), logits.float().cpu()))
-        return choose(self, earlier, logits)
-
-    monkeypatch.setattr(Trials, "_choose_draft", watched)
-    return found
 
 
 @torch.no_grad()
