@@ -85,6 +85,15 @@ def assert_as_accurate(output, stock, **options):
     return exact
 
 
+def _assert_same_state(got, wanted):
+    if wanted is None:
+        assert got is None
+    elif wanted.is_floating_point():
+        assert got.shape == wanted.shape and (got.float() - wanted).norm() <= 0.05 * wanted.float().norm()
+    else:
+        assert torch.equal(got, wanted)
+
+
 def assert_same_cache(cache, exact):
     assert cache.get_seq_length() == exact.get_seq_length()
     for ours, theirs in zip(cache.layers, exact.layers, strict=True):
@@ -93,11 +102,18 @@ def assert_same_cache(cache, exact):
             continue
         if hasattr(theirs, "recurrent_states"):
             for name in ("conv_states", "recurrent_states"):
-                got, wanted = getattr(ours, name)[0].float(), getattr(theirs, name)[0]
-                assert got.shape == wanted.shape and (got - wanted).norm() <= 0.05 * wanted.norm()
+                for got, wanted in zip(getattr(ours, name).values(), getattr(theirs, name).values(), strict=True):
+                    _assert_same_state(got, wanted)
             continue
         assert isinstance(ours, type(theirs)) and ours.get_seq_length() == theirs.get_seq_length()
         for name in ("keys", "values"):
             got, wanted = getattr(ours, name).float(), getattr(theirs, name).float()
             assert got.shape == wanted.shape
             assert ((got - wanted).norm(dim=-1) <= 0.15 * wanted.norm(dim=-1)).all()
+        if hasattr(theirs, "compressed_states"):
+            ours = copy.deepcopy(ours)  # Asking makes a layer a stock one.
+            _assert_same_state(ours.compression_tails["indexer"], theirs.compression_tails["indexer"])
+            got, wanted = (each.compressed_states["indexer"] for each in (ours, theirs))
+            complete = theirs.get_seq_length() // theirs.compression_tails["indexer"].shape[1]
+            assert got.shape == wanted.shape
+            _assert_same_state(got[:, :complete], wanted[:, :complete])

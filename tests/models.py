@@ -73,6 +73,21 @@ EXTRAS = {
     "Gemma4UnifiedText": {"layer_types": ["sliding_attention", "full_attention"]},
     "MiniMaxM2": {"num_local_experts": 3, "num_experts_per_tok": 3},
 }
+END_TOKEN = 3
+_QWEN4 = _DELTANET | {
+    "hc_lowrank": 32,
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 64,
+    "indexer_compress_ratio": 4,
+    "output_gate_type": "sigmoid",
+    "rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.25, "mrope_section": [3, 3, 2]},
+}
+_NGRAMS = {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "heads_per_ngram": 2, "eos_token_id": END_TOKEN}
+EXTRAS["Qwen4Text"] = _QWEN4
+EXTRAS["Qwen4MoeText"] = _QWEN4 | _SHARED_EXPERT
+EXTRAS["Qwen4ExpText"] = _QWEN4 | _SHARED_EXPERT | _NGRAMS
 EXTRAS["Glm4MoeLite"] = {name: value for name, value in EXTRAS["DeepseekV3"].items() if name != "first_k_dense_replace"}
 
 
@@ -81,6 +96,10 @@ def with_lively_weights(model):
     for name, tensor in model.state_dict().items():
         if "norm" in name or "sinks" in name or name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
             tensor += 0.3 * torch.randn_like(tensor)
+        if name.endswith("q_norm.weight") and model.config.model_type.startswith("gemma4"):
+            tensor /= len(tensor) ** 0.5  # Nothing else scales its scores, and one key would take all the weight.
+        if name.endswith("ple.conv1d.weight"):
+            tensor.normal_(std=0.5)
         if name.endswith("A_log"):
             tensor.uniform_(-4, 0)  # A state would be gone within a token.
     return model
@@ -91,6 +110,8 @@ def tiny(family, dtype=torch.bfloat16, device="cpu", attn_implementation=None, *
     # Only eager attention applies Gemma 2's softcap.
     implementation = attn_implementation or ("eager" if family == "Gemma2" else None)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=implementation)
+    if family.startswith("Qwen4"):
+        model.generation_config.eos_token_id = None  # Only its n-grams need one.
     return with_lively_weights(model).to(device, dtype).eval().requires_grad_(False)
 
 

@@ -43,6 +43,9 @@ CASES = {
     "ministral3": ("Ministral3", {"sliding_window": 9, **GROWING_Q}),
     "minimax_m2": ("MiniMaxM2", {"partial_rotary_factor": 0.5}),
     "olmo3": ("Olmo3", {"attention_bias": True, "rope_scaling": _YARN, "max_position_embeddings": 16, **MIXED}),
+    "qwen4_text": ("Qwen4Text", {"hc_count": 2, "output_gate_type": None, "attention_bias": True}),
+    "qwen4_moe_text": ("Qwen4MoeText", {"norm_topk_prob": False, "indexer_compress_ratio": 2}),
+    "qwen4_exp_text": ("Qwen4ExpText", {}),
     "smollm3": ("SmolLM3", {"no_rope_layers": [1, 0], "use_sliding_window": True, **MIXED}),
 }
 

@@ -50,6 +50,10 @@ IMAGE_CASES = {
     ),
     "qwen2_5_vl": ("Qwen2_5_VL", _QWEN2 | MIXED | {"use_sliding_window": True}, _QWEN, MARKS),
     "qwen3_vl": ("Qwen3VL", _QWEN3, _DEEP, MARKS),
+    **{
+        case: (family, EXTRAS[f"{family}Text"], _QWEN | {"num_position_embeddings": 16}, MARKS)
+        for case, family in (("qwen4", "Qwen4"), ("qwen4_moe", "Qwen4Moe"), ("qwen4_exp", "Qwen4Exp"))
+    },
     "qwen3_vl_moe": ("Qwen3VLMoe", _QWEN3 | EXTRAS["Qwen3Moe"] | {"mlp_only_layers": [1]}, _DEEP, MARKS),
 }
 
@@ -61,6 +65,7 @@ def image_model(case, device, **changes):
     for name, parameter in model.named_parameters():
         if "language_model" not in name and "lm_head" not in name and parameter.dim() > 1:
             parameter.data.normal_(std=parameter[0].numel() ** -0.5)  # The images then matter as much as the text.
+    model.generation_config.eos_token_id = None
     return model.to(device, torch.float16).eval().requires_grad_(False)
 
 

@@ -5,8 +5,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vllm_rocm._ops.deltanet.recurrence import StepInputs
-
 
 class PagedOperands(NamedTuple):
     """A layer's keys and values as the ops take them. In a latent cache, `v` is the start of `k`."""
@@ -35,13 +33,13 @@ class Batch(NamedTuple):
     sequences: Tensor  # Their numbers, which are their slots in a recurrent state.
     counters: Tensor  # Zero between launches, so every launch may use them.
     angles: Sequence[Tensor]
-    caches: Sequence[PagedOperands | RecurrentOperands]
+    caches: Sequence[tuple[Tensor | None, ...]]  # Each is of the kind that its layer takes.
     is_step: bool  # Every sequence has the same few tokens, and there is no padding.
     is_causal: bool = True  # Otherwise the tokens are those of images, each of which sees the whole of its own.
     hidden: Tensor | None = None  # For an MTP layer: the hidden state from which each token was chosen.
     layer_inputs: Mapping[int, Tensor] = {}  # For the layers that take rows of their own, by their numbers.
     # In a trial, a recurrent layer leaves its states as they are. It adds here what would advance them.
-    trial_inputs: list[StepInputs] | None = None
+    trial_inputs: list[tuple[Tensor, ...]] | None = None
 
     def tensors(self) -> list[Tensor]:
         cached = (tensor for operands in self.caches for tensor in operands if tensor is not None)

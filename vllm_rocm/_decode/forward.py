@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from vllm_rocm._decode.batch import Batch
+from vllm_rocm._decode.blocks.hyper_connection import HyperConnection, Streams
 from vllm_rocm._decode.blocks.kinds import Mixer
 from vllm_rocm._decode.blocks.mlp import MoeMlp
-from vllm_rocm._decode.blocks.mtp import MtpStem
+from vllm_rocm._decode.blocks.mtp import MtpStem, StreamsStem
+from vllm_rocm._decode.blocks.ngram import NGram
 from vllm_rocm._decode.blocks.projection import Norm, Projection, Residual
+from vllm_rocm._decode.layers.hyper import HyperLayer, LastMix, NGramLayer
 from vllm_rocm._decode.layers.post_norm import PostNormLayer
 from vllm_rocm._decode.layers.pre_norm import DecoderLayer
 from vllm_rocm._weights.packed import PackedWeight
 
-Layer = DecoderLayer | PostNormLayer
+Layer = DecoderLayer | PostNormLayer | HyperLayer
 Part = TypeVar("Part")
 
 
@@ -23,12 +26,13 @@ class Decoder(NamedTuple):
     """A model as plain values. Its tensors share the memory of the model's own. Its layers are all of one kind."""
 
     layers: tuple[Layer, ...]
-    last_norm: Norm  # A launch of its own costs less than a prologue in each of the head's many workgroups.
+    # A launch of its own costs less than a prologue in each of the head's many workgroups.
+    last_norm: Norm | LastMix
     head: Projection
     logit_softcap: float | None
     embedding_scale: float = 1.0
     logit_divisor: float = 1.0
-    stem: MtpStem | None = None
+    stem: MtpStem | StreamsStem | None = None
     table: PackedWeight | None = None  # The embeddings, if their rows need only be unpacked. A step then does that.
     to_hidden: Projection | None = None  # Makes the hidden states that a drafter passes on to itself.
 
@@ -41,6 +45,12 @@ class Decoder(NamedTuple):
     def cached_mixers(self) -> list[Mixer]:
         """Those of the first layers, each of which has a cache. Any others read one of theirs."""
         return [layer.mixer for layer in self.layers if source_of(layer) is None]
+
+    @property
+    def ngram_layers(self) -> dict[int, NGramLayer]:
+        """By the numbers of the layers that they come before."""
+        layers = enumerate(self.layers)
+        return {index: layer.ngrams for index, layer in layers if isinstance(layer, HyperLayer) and layer.ngrams}
 
     def as_stream(self, embeddings: Tensor) -> Tensor:
         """The residual stream in front of the first layer."""
@@ -60,9 +70,11 @@ class Decoder(NamedTuple):
 
     def token_bytes(self) -> int:
         """About the most memory that one token of a prompt needs at once, the residual stream's copies included."""
-        blocks = [block for layer in self.layers for block in (layer.mixer, layer.mlp)]
-        branch = max(block.token_bytes() for block in (*blocks, *found_in(self.layers, MoeMlp)))
-        return branch + 8 * len(self.like) + 6 * sum(layer.input_width for layer in self.layers)
+        blocks: list[Any] = [block for layer in self.layers for block in (layer.mixer, layer.mlp)]
+        blocks += (block for kind in (MoeMlp, HyperConnection, NGram) for block in found_in(self.layers, kind))
+        streams = self.last_norm.stream_count if isinstance(self.last_norm, LastMix) else 1
+        branch = max(block.token_bytes() for block in blocks)
+        return branch + (4 + 4 * streams) * len(self.like) + 6 * sum(layer.input_width for layer in self.layers)
 
 
 class Output(NamedTuple):
@@ -90,14 +102,18 @@ def tensors_in(values: tuple[Any, ...]) -> Iterator[Tensor]:
 
 def forward(decoder: Decoder, batch: Batch) -> Output:
     """The tokens are then in the caches."""
-    stream = Residual(batch.x)
+    last = decoder.last_norm
+    stream: Any = Streams.repeating(batch.x, last.stream_count) if isinstance(last, LastMix) else Residual(batch.x)
     if decoder.stem is not None and batch.hidden is not None:
         stream = decoder.stem(batch.x, batch.hidden)
-    last_norm = decoder.last_norm if isinstance(decoder.layers[-1], PostNormLayer) else None
-    next_norms = [*(layer.first_norm for layer in decoder.layers[1:]), last_norm]
+    next_norms: list[Any] = [layer.first_norm for layer in decoder.layers[1:]]
+    next_norms.append(last if isinstance(decoder.layers[-1], PostNormLayer) else None)
     for index, (layer, next_norm) in enumerate(zip(decoder.layers, next_norms, strict=True)):
         source = source_of(layer)
         cache = batch.caches[index if source is None else source]
         stream = layer(stream, cache, batch, batch.layer_inputs.get(index), next_norm)
-    normed = stream.normed_by(decoder.last_norm)
+    if isinstance(last, LastMix):
+        normed, stream = last.connection(stream)
+        return Output(normed, stream.x)
+    normed = stream.normed_by(last)
     return Output(normed, normed if decoder.to_hidden is None else decoder.to_hidden(normed))

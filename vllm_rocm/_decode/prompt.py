@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vllm_rocm._decode.batch import Batch
 from vllm_rocm._decode.cache.model_cache import ModelCache
+from vllm_rocm._decode.cache.ngram import NGramCache
 from vllm_rocm._decode.cache.recurrent import TokenPlaces
 from vllm_rocm._decode.cache.tables import block_table, blocks_of, table_width
 from vllm_rocm._decode.chunks import ROW_MULTIPLE, Chunk, Pass, Span, chunks_of
@@ -41,6 +42,7 @@ class Prompt(NamedTuple):
     images: Tensor | None
     # From the sequence and the position of each row, on the device.
     embed: Callable[[Tensor, Tensor], PromptRows]
+    tokens: Tensor | None  # `[sequences, positions]`. A model with n-gram layers needs them.
     most_positions: int | None = None  # In a chunk.
     # Gets each chunk's first position, and its `[sequences, positions, width]` hidden states.
     observe: Callable[[int, Tensor], None] | None = None
@@ -68,6 +70,7 @@ def _after_prompt(workspace: Workspace, cache: ModelCache, prompt: Prompt) -> It
         chunks += chunks_of(cache.sequences, first, end, most, visible, images)
     widest = max(chunk.end - chunk.first for chunk in chunks)
     cache.reserve(prompt.end, widest)
+    cache.note_padding(prompt.visible)
     if any(chunk.padding for chunk in chunks):
         cache.clear_padding(prompt.end)
     passes = _Passes(workspace, cache, prompt)
@@ -103,6 +106,15 @@ def _pass_padding(cache: ModelCache, prompt: Prompt, padding: list[Span]) -> Non
             layer.pass_padding(_places_of(spans))
 
 
+def _history(layer: NGramCache, prompt: Prompt) -> Tensor:
+    """The prompt's tokens behind their context, on the host."""
+    assert prompt.tokens is not None
+    tokens = prompt.tokens.cpu()
+    if prompt.visible is not None:
+        tokens = tokens.where(prompt.visible[:, layer.length :], layer.end_token)
+    return torch.cat([layer.context.cpu(), tokens], 1)
+
+
 def _places_of(spans: Sequence[Span]) -> TokenPlaces:
     positions = [torch.arange(span.first, span.end, device="cpu") for span in spans]
     sequences = [torch.full_like(each, span.sequence) for each, span in zip(positions, spans, strict=True)]
@@ -125,6 +137,8 @@ class _Passes:
         visible = None if prompt.visible is None else prompt.visible.to(cache.device)
         width = table_width(prompt.end)
         self._tables = {wraps_at: block_table(visible, self._numbers, width, wraps_at) for wraps_at in cache.wraps()}
+        self._first = cache.length
+        self._histories = [_history(layer, prompt) for layer in cache.ngrams]
 
     def run(self, chunk: Chunk) -> None:
         _pass_padding(self._cache, self._prompt, chunk.padding)
@@ -144,6 +158,8 @@ class _Passes:
                     self.last_rows[sequence] = output.normed[row - 1].clone()
                 if hidden is not None:
                     hidden[sequence, first - chunk.first : end - chunk.first] = output.hidden[row - end + first : row]
+        for layer, history in zip(self._cache.ngrams, self._histories, strict=True):
+            layer.note(history[:, chunk.first - self._first : chunk.end - self._first + layer.context.shape[1]])
         self._cache.commit(chunk.end - chunk.first)
         if observe is not None and hidden is not None:
             observe(chunk.first, hidden)
@@ -188,4 +204,13 @@ class _Passes:
         operands = cache.operands({at: (table[:, :width], own) for (at, table), own in tables}, len(x))
         counters = self._workspace.counters
         batch = Batch(x, starts, sent_lengths, self._numbers, counters, angles, operands, False, one.is_causal)
-        return batch._replace(hidden=hidden, layer_inputs=layer_inputs)
+        return batch._replace(hidden=hidden, layer_inputs={**layer_inputs, **self._ngram_rows(*rows)})
+
+    def _ngram_rows(self, sequences: Tensor, positions: Tensor) -> dict[int, Tensor]:
+        device = self._cache.device
+        found = {}
+        for (index, layer), history in zip(self._workspace.decoder.ngram_layers.items(), self._histories, strict=True):
+            columns = positions.numpy() - self._first + layer.table.context
+            rows = layer.table.rows(history, sequences.numpy(), columns, is_pinned=device.type == "cuda")
+            found[index] = rows.to(device, non_blocking=True)
+        return found

@@ -35,6 +35,7 @@ class StepSchedule:
         self._rope_start = rope_start
         self._angles = angles
         self._embedder = embedder
+        cache.note_padding(visible)
         self._start = cache.length
         self._end = self._start + positions
         self._numbers = torch.arange(cache.sequences, dtype=torch.int32, device=cache.device)
@@ -88,6 +89,7 @@ class StepSchedule:
         if commit is None or not commit.reads(results):
             commit = self._commits[kind.width] = TrialCommit(self._workspace, self._cache, kind.width, results)
         _, calls = self._advancing(lambda: commit.start(count), kind.width, commit.repeated.record())
+        self._steps[kind].note_tokens(count)
         commit.repeated.make_graph_if_due()
         return calls
 

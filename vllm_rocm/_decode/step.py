@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,6 +56,9 @@ class BoundStep:
         self._layer_inputs = self._kept_rows("layer inputs", rows, sum(layer.input_width for layer in decoder.layers))
         operands = cache.operands(indices, rows)
         self.batch = Batch(x, starts, lengths, sequences, workspace.counters, angles, operands, True)
+        self._ngrams = list(zip(decoder.ngram_layers.items(), cache.ngrams, strict=True))
+        self._histories: list[Tensor] = []
+        self._token_places = np.divmod(np.arange(rows), kind.width)
         self.batch = self.batch._replace(hidden=hidden, layer_inputs=decoder.by_layer(self._layer_inputs))
         inputs = [self._ids, *self.batch.tensors()]
         self.repeated = RepeatedPass(workspace.steps, (kind, self.batch.signature(inputs)), inputs)
@@ -76,9 +80,28 @@ class BoundStep:
             self._layer_inputs.copy_(embedder.per_layer(tokens.flatten(), self.batch.x))
         if self.batch.hidden is not None and hidden is not None:
             self.batch.hidden.copy_(hidden)
+        if self._ngrams:
+            self._look_up_ngrams(tokens)
 
     def start(self) -> QueuedPass:
-        return self.repeated.start(self._results)
+        queued = self.repeated.start(self._results)
+        if not self.kind.is_trial:
+            for (_, cache), history in zip(self._ngrams, self._histories, strict=True):
+                cache.note(history)
+        return queued
+
+    def note_tokens(self, count: Tensor) -> None:
+        """After a trial, the n-gram layers take so many of its tokens."""
+        for (_, cache), history in zip(self._ngrams, self._histories, strict=True):
+            cache.note_first(history, count)
+
+    def _look_up_ngrams(self, tokens: Tensor) -> None:
+        """The table is on the host, which must so wait for the tokens."""
+        self._histories = [cache.with_context(tokens.to(cache.context.device)) for _, cache in self._ngrams]
+        sequences, columns = self._token_places
+        for ((index, layer), _), history in zip(self._ngrams, self._histories, strict=True):
+            rows = layer.table.rows(history.cpu(), sequences, columns + layer.table.context, is_pinned=False)
+            self.batch.layer_inputs[index].copy_(rows, non_blocking=True)
 
     def _results(self) -> list[Tensor]:
         decoder = self._workspace.decoder

@@ -1,16 +1,19 @@
 """Advances the recurrent states by the tokens that a trial has accepted. Each state is then written once a pass."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from vllm_rocm._decode.cache.model_cache import ModelCache
+from vllm_rocm._decode.cache.recurrent import RecurrentCache, StateCache
 from vllm_rocm._decode.replay.repeated_pass import RepeatedPass
 from vllm_rocm._decode.replay.replayer import QueuedPass
 from vllm_rocm._decode.workspace import Workspace
 from vllm_rocm._ops.deltanet.recurrence import StepInputs
 from vllm_rocm._ops.deltanet.step import DELTA_STEP
+from vllm_rocm._ops.hyper.dilated_conv import ADVANCE_CONV
 
 
 class TrialCommit:
@@ -19,12 +22,11 @@ class TrialCommit:
     def __init__(self, workspace: Workspace, cache: ModelCache, width: int, results: Sequence[Tensor]) -> None:
         """`results` are those of a `BoundStep`."""
         self._workspace = workspace
-        self._layers = cache.recurrent
+        self._layers = _in_order_of_use(cache)
         self._results = results
         self._address = workspace.steps.address
         _, _, *inputs = results
-        size = len(StepInputs._fields)
-        self._inputs = [StepInputs(*inputs[first : first + size]) for first in range(0, len(inputs), size)]
+        self._inputs = inputs
         halves = torch.arange(2 * cache.sequences + 1, dtype=torch.int32, device="cpu")
         counts = torch.arange(width + 1, dtype=torch.int32, device="cpu")[:, None]
         all_starts = halves // 2 * width + halves % 2 * counts
@@ -44,8 +46,19 @@ class TrialCommit:
         return self.repeated.start(self._advance)
 
     def _advance(self) -> list[Tensor]:
-        """Only the states matter. A pass needs a result, so it returns the last layer's."""
-        for layer, inputs in zip(self._layers, self._inputs, strict=True):
-            rest = self._starts, self._slots, None, self._workspace.counters
-            result = DELTA_STEP(*layer.recurrence.step_arguments(inputs, layer.states, *rest))
+        """Only the states matter. A pass needs a result, so it returns the last of Gated DeltaNet's."""
+        inputs = iter(self._inputs)
+        for layer in self._layers:
+            if isinstance(layer, RecurrentCache):
+                own = StepInputs(*itertools.islice(inputs, len(StepInputs._fields)))
+                rest = self._starts, self._slots, None, self._workspace.counters
+                result = DELTA_STEP(*layer.recurrence.step_arguments(own, layer.states, *rest))
+            else:
+                ADVANCE_CONV(next(inputs), layer.states[0], self._starts, self._slots)
         return [result]
+
+
+def _in_order_of_use(cache: ModelCache) -> list[StateCache]:
+    """An n-gram layer comes before its mixer."""
+    mixers = (layer for layer in cache.recurrent if isinstance(layer, RecurrentCache))
+    return [each for layer in mixers for each in (layer.ngrams, layer) if each is not None]

@@ -2,7 +2,9 @@
 
 from vllm_rocm._decode.blocks.attention import Attention, LatentAttention
 from vllm_rocm._decode.blocks.deltanet import DeltaNet
+from vllm_rocm._decode.blocks.indexed_attention import IndexedAttention
 from vllm_rocm._decode.blocks.mlp import DenseMlp, MoeMlp
 
-Mixer = Attention | LatentAttention | DeltaNet
+PagedMixer = Attention | IndexedAttention | LatentAttention
+Mixer = PagedMixer | DeltaNet
 Mlp = DenseMlp | MoeMlp

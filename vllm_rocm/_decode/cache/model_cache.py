@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from vllm_rocm._decode.batch import PagedOperands, RecurrentOperands
+from vllm_rocm._decode.cache.ngram import NGramCache
 from vllm_rocm._decode.cache.paged import PagedCache
-from vllm_rocm._decode.cache.recurrent import RecurrentCache, TokenPlaces
+from vllm_rocm._decode.cache.recurrent import StateCache, TokenPlaces
 from vllm_rocm._runtime import torch_internals
 
 # A cache grows by this share of its length, and at least by about so many bytes. Each growth copies it, layer by layer.
@@ -20,7 +21,7 @@ _MAX_GROWTH = 512
 # torch keeps the buffers that were outgrown, and can't use them for larger ones. So many bytes are given back.
 _OUTGROWN_BYTES = 512 << 20
 
-Operands = Sequence[PagedOperands | RecurrentOperands]
+Operands = Sequence[tuple[Tensor | None, ...]]
 
 
 def room_for(end: int, position_bytes: int) -> int:
@@ -30,12 +31,16 @@ def room_for(end: int, position_bytes: int) -> int:
 
 
 class ModelCache:
-    def __init__(self, layers: Sequence[PagedCache | RecurrentCache], *, is_users: bool) -> None:
-        """A cache that `is_users` outlives its call, and so must stay true if that fails."""
+    def __init__(self, layers: Sequence[PagedCache | StateCache], *, is_users: bool) -> None:
+        """A cache that `is_users` outlives its call, and so must stay true if that fails.
+
+        Each mixer has one of the `layers`, and those of any n-gram layers come last.
+        """
         self.layers = layers
         self.is_users = is_users
         self.paged = [layer for layer in layers if isinstance(layer, PagedCache)]
-        self.recurrent = [layer for layer in layers if isinstance(layer, RecurrentCache)]
+        self.recurrent = [layer for layer in layers if isinstance(layer, StateCache)]
+        self.ngrams = [layer for layer in layers if isinstance(layer, NGramCache)]
         self.sequences = self.paged[0].sequences
         self.device = self.paged[0].buffers[0].device
         for layer in self.paged:
@@ -66,6 +71,10 @@ class ModelCache:
                 with contextlib.suppress(torch.OutOfMemoryError):
                     layer.resize(room)
 
+    def note_padding(self, visible: Tensor | None) -> None:
+        for layer in self.paged:
+            layer.note_padding(visible)
+
     def clear_padding(self, end: int) -> None:
         """Padding is never written, and a stock model that continues the cache would spread a NaN from there."""
         if spans := [span for layer in self.paged for span in layer.unwritten(end)]:
@@ -77,11 +86,11 @@ class ModelCache:
 
     def operands(self, indices: Mapping[int | None, tuple[Tensor, Tensor]], rows: int) -> Operands:
         """`indices` has a table and the slots for each of `wraps`."""
-        operands: list[PagedOperands | RecurrentOperands] = []
+        operands: list[tuple[Tensor | None, ...]] = []
         for layer in self.layers:
             if isinstance(layer, PagedCache):
                 k, v = layer.operands()
-                operands.append(PagedOperands(k, v, *indices[layer.wraps_at]))
+                operands.append((*PagedOperands(k, v, *indices[layer.wraps_at]), *layer.extra_operands()))
             else:
                 conv_state, state = layer.states
                 operands.append(RecurrentOperands(conv_state, state, layer.new_log(rows)))
@@ -89,7 +98,7 @@ class ModelCache:
 
     def keep_logs(self, operands: Operands, places: TokenPlaces) -> None:
         for layer, used in zip(self.layers, operands, strict=True):
-            if isinstance(layer, RecurrentCache) and isinstance(used, RecurrentOperands) and used.log is not None:
+            if isinstance(layer, StateCache) and isinstance(used, RecurrentOperands) and used.log is not None:
                 layer.keep(used.log, places)
 
     def commit(self, positions: int) -> None:
@@ -131,7 +140,9 @@ class ModelCache:
 
     def _state_lists(self) -> list[list[Tensor]]:
         """torch copies a list in one launch only if it has one dtype."""
-        return [list(kind) for kind in zip(*(layer.states for layer in self.recurrent), strict=True)]
+        states = [state for layer in self.recurrent for state in layer.states]
+        dtypes = dict.fromkeys(state.dtype for state in states)
+        return [[state for state in states if state.dtype == dtype] for dtype in dtypes]
 
     def _saved_states(self) -> list[list[Tensor]]:
         saved = []

@@ -50,6 +50,13 @@ class PagedCache:
         """The keys and the values."""
         return self.buffers
 
+    def extra_operands(self) -> Sequence[Tensor]:
+        """What its layer takes after the `PagedOperands`."""
+        return ()
+
+    def note_padding(self, visible: Tensor | None) -> None:
+        """Comes before any pass. `visible` marks the positions that are not padding, as are all those beyond it."""
+
     def places_for(self, end: int, span: int, room: int) -> int:
         """The places for passes of up to `span` positions until `end`. If it must grow, it may take `room`."""
         return self.places if end <= self.places else room

@@ -1,11 +1,12 @@
-"""The states of a layer with Gated DeltaNet.
+"""The states of a recurrent layer.
 
-A state can't be run backwards. To take tokens back, the cache keeps a checkpoint of its states and the projections of
-the tokens since, and runs those that stay again.
+A state can't be run backwards. To take tokens back, the cache keeps a checkpoint of its states and the inputs of the
+tokens since, and runs those that stay again.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,11 +21,10 @@ class TokenPlaces(NamedTuple):
     positions: Tensor
 
 
-class RecurrentCache:
-    def __init__(self, recurrence: Recurrence, widths: Sequence[int], states: Sequence[Tensor], length: int) -> None:
-        """`widths` are those of the layer's projections. `states` are the convolution's and the rule's."""
-        self.recurrence = recurrence
-        self.widths = widths
+class StateCache(ABC):
+    def __init__(self, input_width: int, states: Sequence[Tensor], length: int) -> None:
+        """There are two states, of which the first is a convolution's."""
+        self._input_width = input_width
         self.states = states
         self.length = length
         self._checkpoint: list[Tensor] = []
@@ -42,16 +42,16 @@ class RecurrentCache:
         self._log = []
 
     def new_log(self, rows: int) -> Tensor | None:
-        """Room for the projections of a pass, if they are wanted."""
-        return self.states[0].new_empty(rows, sum(self.widths)) if self.records_past else None
+        """Room for the inputs of a pass, if they are wanted."""
+        return self.states[0].new_empty(rows, self._input_width) if self.records_past else None
 
     def keep(self, projected: Tensor, places: TokenPlaces) -> None:
         if self.records_past:
             self._log.append((projected[: len(places.sequences)].clone(), places))
 
     def pass_padding(self, places: TokenPlaces) -> None:
-        """In transformers, padding reaches the layer as zeros, which shift its convolution and decay its state."""
-        zeros = self.states[0].new_zeros(len(places.sequences), sum(self.widths))
+        """In transformers, padding reaches the layer as zeros, which shift its convolution and decay any state."""
+        zeros = self.states[0].new_zeros(len(places.sequences), self._input_width)
         self._advance(self.states, zeros, places.sequences)
         self.keep(zeros, places)
 
@@ -97,4 +97,22 @@ class RecurrentCache:
     def _advance(self, states: Sequence[Tensor], projected: Tensor, sequences: Tensor) -> None:
         numbers = torch.arange(len(states[0]) + 1, device="cpu")
         starts = torch.searchsorted(sequences.contiguous(), numbers).to(projected.device)
-        self.recurrence(projected.split(list(self.widths), 1), states, starts, numbers[:-1].to(starts.device), None)
+        self._run(states, projected, starts, numbers[:-1].to(starts.device))
+
+    @abstractmethod
+    def _run(self, states: Sequence[Tensor], inputs: Tensor, starts: Tensor, slots: Tensor) -> None:
+        """Advances these states by the inputs that were kept."""
+
+
+class RecurrentCache(StateCache):
+    """That of Gated DeltaNet. Its states are the convolution's and the rule's."""
+
+    def __init__(self, recurrence: Recurrence, widths: Sequence[int], states: Sequence[Tensor], length: int) -> None:
+        """`widths` are those of the layer's projections."""
+        super().__init__(sum(widths), states, length)
+        self.recurrence = recurrence
+        self.widths = widths
+        self.ngrams: Any = None  # The cache of an n-gram layer, which transformers holds in the same layer of its own.
+
+    def _run(self, states: Sequence[Tensor], inputs: Tensor, starts: Tensor, slots: Tensor) -> None:
+        self.recurrence(inputs.split(list(self.widths), 1), states, starts, slots, None)

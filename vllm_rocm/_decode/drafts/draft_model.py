@@ -86,7 +86,7 @@ class DraftModel:
             return PromptRows(x, angles, layer_inputs, None if hidden is None else hidden[places])
 
         if end > start:
-            fill_cache(self._parts.workspace, self._cache, Prompt(end, self._visible_until(end), None, embed))
+            fill_cache(self._parts.workspace, self._cache, Prompt(end, self._visible_until(end), None, embed, tokens))
 
     def draft(self, tokens: Tensor, hidden: Tensor | None, count: int, choose: Choose) -> Tensor:
         """Adds tokens as `fill` does, and returns `count` drafts of what follows them."""

@@ -12,11 +12,13 @@ from vllm_rocm._decode.blocks.attention import LatentAttention
 from vllm_rocm._decode.blocks.deltanet import DeltaNet
 from vllm_rocm._decode.drafts.costs import Costs
 from vllm_rocm._decode.forward import Decoder, tensors_in
+from vllm_rocm._decode.layers.hyper import HyperLayer
 from vllm_rocm._decode.workspace import Workspace
 from vllm_rocm._ops.core.eligibility import card_for, is_plain
 from vllm_rocm._runtime import tuning
 from vllm_rocm._runtime.dtypes import HALVES
 from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._transformers.generate.cache.adoption import Adoption
 from vllm_rocm._transformers.generate.customisation import why_customised
 from vllm_rocm._transformers.generate.describe.mlp import require_expert_kernels
 from vllm_rocm._transformers.generate.describe.model import Family, describe
@@ -24,6 +26,7 @@ from vllm_rocm._transformers.generate.embedders import embedder_of
 from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.generate.snapshot import Snapshot
 from vllm_rocm._transformers.layers.embeddings import rows_like
+from vllm_rocm._transformers.layers.host_tables import host_parameters
 from vllm_rocm._weights.quantized import as_packed
 
 MISMATCH = "the attention mask or the positions do not match the cache"
@@ -42,7 +45,9 @@ def checked_decoder(model: Any, family: Family) -> Decoder:
     body = model.get_submodule(family.body)
     if not isinstance(body.embed_tokens, nn.Embedding):
         raise UnsupportedError(f"the embedding is a {type(body.embed_tokens).__name__}")
-    parameters = [named for part in (body, model.lm_head) for named in part.named_parameters()]
+    on_the_host = host_parameters(body)
+    named = (each for part in (body, model.lm_head) for each in part.named_parameters())
+    parameters = [(name, parameter) for name, parameter in named if id(parameter) not in on_the_host]
     for name, parameter in parameters:
         if not is_plain(parameter):
             raise UnsupportedError(f"{name} is a {type(parameter).__name__}, which is not a plain tensor")
@@ -87,7 +92,7 @@ class FusedModel:
         self.card = card_for([embeddings, *tensors_in(self.decoder)])
         require_expert_kernels(self.decoder, self.card)
         self._tuning = _tuning_version()
-        self._require_rotation(embeddings.device)
+        self._angle_widths = self._checked_angle_widths(embeddings.device)
         self.embedder = embedder_of(self.body, self.config, family, self.decoder)
         self.workspace = Workspace(self.decoder)
         self.mtp: tuple[nn.Module, Workspace] | None = None  # From the first call that drafts with that layer.
@@ -104,6 +109,10 @@ class FusedModel:
         if not self._snapshot.is_current(model) or self._tuning is not _tuning_version():
             return False
         return not is_new_call or card_for([self.decoder.like]) is self.card
+
+    def adoption(self, cache: Any, sequences: int, *, is_int8: bool, decoder: Decoder | None = None) -> Adoption:
+        """For its own decoder, or for another that takes its angles."""
+        return Adoption(decoder or self.decoder, cache, sequences, self._angle_widths[0], is_int8=is_int8)
 
     def rope_positions(self, positions: Tensor, sequences: int, tokens: int) -> Tensor:
         """As `[sequences, tokens]`, or with three axes in front. A fourth before those counts the text's tokens."""
@@ -150,15 +159,18 @@ class FusedModel:
                     yield ahead, reason
 
     def _absorbed_sources(self) -> Iterator[Tensor]:
-        """The tensors from which latent attention's weights were computed."""
+        """The tensors from which latent attention's weights were computed, and those that the host has copied."""
         for layer, module in zip(self.decoder.layers, self.body.layers, strict=False):
             if isinstance(layer.mixer, LatentAttention):
                 yield from tensors_in(as_packed(module.self_attn.kv_b_proj.weight))
+            if isinstance(layer, HyperLayer) and layer.ngrams:
+                yield from module.ple.ple_embedding.buffers(recurse=False)
 
-    def _require_rotation(self, device: torch.device) -> None:
+    def _checked_angle_widths(self, device: torch.device) -> list[int]:
         """Only its result shows how much of a head the model's module turns."""
         shape = (3, 1, 1) if self.family.rope.has_three_axes else (1, 1)
         widths = [angles.shape[-1] for angles in self.angles(torch.zeros(shape, dtype=torch.long, device=device))]
         mixers = (layer.mixer for layer in self.decoder.layers if not isinstance(layer.mixer, DeltaNet))
         if not all(mixer.can_rotate(widths) for mixer in mixers):
             raise UnsupportedError("the model's RoPE turns no part of a head, or more than the decoder's takes")
+        return widths

@@ -46,7 +46,7 @@ def prompt_of(fused: FusedModel, inputs: dict[str, Any], past: int, most_positio
         visible = visible.to("cpu", torch.bool)
         _check_padding(fused, visible)
     images = _images_seeing_ahead(fused, inputs, visible, (sequences, end), past)
-    return Prompt(end, visible, images, embedder.embed, most_positions)
+    return Prompt(end, visible, images, embedder.embed, inputs.get("input_ids"), most_positions)
 
 
 def _images_seeing_ahead(
@@ -103,8 +103,8 @@ class _Embedder:
             raise UnsupportedError("the prompt's images have not been encoded")
         if inputs.get("input_features") is not None:
             raise UnsupportedError("the prompt has audio")
-        if fused.embedder.per_layer is not None and self._ids is None:
-            raise UnsupportedError("the model has embeddings for each layer, and the prompt has no tokens")
+        if self._ids is None and any(layer.input_width for layer in fused.decoder.layers):
+            raise UnsupportedError("the model's layers look up the prompt's tokens, and it was given as embeddings")
         self._positions = fused.rope_positions(inputs["position_ids"], *self.shape)
         encoded = (inputs.get("mm_encoder_outputs") or {}).items()
         self._features = [self._placed(name, output) for name, output in encoded if output is not None]

@@ -76,7 +76,7 @@ class FusedSteps:
     def has_its_cache(self) -> bool:
         """False once a user's code has changed the cache in any way but through the views that it shows."""
         layers = own_layers(self._cache)
-        stores = self.model_cache.layers
+        stores = self.model_cache.layers[: -len(self.model_cache.ngrams) or None]
         length = self._length + self.steps_taken
         return len(layers) == len(stores) and all(
             isinstance(layer, FusedLayer) and layer.store is store and store.length == length and layer.is_intact()

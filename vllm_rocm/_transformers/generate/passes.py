@@ -161,7 +161,7 @@ class Passes:
         return self._fused
 
     def _adoption(self, cache: Any, sequences: int) -> Adoption:
-        return Adoption(self._inspected().decoder, cache, sequences, is_int8=has_int8_cache(self._model))
+        return self._inspected().adoption(cache, sequences, is_int8=has_int8_cache(self._model))
 
     def _fused_prompt(self, sequences: Tensor, config: Any) -> Tensor:
         fused = self._inspected()

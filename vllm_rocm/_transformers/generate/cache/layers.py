@@ -5,16 +5,25 @@ Any other change, such as a stock model's next token, first turns it back into t
 """
 
 import copy
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, LinearAttentionLayer
+from transformers.cache_utils import (
+    DynamicCompressedLayer,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    LinearAttentionLayer,
+)
 
+from vllm_rocm._decode.cache.indexed import IndexedCache
 from vllm_rocm._decode.cache.recurrent import RecurrentCache
 from vllm_rocm._runtime.write_watch import WriteWatch
+
+INDEXER = "indexer"  # The name of an indexer's states in their layer.
 
 
 class FusedLayer(ABC):
@@ -46,7 +55,10 @@ class FusedLayer(ABC):
         else:
             self.release_copies()
             with torch.inference_mode(False), torch.no_grad():
-                self.store.take_back(-int(tokens_to_remove))
+                self._take_back(-int(tokens_to_remove))
+
+    def _take_back(self, positions: int) -> None:
+        self.store.take_back(positions)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A pickle holds only transformers' classes. torch would store all the memory that a view lies in."""
@@ -141,6 +153,33 @@ class FusedWindowLayer(FusedKVLayer, DynamicSlidingWindowLayer):
         return super()._stock_state() | {"cumulative_length": self.store.length}
 
 
+class FusedIndexedLayer(FusedKVLayer, DynamicCompressedLayer):
+    """transformers changes the indexer's states in place, so whoever asks for those gets a stock layer's."""
+
+    store: IndexedCache
+    _SHOWN = ("keys", "values", "compressed_states", "compression_tails")
+
+    @property
+    def compressed_states(self) -> dict[str, Tensor]:  # type: ignore[override]
+        self.to_stock()
+        return self.compressed_states
+
+    @property
+    def compression_tails(self) -> dict[str, Tensor]:  # type: ignore[override]
+        self.to_stock()
+        return self.compression_tails
+
+    def _stock_state(self) -> dict[str, Any]:
+        if not self.store.length:
+            return super()._stock_state() | {"compressed_states": {}, "compression_tails": {}}
+        block_keys, tail = self.store.read_index()
+        head, angles, _ = self.store.index_layout
+        keys, cosines, sines = tail.split([head, angles // 2, angles // 2], 2)
+        tail = torch.cat([keys, cosines, cosines, sines, sines], 2)
+        index = {"compressed_states": {INDEXER: block_keys}, "compression_tails": {INDEXER: tail}}
+        return super()._stock_state() | index
+
+
 class FusedRecurrentLayer(FusedLayer, LinearAttentionLayer):
     """Its states are transformers' own tensors. Their count of tokens is kept on the host, where it costs no launch."""
 
@@ -158,7 +197,13 @@ class FusedRecurrentLayer(FusedLayer, LinearAttentionLayer):
 
     def is_intact(self) -> bool:
         conv_state, state = self.store.states
-        return self.conv_states[0] is conv_state and self.recurrent_states[0] is state
+        conv_states = conv_state, *(self.store.ngrams.states if self.store.ngrams else ())
+        return self.recurrent_states[0] is state and all(map(operator.is_, self.conv_states.values(), conv_states))
+
+    def _take_back(self, positions: int) -> None:
+        super()._take_back(positions)
+        if self.store.ngrams:
+            self.store.ngrams.take_back(positions)
 
     def crop(self, tokens_to_remove: int) -> None:
         if tokens_to_remove < 0 and not self.is_intact():
@@ -170,6 +215,11 @@ class FusedRecurrentLayer(FusedLayer, LinearAttentionLayer):
         if not self.is_intact() or not (past := self.store.states_before_steps()):
             return state
         # To take steps back, transformers keeps every input of the convolution, and the state before each step.
-        first, *later = (conv_state for conv_state, _ in (*past, self.store.states))
-        inputs = torch.cat([first, *(conv_state[..., -1:] for conv_state in later)], -1)
-        return state | {"conv_states": {0: inputs}, "recurrent_states_history": {0: [each for _, each in past]}}
+        histories = [[conv_state for conv_state, _ in (*past, self.store.states)]]
+        if ngrams := self.store.ngrams:
+            histories += map(list, zip(*ngrams.states_before_steps(), ngrams.states, strict=True))
+        inputs = (torch.cat([first, *(each[..., -1:] for each in later)], -1) for first, *later in histories)
+        return state | {
+            "conv_states": self.conv_states | dict(enumerate(inputs)),
+            "recurrent_states_history": self.recurrent_states_history | {0: [each for _, each in past]},
+        }

@@ -5,6 +5,7 @@ from typing import Any
 
 from vllm_rocm._decode.blocks.attention import Attention, LatentAttention, absorbed_weights
 from vllm_rocm._decode.blocks.deltanet import DeltaNet
+from vllm_rocm._decode.blocks.indexed_attention import IndexedAttention, Indexer
 from vllm_rocm._decode.blocks.projection import Norm, Projection, Projections
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._transformers.attention.choice import previous_name
@@ -76,6 +77,16 @@ def attention(module: Any, norm: Norm | None, window: int | None = None, qkv: Se
     else:
         kv_heads = module.config.num_attention_heads // module.num_key_value_groups
     return Attention(projection, module.head_dim, kv_heads, module.scaling, window)
+
+
+def with_indexer(block: Attention, module: Any) -> IndexedAttention:
+    q_norm = norm_of(module.q_layernorm, module.index_head_dim)
+    k_norm = norm_of(module.k_layernorm, module.index_head_dim)
+    if q_norm[1:] != k_norm[1:] or module.index_kv_heads != 1:
+        raise UnsupportedError("the indexer's norms have different formulas, or it has several heads of keys")
+    sizes = module.compress_ratio, module.token_budget
+    indexer = Indexer(module.index_head_dim, q_norm.weight, k_norm.weight, q_norm.eps, q_norm.offset, *sizes)
+    return IndexedAttention.of(block, linear_of(module.index_qk_proj), indexer)
 
 
 def window_by_layer_type(module: Any, config: Any) -> int | None:

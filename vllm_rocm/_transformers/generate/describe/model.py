@@ -7,9 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from vllm_rocm._decode.forward import Decoder, Layer
+from vllm_rocm._decode.layers.hyper import HyperLayer
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._transformers.generate.describe.leaves import detached, norm_of, projection_of
 from vllm_rocm._transformers.generate.describe.rope import PLAIN, Rope
+from vllm_rocm._transformers.generate.describe.streams import last_mix
 from vllm_rocm._transformers.layers.embeddings import QuantizedEmbedding
 from vllm_rocm._weights.quantized import as_packed
 
@@ -41,6 +43,7 @@ class MtpNames:
     hidden_norm: str
     projection: str
     last_norm: str
+    hidden_projection: str | None = None  # With several streams, `projection` takes only the embeddings.
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,9 @@ def describe(model: Any, family: Family) -> Decoder:
             raise UnsupportedError(f"layer {index} uses the cache of layer {mixer.layer_idx}")
     layers = tuple(family.layer(module, config) for module in modules)
     softcap = config.final_logit_softcapping if family.softcaps_logits else None
-    decoder = Decoder(layers, norm_of(body.norm, config.hidden_size), projection_of(model.lm_head), softcap)
+    has_streams = isinstance(layers[0], HyperLayer)
+    last_norm = last_mix(body.hyper_connection_mixer) if has_streams else norm_of(body.norm, config.hidden_size)
+    decoder = Decoder(layers, last_norm, projection_of(model.lm_head), softcap)
     decoder = decoder if family.finish is None else family.finish(decoder, model)
     if type(body.embed_tokens) is QuantizedEmbedding and decoder.embedding_scale == 1:
         table = detached(as_packed(body.embed_tokens.weight))

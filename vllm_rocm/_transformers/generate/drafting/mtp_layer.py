@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vllm_rocm._decode.blocks.mtp import MtpStem
+from vllm_rocm._decode.blocks.mtp import MtpStem, StreamsStem
+from vllm_rocm._decode.forward import Decoder
+from vllm_rocm._decode.layers.hyper import HyperLayer
 from vllm_rocm._decode.workspace import Workspace
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.text import one_line
@@ -21,6 +23,7 @@ from vllm_rocm._transformers.checkpoint.stored_experts import LAYERS
 from vllm_rocm._transformers.generate.describe.leaves import norm_of, projection_of
 from vllm_rocm._transformers.generate.describe.mlp import require_expert_kernels
 from vllm_rocm._transformers.generate.describe.model import MtpNames
+from vllm_rocm._transformers.generate.describe.streams import last_mix, stream_norm
 from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.generate.fused_model import FusedModel
 from vllm_rocm._transformers.gguf.locations import is_gguf
@@ -42,8 +45,9 @@ class MtpModule(nn.Module):
         super().__init__()
         config = copy.deepcopy(body.config)
         index = config.num_hidden_layers
+        has_streams = hasattr(body, "hyper_connection_mixer")
         if getattr(config, "layer_types", None):
-            config.layer_types = [*config.layer_types[:index], "full_attention"]
+            config.layer_types = [*config.layer_types[:index], "indexed_attention" if has_streams else "full_attention"]
         if hasattr(config, "mlp_only_layers"):
             config.mlp_only_layers = [] if has_experts else [index]
             config.decoder_sparse_step = 1
@@ -51,12 +55,33 @@ class MtpModule(nn.Module):
             config.mlp_layer_types = [*config.mlp_layer_types[:index], "sparse" if has_experts else "dense"]
         if hasattr(config, "first_k_dense_replace"):
             config.first_k_dense_replace = 0 if has_experts else index + 1
-        norm_class = getattr(body.norm, "_original", type(body.norm))
         self.layer = type(body.layers[-1])(config, index)
-        self.embedding_norm = norm_class(config.hidden_size, eps=config.rms_norm_eps)
-        self.hidden_norm = copy.deepcopy(self.embedding_norm)
-        self.last_norm = copy.deepcopy(self.embedding_norm)
-        self.projection = nn.Linear(2 * config.hidden_size, config.hidden_size, bias=False)
+        norm = body.hyper_connection_mixer.hc_norm if has_streams else body.norm
+        norm_class = getattr(norm, "_original", type(norm))
+        width = config.hidden_size
+        self.embedding_norm = norm_class(width, eps=config.rms_norm_eps)
+        self.projection = nn.Linear(width if has_streams else 2 * width, width, bias=False)
+        if has_streams:
+            self.hidden_norm = norm_class(config.hc_count * width, width, config.rms_norm_eps)
+            self.hidden_projection = nn.Linear(width, width, bias=False)
+            self.last_norm = type(body.hyper_connection_mixer)(config, use_combine=False)
+        else:
+            self.hidden_norm = copy.deepcopy(self.embedding_norm)
+            self.last_norm = copy.deepcopy(self.embedding_norm)
+
+    def described(self, fused: FusedModel) -> Decoder:
+        """It shares the model's embeddings and its head."""
+        width = len(fused.decoder.like)
+        layer = fused.family.layer(self.layer, self.layer.self_attn.config)
+        decoder = fused.decoder._replace(layers=(layer,))
+        embedding_norm = norm_of(self.embedding_norm, width)
+        projection = projection_of(self.projection)
+        if not isinstance(layer, HyperLayer):
+            stem = MtpStem(embedding_norm, norm_of(self.hidden_norm, width), projection)
+            return decoder._replace(last_norm=norm_of(self.last_norm, width), stem=stem)
+        hidden_norm = stream_norm(self.hidden_norm, self.last_norm)
+        by_stream = StreamsStem(embedding_norm, hidden_norm, projection, projection_of(self.hidden_projection))
+        return decoder._replace(last_norm=last_mix(self.last_norm), stem=by_stream)
 
 
 def has_loaded_mtp(model: Any) -> bool:
@@ -73,7 +98,10 @@ def mtp_workspace(model: Any, fused: FusedModel) -> Workspace:
     module = vars(model).get(KEPT_MTP)
     if isinstance(module, str):  # An earlier call found the layer damaged.
         raise UnsupportedError(module)
-    if module is None or (module.last_norm.weight.dtype, module.last_norm.weight.device) != (like.dtype, like.device):
+    if module is None or (module.hidden_norm.weight.dtype, module.hidden_norm.weight.device) != (
+        like.dtype,
+        like.device,
+    ):
         try:
             module = vars(model)[KEPT_MTP] = _built(model, fused, like)
         except (OSError, ValueError, torch.OutOfMemoryError) as error:
@@ -82,11 +110,7 @@ def mtp_workspace(model: Any, fused: FusedModel) -> Workspace:
                 vars(model)[KEPT_MTP] = reason
             raise UnsupportedError(reason) from None
     if fused.mtp is None or fused.mtp[0] is not module:
-        norms = (norm_of(each, len(like)) for each in (module.embedding_norm, module.hidden_norm, module.last_norm))
-        embedding_norm, hidden_norm, last_norm = norms
-        layer = fused.family.layer(module.layer, module.layer.self_attn.config)
-        stem = MtpStem(embedding_norm, hidden_norm, projection_of(module.projection))
-        decoder = fused.decoder._replace(layers=(layer,), last_norm=last_norm, stem=stem)
+        decoder = module.described(fused)
         require_expert_kernels(decoder, fused.card)
         fused.mtp = module, Workspace(decoder)
     return fused.mtp[1]

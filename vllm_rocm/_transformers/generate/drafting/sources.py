@@ -23,7 +23,6 @@ from vllm_rocm._decode.drafts.shared_kv import SharedKvAssistant
 from vllm_rocm._decode.forward import Decoder
 from vllm_rocm._decode.prompt import Prompt
 from vllm_rocm._runtime.errors import UnsupportedError
-from vllm_rocm._transformers.generate.cache.adoption import Adoption
 from vllm_rocm._transformers.generate.drafting.mtp_layer import mtp_workspace, release_mtp
 from vllm_rocm._transformers.generate.drafting.request import DraftRequest, record_drafts_off
 from vllm_rocm._transformers.generate.drafting.shared_kv import shared_kv_assistant
@@ -147,7 +146,7 @@ class DraftSources:
     def _with_its_own_cache(
         self, fused: FusedModel, cache: ModelCache, prompt: Prompt, columns: int, costs: Costs
     ) -> Assistant:
-        own = _new_cache(fused.decoder, cache.sequences, self._request.assistant, fused.config)
+        own = _new_cache(fused, fused.decoder, cache.sequences, self._request.assistant)
         parts = DraftParts(fused.workspace, fused.embedder, fused.text_angles)
         # With embeddings or a cache, the call may have the ids of only the latest positions.
         visible = None if prompt.visible is None else prompt.visible[:, max(prompt.end - columns, 0) :]
@@ -162,14 +161,15 @@ class DraftSources:
             _warn(f"the MTP layer does not draft: {error}")
             return
         parts = DraftParts(workspace, fused.embedder, fused.text_angles)
-        new_cache = functools.partial(_new_cache, workspace.decoder, cache.sequences, self._model, None)
+        new_cache = functools.partial(_new_cache, fused, workspace.decoder, cache.sequences, self._model)
         self._mtp = Mtp(parts, new_cache, prompt.visible, self._request.most, costs)
         self._drafters.append(self._mtp)
 
 
-def _new_cache(decoder: Decoder, sequences: int, model: Any, config: Any) -> ModelCache:
-    adoption = Adoption(decoder, DynamicCache(config=config), sequences, is_int8=has_int8_cache(model))
-    return adoption.adopt(is_users=False)
+def _new_cache(fused: FusedModel, decoder: Decoder, sequences: int, model: Any) -> ModelCache:
+    """`decoder` is the model's own, or that of its MTP layer."""
+    cache = DynamicCache(config=fused.config if decoder is fused.decoder else None)
+    return fused.adoption(cache, sequences, is_int8=has_int8_cache(model), decoder=decoder).adopt(is_users=False)
 
 
 def _warn(reason: str) -> None:

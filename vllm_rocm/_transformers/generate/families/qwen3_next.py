@@ -3,8 +3,10 @@
 from functools import partial
 from typing import Any
 
+from vllm_rocm._decode.blocks.attention import Attention
+from vllm_rocm._decode.blocks.deltanet import DeltaNet
 from vllm_rocm._decode.blocks.mlp import DenseMlp, MoeMlp
-from vllm_rocm._decode.blocks.projection import Norm
+from vllm_rocm._decode.blocks.projection import Norm, Projection
 from vllm_rocm._decode.layers.pre_norm import DecoderLayer
 from vllm_rocm._transformers.generate.describe import mixers, mlp
 from vllm_rocm._transformers.generate.describe.leaves import pre_norms, projection_of
@@ -16,16 +18,18 @@ _MTP = MtpNames("mtp.", "layers.0.", "pre_fc_norm_embedding", "pre_fc_norm_hidde
 
 def _layer(layer: Any, config: Any, *, always_renormalizes: bool) -> DecoderLayer:
     before_mixer, before_mlp = pre_norms(layer, config)
-    feed_forward = _feed_forward(layer.mlp, before_mlp, always_renormalizes)
+    return DecoderLayer(*mixer_of(layer, before_mixer), feed_forward_of(layer.mlp, before_mlp, always_renormalizes))
+
+
+def mixer_of(layer: Any, norm: Norm | None) -> tuple[Attention | DeltaNet, Projection]:
+    """With its output projection."""
     if "linear_attn" in layer._modules:
-        deltanet = mixers.deltanet(layer.linear_attn, before_mixer)
-        return DecoderLayer(deltanet, projection_of(layer.linear_attn.out_proj), feed_forward)
-    attention = mixers.attention(layer.self_attn, before_mixer)._replace(gated=True)
-    attention = mixers.with_qk_norms(attention, layer.self_attn)
-    return DecoderLayer(attention, projection_of(layer.self_attn.o_proj), feed_forward)
+        return mixers.deltanet(layer.linear_attn, norm), projection_of(layer.linear_attn.out_proj)
+    attention = mixers.attention(layer.self_attn, norm)._replace(gated=True)
+    return mixers.with_qk_norms(attention, layer.self_attn), projection_of(layer.self_attn.o_proj)
 
 
-def _feed_forward(block: Any, norm: Norm, always_renormalizes: bool) -> DenseMlp | MoeMlp:
+def feed_forward_of(block: Any, norm: Norm | None, always_renormalizes: bool) -> DenseMlp | MoeMlp:
     if not mlp.has_experts(block):
         return mlp.gated_mlp(block, norm)
     routing = mlp.softmax_routing(block.gate, always_renormalizes or block.gate.norm_topk_prob)
