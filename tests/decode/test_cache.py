@@ -26,7 +26,7 @@ from tests.models import error
 from vllm_rocm._decode.cache import model_cache, paged, window
 from vllm_rocm._runtime import library
 
-KINDS = {"Llama": {}, "Gemma3Text": MIXED, "Qwen3Next": {}, "DeepseekV3": {}}
+KINDS = {"Llama": {}, "Gemma3Text": MIXED, "Qwen3Next": {}, "DeepseekV3": {}, "Qwen4ExpText": {}}
 each_kind = pytest.mark.parametrize("family", KINDS)
 
 
@@ -157,7 +157,7 @@ def test_a_copy_goes_its_own_way(one_backend, family, how):
         file = io.BytesIO()
         torch.save(first.cache, file)
         copied = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    elif how == "deepcopy" or family == "Qwen3Next":  # A shallow copy shares a recurrent state, in stock too.
+    elif how == "deepcopy" or family.startswith("Qwen"):  # A shallow copy shares a recurrent state, in stock too.
         copied = copy.deepcopy(first.cache)
     else:
         copied = copy.copy(first.cache)

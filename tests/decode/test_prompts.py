@@ -115,7 +115,7 @@ def test_a_prompts_memory_does_not_grow_with_its_length(one_backend, monkeypatch
     assert max(rows) == 256
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen3Next", "DeepseekV3"])
+@pytest.mark.parametrize("family", ["Llama", "Qwen3Next", "DeepseekV3", "Qwen4ExpText"])
 def test_the_second_turn_of_a_batch_has_padding_in_its_middle(one_backend, family):
     model, stock = pair(family, one_backend.device, torch.float16)
     first_mask = torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1] * 7], device=one_backend.device)

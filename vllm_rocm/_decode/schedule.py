@@ -49,12 +49,15 @@ class StepSchedule:
 
     def prepare(self, kind: StepKind = PLAIN) -> bool:
         """Does what the next step needs before its tokens are known. Returns whether that step is recorded."""
+        return self.bound(kind).prepare(self._cache.length, self._plan_ahead)
+
+    def bound(self, kind: StepKind = PLAIN) -> BoundStep:
         position = self._cache.length
         if position + kind.width > self._bound_until:
             self._make_room(position + kind.width, kind.width)
         if kind not in self._steps:
             self._steps[kind] = BoundStep(self._workspace, self._cache, kind, self._tables, self._plan_ahead)
-        return self._steps[kind].prepare(position, self._plan_ahead)
+        return self._steps[kind]
 
     def queue(self, tokens: Tensor, kind: StepKind = PLAIN, hidden: Tensor | None = None) -> QueuedPass:
         """Starts the step of `[sequences, width]` tokens. Its results hold until the next is queued."""

@@ -84,7 +84,7 @@ class BoundStep:
             self._look_up_ngrams(tokens)
 
     def start(self) -> QueuedPass:
-        queued = self.repeated.start(self._results)
+        queued = self.repeated.start(self.as_written)
         if not self.kind.is_trial:
             for (_, cache), history in zip(self._ngrams, self._histories, strict=True):
                 cache.note(history)
@@ -103,7 +103,8 @@ class BoundStep:
             rows = layer.table.rows(history.cpu(), sequences, columns + layer.table.context, is_pinned=False)
             self.batch.layer_inputs[index].copy_(rows, non_blocking=True)
 
-    def _results(self) -> list[Tensor]:
+    def as_written(self) -> list[Tensor]:
+        """The pass itself, with no replay."""
         decoder = self._workspace.decoder
         batch = self.batch._replace(trial_inputs=[] if self.kind.is_trial else None)
         if (table := decoder.table) is not None:

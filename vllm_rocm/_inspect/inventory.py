@@ -27,6 +27,7 @@ SpecRule = Callable[[str, int, int], WeightSpec]
 class Inventory(NamedTuple):
     parts: list[ModelPart]
     notices: list[str]
+    model: Any = None  # Accelerated, and without values. There is none if transformers can't build it.
 
 
 def inventory(config: Config, wanted: WeightSpec, context: int) -> Inventory:
@@ -53,7 +54,7 @@ def inventory(config: Config, wanted: WeightSpec, context: int) -> Inventory:
 
         for each in (settings, flat):
             if is_known(each.get("model_type")):
-                return Inventory(_real_parts(each, spec_of, context, as_saved), notices)
+                return _inventory_of(_real_model(each, spec_of, as_saved), context, notices)
         notices.append(f"transformers does not know the model_type {kind!r}, so the model is taken to be Llama-style")
     elif kind is not None and kind not in llama_style.MODEL_TYPES:
         raise ValueError(
@@ -65,7 +66,6 @@ def inventory(config: Config, wanted: WeightSpec, context: int) -> Inventory:
 
 def gguf_inventory(name: str, wanted: WeightSpec, context: int) -> Inventory:
     """As `inventory`, with the types of a GGUF file's tensors."""
-    from vllm_rocm._inspect.attention_parts import attention_parts
     from vllm_rocm._transformers.gguf.description import describe_file
     from vllm_rocm._transformers.gguf.files import GgufFile
     from vllm_rocm._transformers.gguf.loading import outline_of
@@ -74,8 +74,7 @@ def gguf_inventory(name: str, wanted: WeightSpec, context: int) -> Inventory:
     if wanted != DENSE:
         return inventory(Config(describe_file(file).settings, None), wanted, context)
     model, notices = outline_of(file)
-    swap_layers(model)
-    return Inventory([*parts_of(model), *attention_parts(model, context)], notices)
+    return _inventory_of(model, context, notices)
 
 
 def fitted(wanted: WeightSpec, k: int) -> WeightSpec:
@@ -100,8 +99,14 @@ def _spec_rule(quantization: object, wanted: WeightSpec) -> SpecRule:
     return as_stored
 
 
-def _real_parts(settings: dict[str, Any], spec_of: SpecRule, context: int, quantization: object) -> list[ModelPart]:
+def _inventory_of(model: Any, context: int, notices: list[str]) -> Inventory:
     from vllm_rocm._inspect.attention_parts import attention_parts
+
+    swap_layers(model)
+    return Inventory([*parts_of(model), *attention_parts(model, context)], notices, model.eval())
+
+
+def _real_model(settings: dict[str, Any], spec_of: SpecRule, quantization: object) -> Any:
     from vllm_rocm._transformers.checkpoint.saved_experts import StoredNames
     from vllm_rocm._transformers.checkpoint.skeleton import config_of, skeletons
 
@@ -115,8 +120,7 @@ def _real_parts(settings: dict[str, Any], spec_of: SpecRule, context: int, quant
                 raise ValueError(f"{name}: {error}") from None
     if isinstance(quantization, dict) and is_ours(quantization):
         _pack_tied_head(model, spec_of, quantization.get("ignore") or [])
-    swap_layers(model)
-    return [*parts_of(model), *attention_parts(model, context)]
+    return model
 
 
 def _pack_tied_head(model: Any, spec_of: SpecRule, dense_layers: list[str]) -> None:

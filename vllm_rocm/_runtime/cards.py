@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ class Card:
     arch: _plan.Arch
     name: str
     is_simulated: bool = False
+    # Within `planning`, each op adds its launches here with its name, and makes none of them.
+    planned: list[tuple[str, _plan.PlannedLaunch]] | None = None
 
 
 def plain_name(arch: str) -> str:
@@ -99,6 +101,7 @@ def _process_card() -> Card | None:
 class _Simulation(threading.local):
     card: Card | None = _process_card()
     reverse_waves = False
+    meta_card: Card | None = None
 
     def enter(self, card: Card | None, reverse_waves: bool) -> None:
         self.card = card
@@ -130,11 +133,24 @@ def simulate(arch: str, *, reverse_waves: bool = False) -> Iterator[None]:
         simulation.enter(*before)
 
 
+@contextmanager
+def planning(card: Card) -> Iterator[list[tuple[str, _plan.PlannedLaunch]]]:
+    """A context in which this thread's meta tensors count as on this card. It yields the launches of their ops."""
+    planned: list[tuple[str, _plan.PlannedLaunch]] = []
+    simulation.meta_card = replace(card, planned=planned)
+    try:
+        yield planned
+    finally:
+        simulation.meta_card = None
+
+
 def card_of(tensor: Tensor) -> Card:
     """Raises UnsupportedError if the tensor is on no card that our kernels run on."""
     if tensor.is_cuda:
         return gpu(tensor.get_device())
     if not tensor.is_cpu:
+        if tensor.is_meta and simulation.meta_card:
+            return simulation.meta_card
         raise UnsupportedError(f"no kernels for {tensor.device.type} tensors")
     if card := simulation.card:
         return card

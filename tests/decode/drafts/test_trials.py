@@ -22,6 +22,7 @@ KINDS = {
     "latent": CASES["deepseek_v3"],
     "recurrent": CASES["qwen3_5_text"],
     "interleaved recurrent": CASES["qwen3_next"],
+    "n-grams and an indexer": CASES["qwen4_exp_text"],
 }
 EACH_COUNT = [3, 0, 7, 1, 6, 2, 5, 4]
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -15,7 +15,9 @@ from vllm_rocm._ops.core.definition import Arguments, Op, layer_calls
 from vllm_rocm._runtime import cards, library
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.errors import UnsupportedError
+from vllm_rocm._runtime.text import printable
 from vllm_rocm._runtime.trace import TORCH
+from vllm_rocm._transformers.layers.host_tables import host_tables
 
 
 def explain(
@@ -31,7 +33,7 @@ def explain(
     ] = options.DEFAULT_CONTEXT,
     as_json: Json = False,
 ) -> None:
-    """Say which op and plan each layer gets, and why. Needs no GPU."""
+    """Say which op and plan each layer gets and why, and which launches a token takes. Needs no GPU."""
     card = _card(arch)
     layers, model = options.select(config, shapes, group, weights, context)
     rows: Rows = []
@@ -46,9 +48,31 @@ def explain(
         show(title, rows, as_json)
         return
     coverage = coverage_on(card, model.parts, dtype.dtype)
-    show(title, rows, as_json, coverage=dataclasses.asdict(coverage), notices=model.notices)
+    whole = {} if model.model is None else _whole_model(model.model.to(dtype.dtype), card, context)
+    show(title, rows, as_json, coverage=dataclasses.asdict(coverage), notices=model.notices, **whole)
     if not as_json:
         typer.echo("\n".join(coverage.lines()))
+        if whole:
+            _show_whole_model(**whole)
+
+
+def _whole_model(model: Any, card: Card, context: int) -> dict[str, Any]:
+    from vllm_rocm._inspect.token_launches import token_launches
+
+    counts, why_not = token_launches(model, card, context)
+    launches = [{"launches": count, "op": op, "kernel": kernel} for (op, kernel), count in counts.items()]
+    on_the_host = {name: list(module.weight.shape) for name, module in host_tables(model).items()}
+    return {"token": launches, "decode_by_layer": why_not, "host_tables": on_the_host}
+
+
+def _show_whole_model(token: Rows, decode_by_layer: str | None, host_tables: dict[str, list[int]]) -> None:
+    for name, (rows, width) in host_tables.items():
+        typer.echo(f"{name} has {rows:,} rows of {width}. It stays in the host's memory, and takes none of the card's.")
+    if decode_by_layer is not None:
+        typer.echo(f"generate runs this model layer by layer, which is far slower: {printable(decode_by_layer)}.")
+        return
+    total = sum(row["launches"] for row in token)
+    show(f"In generate, the fused decoder merges those layers. A token takes {total} launches", token, False)
 
 
 def _routed(card: Card, op: Op, arguments: Arguments) -> dict[str, str]:

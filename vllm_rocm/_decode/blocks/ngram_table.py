@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 class NGramTable(NamedTuple):
-    """An n-gram's hash is the XOR of its tokens times their multipliers. Each of its heads takes that modulo a prime."""
+    """An n-gram's hash is the XOR of its tokens times their multipliers. Each head takes that modulo a prime."""
 
     gather: Callable[[Tensor, Tensor], Tensor]  # Writes the rows of some numbers into a tensor.
     multipliers: Any  # An int64 array, from the latest token back.

@@ -15,7 +15,7 @@ from vllm_rocm._decode.cache.tables import block_table
 
 
 class IndexedCache(PagedCache):
-    """Blocks count only the tokens that are no padding. A *tail* is the raw rows of each sequence's unfinished block."""
+    """Blocks leave padding out. A *tail* is the raw rows of each sequence's unfinished block."""
 
     def __init__(self, index_head: int, angles: int, block_size: int, like: Tensor, *args: Any, **kwargs: Any) -> None:
         """`angles` is the number of a token's cosines and sines."""

@@ -129,12 +129,16 @@ class Op(ABC):
             self.validate(*arguments)
             return (self.opaque if self.compiles_as_op(*arguments) else self.reference)(*arguments)
         try:
-            decision = self.route(card_for(self._tensors_of(arguments)), *arguments)
+            card = card_for(self._tensors_of(arguments))
+            decision = self.route(card, *arguments)
         except UnsupportedError as error:
             decision = to_torch(str(error))
         if decision.route.op == TORCH:
             return self._fall_back(decision, fallback or self.reference, arguments)
         record(decision.route)
+        if card.planned is not None:
+            card.planned.extend((decision.route.op, each) for each in self.planned_launches(card, decision, *arguments))
+            return self.fake(*arguments)
         return self._launch_in_place(decision, arguments) if self.mutates else self.launch(decision, *arguments)
 
     def run_for_compiler(self, *arguments: Any) -> Any:

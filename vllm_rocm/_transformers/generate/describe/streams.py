@@ -1,8 +1,10 @@
 """The parts of a model whose residual is several streams: its hyper-connections and its n-gram layers."""
 
+import functools
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from vllm_rocm._decode.blocks.hyper_connection import HyperConnection, StreamNorm
@@ -48,15 +50,16 @@ def ngram_layer(module: Any, config: Any) -> NGramLayer:
     if block.state_shape(1)[2] != module.short_conv_state_len:
         raise UnsupportedError("the n-gram layer's state is not as long as its convolution")
     number = config.ple_layer_ids.index(module.layer_idx + 1) - len(config.ple_layer_ids)
-    return NGramLayer(block, _table(module.ple_embedding), number)
+    return NGramLayer(block, _table(module.ple_embedding, conv.weight.dtype), number)
 
 
-def _table(module: Any) -> NGramTable:
+def _table(module: Any, dtype: torch.dtype) -> NGramTable:
     table = module.ngram_embedding
-    if not isinstance(table, HostEmbedding):
-        raise UnsupportedError("the table of n-grams is not in the host's memory")
     buffers = module.layer_multipliers, module.ngram_heads_vocab_sizes, module.ngram_heads_offsets
-    multipliers, *by_head = (each.tolist() for each in buffers)
+    is_outline = buffers[0].is_meta  # `explain` needs only the sizes of a model that has no values.
+    if not is_outline and not isinstance(table, HostEmbedding):
+        raise UnsupportedError("the table of n-grams is not in the host's memory")
+    multipliers, *by_head = ([0] * len(each) if is_outline else each.tolist() for each in buffers)
     primes, offsets = (np.array(each).reshape(-1, module.heads_per_ngram) for each in by_head)
-    sizes = module.eos_token_id, table.embedding_dim, table.rows_dtype
-    return NGramTable(table.rows, np.array(multipliers), primes, offsets, *sizes)
+    gather = functools.partial(HostEmbedding.rows, table)
+    return NGramTable(gather, np.array(multipliers), primes, offsets, module.eos_token_id, table.embedding_dim, dtype)
