@@ -18,6 +18,7 @@ SUITES = (
     "experts",
     "hybrids",
     "whole_models",
+    "families",
     "prompts",
     "engine",
 )

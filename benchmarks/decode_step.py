@@ -81,14 +81,14 @@ def token_ms(model: Any, ids: Tensor, steps: int = STEPS, **options: Any) -> flo
     return (long - short) / steps
 
 
-def logits_of(model: Any, tokens: Tensor) -> Tensor:
+def logits_of(model: Any, tokens: Tensor, prompt: int = PROMPT) -> Tensor:
     """Of the prompt and the decode steps, with the model made to choose these tokens."""
 
     def choose(ids: Tensor, scores: Tensor) -> Tensor:
         return scores.scatter(1, tokens[:, ids.shape[1], None], torch.inf)
 
     options = {"logits_processor": [choose], "return_dict_in_generate": True, "output_logits": True}
-    return torch.cat(model.generate(tokens[:, :PROMPT], max_length=tokens.shape[1], **options).logits)
+    return torch.cat(model.generate(tokens[:, :prompt], max_length=tokens.shape[1], **options).logits)
 
 
 def extra_memory_mb(model: Any, ids: Tensor) -> float:
@@ -149,7 +149,7 @@ def compiled_row(stock: Any) -> dict[str, Any]:
     return {"token": token_ms(stock, prompts(stock, 1), COMPILED_STEPS, **COMPILED)}
 
 
-def fp32_logits(stock: Any, tokens: Tensor) -> Tensor:
+def fp32_logits(stock: Any, tokens: Tensor, prompt: int = PROMPT) -> Tensor:
     """Of the prompt and the decode steps. Each module is widened only while it runs."""
 
     def cast(dtype: torch.dtype, module: nn.Module, *_: object) -> None:
@@ -159,7 +159,7 @@ def fp32_logits(stock: Any, tokens: Tensor) -> Tensor:
     hooks = nn.modules.module
     widen, narrow = (functools.partial(cast, dtype) for dtype in (torch.float32, torch.bfloat16))
     with hooks.register_module_forward_pre_hook(widen), hooks.register_module_forward_hook(narrow):
-        return stock(tokens[:, :-1], logits_to_keep=tokens.shape[1] - PROMPT, use_cache=False).logits[0]
+        return stock(tokens[:, :-1], logits_to_keep=tokens.shape[1] - prompt, use_cache=False).logits[0]
 
 
 def in_groups_of_128(model: Any) -> Any:

@@ -11,16 +11,16 @@ from tests.decode.cases import MIXED
 from tests.generation import assert_as_accurate, assert_same_cache, fused, logits_of, pair, prompt
 from tests.support import needs_gpu
 from vllm_rocm._decode import memory
-from vllm_rocm._decode.blocks import mlp
+from vllm_rocm._decode.blocks.projection import Projection
 from vllm_rocm._decode.cache import model_cache, paged, window
 from vllm_rocm._decode.replay import replayer
 
 PLACES = {
     "adopting": (paged.PagedCache, "fill", 0),
     "growing": (paged.PagedCache, "resize", 3),
-    "in the first chunk": (mlp, "add_branch", 1),
-    "in a later chunk": (mlp, "add_branch", 3),
-    "in the first step": (mlp, "add_branch", 5),
+    "in the first chunk": (Projection, "apart", 1),
+    "in a later chunk": (Projection, "apart", 3),
+    "in the first step": (Projection, "apart", 5),
 }
 
 

@@ -130,7 +130,8 @@ def _place(intermediates: Sequence[Intermediate]) -> int:
         live = sorted((other for other in live if other.last >= memory.first), key=lambda other: other.offset)
         for other in live:
             if memory.offset + memory.nbytes > other.offset:
-                memory.offset = -(-(other.offset + other.nbytes) // _ALIGNMENT) * _ALIGNMENT
+                # One of no bytes may lie within another's memory.
+                memory.offset = max(memory.offset, -(-(other.offset + other.nbytes) // _ALIGNMENT) * _ALIGNMENT)
         live.append(memory)
         total = max(total, memory.offset + memory.nbytes)
     return total
