@@ -14,6 +14,8 @@ SUITES = (
     "block_types",
     "batches",
     "attention",
+    "sparse_attention",
+    "hyper_connections",
     "decode_step",
     "experts",
     "hybrids",

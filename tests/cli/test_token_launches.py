@@ -24,11 +24,12 @@ QUICK = "llama", "gemma4_text", "deepseek_v3", "qwen4_exp_text"
 @needs_simulator
 @pytest.mark.parametrize("int4", [False, True], ids=["dense", "int4"])
 @pytest.mark.parametrize("case", [pytest.param(one, marks=() if one in QUICK else pytest.mark.slow) for one in CASES])
-def test_they_are_those_of_a_step(case, int4):
+def test_they_are_those_of_a_step(monkeypatch, case, int4):
+    monkeypatch.setenv("VLLM_ROCM_GRAPHS", "0")  # The first graph is checked by launches of its own.
     family, changes = CASES[case]
     model = tiny(family, **changes)
     with torch.device("meta"):
-        outline = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=torch.bfloat16)
+        outline = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(model.config)).bfloat16()
     for name, slot in dense_slots(model).items() if int4 else ():
         slot.install(vllm_rocm.Int4Weight.from_float(slot.matrix(), 32))
         Slot.named(outline, name).install(int4_spec(32).on_meta(*slot.shape))
@@ -46,5 +47,5 @@ def test_they_are_those_of_a_step(case, int4):
     for (_, kernel), count in token_launches(outline.eval(), card, 10).counts.items():
         planned[kernel] += count
     # The model's own modules make the inputs of its layers, in front of the step.
-    before_the_step = (counts[1] - counts[0] - planned).total()
-    assert not planned - (counts[1] - counts[0]) and before_the_step == (2 if "small" in case else 0)
+    assert not planned - (counts[1] - counts[0]), counts[1] - counts[0] - planned
+    assert (counts[1] - counts[0] - planned).total() == (2 if "small" in case else 0), counts[1] - counts[0] - planned

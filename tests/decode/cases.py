@@ -1,5 +1,8 @@
 """A tiny model of each family that the fused decoder knows, with the options that change its maths."""
 
+import torch
+
+from vllm_rocm._transformers.layers.host_tables import host_tables
 from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
 
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
@@ -60,4 +63,6 @@ def with_random_biases(model):
 def dequantized(model, stock):
     for name, weight in quantized_weights(model).items():
         Slot.named(stock, name).install_dense(weight.dequantize().to(stock.dtype))
+    for name, table in host_tables(model).items():
+        stock.get_submodule(name).weight.copy_(table(torch.arange(table.num_embeddings)))
     return stock

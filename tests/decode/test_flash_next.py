@@ -138,9 +138,6 @@ def test_int4_needs_nothing_of_torchs_and_new_multipliers_count(one_backend):
     before = fused(model, ids, 4, **COUNTING)
     for each in (model, stock):
         each.model.layers[0].ple.ple_embedding.layer_multipliers.add_(2)
-    stock.model.layers[0].ple.ple_embedding.ngram_embedding.weight.copy_(
-        model.model.layers[0].ple.ple_embedding.ngram_embedding(torch.arange(256))
-    )
     with vllm_rocm.trace() as calls:
         after = fused(model, ids, 4, **COUNTING)
     assert "torch" not in {call.op for call in calls}

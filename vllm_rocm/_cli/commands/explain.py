@@ -48,7 +48,7 @@ def explain(
         show(title, rows, as_json)
         return
     coverage = coverage_on(card, model.parts, dtype.dtype)
-    whole = {} if model.model is None else _whole_model(model.model.to(dtype.dtype), card, context)
+    whole = {} if model.model is None else _whole_model(model.model, dtype.dtype, card, context)
     show(title, rows, as_json, coverage=dataclasses.asdict(coverage), notices=model.notices, **whole)
     if not as_json:
         typer.echo("\n".join(coverage.lines()))
@@ -56,10 +56,10 @@ def explain(
             _show_whole_model(**whole)
 
 
-def _whole_model(model: Any, card: Card, context: int) -> dict[str, Any]:
+def _whole_model(model: Any, dtype: torch.dtype, card: Card, context: int) -> dict[str, Any]:
     from vllm_rocm._inspect.token_launches import token_launches
 
-    counts, why_not = token_launches(model, card, context)
+    counts, why_not = token_launches(model if dtype == torch.bfloat16 else model.to(dtype), card, context)
     launches = [{"launches": count, "op": op, "kernel": kernel} for (op, kernel), count in counts.items()]
     on_the_host = {name: list(module.weight.shape) for name, module in host_tables(model).items()}
     return {"token": launches, "decode_by_layer": why_not, "host_tables": on_the_host}

@@ -96,7 +96,7 @@ class FusedModel:
         self.embedder = embedder_of(self.body, self.config, family, self.decoder)
         self.workspace = Workspace(self.decoder)
         self.mtp: tuple[nn.Module, Workspace] | None = None  # From the first call that drafts with that layer.
-        self._snapshot = Snapshot(model, list(self._absorbed_sources()), self.body.rotary_emb)
+        self._snapshot = Snapshot(model, list(self._copied_tensors()), self.body.rotary_emb)
 
     @functools.cached_property
     def costs(self) -> Costs:
@@ -158,12 +158,17 @@ class FusedModel:
                 if ahead >= 0:
                     yield ahead, reason
 
-    def _absorbed_sources(self) -> Iterator[Tensor]:
-        """The tensors from which latent attention's weights were computed, and those that the host has copied."""
+    def _copied_tensors(self) -> Iterator[Tensor]:
+        """The tensors of which the decoder holds copies in another form."""
         for layer, module in zip(self.decoder.layers, self.body.layers, strict=False):
             if isinstance(layer.mixer, LatentAttention):
                 yield from tensors_in(as_packed(module.self_attn.kv_b_proj.weight))
-            if isinstance(layer, HyperLayer) and layer.ngrams:
+            if not isinstance(layer, HyperLayer):
+                continue
+            for connection in (module.attn_hyper_connection, module.mlp_hyper_connection):
+                if not (weight := as_packed(connection.block_inject_weight.weight)).is_dense:
+                    yield from tensors_in(weight)
+            if layer.ngrams:
                 yield from module.ple.ple_embedding.buffers(recurse=False)
 
     def _checked_angle_widths(self, device: torch.device) -> list[int]:

@@ -20,7 +20,7 @@ from vllm_rocm._transformers.layers.stock_code import is_stock, module_of
 
 def stream_norm(module: Any, owner: Any) -> StreamNorm:
     """Each stream has its own mean square. `accelerate` leaves such a norm as it is, so it must be its family's own."""
-    is_theirs = module_of(type(module).forward) == module_of(type(owner).forward) and is_stock(module._norm)
+    is_theirs = module_of(type(module).forward) == type(owner).__module__ and is_stock(module._norm)
     weight = module._parameters.get("weight")
     if not is_theirs or getattr(module, "group_size", None) != owner.hidden_size:
         raise UnsupportedError(f"{type(module).__name__} is not the model's own norm of each stream")
