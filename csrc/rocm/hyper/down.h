@@ -21,41 +21,48 @@ namespace vllm_rocm {
 
 // A wave's step of a stream. Sixteen lanes have one token's, so a wave takes its tokens in a few rounds.
 template <class G, class T>
-class StreamStager {
+class StreamStep {
   using Vector = Elements<T, 8>;
+  using Floats = Elements<float, 8>;
   static constexpr uint32_t kTogether = G::kWave / kStepVectors;
-  static constexpr uint32_t kRounds = kHyperTokens / kTogether;
 
  public:
+  static constexpr uint32_t kRounds = kHyperTokens / kTogether;
   static constexpr bool kHasFactors = std::is_same_v<T, f16>;
 
-  DEVICE StreamStager(const HyperTile& tile, uint32_t stream) : tile_(tile), stream_(stream) {}
-
-  // A step may reach into the neighbouring streams. X is zero there.
-  DEVICE void fetch(const DownArgs& args, uint32_t step) {
-    const uint32_t vector = step * kStepVectors + lane_index<G>() % kStepVectors - stream_ * args.vectors;
-    is_inside_ = vector < args.vectors;
-    vector_ = is_inside_ ? vector : 0;
-    for_each_round([&](uint32_t round, uint32_t t)
-                       INLINE_LAMBDA { fetched_[round].read(args.source, tile_.token(t), stream_, vector_); });
-    weight_ = read_norm_weight<T>(args.norm, stream_, vector_);
+  // Starts the loads. A step may reach into the neighbouring streams, and X is zero there.
+  DEVICE StreamStep(const DownArgs& args, const HyperTile& tile, uint32_t stream, uint32_t step)
+      : tile_(tile),
+        stream_(stream),
+        vector_(step * kStepVectors + lane_index<G>() % kStepVectors - stream * args.vectors),
+        own_tokens_(vector_ < args.vectors ? tile.tokens : 0),
+        logit_(args.source, tile.token(lane_index<G>() % kHyperTokens), stream) {
+    const StreamPlace place(args.source, tile.first_token + token_of(0), stream, vector_);
+    UNROLL
+    for (uint32_t round = 0; round < kRounds; ++round) {
+      if (token_of(round) < own_tokens_) {
+        fetched_[round].read(args.source, place, round * kTogether);
+      }
+    }
+    weight_ = read_norm_weight<T>(args.norm, stream, min_of(vector_, args.vectors - 1));
   }
 
   // `place` is that of the lane's vector.
-  DEVICE void stage(const DownArgs& args, StagedStep& staged, uint32_t place) {
+  DEVICE void stage(const DownArgs& args, StagedStep& staged, uint32_t place, float (&squares)[kRounds]) const {
     const float offset = args.norm.offset * (1.0f / kNormHeadroom);
-    for_each_round([&](uint32_t round, uint32_t t) INLINE_LAMBDA {
-      const Vector x{{zeros_unless(is_inside_, fetched_[round].injected(args.source).vectors[0])}};
-      if (tile_.index == 0 && is_inside_ && t < tile_.tokens) {
-        x.write(args.injected,
-                8 * (((tile_.first_token + t) * args.shares.streams + stream_) * args.vectors + vector_));
+    const Floats factors =
+        Floats::from([&](int i) INLINE_LAMBDA { return fused_multiply_add(weight_[i], 1.0f / kNormHeadroom, offset); });
+    const float injection = logit_.weight(args.source);
+    for_each_round(tile_, [&](uint32_t round, uint32_t t) INLINE_LAMBDA {
+      const Vector x = fetched_[round].injected(from_lane<G>(injection, t));
+      if (tile_.index == 0 && t < own_tokens_) {
+        const uint32_t share = (tile_.first_token + t) * args.shares.streams + stream_;
+        x.write(args.injected, 8 * (share * args.vectors + vector_));
       }
-      squares_[round] += sum_of_squares(x);
-      const auto weighted = [&](int i) INLINE_LAMBDA {
-        return x[i] * fused_multiply_add(weight_[i], 1.0f / kNormHeadroom, offset);
-      };
+      squares[round] += sum_of_squares(x);
+      const auto weighted = [&](int i) INLINE_LAMBDA { return x[i] * factors[i]; };
       if constexpr (kHasFactors) {
-        const FittedVector fitted = fit_to_f16<G>(Elements<float, 8>::from(weighted));
+        const FittedVector fitted = fit_to_f16<G>(Floats::from(weighted));
         store(staged.tokens[t] + 16 * place, fitted.values);
         store(staged.tokens[t] + kStagedFactorOffset, fitted.factor);
       } else {
@@ -64,9 +71,9 @@ class StreamStager {
     });
   }
 
-  DEVICE void put_squares(HyperSums& to) const {
-    for_each_round([&](uint32_t round, uint32_t t) INLINE_LAMBDA {
-      const float sum = sum_over_lanes<G, kStepVectors>(squares_[round]);
+  static DEVICE void put_squares(const HyperTile& tile, const float (&squares)[kRounds], HyperSums& to) {
+    for_each_round(tile, [&](uint32_t round, uint32_t t) INLINE_LAMBDA {
+      const float sum = sum_over_lanes<G, kStepVectors>(squares[round]);
       if (lane_index<G>() % kStepVectors == 0) {
         to.squares[t] = sum;
       }
@@ -74,24 +81,27 @@ class StreamStager {
   }
 
  private:
-  // Calls f(round, the lane's token of the tile).
+  // The lane's, within the tile.
+  static DEVICE uint32_t token_of(uint32_t round) { return round * kTogether + lane_index<G>() / kStepVectors; }
+
+  // The first round has its test too. Without that branch, ptxas would start the weights' loads only after it.
   template <class F>
-  DEVICE void for_each_round(F f) const {
+  static DEVICE void for_each_round(const HyperTile& tile, F f) {
     UNROLL
     for (uint32_t round = 0; round < kRounds; ++round) {
-      if (round == 0 || round * kTogether < tile_.tokens) {
-        f(round, round * kTogether + lane_index<G>() / kStepVectors);
+      if (round * kTogether < tile.tokens) {
+        f(round, token_of(round));
       }
     }
   }
 
   const HyperTile tile_;
   const uint32_t stream_;
-  uint32_t vector_;
-  bool is_inside_;
+  const uint32_t vector_;
+  const uint32_t own_tokens_;  // None outside the stream.
+  const InjectionLogit<T> logit_;
   StreamVector<T> fetched_[kRounds];
   Vector weight_;
-  float squares_[kRounds] = {};
 };
 
 template <class Format, class T, int Span>
@@ -127,44 +137,49 @@ struct HyperDown {
                               uint32_t first_row) {
     const uint32_t wave = agreed(wave_index<G>());
     DownLds& own = lds<DownLds>()[wave];
-    StreamStager<G, T> x(tile, stream);
-    StepSums<G, T> sums;
+    using X = StreamStep<G, T>;
+    using Weights = StepWeights<G, OwnFormat, Span>;
+    StepSums<G, T, Weights, X::kHasFactors> sums;
+    float squares[X::kRounds] = {};
     const uint32_t first = stream * args.vectors;
     NO_UNROLL
     for (uint32_t step = first / kStepVectors + wave; step * kStepVectors < first + args.vectors; step += args.waves) {
-      StepWeights<G, OwnFormat, Span> weights;
-      x.fetch(args, step);  // Loads return in order, and this is needed first.
+      const X x(args, tile, stream, step);  // Loads return in order, and this is needed first.
+      Weights weights;
       weights.read(weight, first_row, step);
       keep_loads_above();
       scheduling_barrier();
-      x.stage(args, own.staged, weights.place_of(lane_index<G>() % kStepVectors));
+      x.stage(args, own.staged, weights.place_of(lane_index<G>() % kStepVectors), squares);
       wave_barrier();
-      sums.template add<StreamStager<G, T>::kHasFactors>(weights, weight, own.staged, tile.tokens);
+      sums.add(weights, weight, own.staged, tile.tokens);
       wave_barrier();
     }
-    sums.put(own.sums);
-    x.put_squares(own.sums);
+    sums.put(own.sums, tile.tokens);
+    X::put_squares(tile, squares, own.sums);
   }
 
   template <class G>
   static DEVICE void write_shares(const Args& args, const HyperTile& tile, uint32_t stream) {
-    NO_UNROLL
-    for (uint32_t index = thread_index(); index < tile.tokens * kTileRows; index += args.waves * G::kWave) {
-      const uint32_t t = index / kTileRows;
-      const uint32_t row = index % kTileRows;
+    for_each_result(tile.tokens, args.waves * G::kWave, [&](uint32_t t, uint32_t row, uint32_t part) INLINE_LAMBDA {
       float sum = 0.0f;
       float squares = 0.0f;
-      for (uint32_t wave = 0; wave < args.waves; ++wave) {
-        sum += lds<DownLds>()[wave].sums.products[t][row];
-        squares += lds<DownLds>()[wave].sums.squares[t];
+      UNROLL
+      for (uint32_t first = 0; first < kMaxThreads / G::kWave; first += kResultLanes) {
+        if (first + part < args.waves) {
+          sum += lds<DownLds>()[first + part].sums.products[t][row];
+          squares += lds<DownLds>()[first + part].sums.squares[t];
+        }
       }
-      const float rstd = rstd_of(args.norm, squares);
+      sum = sum_over_lanes<G, kResultLanes>(sum);
+      const float rstd = rstd_of(args.norm, sum_over_lanes<G, kResultLanes>(squares));
       const uint32_t share = (tile.first_token + t) * args.shares.streams + stream;
-      args.shares.sums[share * args.shares.columns + tile.index * kTileRows + row] = sum * rstd * kNormHeadroom;
-      if (tile.index == 0 && row == 0) {
+      if (part == 0) {
+        args.shares.sums[share * args.shares.columns + tile.index * kTileRows + row] = sum * rstd * kNormHeadroom;
+      }
+      if (part == 0 && row == 0 && tile.index == 0) {
         args.shares.rstds[share] = rstd;
       }
-    }
+    });
   }
 };
 

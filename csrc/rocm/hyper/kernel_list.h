@@ -54,7 +54,7 @@ constexpr int up_lds_bytes(int streams, int steps) {
   return steps * sizeof(StagedStep) + streams * (sizeof(NormedColumns) + steps * sizeof(HyperSums));
 }
 
-// The products have kernels wherever the tiled GEMM has, whose readers of weights they share. A `span` is the columns
+// The products have kernels for the formats and spans that the tiled GEMM has. A `span` is the columns
 // that must share a scale.
 constexpr bool has_hyper_kernels(const WeightFormat& format, int span) {
   if (format == kDense || format == kTwoLevel) {

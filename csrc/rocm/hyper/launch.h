@@ -85,7 +85,7 @@ struct UpArgs {
   StreamNormWeight norm;
   const char* injected;
   char* mixed;
-  char* logits;  // Null without the injection's rows.
+  char* logits;
 };
 
 struct NgramGateArgs {

@@ -101,7 +101,7 @@ ConnectionPlan plan_connection(const Arch& arch, const ConnectionProblem& p) {
   const int count = static_cast<int>(streams);
   const Geometry down{row_tiles * token_tiles, count, waves * arch.wave, waves * int{sizeof(DownLds)}};
   const int rank_steps = static_cast<int>(up_steps(p));
-  const Geometry up{width / kTileRows * token_tiles, 1, count * rank_steps * arch.wave,
+  const Geometry up{(width / kTileRows + p.has_inject) * token_tiles, 1, count * rank_steps * arch.wave,
                     up_lds_bytes(count, rank_steps)};
   return {{down, product_name("down", p.down.op().format, dtype, hyper_span_of(p.down))},
           {up, product_name("up", p.up.op().format, dtype, hyper_span_of(p.up))},

@@ -1,7 +1,8 @@
 // A wave's product of one step of a row tile, in any format, by up to eight tokens in LDS.
 //
 // Four lanes share a row, and each has four of its 16 vectors. That is how the matrix unit takes them on CDNA, so it
-// serves there, and dot2 elsewhere. The weights are rounded once to T, by the tiled GEMM's decoders.
+// serves there, and dot2 elsewhere. As in the block GEMM, codes become exact 16-bit floats, and a scale multiplies
+// their sum. Only the two-level types are rounded to T, so that all of them share the code behind one short branch.
 #pragma once
 
 #include "gemm/tiled/weights.h"
@@ -42,6 +43,10 @@ class StepWeights {
   using Lanes = StepLanes<G>;
 
  public:
+  static constexpr int kScaleVectors = Span / kChunkColumns;  // So many of a lane's vectors share a scale.
+  template <class T>
+  static constexpr float kDivisor = std::is_same_v<T, bf16> ? kBf16Divisor : Format::kF16Divisor;
+
   static DEVICE uint32_t place_of(uint32_t vector) { return vector; }
 
   DEVICE void read(const HyperWeight& weight, uint32_t first_row, uint32_t step) {
@@ -55,7 +60,11 @@ class StepWeights {
 
   template <class T>
   DEVICE Bytes16 vector(const HyperWeight& weight, int r, int j) const {
-    return dequantized<T, Format>(fetched_[r].decoder(rows_[r], weight.groups, j), fetched_[r].codes.at(j, 0));
+    return fetched_[r].decoder(rows_[r], weight.groups, j).template vector<T>(fetched_[r].codes.at(j, 0));
+  }
+
+  DEVICE float scale(const HyperWeight& weight, int r, int j) const {
+    return fetched_[r].decoder(rows_[r], weight.groups, j).scale;
   }
 
  private:
@@ -63,8 +72,17 @@ class StepWeights {
   Fetched<Format, 4, 4, Span> fetched_[Lanes::kRows];
 };
 
+// For vectors that hold the weights themselves.
+struct Unscaled {
+  static constexpr int kScaleVectors = 4;
+  template <class T>
+  static constexpr float kDivisor = 1.0f;
+
+  static DEVICE float scale(const HyperWeight&, int, int) { return 1.0f; }
+};
+
 template <class G, int Span>
-class StepWeights<G, DenseFormat, Span> {
+class StepWeights<G, DenseFormat, Span> : public Unscaled {
   using Lanes = StepLanes<G>;
 
  public:
@@ -93,7 +111,7 @@ class StepWeights<G, DenseFormat, Span> {
 
 // A lane has a whole chunk, so X is transposed in LDS.
 template <class G, int Span>
-class StepWeights<G, TwoLevelFormat, Span> {
+class StepWeights<G, TwoLevelFormat, Span> : public Unscaled {
   using Lanes = StepLanes<G>;
 
  public:
@@ -130,74 +148,117 @@ class StepWeights<G, TwoLevelFormat, Span> {
 
 inline constexpr int kStagedFactorOffset = 16 * kStepVectors;
 
-// A wave's sums. Those of the tokens that a tile lacks mean nothing.
-template <class G, class T>
+// A wave's sums. Those of the tokens that a tile lacks mean nothing. With `HasFactors`, each token's products are
+// multiplied by the factor that was staged with it.
+template <class G, class T, class Weights, bool HasFactors>
 class StepSums {
   using Lanes = StepLanes<G>;
   static constexpr int kRows = Lanes::kRows;
   static constexpr int kColumns = Lanes::kHasMatrix ? 4 / kRows : kHyperTokens;
+  static constexpr int kVectors = Weights::kScaleVectors;
 
  public:
-  // With `HasFactors`, each token's products are multiplied by the factor that was staged with it.
-  template <bool HasFactors, class Weights>
   DEVICE void add(const Weights& weights, const HyperWeight& weight, const StagedStep& x, uint32_t tokens) {
-    Bytes16 w[4][kRows];
-    unrolled<4, kRows>([&](int j, int r) INLINE_LAMBDA { w[j][r] = weights.template vector<T>(weight, r, j); });
-    const auto vector = [&](uint32_t token, int j)
-                            INLINE_LAMBDA { return load<Bytes16>(x.tokens[token] + 16 * (4 * j + Lanes::quarter())); };
-    const auto factor = [&](uint32_t token) INLINE_LAMBDA {
-      return HasFactors ? load<float>(x.tokens[token] + kStagedFactorOffset) : 1.0f;
-    };
-    if constexpr (Lanes::kHasMatrix) {
-      using Tile = MatrixTile<G>;
-      typename Tile::Acc products{};
+    UNROLL
+    for (int first = 0; first < 4; first += kVectors) {
+      Group group;
+      group.first = first;
       UNROLL
-      for (int j = 0; j < 4; ++j) {
-        typename Tile::Operand rows;
-        typename Tile::Operand columns{};
-        UNROLL
-        for (int r = 0; r < kRows; ++r) {
-          rows.vector[r][0] = w[j][r];
-        }
-        columns.vector[0][0] = vector(Lanes::row() % kHyperTokens, j);
-        Tile::template multiply_add<T, kHyperTokens>(products, rows, columns);
+      for (int r = 0; r < kRows; ++r) {
+        group.scales[r] = weights.scale(weight, r, first);
       }
-      unrolled<kColumns, kRows>([&](int c, int r) INLINE_LAMBDA {
-        sums_[c][r] = fused_multiply_add(products.at[r][c], factor(Tile::col(c) % kHyperTokens), sums_[c][r]);
-      });
-    } else {
-      UNROLL
-      for (uint32_t token = 0; token < kHyperTokens; ++token) {
-        if (token < tokens) {
-          float products[1][kRows] = {};
-          UNROLL
-          for (int j = 0; j < 4; ++j) {
-            add_products<T>(products, w[j], {vector(token, j)});
-          }
-          UNROLL
-          for (int r = 0; r < kRows; ++r) {
-            sums_[token][r] = fused_multiply_add(products[0][r], factor(token), sums_[token][r]);
-          }
-        }
+      unrolled<kVectors, kRows>(
+          [&](int j, int r) INLINE_LAMBDA { group.w[j][r] = weights.template vector<T>(weight, r, first + j); });
+      if constexpr (Lanes::kHasMatrix) {
+        add_on_matrix(group, x);
+      } else {
+        add_on_dot2(group, x, tokens);
       }
     }
   }
 
-  DEVICE void put(HyperSums& to) const {
-    unrolled<kColumns, kRows>([&](int c, int r) INLINE_LAMBDA {
+  DEVICE void put(HyperSums& to, uint32_t tokens) const {
+    unrolled<kColumns, kRows>([&](uint32_t c, int r) INLINE_LAMBDA {
+      const float own = sums_[c][r] * Weights::template kDivisor<T>;
       if constexpr (Lanes::kHasMatrix) {
         if (const int token = MatrixTile<G>::col(c); token < kHyperTokens) {
-          to.products[token][Lanes::row() + 8 * r] = sums_[c][r];
+          to.products[token][Lanes::row() + 8 * r] = own;
         }
-      } else if (const float sum = sum_over_lanes<G, 4>(sums_[c][r]); Lanes::quarter() == 0) {
-        to.products[c][Lanes::row() + 8 * r] = sum;
+      } else if (c < tokens) {
+        if (const float sum = sum_over_lanes<G, 4>(own); Lanes::quarter() == 0) {
+          to.products[c][Lanes::row() + 8 * r] = sum;
+        }
       }
     });
   }
 
  private:
+  // A lane's vectors under one scale, from its vector `first` on.
+  struct Group {
+    Bytes16 w[kVectors][kRows];
+    float scales[kRows];
+    int first;
+
+    DEVICE Bytes16 x_of(const char* token, int j) const {
+      return load<Bytes16>(token + 16 * (4 * (first + j) + Lanes::quarter()));
+    }
+
+    DEVICE float factor(const char* token, int r) const {
+      return HasFactors ? scales[r] * load<float>(token + kStagedFactorOffset) : scales[r];
+    }
+  };
+
+  DEVICE void add_on_matrix(const Group& group, const StagedStep& x) {
+    using Tile = MatrixTile<G>;
+    typename Tile::Acc products{};
+    UNROLL
+    for (int j = 0; j < kVectors; ++j) {
+      typename Tile::Operand rows;
+      typename Tile::Operand columns{};
+      UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        rows.vector[r][0] = group.w[j][r];
+      }
+      columns.vector[0][0] = group.x_of(x.tokens[Lanes::row() % kHyperTokens], j);
+      Tile::template multiply_add<T, kHyperTokens>(products, rows, columns);
+    }
+    unrolled<kColumns, kRows>([&](int c, int r) INLINE_LAMBDA {
+      const float factor = group.factor(x.tokens[Tile::col(c) % kHyperTokens], r);
+      sums_[c][r] = fused_multiply_add(products.at[r][c], factor, sums_[c][r]);
+    });
+  }
+
+  DEVICE void add_on_dot2(const Group& group, const StagedStep& x, uint32_t tokens) {
+    UNROLL
+    for (uint32_t t = 0; t < kHyperTokens; ++t) {
+      if (t == 0 || t < tokens) {
+        float products[1][kRows] = {};
+        UNROLL
+        for (int j = 0; j < kVectors; ++j) {
+          add_products<T>(products, group.w[j], {group.x_of(x.tokens[t], j)});
+        }
+        UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          sums_[t][r] = fused_multiply_add(products[0][r], group.factor(x.tokens[t], r), sums_[t][r]);
+        }
+      }
+    }
+  }
+
   float sums_[kColumns][kRows] = {};
 };
+
+// In an epilogue, so many neighbouring lanes share the terms of one result. Every lane of a wave has a result.
+inline constexpr uint32_t kResultLanes = 4;
+
+// Calls f(the token of the tile, the row, the lane's part) for each of a workgroup's results.
+template <class F>
+DEVICE void for_each_result(uint32_t tokens, uint32_t threads, F f) {
+  NO_UNROLL
+  for (uint32_t index = thread_index(); index < tokens * kTileRows * kResultLanes; index += threads) {
+    f(index / (kTileRows * kResultLanes), index / kResultLanes % kTileRows, index % kResultLanes);
+  }
+}
 
 // A workgroup's tokens, and its tile of rows or of columns. Neighbours share that tile, which is then in the cache.
 struct HyperTile {

@@ -8,35 +8,55 @@
 
 namespace vllm_rocm {
 
-// Eight elements of a stream and of its branch, as they come from memory.
+// The logit by which one stream of one token takes its branch, as it comes from memory.
+template <class T>
+class InjectionLogit {
+ public:
+  DEVICE InjectionLogit(const StreamSource& source, uint32_t token, uint32_t stream) {
+    if (source.logits.data) {
+      bits_ = load<uint16_t>(source.logits.data + token * source.logits.stride + 2 * stream);
+    }
+  }
+
+  DEVICE float weight(const StreamSource& source) const {
+    return times_sigmoid(2.0f, widen_pair<T>(bits_).low * source.inverse_streams);
+  }
+
+ private:
+  uint32_t bits_ = 0;
+};
+
+// Where eight elements of a stream and of its branch lie.
+struct StreamPlace {
+  const char* x;
+  int64_t in_branch;  // An offset, since there may be no branch.
+
+  DEVICE StreamPlace(const StreamSource& source, uint32_t token, uint32_t stream, uint32_t vector)
+      : x(source.x.data + token * source.x.stride + (stream * source.stream_bytes + 16 * vector)),
+        in_branch(token * source.branch.stride + 16 * vector) {}
+};
+
+// Those elements as they come from memory. They are zeros until they are read.
 template <class T>
 class StreamVector {
   using Vector = Elements<T, 8>;
 
  public:
-  DEVICE void read(const StreamSource& source, uint32_t token, uint32_t stream, uint32_t vector) {
-    x_ = Vector::read(source.x.data + token * source.x.stride + stream * source.stream_bytes, 8 * vector);
+  DEVICE void read(const StreamSource& source, const StreamPlace& place, uint32_t tokens_later = 0) {
+    x_ = Vector::read(place.x + tokens_later * source.x.stride, 0);
     if (source.branch.data) {
-      branch_ = Vector::read(source.branch.data + token * source.branch.stride, 8 * vector);
-    }
-    if (source.logits.data) {
-      logit_ = load<uint16_t>(source.logits.data + token * source.logits.stride + 2 * stream);
+      branch_ = Vector::read(source.branch.data + place.in_branch + tokens_later * source.branch.stride, 0);
     }
   }
 
   // Rounded, so that the norm sees what the next layer will.
-  DEVICE Vector injected(const StreamSource& source) const {
-    if (!source.branch.data) {
-      return x_;
-    }
-    const float weight = times_sigmoid(2.0f, widen_pair<T>(logit_).low * source.inverse_streams);
+  DEVICE Vector injected(float weight) const {
     return Vector::from([&](int i) INLINE_LAMBDA { return fused_multiply_add(weight, branch_[i], x_[i]); });
   }
 
  private:
-  Vector x_;
+  Vector x_{};
   Vector branch_{};
-  uint32_t logit_ = 0;
 };
 
 template <class T>
@@ -110,12 +130,13 @@ struct stream_norm {
     using Vector = Elements<T, 8>;
     const StreamThread<G> own(args, block);
     StreamVector<T> fetched;
-    fetched.read(args.source, own.token, own.stream, own.vector);
+    fetched.read(args.source, {args.source, own.token, own.stream, own.vector});
+    const InjectionLogit<T> logit(args.source, own.token, own.stream);
     Vector weight{};
     if (args.normed) {
       weight = read_norm_weight<T>(args.norm, own.stream, own.vector);
     }
-    const Vector x = fetched.injected(args.source);
+    const Vector x = fetched.injected(logit.weight(args.source));
     if (args.injected) {
       own.write(args.injected, x);
     }

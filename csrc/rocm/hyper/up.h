@@ -4,6 +4,8 @@
 //                                      k ->  | step 0 | step 1 | ...
 //   the columns' row tile in stream 0        | wave 0 | wave 1 |
 //   the same in stream 1 ...
+//
+// One more workgroup adds the shares of the injection's logits.
 #pragma once
 
 #include "hyper/mix.h"
@@ -25,10 +27,11 @@ class SharedQuad {
     return tile.tokens * args.steps.value * kStepQuads;
   }
 
+  SharedQuad() = default;
   DEVICE SharedQuad(const UpArgs& args, const HyperTile& tile, uint32_t index)
       : t_(args.steps.divide(index / kStepQuads)), quad_(index - t_ * args.steps.value * kStepQuads) {
     const StreamShares& shares = args.shares;
-    first_ = tile.token(t_) * shares.streams * shares.columns + 4 * min_of(quad_, 2 * args.up.vectors - 1);
+    first_ = (tile.first_token + t_) * shares.streams * shares.columns + 4 * min_of(quad_, 2 * args.up.vectors - 1);
     UNROLL
     for (uint32_t stream = 0; stream < kHeld; ++stream) {
       held_[stream] = read(shares, min_of(stream, shares.streams - 1));
@@ -113,6 +116,10 @@ struct HyperUp {
     using G = StepGpu<AnyGpu>;
     using Weights = StepWeights<G, Format, Span>;
     const HyperTile tile(args.shares, block);
+    if (tile.index * kTileRows == args.width) {
+      write_logits(args, tile);
+      return;
+    }
     const uint32_t wave = agreed(wave_index<G>());
     const uint32_t stream = args.steps.divide(wave);
     const uint32_t step = wave - stream * args.steps.value;
@@ -120,14 +127,18 @@ struct HyperUp {
     NormedColumns* const columns = reinterpret_cast<NormedColumns*>(staged + args.steps.value);
     HyperSums* const all_sums = reinterpret_cast<HyperSums*>(columns + args.shares.streams);
 
-    const SharedQuad first(args, tile, thread_index());  // Loads return in order, and this is needed first.
+    const uint32_t quads = SharedQuad::count(args, tile);
+    const bool has_quad = static_cast<uint32_t>(thread_index()) < quads;
+    SharedQuad first;
+    if (has_quad) {
+      first = SharedQuad(args, tile, thread_index());  // Loads return in order, and this is needed first.
+    }
     const MixedVector<T> mixed(args, tile);
     Weights weights;
     weights.read(args.up, stream * args.width + tile.index * kTileRows, step);
     keep_loads_above();
     scheduling_barrier();
-    const uint32_t quads = SharedQuad::count(args, tile);
-    if (static_cast<uint32_t>(thread_index()) < quads) {
+    if (has_quad) {
       first.stage<T, Weights>(args, staged);
     }
     mixed.put(args, columns);
@@ -135,44 +146,47 @@ struct HyperUp {
     for (uint32_t index = thread_index() + args.threads; index < quads; index += args.threads) {
       SharedQuad(args, tile, index).stage<T, Weights>(args, staged);
     }
-    if (tile.index == 0 && args.logits) {
-      write_logits(args, tile);
-    }
     block_barrier();
 
-    StepSums<G, T> sums;
-    sums.template add<false>(weights, args.up, staged[step], tile.tokens);
-    sums.put(all_sums[wave]);
+    StepSums<G, T, Weights, false> sums;
+    sums.add(weights, args.up, staged[step], tile.tokens);
+    sums.put(all_sums[wave], tile.tokens);
     block_barrier();
-    mix(reread_arguments(args), tile, columns, all_sums);
+    mix<G>(reread_arguments(args), tile, columns, all_sums);
   }
 
  private:
+  template <class G>
   static DEVICE void mix(const Args& args, const HyperTile& tile, const NormedColumns* columns, const HyperSums* sums) {
-    NO_UNROLL
-    for (uint32_t index = thread_index(); index < tile.tokens * kTileRows; index += args.threads) {
-      const uint32_t t = index / kTileRows;
-      const uint32_t column = index % kTileRows;
+    constexpr uint32_t kStepsTogether = 4;
+    const uint32_t steps = args.steps.value;
+    for_each_result(tile.tokens, args.threads, [&](uint32_t t, uint32_t column, uint32_t part) INLINE_LAMBDA {
       float mean = 0.0f;
       NO_UNROLL
-      for (uint32_t stream = 0; stream < args.shares.streams; ++stream) {
+      for (uint32_t stream = part; stream < args.shares.streams; stream += kResultLanes) {
         float gate = 0.0f;
         NO_UNROLL
-        for (uint32_t step = 0; step < args.steps.value; ++step) {
-          gate += sums[stream * args.steps.value + step].products[t][column];
+        for (uint32_t first = 0; first < steps; first += kStepsTogether) {
+          UNROLL
+          for (uint32_t i = 0; i < kStepsTogether; ++i) {
+            gate += first + i < steps ? sums[stream * steps + first + i].products[t][column] : 0.0f;
+          }
         }
         mean += times_sigmoid(columns[stream].at[t][column] * args.inverse_streams, gate);
       }
-      store(args.mixed + 2 * ((tile.first_token + t) * args.width + tile.index * kTileRows + column), narrow<T>(mean));
-    }
+      mean = sum_over_lanes<G, kResultLanes>(mean);
+      if (part == 0) {
+        store(args.mixed + 2 * ((tile.first_token + t) * args.width + tile.index * kTileRows + column),
+              narrow<T>(mean));
+      }
+    });
   }
 
-  // The injection's rows are the shares' last tile. The workgroup's last threads have the least to stage.
+  // The injection's rows are the shares' last tile.
   static DEVICE void write_logits(const Args& args, const HyperTile& tile) {
     const StreamShares& shares = args.shares;
-    const uint32_t index = args.threads - 1 - thread_index();
-    const uint32_t token = tile.first_token + index % kHyperTokens;
-    const uint32_t row = index / kHyperTokens;
+    const uint32_t token = tile.first_token + thread_index() % kHyperTokens;
+    const uint32_t row = thread_index() / kHyperTokens;
     if (token < shares.tokens && row < shares.streams) {
       float sum = 0.0f;
       for (uint32_t stream = 0; stream < shares.streams; ++stream) {
