@@ -146,19 +146,21 @@ def test_an_int8_cache(one_backend, monkeypatch):
 
 
 def kernels_of(layer, batch):
+    """Those from the indexer on, and how many the projections took."""
     with launching() as launches:
         layer.run(batch)
-    return [launch.kernel.partition("<")[0] for launch in launches]
+    names = [launch.kernel.partition("<")[0] for launch in launches]
+    return names[names.index("index_tokens") :], names.index("index_tokens")
 
 
 def test_the_launches_of_a_token_of_drafts_and_of_a_short_prompt(one_backend):
     layer = Layer(one_backend.device, torch.bfloat16)
-    _, *short = kernels_of(layer, layer.batch(0, 19, False, 19))
+    short, _ = kernels_of(layer, layer.batch(0, 19, False, 19))
     assert short[:4] == ["index_tokens", "top_tokens", "rope_and_cache", "prefill_attention"]
     layer.run(layer.batch(19, 40, False))
     choice = ["index_tokens", "score_blocks", "top_tokens"]
-    assert kernels_of(layer, layer.batch(40, 41, True))[1:] == [*choice, "decode_attention"]
-    assert kernels_of(layer, layer.batch(41, 43, True))[1:] == [*choice, "rope_and_cache", "decode_attention"]
+    assert kernels_of(layer, layer.batch(40, 41, True)) == ([*choice, "decode_attention"], 1)
+    assert kernels_of(layer, layer.batch(41, 43, True)) == ([*choice, "rope_and_cache", "decode_attention"], 1)
 
 
 @pytest.mark.parametrize("is_int8", [False, True], ids=["bf16", "int8"])

@@ -8,6 +8,7 @@
 // A lane holds whole pairs, so the rotation needs no exchange.
 #pragma once
 
+#include "platform/launch.h"
 #include "platform/memory.h"
 #include "platform/wave.h"
 #include "sparse/launch.h"
@@ -46,21 +47,9 @@ class IndexedToken {
     }
     const int size = args_.block_size.value;
     const uint32_t block = args_.block_size.divide(place.position + 1) - 1;
-    if (block >= args_.blocks || place.position + 1 != static_cast<int>(block + 1) * size) {
-      return;
+    if (block < args_.blocks && place.position + 1 == static_cast<int>(block + 1) * size) {
+      IndexedToken(reread_arguments(args_), token_).write_block_key(place, block, weight);
     }
-
-    const Member first = member(place, size - 1);
-    const LanePairs cached_angles = read(first.is_cached ? first.key + 2 * args_.head : first.key, args_.rotated_pairs);
-    // The cache's angles are rounded, and a block's key must not depend on where a pass began.
-    const LanePairs new_angles = rounded(angles_of(max_of(token_ - size + 1, 0)));
-    const LanePairs mean = rounded(mean_of_block(place));
-    LanePairs first_angles;
-    unrolled<kPairs, 2>([&](int i, int j) INLINE_LAMBDA {
-      first_angles.at[i][j] = !first.exists ? 0.0f : first.is_cached ? cached_angles.at[i][j] : new_angles.at[i][j];
-    });
-    char* const out = args_.block_keys + place.sequence * args_.sequence_stride + block * args_.block_stride;
-    write_prepared(out, mean, weight, first_angles);
   }
 
  private:
@@ -169,6 +158,21 @@ class IndexedToken {
       }
     }
     return pairs_from([&](int i, int j) INLINE_LAMBDA { return sum.at[i][j] / args_.block_size.value; });
+  }
+
+  DEVICE void write_block_key(const Place& place, uint32_t block, const LanePairs& weight) const {
+    const int size = args_.block_size.value;
+    const Member first = member(place, size - 1);
+    const LanePairs cached_angles = read(first.is_cached ? first.key + 2 * args_.head : first.key, args_.rotated_pairs);
+    // The cache's angles are rounded, and a block's key must not depend on where a pass began.
+    const LanePairs new_angles = rounded(angles_of(max_of(token_ - size + 1, 0)));
+    const LanePairs mean = rounded(mean_of_block(place));
+    LanePairs first_angles;
+    unrolled<kPairs, 2>([&](int i, int j) INLINE_LAMBDA {
+      first_angles.at[i][j] = !first.exists ? 0.0f : first.is_cached ? cached_angles.at[i][j] : new_angles.at[i][j];
+    });
+    char* const out = args_.block_keys + place.sequence * args_.sequence_stride + block * args_.block_stride;
+    write_prepared(out, mean, weight, first_angles);
   }
 
   DEVICE void write_prepared(char* to, const LanePairs& x, const LanePairs& weight, const LanePairs& angles) const {
