@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import string
 
 import gguf
 import numpy as np
@@ -15,7 +16,9 @@ from benchmarks.random_gguf import RECIPES, write_random_gguf
 from tests.transformers.gguf.cases import (
     CASES,
     assert_close_logits,
+    assert_same_drafts,
     assert_same_values,
+    assistant_model,
     logits_of,
     qwens_mtp_name,
     source_model,
@@ -33,6 +36,7 @@ from vllm_rocm._weights.block.gguf_blocks import GGUF_TYPES
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:vllm_rocm")]
 
+_NEWER_THAN_THE_TOOLS = ("muse_glimmer", "qwen4_exp_text")
 _SENTENCE = "The licenses for most software are designed to take away your freedom to share 2,048 works."
 _TRAINING = """
 import sys, sentencepiece
@@ -52,13 +56,21 @@ def tokenizer_for(llama_cpp, tmp_path_factory):
     tokenizer.save_pretrained(byte_level)
     llama_cpp.python("-c", _TRAINING, llama_cpp.source / "README.md", pieces / "tokenizer")
 
+    merged = tmp_path_factory.mktemp("merged")
+    merges = [("\u2581", "e"), ("e", "n"), ("en", "d"), ("\u2581", "\u2581")]
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokens += ["\u2581", *string.ascii_lowercase, *map("".join, merges)]
+    transformers.GemmaTokenizer({token: at for at, token in enumerate(tokens)}, merges).save_pretrained(merged)
+
     def folder_and_size(case):
+        if case.startswith("gemma4"):
+            return merged, len(transformers.AutoTokenizer.from_pretrained(merged))
         # transformers gives these two its own split into words, which the converter knows only with Qwen's tokens.
         if name := {"qwen2": "qwen2", "qwen3_5_moe_text": "qwen35"}.get(case):
             qwens = load_tokenizer(llama_cpp.source / f"models/ggml-vocab-{name}.gguf")
             qwens.save_pretrained(folder := tmp_path_factory.mktemp(name))
             return folder, len(qwens)
-        return (pieces, 640) if case.startswith(("gemma", "phi3", "mi")) else (byte_level, 49216)
+        return (pieces, 640) if case.startswith(("gemma", "phi3", "mis", "mix")) else (byte_level, 49216)
 
     return folder_and_size
 
@@ -77,22 +89,33 @@ def tensors_of(file):
 def test_a_family(llama_cpp, tokenizer_for, tmp_path, case):
     tokenizer, vocabulary = tokenizer_for(case)
     source = source_model(case, vocab_size=vocabulary)
-    options = ["--no-mtp"] if case.startswith(("qwen3_next", "qwen3_5", "glm4_moe")) else []
+    options = ["--no-mtp"] if case.startswith(("qwen3_next", "qwen3_5", "qwen4", "glm4_moe")) else []
     file = llama_cpp.convert(saved(source, tokenizer, tmp_path / "source"), tmp_path / "model.gguf", "f32", *options)
     assert_close_logits(load_quantized(file, torch.float32), source)
-    assert load_tokenizer(file)(TEXT)["input_ids"] == llama_cpp.tokens(file, TEXT)
+    if case not in _NEWER_THAN_THE_TOOLS:
+        assert load_tokenizer(file)(TEXT)["input_ids"] == llama_cpp.tokens(file, TEXT)
 
     theirs = {name: np.squeeze(values) for name, values in tensors_of(file).items()}
-    ours = converted(source, joins=case == "qwen3_5_text").tensors
+    ours = converted(source, joins=case in ("qwen3_5_text", "qwen4_exp_text")).tensors
     torch.testing.assert_close(ours, {name: values.copy() for name, values in theirs.items()})
 
-    quantized = llama_cpp.quantize(file, "Q4_K_M")
+    if case in _NEWER_THAN_THE_TOOLS:
+        quantized = llama_cpp.convert(tmp_path / "source", tmp_path / "q8.gguf", "q8_0", *options)
+    else:
+        quantized = llama_cpp.quantize(file, "Q4_K_M")
     model = load_quantized(quantized)
     assert [name for name in dense_slots(model) if not name.endswith("kv_b_proj")] == []
     assert_same_values(model, quantized)
 
 
-@pytest.mark.parametrize("case", CASES)
+def test_gemma_4s_assistant(llama_cpp, tokenizer_for, tmp_path):
+    tokenizer, vocabulary = tokenizer_for("gemma4")
+    source = assistant_model(vocab_size=vocabulary)
+    file = llama_cpp.convert(saved(source, tokenizer, tmp_path / "source"), tmp_path / "model.gguf", "f32")
+    assert_same_drafts(load_quantized(file, torch.float32), source)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case not in _NEWER_THAN_THE_TOOLS])
 def test_llama_cpp_computes_the_same(llama_cpp, tmp_path, case):
     """The tools are older than the converter, and can't run its joined layers."""
     contents = converted(source_model(case, vocab_size=264))
@@ -102,7 +125,7 @@ def test_llama_cpp_computes_the_same(llama_cpp, tmp_path, case):
     assert (logits_of(load_quantized(file, torch.float32), ids)[-1] - theirs).norm() < 1e-3 * theirs.norm()
 
 
-@pytest.mark.parametrize("case", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "glm4_moe"])
+@pytest.mark.parametrize("case", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen4_exp_text", "glm4_moe"])
 def test_an_mtp_layer_comes_back_as_its_checkpoint_had_it(llama_cpp, tokenizer_for, tmp_path, case):
     tokenizer, vocabulary = tokenizer_for(case)
     source, extras = with_mtp(case, vocab_size=vocabulary)

@@ -12,9 +12,10 @@ from vllm_rocm._transformers.gguf.vocabulary.word_splits import WORD_SPLITS
 
 pytestmark = pytest.mark.slow
 
-# The others in its source are BERT's and Gemma 4's, whose kinds are unsupported.
+# The others in its source are BERT's, whose kind is unsupported.
 _WITH_CASES = (
-    "command-r deepseek-coder deepseek-llm falcon gpt-2 llama-bpe llama-spm mpt phi-3 qwen2 qwen35 refact starcoder"
+    "command-r deepseek-coder deepseek-llm falcon gemma-4 gpt-2 llama-bpe llama-spm mpt phi-3 qwen2 qwen35 refact "
+    "starcoder"
 )
 _NEWER_THAN_THE_TOOLS = ("glm5", "mellum2", "minicpm5", "talkie", "pixtral")
 # The tools only approximate these. They cut before a combining mark, and for Kimi not before a capital.

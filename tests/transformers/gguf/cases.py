@@ -3,9 +3,11 @@
 import copy
 
 import torch
+import transformers
 
-from tests.decode.cases import with_random_biases
-from tests.models import tiny
+from tests import models
+from tests.decode.cases import GEMMA4, GEMMA4_SMALL, K_AS_V, with_random_biases
+from tests.transformers.checkpoint import qwen4_models
 from vllm_rocm._transformers.gguf.files import GgufFile
 from vllm_rocm._transformers.gguf.loading import load_gguf
 from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
@@ -32,6 +34,29 @@ _GEMMA3_ROPE = {
 }
 _GEMMA = {"query_pre_attn_scalar": 64, "sliding_window": 5, "final_logit_softcapping": 3.0}
 _LATENT = _GROUPS | {"kv_lora_rank": 256, "scoring_func": "sigmoid", "rms_norm_eps": 1e-6}
+_WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA4_ROPE = {
+    "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.375, "rope_theta": 300.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
+_GEMMA4 = GEMMA4 | {"rope_parameters": _GEMMA4_ROPE}
+_GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 256}
+_GROWING_Q = {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.7, "mscale": 1.0, "mscale_all_dim": 0.5}
+_MINISTRAL3 = {"rope_parameters": _YARN | _GROWING_Q, "max_position_embeddings": 32}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [16, 8, 8]}}
+_FLASH_NEXT = qwen4_models.SETTINGS["Qwen4Exp"] | _HYBRID_EXPERTS | {"ple_conv_kernel_size": 3, "seed": 5}
+_MUSE = {"qk_scale_factor": 2.5, "output_multiplier": 0.7, "final_logit_softcapping": 3.0, **_WINDOWS}
+_TOWER = {"hidden_size": 32, "intermediate_size": 32}
+_QWENS_TOWER = _TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 256, "deepstack_visual_indexes": [0]}
+# For the families that the converter takes only with their tower.
+_TOWERS = {
+    "Qwen2_5_VL": _QWENS_TOWER,
+    "Qwen3VL": _QWENS_TOWER,
+    "Qwen3VLMoe": _QWENS_TOWER,
+    "Mistral3": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 16},
+    "MuseGlimmer": _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2},
+    "Gemma4Unified": None,
+}
 # As in the popular files, layers that share an input differ in type.
 _MIX = {
     "attn_q": "Q4_K",
@@ -73,15 +98,69 @@ CASES = {
         "DeepseekV3",
         _LATENT | _LONG | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
     ),
+    "glm4_moe_lite": ("Glm4MoeLite", _GROUPS | {"kv_lora_rank": 256, "first_k_dense_replace": 1}),
+    "gemma4_text": ("Gemma4Text", _GEMMA4 | _GEMMA4_EXPERTS | K_AS_V | {"global_head_dim": 128}),
+    "gemma4_text small": ("Gemma4Text", _GEMMA4 | GEMMA4_SMALL | {"hidden_size_per_layer_input": 64}),
+    "gemma4_unified": ("Gemma4Unified", _WINDOWS | K_AS_V | {"global_head_dim": 128}),
+    "ministral3": ("Ministral3", _MINISTRAL3),
+    "mistral3": ("Mistral3", {"model_type": "mistral", "sliding_window": None}),
+    "minimax_m2": ("MiniMaxM2", {"rotary_dim": 32, "num_experts_per_tok": 2, "scoring_func": "sigmoid"}),
+    "muse_glimmer": ("MuseGlimmer", _MUSE),
+    "olmo3": ("Olmo3", _WINDOWS | _LONG | {"rope_scaling": _YARN | {"attention_factor": 1.3}}),
+    "qwen2_5_vl": ("Qwen2_5_VL", _MROPE),
+    "qwen3_vl": ("Qwen3VL", _MROPE),
+    "qwen3_vl_moe": ("Qwen3VLMoe", _MROPE | _EXPERTS | {"num_experts": 3, "moe_intermediate_size": 512}),
+    "qwen4_exp_text": ("Qwen4ExpText", _FLASH_NEXT),
+    "smollm3": ("SmolLM3", {"num_hidden_layers": 4}),
 }
+# Where a file gives another model_type, which computes the same for a text.
+LOADED_AS = {
+    "mistral": "llama",
+    "mistral3": "llama",
+    "glm4_moe_lite": "deepseek_v3",
+    "gemma4_unified": "gemma4_text",
+    "qwen2_5_vl": "qwen2",
+    "qwen3_vl": "qwen3",
+    "qwen3_vl_moe": "qwen3_moe",
+}
+
+
+def _built(family, settings):
+    if family not in _TOWERS:
+        return models.tiny(family, torch.float32, **settings)
+    tied = settings.get("tie_word_embeddings", family == "Gemma4Unified")
+    parts = {"text_config": models.SIZES | settings, "vision_config": _TOWERS[family], "tie_word_embeddings": tied}
+    model = transformers.AutoModelForImageTextToText.from_config(getattr(transformers, f"{family}Config")(**parts))
+    return models.with_lively_weights(model).eval().requires_grad_(False)
+
+
+def assistant_model(**more):
+    """Gemma 4's, for a model of the case gemma4_text."""
+    own = {"hidden_size": 512, "vocab_size_per_layer_input": 0, "global_head_dim": 128, "final_logit_softcapping": None}
+    text = copy.deepcopy(models.SIZES | SIZES | _GEMMA4 | _WINDOWS | K_AS_V | own | more)
+    config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=256)
+    return models.with_lively_weights(transformers.Gemma4AssistantForCausalLM(config)).eval().requires_grad_(False)
+
+
+def assert_same_drafts(assistant, source):
+    sizes = {"sliding_attention": (1, 2, 7, 64), "full_attention": (1, 1, 7, 128)}
+    inputs = {
+        "inputs_embeds": torch.randn(1, 1, 512),
+        "position_ids": torch.tensor([[7]]),
+        "shared_kv_states": {kind: (torch.randn(size), torch.randn(size)) for kind, size in sizes.items()},
+    }
+    ours, theirs = (each(**inputs) for each in (assistant, source))
+    torch.testing.assert_close((ours.logits, ours.last_hidden_state), (theirs.logits, theirs.last_hidden_state))
 
 
 def source_model(case, **more):
     family, changes = CASES[case]
-    model = tiny(family, torch.float32, **copy.deepcopy(SIZES | changes | more))
+    model = _built(family, copy.deepcopy(SIZES | changes | more))
     for name, tensor in model.state_dict().items():
         if name.endswith(("gate.weight", "router.weight", "e_score_correction_bias")):
             tensor.normal_(std=0.2)
+        if name.endswith("ple.conv1d.weight"):
+            tensor.normal_()
     return with_random_biases(model)
 
 
@@ -91,6 +170,11 @@ def with_mtp(case, **more):
     model = source_model(case, num_hidden_layers=3, **layers, **more)
     extras = {name: torch.randn(256) for name in ("enorm", "hnorm", "shared_head.norm")}
     extras["eh_proj"] = 0.05 * torch.randn(256, 512)
+    if case == "qwen4_exp_text":
+        mixer = model.model.hyper_connection_mixer.state_dict().items()
+        extras = {"enorm": extras["enorm"], "hnorm": torch.randn(1024)}
+        extras |= {name: 0.05 * torch.randn(256, 256) for name in ("fc_embedding", "fc_hidden")}
+        extras |= {f"hyper_connection_mixer.{key.removesuffix('.weight')}": torch.randn_like(t) for key, t in mixer}
     return model, {f"model.layers.2.{name}.weight": tensor for name, tensor in extras.items()}
 
 
@@ -102,6 +186,8 @@ def qwens_mtp_name(key):
         "shared_head.norm": "norm",
     }
     stem = key.removeprefix("model.layers.2.").removesuffix(".weight")
+    if key.startswith(("model.layers.2.fc_", "model.layers.2.hyper_connection_mixer")):
+        return f"mtp.{stem}.weight"
     return f"mtp.{names[stem]}.weight" if stem in names else key.replace("model.layers.2.", "mtp.layers.0.")
 
 

@@ -13,8 +13,31 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 ARCHITECTURES = {
     "mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3", "glm": "chatglm",
     "glm4_moe": "glm4moe", "gpt_oss": "gpt-oss", "qwen3_next": "qwen3next", "qwen3_5_text": "qwen35",
-    "qwen3_5_moe_text": "qwen35moe", "deepseek_v3": "deepseek2",
+    "qwen3_5_moe_text": "qwen35moe", "deepseek_v3": "deepseek2", "glm4_moe_lite": "deepseek2", "gemma4_text": "gemma4",
+    "gemma4_unified": "gemma4", "gemma4_assistant": "gemma4-assistant", "ministral3": "mistral3",
+    "minimax_m2": "minimax-m2", "muse_glimmer": "muse-glimmer", "olmo3": "olmo2", "qwen2_5_vl": "qwen2vl",
+    "qwen3_vl": "qwen3vl", "qwen3_vl_moe": "qwen3vlmoe", "qwen4_exp_text": "qwen4exp",
 }  # fmt: skip
+# The gguf package lacks these architectures. Each has the names of another, and those of `_NEWER_NAMES`.
+_NAMED_AS = {"gemma4-assistant": "gemma4", "muse-glimmer": "gemma3", "qwen4exp": "qwen35moe"}
+_NEWER_NAMES = {
+    r"^(pre|post)_projection": r"nextn.\1_projection",
+    r"self_attn\.gate_proj": "attn_gate",
+    r"router\.scale": "ffn_gate_inp.scale",
+    r"router\.per_expert_scale": "ffn_down_exps.scale",
+    r"^model\.hyper_connection_mixer\.(hc|input_mix_weight)": "output_hc",
+    r"hyper_connection_mixer\.(hc|input_mix_weight)": "nextn.hc_head",
+    r"(attn|ffn)_hyper_connection\.(?:hc|input_mix_weight|block)_([a-z]+)(_weight)?": r"hc_\1_\2",
+    r"self_attn\.indexer\.([qk])_(?:layer)?": r"indexer.\1_",
+    r".*ngram_embedding": "per_layer_token_embd",
+    r"ple\.(key|value|norm_\w+|conv1d)(_proj)?": r"ple_\1",
+}
+_PERMUTED = ("llama", "granite", "granitemoe", "mistral3", "smollm3", "muse-glimmer")
+_HASH_KEYS = {
+    "layer_multipliers": "ple.layer_multipliers",
+    "ngram_heads_offsets": "ple.head_offsets",
+    "ngram_heads_vocab_sizes": "ple.head_vocab_sizes",
+}
 _KEYS = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
@@ -34,9 +57,9 @@ _KEYS = {
     "final_logit_softcapping": "final_logit_softcapping",
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
+    "logit_scale": "logits_scaling output_multiplier",
     "expert_count": "num_local_experts num_experts",
-    "expert_used_count": "num_experts_per_tok",
+    "expert_used_count": "num_experts_per_tok top_k_experts",
     "expert_feed_forward_length": "moe_intermediate_size",
     "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
     "expert_shared_count": "n_shared_experts",
@@ -48,6 +71,16 @@ _KEYS = {
     "ssm.state_size": "linear_key_head_dim",
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
+    "attention.shared_kv_layers": "num_kv_shared_layers",
+    "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    "hyper_connection.count": "hc_count",
+    "hyper_connection.low_rank": "hc_lowrank",
+    "attention.indexer.head_count": "indexer_n_heads",
+    "attention.indexer.key_length": "indexer_head_dim",
+    "attention.indexer.top_k": "indexer_budget",
+    "ple.ngram_size": "ngram_size",
+    "ple.heads_per_ngram": "heads_per_ngram",
+    "ple.conv_kernel": "ple_conv_kernel_size",
 }
 # From the modules' names to those in checkpoints, which the gguf package maps.
 _STORED_NAMES = {
@@ -56,6 +89,8 @@ _STORED_NAMES = {
     "e_score_correction_bias": "e_score_correction.bias",
     "dt_bias": "dt_proj.bias",
     "sinks": "sinks.weight",
+    "layer_scalar": "layer_scalar.weight",
+    "language_model.": "",
 }
 
 
@@ -81,7 +116,9 @@ class Contents:
         writer = gguf.GGUFWriter(path, self.architecture, **options)
         for key, value in self.keys.items():
             kind = GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
-            writer.add_key_value(key.replace("{}", self.architecture), value, kind)
+            is_wide = isinstance(value, list) and type(value[0]) is int and max(value) >= 2**31
+            within = GGUFValueType.UINT64 if is_wide else None
+            writer.add_key_value(key.replace("{}", self.architecture), value, kind, within)
         for name, tensor in self.tensors.items():
             values, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
             writer.add_tensor(name, values, raw_dtype=kind)
@@ -104,20 +141,31 @@ def blocks_of(values, kind):
 
 def converted(model, mtp_extras=None, *, joins=False):
     """With `mtp_extras`, the last layer is an MTP layer. `joins` gives the newest converter's layout of Qwen3.5."""
-    config = model.config
-    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
-    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    config = _text_config(model)
+    architecture = ARCHITECTURES.get(model.config.model_type, model.config.model_type)
+    named_as = _NAMED_AS.get(architecture, architecture)
+    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == named_as)
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
     tensors = {}
     for key, tensor in model.state_dict().items():
-        if key != "lm_head.weight" or not config.tie_word_embeddings:
-            for name, values in _stored(config, architecture, key, tensor):
-                tensors[names.get_name(name, (".weight", ".bias"))] = values.contiguous().numpy().copy()
+        is_left_out = key in model.all_tied_weights_keys or re.search(
+            "visual|vision|_projector|ngram_heads|_multipl", key
+        )
+        for name, values in () if is_left_out else _stored(config, architecture, key, tensor):
+            tensors[_newer_name(name) or names.get_name(name, (".weight", ".bias"))] = (
+                values.contiguous().numpy().copy()
+            )
     # The gguf package has these names for few of the architectures that store them.
     for key, tensor in (mtp_extras or {}).items():
         stem = key.removeprefix("model.layers.2.").replace("shared_head.", "shared_head_")
-        tensors[f"blk.2.nextn.{stem}"] = (tensor + 1 if _holds_one_more(architecture, key) else tensor).numpy()
+        name = _newer_name(key) or f"blk.2.nextn.{stem}"
+        tensors[name] = (tensor + 1 if _holds_one_more(architecture, key) else tensor).numpy()
+    if "blk.2.nextn.fc_hidden.weight" in tensors:
+        halves = [tensors.pop(f"blk.2.nextn.fc_{name}.weight") for name in ("embedding", "hidden")]
+        tensors["blk.2.nextn.eh_proj.weight"] = np.concatenate(halves, 1)
     for joined, first, second in (
+        ("hc_attn_down_inject", "hc_attn_down", "hc_attn_inject"),
+        ("hc_ffn_down_inject", "hc_ffn_down", "hc_ffn_inject"),
         ("attn_qkv_gate", "attn_qkv", "attn_gate"),
         ("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
     ):
@@ -125,7 +173,59 @@ def converted(model, mtp_extras=None, *, joins=False):
             halves = tensors.pop(name), tensors.pop(name.replace(first, second))
             tensors[name.replace(first, joined)] = np.concatenate(halves)
     keys = _keys(config, architecture) | _rope(model, tensors) | ({"nextn_predict_layers": 1} if mtp_extras else {})
+    keys |= _own_keys(model, architecture, tensors)
     return Contents(architecture, {f"{{}}.{key}": value for key, value in keys.items()}, tensors)
+
+
+def _text_config(model):
+    """With the sizes of its first layer, where they differ."""
+    config = model.config.get_text_config()
+    return config.per_layer_config[0] if config.is_heterogeneous else config
+
+
+def _newer_name(key):
+    key = key.replace("mlp_hyper", "ffn_hyper")
+    for pattern, name in _NEWER_NAMES.items():
+        if re.search(pattern, key):
+            return re.sub(pattern, name, key).replace("model.layers", "blk")
+    return None
+
+
+def _own_keys(model, architecture, tensors):
+    """It also adds the tensors that the converter makes up."""
+    config = model.config.get_text_config()
+    keys = {}
+    if architecture.startswith(("gemma4", "muse", "olmo2")):
+        keys["attention.sliding_window_pattern"] = [kind == "sliding_attention" for kind in config.layer_types]
+    if architecture.startswith("gemma4"):
+        layers = model.get_decoder().layers
+        full = config.per_layer_config[len(layers) - 1].head_dim
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            keys |= {key: full, f"{key}_swa": layers[0].self_attn.head_dim}
+        keys["feed_forward_length"] = [layer.mlp.intermediate_size for layer in layers]
+        keys["attention.head_count_kv"] = [config.per_layer_config[at].num_key_value_heads for at in range(len(layers))]
+        keys["embedding_length_per_layer_input"] = getattr(config, "hidden_size_per_layer_input", 0)
+        turning = int(full * config.rope_parameters["full_attention"]["partial_rotary_factor"] / 2)
+        tensors["rope_freqs.weight"] = np.float32([1] * turning + [1e30] * (full // 2 - turning))
+    if architecture == "gemma4-assistant":
+        keys |= {"embedding_length_out": model.backbone_hidden_size, "nextn_predict_layers": config.num_hidden_layers}
+    if architecture == "muse-glimmer":
+        for layer in range(config.num_hidden_layers):
+            for name, factor in (("q", config.qk_scale_factor), ("k", 1)):
+                tensors[f"blk.{layer}.attn_{name}_norm.weight"] = np.full(config.head_dim, factor, np.float32)
+    if architecture == "minimax-m2":
+        keys |= {"expert_feed_forward_length": config.intermediate_size, "expert_gating_func": 2}
+    if architecture == "smollm3":
+        keys["attention.rope_pattern"] = list(map(bool, config.no_rope_layers))
+    if "vl" in architecture:
+        keys["rope.dimension_sections"] = [*config.rope_parameters["mrope_section"][:3], 0]
+    if architecture == "qwen4exp":
+        blocks = [config.indexer_compress_ratio * (kind != "linear_attention") for kind in config.layer_types]
+        keys |= {"attention.compress_ratios": blocks, "ple.eos_token_id": config.eos_token_id}
+        keys["ple.layers"] = [layer - 1 for layer in config.ple_layer_ids]
+        ngrams = model.model.layers[keys["ple.layers"][0]].ple.ple_embedding
+        keys |= {key: getattr(ngrams, name).tolist() for name, key in _HASH_KEYS.items()}
+    return keys
 
 
 def _keys(config, architecture):
@@ -144,17 +244,17 @@ def _keys(config, architecture):
         keys["attention.head_count_kv"] = 1
         keys["attention.key_length"] = config.kv_lora_rank + config.qk_rope_head_dim
         keys["attention.value_length"] = config.kv_lora_rank
-    if architecture.startswith("qwen35"):
+    if architecture.startswith(("qwen35", "qwen4")):
         keys["rope.dimension_sections"] = [11, 11, 10, 0]
     if "ssm.state_size" in keys:
-        keys["full_attention_interval"] = config.layer_types.index("full_attention") + 1
+        keys["full_attention_interval"] = [kind != "linear_attention" for kind in config.layer_types].index(True) + 1
         keys["ssm.inner_size"] = config.linear_num_value_heads * config.linear_value_head_dim
         keys["attention.recurrent_layers"] = [kind == "linear_attention" for kind in config.layer_types]
     return keys
 
 
 def _rope(model, tensors):
-    config = model.config
+    config = _text_config(model)
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     rotated = int(config.head_dim * rope.get("partial_rotary_factor", 1))
     keys = {"freq_base": rope["rope_theta"], "dimension_count": rotated}
@@ -163,7 +263,13 @@ def _rope(model, tensors):
     if rope["rope_type"] in ("yarn", "longrope"):
         keys["scaling.original_context_length"] = rope["original_max_position_embeddings"]
     if "mscale_all_dim" in rope:
-        keys["scaling.yarn_log_multiplier"] = 0.1 * rope["mscale_all_dim"]
+        keys["scaling.yarn_log_multiplier"] = (1.0 if config.model_type == "ministral3" else 0.1) * rope[
+            "mscale_all_dim"
+        ]
+    if "attention_factor" in rope:
+        keys["scaling.yarn_attn_factor"] = rope["attention_factor"]
+    if "sliding_attention" in config.rope_parameters:
+        keys["freq_base_swa"] = config.rope_parameters["sliding_attention"]["rope_theta"]
     if rope["rope_type"] == "longrope":
         original = rope["original_max_position_embeddings"]
         keys["scaling.attn_factor"] = math.sqrt(1 + math.log(config.max_position_embeddings / original, original))
@@ -171,12 +277,15 @@ def _rope(model, tensors):
     if rope["rope_type"] == "llama3":
         plain = rope["rope_theta"] ** -(torch.arange(0, rotated, 2) / rotated)
         tensors["rope_freqs.weight"] = (plain / model.model.rotary_emb.inv_freq).numpy()
-    return {f"rope.{key}": value for key, value in keys.items()}
+    growth = {"attention.temperature_scale": rope["llama_4_scaling_beta"]} if "llama_4_scaling_beta" in rope else {}
+    return {f"rope.{key}": value for key, value in keys.items()} | growth
 
 
 def _holds_one_more(architecture, key):
-    is_offset = architecture.startswith(("gemma", "qwen35", "qwen3next"))
-    return is_offset and key.endswith("norm.weight") and "linear_attn" not in key
+    if architecture == "muse-glimmer":
+        return key.endswith("layernorm.weight")
+    is_offset = architecture.startswith(("gemma2", "gemma3", "qwen35", "qwen3next", "qwen4"))
+    return is_offset and re.search(r"(norm|\.norm_\w+)\.weight$", key) and "linear_attn" not in key
 
 
 def _stored(config, architecture, key, tensor):
@@ -184,8 +293,15 @@ def _stored(config, architecture, key, tensor):
         key = key.replace(name, stored)
     if _holds_one_more(architecture, key):
         yield key, tensor + 1
-    elif architecture in ("llama", "granite", "granitemoe") and re.search(r"\.[qk]_proj", key):
+    elif architecture in _PERMUTED and re.search(r"\.[qk]_proj", key):
         yield key, tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+    elif "index_qk_proj" in key:
+        yield key.replace("index_qk", "q"), tensor[: -config.indexer_head_dim]
+        yield key.replace("index_qk", "k"), tensor[-config.indexer_head_dim :]
+    elif "ple.conv1d" in key:
+        yield key, tensor.squeeze(1)
+    elif ".experts." in key and architecture == "gemma4":
+        yield f"{key}.weight", tensor
     elif ".experts." in key:
         yield from _stored_experts(architecture == "gpt-oss", key, tensor)
     elif "kv_b_proj" in key:
@@ -195,7 +311,7 @@ def _stored(config, architecture, key, tensor):
     elif "linear_attn" in key:
         yield from _stored_deltanet(config, architecture != "qwen3next", key, tensor)
     else:
-        yield key, tensor.squeeze(0)
+        yield key, tensor.squeeze(0) if tensor.dim() > 1 else tensor
 
 
 def _stored_experts(is_interleaved, key, tensor):

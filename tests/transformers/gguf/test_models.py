@@ -15,6 +15,7 @@ import vllm_rocm
 from tests.generation import assert_as_accurate, fused, prompt
 from tests.transformers.gguf.cases import (
     CASES,
+    LOADED_AS,
     assert_close_logits,
     assert_same_values,
     logits_of,
@@ -38,8 +39,13 @@ _Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
 def test_every_family_has_a_case():
-    """A file holds only the text model of a multimodal one, and llama.cpp has no converter for Ministral."""
-    assert set(FAMILIES) - set(CASES) == {"gemma3", "qwen3_5", "qwen3_5_moe", "ministral"}
+    """A file holds only the text model of a multimodal one, and test_gemma4.py has the assistants.
+
+    Qwen2-VL is stored as Qwen2.5-VL is.
+    """
+    not_converted = {"ministral", "qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text"}
+    without = {name for name in FAMILIES if not {name, f"{name}_text", name.removesuffix("_text")} & CASES.keys()}
+    assert without - not_converted == {"gemma4_assistant", "gemma4_unified_assistant", "qwen2_vl"}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -47,8 +53,8 @@ def test_the_converter_moved_or_changed_values(path, case):
     source = source_model(case)
     model = load_quantized(converted(source).write(path), torch.float32)
     assert_close_logits(model, source)
-    assert model.config.model_type == source.config.model_type.replace("mistral", "llama")
-    assert (model.lm_head.weight is model.model.embed_tokens.weight) == source.config.tie_word_embeddings
+    assert model.config.model_type == LOADED_AS.get(case, source.config.model_type)
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) == source.config.tie_word_embeddings
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -56,17 +62,20 @@ def test_every_matrix_stays_packed_without_loss(path, case):
     model = load_quantized(converted(source_model(case)).quantized("Q4_1").write(path))
     assert model.dtype == torch.bfloat16
     assert [name for name in dense_slots(model) if not name.endswith("kv_b_proj")] == []
-    assert "model.embed_tokens" in quantized_weights(model)
-    assert (model.lm_head.weight is model.model.embed_tokens.weight) == model.config.tie_word_embeddings
+    assert not [name for name, _ in model.named_parameters() if "embed_tokens" in name]
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) == model.config.tie_word_embeddings
     assert_same_values(model, path)
 
 
-@pytest.mark.parametrize(
-    "case", ["llama3", "granitemoe", "gemma2", "gpt_oss", "qwen3_next", "qwen3_5_text", "deepseek_v3"]
-)
+_MIXED = ["llama3", "granitemoe", "gemma2", "gpt_oss", "qwen3_next", "qwen3_5_text", "deepseek_v3", "gemma4_text small"]
+_MORE_MIXED = ["gemma4_text", "ministral3", "minimax_m2", "muse_glimmer", "olmo3", "qwen3_vl", "smollm3"]
+
+
+@pytest.mark.parametrize("case", [*_MIXED, *(pytest.param(case, marks=pytest.mark.slow) for case in _MORE_MIXED)])
 def test_types_differ_within_a_layer(one_backend, path, case):
     # Every expert is chosen, so that rounding can't change the choice.
-    counts = {"num_experts_per_tok": 3} if case in ("granitemoe", "gpt_oss", "qwen3_next") else {}
+    counts = {"num_experts_per_tok": 3} if case in ("granitemoe", "gpt_oss", "qwen3_next", "minimax_m2") else {}
+    counts |= {"top_k_experts": 3} if case == "gemma4_text" else {}
     counts |= {"num_experts_per_tok": 8, "topk_group": 2} if case == "deepseek_v3" else {}
     types = (lambda name: "MXFP4" if "_exps" in name else mixed(name)) if case == "gpt_oss" else mixed
     converted(source_model(case, **counts)).quantized(types).write(path)
@@ -99,12 +108,12 @@ def test_qwen3_next_whose_z_has_a_type_of_its_own(path):
 
 
 def _join(tensors, joined, parts, axis):
-    for name in [name for name in tensors if f".{parts[0]}." in name]:
+    for name in [name.replace(parts[-1], parts[0]) for name in tensors if f".{parts[-1]}." in name]:
         halves = [tensors.pop(name.replace(parts[0], part)) for part in parts]
         tensors[name.replace(parts[0], joined)] = np.concatenate(halves, axis)
 
 
-@pytest.mark.parametrize("case", ["llama", "glm", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("case", ["llama", "glm", "qwen3_5_moe_text", "gemma4_text small"])
 def test_q_k_and_v_or_gate_and_up_as_one_tensor(path, case):
     source = source_model(case)
     contents = converted(source)
@@ -148,6 +157,21 @@ def test_yarns_factor_of_attention(path, given, expected):
     assert load_quantized(contents.write(path)).model.rotary_emb.attention_scaling == pytest.approx(expected)
 
 
+def test_smollm3_names_its_layers_without_rope(path):
+    source = source_model("smollm3", no_rope_layers=[0, 1, 0, 1])
+    assert_close_logits(load_quantized(converted(source).write(path), torch.float32), source)
+    contents = converted(source := source_model("smollm3"))
+    del contents.keys["{}.attention.rope_pattern"]
+    assert_close_logits(load_quantized(contents.write(path), torch.float32), source)
+
+
+def test_muse_glimmers_made_up_norms_hold_one_factor(path):
+    contents = converted(source_model("muse_glimmer"))
+    contents.tensors["blk.1.attn_k_norm.weight"][5] = 2
+    with pytest.raises(ValueError, match=r"attn_k_norm\.weight hold more than one value"):
+        load_quantized(contents.write(path))
+
+
 def test_the_largest_gemma_scales_its_scores_by_the_hidden_size(path):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "query_pre_attn_scalar": 8}
     source = source_model("gemma2", num_hidden_layers=46, initializer_range=0.2, **sizes)
@@ -164,7 +188,9 @@ def test_floats_are_ordinary_and_run_fused(one_backend, path, kind):
     fused(model, prompt(one_backend.device), 2)
 
 
-@pytest.mark.parametrize("case", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "glm4_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "case", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen4_exp_text", "glm4_moe", "deepseek_v3"]
+)
 def test_the_mtp_layer_is_kept_under_its_checkpoints_names(path, case):
     source, extras = with_mtp(case)
     state = {key: tensor for key, tensor in source.state_dict().items() if key.startswith("model.layers.2.")} | extras

@@ -18,9 +18,13 @@ _HARMLESS = ("vocab_size", "tensor_data_layout", "pooling_type")
 
 class ModelDescription(NamedTuple):
     architecture: Architecture
-    settings: ModelSettings
+    text_settings: ModelSettings
     tensors: dict[str, FileTensor]
     mtp_layers: int
+
+    @property
+    def settings(self) -> ModelSettings:
+        return self.architecture.whole_config(self.text_settings)
 
 
 def describe_file(file: GgufFile) -> ModelDescription:
@@ -28,11 +32,15 @@ def describe_file(file: GgufFile) -> ModelDescription:
     if architecture is None:
         known = ", ".join(sorted(ARCHITECTURES))
         raise ValueError(f"its architecture is {file.architecture!r}, which is unsupported; expected one of {known}")
-    tensors = file.tensors()
+    tensors = file.tensors(architecture.host_table)
     _refuse([key for key in file.keys if _CHANGES_THE_MATHS.match(key)])
     keys = Keys(file.keys, f"{file.architecture}.")
     blocks = keys.count("block_count")
-    layers = blocks - keys.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
+    if architecture.only_drafts:
+        keys.expect("nextn_predict_layers", blocks)
+    layers = (
+        blocks if architecture.only_drafts else blocks - keys.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
+    )
     keys.expect("attention.causal", True)
     keys.ignore(*_HARMLESS)
     settings: dict[str, Any] = architecture.settings(Described(keys, tensors, layers))
@@ -41,7 +49,8 @@ def describe_file(file: GgufFile) -> ModelDescription:
     mtp_layers = blocks - layers if any(name.startswith(f"blk.{layers}.") for name in tensors) else 0
     if mtp_layers:
         settings["mtp_num_hidden_layers" if architecture.names_mtp_apart else "num_nextn_predict_layers"] = mtp_layers
-    return ModelDescription(architecture, settings | token_settings(file, settings["vocab_size"]), tensors, mtp_layers)
+    tokens = token_settings(file, settings["vocab_size"], settings.get("eos_token_id"))
+    return ModelDescription(architecture, settings | tokens, tensors, mtp_layers)
 
 
 def _refuse(keys: list[str]) -> None:

@@ -4,10 +4,9 @@ import itertools
 import os
 from pathlib import Path
 
-import gguf
 import torch
 
-from vllm_rocm._transformers.gguf.header import MAX_ENTRIES, FileTensor, Header, read_header
+from vllm_rocm._transformers.gguf.header import FP8_TYPE, MAX_ENTRIES, FileTensor, Header, read_header
 from vllm_rocm._transformers.gguf.keys import Keys
 from vllm_rocm._transformers.gguf.locations import Name, locate, part_names
 from vllm_rocm._weights.block.gguf_blocks import GGUF_TYPES
@@ -27,12 +26,13 @@ class GgufFile:
         self.architecture = _architecture(Keys(first.keys))
         self._headers = [first, *_later_parts(path, Keys(first.keys, "split."))]
 
-    def tensors(self) -> dict[str, FileTensor]:
-        """A tokenizer needs none of these, so only this refuses them."""
+    def tensors(self, host_table: str = "") -> dict[str, FileTensor]:
+        """A tokenizer needs none of these, so only this refuses them. A host table may also be fp8."""
         tensors: dict[str, FileTensor] = {}
         for header in self._headers:
             for tensor in header.tensors:
-                _require_known_type(tensor)
+                if (tensor.name, tensor.type) != (f"{host_table}.weight", FP8_TYPE):
+                    _require_known_type(tensor)
                 if tensors.setdefault(tensor.name, tensor) is not tensor:
                     raise ValueError(f"it has the tensor {tensor.name} twice")
             _require_room(header)
@@ -73,7 +73,7 @@ def _later_parts(first: Path, split: Keys) -> list[Header]:
 def _require_known_type(tensor: FileTensor) -> None:
     if tensor.type not in FLOAT_TYPES and tensor.type not in GGUF_TYPES:
         raise ValueError(f"{tensor.name} has the type {tensor.type}, which is unsupported")
-    block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor.type]]
+    block, _ = tensor.block
     if tensor.row_width % block:
         raise ValueError(f"{tensor.name} is {list(tensor.shape)}; expected rows of {tensor.type}'s blocks of {block}")
 

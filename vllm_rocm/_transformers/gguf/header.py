@@ -19,11 +19,12 @@ from gguf import GGUFValueType
 MAX_HEADER_BYTES = 1 << 27
 MAX_ENTRIES = 1 << 16  # Of keys, and of tensors.
 MAX_STRINGS = 1 << 21
+FP8_TYPE = "F8_E4M3"
 
 _MAX_DIMENSIONS = 4
 _VERSIONS = (2, 3)
 _SCALARS = {kind: np.dtype(scalar).newbyteorder("<") for kind, scalar in gguf.GGUFReader.gguf_scalar_to_np.items()}
-_TYPE_NAMES = {42: "Q2_0", 43: "F8_E4M3"} | {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
+_TYPE_NAMES = {42: "Q2_0", 43: FP8_TYPE} | {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
 
 
 class FileTensor(NamedTuple):
@@ -43,8 +44,13 @@ class FileTensor(NamedTuple):
         return math.prod(self.shape) // self.row_width
 
     @property
+    def block(self) -> tuple[int, int]:
+        """Its values and its bytes."""
+        return (1, 1) if self.type == FP8_TYPE else gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.type]]
+
+    @property
     def row_bytes(self) -> int:
-        values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.type]]
+        values, size = self.block
         return self.row_width // values * size
 
     @property

@@ -63,6 +63,16 @@ class Keys:
         )
         return values.tolist() if key in self else values
 
+    def integers(self, key: str, length: int, *, least: int = 1, most: int = _MAX_SIZE) -> list[int]:
+        values = self.numbers(key, length)
+        expected = f"integers from {least} to {most}"
+        self._get(key, None, expected, lambda _: all(type(each) is int and least <= each <= most for each in values))
+        return values
+
+    def each_layer(self, key: str, layers: int, *, least: int = 1) -> list[int]:
+        """A file may give one size for them all."""
+        return self.integers(key, layers, least=least) if self.is_array(key) else [self.size(key, least=least)] * layers
+
     def is_array(self, key: str) -> bool:
         return isinstance(self._values.get(key), np.ndarray)
 

@@ -38,6 +38,8 @@ _WIDENED = ("IQ1", "IQ2", "IQ3")
 def load_gguf(file: GgufFile, dtype: torch.dtype, device_map: Any, *, dense: bool = False) -> Any:
     """The model, not yet accelerated. `device_map` may be one device. With `dense`, the gguf package unpacks it.
 
+    A host table stays in the file either way.
+
     Raises:
         ValueError: if the file is damaged or unsupported.
     """
@@ -45,9 +47,9 @@ def load_gguf(file: GgufFile, dtype: torch.dtype, device_map: Any, *, dense: boo
     model, transfers, _ = plan = plan_of(description, dtype)
     if dense:
         plan = LoadPlan(model, [transfer._replace(can_be_packed=False) for transfer in transfers], [])
-    measured = skeleton_of(description.settings, dtype) if isinstance(device_map, str) else model
+    measured = skeleton_of(description, dtype) if isinstance(device_map, str) else model
     places = places_of(device_map, measured, plan.transfers)
-    model.generation_config.suppress_tokens = suppressed_tokens(file, model.config.vocab_size)
+    model.generation_config.suppress_tokens = suppressed_tokens(file, description.text_settings["vocab_size"])
     for message in notices_of([*plan.transfers, *plan.mtp_transfers]):
         warnings.warn(f"vllm_rocm: {one_line(message)}", stacklevel=3)
     loaded: dict[str, Any] = {}
@@ -176,7 +178,7 @@ def _fill_the_rest(model: Any, places: Places) -> None:
         for key, blank in empty.items():
             module._parameters[key] = nn.Parameter(torch.empty_like(blank, device=device))
         if blanks:
-            _compute_buffers(module, model.config, device)
+            _compute_buffers(module, model.config.get_text_config(), device)
 
 
 def _compute_buffers(module: Any, config: Any, device: torch.device) -> None:

@@ -9,6 +9,7 @@ from vllm_rocm._transformers.gguf.header import FileTensor
 # Within a layer, one launch multiplies the tensors that one of these matches.
 _LAUNCHES = (
     r"attn_(q|k|v|qkv|gate|q_a|kv_a_mqa)|ssm_(alpha|beta|ba)",
+    r"ple_(key|value)",
     r"ffn_(gate|up)",
     r"ffn_(gate|up)_exps",
     r"ffn_(gate|up)_shexp",

@@ -2,20 +2,30 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from vllm_rocm._transformers.checkpoint.quantizer import leave_out
 from vllm_rocm._transformers.checkpoint.skeleton import config_of, require_small_buffers, skeletons
 from vllm_rocm._transformers.gguf.description import ModelDescription
 from vllm_rocm._transformers.gguf.files import FLOAT_TYPES
+from vllm_rocm._transformers.gguf.header import FP8_TYPE
+from vllm_rocm._transformers.gguf.reading import small_vector
 from vllm_rocm._transformers.gguf.rope import FACTOR_TENSORS
 from vllm_rocm._transformers.gguf.sources import FileBlock, FileRows, Source, less_one
-from vllm_rocm._transformers.gguf.usual import ModelSettings, Wanted
-from vllm_rocm._transformers.layers.experts import PROJECTIONS, is_router, rows_of
+from vllm_rocm._transformers.gguf.usual import ModelSettings, MtpTensor, Wanted
+from vllm_rocm._transformers.layers.experts import PROJECTIONS, rows_of
+from vllm_rocm._transformers.layers.host_tables import HostEmbedding, host_tables, install_host_table
+from vllm_rocm._transformers.layers.slots import stays_dense
+from vllm_rocm._weights.fp8 import CODE_DTYPE
+from vllm_rocm._weights.host.mapped_files import MappedFiles
+from vllm_rocm._weights.host.table import HostTable
 
 _LAYERS = "model.layers."
+_TEXT_MODEL = "language_model."  # The step to it, in a model that may have towers.
 # What an MTP layer has beyond an ordinary layer's: the file's name, and those in Qwen's checkpoints and in the others.
 _MTP_EXTRAS = {
     "eh_proj": ("fc", "eh_proj"),
@@ -62,40 +72,65 @@ class LoadPlan(NamedTuple):
 
 
 def plan_of(description: ModelDescription, dtype: torch.dtype) -> LoadPlan:
-    model = skeleton_of(description.settings, dtype)
+    model = skeleton_of(description, dtype)
     transfers = list(_transfers(model, description))
     plan = LoadPlan(model, transfers, list(_mtp_transfers(description, dtype)))
     placed = {tensor.name for each in (*transfers, *plan.mtp_transfers) for tensor in each.source.tensors}
-    if others := [name for name in description.tensors if name not in placed and name not in FACTOR_TENSORS]:
-        kind = description.settings["model_type"]
+    placed.update(FACTOR_TENSORS)
+    if host_tables(model):
+        placed.update(f"{description.architecture.host_table}.{part}" for part in ("weight", "scale"))
+    is_spare = partial(description.architecture.is_spare, description.text_settings)
+    if others := [name for name in description.tensors if name not in placed and not is_spare(name)]:
+        kind = description.text_settings["model_type"]
         raise ValueError(f"a {kind} model has no place for {len(others)} of its tensors, such as {others[0]}")
     return plan
 
 
-def skeleton_of(settings: ModelSettings, dtype: torch.dtype) -> Any:
+def skeleton_of(description: ModelDescription, dtype: torch.dtype) -> Any:
+    """On the meta device, apart from a host table, which is mapped from the file."""
     try:
-        model = next(skeletons(config_of(settings), dtype))
+        model = next(skeletons(config_of(description.settings), dtype))
+        leave_out(model, description.architecture.towers)
         require_small_buffers(model)
     except ValueError as error:
         raise ValueError(str(error).replace("config.json", "its header")) from None
     model.config.architectures = [type(model).__name__]
+    for embedding in host_tables(model).values():
+        _map_table(embedding, FileBlock(description.tensors, f"{description.architecture.host_table}."))
     return model
+
+
+def _map_table(embedding: Any, block: FileBlock) -> None:
+    (table,) = block.rows("weight", *embedding.weight.shape).tensors
+    files = MappedFiles()
+    rows = files.tensor(table.path, table.start, (table.rows, table.row_bytes), torch.uint8)
+    dtype = CODE_DTYPE if table.type == FP8_TYPE else FLOAT_TYPES.get(table.type)
+    tensors = {"weight": rows if dtype is None else rows.view(dtype)}
+    if "scale" in block or table.type == FP8_TYPE:
+        scale = small_vector(block, "scale", 1) if "scale" in block else [1.0]
+        tensors["weight_scale"] = torch.tensor(scale, dtype=torch.float32, device="cpu")
+    install_host_table(embedding, HostTable(tensors, table.row_width, None if dtype else table.type, files))
 
 
 def _transfers(model: Any, description: ModelDescription, start: str = "") -> Iterator[Transfer]:
     """Of the tensors whose keys have this start."""
     architecture = description.architecture
+    config = model.config.get_text_config()
     for key, blank in model.state_dict().items():
         if key in model.all_tied_weights_keys or not key.startswith(start) or not blank.numel():
             continue
         owner, _, attribute = key.rpartition(".")
         module = model.get_submodule(owner)
-        index, _, inner = owner.removeprefix(_LAYERS).partition(".") if key.startswith(_LAYERS) else ("", "", owner)
+        if isinstance(module, HostEmbedding):
+            continue
+        path = owner.replace(_TEXT_MODEL, "")
+        index, _, inner = path.removeprefix(_LAYERS).partition(".") if path.startswith(_LAYERS) else ("", "", path)
         block = FileBlock(description.tensors, f"blk.{index}." if index else "")
         shape = tuple((rows_of(module, attribute) if attribute in PROJECTIONS else blank).shape)
-        source = architecture.source(Wanted(inner, attribute, shape, block, model.config, architecture.stems))
+        its_config = config.per_layer_config[int(index)] if index and config.is_heterogeneous else config
+        source = architecture.source(Wanted(inner, attribute, shape, block, its_config, architecture.stems))
         is_matrix = attribute == "weight" and isinstance(module, nn.Linear | nn.Embedding)
-        can_be_packed = attribute in PROJECTIONS or (is_matrix and not is_router(model, owner))
+        can_be_packed = attribute in PROJECTIONS or (is_matrix and not stays_dense(model, owner))
         yield Transfer(key, shape, source, can_be_packed, attribute == "gate_up_proj" and not module.has_bias)
 
 
@@ -103,12 +138,12 @@ def _mtp_transfers(description: ModelDescription, dtype: torch.dtype) -> Iterato
     """transformers' model has no MTP layer, so a longer one shows what such a layer holds."""
     if not description.mtp_layers:
         return
-    settings = dict(description.settings)
+    settings = dict(description.text_settings)
     first = settings["num_hidden_layers"]
     settings["num_hidden_layers"] += description.mtp_layers
     if "layer_types" in settings:
         settings["layer_types"] = settings["layer_types"] + ["full_attention"] * description.mtp_layers
-    model = skeleton_of(settings, dtype)
+    model = skeleton_of(description._replace(text_settings=settings), dtype)
     is_apart = description.architecture.names_mtp_apart
     for index in range(description.mtp_layers):
         start = f"{_LAYERS}{first + index}."
@@ -122,14 +157,19 @@ def _mtp_transfers(description: ModelDescription, dtype: torch.dtype) -> Iterato
 
 def _mtp_extras(description: ModelDescription, layer: int, start: str) -> Iterator[Transfer]:
     block = FileBlock(description.tensors, f"blk.{layer}.nextn.")
-    is_apart = description.architecture.names_mtp_apart
-    hidden = description.settings["hidden_size"]
+    architecture = description.architecture
+    extras = architecture.mtp_extras or partial(_usual_mtp_extras, architecture.names_mtp_apart)
+    for name, shape, source in extras(block, description.text_settings):
+        yield Transfer(f"{start}{name}.weight", shape, source, len(shape) > 1)
+
+
+def _usual_mtp_extras(is_apart: bool, block: FileBlock, settings: ModelSettings) -> Iterator[MtpTensor]:
+    hidden = settings["hidden_size"]
     for stem, names in _MTP_EXTRAS.items():
         if stem not in _REQUIRED_MTP_EXTRAS and f"{stem}.weight" not in block:
             continue
         is_norm = stem.endswith("norm")
-        matrix = (hidden, 2 * hidden) if stem == "eh_proj" else (description.settings["vocab_size"], hidden)
+        matrix = (hidden, 2 * hidden) if stem == "eh_proj" else (settings["vocab_size"], hidden)
         shape = (hidden,) if is_norm else matrix
         rows = block.rows(f"{stem}.weight", *shape)
-        source = less_one(rows) if is_norm and is_apart else rows
-        yield Transfer(f"{start}{names[not is_apart]}.weight", shape, source, not is_norm)
+        yield names[not is_apart], shape, less_one(rows) if is_norm and is_apart else rows

@@ -1,5 +1,6 @@
 """Brings a source's bytes to a device. They pass through one small buffer, so the host never holds a whole tensor."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from vllm_rocm._transformers.gguf.files import FLOAT_TYPES
 from vllm_rocm._transformers.gguf.header import FileTensor, open_regular
-from vllm_rocm._transformers.gguf.sources import Computed, FileRows, Source
+from vllm_rocm._transformers.gguf.sources import Computed, FileBlock, FileRows, Source
 
 _SLAB_VALUES = 1 << 24
+_MAX_SMALL_VECTOR = 1 << 16
 
 
 class SlabReader:
@@ -27,7 +29,8 @@ class SlabReader:
 
     def values(self, source: Source, dtype: torch.dtype, device: torch.device) -> Tensor:
         if isinstance(source, Computed):
-            return source.compute(*(self.values(rows, torch.float32, device) for rows in source.inputs)).to(dtype)
+            result = source.compute(*(self.values(rows, torch.float32, device) for rows in source.inputs))
+            return result.to(device, dtype if result.is_floating_point() else result.dtype)
         values = self._gathered(source, source.width, dtype, device, _decoded)
         columns = source.column_numbers()
         return values if columns is None else values[:, columns.to(device)]
@@ -66,6 +69,16 @@ class SlabReader:
         if len(self._buffer) < size:
             self._buffer = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._is_pinned)
         return self._buffer[:size]
+
+
+def small_vector(block: FileBlock, name: str, length: int) -> list[float]:
+    """Factors that become part of a config."""
+    if length > _MAX_SMALL_VECTOR:
+        raise ValueError(f"the file's keys give {name} {length} values; expected at most {_MAX_SMALL_VECTOR}")
+    factors = SlabReader().values(block.rows(name, length), torch.float32, torch.device("cpu")).flatten().tolist()
+    if not all(0 < factor < math.inf for factor in factors):
+        raise ValueError(f"{name} has values that are not finite and above 0")
+    return factors
 
 
 def _read_into(descriptor: int, buffer: memoryview, position: int) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from vllm_rocm._transformers.gguf.header import FileTensor
 from vllm_rocm._transformers.gguf.keys import Keys
-from vllm_rocm._transformers.gguf.reading import SlabReader
+from vllm_rocm._transformers.gguf.reading import small_vector
 from vllm_rocm._transformers.gguf.sources import FileBlock
 
 # Each divides the frequencies. They become part of the config.
@@ -16,6 +16,7 @@ _FREQS, _LONG, _SHORT = FACTOR_TENSORS = ("rope_freqs.weight", "rope_factors_lon
 
 _LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 _MAX_ROTATED = 1 << 12
+_VAST = 1e20
 
 
 def rope_parameters(keys: Keys, tensors: Mapping[str, FileTensor], rotated: int) -> dict[str, Any]:
@@ -31,7 +32,7 @@ def rope_parameters(keys: Keys, tensors: Mapping[str, FileTensor], rotated: int)
     if kind not in ("none", "linear", "yarn", "longrope"):
         raise ValueError(f"its key {keys.prefix}rope.scaling.type is {kind!r}, which is unsupported")
     is_scaled = kind in ("linear", "yarn") and factor != 1
-    factors = {name: _factors(tensors, name, rotated) for name in FACTOR_TENSORS if name in tensors}
+    factors = {name: small_vector(FileBlock(tensors), name, rotated // 2) for name in FACTOR_TENSORS if name in tensors}
     if factors and (is_scaled or factors.keys() not in ({_FREQS}, {_LONG, _SHORT})):
         raise ValueError(f"{min(factors)} is unsupported beside its other scalings of RoPE, or lacks its partner")
     scaling: dict[str, Any] = {"rope_type": "default"}
@@ -55,12 +56,19 @@ def rope_parameters(keys: Keys, tensors: Mapping[str, FileTensor], rotated: int)
     return scaling | {"rope_theta": theta}
 
 
-def _factors(tensors: Mapping[str, FileTensor], name: str, rotated: int) -> list[float]:
-    rows = FileBlock(tensors).rows(name, rotated // 2)
-    factors = SlabReader().values(rows, torch.float32, torch.device("cpu")).flatten().tolist()
-    if not all(0 < factor < math.inf for factor in factors):
-        raise ValueError(f"{name} has values that are not finite and above 0")
-    return factors
+def proportional_rope(keys: Keys, tensors: Mapping[str, FileTensor], head: int) -> dict[str, Any]:
+    """Only the first pairs of a head turn. The file stops the others with a vast factor."""
+    factors = small_vector(FileBlock(tensors), _FREQS, head // 2)
+    turning = factors.count(1)
+    if any(factor < _VAST for factor in factors[turning:]):
+        raise ValueError(f"{_FREQS} does more than stop the last pairs of a head, which is unsupported")
+    share = rotated_share(2 * turning, head)
+    return {"rope_type": "proportional", "rope_theta": keys.positive("rope.freq_base"), "partial_rotary_factor": share}
+
+
+def rotated_share(rotated: int, head: int) -> float:
+    """transformers rounds its product with the head's size down."""
+    return (rotated if int(head * (rotated / head)) == rotated else rotated + 0.5) / head
 
 
 def _longrope(short: list[float], long: list[float], original: int, context: int) -> dict[str, Any]:

@@ -49,7 +49,7 @@ class FileRows(NamedTuple):
 
 
 class Computed(NamedTuple):
-    """A dense tensor. `compute` takes the values of each input as a float32 matrix."""
+    """A dense tensor. `compute` takes the values of each input as a float32 matrix. Integers stay integers."""
 
     compute: Callable[..., Tensor]
     inputs: tuple[FileRows, ...]

@@ -1,15 +1,18 @@
 """What most architectures share: the keys of a config, and the names and the layouts of tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from vllm_rocm._transformers.gguf.header import FileTensor
 from vllm_rocm._transformers.gguf.keys import Keys
-from vllm_rocm._transformers.gguf.rope import rope_parameters
+from vllm_rocm._transformers.gguf.rope import rope_parameters, rotated_share
 from vllm_rocm._transformers.gguf.sources import FileBlock, FileRows, Source, swapped
 
 ModelSettings = dict[str, Any]  # As in config.json.
+MtpTensor = tuple[str, tuple[int, ...], Source]  # A layer's name under `mtp`, and its weight's shape and source.
+
+SIGMOID_GATING = 2  # As `expert_gating_func`.
 
 # By a module's name within its layer. The gguf package's map can't be reversed, since it gives many for each tensor.
 _STEMS = {
@@ -87,12 +90,24 @@ class Architecture:
         source: Finds a tensor, and undoes what the converter did to it.
         stems: The file's names for modules, where they are not the usual ones.
         names_mtp_apart: Whether checkpoints have an MTP layer under `mtp`, and not as one more layer.
+        mtp_extras: Gives what an MTP layer has beyond an ordinary layer's, where that is not the usual.
+        is_spare: Whether a tensor for which the model has no place may be passed over.
+        host_table: The file's name for the table that stays on the host.
+        whole_config: Gives the config that holds the text model's, where transformers has no class for that alone.
+        towers: That config's modules for images, which are left out.
+        only_drafts: Whether it is an assistant, all of whose layers llama.cpp counts as MTP layers.
     """
 
     settings: Callable[[Described], ModelSettings]
     source: Callable[[Wanted], Source] = usual_source
     stems: Mapping[str, str] = field(default_factory=dict)
     names_mtp_apart: bool = False
+    mtp_extras: Callable[[FileBlock, ModelSettings], Iterable[MtpTensor]] | None = None
+    is_spare: Callable[[ModelSettings, str], bool] = lambda settings, name: False
+    host_table: str = ""
+    whole_config: Callable[[ModelSettings], ModelSettings] = lambda settings: settings
+    towers: tuple[str, ...] = ()
+    only_drafts: bool = False
 
 
 def _gate_and_up(wanted: Wanted) -> FileRows:
@@ -111,8 +126,8 @@ def _part_of_qkv(wanted: Wanted) -> FileRows:
     return wanted.rows("attn_qkv", queries + 2 * keys, *wanted.shape[1:]).between(start, start + wanted.shape[0])
 
 
-def usual_sizes(file: Described, model_type: str) -> ModelSettings:
-    """Without those of a head."""
+def usual_sizes(file: Described, model_type: str, *, intermediate_size: int = 0, kv_heads: int = 0) -> ModelSettings:
+    """Without those of a head. The caller gives the sizes that differ between its layers."""
     keys = file.keys
     heads = keys.count("attention.head_count")
     return {
@@ -122,9 +137,9 @@ def usual_sizes(file: Described, model_type: str) -> ModelSettings:
         "num_hidden_layers": file.layers,
         "max_position_embeddings": keys.size("context_length"),
         "hidden_size": keys.size("embedding_length"),
-        "intermediate_size": keys.size("feed_forward_length", 0, least=0),
+        "intermediate_size": intermediate_size or keys.size("feed_forward_length", 0, least=0),
         "num_attention_heads": heads,
-        "num_key_value_heads": keys.count("attention.head_count_kv", heads),
+        "num_key_value_heads": kv_heads or keys.count("attention.head_count_kv", heads),
         "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
     }
 
@@ -140,9 +155,7 @@ def usual_settings(file: Described, model_type: str, *, has_partial_rope: bool =
     rotated = keys.size("rope.dimension_count", head, least=2 if has_partial_rope else head, most=head)
     rope = rope_parameters(keys, file.tensors, rotated)
     if has_partial_rope:
-        # transformers rounds the product down.
-        is_exact = int(head * (rotated / head)) == rotated
-        rope["partial_rotary_factor"] = (rotated if is_exact else rotated + 0.5) / head
+        rope["partial_rotary_factor"] = rotated_share(rotated, head)
     return settings | {"head_dim": head, "rope_parameters": rope}
 
 
@@ -163,6 +176,17 @@ def expert_width(file: Described, stem: str = "ffn_down_exps") -> int:
     """Older files lack its key."""
     file.keys.ignore("expert_feed_forward_length", "expert_shared_feed_forward_length")
     return FileBlock(file.tensors).tensor(f"blk.{file.layers - 1}.{stem}.weight").shape[-1]
+
+
+def window_and_rope(file: Described, settings: ModelSettings, period: int, theta: float) -> ModelSettings:
+    """For a model that may have a window, and scales no RoPE there. `theta` is that RoPE's, unless a key gives it."""
+    window = file.keys.size("attention.sliding_window", 0, least=0)
+    local_rope = {"rope_type": "default", "rope_theta": file.keys.positive("rope.freq_base_swa", theta)}
+    return {
+        "sliding_window": window or settings["max_position_embeddings"],
+        "layer_types": windowed_layers(file, period) if window else ["full_attention"] * file.layers,
+        "rope_parameters": {"full_attention": settings["rope_parameters"], "sliding_attention": local_rope},
+    }
 
 
 def windowed_layers(file: Described, period: int) -> list[str]:

@@ -1,4 +1,7 @@
-"""DeepSeek-V3, and the models that share its layers. Newer files hold `kv_b_proj` as two tensors."""
+"""DeepSeek-V3, and the models that share its layers, such as GLM-4.7-Flash.
+
+Newer files hold `kv_b_proj` as two tensors.
+"""
 
 import torch
 from torch import Tensor
@@ -6,6 +9,7 @@ from torch import Tensor
 from vllm_rocm._transformers.gguf.rope import rope_parameters
 from vllm_rocm._transformers.gguf.sources import Computed, Source
 from vllm_rocm._transformers.gguf.usual import (
+    SIGMOID_GATING,
     Architecture,
     Described,
     ModelSettings,
@@ -15,7 +19,6 @@ from vllm_rocm._transformers.gguf.usual import (
     usual_source,
 )
 
-_SIGMOID = 2
 _STEMS = {
     "self_attn.q_a_proj": "attn_q_a",
     "self_attn.q_a_layernorm": "attn_q_a_norm",
@@ -36,7 +39,7 @@ def sigmoid_experts(file: Described) -> ModelSettings:
         raise ValueError(
             "it has no tensor exp_probs_b.bias, so it chooses experts as DeepSeek-V2, which is unsupported"
         )
-    keys.expect("expert_gating_func", _SIGMOID)
+    keys.expect("expert_gating_func", SIGMOID_GATING)
     keys.ignore("expert_shared_feed_forward_length")
     counts = expert_counts(file, "n_routed_experts")
     groups = keys.count("expert_group_count", 1, least=0) or 1

@@ -8,10 +8,11 @@ from vllm_rocm._transformers.gguf.usual import (
     Wanted,
     usual_settings,
     usual_source,
+    window_and_rope,
     windowed_layers,
 )
 
-_STEMS = {
+STEMS = {
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
@@ -31,14 +32,8 @@ def _gemma2(file: Described) -> ModelSettings:
 
 def _gemma3(file: Described) -> ModelSettings:
     settings = _settings(file, "gemma3_text", layers_of_27b=62)
-    window = file.keys.size("attention.sliding_window", 0, least=0)
-    local_rope = {"rope_type": "default", "rope_theta": file.keys.positive("rope.freq_base_swa", 10000.0)}
-    return settings | {
-        "sliding_window": window or settings["max_position_embeddings"],
-        "layer_types": windowed_layers(file, 6) if window else ["full_attention"] * file.layers,
-        "rope_parameters": {"full_attention": settings["rope_parameters"], "sliding_attention": local_rope},
-        "final_logit_softcapping": file.keys.number("final_logit_softcapping", 0) or None,
-    }
+    softcap = file.keys.number("final_logit_softcapping", 0) or None
+    return settings | window_and_rope(file, settings, 6, 10000.0) | {"final_logit_softcapping": softcap}
 
 
 def _settings(file: Described, model_type: str, layers_of_27b: int) -> ModelSettings:
@@ -53,4 +48,4 @@ def _source(wanted: Wanted) -> Source:
     return less_one(rows) if wanted.module.endswith("norm") else rows
 
 
-ARCHITECTURES = {"gemma2": Architecture(_gemma2, _source, _STEMS), "gemma3": Architecture(_gemma3, _source, _STEMS)}
+ARCHITECTURES = {"gemma2": Architecture(_gemma2, _source, STEMS), "gemma3": Architecture(_gemma3, _source, STEMS)}

@@ -1,4 +1,7 @@
-"""Llama, Mistral and Mixtral. The converter moves each pair that RoPE turns in q and k next to each other."""
+"""Llama, Mistral, Mixtral, Ministral 3 and SmolLM3.
+
+The converter moves each pair that RoPE turns in q and k next to each other.
+"""
 
 from torch import Tensor
 
@@ -25,6 +28,28 @@ def _settings(file: Described) -> ModelSettings:
     return usual_settings(file, "llama") | biases(file)
 
 
+def _mistral3(file: Described) -> ModelSettings:
+    """Mistral Small 3's text model is a plain Mistral. Ministral 3 also scales its queries by their position."""
+    keys = file.keys
+    beta = keys.number("attention.temperature_scale", 0)
+    divisor = keys.number("rope.scaling.yarn_log_multiplier", 0)
+    if not beta and not divisor:
+        return _settings(file)
+    settings = usual_settings(file, "ministral3")
+    if settings["rope_parameters"]["rope_type"] != "yarn":
+        raise ValueError("it scales its attention as Ministral 3 does, which is unsupported without YaRN")
+    # The file lacks `mscale`, which llama.cpp takes to be one.
+    settings["rope_parameters"] |= {"llama_4_scaling_beta": beta, "mscale": 1.0, "mscale_all_dim": divisor}
+    return settings | {"sliding_window": keys.size("attention.sliding_window", 0, least=0) or None}
+
+
+def _smollm3(file: Described) -> ModelSettings:
+    """Older files don't say which layers have no RoPE. It is every fourth."""
+    usual = [(index + 1) % 4 != 0 for index in range(file.layers)]
+    has_rope = file.keys.numbers("attention.rope_pattern", file.layers, usual)
+    return usual_settings(file, "smollm3") | biases(file) | {"no_rope_layers": list(map(int, has_rope))}
+
+
 def biases(file: Described) -> ModelSettings:
     return {"attention_bias": file.has_qkv_biases, "mlp_bias": file.any_layer_has("ffn_up.bias")}
 
@@ -41,5 +66,8 @@ def in_halves(rows: Tensor, head_dim: int) -> Tensor:
     return rows.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
 
 
-# mistral3 is the text model of Mistral Small 3.
-ARCHITECTURES = dict.fromkeys(("llama", "mistral3"), Architecture(_settings, source))
+ARCHITECTURES = {
+    "llama": Architecture(_settings, source),
+    "mistral3": Architecture(_mistral3, source),
+    "smollm3": Architecture(_smollm3, source),
+}

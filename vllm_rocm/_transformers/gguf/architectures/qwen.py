@@ -1,4 +1,6 @@
-"""Qwen2, Qwen3 and Qwen3-MoE, whose tensors the converter leaves as they are."""
+"""Qwen2, Qwen3, Qwen3-MoE and their VL models, whose tensors the converter leaves as they are."""
+
+from collections.abc import Callable
 
 from vllm_rocm._transformers.gguf.usual import (
     Architecture,
@@ -31,4 +33,21 @@ def _qwen3_moe(file: Described) -> ModelSettings:
     }
 
 
-ARCHITECTURES = {"qwen2": Architecture(_qwen2), "qwen3": Architecture(_qwen3), "qwen3moe": Architecture(_qwen3_moe)}
+def _without_images(settings: Callable[[Described], ModelSettings]) -> Architecture:
+    """A token of text has one position on all three axes, so a VL model's RoPE is then the plain one."""
+
+    def of_the_text_model(file: Described) -> ModelSettings:
+        file.keys.ignore("rope.dimension_sections", "n_deepstack_layers")
+        return settings(file)
+
+    return Architecture(of_the_text_model)
+
+
+ARCHITECTURES = {
+    "qwen2": Architecture(_qwen2),
+    "qwen3": Architecture(_qwen3),
+    "qwen3moe": Architecture(_qwen3_moe),
+    "qwen2vl": _without_images(_qwen2),
+    "qwen3vl": _without_images(_qwen3),
+    "qwen3vlmoe": _without_images(_qwen3_moe),
+}

@@ -23,14 +23,14 @@ from vllm_rocm._transformers.gguf.usual import (
     usual_source,
 )
 
-_STEMS = {
+STEMS = {
     "post_attention_layernorm": "post_attention_norm",
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     **{f"mlp.shared_expert.{name}_proj": f"ffn_{name}_shexp" for name in ("gate", "up", "down")},
 }
 
 
-def _settings(file: Described, model_type: str) -> ModelSettings:
+def hybrid_settings(file: Described, model_type: str) -> ModelSettings:
     keys = file.keys
     value_heads = keys.count("ssm.time_step_rank")
     key_heads = keys.count("ssm.group_count")
@@ -70,10 +70,10 @@ def _qwen3_next(file: Described) -> ModelSettings:
     types = {name: tensor.type for name, tensor in file.tensors.items()}
     gates = [name for name in types if name.endswith(".attn_gate.weight")]
     is_mixed = any(types[name] != types.get(name.replace("attn_gate", "attn_qkv")) for name in gates)
-    return _settings(file, "qwen3_5_moe_text" if is_mixed else "qwen3_next")
+    return hybrid_settings(file, "qwen3_5_moe_text" if is_mixed else "qwen3_next")
 
 
-def _source(wanted: Wanted, is_tiled: bool) -> Source:
+def source(wanted: Wanted, is_tiled: bool) -> Source:
     if wanted.module.startswith("linear_attn"):
         return _of_deltanet(wanted, is_tiled)
     rows = usual_source(wanted)
@@ -100,9 +100,9 @@ def _of_deltanet(wanted: Wanted, is_tiled: bool) -> Source:
         case "out_proj":
             return wanted.rows("ssm_out", *wanted.shape)._replace(pick_columns=grouped if is_tiled else None)
         case "in_proj_qkv":
-            return _half(wanted, "attn_qkv", "attn_qkv_gate", 0, 2 * keys + 2 * values).picked(with_grouped_values)
+            return half(wanted, "attn_qkv", "attn_qkv_gate", 0, 2 * keys + 2 * values).picked(with_grouped_values)
         case "in_proj_z":
-            return _half(wanted, "attn_gate", "attn_qkv_gate", 2 * keys + values, 2 * keys + 2 * values).picked(grouped)
+            return half(wanted, "attn_gate", "attn_qkv_gate", 2 * keys + values, 2 * keys + 2 * values).picked(grouped)
         case "in_proj_b":
             return _beta_or_alpha(wanted, 0, config).picked(grouped)
         case "in_proj_a":
@@ -116,7 +116,7 @@ def _of_deltanet(wanted: Wanted, is_tiled: bool) -> Source:
     return (qkv + z).picked(partial(_by_key_head, key_heads, [keys, keys, values, values]))
 
 
-def _half(wanted: Wanted, own: str, joined: str, start: int, joined_rows: int) -> FileRows:
+def half(wanted: Wanted, own: str, joined: str, start: int, joined_rows: int) -> FileRows:
     """The newest converter joins two layers that share their input."""
     if f"{joined}.weight" not in wanted.block:
         return wanted.rows(own, *wanted.shape)
@@ -124,12 +124,12 @@ def _half(wanted: Wanted, own: str, joined: str, start: int, joined_rows: int) -
     return wanted.rows(joined, joined_rows, hidden).between(start, start + rows)
 
 
-def _beta_or_alpha(wanted: Wanted, half: int, config: Any) -> FileRows:
+def _beta_or_alpha(wanted: Wanted, which: int, config: Any) -> FileRows:
     heads, hidden = wanted.shape
     if "ssm_ba.weight" not in wanted.block:
-        return _half(wanted, ("ssm_beta", "ssm_alpha")[half], "ssm_beta_alpha", half * heads, 2 * heads)
+        return half(wanted, ("ssm_beta", "ssm_alpha")[which], "ssm_beta_alpha", which * heads, 2 * heads)
     both = wanted.rows("ssm_ba", 2 * heads, hidden)
-    return both.picked(lambda rows: rows.view(config.linear_num_key_heads, 2, -1)[:, half].flatten())
+    return both.picked(lambda rows: rows.view(config.linear_num_key_heads, 2, -1)[:, which].flatten())
 
 
 def _after(count: int, pick: Pick, rows: Tensor) -> Tensor:
@@ -146,10 +146,10 @@ def _log_of_negated(decays: Tensor) -> Tensor:
 
 
 _QWEN3_5 = Architecture(
-    partial(_settings, model_type="qwen3_5_text"), partial(_source, is_tiled=True), _STEMS, names_mtp_apart=True
+    partial(hybrid_settings, model_type="qwen3_5_text"), partial(source, is_tiled=True), STEMS, names_mtp_apart=True
 )
 ARCHITECTURES = {
     "qwen35": _QWEN3_5,
-    "qwen35moe": dataclasses.replace(_QWEN3_5, settings=partial(_settings, model_type="qwen3_5_moe_text")),
-    "qwen3next": Architecture(_qwen3_next, partial(_source, is_tiled=False), _STEMS, names_mtp_apart=True),
+    "qwen35moe": dataclasses.replace(_QWEN3_5, settings=partial(hybrid_settings, model_type="qwen3_5_moe_text")),
+    "qwen3next": Architecture(_qwen3_next, partial(source, is_tiled=False), STEMS, names_mtp_apart=True),
 }

@@ -15,7 +15,7 @@ _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _END_TEXTS = frozenset((
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|endoftext|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>",
     "<|calls|>", "<|flush|>", "<end_of_turn>", "<eos>", "</s>", "<EOT>", "[EOT]", "[EOS]",
-    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    "<\uff5cend\u2581of\u2581sentence\uff5c>", "<turn|>", "<|tool_response>", "<|eot|>", "[e~[",
 ))  # fmt: skip
 _OF_SENTENCEPIECE = {"unknown": 0, "bos": 1, "eos": 2}  # Unless a key says otherwise.
 _MARKUP = re.compile(r"[<\[].+[>\]]")
@@ -46,11 +46,11 @@ def is_plain_text(keys: Keys, number: int) -> bool:
     )
 
 
-def token_settings(file: GgufFile, vocabulary: int) -> dict[str, Any]:
-    """As a config and a generation config name them."""
+def token_settings(file: GgufFile, vocabulary: int, first_end: int | None) -> dict[str, Any]:
+    """As a config and a generation config name them. A model that computes with an end token takes the first."""
     keys = Keys(file.keys, PREFIX)
     named = (token_id(keys, role, vocabulary) for role in _END_KEYS)
-    ends = [number for number in dict.fromkeys([*named, *_ends_by_text(keys)]) if number is not None]
+    ends = [number for number in dict.fromkeys([first_end, *named, *_ends_by_text(keys)]) if number is not None]
     ends = [number for number in ends if number < vocabulary]
     padding = token_id(keys, "padding", vocabulary)
     return {

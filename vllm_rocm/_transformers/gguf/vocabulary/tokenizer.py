@@ -28,8 +28,8 @@ def tokenizer_of(file: GgufFile) -> Any:
     kind = keys.text("model", "none")
     if kind in ("none", "no_vocab"):
         raise ValueError("it has no tokenizer")
-    if kind not in ("gpt2", "llama"):
-        raise ValueError(f"its tokenizer is of the kind {kind!r}, which is unsupported; expected gpt2 or llama")
+    if kind not in ("gpt2", "llama", "gemma4"):
+        raise ValueError(f"its tokenizer is of the kind {kind!r}, which is unsupported; expected gpt2, llama or gemma4")
     tokens = keys.texts("tokens")
     types = token_types(keys)
     numbers = {name: token_id(keys, role, len(tokens)) for name, role in _ROLES.items()}
@@ -38,10 +38,12 @@ def tokenizer_of(file: GgufFile) -> Any:
         split = _word_split(keys)
         backend = _byte_level(keys, tokens, split)
     else:
-        backend = _sentencepiece(keys, tokens, types)
+        backend = _sentencepiece(keys, tokens, types, lists_merges=kind == "gemma4")
     # Phi-3's own tokenizer drops the spaces after its chat's tokens, and no key says so.
     backend.add_tokens(_whole_tokens(tokens, types, strips=kind == "llama" and file.architecture == "phi3"))
-    backend.post_processor = _ends(keys, backend, named, adds_bos=kind == "llama" or split.adds_bos)
+    # Gemma 4 fails without its first token, which its early files don't ask for.
+    adds_bos = kind == "gemma4" or keys.flag("add_bos_token", kind == "llama" or split.adds_bos)
+    backend.post_processor = _ends(keys, backend, named, adds_bos=adds_bos)
     # transformers finds a named token before it cuts a text, and leaves it out as it decodes.
     ids = backend.get_vocab()
     special = {name: token for name, token in named.items() if not is_plain_text(keys, ids[token])}
@@ -65,8 +67,7 @@ def _word_split(keys: Keys) -> WordSplit:
     return WORD_SPLITS[name]
 
 
-def _byte_level(keys: Keys, tokens: list[str], split: WordSplit) -> Tokenizer:
-    vocabulary = {token: number for number, token in enumerate(tokens)}
+def _listed_merges(keys: Keys, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     merges = []
     for merge in keys.texts("merges"):
         left, _, right = merge[1:].partition(" ")
@@ -74,7 +75,14 @@ def _byte_level(keys: Keys, tokens: list[str], split: WordSplit) -> Tokenizer:
         if left not in vocabulary or right not in vocabulary or left + right not in vocabulary:
             raise ValueError(f"its tokenizer's merge {merge!r} is not of two tokens that make a third")
         merges.append((left, right))
-    backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=split.prefers_whole_words))
+    return merges
+
+
+def _byte_level(keys: Keys, tokens: list[str], split: WordSplit) -> Tokenizer:
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    backend = Tokenizer(
+        models.BPE(vocabulary, _listed_merges(keys, vocabulary), ignore_merges=split.prefers_whole_words)
+    )
     if keys.flag("normalizer.nfc", False):
         backend.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
@@ -84,8 +92,7 @@ def _byte_level(keys: Keys, tokens: list[str], split: WordSplit) -> Tokenizer:
     return backend
 
 
-def _sentencepiece(keys: Keys, tokens: list[str], types: list[int]) -> Tokenizer:
-    vocabulary = {token: number for number, token in enumerate(tokens)}
+def _merges_by_score(keys: Keys, vocabulary: dict[str, int], tokens: list[str], types: list[int]) -> Any:
     scores = keys.numbers("scores", len(tokens), [0.0] * len(tokens))
     pieces = {
         token: score
@@ -95,12 +102,17 @@ def _sentencepiece(keys: Keys, tokens: list[str], types: list[int]) -> Tokenizer
     # Equal scores come from a tokenizer.json, whose tokens are in the order of merging.
     if len(set(pieces.values())) == 1:
         pieces = {token: -vocabulary[token] for token in pieces}
+    return generate_merges(vocabulary, pieces)
+
+
+def _sentencepiece(keys: Keys, tokens: list[str], types: list[int], *, lists_merges: bool) -> Tokenizer:
+    vocabulary = {token: number for number, token in enumerate(tokens)}
     unknown = next((token for token, kind in zip(tokens, types, strict=True) if kind == TokenType.UNKNOWN), None)
-    merges = generate_merges(vocabulary, pieces)
+    merges = _listed_merges(keys, vocabulary) if lists_merges else _merges_by_score(keys, vocabulary, tokens, types)
     backend = Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.normalizer = normalizers.Replace(" ", _SPACE)
-    if keys.flag("add_space_prefix", True):
+    if keys.flag("add_space_prefix", not lists_merges):
         backend.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), backend.normalizer])
         steps.append(decoders.Strip(" ", left=1))
     backend.decoder = decoders.Sequence(steps)
@@ -120,7 +132,7 @@ def _whole_tokens(tokens: list[str], types: list[int], *, strips: bool) -> list[
 
 def _ends(keys: Keys, backend: Tokenizer, named: dict[str, str], *, adds_bos: bool) -> Any:
     """What is put around a text. The template has names of its own for the two, since a token may hold any text."""
-    wanted = {"bos_token": keys.flag("add_bos_token", adds_bos), "eos_token": keys.flag("add_eos_token", False)}
+    wanted = {"bos_token": adds_bos, "eos_token": keys.flag("add_eos_token", False)}
     added = {name: named[name] for name, is_wanted in wanted.items() if is_wanted and name in named}
     first, second = (
         [name for name in ("bos_token", text, "eos_token") if name in (text, *added)] for text in ("$A", "$B")
