@@ -13,6 +13,7 @@ import transformers
 
 from benchmarks import whole_models
 from benchmarks.random_gguf import RECIPES, write_random_gguf
+from tests.checkpoints import edit_tensors
 from tests.transformers.gguf.cases import (
     CASES,
     assert_close_logits,
@@ -78,6 +79,9 @@ def tokenizer_for(llama_cpp, tmp_path_factory):
 def saved(model, tokenizer, folder):
     shutil.copytree(tokenizer, folder)
     model.save_pretrained(folder)
+    if model.config.model_type == "qwen3_vl_moe":  # As it is published, which is all that the converter takes.
+        stored = safetensors.torch.load_file(folder / "model.safetensors")
+        edit_tensors(folder, {name: each.mT.contiguous() for name, each in stored.items() if ".experts." in name})
     return folder
 
 
@@ -95,7 +99,7 @@ def test_a_family(llama_cpp, tokenizer_for, tmp_path, case):
     if case not in _NEWER_THAN_THE_TOOLS:
         assert load_tokenizer(file)(TEXT)["input_ids"] == llama_cpp.tokens(file, TEXT)
 
-    theirs = {name: np.squeeze(values) for name, values in tensors_of(file).items()}
+    theirs = {name: np.atleast_1d(np.squeeze(values)) for name, values in tensors_of(file).items()}
     ours = converted(source, joins=case in ("qwen3_5_text", "qwen4_exp_text")).tensors
     torch.testing.assert_close(ours, {name: values.copy() for name, values in theirs.items()})
 

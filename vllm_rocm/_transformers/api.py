@@ -37,14 +37,15 @@ def accelerate(
     It takes every plain `nn.Linear`, every RMS norm whose formula our ops compute, Qwen's Gated DeltaNet, and the
     attention and the experts of any model that uses transformers' interfaces for those. Ties, hooks and `state_dict`
     keys stay as they are, except for the weights that `int4` replaces.
-    It warns if most of a token's weight bytes are left to torch.
+    It warns if most of a token's weight bytes are left to torch, and once if `generate` won't take the fused decoder.
+    A table of n-grams stays on the host from then on, wherever the model is moved.
 
     Args:
         model: Any torch module, usually a transformers model.
         int4: True rounds the linear layers, the experts and the table of tokens to a mix of 4 and 8 bits, for the best
             quality at about 5 bits a weight. A number puts every layer in 4 bits with groups of that size, or of the
-            next that divides it. Both pack a tied head. Routers and adapters stay as they are, and a weight that is
-            quantized already keeps its format.
+            next that divides it. Both pack a tied head. Routers, indexers and adapters stay as they are, and a
+            weight that is quantized already keeps its format.
         kv_cache: "int8" makes `generate` keep keys and values in 8 bits, and "auto" in the model's dtype. None leaves
             that as it is.
         keep: Patterns for the layers that `int4` leaves dense, such as "lm_head" or "layers.0.*".
@@ -82,6 +83,8 @@ def accelerate(
     coverage = Coverage.of(parts_of(model))
     if coverage.share < 0.5:
         _warn(coverage.summary())
+    if why_not := _new_reason_for_not_fusing(model):
+        _warn(f"generate will run layer by layer, which is much slower than the fused decoder: {why_not}")
     return model
 
 
@@ -96,7 +99,8 @@ def load_quantized(
 ) -> Any:
     """Loads a quantized checkpoint or a GGUF file. No weight is made dense.
 
-    If the checkpoint quantizes activations or the KV cache too, they run in `dtype`, and a warning says so.
+    If the checkpoint quantizes activations or the KV cache too, they run in `dtype`, and a warning says so. It also
+    warns as `accelerate` does. A table of n-grams is mapped from its files, which must stay as they are.
 
     Args:
         folder: Holds `config.json` and the safetensors files. A string that is no folder is taken as a hub name.
@@ -199,6 +203,14 @@ def set_kv_cache(model: nn.Module, kv_cache: str) -> str | None:
     from vllm_rocm._transformers.model import choose_kv_cache
 
     return choose_kv_cache(model, kv_cache)
+
+
+def _new_reason_for_not_fusing(model: nn.Module) -> str | None:
+    if not has_transformers_code(model) or why_transformers_is_too_old():
+        return None
+    from vllm_rocm._transformers.model import new_reason_for_not_fusing
+
+    return new_reason_for_not_fusing(model)
 
 
 def _round(model: nn.Module, options: Options) -> list[str]:

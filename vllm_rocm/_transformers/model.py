@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 from transformers import GenerationMixin, PreTrainedModel
 
+from vllm_rocm import _plan
 from vllm_rocm._pickles import pickled_as
 from vllm_rocm._transformers.attention.choice import (
     choose_our_attention,
@@ -17,13 +18,15 @@ from vllm_rocm._transformers.attention.choice import (
     why_attention_stays,
 )
 from vllm_rocm._transformers.checkpoint.saving import Save, save_checkpoint
-from vllm_rocm._transformers.generate.entry import FusedGenerationMixin
+from vllm_rocm._transformers.generate.entry import FusedGenerationMixin, why_not_fused
 from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.layers.classes import Subclassed, extend_class
 from vllm_rocm._transformers.layers.rounding import is_rounded_table, table_made_dense
 from vllm_rocm._transformers.layers.slots import QUANTIZED_LAYERS, formats_of, quantized_weights
 from vllm_rocm._transformers.layers.ties import tie_weights
 from vllm_rocm._transformers.settings import IS_FROM_GGUF, KEPT_BY_GENERATE, KV_CACHE, forget_decoder
+
+_REASON_GIVEN = "_vllm_rocm_why_not_fused"
 
 
 @pickled_as("AcceleratedModel")
@@ -137,8 +140,22 @@ def choose_kv_cache(model: nn.Module, kv_cache: str) -> str | None:
         return None
     if not any(module.config.model_type in FAMILIES for module in decoding):
         return "only the fused decoder has an int8 cache, and it does not know this model"
-    has_latents = any(getattr(module.config, "kv_lora_rank", None) for module in decoding)
-    return "latent attention keeps its latents as they are" if has_latents else None
+    if any(getattr(module.config, "kv_lora_rank", None) for module in decoding):
+        return "latent attention keeps its latents as they are"
+    layers = (each for module in decoding for name, each in module.named_modules() if name.endswith(".self_attn"))
+    if (largest := max((getattr(layer, "head_dim", 0) for layer in layers), default=0)) > _plan.MAX_INT8_HEAD:
+        return f"some layers have heads of {largest}, and only those of up to {_plan.MAX_INT8_HEAD} are kept in int8"
+    return None
+
+
+def new_reason_for_not_fusing(model: nn.Module) -> str | None:
+    """Why its outermost model that generates won't take the fused decoder, unless the last call gave that reason."""
+    decoding = next((module for module in model.modules() if isinstance(module, DecodingModel)), None)
+    if decoding is None:
+        return None
+    given = vars(decoding).get(_REASON_GIVEN)
+    reason = vars(decoding)[_REASON_GIVEN] = why_not_fused(decoding)
+    return None if reason == given else reason
 
 
 def swap_models(model: nn.Module) -> list[str]:

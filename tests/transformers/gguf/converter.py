@@ -32,6 +32,7 @@ _NEWER_NAMES = {
     r".*ngram_embedding": "per_layer_token_embd",
     r"ple\.(key|value|norm_\w+|conv1d)(_proj)?": r"ple_\1",
 }
+_LEFT_OUT = re.compile("visual|vision|_projector|ngram_heads|layer_multipliers")
 _PERMUTED = ("llama", "granite", "granitemoe", "mistral3", "smollm3", "muse-glimmer")
 _HASH_KEYS = {
     "layer_multipliers": "ple.layer_multipliers",
@@ -148,13 +149,10 @@ def converted(model, mtp_extras=None, *, joins=False):
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
     tensors = {}
     for key, tensor in model.state_dict().items():
-        is_left_out = key in model.all_tied_weights_keys or re.search(
-            "visual|vision|_projector|ngram_heads|_multipl", key
-        )
-        for name, values in () if is_left_out else _stored(config, architecture, key, tensor):
-            tensors[_newer_name(name) or names.get_name(name, (".weight", ".bias"))] = (
-                values.contiguous().numpy().copy()
-            )
+        if key not in model.all_tied_weights_keys and not _LEFT_OUT.search(key):
+            for stored, values in _stored(config, architecture, key, tensor):
+                name = _newer_name(stored) or names.get_name(stored, (".weight", ".bias"))
+                tensors[name] = values.contiguous().numpy().copy()
     # The gguf package has these names for few of the architectures that store them.
     for key, tensor in (mtp_extras or {}).items():
         stem = key.removeprefix("model.layers.2.").replace("shared_head.", "shared_head_")
@@ -263,9 +261,8 @@ def _rope(model, tensors):
     if rope["rope_type"] in ("yarn", "longrope"):
         keys["scaling.original_context_length"] = rope["original_max_position_embeddings"]
     if "mscale_all_dim" in rope:
-        keys["scaling.yarn_log_multiplier"] = (1.0 if config.model_type == "ministral3" else 0.1) * rope[
-            "mscale_all_dim"
-        ]
+        share = 1.0 if config.model_type == "ministral3" else 0.1
+        keys["scaling.yarn_log_multiplier"] = share * rope["mscale_all_dim"]
     if "attention_factor" in rope:
         keys["scaling.yarn_attn_factor"] = rope["attention_factor"]
     if "sliding_attention" in config.rope_parameters:

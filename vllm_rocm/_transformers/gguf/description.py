@@ -36,11 +36,11 @@ def describe_file(file: GgufFile) -> ModelDescription:
     _refuse([key for key in file.keys if _CHANGES_THE_MATHS.match(key)])
     keys = Keys(file.keys, f"{file.architecture}.")
     blocks = keys.count("block_count")
+    layers = blocks
     if architecture.only_drafts:
         keys.expect("nextn_predict_layers", blocks)
-    layers = (
-        blocks if architecture.only_drafts else blocks - keys.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
-    )
+    else:
+        layers -= keys.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
     keys.expect("attention.causal", True)
     keys.ignore(*_HARMLESS)
     settings: dict[str, Any] = architecture.settings(Described(keys, tensors, layers))

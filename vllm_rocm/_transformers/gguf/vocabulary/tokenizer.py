@@ -80,9 +80,8 @@ def _listed_merges(keys: Keys, vocabulary: dict[str, int]) -> list[tuple[str, st
 
 def _byte_level(keys: Keys, tokens: list[str], split: WordSplit) -> Tokenizer:
     vocabulary = {token: number for number, token in enumerate(tokens)}
-    backend = Tokenizer(
-        models.BPE(vocabulary, _listed_merges(keys, vocabulary), ignore_merges=split.prefers_whole_words)
-    )
+    merges = _listed_merges(keys, vocabulary)
+    backend = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=split.prefers_whole_words))
     if keys.flag("normalizer.nfc", False):
         backend.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in split.patterns]
