@@ -34,13 +34,14 @@ class StreamStep {
   DEVICE StreamStep(const DownArgs& args, const HyperTile& tile, uint32_t stream, uint32_t step)
       : tile_(tile),
         stream_(stream),
-        vector_(step * kStepVectors + lane_index<G>() % kStepVectors - stream * args.vectors),
+        lane_(materialize<uint32_t>(lane_index<G>())),
+        vector_(step * kStepVectors + lane_ % kStepVectors - stream * args.vectors),
         own_tokens_(vector_ < args.vectors ? tile.tokens : 0),
-        logit_(args.source, tile.token(lane_index<G>() % kHyperTokens), stream) {
-    const StreamPlace place(args.source, tile.first_token + token_of(0), stream, vector_);
+        logit_(args.source, tile.token(lane_ % kHyperTokens), stream) {
+    const StreamPlace place(args.source, tile.first_token + token_of(0, lane_), stream, vector_);
     UNROLL
     for (uint32_t round = 0; round < kRounds; ++round) {
-      if (token_of(round) < own_tokens_) {
+      if (token_of(round, lane_) < own_tokens_) {
         fetched_[round].read(args.source, place, round * kTogether);
       }
     }
@@ -53,7 +54,7 @@ class StreamStep {
     const Floats factors =
         Floats::from([&](int i) INLINE_LAMBDA { return fused_multiply_add(weight_[i], 1.0f / kNormHeadroom, offset); });
     const float injection = logit_.weight(args.source);
-    for_each_round(tile_, [&](uint32_t round, uint32_t t) INLINE_LAMBDA {
+    for_each_round(tile_, lane_, [&](uint32_t round, uint32_t t) INLINE_LAMBDA {
       const Vector x = fetched_[round].injected(from_lane<G>(injection, t));
       if (tile_.index == 0 && t < own_tokens_) {
         const uint32_t share = (tile_.first_token + t) * args.shares.streams + stream_;
@@ -72,7 +73,7 @@ class StreamStep {
   }
 
   static DEVICE void put_squares(const HyperTile& tile, const float (&squares)[kRounds], HyperSums& to) {
-    for_each_round(tile, [&](uint32_t round, uint32_t t) INLINE_LAMBDA {
+    for_each_round(tile, lane_index<G>(), [&](uint32_t round, uint32_t t) INLINE_LAMBDA {
       const float sum = sum_over_lanes<G, kStepVectors>(squares[round]);
       if (lane_index<G>() % kStepVectors == 0) {
         to.squares[t] = sum;
@@ -82,21 +83,22 @@ class StreamStep {
 
  private:
   // The lane's, within the tile.
-  static DEVICE uint32_t token_of(uint32_t round) { return round * kTogether + lane_index<G>() / kStepVectors; }
+  static DEVICE uint32_t token_of(uint32_t round, uint32_t lane) { return round * kTogether + lane / kStepVectors; }
 
   // The first round has its test too. Without that branch, ptxas would start the weights' loads only after it.
   template <class F>
-  static DEVICE void for_each_round(const HyperTile& tile, F f) {
+  static DEVICE void for_each_round(const HyperTile& tile, uint32_t lane, F f) {
     UNROLL
     for (uint32_t round = 0; round < kRounds; ++round) {
       if (round * kTogether < tile.tokens) {
-        f(round, token_of(round));
+        f(round, token_of(round, lane));
       }
     }
   }
 
   const HyperTile tile_;
   const uint32_t stream_;
+  const uint32_t lane_;  // Made anew for each step, or every round's addresses would hold registers for the whole loop.
   const uint32_t vector_;
   const uint32_t own_tokens_;  // None outside the stream.
   const InjectionLogit<T> logit_;
@@ -114,27 +116,32 @@ struct HyperDown {
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
     const HyperTile tile(args.shares, block);
-    const uint32_t first_row = tile.index * kTileRows;
-    const HyperWeight inject{args.inject, args.shares.streams, args.down.vectors, {}, {}};
-    const bool is_inject = first_row >= args.down.rows;
-    if constexpr (std::is_same_v<Format, DenseFormat>) {
-      const MatrixView w{is_inject ? inject.w.data : args.down.w.data,
-                         is_inject ? inject.w.stride : args.down.w.stride};
-      const HyperWeight own{w, is_inject ? inject.rows : args.down.rows, inject.vectors, {}, {}};
-      multiply<StepGpu<G>, DenseFormat>(args, tile, block.split, own, is_inject ? 0 : first_row);
-    } else if (is_inject) {
-      multiply<StepGpu<G>, DenseFormat>(args, tile, block.split, inject, 0);
+    if (std::is_same_v<Format, DenseFormat> || is_inject(args, tile)) {
+      multiply<StepGpu<G>, DenseFormat>(args, tile, block.split);
     } else {
-      multiply<StepGpu<G>, Format>(args, tile, block.split, args.down, first_row);
+      multiply<StepGpu<G>, Format>(args, tile, block.split);
     }
     block_barrier();
     write_shares<G>(reread_arguments(args), tile, block.split);
   }
 
  private:
+  static DEVICE bool is_inject(const Args& args, const HyperTile& tile) {
+    return tile.index * kTileRows >= args.down.rows;
+  }
+
+  // The workgroup's rows, as a dense weight of their own.
+  static DEVICE HyperWeight dense_rows(const Args& args, const HyperTile& tile) {
+    const bool injects = !std::is_same_v<Format, DenseFormat> || is_inject(args, tile);
+    const uint32_t first = tile.index * kTileRows;
+    const MatrixView w{injects ? args.inject.data : args.down.w.data + first * args.down.w.stride,
+                       injects ? args.inject.stride : args.down.w.stride};
+    return {w, injects ? args.shares.streams : args.down.rows - first, args.down.vectors, {}, {}};
+  }
+
   template <class G, class OwnFormat>
-  static DEVICE void multiply(const Args& args, const HyperTile& tile, uint32_t stream, const HyperWeight& weight,
-                              uint32_t first_row) {
+  static DEVICE void multiply(const Args& args, const HyperTile& tile, uint32_t stream) {
+    constexpr bool kIsDense = std::is_same_v<OwnFormat, DenseFormat>;
     const uint32_t wave = agreed(wave_index<G>());
     DownLds& own = lds<DownLds>()[wave];
     using X = StreamStep<G, T>;
@@ -144,12 +151,14 @@ struct HyperDown {
     const uint32_t first = stream * args.vectors;
     NO_UNROLL
     for (uint32_t step = first / kStepVectors + wave; step * kStepVectors < first + args.vectors; step += args.waves) {
-      const X x(args, tile, stream, step);  // Loads return in order, and this is needed first.
+      const Args& fresh = reread_arguments(args);
+      const HyperWeight weight = kIsDense ? dense_rows(fresh, tile) : fresh.down;
+      const X x(fresh, tile, stream, step);  // Loads return in order, and this is needed first.
       Weights weights;
-      weights.read(weight, first_row, step);
+      weights.read(weight, kIsDense ? 0 : tile.index * kTileRows, step);
       keep_loads_above();
       scheduling_barrier();
-      x.stage(args, own.staged, weights.place_of(lane_index<G>() % kStepVectors), squares);
+      x.stage(fresh, own.staged, weights.place_of(lane_index<G>() % kStepVectors), squares);
       wave_barrier();
       sums.add(weights, weight, own.staged, tile.tokens);
       wave_barrier();

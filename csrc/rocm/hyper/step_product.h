@@ -121,7 +121,7 @@ class StepWeights<G, TwoLevelFormat, Span> : public Unscaled {
     const auto row = TwoLevelRow::of(weight.w.data, weight.type, weight.vectors, first_row, Lanes::row());
     with_decoder(weight.type.index(), [&](auto type) INLINE_LAMBDA {
       using Decoder = typename decltype(type)::type;
-      const ChunkReader<Decoder, false> reader(row.for_one_use(), Lanes::quarter());
+      const ChunkReader<Decoder, false> reader(row.for_one_use(), materialize(Lanes::quarter()));
       Decoder decoders[Lanes::kRows];
       uint32_t blocks[Lanes::kRows];
       UNROLL
@@ -240,7 +240,9 @@ class StepSums {
         UNROLL
         for (int r = 0; r < kRows; ++r) {
           sums_[t][r] = fused_multiply_add(products[0][r], group.factor(x.tokens[t], r), sums_[t][r]);
+          anchor(sums_[t][r]);
         }
+        scheduling_barrier();  // Decoding the next group, or reading the next token, ahead of time would spill.
       }
     }
   }

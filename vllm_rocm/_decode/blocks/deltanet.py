@@ -55,8 +55,9 @@ class DeltaNet(NamedTuple):
         if log is not None:
             torch.cat(projected, 1, out=log)
         if batch.trial_inputs is not None:
-            batch.trial_inputs.append(self.recurrence.step_inputs(projected))
-            return self._trial(batch.trial_inputs[-1], states, batch).flatten(1)
+            inputs = self.recurrence.step_inputs(projected)
+            batch.trial_inputs.append(inputs)
+            return self._trial(inputs, states, batch).flatten(1)
         sequences = projected, states, batch.starts, batch.sequences
         if has_many_tokens(stream.x):
             out, z = self.recurrence(*sequences, None)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vllm_rocm import _plan
 from vllm_rocm._decode.blocks.projection import Projection
+from vllm_rocm._ops.core.definition import Arguments
 from vllm_rocm._ops.gemm.fused_linear import Linear
 from vllm_rocm._ops.hyper.connection import HYPER_CONNECTION
 from vllm_rocm._ops.hyper.mix import MIX_STREAMS, STREAM_SILU
@@ -90,15 +91,19 @@ class HyperConnection(NamedTuple):
     def token_bytes(self) -> int:
         return 9 * self.up.rows  # The old and the new streams, their norm, the gates, and the branch and the result.
 
-    def __call__(self, streams: Streams) -> tuple[Tensor, Streams]:
-        """Returns the next block's input, and the streams to which its branch is to be given."""
+    def arguments(self, streams: Streams) -> Arguments:
+        """Those of `HYPER_CONNECTION`."""
         down, up = (projection.linears[0].weight.operands for projection in (self.down, self.up))
         inject = None if self.inject is None else self.inject.linears[0].weight.data
-        arguments = *streams.source, *self.norm.operands, *down, inject, *up
+        return *streams.source, *self.norm.operands, *down, inject, *up
+
+    def __call__(self, streams: Streams) -> tuple[Tensor, Streams]:
+        """Returns the next block's input, and the streams to which its branch is to be given."""
+        arguments = self.arguments(streams)
         if not self.has_plain_products or HYPER_CONNECTION.why_not(*arguments):
             return self._one_by_one(streams)
         x, mixed, logits = HYPER_CONNECTION(*arguments)
-        return mixed, Streams(streams.stream_count, x, None, None if inject is None else logits)
+        return mixed, Streams(streams.stream_count, x, None, None if self.inject is None else logits)
 
     def _one_by_one(self, streams: Streams) -> tuple[Tensor, Streams]:
         count = streams.stream_count

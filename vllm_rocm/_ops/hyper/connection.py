@@ -54,7 +54,7 @@ class ConnectStreams(InjectingOp):
     With Z the streams' norm, that input is the mean over the streams of `Z * sigmoid(up(silu(down(Z) / streams)))`,
     and the logits are `inject(Z)`. Without `inject`, they have no columns.
 
-    The kernels round a quantized weight to the streams' dtype, so in float16 it must lie within that range.
+    The kernels round a two-level weight to the streams' dtype, so in float16 it must lie within that range.
     """
 
     name = "hyper_connection"
