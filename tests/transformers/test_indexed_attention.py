@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from tests.models import error, logits_in_pieces, tiny
+from tests.models import EXTRAS, SIZES, error, logits_in_pieces, tiny
 from tests.support import assert_exact, launching
 from tests.transformers.test_attention import attention_only
 from vllm_rocm import trace
@@ -19,28 +19,35 @@ from vllm_rocm._transformers.attention import interface
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 OP = "sparse_attention"
-_QWEN = {
-    **{"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64, "indexer_budget": 8},
-    **{"indexer_compress_ratio": 4, "layer_types": ["indexed_attention"] * 2, "hc_lowrank": 16},
-    **{"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
-}
+_QWEN = {"indexer_budget": 8, "layer_types": ["indexed_attention"] * 2}
 _LATENT = {
     **{"index_topk": 8, "index_head_dim": 32, "index_n_heads": 2, "num_key_value_heads": 4, "head_dim": 16},
     **{"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32, "v_head_dim": 32},
     **{"n_routed_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 32},
 }
 MODELS = {
-    "Qwen4ExpText": _QWEN,
+    "Qwen4ExpText": _QWEN | {"ple_layer_ids": None},
     "DeepseekV32": _LATENT,
     "GlmMoeDsa": _LATENT,
     "HYV4": _LATENT,  # It has sinks, and only eager attention.
+}
+SIMILAR_MODELS = {
+    **dict.fromkeys(("Qwen4Text", "Qwen4MoeText"), _QWEN),
+    **dict.fromkeys(("AXK2", "MistralLarge4Text"), _LATENT),
+    "HYV4VLText": _LATENT | {"qk_rope_head_dim": 64, "index_head_dim": 64},
+    "Dots3NoteText": _LATENT | {"layer_types": ["indexed_attention"] * 2},
+    "Glm5NextText": _LATENT | {"qk_rope_head_dim": 0, "index_kpool": 4, "layer_types": ["indexed_attention"] * 2},
 }
 
 
 def build(family, device, **changes):
     if not hasattr(transformers, f"{family}Config"):
         pytest.skip(f"this transformers has no {family}")
-    return tiny(family, device=device, **MODELS[family] | changes)
+    if family in MODELS:
+        return tiny(family, device=device, **MODELS[family] | changes)
+    # Some of these have no class with a head.
+    config = getattr(transformers, f"{family}Config")(**SIZES | EXTRAS.get(family, {}) | SIMILAR_MODELS[family])
+    return getattr(transformers, f"{family}Model")(config).to(device, torch.bfloat16).eval().requires_grad_(False)
 
 
 @pytest.fixture
@@ -80,6 +87,7 @@ def assert_as_close_as_stock(results):
         *((family, None, False) for family in MODELS),
         ("Qwen4ExpText", "eager", True),
         ("DeepseekV32", "sdpa", True),
+        *(pytest.param(family, None, False, marks=pytest.mark.slow) for family in SIMILAR_MODELS),
     ],
 )
 def test_a_padded_batch_on_both_sides_of_the_budget(one_backend, compared, family, implementation, static):

@@ -76,7 +76,7 @@ def test_counts_are_clamped_to_the_scores(one_backend):
 
 
 def test_offsets_are_64_bit(one_backend):
-    check(torch.randn(2, 50, device=one_backend.device), [50, 49], 8, 1, rows_far_apart)
+    check(rows_far_apart(torch.randn(2, 50, device=one_backend.device)), [50, 49], 8, 1)
 
 
 def test_no_queries_and_no_blocks(one_backend):

@@ -49,7 +49,7 @@ class IndexedAttention(NamedTuple):
     """Its input has been through a norm already."""
 
     attention: Attention
-    index: Projection  # To the index queries, and then one raw key.
+    index_qk: Projection  # To the index queries, and then one raw key.
     indexer: Indexer
     shared: Projection | None  # Attention's layers and the index's, if few tokens take them in one launch.
     window: None = None
@@ -64,13 +64,13 @@ class IndexedAttention(NamedTuple):
         return self.attention.can_rotate(widths) and widths[self.attention.rotation] <= self.indexer.head
 
     def token_bytes(self) -> int:
-        return self.attention.token_bytes() + 4 * self.index.rows + 4 * self.indexer.list_width
+        return self.attention.token_bytes() + 4 * self.index_qk.rows + 4 * self.indexer.list_width
 
     def __call__(self, stream: Residual, operands: Any, batch: Batch) -> Tensor:
         k_cache, v_cache, table, slots, index_rows, block_keys = operands
         indexer = self.indexer
         if self.shared is None or has_many_tokens(stream.x):
-            *projected, index_heads = *self.attention.qkv.apart(stream), self.index(stream.x)
+            *projected, index_heads = *self.attention.qkv.apart(stream), self.index_qk(stream.x)
         else:
             *projected, index_heads = self.shared.apart(stream)
         heads = index_heads.unflatten(1, (-1, indexer.head))

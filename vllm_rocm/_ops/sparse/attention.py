@@ -114,10 +114,10 @@ class SparseAttention(Op):
             # The gathered rows are a cache with a block for each entry, and a table lists the ones that exist.
             numbers = torch.arange(len(k) + 1, device=q.device)
             table = (~exists).byte().argsort(dim=1, stable=True) + numbers[:-1, None] * indices.shape[1]
-            gathered = (each.flatten(0, 1)[:, None] for each in (k, v))
+            k, v = (each.flatten(0, 1)[:, None] for each in (k, v))
             result = out.new_empty(out[rows].shape, dtype=wide)
             options: Arguments = scale, False, 0, softcap, sinks, None, None
-            reference.attend_in_window(result, q[rows], *gathered, table, numbers, exists.sum(1), *options)
+            reference.attend_in_window(result, q[rows], k, v, table, numbers, exists.sum(1), *options)
             out[rows] = result if gate is None else result * gate[rows].to(wide).sigmoid()
 
     def validate(self, out: Tensor, q: Tensor, k_cache: Tensor, v_cache: Tensor, *rest: Any) -> None:

@@ -34,7 +34,7 @@ _KNOWN_KEYWORDS = {
     "dropout", "scaling", "is_causal", "softcap", "s_aux", "sinks", "output_attentions", "sliding_window",
     "position_ids", "cache_position", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx",
     "deterministic", "use_cache", "return_dict", "logits_to_keep", "labels", "num_items_in_batch",
-    "output_hidden_states", "output_router_logits", "tokenizer", "indices",
+    "output_hidden_states", "output_router_logits", "tokenizer", "input_ids", "indices",
 }  # fmt: skip
 
 
