@@ -80,12 +80,19 @@ struct dilated_conv {
       float sum = 0.0f;
       NO_UNROLL
       for (int first = 0; first < (sequence.slot < 0 ? 0 : args.taps); first += kTapsTogether) {
+        uint16_t weights[kTapsTogether];
+        uint16_t values[kTapsTogether];
         UNROLL
         for (int i = 0; i < kTapsTogether; ++i) {
           const int tap = min_of(first + i, args.taps - 1);
-          const float weight = widen_half(load<uint16_t>(args.weight.at(index, tap)), args.dtype);
-          const float value = widen_half(input(sequence, token - args.history + tap * args.dilation), args.dtype);
-          sum += first + i < args.taps ? weight * value : 0.0f;
+          weights[i] = load<uint16_t>(args.weight.at(index, tap));
+          values[i] = input(sequence, token - args.history + tap * args.dilation);
+        }
+        scheduling_barrier();
+        UNROLL
+        for (int i = 0; i < kTapsTogether; ++i) {
+          const Float2 both = widen_half_pair(weights[i] | uint32_t{values[i]} << 16, args.dtype);
+          sum += first + i < args.taps ? both.low * both.high : 0.0f;
         }
       }
       const float branch = widen_half(gated, args.dtype) + times_sigmoid(sum, sum);

@@ -11,7 +11,8 @@ namespace vllm_rocm {
 struct StreamSource {
   MatrixView x;
   MatrixView branch;      // May be null.
-  MatrixView logits;      // Null for a weight of one.
+  MatrixView logits;      // Any memory where there are none, so that their load waits behind no branch.
+  uint32_t has_logits;    // 0 or 1. Without them the branch has a weight of one.
   uint32_t stream_bytes;  // From one stream of x to the next. Zero where they all start as the same row.
   float inverse_streams;
 };

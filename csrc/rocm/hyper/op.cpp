@@ -66,6 +66,8 @@ struct CheckedStreams {
     if (x && branch) {
       source.branch = checked_rows(Argument(op, "branch", *branch), like, problem.tokens, problem.width);
     }
+    source.logits = source.x;
+    source.has_logits = logits.has_value();
     if (logits) {
       if (!x || !branch) {
         refuse(op, "got logits without x or without a branch; expected both");

@@ -5,6 +5,8 @@
 namespace vllm_rocm {
 namespace {
 
+constexpr int kMinDownWaves = 4;
+
 PlannedLaunch workgroup_for_each_stream(std::string_view kernel, const Arch& arch, const StreamsProblem& p) {
   const int waves = static_cast<int>(ceil_div(p.width / 8, arch.wave));
   return {{p.tokens * p.streams, 1, waves * arch.wave, stream_lds_bytes(waves)}, template_name(kernel, p.dtype)};
@@ -95,9 +97,13 @@ ConnectionPlan plan_connection(const Arch& arch, const ConnectionProblem& p) {
   const auto [dtype, tokens, streams, width] = p.streams;
   const int token_tiles = static_cast<int>(ceil_div(tokens, kHyperTokens));
   const int row_tiles = static_cast<int>(ceil_div(p.down.m, kTileRows)) + p.has_inject;
-  // More waves that leave the busiest as many steps gain nothing.
+  // The largest workgroup fills a compute unit. Where the card has too few of those for one token, each has fewer
+  // waves, which take more steps. More waves that leave the busiest as many steps gain nothing.
+  const int largest = kMaxDownThreads / arch.wave;
+  const int64_t room = int64_t{arch.compute_units} * largest / (row_tiles * streams);
+  const int64_t most = std::clamp<int64_t>(room, kMinDownWaves, largest);
   const int64_t steps = ceil_div(width, kStepColumns);
-  const int waves = static_cast<int>(ceil_div(steps, ceil_div(steps, kMaxDownThreads / arch.wave)));
+  const int waves = static_cast<int>(ceil_div(steps, ceil_div(steps, most)));
   const int count = static_cast<int>(streams);
   const Geometry down{row_tiles * token_tiles, count, waves * arch.wave, waves * int{sizeof(DownLds)}};
   const int rank_steps = static_cast<int>(up_steps(p));

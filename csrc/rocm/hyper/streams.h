@@ -12,18 +12,15 @@ namespace vllm_rocm {
 template <class T>
 class InjectionLogit {
  public:
-  DEVICE InjectionLogit(const StreamSource& source, uint32_t token, uint32_t stream) {
-    if (source.logits.data) {
-      bits_ = load<uint16_t>(source.logits.data + token * source.logits.stride + 2 * stream);
-    }
-  }
+  DEVICE InjectionLogit(const StreamSource& source, uint32_t token, uint32_t stream)
+      : bits_(load<uint16_t>(source.logits.data + token * source.logits.stride + 2 * stream * source.has_logits)) {}
 
   DEVICE float weight(const StreamSource& source) const {
-    return times_sigmoid(2.0f, widen_pair<T>(bits_).low * source.inverse_streams);
+    return times_sigmoid(2.0f, widen_pair<T>(bits_ * source.has_logits).low * source.inverse_streams);
   }
 
  private:
-  uint32_t bits_ = 0;
+  uint32_t bits_;
 };
 
 // Where eight elements of a stream and of its branch lie.

@@ -41,9 +41,10 @@ class SharedQuad {
   // Past the end of k, X is zero.
   template <class T, class Weights>
   DEVICE void stage(const UpArgs& args, StagedStep* steps) const {
-    float sums[4] = {};
-    unrolled<kHeld, 4>([&](uint32_t stream, int i)
-                           INLINE_LAMBDA { sums[i] += stream < args.shares.streams ? held_[stream][i] : 0.0f; });
+    float sums[] = {held_[0][0], held_[0][1], held_[0][2], held_[0][3]};
+    unrolled<kHeld - 1, 4>([&](uint32_t before, int i) INLINE_LAMBDA {
+      sums[i] += before + 1 < args.shares.streams ? held_[before + 1][i] : 0.0f;
+    });
     NO_UNROLL
     for (uint32_t stream = kHeld; stream < args.shares.streams; ++stream) {
       const Quad share = read(args.shares, stream);
