@@ -11,6 +11,10 @@ inline void bind_sparse(py::module_& module) {
   module.def("indexer_unsupported", indexer_unsupported);
   module.def("indexer_launch", plan_indexer);
 
+  py::class_<PrepareProblem>(module, "PrepareProblem").def(py::init<IndexerProblem, int64_t, int64_t, int64_t>());
+  module.def("prepare_unsupported", prepare_unsupported);
+  module.def("prepare_launch", plan_prepare);
+
   module.def("most_seen_tokens", most_seen_tokens);
   py::class_<TopProblem>(module, "TopProblem").def(py::init<int64_t, int64_t, int64_t, int64_t>());
   module.def("top_unsupported", top_unsupported);

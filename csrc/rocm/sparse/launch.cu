@@ -19,7 +19,8 @@ void with_index_width(int64_t head, const F& f) {
 }  // namespace
 
 void launch_indexer(const Geometry& geometry, const IndexerArgs& args, const Queue& queue) {
-  with_index_width(args.head, [&](auto width) { launch<index_tokens<decltype(width)::value>>(geometry, args, queue); });
+  with_index_width(args.layout.head,
+                   [&](auto width) { launch<index_tokens<decltype(width)::value>>(geometry, args, queue); });
 }
 
 void launch_scores(const Geometry& geometry, DType dtype, ScoreArgs args, const Queue& queue) {

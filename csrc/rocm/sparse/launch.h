@@ -12,6 +12,25 @@ struct IntegerRows {
   int64_t stride;
 };
 
+// A head as pairs, of which the first rotate, and its norm.
+struct PairLayout {
+  int head;
+  int rotated_pairs;
+  DType dtype;
+  float inverse_head;
+  float epsilon;
+  float weight_offset;
+
+  static PairLayout of(DType dtype, int64_t head, int64_t rotated, double epsilon, double weight_offset) {
+    return {.head = static_cast<int>(head),
+            .rotated_pairs = static_cast<int>(rotated / 2),
+            .dtype = dtype,
+            .inverse_head = 1.0f / head,
+            .epsilon = static_cast<float>(epsilon),
+            .weight_offset = static_cast<float>(weight_offset)};
+  }
+};
+
 struct IndexerArgs {
   HeadsView q;
   HeadsView q_out;
@@ -39,13 +58,8 @@ struct IndexerArgs {
   uint32_t cache_slots;
   uint32_t blocks;
   int heads;
-  int head;
-  int rotated_pairs;
   Divisor block_size;
-  DType dtype;
-  float inverse_head;
-  float epsilon;
-  float weight_offset;
+  PairLayout layout;
 };
 
 // Says how many tokens of which sequence each query sees.

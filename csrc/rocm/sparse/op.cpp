@@ -134,13 +134,8 @@ std::tuple<Tensor, Tensor, Tensor> index_tokens(const Tensor& q_tensor, const Te
                          .cache_slots = capped(rows.size(0)),
                          .blocks = capped(block_keys.size(1)),
                          .heads = static_cast<int>(p.heads),
-                         .head = static_cast<int>(p.head),
-                         .rotated_pairs = static_cast<int>(angles.size(1) / 2),
                          .block_size = Divisor::of(block_size),
-                         .dtype = p.dtype,
-                         .inverse_head = 1.0f / p.head,
-                         .epsilon = static_cast<float>(epsilon),
-                         .weight_offset = static_cast<float>(weight_offset)};
+                         .layout = PairLayout::of(p.dtype, p.head, angles.size(1), epsilon, weight_offset)};
   if (p.tokens) {
     launch_indexer(plan_indexer(queue.arch, p), args, queue);
   }

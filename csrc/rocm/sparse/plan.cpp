@@ -43,6 +43,10 @@ PlannedLaunch plan_indexer(const Arch& arch, const IndexerProblem& p) {
   return {{p.tokens, static_cast<int>(p.heads) + 1, arch.wave, 0}, concat("index_tokens<", index_width(p.head), ">")};
 }
 
+PlannedLaunch plan_prepare(const Arch& arch, const PrepareProblem& p) {
+  return {{p.index.tokens, static_cast<int>(p.heads + p.kv_heads + p.index.heads) + 1, arch.wave, 0}, "prepare_sparse"};
+}
+
 // A few queries wait for one workgroup each, so that is as large as its row can use.
 PlannedLaunch plan_top(const Arch& arch, const TopProblem& p) {
   constexpr int kLeastThreads = 256;
@@ -70,7 +74,8 @@ PlannedLaunch plan_list_slots(int64_t queries, int64_t width) {
 
 std::vector<KernelDemand> sparse_demands(const Arch& arch) {
   std::vector<KernelDemand> demands{{"top_tokens", kListMaxThreads, top_lds_bytes(kMaxChosenBlocks)},
-                                    plan_list_slots(1, kMaxRanked).demand()};
+                                    plan_list_slots(1, kMaxRanked).demand(),
+                                    plan_prepare(arch, {{DType::kF16, 1, 1, 8, 1}, 1, 1, 8}).demand()};
   for (const int width : kIndexWidths) {
     demands.push_back(plan_indexer(arch, {DType::kF16, 1, 1, width, 1}).demand());
     for (const DType dtype : {DType::kF16, DType::kBf16}) {

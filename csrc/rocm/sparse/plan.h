@@ -48,6 +48,7 @@ struct SelectionChunk {
 };
 
 PlannedLaunch plan_indexer(const Arch& arch, const IndexerProblem& problem);
+PlannedLaunch plan_prepare(const Arch& arch, const PrepareProblem& problem);
 PlannedLaunch plan_top(const Arch& arch, const TopProblem& problem);
 
 // The chunk that starts at query `first`. None is larger than the first. `sequences` affects only speed.

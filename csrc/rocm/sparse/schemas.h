@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sparse/op.h"
+#include "sparse_pages/op.h"
 #include "torch/schema.h"
 
 namespace vllm_rocm {
@@ -12,6 +13,13 @@ inline const Op kSparseSchemas[] = {
      "index_rows, Tensor! block_keys, Tensor block_table, Tensor slots, Tensor cu_seqlens_q, Tensor seq_lens, int "
      "block_size) -> (Tensor, Tensor, Tensor)",
      TORCH_BOX(&ops::index_tokens)},
+    {"prepare_sparse",
+     "(Tensor q, Tensor k, Tensor v, Tensor index_q, Tensor index_k, Tensor q_weight, Tensor k_weight, Tensor "
+     "index_q_weight, Tensor index_k_weight, float epsilon, float offset, Tensor angles, Tensor positions, int "
+     "second_axis_pairs, int third_axis_pairs, Tensor! k_cache, Tensor! v_cache, Tensor kv_slots, Tensor! block_keys, "
+     "Tensor block_slots, Tensor! rings, Tensor ring_table, Tensor sequences, Tensor places, Tensor cu_seqlens_q, int "
+     "block_size) -> (Tensor, Tensor)",
+     TORCH_BOX(&ops::prepare_sparse)},
     {"select_tokens",
      "(Tensor! lists, Tensor q, Tensor keys, Tensor? page_table, Tensor sequences, Tensor positions, Tensor? seq_lens, "
      "Tensor? slot_table, int block_size, int max_tokens) -> Tensor",

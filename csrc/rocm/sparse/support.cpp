@@ -44,6 +44,16 @@ UnsupportedReason indexer_unsupported(const IndexerProblem& p) {
   return queries_unsupported(p.tokens);
 }
 
+UnsupportedReason prepare_unsupported(const PrepareProblem& p) {
+  if (p.kv_heads < 1 || p.kv_heads > p.heads) {
+    return concat("k has ", p.kv_heads, " heads; expected 1 to q's ", p.heads);
+  }
+  if (auto reason = heads_unsupported(p.index.dtype, p.heads, p.head)) {
+    return reason;
+  }
+  return indexer_unsupported(p.index);
+}
+
 UnsupportedReason top_unsupported(const TopProblem& p) {
   if (auto reason = block_size_unsupported(p.block_size)) {
     return reason;

@@ -23,6 +23,14 @@ struct IndexerProblem {
   int64_t block_size;
 };
 
+// An indexer, and the attention heads of its layer.
+struct PrepareProblem {
+  IndexerProblem index;
+  int64_t heads;
+  int64_t kv_heads;
+  int64_t head;
+};
+
 // A list holds the tokens of the chosen blocks, and then those of the unfinished block.
 struct TopProblem {
   int64_t queries;
@@ -48,6 +56,7 @@ int64_t most_seen_tokens(int64_t blocks, int64_t block_size, std::optional<int64
                          int64_t bound = 0);
 
 UnsupportedReason indexer_unsupported(const IndexerProblem& problem);
+UnsupportedReason prepare_unsupported(const PrepareProblem& problem);
 UnsupportedReason top_unsupported(const TopProblem& problem);
 UnsupportedReason selection_unsupported(const SelectionProblem& problem);
 UnsupportedReason list_slots_unsupported(int64_t queries, int64_t width);
