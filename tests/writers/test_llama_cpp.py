@@ -108,7 +108,8 @@ def test_a_family(llama_cpp, tokenizer_for, tmp_path, case):
     else:
         quantized = llama_cpp.quantize(file, "Q4_K_M")
     model = load_quantized(quantized)
-    assert [name for name in dense_slots(model) if not name.endswith("kv_b_proj")] == []
+    # The first is made dense, and llama.cpp never quantizes the second.
+    assert [name for name in dense_slots(model) if not name.endswith(("kv_b_proj", "per_layer_model_projection"))] == []
     assert_same_values(model, quantized)
 
 
@@ -119,7 +120,8 @@ def test_gemma_4s_assistant(llama_cpp, tokenizer_for, tmp_path):
     assert_same_drafts(load_quantized(file, torch.float32), source)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in _NEWER_THAN_THE_TOOLS])
+# A file of gemma4_unified is one of gemma4_text.
+@pytest.mark.parametrize("case", [case for case in CASES if case not in (*_NEWER_THAN_THE_TOOLS, "gemma4_unified")])
 def test_llama_cpp_computes_the_same(llama_cpp, tmp_path, case):
     """The tools are older than the converter, and can't run its joined layers."""
     contents = converted(source_model(case, vocab_size=264))

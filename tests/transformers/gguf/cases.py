@@ -41,8 +41,8 @@ _GEMMA4_ROPE = {
 }
 _GEMMA4 = GEMMA4 | {"rope_parameters": _GEMMA4_ROPE}
 _GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 256}
-_GROWING_Q = {"original_max_position_embeddings": 4, "llama_4_scaling_beta": 0.7, "mscale": 1.0, "mscale_all_dim": 0.5}
-_MINISTRAL3 = {"rope_parameters": _YARN | _GROWING_Q, "max_position_embeddings": 32}
+_GROWING_Q = {"original_max_position_embeddings": 8, "llama_4_scaling_beta": 0.7, "mscale": 1.0, "mscale_all_dim": 0.5}
+_MINISTRAL3 = {"rope_parameters": _YARN | _GROWING_Q, "max_position_embeddings": 64}
 _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": [16, 8, 8]}}
 _FLASH_NEXT = qwen4_models.SETTINGS["Qwen4Exp"] | _HYBRID_EXPERTS | {"ple_conv_kernel_size": 3, "seed": 5}
 _MUSE = {"qk_scale_factor": 2.5, "output_multiplier": 0.7, "final_logit_softcapping": 3.0, **_WINDOWS}
@@ -106,7 +106,10 @@ CASES = {
     "mistral3": ("Mistral3", {"model_type": "mistral", "sliding_window": None}),
     "minimax_m2": ("MiniMaxM2", {"rotary_dim": 32, "num_experts_per_tok": 2, "scoring_func": "sigmoid"}),
     "muse_glimmer": ("MuseGlimmer", _MUSE),
-    "olmo3": ("Olmo3", _WINDOWS | _LONG | {"rope_scaling": _YARN | {"attention_factor": 1.3}}),
+    "olmo3": (
+        "Olmo3",
+        _LONG | {"num_hidden_layers": 4, "sliding_window": 5, "rope_scaling": _YARN | {"rope_theta": 5e5}},
+    ),
     "qwen2_5_vl": ("Qwen2_5_VL", _MROPE),
     "qwen3_vl": ("Qwen3VL", _MROPE),
     "qwen3_vl_moe": ("Qwen3VLMoe", _MROPE | _EXPERTS | {"num_experts": 3, "moe_intermediate_size": 512}),
@@ -155,6 +158,8 @@ def assert_same_drafts(assistant, source):
 
 def source_model(case, **more):
     family, changes = CASES[case]
+    if case == "gemma4_text small" and "vocab_size" in more:
+        more["vocab_size_per_layer_input"] = more["vocab_size"]
     model = _built(family, copy.deepcopy(SIZES | changes | more))
     for name, tensor in model.state_dict().items():
         if name.endswith(("gate.weight", "router.weight", "e_score_correction_bias")):

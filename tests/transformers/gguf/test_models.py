@@ -165,6 +165,13 @@ def test_smollm3_names_its_layers_without_rope(path):
     assert_close_logits(load_quantized(contents.write(path), torch.float32), source)
 
 
+def test_olmo3s_layers_with_a_window_have_a_rope_of_their_own(path):
+    rope = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 256}
+    layer_types = ["full_attention", "sliding_attention"] * 2
+    source = source_model("olmo3", layer_types=layer_types, rope_scaling=rope | {"attention_factor": 1.5})
+    assert_close_logits(load_quantized(converted(source).write(path), torch.float32), source)
+
+
 def test_muse_glimmers_made_up_norms_hold_one_factor(path):
     contents = converted(source_model("muse_glimmer"))
     contents.tensors["blk.1.attn_k_norm.weight"][5] = 2
