@@ -23,6 +23,7 @@ from vllm_rocm._transformers.generate.families import FAMILIES
 from vllm_rocm._transformers.layers.classes import Subclassed, extend_class
 from vllm_rocm._transformers.layers.rounding import is_rounded_table, table_made_dense
 from vllm_rocm._transformers.layers.slots import QUANTIZED_LAYERS, formats_of, quantized_weights
+from vllm_rocm._transformers.layers.tables import per_layer_embedding
 from vllm_rocm._transformers.layers.ties import tie_weights
 from vllm_rocm._transformers.settings import IS_FROM_GGUF, KEPT_BY_GENERATE, KV_CACHE, forget_decoder
 
@@ -36,9 +37,15 @@ class AcceleratedModel(Subclassed):
 
     def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
         table = getattr(self.get_input_embeddings(), "weight", None)
-        resizable = table if is_rounded_table(table) else None
-        for role, layer in (("head", self.get_output_embeddings()), ("table", self.get_input_embeddings())):
-            if isinstance(layer, QUANTIZED_LAYERS) and layer.weight is not resizable:
+        per_layer: Any = per_layer_embedding(self)
+        resizable = [each for each in (table, getattr(per_layer, "weight", None)) if is_rounded_table(each)]
+        layers = {
+            "head": self.get_output_embeddings(),
+            "table": self.get_input_embeddings(),
+            "layers' table": per_layer,
+        }
+        for role, layer in layers.items():
+            if isinstance(layer, QUANTIZED_LAYERS) and layer.weight not in resizable:
                 raise ValueError(
                     f"can't resize the embeddings: the {role} is {formats_of([layer.weight])}. Resize the model before "
                     "quantizing it"

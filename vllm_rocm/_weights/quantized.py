@@ -17,6 +17,7 @@ from vllm_rocm._weights.checks import INT32S, require
 from vllm_rocm._weights.packed import PackedWeight, dense, joined_tiles
 from vllm_rocm._weights.reads_as_tensor import ReadOnlyCopy, ReadsAsTensor
 from vllm_rocm._weights.row_major import FORMATS, Format, RowMajorWeight
+from vllm_rocm._weights.tiling import TILE_ROWS
 
 Weight = TypeVar("Weight", bound="QuantizedWeight")
 
@@ -152,6 +153,16 @@ class QuantizedWeight(ReadsAsTensor):
 
     def _dense(self, dtype: torch.dtype | None) -> Tensor:
         return self._packed().dequantize(dtype or self.dtype)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        """Gemma 4 reads one row of its table of tokens in each pass, and that takes only the row's tile."""
+        row, *rest = index if isinstance(index, tuple) and index else (index,)
+        packed = self._packed()
+        if type(row) is not int or not 0 <= row < packed.m:
+            return super().__getitem__(index)
+        first = row - row % TILE_ROWS
+        tile = packed.rows(slice(first, min(first + TILE_ROWS, packed.m)))
+        return read_only(tile.dequantize(self.dtype))[(row - first, *rest)]
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds the stored form, since the tiles may change. Plain pickle can only read fp8 as bytes."""

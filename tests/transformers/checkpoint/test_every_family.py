@@ -6,13 +6,15 @@ import re
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
 
 from tests import every_family
 from tests.checkpoints import edit_config, edit_tensors
 from tests.cli.test_commands import run
 from tests.every_family import logits_of
+from tests.transformers.checkpoint.qwen4_models import stored_in
 from vllm_rocm import Fp8Weight, Int4Weight, Mxfp4Weight, accelerate, load_quantized
+from vllm_rocm._transformers.checkpoint.tables.writing import FORMAT_KEY
+from vllm_rocm._transformers.layers.host_tables import host_tables
 from vllm_rocm._transformers.layers.slots import Slot, int4_groups, quantized_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -93,14 +95,17 @@ def test_quantize_keeps_the_model_that_stock_builds(stock, tmp_path):
     run("quantize", tmp_path / "dense", "--out", tmp_path / "int4")
     model = load_quantized(tmp_path / "int4")
     assert isinstance(model, type(stock))
+    for config in (model.config, model.config.get_text_config()):
+        vars(config).pop(FORMAT_KEY, None)
     assert model.config.to_dict() | {"_name_or_path": ""} == stock.config.to_dict() | {"_name_or_path": ""}
     assert getattr(model, "generation_config", None) == getattr(stock, "generation_config", None)
     assert_transformers_is_right_or_raises(tmp_path / "int4", model)
 
     source, result = (json.loads((tmp_path / name / "config.json").read_text()) for name in ("dense", "int4"))
-    (result.get("text_config") or {}).pop("transformers_weights", None)
+    for key in ("transformers_weights", FORMAT_KEY):
+        (result.get("text_config") or {}).pop(key, None)
     assert source.items() <= result.items()
-    assert torch.equal(*(load_file(tmp_path / name / "model.safetensors")[SKIPPED] for name in ("dense", "int4")))
+    assert torch.equal(*(stored_in(tmp_path / name)[SKIPPED] for name in ("dense", "int4")))
 
     weights = quantized_weights(model)
     for name, weight in weights.items():
@@ -108,6 +113,10 @@ def test_quantize_keeps_the_model_that_stock_builds(stock, tmp_path):
         values = weight._packed().dequantize(torch.float32)
         assert_close(values, slot.matrix(), 0.15)
         slot.install_dense(values)
+    for name, embedding in host_tables(model).items():
+        weights[name] = values = embedding(torch.arange(embedding.num_embeddings))
+        assert_close(values, stock.get_submodule(name).weight, 0.03)
+        stock.get_submodule(name).weight.copy_(values)
     # Some heads round their input to their weight's dtype, which for an int4 weight is that of its 16-bit scales.
     assert_close(logits_of(model), logits_of(stock), 2e-3)
     state = model.state_dict()

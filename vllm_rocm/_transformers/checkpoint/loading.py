@@ -110,7 +110,7 @@ def load(
         # What is left is the table of tokens, and the layers that transformers had to split or merge first.
         layers = {name: plan.formats.layers[name] for name in dense_slots(model) if name in plan.formats.layers}
         table = plan.formats.table if plan.formats.table == table_holders(model) else []
-        for notice in round_model(model, Formats(layers, table), rounding.round):
+        for notice in round_model(model, Formats(layers, table, plan.formats.per_layer_table), rounding.round):
             warnings.warn(f"vllm_rocm: {notice}", stacklevel=3)
     model.name_or_path = model.config.name_or_path = folder.name
     if model.can_generate():

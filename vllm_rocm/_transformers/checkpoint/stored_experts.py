@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers.core_model_loading import Transpose
 
 from vllm_rocm._transformers.checkpoint.matching import KeyMapping, drop_zero_bias, require_known_parts
 from vllm_rocm._transformers.checkpoint.methods.layouts import Layout
@@ -118,21 +119,31 @@ def rounded_experts(
             continue
         count, m, k = projection.shape
         parameter = getattr(projection.module, projection.attribute)
+        is_transposed = False
         if keys := [f"{stem}.weight" for stem in projection.stems()]:
             shape: tuple[int, ...] = (count * m // len(keys), k)
             is_plain = _interleaved_rows(projection) is None
         else:
             keys = [projection.key]
             shape = tuple(parameter.shape)
-            is_plain = not names.targets_of(projection.key)[1]
+            steps = names.steps_of(projection.key)
+            is_plain = all(map(_turns_where_needed, steps))
+            is_transposed = projection.module.is_transposed
+            if steps and projection.key in stored and stored[projection.key].shape != shape:
+                shape = shape[0], shape[2], shape[1]
+                is_transposed = not is_transposed
         if is_plain and all(
             key in stored and stored[key].shape == shape and stored[key].dtype.itemsize > 1 for key in keys
         ):
-            is_transposed = len(shape) == 3 and projection.module.is_transposed
             read = functools.partial(_dense_rows, [stored.pop(key) for key in keys], is_transposed, parameter.dtype)
             weight = StoredTensor(projection.key, (count * m, k), parameter.dtype, read)
             recipes |= _offered(stored, projection, {"weight": weight}, convert)
     return recipes
+
+
+def _turns_where_needed(step: Any) -> bool:
+    """Qwen3-VL's stacks are published transposed, which transformers tells by their shape."""
+    return type(step) is Transpose and step.check_dims and {step.dim0, step.dim1} == {1, 2}
 
 
 def _dense_rows(tensors: Sequence[StoredTensor], is_transposed: bool, dtype: torch.dtype) -> Tensor:

@@ -3,13 +3,13 @@
 import fnmatch
 import math
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from vllm_rocm._transformers.layers.host_tables import host_tables, is_dense_table
 from vllm_rocm._transformers.layers.slots import Slot, fitting_group, int4_groups
-from vllm_rocm._transformers.layers.tables import table_holders
+from vllm_rocm._transformers.layers.tables import per_layer_table_holders, table_holders
 from vllm_rocm._weights.row_major import WHOLE_ROW
 from vllm_rocm._weights.spec import WeightSpec
 
@@ -42,6 +42,7 @@ class Options(NamedTuple):
 class Formats(NamedTuple):
     layers: dict[str, WeightSpec]  # By the names of their slots.
     table: list[str]  # The layers that share the table of tokens, if that is to be packed.
+    per_layer_table: Sequence[str] = ()  # Likewise.
     host_tables: Mapping[str, WeightSpec] = MappingProxyType({})
 
 
@@ -56,20 +57,23 @@ def choose_formats(model: Any, options: Options) -> Formats:
         ValueError: if a pattern to keep names no layer.
     """
     slots = {name: Slot.named(model, name) for name in int4_groups(model)}
-    table = table_holders(model)
-    is_kept = _matcher(options.keep, [*slots, *table, *host_tables(model)])
+    tables = table_holders(model), per_layer_table_holders(model)
+    is_kept = _matcher(options.keep, [*slots, *tables[0], *tables[1], *host_tables(model)])
     on_host = host_table_formats(model, options)
     slots = {name: slot for name, slot in slots.items() if not is_kept(name)}
-    if any(map(is_kept, table)) or not all(fitting_group(Slot.named(model, name).shape[1]) for name in table):
-        table = []
+
+    def can_be_packed(name: str) -> bool:
+        """Beside layers of 8 bits, an fp8 table would make most of the error."""
+        return options.bits == 4 and not is_kept(name) and fitting_group(Slot.named(model, name).shape[1]) > 0
+
+    table, per_layer_table = (holders if all(map(can_be_packed, holders)) else [] for holders in tables)
     if options.bits == 4 and options.group_size is None:
-        return Formats(_mixed_formats(model, slots, table), table, on_host)
+        return Formats(_mixed_formats(model, slots, table), table, per_layer_table, on_host)
     wanted = options.group_size or _UNIFORM_GROUP_SIZE
     layers = {
         name: WeightSpec(f"int{options.bits}", fitting_group(slot.shape[1], wanted)) for name, slot in slots.items()
     }
-    # Beside layers of 8 bits, an fp8 head would make most of the error.
-    return Formats(layers, table if options.bits == 4 and len(table) > 1 else [], on_host)
+    return Formats(layers, table if len(table) > 1 else [], per_layer_table, on_host)
 
 
 def host_table_formats(model: Any, options: Options) -> dict[str, WeightSpec]:

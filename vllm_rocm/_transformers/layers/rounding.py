@@ -13,7 +13,13 @@ from vllm_rocm._transformers.layers.embeddings import rows_like
 from vllm_rocm._transformers.layers.host_tables import install_host_table, round_host_table
 from vllm_rocm._transformers.layers.recipes import Formats
 from vllm_rocm._transformers.layers.slots import Slot, quantized_weights
-from vllm_rocm._transformers.layers.tables import is_unscaled_fp8, round_table, table_holders
+from vllm_rocm._transformers.layers.tables import (
+    is_unscaled_fp8,
+    per_layer_embedding,
+    per_layer_table_holders,
+    round_table,
+    table_holders,
+)
 from vllm_rocm._weights import int4_rounding
 from vllm_rocm._weights.block.weight import BlockWeight
 from vllm_rocm._weights.checks import require_finite_matrix
@@ -65,7 +71,7 @@ def round_model(model: Any, formats: Formats, round: RoundWeight = round_weight)
     notices = []
     rounded = {}
     host_tables = {}
-    slots = {name: Slot.named(model, name) for name in (*formats.layers, *formats.table)}
+    slots = {name: Slot.named(model, name) for name in (*formats.layers, *formats.table, *formats.per_layer_table)}
     if offloaded := [name for name, slot in slots.items() if slot.weight.is_meta]:
         notices.append(
             f"{len(offloaded)} layers, such as {offloaded[0]}, stay dense because their weights are offloaded"
@@ -75,15 +81,17 @@ def round_model(model: Any, formats: Formats, round: RoundWeight = round_weight)
         for name, spec in formats.layers.items():
             if not slots[name].weight.is_meta:
                 rounded[name] = round(slots[name].matrix(), spec)
-        if formats.table and (name := formats.table[0]) not in offloaded:
-            has_a_head = not all(slots[holder].is_embedding for holder in formats.table)
+        for holders in (formats.table, formats.per_layer_table):
+            if not holders or (name := holders[0]) in offloaded:
+                continue
+            has_a_head = not all(slots[holder].is_embedding for holder in holders)
             layers = [slots[each] for each in rounded]
             if _dtype_without(model, layers) != _dtype_without(model, [*layers, slots[name]]):
                 notices.append(f"{name} stays dense, because transformers reads this model's dtype from it")
             elif (table := round_table(slots[name].matrix(), has_a_head=has_a_head)) is None:
                 notices.append(f"{name} stays dense, because its values are too small or too large for fp8")
             else:
-                rounded |= dict.fromkeys(formats.table, table)
+                rounded |= dict.fromkeys(holders, table)
         # A checkpoint needs a quantized layer to be taken for a quantized one.
         for name, spec in formats.host_tables.items() if rounded or quantized_weights(model) else ():
             if _takes_memory(model.get_submodule(name).weight):
@@ -112,19 +120,28 @@ def is_rounded_table(weight: object) -> bool:
     return isinstance(weight, Fp8Weight) and is_unscaled_fp8(weight)
 
 
-@contextmanager
-def table_made_dense(model: Any) -> Iterator[None]:
-    """Within this, a table that a recipe rounded is a tensor. The rows that stay as they are lose nothing by it."""
-    embedding = model.get_input_embeddings()
+def _make_dense(model: Any, embedding: Any) -> bool:
+    """Returns whether its table was one that a recipe rounded."""
     if not is_rounded_table(table := getattr(embedding, "weight", None)):
-        yield
-        return
+        return False
     dense = embedding.weight.dequantize().to(rows_like(embedding).dtype)
     for name in [name for name, weight in quantized_weights(model).items() if weight is table]:
         Slot.named(model, name).install_dense(dense)
+    return True
+
+
+@contextmanager
+def table_made_dense(model: Any) -> Iterator[None]:
+    """Within this, a table that a recipe rounded is a tensor. The rows that stay as they are lose nothing by it."""
+    embeddings = model.get_input_embeddings(), per_layer_embedding(model)
+    were_rounded = [_make_dense(model, embedding) for embedding in embeddings]
+    if not any(were_rounded):
+        yield
+        return
     model.tie_weights()
     try:
         yield
     finally:
-        for notice in round_model(model, Formats({}, table_holders(model))):
+        table = table_holders(model) if were_rounded[0] else []
+        for notice in round_model(model, Formats({}, table, per_layer_table_holders(model) if were_rounded[1] else [])):
             warnings.warn(f"vllm_rocm: {notice}", stacklevel=1)

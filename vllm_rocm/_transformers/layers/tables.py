@@ -27,6 +27,20 @@ def table_holders(model: Any) -> list[str]:
         table = model.get_input_embeddings()
     except (AttributeError, NotImplementedError):  # Any module may come here, and not every model reads tokens.
         return []
+    return _holders(model, table)
+
+
+def per_layer_embedding(model: nn.Module) -> nn.Module | None:
+    """The one from which each layer gets an input. Its table is half of a small Gemma 4."""
+    tables = (module for name, module in model.named_modules() if name.rpartition(".")[2] == "embed_tokens_per_layer")
+    return next(tables, None)
+
+
+def per_layer_table_holders(model: Any) -> list[str]:
+    return _holders(model, per_layer_embedding(model))
+
+
+def _holders(model: Any, table: nn.Module | None) -> list[str]:
     if not isinstance(table, nn.Embedding) or type(table.weight) is not nn.Parameter:
         return []
     linears = replaceable_linears(model)
