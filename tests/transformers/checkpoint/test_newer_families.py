@@ -8,7 +8,7 @@ from tests.cli.test_commands import run
 from tests.every_family import logits_of
 from tests.transformers.checkpoint.qwen4_models import stored_in
 from tests.transformers.checkpoint.test_every_family import ROUNDINGS
-from tests.transformers.gguf.cases import source_model
+from tests.transformers.gguf.cases import assert_same_drafts, assistant_model, source_model
 from vllm_rocm import Fp8Weight, accelerate, load_quantized, trace
 from vllm_rocm._transformers.checkpoint import loading
 from vllm_rocm._transformers.checkpoint.folders import Folder
@@ -47,6 +47,17 @@ def test_a_small_gemma_4s_tables_are_both_packed(tmp_path):
     table = loaded.model.embed_tokens_per_layer
     assert isinstance(table.weight, Fp8Weight) and table.weight.shape == (112, 256)
     assert torch.equal(table(torch.arange(96)), rows)
+
+
+def test_an_assistant_comes_back_as_it_was_saved(tmp_path):
+    assistant = assistant_model(clusters=8)
+    assistant.masked_embedding.token_ordering.copy_(torch.randperm(96))
+    accelerate(assistant, int4=True).save_pretrained(tmp_path)
+    loaded = load_quantized(tmp_path)
+    assert "pre_projection" in quantized_weights(loaded) and "masked_embedding.centroids" not in quantized_weights(
+        loaded
+    )
+    assert_same_drafts(loaded, assistant)
 
 
 @pytest.mark.parametrize("rounding", ["int4", "fp8"])

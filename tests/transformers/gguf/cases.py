@@ -137,11 +137,12 @@ def _built(family, settings):
     return models.with_lively_weights(model).eval().requires_grad_(False)
 
 
-def assistant_model(**more):
+def assistant_model(clusters=0, **more):
     """Gemma 4's, for a model of the case gemma4_text."""
     own = {"hidden_size": 512, "vocab_size_per_layer_input": 0, "global_head_dim": 128, "final_logit_softcapping": None}
     text = copy.deepcopy(models.SIZES | SIZES | _GEMMA4 | _WINDOWS | K_AS_V | own | more)
-    config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=256)
+    ordered = {"use_ordered_embeddings": clusters > 0, "num_centroids": clusters, "centroid_intermediate_top_k": 2}
+    config = transformers.Gemma4AssistantConfig(text_config=text, backbone_hidden_size=256, **ordered)
     return models.with_lively_weights(transformers.Gemma4AssistantForCausalLM(config)).eval().requires_grad_(False)
 
 

@@ -15,7 +15,7 @@ from vllm_rocm._weights.quantized import QuantizedWeight
 GROUP_SIZES = (128, 64, 32)
 QUANTIZED_LAYERS: tuple[Any, ...] = (linears.QuantizedLinear, embeddings.QuantizedEmbedding)
 
-_CHOOSES = re.compile(r"(^|\.)(block_inject_weight|index_qk_proj)$")
+_CHOOSES = re.compile(r"(^|\.)(block_inject_weight|index_qk_proj|masked_embedding\.centroids)$")
 
 
 class Slot(NamedTuple):
@@ -88,7 +88,7 @@ def _expert_slots(modules: Iterable[tuple[str, Any]]) -> dict[str, Slot]:
 
 
 def stays_dense(model: nn.Module, name: str) -> bool:
-    """Whether the layer is small, and chooses or weighs experts, keys or streams. A small error there changes much."""
+    """Whether the layer is small, and chooses or weighs experts, keys, streams or tokens, where errors count most."""
     return experts.is_router(model, name) or _CHOOSES.search(name) is not None
 
 
