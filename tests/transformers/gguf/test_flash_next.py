@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 
+from tests.generation import prompt
 from tests.transformers.checkpoint.qwen4_models import table_of
 from tests.transformers.checkpoint.test_host_tables import mapped_from
-from tests.transformers.gguf.cases import assert_close_logits, logits_of, source_model
+from tests.transformers.gguf.cases import assert_close_logits, logits_of, source_model, with_mtp
 from tests.transformers.gguf.converter import converted, tokenizer_keys
-from vllm_rocm import load_quantized
+from vllm_rocm import load_quantized, trace
 from vllm_rocm._transformers.gguf.files import GgufFile
 from vllm_rocm._transformers.gguf.loading import outline_of
 from vllm_rocm._transformers.layers.slots import quantized_weights
@@ -46,6 +47,17 @@ def test_the_table_stays_in_the_file(path, source, kind, options):
     torch.save(model, stream := io.BytesIO())
     stream.seek(0)
     assert torch.equal(logits_of(torch.load(stream, weights_only=False)), logits_of(model))
+
+
+@pytest.mark.slow
+def test_its_mtp_layer_drafts(one_backend, path):
+    contents = converted(*with_mtp("qwen4_exp_text"), joins=True).quantized("Q8_0")
+    model = load_quantized(contents.write(path), device=one_backend.device)
+    ids = prompt(one_backend.device)
+    with trace() as calls:
+        drafted = model.generate(ids, max_new_tokens=4)
+    assert {call.op for call in calls} & {"drafts_checked", "decode_by_layer", "torch"} == {"drafts_checked"}
+    assert torch.equal(drafted, model.generate(ids, max_new_tokens=4, use_mtp=False))
 
 
 def test_an_fp8_table_has_a_scale(path, source):

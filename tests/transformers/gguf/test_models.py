@@ -68,13 +68,26 @@ def test_every_matrix_stays_packed_without_loss(path, case):
 
 
 _MIXED = ["llama3", "granitemoe", "gemma2", "gpt_oss", "qwen3_next", "qwen3_5_text", "deepseek_v3", "gemma4_text small"]
-_MORE_MIXED = ["gemma4_text", "ministral3", "minimax_m2", "muse_glimmer", "olmo3", "qwen3_vl", "smollm3"]
+_MORE_MIXED = [
+    "gemma4_text",
+    "ministral3",
+    "minimax_m2",
+    "muse_glimmer",
+    "olmo3",
+    "qwen3_vl",
+    "qwen4_exp_text",
+    "smollm3",
+]
 
 
 @pytest.mark.parametrize("case", [*_MIXED, *(pytest.param(case, marks=pytest.mark.slow) for case in _MORE_MIXED)])
 def test_types_differ_within_a_layer(one_backend, path, case):
     # Every expert is chosen, so that rounding can't change the choice.
-    counts = {"num_experts_per_tok": 3} if case in ("granitemoe", "gpt_oss", "qwen3_next", "minimax_m2") else {}
+    counts = (
+        {"num_experts_per_tok": 3}
+        if case in ("granitemoe", "gpt_oss", "qwen3_next", "qwen4_exp_text", "minimax_m2")
+        else {}
+    )
     counts |= {"top_k_experts": 3} if case == "gemma4_text" else {}
     counts |= {"num_experts_per_tok": 8, "topk_group": 2} if case == "deepseek_v3" else {}
     types = (lambda name: "MXFP4" if "_exps" in name else mixed(name)) if case == "gpt_oss" else mixed

@@ -6,7 +6,8 @@ _STEMS = {"post_attention_layernorm": "post_attention_norm", "post_feedforward_l
 
 
 def _settings(file: Described) -> ModelSettings:
-    settings = usual_settings(file, "olmo3") | {"attention_bias": file.has_qkv_biases}
+    settings = usual_settings(file, "olmo3")
+    settings["attention_bias"] = file.has_qkv_biases
     return settings | window_and_rope(file, settings, 4, settings["rope_parameters"]["rope_theta"])
 
 
