@@ -19,7 +19,9 @@ inline void bind_hyper(py::module_& module) {
   module.def("ngram_gate_launch",
              [](const Arch& arch, const StreamsProblem& p) { return plan_ngram_gate(arch, plannable(p)); });
   module.def("stream_silu_launch", [](const StreamsProblem& p) { return plan_stream_silu(plannable(p)); });
-  module.def("mix_streams_launch", [](const StreamsProblem& p) { return plan_mix_streams(plannable(p)); });
+  module.def("mix_streams_launch",
+             [](const Arch& arch, const StreamsProblem& p) { return plan_mix_streams(arch, plannable(p)); });
+  module.def("mix_unsupported", mix_unsupported);
   py::class_<ConnectionProblem>(module, "ConnectionProblem")
       .def(py::init<StreamsProblem, GemmProblem, GemmProblem, bool>());
   module.def("connection_unsupported", connection_unsupported);

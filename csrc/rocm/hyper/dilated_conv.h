@@ -10,6 +10,7 @@
 
 namespace vllm_rocm {
 
+template <class T>
 struct dilated_conv {
   using Args = DilatedConvArgs;
   static constexpr int kMaxThreads = kDilatedConvThreads;
@@ -44,7 +45,7 @@ struct dilated_conv {
       if (args.out) {
         NO_UNROLL
         for (int position = 0; position < min_of(sequence.length(), args.history); ++position) {
-          write(sequence, sequence.first + position);
+          write<1>(sequence, sequence.first + position);
         }
       }
       if (!args.is_trial) {
@@ -58,14 +59,28 @@ struct dilated_conv {
       for (int token = first; token < min_of(first + kDilatedConvTokens, all.tokens); ++token) {
         const auto has_begun = [&](int i) INLINE_LAMBDA { return Sequence::start_of(all, i) <= token; };
         const Sequence sequence = Sequence::of(all, last_begun(-1, all.count + 1, has_begun));
-        if (sequence.slot < 0 || token - sequence.first >= args.history) {
-          write(sequence, token);
+        if (sequence.slot >= 0 && token - sequence.first < args.history) {
+          continue;
         }
+        if (token == first && sequence.end - first >= kDilatedConvTokens) {
+          write<kDilatedConvTokens>(sequence, first);
+          return;
+        }
+        write<1>(sequence, token);
       }
     }
 
     DEVICE const char* at(const MatrixView& rows, int token) const {
       return rows.data + token * rows.stride + 2 * index;
+    }
+
+    template <int Tokens>
+    DEVICE void read(uint32_t (&values)[Tokens], const MatrixView& rows, int token) const {
+      const char* const first = pin_address(at(rows, token), true);
+      UNROLL
+      for (int t = 0; t < Tokens; ++t) {
+        values[t] = load<uint16_t>(first + t * rows.stride);
+      }
     }
 
     // A token before the sequence's first is in its state.
@@ -74,33 +89,48 @@ struct dilated_conv {
       return load<uint16_t>(token < sequence.first ? earlier : at(args.inputs, token));
     }
 
+    // Several tokens at once must all be past the reach of the state.
+    template <int Tokens>
     DEVICE void write(const Sequence& sequence, int token) const {
-      const uint16_t gated = load<uint16_t>(at(args.gated, token));
-      const uint16_t x = load<uint16_t>(at(args.x.data ? args.x : args.gated, token));
-      float sum = 0.0f;
+      uint32_t gated[Tokens];
+      uint32_t x[Tokens];
+      read(gated, args.gated, token);
+      read(x, args.x.data ? args.x : args.gated, token);
+      float sums[Tokens] = {};
       NO_UNROLL
       for (int first = 0; first < (sequence.slot < 0 ? 0 : args.taps); first += kTapsTogether) {
-        uint16_t weights[kTapsTogether];
-        uint16_t values[kTapsTogether];
+        uint32_t weights[kTapsTogether];
+        uint32_t values[kTapsTogether][Tokens];
         UNROLL
         for (int i = 0; i < kTapsTogether; ++i) {
           const int tap = min_of(first + i, args.taps - 1);
+          const int earlier = token - args.history + tap * args.dilation;
           weights[i] = load<uint16_t>(args.weight.at(index, tap));
-          values[i] = input(sequence, token - args.history + tap * args.dilation);
+          if constexpr (Tokens == 1) {
+            values[i][0] = input(sequence, earlier);
+          } else {
+            read(values[i], args.inputs, earlier);
+          }
         }
         scheduling_barrier();
-        UNROLL
-        for (int i = 0; i < kTapsTogether; ++i) {
-          const Float2 both = widen_half_pair(weights[i] | uint32_t{values[i]} << 16, args.dtype);
-          sum += first + i < args.taps ? both.low * both.high : 0.0f;
-        }
+        unrolled<kTapsTogether, Tokens>([&](int i, int t) INLINE_LAMBDA {
+          const float sum = fused_multiply_add(widened(weights[i]), widened(values[i][t]), sums[t]);
+          sums[t] = first + i < args.taps ? sum : sums[t];
+        });
       }
-      const float branch = widen_half(gated, args.dtype) + times_sigmoid(sum, sum);
-      if (exists) {
-        const float result = args.x.data ? widen_half(x, args.dtype) + branch : branch;
-        store(args.out + 2 * (int64_t{token} * args.channels + index), narrow_half(result, args.dtype));
+      if (!exists) {
+        return;
+      }
+      char* const out = args.out + 2 * (int64_t{token} * args.channels + index);
+      UNROLL
+      for (int t = 0; t < Tokens; ++t) {
+        const float branch = widened(gated[t]) + times_sigmoid(sums[t], sums[t]);
+        const float result = args.x.data ? widened(x[t]) + branch : branch;
+        store(out + 2 * int64_t{t} * args.channels, narrow<T>(result));
       }
     }
+
+    static DEVICE float widened(uint32_t bits) { return widen_pair<T>(bits).low; }
 
     // The oldest places come first, since each takes its value from a later one.
     DEVICE void advance(const Sequence& sequence) const {

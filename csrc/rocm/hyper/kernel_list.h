@@ -13,7 +13,7 @@ inline constexpr int kMaxStreamWidth = 8 * kMaxStreamThreads;
 inline constexpr int kStreamSums = 4;
 constexpr int stream_lds_bytes(int waves) { return 4 * kStreamSums * waves; }
 
-inline constexpr int kMixThreads = 128;
+inline constexpr int kSiluThreads = 128;
 
 // A thread of the dilated convolution has one channel, of so many tokens or of a sequence's first ones.
 inline constexpr int kDilatedConvThreads = 128;

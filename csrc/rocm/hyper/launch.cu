@@ -64,7 +64,7 @@ void launch_stream_norm(const Geometry& geometry, DType dtype, const StreamNormA
   with_half_type(dtype, [&]<class T>(T) { launch<stream_norm<T>>(geometry, args, queue); });
 }
 
-void launch_stream_silu(const Geometry& geometry, DType dtype, const MixArgs& args, const Queue& queue) {
+void launch_stream_silu(const Geometry& geometry, DType dtype, const SiluArgs& args, const Queue& queue) {
   with_half_type(dtype, [&]<class T>(T) { launch<stream_silu<T>>(geometry, args, queue); });
 }
 
@@ -76,8 +76,8 @@ void launch_ngram_gate(const Geometry& geometry, DType dtype, const NgramGateArg
   with_half_type(dtype, [&]<class T>(T) { launch<ngram_gate<T>>(geometry, args, queue); });
 }
 
-void launch_dilated_conv(const Geometry& geometry, const DilatedConvArgs& args, const Queue& queue) {
-  launch<dilated_conv>(geometry, args, queue);
+void launch_dilated_conv(const Geometry& geometry, DType dtype, const DilatedConvArgs& args, const Queue& queue) {
+  with_half_type(dtype, [&]<class T>(T) { launch<dilated_conv<T>>(geometry, args, queue); });
 }
 
 }  // namespace vllm_rocm

@@ -35,15 +35,24 @@ struct StreamNormArgs {
   char* normed;
 };
 
-// `stream_silu` reads only the gates, as one stream.
+struct SiluArgs {
+  MatrixView sums;
+  Divisor vectors;  // In a row.
+  uint32_t tokens;
+  float inverse_streams;
+  char* out;
+};
+
 struct MixArgs {
   MatrixView gates;
   MatrixView normed;
-  Divisor vectors;  // In a stream.
-  uint32_t tokens;
+  MatrixView inject;  // May be null.
   uint32_t streams;
+  uint32_t vectors;  // In a stream.
+  uint32_t waves;
   float inverse_streams;
-  char* out;
+  char* mixed;
+  char* logits;
 };
 
 // A weight of any format. A quantized one's stride is that of its row tiles.
@@ -112,7 +121,6 @@ struct DilatedConvArgs {
   int dilation;
   int history;
   bool is_trial;  // The state is not written.
-  DType dtype;
   MatrixView inputs;
   MatrixView gated;
   MatrixView x;    // May be null.
@@ -122,11 +130,11 @@ struct DilatedConvArgs {
 };
 
 void launch_stream_norm(const Geometry& geometry, DType dtype, const StreamNormArgs& args, const Queue& queue);
-void launch_stream_silu(const Geometry& geometry, DType dtype, const MixArgs& args, const Queue& queue);
+void launch_stream_silu(const Geometry& geometry, DType dtype, const SiluArgs& args, const Queue& queue);
 void launch_mix_streams(const Geometry& geometry, DType dtype, const MixArgs& args, const Queue& queue);
 void launch_hyper_down(const Geometry& geometry, const GemmProblem& product, const DownArgs& args, const Queue& queue);
 void launch_hyper_up(const Geometry& geometry, const GemmProblem& product, const UpArgs& args, const Queue& queue);
 void launch_ngram_gate(const Geometry& geometry, DType dtype, const NgramGateArgs& args, const Queue& queue);
-void launch_dilated_conv(const Geometry& geometry, const DilatedConvArgs& args, const Queue& queue);
+void launch_dilated_conv(const Geometry& geometry, DType dtype, const DilatedConvArgs& args, const Queue& queue);
 
 }  // namespace vllm_rocm

@@ -15,7 +15,7 @@ struct ngram_gate {
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
     using Vector = Elements<T, 8>;
-    const StreamThread<G> own(args, block);
+    const StreamThread<G> own(args, args.streams, block);
     const uint32_t first = 8 * (own.stream * args.vectors + own.vector);
     const Vector key = Vector::read(args.key.data + own.token * args.key.stride, first);
     const Vector query = Vector::read(args.x.data + own.token * args.x.stride, first);

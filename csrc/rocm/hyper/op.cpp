@@ -88,16 +88,6 @@ StreamNormWeight checked_stream_norm(const Argument& weight, const Argument& lik
           static_cast<float>(epsilon), inverse(p.width)};
 }
 
-MixArgs mix_args(const StreamsProblem& p, const MatrixView& gates, const MatrixView& normed, const Tensor& out) {
-  return {gates,
-          normed,
-          Divisor::of(p.width / 8),
-          static_cast<uint32_t>(p.tokens),
-          static_cast<uint32_t>(p.streams),
-          inverse(p.streams),
-          data_of(out)};
-}
-
 // A weight's checks need only the shape, the dtype and the device of its X, which `x` stands for.
 CheckedGemm checked_product(const Argument& x, int64_t packing, const Argument& w, int64_t rows) {
   if (packing) {
@@ -141,7 +131,6 @@ struct ConvTensors {
     args.channel_blocks = Divisor::of(ceil_div(inputs.size(1), kDilatedConvThreads));
     args.channels = static_cast<uint32_t>(inputs.size(1));
     args.history = static_cast<int>(state.size(2));
-    args.dtype = inputs.dtype();
     args.inputs = rows_like_inputs(inputs);
     args.state = strided(state, state.mutable_data());
     return args;
@@ -181,23 +170,40 @@ Tensor stream_silu(const Tensor& x_tensor, int64_t streams) {
   const MatrixView sums = checked_rows(x, x, p.tokens, p.width);
   Tensor out = new_rows(x, p.tokens, p.width);
   if (p.tokens) {
-    launch_stream_silu(plan_stream_silu(p), p.dtype, mix_args(p, sums, {}, out), queue);
+    const SiluArgs args{sums, Divisor::of(p.width / 8), static_cast<uint32_t>(p.tokens), inverse(streams),
+                        data_of(out)};
+    launch_stream_silu(plan_stream_silu(p), p.dtype, args, queue);
   }
   return out;
 }
 
-Tensor mix_streams(const Tensor& normed_tensor, const Tensor& gate_tensor, int64_t streams) {
+std::tuple<Tensor, Tensor> mix_streams(const Tensor& normed_tensor, const Tensor& gates, const OptionalTensor& inject,
+                                       int64_t streams) {
   constexpr std::string_view kOp = "mix_streams";
   const Argument normed(kOp, "normed", normed_tensor);
   const Queue queue = queue_for(normed);
   const StreamsProblem p = checked_problem(normed, streams, streams);
-  const MatrixView normed_rows = checked_rows(normed, normed, p.tokens, normed.size(1));
-  const MatrixView gates = checked_rows(Argument(kOp, "gates", gate_tensor), normed, p.tokens, normed.size(1));
-  Tensor out = new_rows(normed, p.tokens, p.width);
-  if (p.tokens) {
-    launch_mix_streams(plan_mix_streams(p), p.dtype, mix_args(p, gates, normed_rows, out), queue);
+  MixArgs args{};
+  args.normed = checked_rows(normed, normed, p.tokens, normed.size(1));
+  args.gates = checked_rows(Argument(kOp, "gates", gates), normed, p.tokens, normed.size(1));
+  if (inject) {
+    args.inject = checked_rows(Argument(kOp, "inject", *inject), normed, streams, normed.size(1));
   }
-  return out;
+  refuse_if(kOp, mix_unsupported(p, inject.has_value()));
+
+  Tensor mixed = new_rows(normed, p.tokens, p.width);
+  Tensor logits = new_rows(normed, p.tokens, inject ? streams : 0);
+  if (p.tokens) {
+    const PlannedLaunch plan = plan_mix_streams(queue.arch, p);
+    args.streams = static_cast<uint32_t>(streams);
+    args.vectors = static_cast<uint32_t>(p.width / 8);
+    args.waves = plan.threads / queue.arch.wave;
+    args.inverse_streams = inverse(streams);
+    args.mixed = data_of(mixed);
+    args.logits = data_of(logits);
+    launch_mix_streams(plan, p.dtype, args, queue);
+  }
+  return {mixed, logits};
 }
 
 std::tuple<Tensor, Tensor, Tensor> hyper_connection(const OptionalTensor& x, const OptionalTensor& branch,
@@ -331,7 +337,7 @@ Tensor dilated_conv(const Tensor& inputs, const Tensor& gated_tensor, const Opti
     args.is_trial = is_trial;
     args.weight = strided(weight, weight.data());
     args.out = data_of(out);
-    launch_dilated_conv(plan_dilated_conv(problem), args, queue);
+    launch_dilated_conv(plan_dilated_conv(problem), problem.dtype, args, queue);
   }
   return out;
 }
@@ -341,7 +347,7 @@ void advance_conv(const Tensor& inputs, const Tensor& state, const Tensor& start
   const Queue queue = queue_for(tensors.inputs);
   const DilatedConvArgs args = tensors.checked_args(false);
   if (const DilatedConvProblem problem = tensors.problem(false); problem.tokens && problem.sequences) {
-    launch_dilated_conv(plan_dilated_conv(problem), args, queue);
+    launch_dilated_conv(plan_dilated_conv(problem), problem.dtype, args, queue);
   }
 }
 

@@ -18,8 +18,9 @@ std::tuple<Tensor, Tensor> stream_norm(const OptionalTensor& x, const OptionalTe
 // SiLU(x / streams).
 Tensor stream_silu(const Tensor& x, int64_t streams);
 
-// The mean over the streams of normed * sigmoid(gates).
-Tensor mix_streams(const Tensor& normed, const Tensor& gates, int64_t streams);
+// The mean over the streams of normed * sigmoid(gates), and normed times `inject`, which has no columns without that.
+std::tuple<Tensor, Tensor> mix_streams(const Tensor& normed, const Tensor& gates, const OptionalTensor& inject,
+                                       int64_t streams);
 
 // Those three with the products between them. Returns the streams, the block's input and its injection's logits, which
 // have no columns without `inject`.

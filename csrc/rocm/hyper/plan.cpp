@@ -7,13 +7,10 @@ namespace {
 
 constexpr int kMinDownWaves = 4;
 
-PlannedLaunch workgroup_for_each_stream(std::string_view kernel, const Arch& arch, const StreamsProblem& p) {
+// Each workgroup is as wide as a stream.
+PlannedLaunch stream_launch(std::string_view kernel, int64_t workgroups, const Arch& arch, const StreamsProblem& p) {
   const int waves = static_cast<int>(ceil_div(p.width / 8, arch.wave));
-  return {{p.tokens * p.streams, 1, waves * arch.wave, stream_lds_bytes(waves)}, template_name(kernel, p.dtype)};
-}
-
-PlannedLaunch thread_for_each_vector(std::string_view kernel, const StreamsProblem& p) {
-  return {{ceil_div(p.tokens * (p.width / 8), kMixThreads), 1, kMixThreads, 0}, template_name(kernel, p.dtype)};
+  return {{workgroups, 1, waves * arch.wave, stream_lds_bytes(waves)}, template_name(kernel, p.dtype)};
 }
 
 std::string product_name(std::string_view product, const WeightFormat& format, DType dtype, int span) {
@@ -38,6 +35,13 @@ UnsupportedReason streams_unsupported(const StreamsProblem& p) {
                   " streams, and up to 2^30 of them and 2^33 elements of each");
   }
   return std::nullopt;
+}
+
+UnsupportedReason mix_unsupported(const StreamsProblem& p, bool has_inject) {
+  if (has_inject && p.streams > kStreamSums) {
+    return concat("inject has ", p.streams, " rows; expected at most ", kStreamSums);
+  }
+  return streams_unsupported(p);
 }
 
 UnsupportedReason connection_unsupported(const Arch& arch, const ConnectionProblem& p) {
@@ -78,19 +82,26 @@ UnsupportedReason dilated_conv_unsupported(const DilatedConvProblem& p) {
 }
 
 PlannedLaunch plan_stream_norm(const Arch& arch, const StreamsProblem& p) {
-  return workgroup_for_each_stream("stream_norm", arch, p);
+  return stream_launch("stream_norm", p.tokens * p.streams, arch, p);
 }
 
 PlannedLaunch plan_ngram_gate(const Arch& arch, const StreamsProblem& p) {
-  return workgroup_for_each_stream("ngram_gate", arch, p);
+  return stream_launch("ngram_gate", p.tokens * p.streams, arch, p);
 }
 
-PlannedLaunch plan_stream_silu(const StreamsProblem& p) { return thread_for_each_vector("stream_silu", p); }
-PlannedLaunch plan_mix_streams(const StreamsProblem& p) { return thread_for_each_vector("mix_streams", p); }
+PlannedLaunch plan_stream_silu(const StreamsProblem& p) {
+  return {{ceil_div(p.tokens * (p.width / 8), kSiluThreads), 1, kSiluThreads, 0},
+          template_name("stream_silu", p.dtype)};
+}
+
+PlannedLaunch plan_mix_streams(const Arch& arch, const StreamsProblem& p) {
+  return stream_launch("mix_streams", p.tokens, arch, p);
+}
 
 PlannedLaunch plan_dilated_conv(const DilatedConvProblem& p) {
   const int64_t tiles = p.sequences + p.has_result * ceil_div(p.tokens, kDilatedConvTokens);
-  return {{tiles * ceil_div(p.channels, kDilatedConvThreads), 1, kDilatedConvThreads, 0}, "dilated_conv"};
+  return {{tiles * ceil_div(p.channels, kDilatedConvThreads), 1, kDilatedConvThreads, 0},
+          template_name("dilated_conv", p.dtype)};
 }
 
 ConnectionPlan plan_connection(const Arch& arch, const ConnectionProblem& p) {
@@ -116,14 +127,15 @@ ConnectionPlan plan_connection(const Arch& arch, const ConnectionProblem& p) {
 }
 
 std::vector<KernelDemand> hyper_demands(const Arch& arch) {
-  std::vector<KernelDemand> demands{plan_dilated_conv({}).demand()};
+  std::vector<KernelDemand> demands;
   std::vector<WeightFormat> formats(std::begin(Formats::kTraits), std::end(Formats::kTraits));
   formats.push_back(kTwoLevel);
   const int down_lds_bytes = kMaxDownThreads / arch.wave * sizeof(DownLds);
   for (const DType dtype : {DType::kF16, DType::kBf16}) {
     const StreamsProblem widest{dtype, 1, 1, kMaxStreamWidth};
-    for (const PlannedLaunch& launch : {plan_stream_norm(arch, widest), plan_ngram_gate(arch, widest),
-                                        plan_stream_silu(widest), plan_mix_streams(widest)}) {
+    for (const PlannedLaunch& launch :
+         {plan_stream_norm(arch, widest), plan_ngram_gate(arch, widest), plan_stream_silu(widest),
+          plan_mix_streams(arch, widest), plan_dilated_conv({dtype, 1, 1, 1, 0, true})}) {
       demands.push_back(launch.demand());
     }
     for (const WeightFormat& format : formats) {

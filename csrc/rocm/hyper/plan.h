@@ -38,6 +38,7 @@ struct DilatedConvProblem {
 };
 
 UnsupportedReason streams_unsupported(const StreamsProblem& problem);
+UnsupportedReason mix_unsupported(const StreamsProblem& problem, bool has_inject);
 UnsupportedReason connection_unsupported(const Arch& arch, const ConnectionProblem& problem);
 UnsupportedReason dilated_conv_unsupported(const DilatedConvProblem& problem);
 
@@ -45,7 +46,7 @@ UnsupportedReason dilated_conv_unsupported(const DilatedConvProblem& problem);
 PlannedLaunch plan_stream_norm(const Arch& arch, const StreamsProblem& problem);
 PlannedLaunch plan_ngram_gate(const Arch& arch, const StreamsProblem& problem);
 PlannedLaunch plan_stream_silu(const StreamsProblem& problem);
-PlannedLaunch plan_mix_streams(const StreamsProblem& problem);
+PlannedLaunch plan_mix_streams(const Arch& arch, const StreamsProblem& problem);
 PlannedLaunch plan_dilated_conv(const DilatedConvProblem& problem);
 ConnectionPlan plan_connection(const Arch& arch, const ConnectionProblem& problem);
 

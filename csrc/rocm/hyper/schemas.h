@@ -12,7 +12,8 @@ inline const Op kHyperSchemas[] = {
      "(Tensor, Tensor)",
      TORCH_BOX(&ops::stream_norm)},
     {"stream_silu", "(Tensor x, int streams) -> Tensor", TORCH_BOX(&ops::stream_silu)},
-    {"mix_streams", "(Tensor normed, Tensor gates, int streams) -> Tensor", TORCH_BOX(&ops::mix_streams)},
+    {"mix_streams", "(Tensor normed, Tensor gates, Tensor? inject, int streams) -> (Tensor, Tensor)",
+     TORCH_BOX(&ops::mix_streams)},
     {"hyper_connection",
      "(Tensor? x, Tensor? branch, Tensor? logits, Tensor norm_weight, int streams, float epsilon, float offset, "
      "int down_packing, Tensor down, int down_rows, Tensor? inject, int up_packing, Tensor up, int up_rows) -> "

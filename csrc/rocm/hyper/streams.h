@@ -81,9 +81,9 @@ struct StreamThread {
   int64_t offset;  // Of its vector in a contiguous result, in bytes.
 
   template <class Args>
-  DEVICE StreamThread(const Args& args, Block block)
-      : token(args.streams.divide(block.index)),
-        stream(block.index - token * args.streams.value),
+  DEVICE StreamThread(const Args& args, const Divisor& streams, Block block)
+      : token(streams.divide(block.index)),
+        stream(block.index - token * streams.value),
         vector(min_of<uint32_t>(thread_index(), args.vectors - 1)),
         waves(args.waves),
         is_inside(static_cast<uint32_t>(thread_index()) < args.vectors),
@@ -125,7 +125,7 @@ struct stream_norm {
   template <class G>
   static DEVICE void run(const Args& args, Block block) {
     using Vector = Elements<T, 8>;
-    const StreamThread<G> own(args, block);
+    const StreamThread<G> own(args, args.streams, block);
     StreamVector<T> fetched;
     fetched.read(args.source, {args.source, own.token, own.stream, own.vector});
     const InjectionLogit<T> logit(args.source, own.token, own.stream);

@@ -104,7 +104,8 @@ def test_a_connection_and_the_last_one(one_backend, dtype, name, tokens):
 def test_what_the_two_launches_cannot_take_runs_on_more_of_ours(one_backend, cause):
     modules = connections(one_backend, F16)
     if cause == "a bias":
-        modules[0].input_mix_weight_up.bias = torch.nn.Parameter(one_backend.randn(192, dtype=F16), False)
+        for layer in (modules[0].input_mix_weight_up, modules[0].block_inject_weight):
+            layer.bias = torch.nn.Parameter(one_backend.randn(layer.out_features, dtype=F16), False)
     name = {"small groups": "int4 16", "a bias": "dense", "moved columns": "int4 32"}[cause]
     blocks = [connection_of(each, name) for each in modules]
     if cause == "moved columns":
@@ -116,6 +117,17 @@ def test_what_the_two_launches_cannot_take_runs_on_more_of_ours(one_backend, cau
     with vllm_rocm.trace() as calls:
         kernels = assert_connects(one_backend, modules, blocks, 4)
     assert kernels[0].startswith("stream_norm") and "torch" not in [call.op for call in calls]
+
+
+def test_five_streams_take_a_product_for_their_logits(one_backend):
+    module = connections(one_backend, F16, hc_count=5)[0]
+    linears = module.input_mix_weight_down, module.input_mix_weight_up, module.block_inject_weight
+    block = HyperConnection.of(norm_of(module.hc_norm)._replace(stream_count=5), *map(linear_of, linears))
+    x = one_backend.randn(33, 5 * WIDTH, dtype=F16)
+    with launching("mix_streams"):
+        mixed, streams = block(Streams(5, x))
+    ours = mixed, 2 * torch.sigmoid(streams.logits.float() / 5)
+    assert_as_accurate(ours, module(x)[::2], copy.deepcopy(module).float()(x.float())[::2])
 
 
 def test_a_connection_that_no_kernel_takes_says_why(one_backend):

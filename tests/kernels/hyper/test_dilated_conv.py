@@ -56,19 +56,19 @@ class Conv:
 @each_half
 @pytest.mark.parametrize("layout", ["transformers", "vLLM"])
 def test_long_short_empty_and_skipped_sequences_and_spare_rows(backend, guard, guarded_results, dtype, layout):
-    conv = Conv(backend, 60, dtype)
+    conv = Conv(backend, 75, dtype)
     conv.inputs, conv.gated, conv.x, conv.weight = (
         guard(each, pad=3, offset=1) for each in (conv.inputs, conv.gated, conv.x, conv.weight)
     )
     conv.state = guard(conv.state) if layout == "transformers" else guard(conv.state.mT, pad=2).mT
-    conv.check([2, 3, 24, 24, 35, 44, 54, 56], [3, 0, 2, -1, 4, 1, 5])
+    conv.check([2, 3, 26, 26, 43, 52, 62, 64], [3, 0, 2, -1, 4, 1, 5])
 
 
 @pytest.mark.parametrize(("taps", "dilation"), [(1, 3), (2, 1), (3, 2), (6, 5)])
 def test_other_taps_and_dilations(backend, guard, taps, dilation):
-    conv = Conv(backend, 31, channels=7, taps=taps, dilation=dilation)
+    conv = Conv(backend, 44, channels=7, taps=taps, dilation=dilation)
     conv.x, conv.state = None, guard(conv.state)
-    conv.check([0, 1, 28, 31], [1, 0, 4])
+    conv.check([0, 1, 41, 44], [1, 0, 4])
 
 
 def test_a_rejected_draft_leaves_no_mark(one_backend):

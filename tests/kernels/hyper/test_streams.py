@@ -4,7 +4,17 @@ import pytest
 import torch
 
 import vllm_rocm
-from tests.support import HALVES, PRIVATE, assert_exact, each_half, launching, refused, rows_far_apart
+from tests.support import (
+    HALVES,
+    PRIVATE,
+    assert_exact,
+    assert_sums,
+    each_half,
+    launching,
+    product,
+    refused,
+    rows_far_apart,
+)
 from vllm_rocm._ops.core import verify
 from vllm_rocm._ops.hyper.mix import MIX_STREAMS, STREAM_SILU
 from vllm_rocm._ops.hyper.ngram_gate import NGRAM_GATE
@@ -23,7 +33,7 @@ def arguments_of(op, backend, tokens, streams, width, dtype=F16):
     return {
         STREAM_NORM: (x, branch, 4 * logits, weights[0], streams, 1e-6, 1.0),
         STREAM_SILU: (8 * branch, streams),
-        MIX_STREAMS: (x, 4 * other, streams),
+        MIX_STREAMS: (x, 4 * other, backend.randn(streams, streams * width, dtype=dtype), streams),
         NGRAM_GATE: (other, branch, x, *weights, 1e-6, 1.0),
     }[op]
 
@@ -77,12 +87,22 @@ def test_x_overflows_before_its_norm_is_applied(backend, op, dtype, size):
     assert_as_reference(op, arguments)
 
 
+@each_half
+@pytest.mark.parametrize("streams", [1, 4])
+def test_exact_logits_beside_the_mix(backend, dtype, streams):
+    normed, inject = (backend.ints(rows, streams * 520, dtype=dtype) for rows in (3, streams))
+    with launching("mix_streams"):
+        mixed, logits = MIX_STREAMS(normed, torch.zeros_like(normed), inject, streams)
+    assert_sums(logits, product(normed, inject))
+    assert_exact(mixed, normed.view(3, streams, -1).double().mean(1) / 2)
+
+
 def test_saturated_gates_and_the_largest_values(backend):
     largest = torch.finfo(BF16).max
     normed = backend.full((1, 32), largest, BF16)
     gates = backend.randn(1, 8, dtype=BF16).sign().repeat(1, 4) * 1e30
     with launching("mix_streams"):
-        assert_exact(MIX_STREAMS(normed, gates, 4), largest * (gates[:, :8] > 0))
+        assert_exact(MIX_STREAMS(normed, gates, None, 4)[0], largest * (gates[:, :8] > 0))
     with launching("stream_silu"):
         assert_exact(STREAM_SILU(gates, 4), gates.relu() / 4)
 
@@ -97,7 +117,9 @@ def test_rows_over_4_gib_apart(one_backend, op):
 @each_own_op
 def test_no_tokens_odd_layouts_and_what_torch_must_take(one_backend, op):
     results = op(*arguments_of(op, one_backend, 0, 2, 16))
-    assert all(each.shape in ((0, 16), (0, 32)) for each in (results if isinstance(results, tuple) else [results]))
+    assert all(
+        each.shape in ((0, 2), (0, 16), (0, 32)) for each in (results if isinstance(results, tuple) else [results])
+    )
     assert_as_reference(op, with_rows(arguments_of(op, one_backend, 3, 2, 16), lambda rows: rows.T.contiguous().T))
     for width, dtype, reason in ((12, F16, "12 elements"), (8200, F16, "up to 8192"), (8, torch.float32, "float32")):
         arguments = arguments_of(op, one_backend, 1, 2, width, dtype)

@@ -1,7 +1,7 @@
 """A hyper-connection, which stands between two blocks in place of a residual's sum and a norm.
 
 few tokens     injection + norm + down, inject | SiLU + up + mix
-a prompt       injection + norm | down | inject | SiLU | up | mix
+a prompt       injection + norm | down | SiLU | up | mix + inject
 """
 
 from typing import NamedTuple
@@ -94,8 +94,7 @@ class HyperConnection(NamedTuple):
     def arguments(self, streams: Streams) -> Arguments:
         """Those of `HYPER_CONNECTION`."""
         down, up = (projection.linears[0].weight.operands for projection in (self.down, self.up))
-        inject = None if self.inject is None else self.inject.linears[0].weight.data
-        return *streams.source, *self.norm.operands, *down, inject, *up
+        return *streams.source, *self.norm.operands, *down, self._inject_rows(), *up
 
     def __call__(self, streams: Streams) -> tuple[Tensor, Streams]:
         """Returns the next block's input, and the streams to which its branch is to be given."""
@@ -108,7 +107,14 @@ class HyperConnection(NamedTuple):
     def _one_by_one(self, streams: Streams) -> tuple[Tensor, Streams]:
         count = streams.stream_count
         x, normed = STREAM_NORM(*streams.source, *self.norm.operands)
-        activations = STREAM_SILU(self.down(normed), count)
-        logits = None if self.inject is None else self.inject(normed)
-        mixed = MIX_STREAMS(normed, self.up(activations), count)
+        gates = self.up(STREAM_SILU(self.down(normed), count))
+        inject = self._inject_rows()
+        if not self.has_plain_products or MIX_STREAMS.why_not(normed, gates, inject, count):
+            inject = None
+        mixed, logits = MIX_STREAMS(normed, gates, inject, count)
+        if inject is None:
+            logits = None if self.inject is None else self.inject(normed)
         return mixed, Streams(count, streams.x if streams.branch is None else x, None, logits)
+
+    def _inject_rows(self) -> Tensor | None:
+        return None if self.inject is None else self.inject.linears[0].weight.data

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vllm_rocm import _plan
 from vllm_rocm._ops.attention.kv_cache import check_tensor
-from vllm_rocm._ops.core.definition import Arguments, Decision, register
+from vllm_rocm._ops.core.definition import Arguments, Decision, register, to_torch
 from vllm_rocm._ops.core.layout import with_aligned_rows
 from vllm_rocm._ops.core.raw import PRIVATE, RawOp
 from vllm_rocm._ops.gemm.weight_layout import WeightLayout
@@ -19,11 +19,11 @@ from vllm_rocm._ops.hyper.streams import (
     injected,
     kernel_source,
     normed_by_stream,
-    require_one_dtype,
+    why_dtypes_differ,
 )
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import random
-from vllm_rocm._runtime.errors import ArgumentError, UnsupportedError
+from vllm_rocm._runtime.errors import ArgumentError
 from vllm_rocm._runtime.trace import Route
 from vllm_rocm._weights.packed import PackedWeight
 from vllm_rocm._weights.spec import DENSE, sample_specs
@@ -70,8 +70,8 @@ class ConnectStreams(InjectingOp):
         weights = _weights(down_packing, down, down_rows, inject, up_packing, up, up_rows)
         first, second = (weight.dequantize(normed.dtype) for weight in weights)
         gates = STREAM_SILU.reference(normed @ first.T, streams) @ second.T
-        new_logits = normed @ (first[:0] if inject is None else inject.to(normed.dtype)).T
-        return new, MIX_STREAMS.reference(normed, gates, streams).to(new.dtype), new_logits.to(new.dtype)
+        mixed, new_logits = MIX_STREAMS.reference(normed, gates, inject, streams)
+        return new, mixed.to(new.dtype), new_logits.to(new.dtype)
 
     def fake(self, *arguments: Any) -> Results:
         return _empty_results(*arguments)
@@ -91,16 +91,13 @@ class ConnectStreams(InjectingOp):
     def why_not(self, *arguments: Any) -> str | None:
         """Why the kernels can't take a call, which more launches may still serve. It is the same on every arch."""
         *_, inject, _, _, _ = arguments
-        try:
-            require_one_dtype([*arguments[:4], inject, *(each.data for each in _weights(*arguments) if each.is_dense)])
-        except UnsupportedError as error:
-            return str(error)
-        return _plan.connection_unsupported(_ANY_ARCH, self._problem(*arguments))
+        dense = (weight.data for weight in _weights(*arguments) if weight.is_dense)
+        reason = why_dtypes_differ([*arguments[:4], inject, *dense])
+        return reason or _plan.connection_unsupported(_ANY_ARCH, self._problem(*arguments))
 
     def route(self, card: Card, *arguments: Any) -> Decision:
-        if reason := self.why_not(*arguments):
-            raise UnsupportedError(reason)
-        return _KERNELS
+        reason = self.why_not(*arguments)
+        return to_torch(reason) if reason else _KERNELS
 
     def launch(self, decision: Decision, *arguments: Any) -> Results:
         x, branch, logits, norm_weight, *between, inject, up_packing, up, up_rows = arguments

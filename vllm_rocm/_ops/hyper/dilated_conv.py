@@ -13,7 +13,7 @@ from vllm_rocm._ops.core.definition import Arguments, Decision, Op, register, to
 from vllm_rocm._ops.core.layout import as_int32, with_adjacent_elements
 from vllm_rocm._ops.core.raw import PRIVATE, RawOp
 from vllm_rocm._ops.deltanet.sequences import check_sequences, live_sequences, packed
-from vllm_rocm._ops.hyper.streams import require_one_dtype, widened
+from vllm_rocm._ops.hyper.streams import why_dtypes_differ, widened
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._runtime.errors import ArgumentError
@@ -70,8 +70,8 @@ class AdvanceConv(Op):
         _check_state(self.name, *arguments)
 
     def route(self, card: Card, *arguments: Any) -> Decision:
-        require_one_dtype(arguments[:2])
-        reason = _plan.dilated_conv_unsupported(_problem(self.name, *arguments, has_result=False))
+        problem = _problem(self.name, *arguments, has_result=False)
+        reason = why_dtypes_differ(arguments[:2]) or _plan.dilated_conv_unsupported(problem)
         return to_torch(reason) if reason else _ADVANCE_KERNEL
 
     def launch(self, decision: Decision, inputs: Tensor, state: Tensor, *sequences: Tensor) -> None:
@@ -123,8 +123,8 @@ class DilatedConv(Op):
 
     def route(self, card: Card, *arguments: Any) -> Decision:
         inputs, gated, x, weight, _, state, cu_seqlens, slots, _ = arguments
-        require_one_dtype([inputs, gated, x, weight, state])
-        reason = _plan.dilated_conv_unsupported(_problem(self.name, inputs, state, cu_seqlens, slots, has_result=True))
+        problem = _problem(self.name, inputs, state, cu_seqlens, slots, has_result=True)
+        reason = why_dtypes_differ([inputs, gated, x, weight, state]) or _plan.dilated_conv_unsupported(problem)
         return to_torch(reason) if reason else _CONV_KERNEL
 
     def launch(self, decision: Decision, *arguments: Any) -> Tensor:

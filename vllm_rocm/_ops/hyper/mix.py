@@ -12,13 +12,13 @@ from vllm_rocm._ops.attention.kv_cache import check_tensor
 from vllm_rocm._ops.core.definition import Arguments, Decision, Op, register, to_torch
 from vllm_rocm._ops.core.layout import with_aligned_rows
 from vllm_rocm._ops.core.raw import PRIVATE, RawOp
-from vllm_rocm._ops.hyper.streams import require_one_dtype, stream_width, widened
+from vllm_rocm._ops.hyper.streams import aligned, stream_width, why_dtypes_differ, widened
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._runtime.trace import Route
 
 _SILU_KERNEL = Decision(Route("stream_silu", "one launch for the mean over the streams and its SiLU"))
-_MIX_KERNEL = Decision(Route("mix_streams", "one launch for the gates and the mean over the streams"))
+_MIX_KERNEL = Decision(Route("mix_streams", "one launch for the gates, the mean over the streams and the logits"))
 _stream_silu = PRIVATE.stream_silu.default
 _mix_streams = PRIVATE.mix_streams.default
 
@@ -27,8 +27,9 @@ def _empty_activations(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-def _empty_mix(normed: Tensor, gates: Tensor, streams: int) -> Tensor:
-    return normed.new_empty(normed.shape[0], normed.shape[1] // streams)
+def _empty_mix(normed: Tensor, gates: Tensor, inject: Tensor | None, streams: int) -> tuple[Tensor, Tensor]:
+    tokens, columns = normed.shape
+    return normed.new_empty(tokens, columns // streams), normed.new_empty(tokens, 0 if inject is None else streams)
 
 
 class StreamSilu(Op):
@@ -62,37 +63,51 @@ class StreamSilu(Op):
 
 
 class MixStreams(Op):
-    """The mean over the streams of `normed * sigmoid(gates)`. Both are `[tokens, streams * width]`."""
+    """Returns the mean over the streams of `normed * sigmoid(gates)`, and the logits `normed @ inject.T`.
+
+    `normed` and `gates` are `[tokens, streams * width]`. Without `inject`, the logits have no columns.
+    """
 
     name = "mix_streams"
     category = "streams"
     raw_ops = (RawOp(name, _empty_mix, is_public=False),)
 
-    def reference(self, normed: Tensor, gates: Tensor, streams: int) -> Tensor:
-        return (normed * widened(gates).sigmoid()).unflatten(1, (streams, -1)).mean(1).to(normed.dtype)
+    def reference(self, normed: Tensor, gates: Tensor, inject: Tensor | None, streams: int) -> tuple[Tensor, Tensor]:
+        wide = widened(normed)
+        mixed = (wide * widened(gates).sigmoid()).unflatten(1, (streams, -1)).mean(1)
+        logits = wide @ (wide[:0] if inject is None else inject.to(wide.dtype)).T
+        return mixed.to(normed.dtype), logits.to(normed.dtype)
 
-    def fake(self, *arguments: Any) -> Tensor:
+    def fake(self, *arguments: Any) -> tuple[Tensor, Tensor]:
         return _empty_mix(*arguments)
 
-    def validate(self, normed: Tensor, gates: Tensor, streams: int) -> None:
+    def validate(self, normed: Tensor, gates: Tensor, inject: Tensor | None, streams: int) -> None:
         stream_width(self.name, "normed", normed, streams)
         check_tensor(self.name, "gates", gates, normed.shape, normed, floats=True)
+        if inject is not None:
+            check_tensor(self.name, "inject", inject, (streams, normed.shape[1]), normed, floats=True)
+
+    def why_not(self, normed: Tensor, gates: Tensor, inject: Tensor | None, streams: int) -> str | None:
+        reason = why_dtypes_differ([normed, gates, inject])
+        return reason or _plan.mix_unsupported(self._problem(normed, streams), inject is not None)
 
     def route(self, card: Card, *arguments: Any) -> Decision:
-        require_one_dtype(arguments[:2])
-        reason = _plan.streams_unsupported(self._problem(*arguments))
+        reason = self.why_not(*arguments)
         return to_torch(reason) if reason else _MIX_KERNEL
 
-    def launch(self, decision: Decision, normed: Tensor, gates: Tensor, streams: int) -> Tensor:
-        return _mix_streams(with_aligned_rows(normed), with_aligned_rows(gates), streams)
+    def launch(self, decision: Decision, *arguments: Any) -> tuple[Tensor, Tensor]:
+        *tensors, streams = arguments
+        return _mix_streams(*map(aligned, tensors), streams)
 
     def planned_launches(self, card: Card, decision: Decision, *arguments: Any) -> list[_plan.PlannedLaunch]:
-        return [_plan.mix_streams_launch(self._problem(*arguments))]
+        normed, *_, streams = arguments
+        return [_plan.mix_streams_launch(card.arch, self._problem(normed, streams))]
 
     def samples(self, dtype: torch.dtype) -> Iterator[Arguments]:
-        yield random(5, 3 * 264, dtype=dtype), 2 * random(5, 3 * 264, dtype=dtype), 3
+        for streams, inject in ((3, random(3, 3 * 520, dtype=dtype)), (5, None)):
+            yield random(4, streams * 520, dtype=dtype), 2 * random(4, streams * 520, dtype=dtype), inject, streams
 
-    def _problem(self, normed: Tensor, gates: Tensor, streams: int) -> _plan.StreamsProblem:
+    def _problem(self, normed: Tensor, streams: int) -> _plan.StreamsProblem:
         width = stream_width(self.name, "normed", normed, streams)
         return _plan.StreamsProblem(normed.dtype, len(normed), streams, width)
 

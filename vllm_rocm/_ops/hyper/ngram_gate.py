@@ -12,7 +12,7 @@ from vllm_rocm._ops.attention.kv_cache import check_tensor
 from vllm_rocm._ops.core.definition import Arguments, Decision, Op, register, to_torch
 from vllm_rocm._ops.core.layout import with_aligned_rows
 from vllm_rocm._ops.core.raw import PRIVATE, RawOp
-from vllm_rocm._ops.hyper.streams import check_norm_weight, normed_by_stream, require_one_dtype, stream_width
+from vllm_rocm._ops.hyper.streams import check_norm_weight, normed_by_stream, stream_width, why_dtypes_differ
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import random
 from vllm_rocm._runtime.trace import Route
@@ -58,8 +58,7 @@ class NGramGate(Op):
             check_norm_weight(self.name, name, weight, x, streams, width)
 
     def route(self, card: Card, *arguments: Any) -> Decision:
-        require_one_dtype(arguments[:6])
-        reason = _plan.streams_unsupported(self._problem(*arguments))
+        reason = why_dtypes_differ(arguments[:6]) or _plan.streams_unsupported(self._problem(*arguments))
         return to_torch(reason) if reason else _KERNEL
 
     def launch(self, decision: Decision, *arguments: Any) -> tuple[Tensor, Tensor]:

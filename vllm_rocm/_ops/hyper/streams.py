@@ -13,7 +13,7 @@ from vllm_rocm._ops.core.layout import with_adjacent_elements, with_aligned_rows
 from vllm_rocm._ops.core.raw import PRIVATE, RawOp
 from vllm_rocm._runtime.cards import Card
 from vllm_rocm._runtime.dtypes import random
-from vllm_rocm._runtime.errors import ArgumentError, UnsupportedError
+from vllm_rocm._runtime.errors import ArgumentError
 from vllm_rocm._runtime.trace import Route
 
 _KERNEL = Decision(Route("stream_norm", "one launch for the injection and the norm of each stream"))
@@ -53,9 +53,9 @@ def check_norm_weight(op: str, name: str, weight: Tensor, like: Tensor, streams:
     check_tensor(op, name, weight, (width if weight.shape == (width,) else streams * width,), like, floats=True)
 
 
-def require_one_dtype(tensors: Sequence[Tensor | None]) -> None:
-    if len({tensor.dtype for tensor in tensors if tensor is not None}) > 1:
-        raise UnsupportedError("the streams and the other tensors differ in dtype")
+def why_dtypes_differ(tensors: Sequence[Tensor | None]) -> str | None:
+    dtypes = {tensor.dtype for tensor in tensors if tensor is not None}
+    return "the streams and the other tensors differ in dtype" if len(dtypes) > 1 else None
 
 
 def aligned(tensor: Tensor | None) -> Tensor | None:
@@ -135,8 +135,7 @@ class NormByStream(InjectingOp):
 
     def route(self, card: Card, *arguments: Any) -> Decision:
         x, branch, _, _, streams, *_ = arguments
-        require_one_dtype(arguments[:4])
-        reason = _plan.streams_unsupported(self.streams_problem(x, branch, streams))
+        reason = why_dtypes_differ(arguments[:4]) or _plan.streams_unsupported(self.streams_problem(x, branch, streams))
         return to_torch(reason) if reason else _KERNEL
 
     def launch(self, decision: Decision, *arguments: Any) -> tuple[Tensor, Tensor]:
