@@ -1,5 +1,8 @@
 #include "host/rows.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -19,6 +22,8 @@ using Codes = std::array<uint8_t, kColumns>;
 
 constexpr int64_t kLineBytes = 64;
 constexpr size_t kRowsAhead = 16;
+constexpr size_t kRowsOfAProbe = 64;
+constexpr size_t kRowsInFlight = 512;
 constexpr size_t kRowsOfAThread = 2048;  // Fewer would take less time than starting it.
 
 struct Row {
@@ -211,17 +216,58 @@ void decode(const HostRows& table, const Row& row, std::byte* out, DType dtype) 
   }
 }
 
-// It starts to fetch the row, which is seldom in any cache.
+int64_t bytes_of_scales(const HostRows& table) {
+  return table.groups * (table.format == HostFormat::kInt4 ? size_of_float(table.dtype) : 1);
+}
+
 Row find(const HostRows& table, int64_t id) {
   const HostShard& shard = *std::prev(std::ranges::upper_bound(table.shards, id, {}, &HostShard::first_row));
   const int64_t index = id - shard.first_row;
-  const int64_t scale_bytes = table.format == HostFormat::kInt4 ? size_of_float(table.dtype) : 1;
-  const Row row = {
+  return {
       .codes = shard.codes + index * table.row_bytes,
-      .scales = shard.scales ? shard.scales + index * table.groups * scale_bytes : nullptr,
+      .scales = shard.scales ? shard.scales + index * bytes_of_scales(table) : nullptr,
       .zeros = shard.zeros ? shard.zeros + index / 8 * table.groups * 4 : nullptr,
       .zero_shift = static_cast<int>(index % 8 * 4),
   };
+}
+
+void* page_of(const std::byte* address) {
+  static const uintptr_t page_bytes = sysconf(_SC_PAGESIZE);
+  return reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(address) & ~(page_bytes - 1));
+}
+
+bool is_in_memory(const std::byte* address) {
+  unsigned char flags = 0;
+  return mincore(page_of(address), 1, &flags) != 0 || flags & 1;
+}
+
+void start_reading(const std::byte* address, int64_t bytes) {
+  if (address) {
+    void* const page = page_of(address);
+    madvise(page, address + bytes - static_cast<const std::byte*>(page), MADV_WILLNEED);
+  }
+}
+
+// Page faults would wait for the disk one after the other. Asking for every row would double the time of those that
+// are in memory, so the last of each few stands for them.
+void read_from_disk(const HostRows& table, std::span<const int64_t> ids) {
+  for (size_t first = 0; first < ids.size(); first += kRowsOfAProbe) {
+    const auto few = ids.subspan(first, std::min(kRowsOfAProbe, ids.size() - first));
+    if (is_in_memory(find(table, few.back()).codes)) {
+      continue;
+    }
+    for (const int64_t id : few) {
+      const Row row = find(table, id);
+      start_reading(row.codes, table.row_bytes);
+      start_reading(row.scales, bytes_of_scales(table));
+      start_reading(row.zeros, 4 * table.groups);
+    }
+  }
+}
+
+// A row is seldom in any of the CPU's caches.
+Row prefetched(const HostRows& table, int64_t id) {
+  const Row row = find(table, id);
   for (int64_t byte = 0; byte < table.row_bytes + kLineBytes - 1; byte += kLineBytes) {
     __builtin_prefetch(row.codes + std::min(byte, table.row_bytes - 1));
   }
@@ -235,9 +281,12 @@ void gather(const HostRows& table, std::span<const int64_t> ids, std::byte* out,
       table.format == HostFormat::kBytes || (table.format == HostFormat::kFloats && table.dtype == dtype);
   std::array<Row, kRowsAhead> rows;
   for (size_t i = 0; i < std::min(ids.size(), kRowsAhead); ++i) {
-    rows[i] = find(table, ids[i]);
+    rows[i] = prefetched(table, ids[i]);
   }
   for (size_t i = 0; i < ids.size(); ++i, out += out_bytes) {
+    if (i % kRowsInFlight == 0) {
+      read_from_disk(table, ids.subspan(i, std::min(kRowsInFlight, ids.size() - i)));
+    }
     Row& row = rows[i % kRowsAhead];
     if (copies) {
       std::memcpy(out, row.codes, out_bytes);
@@ -245,7 +294,7 @@ void gather(const HostRows& table, std::span<const int64_t> ids, std::byte* out,
       decode(table, row, out, dtype);
     }
     if (i + kRowsAhead < ids.size()) {
-      row = find(table, ids[i + kRowsAhead]);
+      row = prefetched(table, ids[i + kRowsAhead]);
     }
   }
 }

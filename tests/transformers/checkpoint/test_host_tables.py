@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import os
 import pickle
 import re
 from pathlib import Path
@@ -31,6 +32,7 @@ from vllm_rocm import accelerate, load_quantized
 from vllm_rocm._transformers.checkpoint.tables import writing
 from vllm_rocm._transformers.layers.host_tables import host_parameters, host_tables
 from vllm_rocm._weights.block.gguf_blocks import GGUF_TYPES
+from vllm_rocm._weights.host.mapped_files import MappedFiles
 from vllm_rocm._weights.host.table import HostTable
 
 pytestmark = pytest.mark.filterwarnings("ignore:vllm_rocm. (only|attention|generate)")
@@ -150,6 +152,20 @@ def test_a_loaded_table_is_its_files(published, options):
     assert accelerate(model, int4=128) is model and embedding.weight.is_mapped
 
 
+def test_rows_that_are_only_on_disk(tmp_path):
+    tensors, values = stored_table("compressed", [4096])
+    files = MappedFiles()
+    for name, tensor in tensors.items():
+        with (tmp_path / name).open("wb") as file:
+            file.write(tensor.contiguous().numpy().tobytes())
+            file.flush()
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    mapped = {name: files.tensor(tmp_path / name, 0, each.shape, each.dtype) for name, each in tensors.items()}
+    ids = torch.randperm(4096)[:1001]
+    assert torch.equal(rows_of(HostTable(mapped, 160, None, files), ids), values[ids])
+
+
 def test_the_table_stays_while_its_model_runs_on_a_card(one_backend, published):
     model = load_quantized(published[0], device=one_backend.device)
     assert {each.device.type for each in table_of(model).state_dict().values()} == {"cpu"}
@@ -217,7 +233,8 @@ def test_no_move_takes_an_accelerated_table(int4, format, error):
     assert embedding.weight is table and table.device.type == "cpu"
     rows = embedding.rows(torch.arange(512))
     assert rows.dtype == torch.float32 and (rows - values).norm() <= error * values.norm()
-    assert torch.equal(embedding.rows(torch.arange(512), torch.empty(512, 160)), rows)
+    for dtype in (torch.float32, torch.bfloat16):
+        assert torch.equal(embedding.rows(torch.arange(512), torch.empty(512, 160, dtype=dtype)), rows.to(dtype))
 
 
 def test_keep_leaves_the_table_a_parameter(tmp_path):

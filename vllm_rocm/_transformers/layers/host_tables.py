@@ -28,6 +28,9 @@ class HostEmbedding(nn.Embedding):
         """For int64 ids on the CPU. `out` is contiguous, and may be pinned."""
         table = self.weight
         if isinstance(table, Tensor):
+            if out is not None and out.dtype == table.dtype:
+                torch.index_select(table.detach(), 0, ids.reshape(-1), out=out.view(-1, self.embedding_dim))
+                return out
             rows = torch.embedding(table, ids)
             return rows.to(self.rows_dtype) if out is None else out.copy_(rows.view_as(out))
         if torch.compiler.is_compiling():
