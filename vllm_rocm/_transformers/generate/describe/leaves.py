@@ -43,7 +43,7 @@ def norm_of(module: Any, width: int, formulas: Any = PlainNorm | OffsetNorm) -> 
 
 def weightless_eps(module: Any) -> float:
     """That of a norm without a weight."""
-    if not isinstance(module, PlainNorm) or module.is_replaced() or module._parameters.get("weight") is not None:
+    if not isinstance(module, PlainNorm) or module.is_replaced() or getattr(module, "weight", None) is not None:
         raise UnsupportedError(f"{type(module).__name__} is not a norm without a weight")
     return epsilon_of(module)
 

@@ -64,6 +64,7 @@ def _scaling(like: Norm, factor: float) -> Norm:
 
 
 def _with_multipliers(decoder: Decoder, model: Any) -> Decoder:
+    assert isinstance(decoder.last_norm, Norm)
     return decoder._replace(
         last_norm=_of_divided_stream(decoder.last_norm, model.config),
         embedding_scale=model.model.embedding_multiplier / _divisor(decoder.last_norm, model.config),
