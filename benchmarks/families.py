@@ -53,7 +53,7 @@ _FLASH_NEXT = {
     "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25},
 }
 _GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
-_SHARED = {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 6, "sliding_window": 512}
+_SHARED = {"hidden_size_per_layer_input": 256, "num_kv_shared_layers": 18, "sliding_window": 512}
 
 FLASH_NEXT = Shape("qwen4_exp_text", _sizes(248320, 2560, 0, 24, 2, 256, **_FLASH_NEXT), layers=8)
 GEMMA4_MOE = Shape(
@@ -63,7 +63,13 @@ OTHERS = {
     "Gemma-4-31B": Shape(
         "gemma4_text", _sizes(262144, 5376, 21504, 32, 16, 256, num_global_key_value_heads=4, **_K_AS_V), "gemma3_text"
     ),
-    "Gemma-4-E4B": Shape("gemma4_text", _sizes(262144, 2560, 10240, 8, 2, 256, **_GEMMA4 | _SHARED), "gemma3_text"),
+    "Gemma-4-E4B": Shape(
+        "gemma4_text",
+        _sizes(262144, 2560, 10240, 8, 2, 256, **_GEMMA4 | _SHARED),
+        "gemma3_text",
+        {"num_kv_shared_layers": 0},
+        42,
+    ),
     "Qwen2.5-VL-7B": Shape("qwen2_5_vl", _sizes(152064, 3584, 18944, 28, 4, 128), "qwen2"),
     "Qwen3-VL-8B": Shape("qwen3_vl", _sizes(151936, 4096, 12288, 32, 8, 128), "qwen3"),
     "Qwen3-VL-30B-A3B": Shape("qwen3_vl_moe", _sizes(151936, 2048, 6144, 32, 4, 128, **_A3B), "qwen3_moe"),
@@ -78,7 +84,7 @@ OTHERS = {
         {"moe_intermediate_size": 1536},
         layers=6,
     ),
-    "SmolLM3-3B": Shape("smollm3", _sizes(128256, 2048, 11008, 16, 4, 128), "llama"),
+    "SmolLM3-3B": Shape("smollm3", _sizes(128256, 2048, 11008, 16, 4, 128), "llama", layers=36),
     "OLMo-3-7B": Shape("olmo3", _sizes(100278, 4096, 11008, 32, 32, 128, sliding_window=4096), "gemma3_text"),
     "Muse Glimmer 30B": Shape(
         "muse_glimmer", _sizes(202048, 6656, 19968, 32, 2, 128, sliding_window=2048), "gemma3_text"
@@ -139,10 +145,13 @@ def reading_ms(model: Any) -> float:
 def check(shape: Shape) -> None:
     """On a few layers with few experts, against fp32 on the same int4 values."""
     fewer = {name: CHECKED_EXPERTS for name in ("num_experts", "num_local_experts") if name in shape.settings}
-    layers = 6 if shape.model_type == "gemma4_text" else whole_models.CHECKED_LAYERS
     if shape is FLASH_NEXT:
         fewer["num_experts"] = CHECKED_EXPERTS
-    stock = build(shape._replace(layers=shape.layers if "num_kv_shared_layers" in shape.settings else layers), **fewer)
+    layers = 6 if shape.model_type == "gemma4_text" else whole_models.CHECKED_LAYERS
+    if "num_kv_shared_layers" in shape.settings:
+        layers = 12
+        fewer["num_kv_shared_layers"] = 6
+    stock = build(shape._replace(layers=layers), **fewer)
     whole_models.sharpen_routers(stock)
     model = experts.in_four_bits(stock)
     tokens = prompt_of(CHECKED_PROMPT + CHECKED_STEPS)

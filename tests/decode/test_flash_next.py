@@ -11,6 +11,8 @@ from tests.decode.drafts.support import COUNTING, assert_same_output, generate, 
 from tests.generation import RETURN_ALL, assert_as_accurate, assert_same_cache, by_layer, forced, fused, pair, prompt
 from tests.models import END_TOKEN, error, tiny
 from vllm_rocm._decode.cache import tables
+from vllm_rocm._decode.ngram_feed import NGramFeed
+from vllm_rocm._decode.replay.launch_list import LaunchList
 
 F16 = torch.float16
 FAMILY = "Qwen4ExpText"
@@ -143,6 +145,20 @@ def test_int4_needs_nothing_of_torchs_and_new_multipliers_count(one_backend):
     assert "torch" not in {call.op for call in calls}
     assert error(torch.stack(after.logits), torch.stack(before.logits)) > 0.01
     assert_as_accurate(after, dequantized(model, stock))
+
+
+def test_the_layers_before_the_ngrams_start_before_the_host_waits(one_backend, monkeypatch):
+    layers = {"num_hidden_layers": 3, "layer_types": ["linear_attention"] * 2 + ["full_attention"]}
+    model, stock = pair(FAMILY, one_backend.device, F16, ple_layer_ids=[2], **layers)
+    ids = prompt(one_backend.device)
+    first = fused(model, ids, 8)
+    assert_as_accurate(first, stock)
+    order = []
+    for owner, name in ((LaunchList, "start"), (NGramFeed, "send")):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda self, method=method: order.append(method.__name__) or method(self))
+    assert torch.equal(torch.stack(fused(model, ids, 8).logits), torch.stack(first.logits))
+    assert order[-6:] == ["start", "send", "start"] * 2
 
 
 def test_embeddings_take_the_models_own_prompt_and_fused_steps(one_backend):

@@ -92,7 +92,7 @@ class StepSchedule:
         if commit is None or not commit.reads(results):
             commit = self._commits[kind.width] = TrialCommit(self._workspace, self._cache, kind.width, results)
         _, calls = self._advancing(lambda: commit.start(count), kind.width, commit.repeated.record())
-        self._steps[kind].note_tokens(count)
+        self._steps[kind].keep_tokens(count)
         commit.repeated.make_graph_if_due()
         return calls
 

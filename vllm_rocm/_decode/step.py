@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from vllm_rocm._decode.batch import Batch
 from vllm_rocm._decode.cache.model_cache import ModelCache
 from vllm_rocm._decode.embedding import Embedder
 from vllm_rocm._decode.forward import forward
+from vllm_rocm._decode.ngram_feed import NGramFeed
 from vllm_rocm._decode.replay.repeated_pass import RepeatedPass
 from vllm_rocm._decode.replay.replayer import QueuedPass
 from vllm_rocm._decode.workspace import Workspace
@@ -56,12 +56,14 @@ class BoundStep:
         self._layer_inputs = self._kept_rows("layer inputs", rows, sum(layer.input_width for layer in decoder.layers))
         operands = cache.operands(indices, rows)
         self.batch = Batch(x, starts, lengths, sequences, workspace.counters, angles, operands, True)
-        self._ngrams = list(zip(decoder.ngram_layers.items(), cache.ngrams, strict=True))
-        self._histories: list[Tensor] = []
-        self._token_places = np.divmod(np.arange(rows), kind.width)
         self.batch = self.batch._replace(hidden=hidden, layer_inputs=decoder.by_layer(self._layer_inputs))
+        self._feeds = [
+            NGramFeed(layer.table, own, self.batch.layer_inputs[index])
+            for (index, layer), own in zip(decoder.ngram_layers.items(), cache.ngrams, strict=True)
+        ]
         inputs = [self._ids, *self.batch.tensors()]
-        self.repeated = RepeatedPass(workspace.steps, (kind, self.batch.signature(inputs)), inputs)
+        late = [feed.rows for feed in self._feeds]
+        self.repeated = RepeatedPass(workspace.steps, (kind, self.batch.signature(inputs)), inputs, late)
 
     def prepare(self, position: int, plan_ahead: PlanAhead) -> bool:
         """Returns whether the step is recorded."""
@@ -80,28 +82,19 @@ class BoundStep:
             self._layer_inputs.copy_(embedder.per_layer(tokens.flatten(), self.batch.x))
         if self.batch.hidden is not None and hidden is not None:
             self.batch.hidden.copy_(hidden)
-        if self._ngrams:
-            self._look_up_ngrams(tokens)
+        for feed in self._feeds:
+            feed.ask(tokens)
 
     def start(self) -> QueuedPass:
-        queued = self.repeated.start(self.as_written)
+        queued = self.repeated.start(self.as_written, self._send_ngrams)
         if not self.kind.is_trial:
-            for (_, cache), history in zip(self._ngrams, self._histories, strict=True):
-                cache.note(history)
+            self.keep_tokens()
         return queued
 
-    def note_tokens(self, count: Tensor) -> None:
-        """After a trial, the n-gram layers take so many of its tokens."""
-        for (_, cache), history in zip(self._ngrams, self._histories, strict=True):
-            cache.note_first(history, count)
-
-    def _look_up_ngrams(self, tokens: Tensor) -> None:
-        """The table is on the host, which must so wait for the tokens."""
-        self._histories = [cache.with_context(tokens.to(cache.context.device)) for _, cache in self._ngrams]
-        sequences, columns = self._token_places
-        for ((index, layer), _), history in zip(self._ngrams, self._histories, strict=True):
-            rows = layer.table.rows(history.cpu(), sequences, columns + layer.table.context, is_pinned=False)
-            self.batch.layer_inputs[index].copy_(rows, non_blocking=True)
+    def keep_tokens(self, count: Tensor | None = None) -> None:
+        """The n-gram layers take the step's tokens, or so many of a trial's."""
+        for feed in self._feeds:
+            feed.keep(count)
 
     def as_written(self) -> list[Tensor]:
         """The pass itself, with no replay."""
@@ -112,6 +105,10 @@ class BoundStep:
         normed, hidden = forward(decoder, batch)
         head = decoder.head.first_rows(self.kind.vocabulary or decoder.head.rows)
         return [head(normed), hidden, *(tensor for inputs in batch.trial_inputs or () for tensor in inputs)]
+
+    def _send_ngrams(self) -> None:
+        for feed in self._feeds:
+            feed.send()
 
     def _kept_rows(self, name: str, rows: int, width: int) -> Tensor:
         return self._workspace.kept((name, self.kind.width), rows, width, dtype=self._workspace.decoder.like.dtype)

@@ -14,7 +14,6 @@ inline constexpr int kMergeThreads = 128;
 inline constexpr int kWriteCacheThreads = 128;
 inline constexpr int kRopeMaxThreads = 64;  // One wave.
 inline constexpr int kRopeMaxHead = 256;    // Of the decode kernels that can apply RoPE themselves.
-inline constexpr int kPrepareWaves = 1;     // Of the kernel that applies it to a prompt.
 
 // In an int8 cache, each head ends with so many scales of two bytes.
 inline constexpr int kInt8Scales = 4;
@@ -29,6 +28,9 @@ inline constexpr int kMaxValueHead = 512;
 constexpr int width_of(int64_t head) { return *std::ranges::lower_bound(kHeadWidths, head); }
 constexpr int value_width(int width) { return std::min(width, int{kMaxValueHead}); }
 constexpr bool is_wide(int width) { return width == kMaxHead; }
+
+// Of the kernel that only applies RoPE. With wide heads it serves steps too, where one wave would take too long.
+constexpr int prepare_waves(int width) { return is_wide(width) ? 4 : 1; }
 
 inline constexpr int kKeyTiles[] = {64, 32, 16};
 inline constexpr int kSmallestKeyTile = 16;

@@ -52,7 +52,8 @@ int64_t plan_merge(AttentionLaunch& launch, int64_t rows, bool last_merges) {
 
 // A workgroup has one KV head of one token, with its heads of q.
 PlannedLaunch plan_prepare(const Arch& arch, DType dtype, int head, int64_t blocks) {
-  return {{blocks, 1, kPrepareWaves * arch.wave, 0}, template_name("rope_and_cache", dtype, width_of(head))};
+  return {{blocks, 1, prepare_waves(width_of(head)) * arch.wave, 0},
+          template_name("rope_and_cache", dtype, width_of(head))};
 }
 
 std::string_view stored_name(DType dtype, CacheKind cache) {

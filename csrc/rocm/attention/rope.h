@@ -233,7 +233,7 @@ DEVICE void prepare_tokens(const AttentionArgs& kernel_args, const Work& work, i
 template <class T, int Head>
 struct rope_and_cache {
   using Args = AttentionArgs;
-  static constexpr int kMaxThreads = kRopeMaxThreads;
+  static constexpr int kMaxThreads = prepare_waves(Head) * kRopeMaxThreads;
   static constexpr bool kUsesMatrix = false;
 
   template <class G>
@@ -241,7 +241,7 @@ struct rope_and_cache {
     const int token = args.kv_heads.divide(block.index);
     const int kv_head = block.index - token * args.kv_heads.value;
     const int first = kv_head * args.group.value;
-    const TokenPreparer<G, T, Head, kPrepareWaves, true> preparer(args, token);
+    const TokenPreparer<G, T, Head, prepare_waves(Head), true> preparer(args, token);
     preparer.prepare(first, first + args.group.value, args.q.data + token * args.q.token_stride, kv_head,
                      [](const Args&) INLINE_LAMBDA { return true; });
   }

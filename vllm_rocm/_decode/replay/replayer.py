@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -39,10 +39,16 @@ def run_eagerly(function: PassFunction) -> QueuedPass:
 class RecordedPass:
     """A traced pass at fixed addresses."""
 
-    def __init__(self, launches: LaunchList, queued: QueuedPass) -> None:
+    def __init__(self, launches: LaunchList, queued: QueuedPass, early: LaunchList | None = None) -> None:
+        """`early` comes before `launches`."""
+        self._early = early
         self._launches = launches
         self._queued = queued
         self._starts = 0
+
+    def start_early(self) -> None:
+        if self._early is not None:
+            self._early.start()
 
     def start(self) -> QueuedPass:
         self._launches.start()
@@ -56,7 +62,8 @@ class RecordedPass:
             return
         if can_trust_graphs(card_of(result), result.device):
             try:
-                self._launches.make_graph()
+                for launches in filter(None, (self._early, self._launches)):
+                    launches.make_graph()
             except RuntimeError as error:
                 warnings.warn(f"vllm_rocm launches a step's kernels one by one: {error}", stacklevel=1)
 
@@ -89,8 +96,11 @@ class Replayer:
         traced, calls = self._traces[key]
         return QueuedPass(traced.run(inputs), calls) if traced else run_eagerly(function)
 
-    def recorded(self, key: Hashable, inputs: Sequence[Tensor]) -> RecordedPass | None:
-        """There is none before the pass has run, or if torch has a part in it. It holds while `address` does."""
+    def recorded(self, key: Hashable, inputs: Sequence[Tensor], late: Container[int] = ()) -> RecordedPass | None:
+        """There is none before the pass has run, or if torch has a part in it. It holds while `address` does.
+
+        The launches before the first that reads an input with a `late` number get a list of their own.
+        """
         traced, calls = self._traces.get(key, (None, []))
         if traced is None or not traced.has_only_our_ops or torch_internals.count_dispatch_modes():
             return None
@@ -99,8 +109,10 @@ class Replayer:
         place = key, addresses, tuple(map(Tensor.size, inputs)), tuple(map(Tensor.stride, inputs)), are_graphs_wanted()
         recorded = self._recorded.pop(place, None)
         if recorded is None:
-            launches = LaunchList(self._device, functools.partial(traced.run, inputs))
-            recorded = RecordedPass(launches, QueuedPass(traced.results, calls))
+            cut = traced.first_part_to_read(late)
+            early = LaunchList(self._device, functools.partial(traced.run, inputs, slice(cut))) if cut else None
+            launches = LaunchList(self._device, functools.partial(traced.run, inputs, slice(cut, None)))
+            recorded = RecordedPass(launches, QueuedPass(traced.results, calls), early)
         self._recorded = dict([*self._recorded.items(), (place, recorded)][-_KEPT_LISTS:])
         return recorded
 

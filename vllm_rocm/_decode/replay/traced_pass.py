@@ -4,7 +4,7 @@ import ctypes
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from vllm_rocm._decode.replay.launch_list import LaunchList, lend, lend_nothing
 from vllm_rocm._decode.replay.tracing import InputNumber, Intermediate, IntermediateView, TracedCall, Tracer
 
 _ALIGNMENT = 512  # That of torch's allocator. The BLAS may choose another kernel for less, and round in another way.
+_ALL = slice(None)
 _aten = torch.ops.aten
 _PRODUCTS = {_aten.mm, _aten.addmm, _aten.linear}  # They can write their result in place.
 
@@ -74,12 +75,17 @@ class TracedPass:
             self._arena.resize_(0)  # Its contents are of no use, and need not be held twice.
             self._arena.resize_(self._nbytes)
 
-    def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def first_part_to_read(self, numbers: Container[int]) -> int:
+        """The first to take an input with one of these numbers. It is 0 if none does."""
+        calls = ((index, part) for index, part in enumerate(self._parts) if isinstance(part, _Call))
+        return next((index for index, call in calls if any(number in numbers for _, number in call.inputs)), 0)
+
+    def run(self, inputs: Sequence[Tensor], parts: slice = _ALL) -> Sequence[Tensor]:
         """The results hold until the arena is next used."""
         self.make_room()
         base = self._arena.data_ptr()
         try:
-            for part in self._parts:
+            for part in self._parts[parts]:
                 if isinstance(part, _Segment):
                     part.start(base)
                 else:

@@ -7,5 +7,6 @@ from vllm_rocm._transformers.generate.describe.model import Family
 
 FAMILIES: dict[str, Family] = {}
 
-for _module in pkgutil.iter_modules(__path__):
-    FAMILIES |= importlib.import_module(f"{__name__}.{_module.name}").FAMILIES
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    if not _module.ispkg:
+        FAMILIES |= importlib.import_module(_module.name).FAMILIES

@@ -14,7 +14,7 @@ from vllm_rocm._transformers.generate.describe.leaves import (
     projection_of,
 )
 from vllm_rocm._transformers.generate.describe.model import Family, Images
-from vllm_rocm._transformers.generate.families import qwen
+from vllm_rocm._transformers.generate.families.qwen.qwen2 import qwen2_layer
 
 
 def _qwen3_vl(layer: Any, config: Any) -> DecoderLayer:
@@ -33,8 +33,8 @@ _BODY = "model.language_model"
 _DEEPSTACK = Images(feed_first_layers=True)
 
 FAMILIES = {
-    "qwen2_vl": Family("qwen2_vl", qwen.qwen2_layer, _BODY, rope.THREE_AXES),
-    "qwen2_5_vl": Family("qwen2_5_vl", qwen.qwen2_layer, _BODY, rope.THREE_AXES),
+    "qwen2_vl": Family("qwen2_vl", qwen2_layer, _BODY, rope.THREE_AXES),
+    "qwen2_5_vl": Family("qwen2_5_vl", qwen2_layer, _BODY, rope.THREE_AXES),
     "qwen3_vl": Family("qwen3_vl", _qwen3_vl, _BODY, rope.THREE_AXES, images=_DEEPSTACK),
     "qwen3_vl_moe": Family("qwen3_vl_moe", _qwen3_vl, _BODY, rope.THREE_AXES, images=_DEEPSTACK),
 }

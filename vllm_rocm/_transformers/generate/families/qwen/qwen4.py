@@ -9,7 +9,7 @@ from vllm_rocm._decode.blocks.attention import Attention
 from vllm_rocm._decode.layers.hyper import HyperLayer
 from vllm_rocm._transformers.generate.describe import mixers, rope, streams
 from vllm_rocm._transformers.generate.describe.model import Family, MtpNames
-from vllm_rocm._transformers.generate.families import qwen3_next
+from vllm_rocm._transformers.generate.families.qwen import qwen3_next
 
 _MTP = MtpNames(
     "mtp.",
