@@ -56,7 +56,10 @@ def fused(model, ids, new_tokens=5, prompt_passes=1, **options):
     assert not by_layer(calls), by_layer(calls)
     config = model.config.get_text_config()
     recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
-    assert fused_passes(calls, config.num_hidden_layers - recurrent) == len(output.logits) - 1 + prompt_passes
+    layers = config.num_hidden_layers - recurrent
+    # Layers that share keys run only in a prompt's last chunk.
+    skipped = (prompt_passes - 1) * getattr(config, "num_kv_shared_layers", 0) / layers
+    assert fused_passes(calls, layers) == len(output.logits) - 1 + prompt_passes - skipped
     return output
 
 

@@ -22,8 +22,8 @@ ORDERS = {
     "vllm_rocm": "_plan _pickles _runtime _weights _ops _decode _transformers _inspect _vllm _cli __main__",
     "vllm_rocm._ops": "core norm branch gemm attention moe deltanet sparse hyper",
     "vllm_rocm._decode": (
-        "batch chunks replay sampling cache blocks layers forward embedding ngram_feed workspace step trial_commit schedule "
-        "prompt memory drafts"
+        "batch chunks replay sampling cache blocks layers forward embedding ngram_feed workspace step trial_commit "
+        "schedule prompt memory drafts"
     ),
     "vllm_rocm._transformers": (
         "presence settings layers attention coverage checkpoint gguf generate model api old_pickles"

@@ -133,7 +133,7 @@ def test_layers_that_share_keys_skip_all_but_a_long_prompts_last_token(one_backe
     ids = prompt(one_backend.device, 2, 130)
     mask = torch.ones_like(ids)
     mask[1, :3] = 0
-    output = fused(model, ids, 3, prompt_passes=1.5, attention_mask=mask)
+    output = fused(model, ids, 3, prompt_passes=2, attention_mask=mask)
     assert_as_accurate(output, stock, attention_mask=mask)
 
 

@@ -150,7 +150,7 @@ def test_calls_that_are_not_fused(one_backend, reason, options):
     [
         ("RoPE is dynamic", "Llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e2, "factor": 2.0}}),
         ("head size is 100", "Llama", {"head_dim": 100}),
-        ("head size is 512", "Llama", {"head_dim": 512}),
+        ("520", "Llama", {"head_dim": 520}),
         ("float16", "Llama", {"dtype": torch.float32}),
         ("model type phimoe", "Phimoe", {"num_local_experts": 2}),
         ("not causal", "Gemma3Text", {"use_bidirectional_attention": True}),

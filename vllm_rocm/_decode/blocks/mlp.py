@@ -113,4 +113,6 @@ class MoeMlp(NamedTuple):
         if scales.logits != 1:
             logits = logits * scales.logits
         weights, ids = SELECT_EXPERTS(logits[:, : len(self.router)], *self.routing)
-        return normed, logits, weights if scales.experts is None else weights * scales.experts[ids], ids
+        if scales.experts is not None:
+            weights = weights * scales.experts.index_select(0, ids.flatten()).view(ids.shape)
+        return normed, logits, weights, ids
