@@ -39,7 +39,7 @@ def test_a_padded_batch_in_chunks_of_many_tokens(one_backend, monkeypatch, case,
     tensors = (
         getattr(layer, name) for layer in output.cache.layers for name in ("keys", "values") if hasattr(layer, name)
     )
-    assert all(tensor.isfinite().all() for tensor in tensors)
+    assert all(tensor.isfinite().all() for tensor in tensors if tensor is not None)
     for cache in (output.cache, exact.cache):
         cache.reorder_cache(torch.tensor([1]))  # What padding leaves in a cache means nothing.
     assert_same_cache(output.cache, exact.cache)
