@@ -15,7 +15,7 @@ from tests.models import EXTRAS, SIZES, error, logits_in_pieces, tiny
 from tests.support import assert_exact, launching
 from tests.transformers.test_attention import attention_only
 from vllm_rocm import trace
-from vllm_rocm._transformers.attention import interface
+from vllm_rocm._transformers.attention import indexed, interface
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 OP = "sparse_attention"
@@ -131,6 +131,26 @@ def test_a_long_prompt_within_the_budget_is_dense(one_backend, compared):
         model(ids, attention_mask=(torch.arange(258, device=ids.device) > 2).long()[None])
     assert [call.op for call in calls] == ["paged_flash_attention"] * 2
     assert_as_close_as_stock(compared)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "suits_sdpa"),
+    [
+        ("DeepseekV32", {}, True),
+        ("DeepseekV32", {"attn_implementation": "eager"}, False),
+        ("Qwen4ExpText", {"num_attention_heads": 12}, False),
+    ],
+)
+def test_a_long_prompt_whose_heads_share_no_keys_goes_to_fused_sdpa(
+    one_backend, monkeypatch, family, changes, suits_sdpa
+):
+    monkeypatch.setattr(indexed, "_LEAST_SDPA_INDICES", 8 * 70)
+    model = attention_only(build(family, one_backend.device, **changes))
+    with trace() as calls:
+        logits_in_pieces(model, torch.randint(1, 96, (1, 71), device=one_backend.device), pieces=(70, 1))
+    prompt = "torch" if suits_sdpa and one_backend.arch.has_matrix else OP
+    assert [call.op for call in calls] == [prompt, prompt, OP, OP]
+    assert prompt == OP or "SDPA is faster" in calls[0].reason
 
 
 def test_a_call_that_goes_to_stock_has_stocks_bits_on_padding_too(one_backend):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import masking_utils
 
 from vllm_rocm._ops.sparse.attention import SPARSE_ATTENTION
+from vllm_rocm._runtime.cards import card_of
 from vllm_rocm._runtime.dtypes import is_integer
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._transformers.attention.masks import is_capturing, only_hides
@@ -21,6 +22,11 @@ _MASK_BUILDER = "build_attention_mask_from_topk"
 
 # From so many queries on, sharing the reads of keys saves more than inspecting a mask costs.
 _LEAST_DENSE_QUERIES = 256
+
+# On an H100, reading a listed key took as long as 37 to 78 of SDPA's products of one head with a key. In a small call
+# the difference does not matter.
+_PRODUCTS_FOR_A_READ = 32
+_LEAST_SDPA_INDICES = 1 << 19
 
 
 def has_stock_mask(site: CallSite, layer: nn.Module) -> bool:
@@ -35,6 +41,18 @@ def is_better_dense(q: Tensor, k: Tensor, indices: Tensor) -> bool:
     if torch.compiler.is_compiling() or is_capturing(q.device):
         return False
     return q.shape[2] >= _LEAST_DENSE_QUERIES and k.shape[2] <= indices.shape[2]
+
+
+def require_no_faster_sdpa(q: Tensor, k: Tensor, indices: Tensor) -> None:
+    """Queries share no reads in our kernel, and where each head has its own keys, as in DeepSeek's, nor do heads."""
+    _, heads, queries, _ = q.shape
+    _, kv_heads, keys, _ = k.shape
+    listed = min(indices.shape[2], keys)
+    if torch.compiler.is_compiling() or queries * listed < _LEAST_SDPA_INDICES:
+        return
+    # Without a matrix unit, torch has no fused attention.
+    if heads // kv_heads * keys < _PRODUCTS_FOR_A_READ * listed and card_of(q).arch.has_matrix:
+        raise UnsupportedError("masked SDPA is faster for a long prompt whose heads share few keys")
 
 
 def require_indices(q: Tensor, indices: Any) -> None:

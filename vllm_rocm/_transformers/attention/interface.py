@@ -130,6 +130,8 @@ def _on_our_kernel(
         mask = _as_stock_had_it(binding, layer, attention_mask, options)
         out, blind_queries = _follow_mask(query, key, value, mask, _is_causal(layer, options) and not is_eager, scoring)
     else:
+        if not is_eager:
+            indexed.require_no_faster_sdpa(query, key, indices)
         has_stock_mask = indexed.has_stock_mask(binding.site, layer)
         if not has_stock_mask:
             indexed.require_same_choice(indices, attention_mask, key.shape[2])
