@@ -8,6 +8,7 @@ import transformers
 
 from tests.checkpoints import FLOAT_SETTINGS, FP8, GPTQ, MXFP4, compressed
 from tests.cli.test_commands import QWEN3, run
+from tests.models import tiny
 from tests.support import run_python
 
 MAIN = "from vllm_rocm.__main__ import main; main()"
@@ -50,6 +51,20 @@ def test_the_rows_are_the_real_models_layers(explain, kind):
 def test_recurrent_layers_and_unusual_heads_have_plans(explain, kind, layer, kernel):
     rows = explain(transformers.CONFIG_MAPPING[kind](num_hidden_layers=4).to_dict(), "--json")["rows"]
     assert next(row["plan"] for row in rows if row["layer"] == layer).startswith(kernel)
+
+
+def test_it_lists_a_tokens_launches_and_the_table_on_the_host(explain):
+    config = tiny("Qwen4ExpText").config.to_dict() | {"ngram_vocab_size_base": 10**9}
+    report = explain(config, "--json", "--dtype", "float16")
+    assert report["decode_by_layer"] is None and next(iter(report["host_tables"].values()))[0] > 4e9
+    assert sum(row["launches"] for row in report["token"] if row["op"] == "hyper_connection") == 2 * 5
+    assert report["coverage"]["token_bytes"] < 1e7
+    assert all("only in the fused decoder" in left["reason"] for left in report["coverage"]["left_to_torch"])
+
+
+def test_it_says_why_a_model_is_not_fused(explain):
+    report = explain(transformers.GemmaConfig(num_hidden_layers=1).to_dict(), "--json")
+    assert not report["token"] and "does not know the model type gemma" in report["decode_by_layer"]
 
 
 def test_the_share_of_a_mixture_of_experts(explain):

@@ -110,7 +110,13 @@ def parts_of(model: nn.Module) -> Iterator[ModelPart]:
             reason = _why_module_stays(name, module)
             if reason and experts.is_router(model, name):
                 reason = "a router of this kind is ours only in the fused decoder"
+            elif reason and _is_part_of_streams(name, module):
+                reason = "the norms by stream and the n-grams' convolution are ours only in the fused decoder"
             yield ModelPart(name, fraction * size, None if reason else _layer_of(model, name, module), reason)
+
+
+def _is_part_of_streams(name: str, module: nn.Module) -> bool:
+    return (name.endswith(".hc_norm") or ".ple." in name) and not isinstance(module, nn.Linear | QuantizedLinear)
 
 
 def _why_module_stays(name: str, module: Any) -> str | None:
