@@ -33,10 +33,36 @@ W4A16 = {
 _LLAMA = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 _QWEN = {"head_dim": 128, "norm_topk_prob": True, "num_hidden_layers": 12, "quantization_config": W4A16}
 _NEXT = {"num_hidden_layers": 12, "num_nextn_predict_layers": 1, "quantization_config": W4A16}
+_FLASH_NEXT = {
+    "hidden_size": 2560,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+    "output_gate_type": "sigmoid",
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [11, 11, 10],
+        "mrope_interleaved": True,
+    },
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 128,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "ngram_vocab_size_base": 20_000,  # A thousandth of the published table.
+    "eos_token_id": 248044,
+    "mtp_num_hidden_layers": 1,
+    "quantization_config": W4A16 | {"ignore": [r"re:(?!.*\.experts\b).*"]},  # All but the routed experts.
+}
 
 
 class Model(NamedTuple):
-    kind: str  # Its class in transformers.
+    kind: str  # The start of its config's name in transformers.
     changes: dict[str, Any]  # What differs from that class's default config.
     cases: tuple[Case, ...]
     drafts: int = 0  # From its MTP layer. A step then checks that many, and drafts the next.
@@ -46,6 +72,8 @@ MODELS = {
     "Qwen3-30B-A3B W4A16, 12 layers": Model("Qwen3Moe", _QWEN, FEW),
     "Qwen3-Next-80B W4A16, 12 layers": Model("Qwen3Next", _NEXT, FEW),
     "Qwen3-Next-80B W4A16, 12 layers, with 3 drafts": Model("Qwen3Next", _NEXT, FEW[:2], drafts=3),
+    "Flash-Next W4A16, 8 layers": Model("Qwen4ExpText", _FLASH_NEXT, FEW),
+    "Flash-Next W4A16, 8 layers, with 3 drafts": Model("Qwen4ExpText", _FLASH_NEXT, FEW[:2], drafts=3),
     "Llama-3-8B bf16": Model("Llama", _LLAMA, MANY),
     "Llama-3-8B W4A16": Model("Llama", _LLAMA | {"quantization_config": W4A16}, MANY),
 }
@@ -74,7 +102,8 @@ def start(name: str, side: str, root: Path) -> tuple[subprocess.Popen[bytes], Pa
     setting, options = SIDES[side]
     folder = root / f"{list(MODELS).index(name)}-{side}"
     config = getattr(transformers, f"{kind}Config")
-    config(architectures=[f"{kind}ForCausalLM"], max_position_embeddings=32768, **changes).save_pretrained(folder)
+    architecture = f"{kind.removesuffix('Text')}ForCausalLM"
+    config(architectures=[architecture], max_position_embeddings=32768, **changes).save_pretrained(folder)
     sizes = sorted({case.sequences * tokens for case in cases for tokens in (1, 1 + drafts)})
     batches = {
         "max_num_seqs": max(case.sequences for case in cases),

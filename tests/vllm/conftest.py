@@ -14,7 +14,7 @@ from tests.vllm.rocm_platform import ARCHS, pretend
 from vllm_rocm._runtime import cards, library
 
 if library.TARGET != "sim":
-    _ENGINES = "test_engine.py", "test_speculation.py"
+    _ENGINES = "test_engine.py", "test_speculation.py", "test_flash_next_engine.py"
     collect_ignore = [path for path in Path(__file__).parent.glob("test_*.py") if path.name not in _ENGINES]
 elif importlib.util.find_spec("vllm"):
     pretend(ARCHS[0])
@@ -133,4 +133,5 @@ def _one_rank():
     with pytest.MonkeyPatch.context() as patch:
         for group in ("_TP", "_DP", "_PCP", "_EP"):
             patch.setattr(parallel_state, group, SimpleNamespace(rank_in_group=0, world_size=1, device="cpu"))
+        parallel_state._EP.device_group = SimpleNamespace(size=lambda: 1)
         yield

@@ -28,5 +28,6 @@ def pretend(arch):
     platforms._current_platform = fake.CpuPlatform()
     with mock.patch.dict(os.environ, HIP_VISIBLE_DEVICES=""):  # Or vLLM drops Triton for want of a driver.
         importlib.import_module("vllm.triton_utils")
+    importlib.import_module("tools.fake_rocm.plugin").stand_in_for_torchvision()
     for stand_ins in ("cpu_ops", "triton_interpreter"):
         importlib.import_module(f"tools.fake_rocm.{stand_ins}").install()

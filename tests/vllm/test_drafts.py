@@ -16,7 +16,7 @@ from vllm_rocm._ops.core import counters, verify
 from vllm_rocm._runtime.torch_internals import TorchDispatchMode
 from vllm_rocm._vllm import self_check
 from vllm_rocm._vllm.checks import drafts
-from vllm_rocm._vllm.checks.batches import LENGTH, SEQUENCES
+from vllm_rocm._vllm.checks.batches import DECODE_STEPS, LENGTH, SEQUENCES, stepped
 from vllm_rocm._vllm.checks.sandbox import Sandbox
 
 HALF = torch.float16
@@ -82,7 +82,8 @@ def test_a_named_prefill_backend_has_the_mixed_batches_and_leaves_us_the_others(
     assert [launch.kernel for launch in launches] == ["delta_rule_drafts"] * 2
 
 
-def test_a_batch_of_drafts_is_one_launch_and_nothing_else(box, start):
+@pytest.mark.parametrize("has_drafts", [True, False])
+def test_a_batch_of_decodes_is_one_launch_and_nothing_else(box, start, has_drafts):
     class Recording(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             calls.extend([] if op.is_view else [op.name()])
@@ -93,11 +94,14 @@ def test_a_batch_of_drafts_is_one_launch_and_nothing_else(box, start):
         with Recording():
             core(**arguments)
 
+    if not has_drafts:
+        box.config.speculative_config = None
     start("deltanet")
     layer, calls = built(box), []
     core = layer._forward_core_fused_norm_packed
     layer._forward_core_fused_norm_packed = recorded
-    steps(box, layer)
+    x = torch.randn(SEQUENCES, LENGTH, 64)
+    list(steps(box, layer) if has_drafts else stepped(box, layer, [x], x, DECODE_STEPS))
     assert calls == ["_vllm_rocm::delta_rule_drafts"]
 
 

@@ -83,7 +83,7 @@ class Case(NamedTuple):
 ATTENTION = {"attention": "prefill_attention"}
 INT4 = {"int4": "int4_"}
 EXPERTS = {"experts": "expert"}
-DELTANET = {"deltanet": "delta_rule_step"}
+DELTANET = {"deltanet": "delta_rule_drafts"}
 BLOCKS = "two_level"
 ROUTERS = ["lm_head", "re:.*mlp.gate$"]
 CASES = {

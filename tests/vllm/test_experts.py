@@ -15,9 +15,11 @@ from vllm.model_executor.layers.fused_moe.experts.rocm_aiter_moe import AiterExp
 from vllm.model_executor.layers.fused_moe.router import grouped_topk_router
 
 from tests import checkpoints
-from tests.checkpoints import compressed, compressed_floats, float_layer, int4_layer
+from tests.checkpoints import compressed, compressed_floats, float_layer, int4_layer, packed
+from tests.int4_formats import Quantized
 from tests.kernels.moe.layers import PRODUCTS
 from tests.support import launching
+from tests.vllm.layers import as_rank, config_for
 from tests.vllm.marks import one_card
 from tests.vllm.test_float_weights import SETTINGS as FLOATS
 from tests.vllm.test_float_weights import quantization
@@ -154,6 +156,22 @@ def test_a_ranks_share_that_starts_or_ends_inside_an_fp8_block(start, monkeypatc
     start()
     layer, values = loaded("fp8_block", width=width, hidden=256)
     shares = {name: value.chunk(ranks, 2 if name == "down" else 1)[rank] for name, value in values.items()}
+    for tokens in (3, 40):
+        assert_mixes(layer, shares, chosen(tokens))
+
+
+@one_card
+@pytest.mark.parametrize(("rank", "is_symmetric"), [(1, True), (3, False)])
+def test_a_ranks_share_that_starts_or_ends_inside_a_group_of_int4(start, monkeypatch, rank, is_symmetric):
+    def make(_, m, k):
+        weight = Quantized.random(m, k, 128, torch.float16, zeros=not is_symmetric)
+        weight.scales /= 32
+        return packed("compressed", weight), weight.dense()
+
+    as_rank(monkeypatch, rank, 4)
+    start()
+    layer, values = loaded_as(config_for(compressed(group_size=128, symmetric=is_symmetric)), make, 640, 256)
+    shares = {name: value.chunk(4, 2 if name == "down" else 1)[rank] for name, value in values.items()}
     for tokens in (3, 40):
         assert_mixes(layer, shares, chosen(tokens))
 

@@ -56,7 +56,7 @@ from vllm_rocm._vllm import report, signatures
 from vllm_rocm._vllm.checks.batches import STEPS
 from vllm_rocm._vllm.hooks import HookChangedError
 from vllm_rocm._vllm.linear import dense
-from vllm_rocm._vllm.policy import FEATURES
+from vllm_rocm._vllm.policy import FEATURES, FLASH_NEXT
 from vllm_rocm._weights.quantized import as_packed
 
 each_feature = pytest.mark.parametrize("feature", LAYERS)
@@ -97,7 +97,7 @@ def assert_close(got, expected):
 
 
 def test_every_feature_has_a_layer():
-    assert {*LAYERS, "ops"} == set(FEATURES)
+    assert {*LAYERS, "ops", *FLASH_NEXT} == set(FEATURES)  # Those of Flash-Next are in test_flash_next.py.
 
 
 # A helper changes behind an unchanged signature.

@@ -28,7 +28,7 @@ from tests.vllm.marks import one_card
 from vllm_rocm._runtime import cards, tuning
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._vllm import plugin, policy
-from vllm_rocm._vllm.policy import FEATURES
+from vllm_rocm._vllm.policy import FEATURES, FLASH_NEXT
 
 BOTH = "INFO vllm_rocm took over linear (1 layer), norms (2 layers): "
 
@@ -62,7 +62,7 @@ def test_the_default_depends_on_the_card(card, start, report):
 def test_every_feature_fits_this_release(start, load):
     start()
     assert not [line for line in load() if "skips" in line]
-    assert set(plugin._state.features) == set(FEATURES)
+    assert set(plugin._state.features) == set(FEATURES) - set(FLASH_NEXT)
 
 
 @pytest.mark.parametrize("card", ["gfx1151", "gfx942"], indirect=True)

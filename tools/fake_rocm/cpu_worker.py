@@ -1,6 +1,7 @@
 """vLLM's CPU worker, which runs the GPU's model runner on CPU tensors, without vLLM's compiled CPU library."""
 
 import contextlib
+import importlib
 import sys
 from typing import Any
 from unittest import mock
@@ -24,6 +25,8 @@ class Worker(cpu_worker.CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         gpu_worker.Worker.__init__(self, *args, **kwargs)
         self.parallel_config.disable_custom_all_reduce = True
+        if self.model_config.architecture.startswith("Qwen4"):  # The other models are spared its imports.
+            importlib.import_module("tools.fake_rocm.flash_next").install()
 
     def init_device(self) -> None:
         super().init_device()

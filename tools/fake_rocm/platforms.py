@@ -32,7 +32,11 @@ class CpuPlatform(RocmPlatform):
 
     @classmethod
     def device_count(cls) -> int:
-        return 2
+        return 4
+
+    @classmethod
+    def get_accelerator_view_from_cpu_tensor(cls, tensor: Any) -> Any:
+        return tensor
 
     @classmethod
     def num_compute_units(cls, device_id: int = 0) -> int:

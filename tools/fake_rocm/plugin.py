@@ -8,11 +8,11 @@ from tools import fake_rocm
 
 
 def choose_platform() -> str:
-    _stand_in_for_torchvision()
+    stand_in_for_torchvision()
     return f"tools.fake_rocm.platforms.{'Cpu' if os.environ[fake_rocm.DEVICE] == 'cpu' else 'Nvidia'}Platform"
 
 
-def _stand_in_for_torchvision() -> None:
+def stand_in_for_torchvision() -> None:
     """Even Qwen3.5's text model imports it, and PyPI's does not load beside a torch for the CPU alone."""
     from transformers.utils import is_torchvision_available
 

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter
@@ -13,6 +14,7 @@ _patch_language = interpreter._patch_lang
 _patch_tensor = interpreter._patch_lang_tensor
 _execute = interpreter.GridExecutor.__call__
 _binary_op = interpreter.InterpreterBuilder.binary_op
+_cast = interpreter.InterpreterBuilder.cast_impl
 
 
 def _patch_aliases_too(kernel: Any) -> Any:
@@ -43,6 +45,13 @@ def _binary_op_with_boolean_results(builder: Any, *args: Any) -> Any:
     return result
 
 
+def _cast_to_nearest(builder: Any, source: Any, kind: Any) -> Any:
+    """The interpreter truncates to bf16, where a GPU rounds to nearest."""
+    if (source.dtype.scalar, kind.scalar) != (tl.float32, tl.bfloat16):
+        return _cast(builder, source, kind)
+    return interpreter.TensorHandle(torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), kind.scalar)
+
+
 def _gather_states(states: Tensor, slots: Tensor, has_state: Tensor) -> Tensor:
     return states[slots].masked_fill(~has_state[:, None, None, None], 0)
 
@@ -56,6 +65,7 @@ def install() -> None:
     interpreter._patch_lang_tensor = _patch_index_too
     interpreter.GridExecutor.__call__ = _execute_with_private_arguments
     interpreter.InterpreterBuilder.binary_op = _binary_op_with_boolean_results
+    interpreter.InterpreterBuilder.cast_impl = _cast_to_nearest
     # This kernel casts its loop counter, which the interpreter leaves a Python int.
     chunk_delta_h.range = lambda *bounds: map(interpreter._implicit_cvt, range(*bounds))
     # These two refuse CPU tensors.

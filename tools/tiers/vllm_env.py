@@ -2,7 +2,7 @@
 
 Runs tests/vllm against the real vLLM. It pins other versions of transformers and compressed-tensors than the rest of
 the tests use, so it gets an environment of its own.
-VLLM_RELEASE names another release than the one that the plugin is written for. Every test runs on any release.
+VLLM_RELEASE names another release than the one that the plugin is written for. Every test runs on any later one.
 """
 
 import os

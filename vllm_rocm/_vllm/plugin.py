@@ -28,10 +28,10 @@ from torch import nn
 from vllm_rocm._runtime import cards, torch_internals
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._vllm import hooks, policy, raw_ops, report, self_check
-from vllm_rocm._vllm.policy import FEATURES, VARIABLE, Policy, Request
+from vllm_rocm._vllm.policy import FEATURES, FLASH_NEXT, VARIABLE, Policy, Request
 
 # These wait for a model. Their imports may start the GPU, and `ops` can't be undone, so it is checked first.
-_LATE = ("ops", "gguf", "experts", "routing", "latent", "deltanet")
+_LATE = ("ops", "gguf", "experts", "routing", "latent", "deltanet", *FLASH_NEXT)
 
 
 @dataclass
@@ -113,10 +113,12 @@ def _take_over(ready: dict[str, ModuleType]) -> None:
             _state.features[feature] = module
 
 
-def _take_over_late() -> None:
+def _take_over_late(architecture: str = "") -> None:
+    """Flash-Next's features import its model, which takes seconds. Other models are spared that, and its errors."""
     if _state.policy:
-        _take_over(_prepared(_state.waiting))
-        _state.waiting.clear()
+        due = [feature for feature in _state.waiting if feature not in FLASH_NEXT or architecture.startswith("Qwen4")]
+        _take_over(_prepared(due))
+        _state.waiting = [feature for feature in _state.waiting if feature not in due]
 
 
 def _watch_loaders() -> None:
@@ -137,10 +139,12 @@ def _watched(load_model: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
     @functools.wraps(load_model)
     def load(*args: Any, **kwargs: Any) -> nn.Module:
         arguments: dict[str, Any] = {}
+        architecture = ""
         with report.skipping_on_error("its plugin"):
             arguments = inspect.signature(load_model).bind(*args, **kwargs).arguments
             self_check.engine.config = weakref.ref(arguments["vllm_config"])
-        _take_over_late()
+            architecture = arguments["vllm_config"].model_config.architecture or ""
+        _take_over_late(architecture)
         try:
             model = load_model(*args, **kwargs)
             with report.skipping_on_error("its report"):

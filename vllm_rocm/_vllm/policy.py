@@ -29,8 +29,13 @@ _MODULES = {
     "attention": "attention.paged",
     "latent": "attention.latent",
     "deltanet": "attention.deltanet",
+    "hyper": "flash_next.hyper",
+    "sparse": "flash_next.sparse",
+    "ngrams": "flash_next.ngrams",
+    "moe_block": "flash_next.moe_block",
 }
 FEATURES = tuple(_MODULES)
+FLASH_NEXT = tuple(feature for feature, module in _MODULES.items() if module.startswith("flash_next."))
 
 
 @dataclass(frozen=True)
@@ -63,9 +68,10 @@ def module_of(feature: str) -> ModuleType:
 
 
 def checks_of(feature: str) -> ModuleType:
-    """The checks of linear layers have a folder of their own."""
+    """The checks of linear layers and of Flash-Next have folders of their own."""
     module = _MODULES[feature]
-    return importlib.import_module(f"vllm_rocm._vllm.checks.{module if module.startswith('linear.') else feature}")
+    has_folder = module.startswith(("linear.", "flash_next."))
+    return importlib.import_module(f"vllm_rocm._vllm.checks.{module if has_folder else feature}")
 
 
 def read_request() -> Request:

@@ -36,7 +36,12 @@ _OPS = {
     "attention": ("write_kv_cache", "paged_attention", "merging_attention"),
     "latent": ("paged_attention", "merging_attention"),
     "deltanet": ("norm", "causal_conv1d", "gated_delta_rule", "delta_rule_step", "delta_rule_drafts"),
+    "hyper": ("stream_norm", "stream_silu", "mix_streams", "hyper_connection"),
+    "sparse": ("prepare_sparse", "select_tokens", "sparse_attention"),
+    "ngrams": ("ngram_gate",),
+    "moe_block": ("route_tokens",),
 }
+_BUILT_ON = {"moe_block": "experts"}  # The second has passed its own check before the first is asked.
 _ROUNDINGS = 4  # The most times that a layer rounds its values on their way through it. An op does so once.
 
 # vLLM has a current config only while it builds a model, and a check may first be needed in a forward pass.
@@ -54,7 +59,7 @@ def why_not(feature: str, dtype: torch.dtype, *variant: Hashable) -> str | None:
         return f"the dtype is {dtype_name(dtype)}"
     if running := report.checked.get():
         # The other features stand aside, so that a fault is blamed on the right one.
-        return None if running == feature else f"{running} is being checked"
+        return None if feature in (running, _BUILT_ON.get(running)) else f"{running} is being checked"
     card = cards.simulation.card or cards.gpu(torch.cuda.current_device())
     return None if _passes(card, feature, dtype, variant) else "our kernels failed their check"
 

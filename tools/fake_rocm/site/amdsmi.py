@@ -1,4 +1,4 @@
-"""Stands in for AMD's management library, with two cards. It never starts a GPU."""
+"""Stands in for AMD's management library, with four cards. It never starts a GPU."""
 
 import os
 from types import SimpleNamespace
@@ -16,7 +16,7 @@ def amdsmi_shut_down() -> None:
 
 
 def amdsmi_get_processor_handles() -> list[int]:
-    return [0, 1]
+    return [0, 1, 2, 3]
 
 
 def amdsmi_get_gpu_asic_info(handle: int) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The Gated DeltaNet layer of Qwen3-Next and Qwen3.5: everything between its projections, in one op of vLLM's."""
+"""The Gated DeltaNet layer of Qwen3-Next, Qwen3.5 and Flash-Next: all between its projections, in one op of vLLM's."""
 
 from typing import Any, ClassVar
 
@@ -56,6 +56,8 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
             return "use_replayssm is set, which keeps recent inputs in place of the current state"
         if self.beta_scale != 1.0 or self.activation not in ("silu", "swish") or self.conv1d.bias is not None:
             return "the layer scales beta, or its convolution has a bias or another activation"
+        if self.norm.activation not in ("silu", "swish", "sigmoid"):
+            return f"the gate's activation is {self.norm.activation}"
         if self.get_state_dtype()[0] != dtype:
             return "the convolution's state is not in the model's dtype"
         if gdn.GDN_AITER_TRITON_AVAILABLE and not self.policy.prefers_ours:
@@ -65,8 +67,9 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
         for op, call in layer_calls(sizes, 1, dtype, "meta"):
             if (route := op.decide(self.policy.cards[0], *call.arguments).route).op == TORCH:
                 return route.reason
-        if self.num_spec and (reason := why_not_drafts(sizes, self.num_spec, dtype, self.get_state_dtype()[1])):
-            return reason
+        self.why_not_in_place = why_not_drafts(sizes, self.num_spec, dtype, self.get_state_dtype()[1])
+        if self.num_spec and self.why_not_in_place:
+            return self.why_not_in_place
         variant = sizes, self.gqa_interleaved_layout, self.norm.activation, bool(self.why_not_prefill)
         return self_check.why_not("deltanet", dtype, *variant, self.num_spec > 0)
 
@@ -97,6 +100,8 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
             core_attn_out.copy_(self._their_heads(mixed_qkvz, ba))
         elif batch is None:
             core_attn_out.copy_(self._heads(mixed_qkvz, ba, *self._empty_batch(mixed_qkvz), has_prompts=True))
+        elif not (batch.num_spec_decodes or batch.num_prefills or self.why_not_in_place):
+            self._decode(core_attn_out, mixed_qkvz, ba, batch)
         elif not batch.num_spec_decodes:
             core_attn_out.copy_(
                 self._heads(mixed_qkvz, ba, *self._sequences(batch), has_prompts=batch.num_prefills > 0)
@@ -144,21 +149,31 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
     ) -> Tensor:
         # Only the token-by-token kernels convolve or apply the norm, and a prompt is several times faster in chunks.
         counters = None if has_prompts else self._counters.on(qkvz.device)
-        norm = None if has_prompts else self._fused_norm()
+        norm = None if has_prompts else (self.norm.weight, self.norm.eps)
         heads, z = self._recurrence()(self._projected(qkvz, ba), states, starts, slots, norm, counters)
         return heads if norm else self._normed(heads, z)
 
+    def _decode(self, out: Tensor, qkvz: Tensor, ba: Tensor, batch: Any) -> None:
+        """The drafts' kernel reads vLLM's own slots and writes to `out`, which spares two launches."""
+        starts = batch.non_spec_query_start_loc
+        slots = batch.non_spec_state_indices_tensor[: len(starts) - 1]
+        # The counts of accepted tokens are clamped to the one column, so any integers will do.
+        self._step_in_place(out, qkvz, ba, starts, slots[:, None], starts[1:])
+
     def _check_drafts(self, out: Tensor, qkvz: Tensor, ba: Tensor, batch: Any) -> None:
         """Under speculation even a decode without drafts comes here, to start from its last accepted state."""
-        slots = batch.spec_state_indices_tensor
-        sequences = batch.spec_query_start_loc, slots, batch.num_accepted_tokens
+        sequences = batch.spec_query_start_loc, batch.spec_state_indices_tensor, batch.num_accepted_tokens
+        self._step_in_place(out, qkvz, ba, *sequences)
+
+    def _step_in_place(
+        self, out: Tensor, qkvz: Tensor, ba: Tensor, starts: Tensor, slots: Tensor, accepted: Tensor
+    ) -> None:
         counters = self._counters.on(qkvz.device)
         if len(counters) < (needed := len(slots) * self.num_k_heads // self.tp_size):
             counters = qkvz.new_zeros(needed, dtype=torch.int32)
-        norm = self._fused_norm()
-        z = self._recurrence().check_drafts(out, self._projected(qkvz, ba), self._states(), *sequences, norm, counters)
-        if not norm:
-            out.copy_(self._normed(out, z))
+        norm = self.norm.weight, self.norm.eps
+        sequences = starts, slots, accepted
+        self._recurrence().check_drafts(out, self._projected(qkvz, ba), self._states(), *sequences, norm, counters)
 
     def _mixed_batch(self, out: Tensor, qkvz: Tensor, ba: Tensor, batch: Any) -> None:
         """Drafts and prefills. vLLM sorts a batch by length, so only a very short prefill can come before a draft."""
@@ -176,13 +191,10 @@ class QwenGatedDeltaNetAttention(_THEIRS):  # type: ignore[misc, valid-type]
 
     def _recurrence(self) -> Recurrence:
         sizes = self.num_k_heads // self.tp_size, self.head_k_dim, self.head_v_dim
-        return Recurrence(self.conv1d.weight[:, 0], self.A_log, self.dt_bias, *sizes)
+        return Recurrence(self.conv1d.weight[:, 0], self.A_log, self.dt_bias, *sizes, self.norm.activation == "sigmoid")
 
     def _projected(self, qkvz: Tensor, ba: Tensor) -> tuple[Tensor, ...]:
         return (qkvz, ba) if self.gqa_interleaved_layout else self._four_parts(qkvz, ba)
-
-    def _fused_norm(self) -> tuple[Tensor, float] | None:
-        return (self.norm.weight, self.norm.eps) if self.norm.activation == "silu" else None
 
     def _normed(self, heads: Tensor, z: Tensor) -> Tensor:
         return gated_rms_norm(heads, z.flatten(1, 2), self.norm.weight, self.norm.eps, activation=self.norm.activation)

@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
 
+from vllm_rocm._ops.core.definition import Arguments
 from vllm_rocm._ops.core.layers import DeltaNetLayer
 from vllm_rocm._ops.deltanet.causal_conv import CAUSAL_CONV
-from vllm_rocm._ops.deltanet.delta_rule import DELTA_RULE
+from vllm_rocm._ops.deltanet.delta_rule import DELTA_RULE, NO_NORM
 from vllm_rocm._ops.deltanet.sequences import packed
 from vllm_rocm._vllm.checks import Result
 from vllm_rocm._vllm.checks.batches import LENGTH, NAME, SEQUENCES, stepped
@@ -99,5 +100,5 @@ def _heads(x: Tensor, tensors: dict[str, Tensor], sizes: DeltaNetLayer, is_inter
     q, k = (each.unflatten(1, (-1, sizes.key_size)) for each in (q, k))
     v, z = (each.unflatten(1, (-1, sizes.value_size)) for each in (v, z))
     state = torch.zeros(SEQUENCES, sizes.value_heads, sizes.key_size, sizes.value_size)
-    rates = tensors["A_log"], tensors["dt_bias"]
-    return DELTA_RULE.reference(q, k, v, a, b, state, *sequences, *rates, z=None, norm_weight=None, eps=0.0), z
+    rest: Arguments = *sequences, tensors["A_log"], tensors["dt_bias"], *NO_NORM
+    return DELTA_RULE.reference(q, k, v, a, b, state, *rest), z

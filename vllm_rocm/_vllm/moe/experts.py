@@ -14,7 +14,7 @@ from vllm.model_executor.layers.quantization.online.requantization import skip_c
 from vllm.model_executor.utils import replace_parameter
 
 from vllm_rocm._ops.core.layers import ExpertsLayer
-from vllm_rocm._ops.moe.experts import MOE, Experts
+from vllm_rocm._ops.moe.experts import MOE, NO_SHARED, Experts, Shared
 from vllm_rocm._ops.moe.reference import ACTIVATIONS
 from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._runtime.trace import TORCH
@@ -67,6 +67,7 @@ class OurMethod(FusedMoEMethodBase):
         return hidden_size, _rounded_width(self.format, intermediate_size_per_partition)
 
     def create_weights(self, layer: nn.Module, *args: Any, **kwargs: Any) -> None:
+        self.format.prepare_method(self)
         super().create_weights(layer, *args, **kwargs)
         self.format.prepare_parameters(layer)
 
@@ -87,13 +88,16 @@ class OurMethod(FusedMoEMethodBase):
         self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, shared_experts: object,
         shared_experts_input: Tensor | None,
     ) -> Tensor:  # fmt: skip
+        return self.mix(layer, x, topk_weights, topk_ids)
+
+    def mix(self, layer: Any, x: Tensor, weights: Tensor, ids: Tensor, shared: Shared = NO_SHARED) -> Tensor:
         if layer.expert_map is not None:
             # A padding token's id of -1 indexes the added entry.
-            topk_ids = F.pad(layer.expert_map, (0, 1), value=-1)[topk_ids]
+            ids = F.pad(layer.expert_map, (0, 1), value=-1)[ids]
         gate_up, down = (self.format.projection(layer, side) for side in _SIDES)
         is_interleaved = self.activation == "gpt_oss"
         experts = Experts(gate_up, down, ACTIVATIONS[self.activation], is_interleaved, self.format.up(layer))
-        return MOE(*experts.arguments(x, topk_weights, topk_ids))
+        return MOE(*experts.arguments(x, weights, ids, shared=shared))
 
     def _become_vllms(self) -> Any:
         if not self.vllm_has_kernel:

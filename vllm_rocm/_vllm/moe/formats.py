@@ -10,7 +10,14 @@ from vllm_rocm._runtime.errors import UnsupportedError
 from vllm_rocm._vllm.gguf.experts import GgufStorage
 from vllm_rocm._vllm.gptq.experts import GptqExpertsMethod, GptqStorage
 from vllm_rocm._vllm.moe.block_storage import ByteStorage, Gptq8Storage, Nvfp4Storage, WordStorage
-from vllm_rocm._vllm.moe.storage import ExpertStorage, Fp8Storage, Int4Storage, Mxfp4Storage, RefinedFp8Storage
+from vllm_rocm._vllm.moe.storage import (
+    ExpertStorage,
+    Fp8Storage,
+    Int4Storage,
+    Mxfp4Storage,
+    RefinedFp8Storage,
+    SplitGroupsStorage,
+)
 from vllm_rocm._weights.block import nvfp4
 from vllm_rocm._weights.row_major import WHOLE_ROW
 
@@ -41,7 +48,11 @@ def storage_of(method: Any) -> ExpertStorage:
             group = _group_size_of(method)
             if method.num_bits != 4:
                 return WordStorage(method.num_bits, group, not method.symmetric)
-            return Int4Storage(group, ("weight_packed", "weight_scale", "weight_zero_point"), not method.symmetric)
+            names = "weight_packed", "weight_scale", "weight_zero_point"
+            share = method.moe.intermediate_size_per_partition
+            if group != WHOLE_ROW and share % group:
+                return SplitGroupsStorage(group, share, names, not method.symmetric)
+            return Int4Storage(group, names, not method.symmetric)
         case "CompressedTensorsW8A8Int8MoEMethod":
             return ByteStorage(8, WHOLE_ROW)
         case "CompressedTensorsW4A8Int8MoEMethod":

@@ -3,6 +3,9 @@
 A `side` is the start of a parameter's name: "w13" for gate and up, and "w2" for down.
 """
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,6 +33,9 @@ class ExpertStorage:
     width_multiple = 1  # Tensor parallelism shares an expert's width out in these.
     rounds_activations = False  # The checkpoint asks for it, and our kernels don't do it.
     is_loaded_by_vllm = True  # Or else vLLM's method can't take the loaded layer back.
+
+    def prepare_method(self, method: Any) -> None:
+        """Changes its settings, before it creates the parameters."""
 
     def prepare_parameters(self, layer: Any) -> None:
         """Changes those that vLLM's method has just created."""
@@ -99,6 +105,36 @@ class Int4Storage(QuantizedStorage):
         if self.is_in_bytes:  # A byte holds the zero points of two rows.
             zeros = [pack_zeros(torch.stack([pairs & 15, pairs >> 4], 1).flatten(0, 1)) for pairs in zeros]
         return Int4Weight(reorder_in_place(codes.view(torch.int32)), scales, *zeros)
+
+
+class SplitGroupsStorage(Int4Storage):
+    """compressed-tensors' experts, where a rank's share of the width ends inside a group. vLLM refuses those.
+
+    Down's groups are split until they divide the share. Each part gets its group's scale, so no weight changes.
+    """
+
+    is_loaded_by_vllm = False
+
+    def __init__(self, group: int, share: int, names: tuple[str, str, str], has_zeros: bool) -> None:
+        self.part = math.gcd(group, share)
+        self.parts = group // self.part
+        super().__init__(self.part, names, has_zeros)
+
+    def prepare_method(self, method: Any) -> None:
+        method.group_size = self.part
+
+    def prepare_parameters(self, layer: Any) -> None:
+        for name in self.names[1:]:
+            gate_up, down = getattr(layer, f"w13_{name}"), getattr(layer, f"w2_{name}")
+            gate_up.data = gate_up.data[..., :: self.parts].contiguous()  # Its rows are whole on every rank.
+            down.weight_loader = self._repeating(down.weight_loader)
+
+    def _repeating(self, load: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(load)
+        def load_for_each_part(param: Tensor, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+            return load(param, loaded_weight.repeat_interleave(self.parts, -1), *args, **kwargs)
+
+        return load_for_each_part
 
 
 class Fp8Storage(QuantizedStorage):

@@ -1,0 +1,1 @@
+"""The checks of the features that are layers of Flash-Next."""
