@@ -131,8 +131,12 @@ def test_llama_cpp_computes_the_same(llama_cpp, tmp_path, case):
     assert (logits_of(load_quantized(file, torch.float32), ids)[-1] - theirs).norm() < 1e-3 * theirs.norm()
 
 
-@pytest.mark.parametrize("case", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen4_exp_text", "glm4_moe"])
-def test_an_mtp_layer_comes_back_as_its_checkpoint_had_it(llama_cpp, tokenizer_for, tmp_path, case):
+@pytest.mark.parametrize(
+    ("case", "is_apart"),
+    [(case, False) for case in ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen4_exp_text", "glm4_moe")]
+    + [(case, True) for case in ("qwen3_5_text", "qwen4_exp_text", "glm4_moe_lite")],
+)
+def test_an_mtp_layer_comes_back_as_its_checkpoint_had_it(llama_cpp, tokenizer_for, tmp_path, case, is_apart):
     tokenizer, vocabulary = tokenizer_for(case)
     source, extras = with_mtp(case, vocab_size=vocabulary)
     folder = saved(source, tokenizer, tmp_path / "source")
@@ -141,9 +145,13 @@ def test_an_mtp_layer_comes_back_as_its_checkpoint_had_it(llama_cpp, tokenizer_f
     safetensors.torch.save_file({renamed(key): each for key, each in stored.items()}, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     config |= {"num_hidden_layers": 2, "num_nextn_predict_layers": 1}
-    config |= {"layer_types": config["layer_types"][:2]} if "qwen" in case else {}
+    config |= {key: config[key][:2] for key in ("layer_types", "mlp_layer_types") if key in config}
     (folder / "config.json").write_text(json.dumps(config))
-    model = load_quantized(llama_cpp.convert(folder, tmp_path / "model.gguf", "f32"), torch.float32)
+    if is_apart:
+        llama_cpp.convert(folder, tmp_path, "f32", "--mtp")  # Given a folder, it chooses the file's name.
+    file = llama_cpp.convert(folder, tmp_path / "model.gguf", "f32", *["--no-mtp"] * is_apart)
+    assert ("blk.2.attn_norm.weight" in tensors_of(file)) != is_apart
+    model = load_quantized(file, torch.float32)
     state = source.state_dict() | extras
     expected = {renamed(key): each for key, each in state.items() if key.startswith("model.layers.2.")}
     torch.testing.assert_close(skipped.kept_by(model).tensors, expected)

@@ -113,6 +113,19 @@ class Contents:
                 tensors[name] = blocks_of(values, GGMLQuantizationType[kind]), GGMLQuantizationType[kind]
         return dataclasses.replace(self, tensors=tensors)
 
+    def apart(self):
+        """Of a model with an MTP layer: what the converter writes with --no-mtp, and with --mtp."""
+        keys = {
+            key: value[:2] if key.endswith(("recurrent_layers", "compress_ratios")) else value
+            for key, value in self.keys.items()
+        }
+        keys["{}.block_count"] -= keys.pop("{}.nextn_predict_layers")
+        layer = {name: tensor for name, tensor in self.tensors.items() if name.startswith("blk.2.")}
+        rest = {name: tensor for name, tensor in self.tensors.items() if name not in layer}
+        shared = {name: tensor for name, tensor in rest.items() if name.startswith(("token_embd", "output"))}
+        its_keys = {key: value for key, value in self.keys.items() if ".ple." not in key}
+        return Contents(self.architecture, keys, rest), Contents(self.architecture, its_keys, shared | layer)
+
     def write(self, path, **options):
         writer = gguf.GGUFWriter(path, self.architecture, **options)
         for key, value in self.keys.items():

@@ -1,15 +1,11 @@
 """The ways to name a model: a file, a split file, a folder or a repository with a type, and `gguf_file`."""
 
-import hashlib
-import http.server
-import json
-import threading
-
 import pytest
 import torch
 
 from tests.support import run_python
 from tests.transformers.gguf.cases import logits_of
+from tests.transformers.gguf.hub import served
 from vllm_rocm import load_quantized
 from vllm_rocm._transformers.gguf.locations import locate
 
@@ -104,35 +100,12 @@ def test_a_type_that_chooses_no_one_file(published, kind, message):
 
 @pytest.fixture
 def hub(tmp_path, contents):
-    """Serves owner/repo as the hub does. Gives its address, and the names of the files that it has sent."""
     folder = tmp_path / "served"
     (folder / "Q8_0").mkdir(parents=True)
     contents.write(folder / "Q8_0/m-Q8_0.gguf", split_max_tensors=20)
     contents.write(folder / "m-Q4_0.gguf")
-    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*.gguf")}
-    listing = [{"type": "file", "path": name, "size": len(data), "oid": "0" * 40} for name, data in files.items()]
-    pages = {f"/owner/repo/resolve/main/{name}": data for name, data in files.items()}
-    pages["/api/models/owner/repo/tree/main"] = json.dumps(listing).encode()
-    sent = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            page = pages.get(self.path.partition("?")[0], b"")
-            self.send_response(200 if page else 404)
-            self.send_header("X-Repo-Commit", "1" * 40)
-            self.send_header("ETag", hashlib.sha256(page).hexdigest())
-            self.send_header("Content-Length", str(len(page)))
-            self.end_headers()
-            return page
-
-        def do_GET(self):
-            sent.extend(name for name in files if self.path.endswith(name))
-            self.wfile.write(self.do_HEAD())
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", sent
-        server.shutdown()
+    with served(folder) as address_and_sent:
+        yield address_and_sent
 
 
 _FROM_THE_HUB = """

@@ -27,12 +27,13 @@ class ModelDescription(NamedTuple):
         return self.architecture.whole_config(self.text_settings)
 
 
-def describe_file(file: GgufFile) -> ModelDescription:
+def describe_file(file: GgufFile, tensors: dict[str, FileTensor] | None = None) -> ModelDescription:
+    """`tensors` take the place of the file's own."""
     architecture = ARCHITECTURES.get(file.architecture)
     if architecture is None:
         known = ", ".join(sorted(ARCHITECTURES))
         raise ValueError(f"its architecture is {file.architecture!r}, which is unsupported; expected one of {known}")
-    tensors = file.tensors(architecture.host_table)
+    tensors = tensors or file.tensors(architecture.host_table)
     _refuse([key for key in file.keys if _CHANGES_THE_MATHS.match(key)])
     keys = Keys(file.keys, f"{file.architecture}.")
     blocks = keys.count("block_count")
@@ -48,7 +49,7 @@ def describe_file(file: GgufFile) -> ModelDescription:
     # Some files were stripped of the MTP layers that their keys still count.
     mtp_layers = blocks - layers if any(name.startswith(f"blk.{layers}.") for name in tensors) else 0
     if mtp_layers:
-        settings["mtp_num_hidden_layers" if architecture.names_mtp_apart else "num_nextn_predict_layers"] = mtp_layers
+        settings[architecture.mtp_count_setting] = mtp_layers
     tokens = token_settings(file, settings["vocab_size"], settings.get("eos_token_id"))
     return ModelDescription(architecture, settings | tokens, tensors, mtp_layers)
 

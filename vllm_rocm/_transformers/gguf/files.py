@@ -20,7 +20,8 @@ class GgufFile:
 
     def __init__(self, name: Name, gguf_file: str | None = None) -> None:
         self.name = os.fspath(name)
-        path = locate(name, gguf_file)
+        self.gguf_file = gguf_file
+        self.path = path = locate(name, gguf_file)
         first = read_header(path)
         self.keys = first.keys
         self.architecture = _architecture(Keys(first.keys))

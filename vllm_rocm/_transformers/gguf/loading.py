@@ -5,6 +5,7 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +15,12 @@ from torch import Tensor, nn
 from vllm_rocm._runtime.dtypes import dtype_name
 from vllm_rocm._runtime.text import one_line
 from vllm_rocm._transformers.checkpoint import skipped
-from vllm_rocm._transformers.gguf.description import describe_file
+from vllm_rocm._transformers.gguf.description import ModelDescription, describe_file
 from vllm_rocm._transformers.gguf.files import FLOAT_TYPES, GgufFile
+from vllm_rocm._transformers.gguf.mtp_file import load_mtp_file
 from vllm_rocm._transformers.gguf.neighbours import mxfp4_beside_others
 from vllm_rocm._transformers.gguf.placement import Places, connect, device_of, places_of
-from vllm_rocm._transformers.gguf.plan import LoadPlan, Transfer, plan_of, skeleton_of
+from vllm_rocm._transformers.gguf.plan import LoadPlan, Transfer, plan_of, skeleton_of, with_mtp_layers
 from vllm_rocm._transformers.gguf.reading import SlabReader
 from vllm_rocm._transformers.gguf.sources import FileRows
 from vllm_rocm._transformers.gguf.vocabulary.special_tokens import suppressed_tokens
@@ -50,15 +52,17 @@ def load_gguf(file: GgufFile, dtype: torch.dtype, device_map: Any, *, dense: boo
     measured = skeleton_of(description, dtype) if isinstance(device_map, str) else model
     places = places_of(device_map, measured, plan.transfers)
     model.generation_config.suppress_tokens = suppressed_tokens(file, description.text_settings["vocab_size"])
-    for message in notices_of([*plan.transfers, *plan.mtp_transfers]):
-        warnings.warn(f"vllm_rocm: {one_line(message)}", stacklevel=3)
+    _warn_of([*plan.transfers, *plan.mtp_transfers])
+    first = device_of(plan.transfers[0].key, places)
+    # This comes first, while the card has room to repack the layer.
+    if description.architecture.may_have_mtp and not description.mtp_layers and not dense:
+        load_mtp_file(file, description, partial(_load_mtp_layers, plan, first, dtype))
     loaded: dict[str, Any] = {}
     with _released_on_failure(loaded):
-        _read_all(plan, places, dtype, loaded)
+        _read_all(plan, places, first, dtype, loaded)
     for transfer in plan.transfers:
         _install(model, transfer, loaded.pop(transfer.key))
-    kept = {transfer: loaded.pop(transfer.key) for transfer in plan.mtp_transfers}
-    skipped.keep_loaded(model, {each.key if isinstance(one, Tensor) else each.slot: one for each, one in kept.items()})
+    _keep_mtp_layers(plan, loaded)
     _fill_the_rest(model, places)
     _tie(model)
     connect(model, places)
@@ -97,6 +101,28 @@ def notices_of(transfers: list[Transfer]) -> Iterator[str]:
         yield f"{len(mixed)} weights, such as {mixed[0]}, are made dense, because their parts differ in type"
 
 
+def _warn_of(transfers: list[Transfer]) -> None:
+    for message in notices_of(transfers):
+        warnings.warn(f"vllm_rocm: {one_line(message)}", stacklevel=4)
+
+
+def _load_mtp_layers(plan: LoadPlan, device: torch.device, dtype: torch.dtype, description: ModelDescription) -> None:
+    """Those of a file of their own. A failure leaves the model as it was."""
+    plan = with_mtp_layers(plan, description, dtype)._replace(transfers=[])
+    loaded: dict[str, Any] = {}
+    with _released_on_failure(loaded):
+        _read_all(plan, {}, device, dtype, loaded)
+    _warn_of(plan.mtp_transfers)
+    _keep_mtp_layers(plan, loaded)
+    setattr(plan.skeleton.config, description.architecture.mtp_count_setting, description.mtp_layers)
+
+
+def _keep_mtp_layers(plan: LoadPlan, loaded: dict[str, Any]) -> None:
+    values = {transfer: loaded.pop(transfer.key) for transfer in plan.mtp_transfers}
+    kept = {each.key if isinstance(one, Tensor) else each.slot: one for each, one in values.items()}
+    skipped.keep_loaded(plan.skeleton, kept)
+
+
 @contextmanager
 def _released_on_failure(loaded: dict[str, Any]) -> Iterator[None]:
     """An exception that is kept, as a notebook keeps the last, would hold on to the tensors of its frames."""
@@ -114,8 +140,8 @@ def _released_on_failure(loaded: dict[str, Any]) -> Iterator[None]:
             torch.cuda.empty_cache()
 
 
-def _read_all(plan: LoadPlan, places: Places, dtype: torch.dtype, loaded: dict[str, Any]) -> None:
-    first = device_of(plan.transfers[0].key, places)
+def _read_all(plan: LoadPlan, places: Places, first: torch.device, dtype: torch.dtype, loaded: dict[str, Any]) -> None:
+    """An MTP layer is repacked on the model's `first` device, and then waits on the host."""
     reader = SlabReader(is_pinned=first.type == "cuda")
     wide = plan.skeleton._get_dtype_plan(dtype)  # The model's class keeps these in float32.
     transfers = [*plan.transfers, *plan.mtp_transfers]

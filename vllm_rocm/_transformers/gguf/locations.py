@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from vllm_rocm._runtime.text import one_line
@@ -11,8 +12,12 @@ Name = str | os.PathLike[str]
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _WITH_TYPE = re.compile(r"(?P<place>[^:]+):(?P<type>[\w.-]+)")
+_TYPE = re.compile(
+    r"(?<![a-z\d])(?:UD-)?([IT]?Q\d(?:_[a-z\d]+)+|B?F16|F32|(?:MX|NV)FP4(?:_MOE)?)(?![a-z\d])", re.IGNORECASE
+)
+_MTP = re.compile("^mtp-", re.IGNORECASE)
 # Repositories keep these beside a model: its vision tower, its MTP layer alone, and statistics for quantizing.
-_COMPANION = re.compile(r"(^|[-._])mmproj|^mtp-|imatrix(\.gguf)?$", re.IGNORECASE)
+_COMPANION = re.compile(rf"(^|[-._])mmproj|{_MTP.pattern}|imatrix(\.gguf)?$", re.IGNORECASE)
 _MAX_LISTED = 12
 
 
@@ -43,12 +48,69 @@ def locate(name: Name, gguf_file: str | None = None) -> Path:
     Raises:
         FileNotFoundError: if there is no such file, or if a type names several.
     """
+    place, kind = _place_and_type(name, gguf_file)
+    if place is None:
+        return _existing(Path(name))
+    if Path(place).is_dir():
+        return _existing(
+            Path(place, _file_of_type(place, _files_under(Path(place)), kind) if gguf_file is None else gguf_file)
+        )
+    if Path(place).exists() or place.startswith((".", "/", "~")) or place.count("/") > 1:
+        raise FileNotFoundError(one_line(f"{place} is not a folder"))
+    return fetch(place, _file_of_type(place, _listing(place), kind) if gguf_file is None else os.fspath(gguf_file))
+
+
+def repository_of(name: Name, gguf_file: str | None) -> str | None:
+    """Of a name that `locate` has found, if it found it on the hub."""
+    place, _ = _place_and_type(name, gguf_file)
+    return None if place is None or Path(place).is_dir() else place
+
+
+def fetch(repository: str, first: str) -> Path:
+    """Downloads a file with all its parts. Raises FileNotFoundError if that fails."""
+    from huggingface_hub import hf_hub_download
+
+    with _asking_the_hub(repository):
+        split = _PART.search(first)
+        names = part_names(first, int(split[2])) if split and int(split[1]) == 1 else [first]
+        paths = [hf_hub_download(repository, name) for name in names]
+    return Path(paths[0])
+
+
+def mtp_files(model: Path, repository: str | None) -> list[str]:
+    """Those of the model's type come first, then Q8_0, the other quantized types and the rest, each by name."""
+
+    def rank(file: str) -> tuple[bool, bool, bool, str]:
+        kind = _type_of(file)
+        return kind != _type_of(model.name), kind != "Q8_0", "Q" not in kind and "FP4" not in kind, file
+
+    files = _listing(repository) if repository else _files_near(model)
+    return sorted((file for file in files if _is_a_first_part(file) and _MTP.match(Path(file).name)), key=rank)
+
+
+def without_type(file: str) -> str:
+    return _TYPE.sub("", _PART.sub("", Path(file).name))
+
+
+def _type_of(file: str) -> str:
+    return "".join(_TYPE.findall(Path(file).name)[-1:]).upper()
+
+
+def _files_near(model: Path) -> list[str]:
+    """A repository may keep a model in a folder that is named for its type, and its MTP files in one named MTP."""
+    own = model.absolute().parent
+    folders = [own, own.parent] if _TYPE.fullmatch(own.name) else [own]
+    return [str(path) for folder in folders for pattern in ("*", "[Mm][Tt][Pp]/*") for path in folder.glob(pattern)]
+
+
+def _place_and_type(name: Name, gguf_file: str | None) -> tuple[str | None, str]:
+    """The place is a folder or a repository. A file's own path has none."""
     text = os.fspath(name)
     if gguf_file is not None:
-        return _in_place(text, lambda _: os.fspath(gguf_file))
+        return text, ""
     if not Path(text).exists() and Path(text).suffix.lower() != ".gguf" and (typed := _WITH_TYPE.fullmatch(text)):
-        return _in_place(typed["place"], lambda files: _file_of_type(typed["place"], files(), typed["type"]))
-    return _existing(Path(text))
+        return typed["place"], typed["type"]
+    return None, ""
 
 
 def _existing(path: Path) -> Path:
@@ -57,25 +119,20 @@ def _existing(path: Path) -> Path:
     return path
 
 
-def _in_place(place: str, choose: Callable[[Callable[[], Iterable[str]]], str]) -> Path:
-    """`choose` may call its argument for the names of the folder's or the repository's files."""
-    if Path(place).is_dir():
-        return _existing(Path(place, choose(lambda: _files_under(Path(place)))))
-    if Path(place).exists() or place.startswith((".", "/", "~")) or place.count("/") > 1:
-        raise FileNotFoundError(one_line(f"{place} is not a folder"))
-    from huggingface_hub import hf_hub_download
+@contextmanager
+def _asking_the_hub(repository: str) -> Iterator[None]:
     from huggingface_hub.utils import httpx
 
     try:
-        first = choose(lambda: _files_on_the_hub(place))
-        split = _PART.search(first)
-        names = part_names(first, int(split[2])) if split and int(split[1]) == 1 else [first]
-        paths = [hf_hub_download(place, name) for name in names]
-    except _NoSuchTypeError:
-        raise
+        yield
     except (OSError, ValueError, httpx.HTTPError) as error:
-        raise FileNotFoundError(one_line(f"{place} is not a folder, and the hub did not give it: {error}")) from error
-    return Path(paths[0])
+        message = f"{repository} is not a folder, and the hub did not give it: {error}"
+        raise FileNotFoundError(one_line(message)) from error
+
+
+def _listing(repository: str) -> list[str]:
+    with _asking_the_hub(repository):
+        return _files_on_the_hub(repository)
 
 
 def _files_under(folder: Path) -> list[str]:
@@ -97,10 +154,6 @@ def _files_on_the_hub(repository: str) -> list[str]:
         return _files_under(cache / "snapshots" / (cache / "refs/main").read_text().strip())
 
 
-class _NoSuchTypeError(FileNotFoundError):
-    pass
-
-
 def _file_of_type(place: str, files: Iterable[str], wanted: str) -> str:
     """The type ends a file's name, or else is a word of it. Q4_K_M means UD-Q4_K_M only where there is no plain one."""
     stems = {file: _PART.sub("", Path(file).name)[: -len(".gguf")] for file in sorted(files) if _is_a_model(file)}
@@ -110,15 +163,18 @@ def _file_of_type(place: str, files: Iterable[str], wanted: str) -> str:
         if len(fitting) == 1:
             return fitting[0]
         if fitting:
-            raise _NoSuchTypeError(one_line(f"{place} has several {wanted} files: {_listed(fitting)}; name one"))
+            raise FileNotFoundError(one_line(f"{place} has several {wanted} files: {_listed(fitting)}; name one"))
     others = f"it has {_listed(list(stems))}" if stems else "it has no GGUF model"
-    raise _NoSuchTypeError(one_line(f"{place} has no {wanted} file; {others}"))
+    raise FileNotFoundError(one_line(f"{place} has no {wanted} file; {others}"))
+
+
+def _is_a_first_part(file: str) -> bool:
+    split = _PART.search(file)
+    return file.lower().endswith(".gguf") and (split is None or int(split[1]) == 1)
 
 
 def _is_a_model(file: str) -> bool:
-    split = _PART.search(file)
-    is_first = split is None or int(split[1]) == 1
-    return file.lower().endswith(".gguf") and is_first and not _COMPANION.search(Path(file).name)
+    return _is_a_first_part(file) and not _COMPANION.search(Path(file).name)
 
 
 def _listed(files: list[str]) -> str:

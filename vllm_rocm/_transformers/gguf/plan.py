@@ -75,15 +75,26 @@ def plan_of(description: ModelDescription, dtype: torch.dtype) -> LoadPlan:
     model = skeleton_of(description, dtype)
     transfers = list(_transfers(model, description))
     plan = LoadPlan(model, transfers, list(_mtp_transfers(description, dtype)))
-    placed = {tensor.name for each in (*transfers, *plan.mtp_transfers) for tensor in each.source.tensors}
+    _require_places(plan, description)
+    return plan
+
+
+def with_mtp_layers(plan: LoadPlan, description: ModelDescription, dtype: torch.dtype) -> LoadPlan:
+    """For a description that has gained them since the plan was made."""
+    plan = plan._replace(mtp_transfers=list(_mtp_transfers(description, dtype)))
+    _require_places(plan, description)
+    return plan
+
+
+def _require_places(plan: LoadPlan, description: ModelDescription) -> None:
+    placed = {tensor.name for each in (*plan.transfers, *plan.mtp_transfers) for tensor in each.source.tensors}
     placed.update(FACTOR_TENSORS)
-    if host_tables(model):
+    if host_tables(plan.skeleton):
         placed.update(f"{description.architecture.host_table}.{part}" for part in ("weight", "scale"))
     is_spare = partial(description.architecture.is_spare, description.text_settings)
     if others := [name for name in description.tensors if name not in placed and not is_spare(name)]:
         kind = description.text_settings["model_type"]
         raise ValueError(f"a {kind} model has no place for {len(others)} of its tensors, such as {others[0]}")
-    return plan
 
 
 def skeleton_of(description: ModelDescription, dtype: torch.dtype) -> Any:

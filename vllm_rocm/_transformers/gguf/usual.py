@@ -89,6 +89,7 @@ class Architecture:
         settings: Gives the config. A key that it does not ask for is refused.
         source: Finds a tensor, and undoes what the converter did to it.
         stems: The file's names for modules, where they are not the usual ones.
+        may_have_mtp: Whether a file of its own may hold a model's MTP layer.
         names_mtp_apart: Whether checkpoints have an MTP layer under `mtp`, and not as one more layer.
         mtp_extras: Gives what an MTP layer has beyond an ordinary layer's, where that is not the usual.
         is_spare: Whether a tensor for which the model has no place may be passed over.
@@ -101,6 +102,7 @@ class Architecture:
     settings: Callable[[Described], ModelSettings]
     source: Callable[[Wanted], Source] = usual_source
     stems: Mapping[str, str] = field(default_factory=dict)
+    may_have_mtp: bool = False
     names_mtp_apart: bool = False
     mtp_extras: Callable[[FileBlock, ModelSettings], Iterable[MtpTensor]] | None = None
     is_spare: Callable[[ModelSettings, str], bool] = lambda settings, name: False
@@ -108,6 +110,10 @@ class Architecture:
     whole_config: Callable[[ModelSettings], ModelSettings] = lambda settings: settings
     towers: tuple[str, ...] = ()
     only_drafts: bool = False
+
+    @property
+    def mtp_count_setting(self) -> str:
+        return "mtp_num_hidden_layers" if self.names_mtp_apart else "num_nextn_predict_layers"
 
 
 def _gate_and_up(wanted: Wanted) -> FileRows:

@@ -97,4 +97,4 @@ def _source(wanted: Wanted) -> Source:
     return Computed(joined, (keys, wanted.rows("attn_v_b", heads, config.v_head_dim, latent)))
 
 
-ARCHITECTURES = {"deepseek2": Architecture(_settings, _source, _STEMS)}
+ARCHITECTURES = {"deepseek2": Architecture(_settings, _source, _STEMS, may_have_mtp=True)}

@@ -18,5 +18,5 @@ def _glm4_moe(file: Described) -> ModelSettings:
 ARCHITECTURES = {
     "chatglm": Architecture(lambda file: _settings(file, "glm")),
     "glm4": Architecture(lambda file: _settings(file, "glm4"), stems=_GLM4_STEMS),
-    "glm4moe": Architecture(_glm4_moe, stems={"post_attention_layernorm": "post_attention_norm"}),
+    "glm4moe": Architecture(_glm4_moe, stems={"post_attention_layernorm": "post_attention_norm"}, may_have_mtp=True),
 }

@@ -146,10 +146,14 @@ def _log_of_negated(decays: Tensor) -> Tensor:
 
 
 _QWEN3_5 = Architecture(
-    partial(hybrid_settings, model_type="qwen3_5_text"), partial(source, is_tiled=True), STEMS, names_mtp_apart=True
+    partial(hybrid_settings, model_type="qwen3_5_text"),
+    partial(source, is_tiled=True),
+    STEMS,
+    may_have_mtp=True,
+    names_mtp_apart=True,
 )
 ARCHITECTURES = {
     "qwen35": _QWEN3_5,
     "qwen35moe": dataclasses.replace(_QWEN3_5, settings=partial(hybrid_settings, model_type="qwen3_5_moe_text")),
-    "qwen3next": Architecture(_qwen3_next, partial(source, is_tiled=False), STEMS, names_mtp_apart=True),
+    "qwen3next": dataclasses.replace(_QWEN3_5, settings=_qwen3_next, source=partial(source, is_tiled=False)),
 }

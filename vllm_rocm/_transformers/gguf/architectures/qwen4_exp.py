@@ -132,6 +132,6 @@ def _mtp_extras(block: FileBlock, settings: ModelSettings) -> Iterator[MtpTensor
 
 ARCHITECTURES = {
     "qwen4exp": Architecture(
-        _settings, _source, _STEMS, names_mtp_apart=True, mtp_extras=_mtp_extras, host_table=_TABLE
+        _settings, _source, _STEMS, may_have_mtp=True, names_mtp_apart=True, mtp_extras=_mtp_extras, host_table=_TABLE
     )
 }
