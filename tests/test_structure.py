@@ -30,7 +30,7 @@ ORDERS = {
     ),
     "vllm_rocm._transformers.gguf": (
         "locations header keys files sources reading rope usual architectures vocabulary description plan "
-        "neighbours placement loading"
+        "neighbours mtp_file placement loading"
     ),
     "vllm_rocm._transformers.generate": (
         "describe families customisation snapshot token_choice cache embedders fused_model fused_prompt "

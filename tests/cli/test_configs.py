@@ -62,6 +62,14 @@ def test_it_lists_a_tokens_launches_and_the_table_on_the_host(explain):
     assert all("only in the fused decoder" in left["reason"] for left in report["coverage"]["left_to_torch"])
 
 
+def test_transposed_experts_an_assistant_and_act_order(explain):
+    assert explain(tiny("GptOss").config.to_dict(), "--json")["token"]
+    text = tiny("Gemma4Text", hidden_size_per_layer_input=0).config.to_dict() | {"vocab_size_per_layer_input": 0}
+    assert "only drafts" in explain({"model_type": "gemma4_assistant", "text_config": text})
+    config = tiny("Llama").config.to_dict() | {"quantization_config": GPTQ | {"desc_act": True}}
+    assert "act-order" in explain(config, "--json")["notices"][0]
+
+
 def test_it_says_why_a_model_is_not_fused(explain):
     report = explain(transformers.GemmaConfig(num_hidden_layers=1).to_dict(), "--json")
     assert not report["token"] and "does not know the model type gemma" in report["decode_by_layer"]

@@ -88,13 +88,14 @@ class _Progress(transformers.TextStreamer):
 
 class Session:
     def __init__(
-        self, name: str, prompt: str, system: str | None, dtype: torch.dtype, device: str, int4: bool, kv_cache: str
-    ) -> None:
+        self, name: str, prompt: str, system: str | None, dtype: torch.dtype, device: str, int4: bool, kv_cache: str,
+        gguf_file: str | None = None,
+    ) -> None:  # fmt: skip
         if not sys.stderr.isatty():
             transformers.utils.logging.disable_progress_bar()
         self.dtype = dtype
         self.device = torch.empty(0, device=device).device
-        self.files = files_of(name)
+        self.files = files_of(name, gguf_file)
         if isinstance(self.files, GgufFile):
             self.tokenizer = tokenizer_of(self.files)  # A fault in it then shows before the weights are read.
         self.model = load_language_model(self.files, dtype, self.device, int4)

@@ -13,8 +13,8 @@ from vllm_rocm._transformers.gguf.loading import load_gguf
 from vllm_rocm._transformers.gguf.locations import is_gguf
 
 
-def files_of(name: str) -> GgufFile | Folder:
-    return GgufFile(name) if is_gguf(name) else Folder(name)
+def files_of(name: str, gguf_file: str | None = None) -> GgufFile | Folder:
+    return GgufFile(name, gguf_file) if is_gguf(name, gguf_file) else Folder(name)
 
 
 def load_language_model(

@@ -41,6 +41,9 @@ def inventory(config: Config, wanted: WeightSpec, context: int) -> Inventory:
     try:
         spec_of = _spec_rule(config.quantization, wanted)
         as_saved = config.quantization if wanted == DENSE else None
+        layouts = () if as_saved is None else scheme_of(as_saved).layouts
+        if any(name.endswith("g_idx") for layout in layouts for name in layout.required):
+            notices.append("act-order adds a gather to each product, and a norm to some. Those launches are not listed")
     except ValueError as error:
         notices.append(f"{error}. The layers are given as they are in the 16-bit model")
         spec_of = _spec_rule(None, DENSE)

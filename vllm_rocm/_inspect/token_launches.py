@@ -22,12 +22,17 @@ class TokenLaunches(NamedTuple):
 
 @torch.no_grad()
 def token_launches(model: Any, card: Card, context: int) -> TokenLaunches:
-    """`model` is accelerated, and on the meta device. The token is the last of `context`."""
+    """`model` is accelerated, and on the meta device. The token is the last of `context`.
+
+    An assistant that reads another model's cache has no step of its own, and so no launches.
+    """
     with cards.planning(card) as planned, withheld():
         if reason := why_not_fused(model):
             return TokenLaunches(Counter(), reason)
         try:
             fused = FusedModel(model)
+            if not fused.decoder.cached_mixers:
+                return TokenLaunches(Counter())
             cache = fused.adoption(DynamicCache(config=model.config), 1, is_int8=False).adopt(is_users=False)
         except UnsupportedError as error:
             return TokenLaunches(Counter(), str(error))

@@ -34,6 +34,23 @@ def test_a_later_cause_is_named_too():
         accelerate(model)
 
 
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda model: setattr(model.generation_config, "use_cache", False), "use_cache=False"),
+        (lambda model: setattr(model.generation_config, "cache_implementation", "static"), "'static'"),
+        (lambda model: setattr(model, "lm_head", None), "lacks its head"),
+        (lambda model: setattr(model.model, "layers", nn.ModuleList()), "no layers"),
+        (lambda model: setattr(model.model.rotary_emb, "inv_freq", torch.empty(0)), "turns no part"),
+    ],
+)
+def test_so_is_a_setting_or_a_missing_part(spoil, reason):
+    model = tiny("Llama")
+    spoil(model)
+    with pytest.warns(UserWarning, match=f"{_SLOW}.*{reason}"):
+        accelerate(model)
+
+
 def test_a_model_that_does_not_generate_gets_no_notice():
     assert accelerate(tiny("Helium", head_dim=32).model)
 

@@ -71,6 +71,9 @@ def _show_whole_model(token: Rows, decode_by_layer: str | None, host_tables: dic
     if decode_by_layer is not None:
         typer.echo(f"generate runs this model layer by layer, which is far slower: {printable(decode_by_layer)}.")
         return
+    if not token:
+        typer.echo("This model only drafts for another, within the fused decoder.")
+        return
     total = sum(row["launches"] for row in token)
     show(f"In generate, the fused decoder merges those layers. A token takes {total} launches", token, False)
 

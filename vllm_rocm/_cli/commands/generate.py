@@ -15,7 +15,6 @@ from vllm_rocm._cli.messages import bad_parameter, fail, fail_without, transform
 from vllm_rocm._cli.verify.near_ties import are_near_ties
 from vllm_rocm._decode.sampling import SamplingError
 from vllm_rocm._runtime.text import printable
-from vllm_rocm._transformers.gguf.locations import locate
 
 if TYPE_CHECKING:
     from vllm_rocm._cli.decoding import Report
@@ -78,8 +77,8 @@ def generate(
     reports = []
     try:
         with transformers_as_text():
-            name = model if gguf_file is None else str(locate(model, gguf_file))
-            session = decoding.Session(name, prompt, system, dtype.dtype, chosen[0].device, int4, kv_cache.value)
+            device = chosen[0].device
+            session = decoding.Session(model, prompt, system, dtype.dtype, device, int4, kv_cache.value, gguf_file)
             if assistant_model is not None:
                 session.load_assistant(assistant_model)
             for backend in chosen:

@@ -39,6 +39,8 @@ _STEP_FUNCTIONS = (
 def why_customised(model: Any, family: Family) -> str | None:
     if any(torch_internals.global_hook_tables()):
         return "a forward hook is registered for every module"
+    if not {"lm_head", family.body} <= dict(model.named_modules(remove_duplicate=False)).keys():
+        return "the model lacks its head or its language model"
     homes = [f"transformers.models.{each}.modeling_{each}" for each in (family.package, *family.text_packages)]
     if reason := _why_foreign(_blocks_of(model, family), homes, family):
         return reason

@@ -54,13 +54,28 @@ class FusedGenerationMixin(GenerationMixin):
 
 
 def why_not_fused(model: Any) -> str | None:
-    """Why no call of this accelerated model would take the fused decoder, on any card. It reads no weight."""
-    if reason := _why_not_this_model(model, {}):
+    """Why a plain call of this accelerated model would not take the fused decoder, on any card."""
+    if reason := _why_not_this_model(model, {}) or _why_not_by_default(model):
         return reason
     try:
         checked_decoder(model, FAMILIES[model.config.model_type])
     except UnsupportedError as error:
         return str(error)
+    return None
+
+
+def _why_not_by_default(model: Any) -> str | None:
+    """A call can override each of these."""
+    fused_values = {
+        "use_cache": (None, True),
+        "cache_implementation": (None, "dynamic", "hybrid"),
+        "num_beams": (None, 1),
+        "output_attentions": (None, False),
+        "output_hidden_states": (None, False),
+    }
+    for name, values in fused_values.items():
+        if (value := getattr(model.generation_config, name, None)) not in values:
+            return f"its generation config has {name}={value!r}"
     return None
 
 

@@ -61,7 +61,29 @@ def checked_decoder(model: Any, family: Family) -> Decoder:
     decoder = describe(model, family)
     if any("dynamic" in parameters["rope_type"] for parameters in _rope_parameters(body, family)):
         raise UnsupportedError("the model's RoPE is dynamic")
+    widths = _angle_widths(body, family)
+    if not all(layer.mixer.can_rotate(widths) for layer in decoder.layers if not isinstance(layer.mixer, DeltaNet)):
+        raise UnsupportedError("the model's RoPE turns no part of a head, or more than the decoder's takes")
     return decoder
+
+
+def _angles(body: Any, family: Family, positions: Tensor) -> list[Tensor]:
+    in_fp32 = torch.empty(0, dtype=torch.float32, device=positions.device)
+    angles = []
+    for layer_type in family.rope.layer_types(body.config):
+        cosines, sines = body.rotary_emb(in_fp32, positions, *([layer_type] if layer_type else []))
+        pairs = cosines.shape[-1] // (2 if family.rope.repeats_angles else 1)
+        angles.append(torch.cat([cosines[..., :pairs], sines[..., :pairs]], -1))
+    extra = family.rope.extra
+    extras = None if extra is None else extra(body.config, positions)
+    return angles if extras is None else [*angles, extras]
+
+
+def _angle_widths(body: Any, family: Family) -> list[int]:
+    """Only its result shows how much of a head the model's module turns."""
+    shape = (3, 1, 1) if family.rope.has_three_axes else (1, 1)
+    positions = torch.zeros(shape, dtype=torch.long, device=rows_like(body.embed_tokens).device)
+    return [angles.shape[-1] for angles in _angles(body, family, positions)]
 
 
 def _rope_parameters(body: Any, family: Family) -> list[dict[str, Any]]:
@@ -92,7 +114,7 @@ class FusedModel:
         self.card = card_for([embeddings, *tensors_in(self.decoder)])
         require_expert_kernels(self.decoder, self.card)
         self._tuning = _tuning_version()
-        self._angle_widths = self._checked_angle_widths(embeddings.device)
+        self._angle_widths = _angle_widths(self.body, family)
         self.embedder = embedder_of(self.body, self.config, family, self.decoder)
         self.workspace = Workspace(self.decoder)
         self.mtp: tuple[nn.Module, Workspace] | None = None  # From the first call that drafts with that layer.
@@ -130,15 +152,7 @@ class FusedModel:
 
     def angles(self, positions: Tensor) -> list[Tensor]:
         """The model's own module computes them, so any static scaling holds."""
-        in_fp32 = torch.empty(0, dtype=torch.float32, device=positions.device)
-        angles = []
-        for layer_type in self.layer_types:
-            cosines, sines = self.body.rotary_emb(in_fp32, positions, *([layer_type] if layer_type else []))
-            pairs = cosines.shape[-1] // (2 if self.family.rope.repeats_angles else 1)
-            angles.append(torch.cat([cosines[..., :pairs], sines[..., :pairs]], -1))
-        extra = self.family.rope.extra
-        extras = None if extra is None else extra(self.body.config, positions)
-        return angles if extras is None else [*angles, extras]
+        return _angles(self.body, self.family, positions)
 
     def text_angles(self, positions: Tensor) -> list[Tensor]:
         """For `[sequences, tokens]` positions, which are the same on every axis."""
@@ -170,12 +184,3 @@ class FusedModel:
                     yield from tensors_in(weight)
             if layer.ngrams:
                 yield from module.ple.ple_embedding.buffers(recurse=False)
-
-    def _checked_angle_widths(self, device: torch.device) -> list[int]:
-        """Only its result shows how much of a head the model's module turns."""
-        shape = (3, 1, 1) if self.family.rope.has_three_axes else (1, 1)
-        widths = [angles.shape[-1] for angles in self.angles(torch.zeros(shape, dtype=torch.long, device=device))]
-        mixers = (layer.mixer for layer in self.decoder.layers if not isinstance(layer.mixer, DeltaNet))
-        if not all(mixer.can_rotate(widths) for mixer in mixers):
-            raise UnsupportedError("the model's RoPE turns no part of a head, or more than the decoder's takes")
-        return widths

@@ -175,7 +175,7 @@ def swap_experts(model: nn.Module) -> None:
         for name in PROJECTIONS:
             rows = rows_of(module, name)
             # The parameter keeps its shape and its values. Only its strides and its address may change.
-            if isinstance(rows, Tensor) and not rows.is_meta and rows.shape[2] % 8 == 0 and row_alignment(rows) < 16:
+            if isinstance(rows, Tensor) and rows.shape[2] % 8 == 0 and row_alignment(rows) < 16:
                 rows = empty_rows(rows, *rows.shape).copy_(rows.detach())
                 getattr(module, name).data = rows.mT if module.is_transposed else rows
 

@@ -79,6 +79,8 @@ def describe(model: Any, family: Family) -> Decoder:
     if not getattr(config, "is_causal", True) or getattr(config, "use_bidirectional_attention", None) in (True, "all"):
         raise UnsupportedError("the model's attention is not causal")
     modules = body.layers[: config.num_hidden_layers]
+    if not modules:
+        raise UnsupportedError("the model has no layers")
     for index, module in enumerate(modules):
         mixer = module.linear_attn if "linear_attn" in module._modules else module.self_attn
         if mixer.layer_idx != index:
