@@ -39,6 +39,8 @@ PASSES = (
     (8, 1, 32768),
     (1, 2048, 2048),
     (1, 4096, 4096),
+    (1, 4096, 8192),
+    (1, 4096, 12288),
     (1, 4096, 32768),
 )
 # Queries, blocks, the budget in tokens, and the block size.

@@ -35,9 +35,9 @@ INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 32}
 class Layer:
     """Two sequences, of which the first has padding at its start and in its middle. The caches start as NaN."""
 
-    def __init__(self, device, dtype, budget=16, block_size=4, is_int8=False):
-        sizes = SIZES | INDEXER | {"indexer_budget": budget, "indexer_compress_ratio": block_size}
-        rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+    def __init__(self, device, dtype, budget=16, block_size=4, is_int8=False, head=64):
+        sizes = SIZES | INDEXER | {"head_dim": head, "indexer_budget": budget, "indexer_compress_ratio": block_size}
+        rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": TURNING / head}
         config = transformers.Qwen4ExpTextConfig(**sizes, rope_parameters=rope, attn_implementation="sdpa")
         layer = with_lively_weights(stock.Qwen4ExpTextAttention(config, 0))
         self.layer = layer = layer.to(device, dtype).eval().requires_grad_(False)
@@ -45,7 +45,7 @@ class Layer:
         qkv = Projection.of([linear_of(one) for one in (layer.q_proj, layer.k_proj, layer.v_proj)])
         weights = layer.indexer.q_layernorm.weight, layer.indexer.k_layernorm.weight
         self.block = IndexedAttention.of(
-            Attention(qkv, 64, 2, layer.scaling, None, gated=True, **norms),
+            Attention(qkv, head, 2, layer.scaling, None, gated=True, **norms),
             linear_of(layer.indexer.index_qk_proj),
             Indexer(32, *weights, 1e-6, 1.0, block_size, budget),
         )
@@ -56,7 +56,7 @@ class Layer:
         self.visible[0, :3] = self.visible[0, 21:23] = False
         self.numbers = torch.arange(2, dtype=torch.int32, device=device)
         self.table = block_table(self.visible, self.numbers, POSITIONS, None)
-        k, v = (self.x.new_full((2 * POSITIONS, 1, 2, 64), torch.nan) for _ in range(2))
+        k, v = (self.x.new_full((2 * POSITIONS, 1, 2, head), torch.nan) for _ in range(2))
         self.kv = [int8_rows.encoded(cache) if is_int8 else cache for cache in (k, v)]
         self.index_rows = self.x.new_full((2 * POSITIONS, 1, 1, 32 + TURNING), torch.nan)
         self.block_keys = self.x.new_full((POSITIONS // block_size, 2, 32), torch.nan).transpose(0, 1)
@@ -94,20 +94,22 @@ def stock_result(layer, dtype, indices, monkeypatch):
 
 
 def check_against_stock(layer, monkeypatch, slack=1.5):
-    """A prompt within the budget, a chunk beyond it, tokens, and drafts that follow rejected ones."""
+    """Runs a prompt within the budget, one beyond it, tokens, and drafts after rejected ones. Returns the kernels."""
     indexer = layer.block.indexer
     lists = []
+    kernels = set()
     select = indexed_attention.SELECT_TOKENS
     monkeypatch.setattr(indexed_attention, "SELECT_TOKENS", lambda *each: lists.append(each[0]) or select(*each))
-    ours = layer.x.new_zeros(2, POSITIONS, 256)
+    ours = layer.x.new_zeros(2, POSITIONS, 4 * layer.block.attention.head)
     indices = torch.full((2, POSITIONS, indexer.list_width), -1, dtype=torch.int32, device=ours.device)
     with vllm_rocm.trace() as calls:
         for first, end in itertools.pairwise([0, 14, 43, 44, 45, 46, 47, 49, 54, 55, POSITIONS]):
             is_step = first >= 43
             if first in (44, 47, 49):
                 layer.run(layer.batch(first, first + 6, is_step, sign=-1))
-            with launching("top_tokens"):
+            with launching("top_tokens") as launches:
                 out = layer.run(layer.batch(first, end, is_step, indexer.list_width if first == 0 else POSITIONS))
+            kernels |= {launch.kernel for launch in launches}
             own = layer.visible[:, first:end]
             ours[:, first:end][own] = out[: own.sum()]
             indices[:, first:end][own] = lists[-1][: own.sum()].div(2, rounding_mode="floor")
@@ -129,6 +131,7 @@ def check_against_stock(layer, monkeypatch, slack=1.5):
             if left_out := sorted(set(range(complete)) - set(blocks)):
                 own, rounded_own = (each[sequence, position, :complete] for each in (scores, rounded_scores))
                 assert own[left_out].max() - own[blocks].min() <= 2 * (rounded_own - own).abs().max()
+    return kernels
 
 
 def test_prompts_tokens_and_drafts_with_padding(backend, monkeypatch):
@@ -138,6 +141,11 @@ def test_prompts_tokens_and_drafts_with_padding(backend, monkeypatch):
 @pytest.mark.parametrize(("budget", "block_size"), [(16, 4), (18, 3), (16, 1)])
 def test_bf16_and_other_blocks(one_backend, monkeypatch, budget, block_size):
     check_against_stock(Layer(one_backend.device, torch.bfloat16, budget, block_size), monkeypatch)
+
+
+def test_a_prompt_under_masks(one_backend, monkeypatch):
+    kernels = check_against_stock(Layer(one_backend.device, torch.float16, head=256), monkeypatch)
+    assert ("masked_prefill<f16, f16>" in kernels) == one_backend.arch.has_matrix
 
 
 def test_an_int8_cache(one_backend, monkeypatch):

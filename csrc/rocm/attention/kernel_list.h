@@ -15,6 +15,11 @@ inline constexpr int kWriteCacheThreads = 128;
 inline constexpr int kRopeMaxThreads = 64;  // One wave.
 inline constexpr int kRopeMaxHead = 256;    // Of the decode kernels that can apply RoPE themselves.
 
+// Prefill can follow a mask for each token at this width, which is that of the models with an indexer.
+inline constexpr int kMaskedHead = 256;
+inline constexpr int kMaskBits = 32;  // In a word, which holds those of a whole tile of keys.
+inline constexpr int kMaskThreads = 128;
+
 // In an int8 cache, each head ends with so many scales of two bytes.
 inline constexpr int kInt8Scales = 4;
 inline constexpr int kInt8ScaleBytes = 2 * kInt8Scales;

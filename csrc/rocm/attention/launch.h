@@ -50,6 +50,16 @@ struct NewTokens {
   uint32_t cache_slots;
 };
 
+// Each token's list of slots, and room for the same as a bit for each position.
+struct ListMasks {
+  const int* lists;
+  int64_t list_stride;
+  const int* list_lengths;
+  uint32_t* bits;
+  int list_width;
+  int words;  // Of one token.
+};
+
 struct AttentionArgs {
   const int* query_starts;  // Null in a step, where each sequence has `decode_queries` of the `new_tokens`.
   const int* lengths;
@@ -95,6 +105,7 @@ struct AttentionArgs {
   int* counters;           // One for each tile of rows, if its last workgroup merges the splits. Otherwise null.
   int64_t q_split_stride;  // Zero unless decode prepares `new_tokens`. `q` is then room for each split's copy.
   NewTokens new_tokens;
+  ListMasks list_masks;
 };
 
 struct WriteCacheArgs {
@@ -136,6 +147,7 @@ struct LatentRopeArgs {
 
 void launch_prepare(const Geometry& geometry, int head, const AttentionArgs& args, const Queue& queue);
 void launch_prefill(const AttentionLaunch& plan, AttentionArgs args, const Queue& queue);
+void launch_masked_prefill(const Geometry& masks, const AttentionLaunch& plan, AttentionArgs args, const Queue& queue);
 void launch_decode(const AttentionLaunch& plan, const AttentionArgs& args, const Queue& queue);
 void launch_merge(const Geometry& geometry, const AttentionArgs& args, const Queue& queue);
 

@@ -29,7 +29,7 @@
 
 namespace vllm_rocm {
 
-template <class G, class T, class Stored, int Head, int Keys, bool Decode>
+template <class G, class T, class Stored, int Head, int Keys, bool Decode, bool Masked = false>
 class AttentionLoop {
   static constexpr AttentionShape kShape = attention_shape(G::kSimd, Head, Decode);
   static constexpr AttentionFootprint kLds = attention_footprint(G::kSimd, kShape, Head, Keys, 1);
@@ -386,7 +386,7 @@ class AttentionLoop {
   }
 
   const AttentionArgs& args_;
-  AttentionWork<kShape.rows(), Keys, Decode> work_;
+  AttentionWork<kShape.rows(), Keys, Decode, Masked> work_;
   ExpectedBlocks<typename KReader::Copiers> expected_;
   int64_t q_offset_ = 0;
   Products products_;

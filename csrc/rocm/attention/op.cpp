@@ -126,7 +126,9 @@ void attend(const Argument& q, const Context& context, const AttentionPlan& plan
     args.splits = part->geometry.splits;
     args.merge_lanes_log2 = part->merge_lanes_log2;
     args.split_rows = static_cast<uint32_t>(part->split_rows);
-    if (args.is_prefill) {
+    if (plan.masks) {
+      launch_masked_prefill(*plan.masks, *part, args, queue);
+    } else if (args.is_prefill) {
       launch_prefill(*part, args, queue);
     } else {
       launch_decode(*part, args, queue);
@@ -302,7 +304,7 @@ Tensor rope_attention(const Tensor& q_tensor, const OptionalTensor& k_tensor, co
   const OptionalArgument list_lengths = optional_argument(kOp, "list_lengths", list_lengths_tensor);
   require_both_or_neither(lists, list_lengths);
   const Context listed = lists ? checked_lists(q, context, p, causal, *lists, *list_lengths) : context;
-  const bool is_sparse = listed.table.size(1) < table.size(1);
+
   p = with_lists(p, listed.table.size(1));
   refuse_if(kOp, rope_attention_unsupported(p));
   require_epsilon(kOp, epsilon);
@@ -356,14 +358,24 @@ Tensor rope_attention(const Tensor& q_tensor, const OptionalTensor& k_tensor, co
   args.new_tokens = new_tokens;
   args.q = {rotated.mutable_data(), rotated.stride_bytes(1), rotated.stride_bytes(2)};
   args.q_split_stride = plan.prepare ? 0 : rotated.stride_bytes(0);
-  args.query_starts = starts && !is_sparse ? starts->data<int>() : nullptr;
+  args.query_starts = starts && !plan.lists_are_tables ? starts->data<int>() : nullptr;
   args.out = heads_view(out, out.mutable_data());
   args.gate = gate_view;
   args.k = cache_view(k_cache, k_cache.mutable_data(), std::nullopt);
   args.v = cache_view(v_cache, v_cache.mutable_data(), std::nullopt);
   args.causal = causal;
   args.scale = static_cast<float>(scale);
-  attend(q, is_sparse ? listed : context, plan, args, queue);
+  OptionalTensor masks;
+  if (plan.masks) {
+    masks = q.new_floats(p.tokens * plan.mask_words);
+    args.list_masks = {.lists = lists->data<int>(),
+                       .list_stride = lists->stride(0),
+                       .list_lengths = list_lengths->data<int>(),
+                       .bits = static_cast<uint32_t*>(masks->mutable_data_ptr()),
+                       .list_width = static_cast<int>(lists->size(1)),
+                       .words = plan.mask_words};
+  }
+  attend(q, plan.lists_are_tables ? listed : context, plan, args, queue);
   return out_tensor;
 }
 

@@ -25,6 +25,7 @@ void merging_attention(const Tensor& out, const Tensor& q, const Tensor& k_cache
 // Without `cu_seqlens_q`, it is a step of decode, in which every sequence has the same number of tokens. Without
 // `causal`, a token sees the later ones too, and a window only hides earlier ones. int8_rows.h describes an int8 cache.
 // With `lists`, each token sees only the slots in its own row of them, unless the table is no wider than they are.
+// A list holds some of the slots that its token could see, and both it and the table must ascend.
 // Without k and v, nothing is stored: the cache has the tokens already.
 Tensor rope_attention(const Tensor& q, const OptionalTensor& k, const OptionalTensor& v, const OptionalTensor& gate,
                       const Tensor& angles, bool interleaved, const OptionalTensor& q_weight,

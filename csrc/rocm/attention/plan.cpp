@@ -60,8 +60,27 @@ std::string_view stored_name(DType dtype, CacheKind cache) {
   return cache == CacheKind::kFp8 ? "fp8" : cache == CacheKind::kInt8 ? "int8" : name_of(dtype);
 }
 
-PlannedLaunch describe(const AttentionLaunch& launch) {
-  return {launch.geometry, kernel_name(launch.kernel),
+std::string masked_name(DType dtype, CacheKind cache) {
+  return template_name("masked_prefill", dtype, stored_name(dtype, cache));
+}
+
+PlannedLaunch plan_masks(int64_t tokens) { return {{tokens, 1, kMaskThreads, 0}, "mask_lists"}; }
+
+// Under masks, prefill multiplies every key and shares its reads. With lists as tables, each token reads its own keys.
+// On an H100 with 12 heads to a key, the two cost the same at about four times the keys of a list. The rule scales that
+// by the card's arithmetic over its bandwidth.
+bool suits_masks(const Arch& arch, const AttentionProblem& p) {
+  constexpr int kLeastQueries = 16;  // In the average sequence.
+  const int64_t group = p.q_heads / p.cache.kv_heads;
+  const bool has_kernel = arch.has_matrix() && width_of(p.cache.head) == kMaskedHead;
+  const bool is_a_prompt = p.preparer == Preparer::kOwnLaunch && p.tokens >= kLeastQueries * p.sequences;
+  return has_kernel && is_a_prompt &&
+         6 * std::max<int64_t>(group, 4) * p.table_blocks <= arch.flops_per_byte * *p.list_width;
+}
+
+PlannedLaunch describe(const AttentionLaunch& launch, bool is_masked) {
+  return {launch.geometry,
+          is_masked ? masked_name(launch.kernel.dtype, launch.kernel.cache) : kernel_name(launch.kernel),
           concat("rows=", launch.tile.shape.rows(), " k_buffers=", launch.tile.k_buffers,
                  " slices=", launch.geometry.splits)};
 }
@@ -104,6 +123,12 @@ AttentionTile fit_attention(const Arch& arch, int head, bool decode, int64_t lds
 }
 
 AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_t lds_limit) {
+  if (p.list_width && !suits_masks(arch, p)) {
+    AttentionPlan plan = plan_attention(arch, with_lists_as_tables(p), lds_limit);
+    plan.lists_are_tables = true;
+    return plan;
+  }
+  const bool is_masked = p.list_width.has_value();
   const int head = static_cast<int>(p.cache.head);
   const int group = static_cast<int>(p.q_heads / p.cache.kv_heads);
   const int64_t max_queries = std::min(p.max_queries, p.tokens);
@@ -117,8 +142,9 @@ AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_
   // Tokens beyond the bound are padding, or else the bound is wrong. Launching prefill too is right either way.
   const bool within_bound = p.tokens <= p.sequences * max_queries;
   const bool only_decode =
-      within_bound && (p.preparer == Preparer::kDecode || max_queries == 1 || max_queries * group <= kMaxDecodeRows);
-  const bool only_prefill = !only_decode && p.tokens == p.sequences * max_queries;
+      !is_masked && within_bound &&
+      (p.preparer == Preparer::kDecode || max_queries == 1 || max_queries * group <= kMaxDecodeRows);
+  const bool only_prefill = is_masked || (!only_decode && p.tokens == p.sequences * max_queries);
 
   AttentionPlan plan{};
   // The capacity leaves room for the kernels to look a few tiles past the end.
@@ -129,6 +155,10 @@ AttentionPlan plan_attention(const Arch& arch, const AttentionProblem& p, int64_
   const bool decode_can_prepare = max_queries <= kMaxPreparedTokens && head <= kRopeMaxHead;
   if (p.preparer == Preparer::kOwnLaunch || (p.preparer == Preparer::kDecode && !decode_can_prepare)) {
     plan.prepare = plan_prepare(arch, p.dtype, head, p.tokens * p.cache.kv_heads);
+  }
+  if (is_masked) {
+    plan.mask_words = static_cast<int>(ceil_div(plan.key_capacity, kMaskBits));
+    plan.masks = plan_masks(p.tokens);
   }
   if (!only_decode) {
     const AttentionTile tile = fit_attention(arch, head, false, lds_limit);
@@ -162,9 +192,12 @@ std::vector<PlannedLaunch> describe(const AttentionPlan& plan) {
   if (plan.prepare) {
     launches.push_back(*plan.prepare);
   }
+  if (plan.masks) {
+    launches.push_back(*plan.masks);
+  }
   for (const auto& launch : {plan.prefill, plan.decode}) {
     if (launch) {
-      launches.push_back(describe(*launch));
+      launches.push_back(describe(*launch, plan.masks.has_value()));
     }
     if (launch && launch->merge) {
       launches.push_back({*launch->merge, "merge_attention"});
@@ -198,6 +231,15 @@ std::vector<KernelDemand> attention_demands(const Arch& arch) {
   for (const int width : kHeadWidths) {
     for (const DType dtype : {DType::kF16, DType::kBf16}) {
       demands.push_back(plan_prepare(arch, dtype, width, 1).demand());
+    }
+  }
+  if (arch.has_matrix()) {
+    const AttentionTile tile = fit_attention(arch, kMaskedHead, false, arch.lds_bytes);
+    demands.push_back(plan_masks(1).demand());
+    for (const DType dtype : {DType::kF16, DType::kBf16}) {
+      for (const CacheKind cache : {CacheKind::kHalves, CacheKind::kInt8}) {
+        demands.push_back({masked_name(dtype, cache), threads_of(tile, arch), tile.footprint.bytes});
+      }
     }
   }
   for (const WriteCacheKernel& kernel : kWriteCacheKernels) {

@@ -48,7 +48,10 @@ struct AttentionPlan {
   int window;          // kMaxExtent for none.
   int decode_queries;  // Decode takes the sequences with up to this many queries.
   int decode_tiles;    // The tiles of rows that so many queries make.
+  bool lists_are_tables;
+  int mask_words;  // For each token, if prefill takes the lists as masks.
   std::optional<PlannedLaunch> prepare;
+  std::optional<PlannedLaunch> masks;
   std::optional<AttentionLaunch> prefill;
   std::optional<AttentionLaunch> decode;
   bool last_merges;        // In place of decode's `merge`.

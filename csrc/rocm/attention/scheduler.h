@@ -71,8 +71,10 @@ struct Partials {
   }
 };
 
-template <int BlockRows, int Keys, bool Decode>
+template <int BlockRows, int Keys, bool Decode, bool Masked>
 struct AttentionWork {
+  static constexpr bool kMasked = Masked;  // By `ListMasks`, whose bits leave out later keys too.
+
   // Row i is head i % group of query i / group.
   int sequence;
   int kv_head;
@@ -160,6 +162,13 @@ struct AttentionWork {
   DEVICE Partials partials_of(const AttentionArgs& args, int row) const {
     const int query = (Decode ? sequence * args.decode_queries.value : queries.first_token) + query_of(args, row);
     return Partials::of(args, query * args.q_heads.value + head_of(args, row));
+  }
+
+  // A row's bits for a tile, from the lowest on.
+  DEVICE uint32_t mask_of(const AttentionArgs& args, int row, uint32_t first_key) const {
+    static_assert(kMaskBits % Keys == 0);
+    const int64_t token = queries.first_token + query_of(args, row);
+    return args.list_masks.bits[token * args.list_masks.words + first_key / kMaskBits] >> first_key % kMaskBits;
   }
 
   DEVICE KeyRange visible_keys(const AttentionArgs& args, int row) const {

@@ -38,6 +38,18 @@ class OnlineSoftmax {
     } else {
       unrolled<kRows, kScores>([&](int r, int c) INLINE_LAMBDA { logits[r][c] = scores[r][c] * (scale * kLog2E); });
     }
+    if constexpr (Work::kMasked) {
+      UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const uint32_t bits =
+            work.mask_of(args, work.first_row + materialize(Products::row(r)), first_key) >> Products::key(0);
+        UNROLL
+        for (int c = 0; c < kScores; ++c) {
+          logits[r][c] = bits >> (Products::key(c) - Products::key(0)) & 1 ? logits[r][c] : kMinusInfinity;
+        }
+      }
+      return;
+    }
     if (first_key >= work.unmasked.begin && first_key + Keys <= work.unmasked.end) {
       return;
     }

@@ -100,18 +100,21 @@ UnsupportedReason rope_attention_unsupported(const AttentionProblem& p) {
     return concat("q has ", p.tokens, " tokens of ", p.sequences,
                   " sequences; expected the same number of each, up to ", kMaxRopeQueries);
   }
-  return rope_cache_unsupported(p.cache);
+  return p.list_width ? rope_attention_unsupported(with_lists_as_tables(p)) : rope_cache_unsupported(p.cache);
 }
 
 AttentionProblem with_lists(AttentionProblem p, int64_t width) {
-  if (p.table_blocks <= width) {
-    return p;
-  }
+  p.list_width = width < p.table_blocks ? std::optional(width) : std::nullopt;
+  return p;
+}
+
+AttentionProblem with_lists_as_tables(AttentionProblem p) {
   // A token's list may hold the keys of the tokens before it, which other workgroups would still be storing.
   p.preparer = p.max_queries == 1 ? p.preparer : Preparer::kOwnLaunch;
   p.sequences = p.tokens;
   p.max_queries = 1;
-  p.table_blocks = width;
+  p.table_blocks = *p.list_width;
+  p.list_width = std::nullopt;
   return p;
 }
 

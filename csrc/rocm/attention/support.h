@@ -37,6 +37,7 @@ struct AttentionProblem {
   double softcap = 0.0;
   int64_t counters = 0;  // That the caller lends, so that decode may merge its own splits.
   Preparer preparer = Preparer::kCaller;
+  std::optional<int64_t> list_width = std::nullopt;  // If each token sees only its own list.
 };
 
 struct WriteCacheProblem {
@@ -60,9 +61,11 @@ UnsupportedReason write_cache_unsupported(const WriteCacheProblem& problem);
 // For a call that applies RoPE and writes the cache. Where decode does that, every sequence has `max_queries` tokens.
 UnsupportedReason rope_attention_unsupported(const AttentionProblem& problem);
 
-// The problem of such a call whose tokens have lists of up to `width` slots. Where the table is wider than those, each
-// token is a sequence of its own.
+// The problem of such a call whose tokens have lists of up to `width` slots. They count only if the table is wider.
 AttentionProblem with_lists(AttentionProblem problem, int64_t width);
+
+// A problem with lists as one without, in which each token is a sequence whose table is its list.
+AttentionProblem with_lists_as_tables(AttentionProblem problem);
 
 // The cache's values are the latent.
 UnsupportedReason latent_rope_unsupported(const RopeProblem& problem);
