@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import vllm_rocm
 from tests.checkpoints import edit_tensors, write_tokenizer
 from tests.cli.test_commands import run
+from tests.decode.drafts.test_shared_kv import assistant_of
 from tests.models import tiny
 from tests.support import launching, needs_simulator
 from vllm_rocm._cli.app import app
@@ -120,6 +121,20 @@ def test_verify_fails_when_the_routing_is_wrong(near_tie, monkeypatch, fault, me
     _change_choice(monkeypatch, lambda logits, *choice: fault(*choice))
     result, _ = verified(near_tie)
     assert result.exit_code == 1 and message in result.stderr
+
+
+@needs_simulator
+def test_verify_refuses_a_context_beyond_an_indexers_budget(tmp_path):
+    tiny("Qwen4MoeText", indexer_budget=4).save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    result = CliRunner().invoke(app, ["generate", "--model", str(tmp_path), "--verify"])
+    assert result.exit_code == 1 and "--verify takes up to 4 tokens" in result.stderr
+
+
+def test_an_assistant_is_no_model_to_run(tmp_path):
+    assistant_of("cpu").save_pretrained(tmp_path)
+    result = CliRunner().invoke(app, ["generate", "--model", str(tmp_path)])
+    assert result.exit_code == 1 and "only drafts for another model" in result.stderr
 
 
 @pytest.fixture

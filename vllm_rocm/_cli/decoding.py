@@ -99,6 +99,8 @@ class Session:
         if isinstance(self.files, GgufFile):
             self.tokenizer = tokenizer_of(self.files)  # A fault in it then shows before the weights are read.
         self.model = load_language_model(self.files, dtype, self.device, int4)
+        if self.model.config.model_type.endswith("_assistant"):
+            raise ValueError("it only drafts for another model; give it as --assistant-model")
         if isinstance(self.files, Folder):
             self.tokenizer = self.files.tokenizer(self.model.config)
         self.is_rounded_here = int4
@@ -107,7 +109,7 @@ class Session:
         transformers.utils.logging.disable_progress_bar()  # The references load without one.
         swap_layers(self.model)
         if reason := set_kv_cache(self.model, kv_cache):
-            notice(f"the cache stays in 16 bits: {reason}")
+            notice(reason)
         ids = _prompt_ids(self.tokenizer, prompt, system)
         if max(ids) >= (vocabulary := self.model.get_input_embeddings().weight.shape[0]):
             raise ValueError(f"its tokenizer gives token {max(ids)}, and the model has only {vocabulary} tokens")
@@ -148,6 +150,12 @@ class Session:
         self, backend: Backend, max_new_tokens: int, sampling: dict[str, Any], flags: DraftFlags, *, verify: bool,
         stream: bool,
     ) -> Report:  # fmt: skip
+        budget = getattr(self.model.config.get_text_config(), "indexer_budget", None)
+        if verify and budget is not None and self.prompt.shape[1] + max_new_tokens > budget:
+            raise ValueError(
+                f"--verify takes up to {budget} tokens with the prompt. Beyond that, its indexer meets ties between "
+                "blocks, which transformers breaks in no set order"
+            )
         drafts = flags.arguments(self.model, self.assistant)
         drafts_off = []
         if verify and drafts != _PLAIN and near_ties.expert_modules(self.model):

@@ -78,8 +78,8 @@ def accelerate(
         from vllm_rocm._transformers.model import teach_every_model_to_save
 
         teach_every_model_to_save()
-    if kv_cache is not None and (why_not := set_kv_cache(model, kv_cache)):
-        _warn(f"the cache stays in 16 bits: {why_not}")
+    if kv_cache is not None and (message := set_kv_cache(model, kv_cache)):
+        _warn(message)
     coverage = Coverage.of(parts_of(model))
     if coverage.share < 0.5:
         _warn(coverage.summary())
@@ -197,9 +197,9 @@ def swap_layers(model: nn.Module) -> list[str]:
 
 
 def set_kv_cache(model: nn.Module, kv_cache: str) -> str | None:
-    """Returns why the cache stays in 16 bits, if int8 was asked for."""
+    """Returns a notice of what stays in 16 bits, if int8 was asked for."""
     if not has_transformers_code(model) or why_transformers_is_too_old():
-        return None if kv_cache == "auto" else "the fused decoder can't run this model"
+        return None if kv_cache == "auto" else "the cache stays in 16 bits: the fused decoder can't run this model"
     from vllm_rocm._transformers.model import choose_kv_cache
 
     return choose_kv_cache(model, kv_cache)

@@ -139,19 +139,19 @@ def teach_every_model_to_save() -> None:
 
 
 def choose_kv_cache(model: nn.Module, kv_cache: str) -> str | None:
-    """Returns why some of the model's keys stay in 16 bits all the same."""
+    """Returns a notice, if some of the model's keys stay in 16 bits all the same."""
     decoding: list[Any] = [module for module in model.modules() if isinstance(module, DecodingModel)]
     for module in decoding:
         vars(module)[KV_CACHE] = kv_cache
     if kv_cache == "auto":
         return None
     if not any(module.config.model_type in FAMILIES for module in decoding):
-        return "only the fused decoder has an int8 cache, and it does not know this model"
+        return "the cache stays in 16 bits: only the fused decoder has int8, and it does not know this model"
     if any(getattr(module.config, "kv_lora_rank", None) for module in decoding):
-        return "latent attention keeps its latents as they are"
+        return "the cache stays in 16 bits: latent attention keeps its latents as they are"
     layers = (each for module in decoding for name, each in module.named_modules() if name.endswith(".self_attn"))
     if (largest := max((getattr(layer, "head_dim", 0) for layer in layers), default=0)) > _plan.MAX_INT8_HEAD:
-        return f"some layers have heads of {largest}, and only those of up to {_plan.MAX_INT8_HEAD} are kept in int8"
+        return f"the layers with heads of {largest} keep 16 bits, and those with up to {_plan.MAX_INT8_HEAD} take int8"
     return None
 
 

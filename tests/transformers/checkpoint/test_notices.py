@@ -64,5 +64,5 @@ def test_load_quantized_says_so_too(tmp_path):
 
 def test_heads_that_are_too_large_for_an_int8_cache():
     accelerate(tiny("Gemma4Text", **GEMMA4), kv_cache="int8")
-    with pytest.warns(UserWarning, match="some layers have heads of 512, and only those of up to 256"):
+    with pytest.warns(UserWarning, match="vllm_rocm: the layers with heads of 512 keep 16 bits"):
         accelerate(tiny("Gemma4Text", **GEMMA4 | K_AS_V), kv_cache="int8")

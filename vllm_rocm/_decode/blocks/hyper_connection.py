@@ -75,9 +75,10 @@ class HyperConnection(NamedTuple):
         inject_shape = (count, columns) if inject is None else (inject.weight.m, inject.weight.k)
         if columns % count or (down.weight.m, down.weight.k, *inject_shape) != (up.weight.k, columns, count, columns):
             raise UnsupportedError("a hyper-connection's sizes are not those of its weights")
-        for width in (columns // count, down.weight.m):
-            if reason := _plan.streams_unsupported(_plan.StreamsProblem(dtype, 1, count, width)):
-                raise UnsupportedError(f"in a hyper-connection, {reason}")
+        if reason := _plan.streams_unsupported(_plan.StreamsProblem(dtype, 1, count, columns // count)):
+            raise UnsupportedError(f"in a hyper-connection, {reason}")
+        if _plan.streams_unsupported(_plan.StreamsProblem(dtype, 1, count, down.weight.m)):
+            raise UnsupportedError(f"a hyper-connection's rank of {down.weight.m} is no multiple of 8, or too large")
         if inject is not None and not inject.weight.is_dense:
             # Its few rows are not worth a second decoder in the kernel.
             inject = inject._replace(weight=dense(inject.weight.dequantize(dtype)))

@@ -11,7 +11,6 @@ from vllm_rocm._decode.blocks.hyper_connection import StreamNorm, Streams
 from vllm_rocm._decode.blocks.projection import Projections, Residual
 from vllm_rocm._ops.hyper.dilated_conv import DILATED_CONV
 from vllm_rocm._ops.hyper.ngram_gate import NGRAM_GATE
-from vllm_rocm._runtime.errors import UnsupportedError
 
 
 class NGram(NamedTuple):
@@ -35,8 +34,6 @@ class NGram(NamedTuple):
     ) -> tuple[Streams, Tensor]:
         """Returns the new streams, and the inputs by which `ADVANCE_CONV` can advance the state that a trial left."""
         norms = self.key_norm, self.query_norm, self.conv_norm
-        if len({norm[1:] for norm in norms}) > 1:
-            raise UnsupportedError("the n-gram layer's norms have different formulas")
         x = streams.injected()
         key, value = self.projections.apart(Residual(rows))
         gated, inputs = NGRAM_GATE(key, value, x, *(norm.weight for norm in norms), norms[0].eps, norms[0].offset)

@@ -27,6 +27,11 @@ _MISSED_SHARE = 0.04
 _SPARE_MISSES = 3
 
 
+def visible_until(visible: Tensor | None, end: int) -> Tensor | None:
+    """All the positions beyond `visible` are no padding."""
+    return None if visible is None else torch.nn.functional.pad(visible, (0, end - visible.shape[1]), value=True)
+
+
 class DraftParts(NamedTuple):
     workspace: Workspace
     embedder: Embedder
@@ -86,7 +91,9 @@ class DraftModel:
             return PromptRows(x, angles, layer_inputs, None if hidden is None else hidden[places])
 
         if end > start:
-            fill_cache(self._parts.workspace, self._cache, Prompt(end, self._visible_until(end), None, embed, tokens))
+            fill_cache(
+                self._parts.workspace, self._cache, Prompt(end, visible_until(self._visible, end), None, embed, tokens)
+            )
 
     def draft(self, tokens: Tensor, hidden: Tensor | None, count: int, choose: Choose) -> Tensor:
         """Adds tokens as `fill` does, and returns `count` drafts of what follows them."""
@@ -119,13 +126,8 @@ class DraftModel:
 
     def _new_schedule(self) -> StepSchedule:
         cache = self._cache
-        visible = self._visible_until(cache.length)
+        visible = visible_until(self._visible, cache.length)
         visible = None if visible is None else visible.to(cache.device, non_blocking=True)
         rope_start = torch.full((cache.sequences, 1), cache.length, device=cache.device)
         workspace, embedder, angles = self._parts
         return StepSchedule(workspace, cache, visible, rope_start, angles, embedder, ANY_POSITIONS)
-
-    def _visible_until(self, end: int) -> Tensor | None:
-        if self._visible is None:
-            return None
-        return torch.nn.functional.pad(self._visible, (0, end - self._visible.shape[1]), value=True)

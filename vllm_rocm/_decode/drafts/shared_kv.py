@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vllm_rocm._decode.cache.borrowed import BorrowedCache
 from vllm_rocm._decode.drafts.costs import Costs
-from vllm_rocm._decode.drafts.draft_model import ANY_POSITIONS, DraftParts, DraftVocabulary
+from vllm_rocm._decode.drafts.draft_model import ANY_POSITIONS, DraftParts, DraftVocabulary, visible_until
 from vllm_rocm._decode.drafts.drafter import Choose, Drafter, Offer
 from vllm_rocm._decode.schedule import StepSchedule
 from vllm_rocm._decode.step import StepKind
@@ -81,10 +81,9 @@ class SharedKvAssistant(Drafter):
         cache = self._cache
         addresses = [buffer.data_ptr() for layer in cache.paged for buffer in layer.buffers]
         if self._schedule is None or addresses != self._addresses:
-            visible = self._visible
+            visible = visible_until(self._visible, cache.length)
             rope_start = torch.full((cache.sequences, 1), cache.length + 1, device="cpu")
             if visible is not None:
-                visible = torch.nn.functional.pad(visible, (0, cache.length - visible.shape[1]), value=True)
                 rope_start = visible.sum(1, keepdim=True) + 1
                 visible = visible.to(cache.device)
             workspace, embedder, angles = self._parts

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from vllm_rocm._decode.cache.ngram import NGramCache
 from vllm_rocm._decode.drafts.drafter import MOST_DRAFTS
 from vllm_rocm._decode.replay.replayer import QueuedPass
 from vllm_rocm._decode.schedule import StepSchedule
@@ -76,7 +77,7 @@ class FusedSteps:
     def has_its_cache(self) -> bool:
         """False once a user's code has changed the cache in any way but through the views that it shows."""
         layers = own_layers(self._cache)
-        stores = self.model_cache.layers[: -len(self.model_cache.ngrams) or None]
+        stores = [store for store in self.model_cache.layers if not isinstance(store, NGramCache)]
         length = self._length + self.steps_taken
         return len(layers) == len(stores) and all(
             isinstance(layer, FusedLayer) and layer.store is store and store.length == length and layer.is_intact()

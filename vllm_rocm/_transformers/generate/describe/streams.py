@@ -45,10 +45,13 @@ def ngram_layer(module: Any, config: Any) -> NGramLayer:
         raise UnsupportedError("the n-gram layer's convolution is not a depthwise one without a bias")
     norms = (stream_norm(each, module) for each in (module.norm_key, module.norm_query, module.norm_conv))
     key_norm, query_norm, conv_norm = norms
+    if not key_norm.eps == query_norm.eps == conv_norm.eps:
+        raise UnsupportedError("the n-gram layer's norms have different epsilons")
     projections = Projections.of([linear_of(module.key_proj), linear_of(module.value_proj)], None)
     block = NGram(projections, key_norm, query_norm, conv_norm, conv.weight.detach()[:, 0], conv.dilation[0])
     if block.state_shape(1)[2] != module.short_conv_state_len:
         raise UnsupportedError("the n-gram layer's state is not as long as its convolution")
+    # Its cache is among the last ones, so it is counted from the end.
     number = config.ple_layer_ids.index(module.layer_idx + 1) - len(config.ple_layer_ids)
     return NGramLayer(block, _table(module.ple_embedding, conv.weight.dtype), number)
 

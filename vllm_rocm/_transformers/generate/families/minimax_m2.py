@@ -5,10 +5,7 @@ from typing import Any
 from vllm_rocm._decode.blocks.mlp import Routing
 from vllm_rocm._decode.layers.pre_norm import DecoderLayer
 from vllm_rocm._transformers.generate.describe import mixers, mlp
-from vllm_rocm._transformers.generate.describe.leaves import (
-    pre_norms,
-    projection_of,
-)
+from vllm_rocm._transformers.generate.describe.leaves import pre_norms, projection_of
 from vllm_rocm._transformers.generate.describe.model import Family
 
 

@@ -5,10 +5,7 @@ from typing import Any
 from vllm_rocm._decode.forward import Decoder
 from vllm_rocm._decode.layers.post_norm import PostNormLayer
 from vllm_rocm._transformers.generate.describe import mixers, rope
-from vllm_rocm._transformers.generate.describe.leaves import (
-    norm_of,
-    weightless_eps,
-)
+from vllm_rocm._transformers.generate.describe.leaves import norm_of, weightless_eps
 from vllm_rocm._transformers.generate.describe.model import Family, Images
 from vllm_rocm._transformers.generate.describe.post_norms import with_four_norms
 

@@ -4,10 +4,7 @@ from typing import Any
 
 from vllm_rocm._decode.layers.post_norm import PostNormLayer
 from vllm_rocm._transformers.generate.describe import mixers, mlp, rope
-from vllm_rocm._transformers.generate.describe.leaves import (
-    norm_of,
-    projection_of,
-)
+from vllm_rocm._transformers.generate.describe.leaves import norm_of, projection_of
 from vllm_rocm._transformers.generate.describe.model import Family
 
 

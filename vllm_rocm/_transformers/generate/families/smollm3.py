@@ -4,10 +4,7 @@ from typing import Any
 
 from vllm_rocm._decode.layers.pre_norm import DecoderLayer
 from vllm_rocm._transformers.generate.describe import mixers, mlp, rope
-from vllm_rocm._transformers.generate.describe.leaves import (
-    pre_norms,
-    projection_of,
-)
+from vllm_rocm._transformers.generate.describe.leaves import pre_norms, projection_of
 from vllm_rocm._transformers.generate.describe.model import Family
 
 

@@ -9,10 +9,7 @@ from vllm_rocm._decode.blocks.mlp import DenseMlp, MoeMlp
 from vllm_rocm._decode.blocks.projection import Norm
 from vllm_rocm._decode.layers.pre_norm import DecoderLayer
 from vllm_rocm._transformers.generate.describe import mixers, mlp, rope
-from vllm_rocm._transformers.generate.describe.leaves import (
-    pre_norms,
-    projection_of,
-)
+from vllm_rocm._transformers.generate.describe.leaves import pre_norms, projection_of
 from vllm_rocm._transformers.generate.describe.model import Family, Images
 from vllm_rocm._transformers.generate.families.qwen.qwen2 import qwen2_layer
 
