@@ -1,5 +1,8 @@
 """A tiny W4A16 checkpoint of Flash-Next with its MTP layer. It splits four ways as badly as the published one."""
 
+import json
+import re
+
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -10,6 +13,7 @@ from tests.models import tiny
 
 HIDDEN = 256
 STREAMS = 4
+GROUP = 128
 # The embedding then outweighs the layers so far that a drafter which passes it on is often right.
 EMBEDDING_SIZE = 1.0
 SIZES = {
@@ -64,10 +68,21 @@ def _mtp_layer(tensors):
     return {f"mtp.{name}": tensor.clone() for name, tensor in mtp.items()}
 
 
-def write(folder, group=128, **changes):
+def add_vision_config(folder, family):
+    """Gives the folder the names and the config of a published checkpoint. Its tower has no weights."""
+    file = folder / "model.safetensors"
+    tensors = {re.sub(r"^model\.", "model.language_model.", name): t.clone() for name, t in load_file(file).items()}
+    save_file(tensors, file)
+    text = json.loads((folder / "config.json").read_text())
+    settings = {name: text.pop(name) for name in ("architectures", "quantization_config")}
+    settings["architectures"] = [f"{family}ForConditionalGeneration"]
+    getattr(transformers, f"{family}Config")(text_config=text, **settings).save_pretrained(folder)
+
+
+def write(folder, family="Qwen4Exp", **changes):
     """Only the routed experts are quantized. Returns the model in fp32."""
     torch.manual_seed(0)
-    model = tiny("Qwen4ExpText", torch.float16, **SIZES | changes)
+    model = tiny(f"{family}Text", torch.float16, **SIZES | changes)
     model.model.embed_tokens.weight.normal_(std=EMBEDDING_SIZE)
     for name, parameter in model.named_parameters():
         if name.endswith(("ple.conv1d.weight", "ngram_embedding.weight")):
@@ -77,7 +92,7 @@ def write(folder, group=128, **changes):
     dense = {name: tensor.clone() for name, tensor in load_file(file).items()}
     stored = dict(dense)
     for name in [name for name in dense if ".experts." in name]:
-        weight = Quantized.random(*stored.pop(name).shape, group, torch.float16, zeros=False)
+        weight = Quantized.random(*stored.pop(name).shape, GROUP, torch.float16, zeros=False)
         weight.scales /= 64
         dense[name] = weight.dense().float()
         parts = packed("compressed_symmetric", weight)
@@ -86,5 +101,5 @@ def write(folder, group=128, **changes):
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, disable_mmap=True)
     save_file(stored | _mtp_layer(stored), file)
     experts_alone = {"targets": [r"re:.*\.experts\.\d+\.(gate|up|down)_proj$"]}
-    edit_config(folder, quantization_config=compressed(experts_alone, group_size=group))
+    edit_config(folder, quantization_config=compressed(experts_alone, group_size=GROUP))
     return reference

@@ -12,6 +12,7 @@ import transformers
 
 from tests.checkpoints import edit_config
 from tests.cli.test_commands import run as run_command
+from tests.decode.cases import GEMMA4_EXPERTS
 from tests.models import tiny
 from tests.support import needs_simulator
 from tests.transformers.checkpoint import test_other_widths as other_widths
@@ -123,6 +124,10 @@ CASES = {
         torch.bfloat16,
     ),
     "gemma4": Case(functools.partial(write_dense, family="Gemma4Text", sliding_window=24, **HEADS_OF_256), ATTENTION),
+    "gemma4_moe": Case(
+        functools.partial(write_dense, family="Gemma4Text", sliding_window=24, **HEADS_OF_256, **GEMMA4_EXPERTS),
+        ATTENTION | EXPERTS,
+    ),
     "gpt_oss": Case(write_gpt_oss, ATTENTION | EXPERTS, torch.bfloat16),
     "qwen3_5": Case(functools.partial(write_dense, family="Qwen3_5Text", **SIZES), ATTENTION | DELTANET),
     "qwen3_next": Case(functools.partial(write_dense, family="Qwen3Next", **SIZES), ATTENTION | DELTANET | EXPERTS),
@@ -173,7 +178,7 @@ def check(tmp_path, name, arch, start=engine.generate, **options):
     reference = case.write(tmp_path / "model")
     if arch == "gfx1151" and name in ("gptq", "awq", "moe", "awq_moe", "quantize", "quantize_moe"):
         options["setting"] = "all"  # By default vLLM keeps its HIP kernels for these layers of 4 and 8 bits.
-    if name == "gemma4":
+    if name.startswith("gemma4"):
         options["block_size"] = 16  # By default its blocks are longer than the shared prefix.
     run = start(tmp_path / "model" / case.file, tmp_path, arch, dtype=str(case.dtype).removeprefix("torch."), **options)
     assert "vllm_rocm skips" not in run.log

@@ -49,3 +49,14 @@ def test_w4a16(tmp_path, ranks, has_drafts):
     reference.model.layers[-1].self_attn.indexer.token_budget = engine.OPTIONS["max_model_len"]
     with pytest.raises(AssertionError):
         engine.assert_right(run, reference, torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"), [("Qwen4Exp", {}), ("Qwen4Moe", {"ple_layer_ids": [], "indexer_head_dim": 256})]
+)
+def test_the_text_of_a_model_for_images(tmp_path, family, changes):
+    reference = flash_next.write(tmp_path / "model", family, **changes)
+    flash_next.add_vision_config(tmp_path / "model", family)
+    run = engine.generate(tmp_path / "model", tmp_path, "gfx1030", dtype="float16", language_model_only=True)
+    assert_ours(DRAFTER, run.report, run.kernels)
+    engine.assert_right(run, reference, torch.float16)
