@@ -67,7 +67,7 @@ def is_ours(feature, lines):
 )
 @pytest.mark.parametrize("feature", FLASH_NEXT)
 def test_a_layer_passes_its_check_and_is_ours(build, feature):
-    _, lines = build(feature)
+    _, lines = build(feature, "norms,hyper" if feature == "hyper" else None)
     assert is_ours(feature, lines) and len(lines) == 1
 
 

@@ -132,6 +132,8 @@ def take_over(policy: Policy) -> None:
 
 
 def runs(layer: nn.Module, dtype: torch.dtype) -> bool:
-    if type(layer).__name__.endswith("RMSNorm") and not isinstance(layer, layernorm.CustomOp):
-        report.leaves("norms", f"the layer is a {type(layer).__name__}")
+    name = type(layer).__name__
+    is_hypers = name == "GroupedGemmaRMSNorm"  # That feature reports it.
+    if name.endswith("RMSNorm") and not is_hypers and not isinstance(layer, layernorm.CustomOp):
+        report.leaves("norms", f"the layer is a {name}")
     return hasattr(layer, "vllms_forward")
