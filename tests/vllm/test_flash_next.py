@@ -19,7 +19,7 @@ from tests.vllm.marks import one_card
 from tests.vllm.planting import Release
 from tools.fake_rocm import flash_next as stand_ins
 from vllm_rocm._runtime import library
-from vllm_rocm._vllm import plugin
+from vllm_rocm._vllm import plugin, probe
 from vllm_rocm._vllm.checks.flash_next import hyper, moe_block, sparse
 from vllm_rocm._vllm.flash_next import subclasses
 from vllm_rocm._vllm.policy import FLASH_NEXT
@@ -171,9 +171,12 @@ def test_a_cache_in_fp8_stays_vllms(config, build):
 
 
 @pytest.mark.parametrize("card", ["gfx942"], indirect=True)
-def test_vllm_keeps_its_own_router_by_default(build):
+@pytest.mark.parametrize("has_skinny_kernel", [True, pytest.param(False, marks=slow)])
+def test_vllm_keeps_the_shared_expert_if_it_has_a_skinny_kernel(build, monkeypatch, has_skinny_kernel):
+    monkeypatch.setattr(probe, "kernel_of", lambda *_: "wvSplitK" if has_skinny_kernel else probe.BLAS)
     _, lines = build("moe_block", "")
-    assert any("leaves moe_block to vLLM" in line for line in lines) and not is_ours("moe_block", lines)
+    assert any("it has a skinny kernel for the shared expert" in line for line in lines) == has_skinny_kernel
+    assert is_ours("moe_block", lines) != has_skinny_kernel
 
 
 @one_card

@@ -19,6 +19,7 @@ from vllm_rocm._ops.moe.experts import Shared
 from vllm_rocm._ops.moe.router import ROUTE_TOKENS
 from vllm_rocm._vllm import self_check, signatures
 from vllm_rocm._vllm.flash_next.subclasses import convert_when_built, require_an_eager_model
+from vllm_rocm._vllm.linear.dense import vllms_kernel
 from vllm_rocm._vllm.moe.experts import OurMethod
 from vllm_rocm._vllm.policy import Policy
 from vllm_rocm._weights.packed import dense
@@ -59,14 +60,15 @@ def _shared_layers(block: Any) -> tuple[Any, Any]:
 
 def _why_not(policy: Policy, block: Any) -> str | None:
     runner = block.experts
-    if not policy.prefers_ours:
-        return "it has kernels of its own for the router and the shared expert"
     if not isinstance(runner.routed_experts.quant_method, OurMethod):
         return "it keeps the experts"
     if block.shared_expert is None or block.replicate_shared_expert:
         return "the shared expert is missing, or whole on every rank"
     if not all(isinstance(each.quant_method, UnquantizedLinearMethod) for each in (block.gate, *_shared_layers(block))):
         return "the router or the shared expert is quantized"
+    weight = block.shared_expert.gate_up_proj.weight.data
+    if not policy.prefers_ours and vllms_kernel(weight.new_zeros(1, weight.shape[1]), weight, None):
+        return "it has a skinny kernel for the shared expert"
     if runner.do_naive_dispatch_combine or block.is_sequence_parallel or runner.moe_config.pcp_size > 1:
         return "tokens move between ranks"
     if type(runner.router) is not FusedTopKRouter or runner.router.scoring_func != "softmax":
