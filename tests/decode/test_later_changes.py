@@ -194,9 +194,9 @@ def test_a_write_to_a_weight_that_latent_attention_absorbs(one_backend):
 
 
 def test_a_watch_does_not_inspect_an_unchanged_model_again(one_backend, monkeypatch):
+    model, _ = pair("DeepseekV3", one_backend.device, torch.float16)
     inspections = []
     monkeypatch.setattr(fused_model, "describe", lambda *args: inspections.append(1) or describe(*args))
-    model, _ = pair("DeepseekV3", one_backend.device, torch.float16)
     model.generate(prompt(one_backend.device), max_new_tokens=6, **meddling("streamer", lambda: None))
     assert len(inspections) == 1
 

@@ -131,7 +131,7 @@ def test_five_streams_take_a_product_for_their_logits(one_backend):
 
 
 def test_a_connection_that_no_kernel_takes_says_why(one_backend):
-    with pytest.raises(UnsupportedError, match="12 elements"):
+    with pytest.raises(UnsupportedError, match="rank of 12"):
         connection_of(connections(one_backend, F16, hc_lowrank=12)[0])
     module = connections(one_backend, F16)[0]
     module.block_inject_weight = module.input_mix_weight_down

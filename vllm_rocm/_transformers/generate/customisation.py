@@ -39,9 +39,11 @@ _STEP_FUNCTIONS = (
 def why_customised(model: Any, family: Family) -> str | None:
     if any(torch_internals.global_hook_tables()):
         return "a forward hook is registered for every module"
+    homes = [f"transformers.models.{each}.modeling_{each}" for each in (family.package, *family.text_packages)]
+    if reason := _why_foreign([model], homes, family):
+        return reason
     if not {"lm_head", family.body} <= dict(model.named_modules(remove_duplicate=False)).keys():
         return "the model lacks its head or its language model"
-    homes = [f"transformers.models.{each}.modeling_{each}" for each in (family.package, *family.text_packages)]
     if reason := _why_foreign(_blocks_of(model, family), homes, family):
         return reason
     body = model.get_submodule(family.body)
@@ -61,7 +63,6 @@ def why_customised(model: Any, family: Family) -> str | None:
 
 def _blocks_of(model: Any, family: Family) -> Iterator[nn.Module]:
     """Each comes before its parts are read, because a block of another class may not have them."""
-    yield model
     yield model.model
     body = model.get_submodule(family.body)
     yield body
