@@ -144,7 +144,7 @@ def reading_ms(model: Any) -> float:
 
 def check(shape: Shape) -> None:
     """On a few layers with few experts, against fp32 on the same int4 values."""
-    fewer = {name: CHECKED_EXPERTS for name in ("num_experts", "num_local_experts") if name in shape.settings}
+    fewer = dict.fromkeys(shape.settings.keys() & {"num_experts", "num_local_experts"}, CHECKED_EXPERTS)
     if shape is FLASH_NEXT:
         fewer["num_experts"] = CHECKED_EXPERTS
     layers = 6 if shape.model_type == "gemma4_text" else whole_models.CHECKED_LAYERS

@@ -48,10 +48,11 @@ def test_a_prompt_a_token_and_an_empty_sequence(backend, guarded_results, dtype,
     assert list(chunk.launches) == ["rope_and_cache", *masked]
 
 
-def test_masks_of_more_words_than_threads_and_keys_that_are_split(one_backend):
-    chunk = listed_chunk(one_backend, [(16, 4200)], 500, heads=(1, 1))
+def test_masks_of_more_words_than_threads_and_keys_that_are_split(backend):
+    """The lists are wide enough for masks on the card with the least arithmetic for its bandwidth."""
+    chunk = listed_chunk(backend, [(16, 4200)], 1400, heads=(1, 1))
     check(chunk)
-    assert not one_backend.arch.has_matrix or chunk.launches["masked_prefill"].splits > 1
+    assert not backend.arch.has_matrix or chunk.launches["masked_prefill"].splits > 1
 
 
 def test_far_beyond_the_budget_each_list_is_a_table(one_backend):

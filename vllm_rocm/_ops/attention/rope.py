@@ -69,6 +69,7 @@ class RopeAttention(Op):
 
     With `lists`, a token sees only the first `list_lengths` slots of its own row. Where the table is no wider than the
     lists, they must hold all that the tokens can see, and are not read. If a token's own slot is listed, it is last.
+    A list and the table must both ascend.
     """
 
     name = "rope_attention"
